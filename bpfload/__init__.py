@@ -1,0 +1,1 @@
+"""Load BPF objects and manage their probes."""
