@@ -1,0 +1,6 @@
+PYTHON := .venv/bin/python
+
+.PHONY: extension
+
+extension:
+	scripts/build-extension $(PYTHON)

@@ -1,0 +1,17 @@
+"""What the tests share; docs/testing.md describes it."""
+
+from support.cli import run_bpfload
+from support.compilers import compile_bpf, compile_native
+from support.machine import CHECKOUT, GUEST, SHARED, kernel, require, unavailable
+
+__all__ = [
+    "CHECKOUT",
+    "GUEST",
+    "SHARED",
+    "compile_bpf",
+    "compile_native",
+    "kernel",
+    "require",
+    "run_bpfload",
+    "unavailable",
+]

@@ -1,0 +1,44 @@
+"""Where the tests run, and what they need from that machine."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+from guests.kernels import KERNELS
+from guests.store import CHECKOUT, find_tool
+
+SHARED = CHECKOUT.parent / "shared"
+GUEST = os.environ.get("BPFLOAD_GUEST")
+
+
+def kernel(name=None):
+    """The files of a guest kernel: by default the running one, or 6.1 on the host."""
+    require("apt-get", "dpkg-deb")
+    return KERNELS[name or GUEST or "6.1"]
+
+
+def unavailable(reason):
+    """Skip the test, except in CI, where nothing may be missing."""
+    import pytest
+
+    if os.environ.get("CI"):
+        pytest.fail(f"{reason} (CI is set, so this is no skip)", pytrace=False)
+    pytest.skip(reason, allow_module_level=True)
+
+
+def require(*needs, root=False, module=None):
+    """Insist on tools (bare names) and files (paths), and return the path of the first."""
+    if root and os.geteuid() != 0:
+        unavailable("needs root")
+    if module and importlib.util.find_spec(module) is None:
+        unavailable(f"needs the Python module {module}")
+    found = [_locate(need) for need in needs]
+    return found[0] if found else None
+
+
+def _locate(need):
+    is_file = isinstance(need, Path) or "/" in need
+    path = need if is_file else find_tool(need)
+    if path is None or not os.path.exists(path):
+        unavailable(f"needs {need}")
+    return Path(path)
