@@ -1,0 +1,74 @@
+"""Each architecture's registers, as pt_regs, DWARF and the calling convention see them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from bpfload.errors import UnsupportedError
+
+
+class Arch(NamedTuple):
+    name: str
+    elf_machine: int
+    pt_regs: Mapping[str, int]  # register -> byte offset
+    pt_regs_size: int
+    dwarf_registers: tuple[str, ...]  # by DWARF number
+    aliases: Mapping[str, str]  # other spellings of a register
+    arguments: tuple[str, ...]
+    result: str
+    stack_pointer: str
+    instruction_pointer: str
+    syscall_prefix: str
+
+
+def _slots(names: list[str]) -> dict[str, int]:
+    return {name: 8 * index for index, name in enumerate(names)}
+
+
+_X86_NAMED = ("ax", "dx", "cx", "bx", "si", "di", "bp", "sp")
+_X86_PT_REGS = "r15 r14 r13 r12 bp bx r11 r10 r9 r8 ax cx dx si di orig_ax ip cs flags sp ss"
+X86_64 = Arch(
+    name="x86_64",
+    elf_machine=62,
+    pt_regs=_slots(_X86_PT_REGS.split()),
+    pt_regs_size=168,
+    dwarf_registers=(*_X86_NAMED, *(f"r{n}" for n in range(8, 16)), "ip"),
+    aliases={f"r{name}": name for name in (*_X86_NAMED, "ip", "flags")},
+    arguments=("di", "si", "dx", "cx", "r8", "r9"),
+    result="ax",
+    stack_pointer="sp",
+    instruction_pointer="ip",
+    syscall_prefix="__x64_sys_",
+)
+
+_ARM64_GENERAL = tuple(f"x{n}" for n in range(31))
+ARM64 = Arch(
+    name="arm64",
+    elf_machine=183,
+    pt_regs=_slots([*_ARM64_GENERAL, "sp", "pc", "pstate"]),
+    pt_regs_size=272,
+    dwarf_registers=(*_ARM64_GENERAL, "sp", "pc"),
+    aliases={"lr": "x30", "fp": "x29"},
+    arguments=_ARM64_GENERAL[:8],
+    result="x0",
+    stack_pointer="sp",
+    instruction_pointer="pc",
+    syscall_prefix="__arm64_sys_",
+)
+
+_BY_NAME = {"x86_64": X86_64, "x86-64": X86_64, "amd64": X86_64, "arm64": ARM64, "aarch64": ARM64}
+_SUPPORTED = "bpfload knows x86_64 and arm64"
+
+
+def by_name(name: str) -> Arch:
+    if arch := _BY_NAME.get(name.lower()):
+        return arch
+    raise UnsupportedError(f"unsupported architecture {name!r}", _SUPPORTED)
+
+
+def by_machine(machine: int) -> Arch:
+    for arch in (X86_64, ARM64):
+        if arch.elf_machine == machine:
+            return arch
+    raise UnsupportedError(f"unsupported ELF machine {machine}", _SUPPORTED)

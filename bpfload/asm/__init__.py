@@ -1,0 +1,1 @@
+"""BPF instructions. Jumps, calls and map references stay symbolic until `encoding`."""

@@ -1,0 +1,1 @@
+"""BTF: lazy types, a writer, CO-RE, and bytes as Python values."""

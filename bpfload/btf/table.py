@@ -1,0 +1,181 @@
+"""A blob of BTF, indexed by offset. No type is decoded until it is asked for."""
+
+from __future__ import annotations
+
+import struct
+import sys
+from array import array
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Literal
+
+from bpfload import text
+from bpfload.btf.types import TAIL_WORDS, Kind, Type
+from bpfload.errors import FormatError
+
+MAGIC = 0xEB9F
+HEADER_SIZE = 24
+# Up to here a dictionary of all names is cheap. Beyond, searching the bytes is cheaper.
+_FEW_TYPES = 8000
+_UNKNOWN = 255
+_LAYOUT = bytes(
+    size
+    for kind in range(32)
+    for size in ([4 * n for n in TAIL_WORDS[Kind(kind)]] if kind in TAIL_WORDS else (_UNKNOWN, 0))
+)
+_REBUILD = "rebuild the file, or fetch it again"
+
+
+def byte_order_of(data: bytes, what: str) -> Literal["little", "big"]:
+    """Read from the magic number, which .BTF and .BTF.ext share."""
+    if data[:2] == MAGIC.to_bytes(2, "little"):
+        return "little"
+    if data[:2] == MAGIC.to_bytes(2, "big"):
+        return "big"
+    raise FormatError(f"not {what}", "it does not start with the magic number 0xeb9f", _REBUILD)
+
+
+class Btf:
+    """With `base`, this is split BTF: a module's, whose ids and strings go on from vmlinux's."""
+
+    def __init__(self, data: bytes, base: Btf | None = None) -> None:
+        self.base = base
+        self.byte_order = byte_order_of(data, "BTF")
+        self._types, self.strings = _split(data, self.byte_order)
+        self.first_id: int = base.end_id if base else 1
+        self._first_string: int = base._first_string + len(base.strings) if base else 0
+        offsets, self._names = _index(self._types, self.first_id)
+        self._offsets = memoryview(offsets).cast("I")
+        self.end_id: int = self.first_id + len(self._offsets)
+        self._decoded = {0: Type(self, 0, bytes(12), 0)}
+        self._found: dict[tuple[str, bool], list[int]] = {}
+
+    def __getitem__(self, type_id: int) -> Type:
+        if found := self._decoded.get(type_id):
+            return found
+        if self.base and type_id < self.first_id:
+            return self.base[type_id]
+        if not self.first_id <= type_id < self.end_id:
+            raise FormatError(f"BTF has no type {type_id}", "the BTF is damaged", _REBUILD)
+        found = Type(self, type_id, self._types, self._offsets[type_id - self.first_id])
+        self._decoded[type_id] = found
+        return found
+
+    def __iter__(self) -> Iterator[Type]:
+        """Its own types, without the base's. This decodes them all: avoid it on a kernel's."""
+        return map(self.__getitem__, range(self.first_id, self.end_id))
+
+    def string(self, offset: int) -> str:
+        if self.base and offset < self._first_string:
+            return self.base.string(offset)
+        start = offset - self._first_string
+        end = self.strings.find(b"\0", start)
+        if end < 0:
+            raise FormatError(f"BTF has no string at {offset}", "the BTF is damaged", _REBUILD)
+        return text.decode(self.strings[start:end])
+
+    def find(self, name: str, *kinds: Kind, flavours: bool = False) -> list[Type]:
+        """Its own types of this name and any of these kinds; with `flavours`, `name___x` too."""
+        if (name, flavours) not in self._found:
+            self._found[name, flavours] = self._ids_named(name, flavours)
+        types = map(self.__getitem__, self._found[name, flavours])
+        return [found for found in types if not kinds or found.kind in kinds]
+
+    def first(self, name: str, *kinds: Kind) -> Type | None:
+        """The first match here, or else in the base."""
+        if found := self.find(name, *kinds):
+            return found[0]
+        return self.base.first(name, *kinds) if self.base else None
+
+    def of_kind(self, *kinds: Kind) -> list[Type]:
+        at = 7 if sys.byteorder == "little" else 4
+        numbered = enumerate(self._offsets, self.first_id)
+        return [self[id_] for id_, start in numbered if self._types[start + at] & 31 in kinds]
+
+    def _ids_named(self, name: str, flavours: bool) -> list[int]:
+        if len(self._offsets) <= _FEW_TYPES:
+            ids = list(self._ids_by_name.get(name, ()))
+            if flavours:
+                for other, more in self._ids_by_name.items():
+                    ids += more if other.startswith(name + "___") else ()
+        else:
+            endings = (b"\0", b"___") if flavours else (b"\0",)
+            ids = [
+                self.first_id + at // 4
+                for ending in endings
+                for offset in self._strings_starting(text.encode(name) + ending)
+                for at in _occurrences(self._names, struct.pack("=I", offset))
+                if at % 4 == 0
+            ]
+        return sorted(ids)
+
+    def _strings_starting(self, prefix: bytes) -> list[int]:
+        starts = [0] if self.strings.startswith(prefix) else []
+        starts += [at + 1 for at in _occurrences(self.strings, b"\0" + prefix)]
+        inherited = self.base._strings_starting(prefix) if self.base else []
+        return inherited + [self._first_string + start for start in starts]
+
+    @cached_property
+    def _ids_by_name(self) -> dict[str, list[int]]:
+        ids: dict[str, list[int]] = {}
+        for type_id, name in enumerate(memoryview(self._names).cast("I"), self.first_id):
+            if name:
+                ids.setdefault(self.string(name), []).append(type_id)
+        return ids
+
+
+def _occurrences(data: bytes, needle: bytes) -> Iterator[int]:
+    at = data.find(needle)
+    while at >= 0:
+        yield at
+        at = data.find(needle, at + 1)
+
+
+def _split(data: bytes, byte_order: str) -> tuple[bytes, bytes]:
+    """The type records, in this machine's byte order, and the strings."""
+    if len(data) < HEADER_SIZE:
+        raise FormatError("BTF is truncated", f"it has only {len(data)} bytes", _REBUILD)
+    layout = "<5I" if byte_order == "little" else ">5I"
+    header, types_at, types_size, strings_at, strings_size = struct.unpack_from(layout, data, 4)
+    end = header + max(types_at + types_size, strings_at + strings_size)
+    if header < HEADER_SIZE or end > len(data) or types_size % 4:
+        cause = f"its header describes {end} bytes, and it has {len(data)}"
+        raise FormatError("BTF is truncated or damaged", cause, _REBUILD)
+    types = data[header + types_at : header + types_at + types_size]
+    if byte_order != sys.byteorder:
+        words = array("I", types)
+        words.byteswap()
+        types = words.tobytes()
+    return types, data[header + strings_at : header + strings_at + strings_size]
+
+
+def _index(types: bytes, first_id: int) -> tuple[bytes, bytes]:
+    try:
+        from bpfload._native import btf_index
+    except ImportError:
+        offsets, names, end = _index_slowly(types)
+    else:
+        offsets, names, end = btf_index(types, _LAYOUT)
+    if end == len(types):
+        return offsets, names
+    type_id = first_id + len(offsets) // 4
+    kind = int.from_bytes(types[end + 4 : end + 8], sys.byteorder) >> 24 & 31
+    if kind and kind not in TAIL_WORDS:
+        cause = "the BTF is newer than this bpfload, or damaged"
+        raise FormatError(f"BTF type {type_id} has unknown kind {kind}", cause, "upgrade bpfload")
+    raise FormatError(f"BTF type {type_id} is truncated or damaged", remedy=_REBUILD)
+
+
+def _index_slowly(types: bytes) -> tuple[bytes, bytes, int]:
+    """What the extension does, for machines that only read and explain."""
+    words = memoryview(types).cast("I")
+    offsets, names, at = array("I"), array("I"), 0
+    while at + 3 <= len(words):
+        shape = 2 * (words[at + 1] >> 24 & 31)
+        length = 3 + (_LAYOUT[shape] + _LAYOUT[shape + 1] * (words[at + 1] & 0xFFFF)) // 4
+        if _LAYOUT[shape] == _UNKNOWN or at + length > len(words):
+            break
+        offsets.append(4 * at)
+        names.append(words[at])
+        at += length
+    return offsets.tobytes(), names.tobytes(), 4 * at

@@ -1,0 +1,86 @@
+"""Builds BTF, from nothing or from a copy of an object's."""
+
+from __future__ import annotations
+
+import struct
+import sys
+from collections.abc import Iterable
+from itertools import chain
+
+from bpfload import text
+from bpfload.btf.table import HEADER_SIZE, MAGIC, Btf
+from bpfload.btf.types import Kind
+
+_U32 = 0xFFFF_FFFF
+
+
+class BtfWriter:
+    """Each method that adds a type returns its id. A copy keeps the ids of the original."""
+
+    def __init__(self, original: Btf | None = None) -> None:
+        self._records = [found.words for found in original or ()]
+        self._strings = bytearray(original.strings if original and original.strings else b"\0")
+        self._offsets = {"": 0}
+
+    def string(self, value: str) -> int:
+        if value not in self._offsets:
+            self._offsets[value] = len(self._strings)
+            self._strings += text.encode(value) + b"\0"
+        return self._offsets[value]
+
+    def add(
+        self,
+        kind: Kind,
+        name: str = "",
+        size_or_type: int = 0,
+        tail: Iterable[int] = (),
+        *,
+        vlen: int = 0,
+        flag: bool = False,
+        replacing: int = 0,
+    ) -> int:
+        info = flag << 31 | kind << 24 | vlen
+        record = (self.string(name), info, size_or_type, *(word & _U32 for word in tail))
+        if replacing:
+            self._records[replacing - 1] = record
+            return replacing
+        self._records.append(record)
+        return len(self._records)
+
+    def integer(self, name: str, size: int, *, signed: bool = False, boolean: bool = False) -> int:
+        return self.add(Kind.INT, name, size, [signed << 24 | boolean << 26 | 8 * size])
+
+    def pointer(self, target: int) -> int:
+        return self.add(Kind.PTR, "", target)
+
+    def array(self, element: int, length: int) -> int:
+        return self.add(Kind.ARRAY, tail=[element, self.integer("unsigned int", 4), length])
+
+    def composite(
+        self,
+        name: str,
+        size: int,
+        members: Iterable[tuple[str, int, int, int]],
+        kind: Kind = Kind.STRUCT,
+    ) -> int:
+        """Each member is a name, a type id, a bit offset and a bitfield's width or 0."""
+        items = [(self.string(n), id_, bits << 24 | offset) for n, id_, offset, bits in members]
+        return self.add(kind, name, size, chain(*items), vlen=len(items), flag=True)
+
+    def enum(self, name: str, size: int, values: Iterable[tuple[str, int]], signed: bool) -> int:
+        kind, words = (Kind.ENUM64, 3) if size > 4 else (Kind.ENUM, 2)
+        items = [(self.string(n), value, value >> 32)[:words] for n, value in values]
+        return self.add(kind, name, size, chain(*items), vlen=len(items), flag=signed)
+
+    def prototype(
+        self, result: int, parameters: Iterable[tuple[str, int]], replacing: int = 0
+    ) -> int:
+        items = [(self.string(name), type_id) for name, type_id in parameters]
+        tail = chain(*items)
+        return self.add(Kind.FUNC_PROTO, "", result, tail, vlen=len(items), replacing=replacing)
+
+    def to_bytes(self, byte_order: str = sys.byteorder) -> bytes:
+        words = list(chain.from_iterable(self._records))
+        size, order = 4 * len(words), "<" if byte_order == "little" else ">"
+        header = (MAGIC, 1, 0, HEADER_SIZE, 0, size, size, len(self._strings))
+        return struct.pack(f"{order}HBB5I{len(words)}I", *header, *words) + self._strings

@@ -1,0 +1,280 @@
+"""An ELF file: its sections, segments, symbols, relocations and notes.
+
+pyelftools decodes the headers. Symbols and relocations come in hundreds of thousands, so they
+are unpacked in bulk.
+"""
+
+from __future__ import annotations
+
+import io
+import mmap
+import os
+import stat
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import IO, TYPE_CHECKING, Literal, NamedTuple, cast
+
+from bpfload import text
+from bpfload.errors import BpfError, FormatError, UsageError
+
+if TYPE_CHECKING:
+    from elftools.elf.elffile import ELFFile
+
+MAGIC = b"\x7fELF"
+SHF_WRITE, SHF_ALLOC, SHF_EXECINSTR, SHF_COMPRESSED = 1, 2, 4, 0x800
+PF_X, PF_W = 1, 2
+STT_NOTYPE, STT_OBJECT, STT_FUNC, STT_SECTION, STT_FILE, STT_COMMON, STT_TLS = range(7)
+STT_GNU_IFUNC = 10
+STB_LOCAL, STB_GLOBAL, STB_WEAK = range(3)
+STV_DEFAULT, STV_INTERNAL, STV_HIDDEN = range(3)
+SHN_UNDEF, SHN_LORESERVE, SHN_ABS, SHN_COMMON = 0, 0xFF00, 0xFFF1, 0xFFF2
+
+_NT_GNU_BUILD_ID = 3
+# A smaller file is read whole, so that nobody can change it under us.
+_MAP_FROM = 1 << 20
+_REBUILD = "rebuild the file, or fetch it again"
+
+
+class Section(NamedTuple):
+    number: int
+    name: str
+    type: str  # "SHT_PROGBITS"
+    flags: int
+    address: int
+    offset: int
+    size: int
+    link: int
+    info: int
+
+
+class Segment(NamedTuple):
+    type: str  # "PT_LOAD"
+    flags: int
+    address: int
+    offset: int
+    file_size: int
+    memory_size: int
+
+
+class Symbol(NamedTuple):
+    name: str
+    value: int
+    size: int
+    type: int
+    binding: int
+    visibility: int
+    section: int
+
+
+class Relocation(NamedTuple):
+    offset: int
+    type: int
+    symbol: int
+    addend: int
+
+
+class Note(NamedTuple):
+    owner: str
+    type: int
+    data: bytes
+
+
+@contextmanager
+def decoding(what: str) -> Iterator[None]:
+    """Wraps calls into pyelftools, which meets damage with exceptions of every kind."""
+    try:
+        yield
+    except BpfError:
+        raise
+    except Exception as error:
+        cause = text.printable(str(error)[:200]) or type(error).__name__
+        raise FormatError(f"{what} is truncated or damaged", cause, _REBUILD) from error
+
+
+def read_file(path: str | os.PathLike[str]) -> bytes | mmap.mmap:
+    """The contents of a regular file, mapped if it is large."""
+    try:
+        # Without O_NONBLOCK, opening a FIFO would wait for a writer.
+        with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode):
+                raise UsageError(f"cannot read {os.fspath(path)}", "it is not a regular file")
+            if status.st_size < _MAP_FROM:
+                return file.read()
+            try:
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            except OSError:
+                return file.read()
+    except OSError as error:
+        remedy = "check the path and its permissions"
+        raise UsageError(f"cannot read {os.fspath(path)}", error.strerror or "", remedy) from None
+
+
+class ElfFile:
+    def __init__(self, data: bytes | mmap.mmap, path: str = "") -> None:
+        self.data, self.path = data, path
+        if data[:4] != MAGIC:
+            cause = f"it starts with {data[:4]!r}" if len(data) else "it is empty"
+            raise FormatError(f"{path or 'this'} is not an ELF file", cause, "check the path")
+        self.byte_order: Literal["little", "big"] = "big" if data[5:6] == b"\2" else "little"
+        self.is_64_bit = data[4:5] == b"\2"
+        self.order = "<" if self.byte_order == "little" else ">"  # for struct
+        self.machine = int.from_bytes(data[18:20], self.byte_order)
+        self._tables: dict[int, list[Symbol]] = {}
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> ElfFile:
+        return cls(read_file(path), os.fspath(path))
+
+    @cached_property
+    def reader(self) -> ELFFile:
+        """pyelftools' view. Use it under `decoding`."""
+        from elftools.elf.elffile import ELFFile
+
+        stream = io.BytesIO(self.data) if isinstance(self.data, bytes) else self.data
+        with decoding("the ELF header"):
+            return ELFFile(cast(IO[bytes], stream))
+
+    @property
+    def type(self) -> str:
+        """ET_REL, ET_EXEC or ET_DYN."""
+        return str(self.reader["e_type"])
+
+    @cached_property
+    def sections(self) -> list[Section]:
+        with decoding("the ELF section table"):
+            reader = self.reader
+            count = reader.num_sections()
+            self._check_table("section", reader["e_shoff"], count, reader["e_shentsize"])
+            # get_section would also build a parser for each section's contents.
+            headers = [reader._get_section_header(number) for number in range(count)]
+            if not headers:
+                return []
+            table = headers[reader.get_shstrndx()]
+            names = self.data[table.sh_offset : table.sh_offset + table.sh_size]
+            return [
+                Section(
+                    number, _string(names, h.sh_name), str(h.sh_type), h.sh_flags, h.sh_addr,
+                    h.sh_offset, h.sh_size, h.sh_link, h.sh_info,
+                )
+                for number, h in enumerate(headers)
+            ]  # fmt: skip
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        with decoding("the ELF program header table"):
+            reader = self.reader
+            count = reader.num_segments()
+            self._check_table("segment", reader["e_phoff"], count, reader["e_phentsize"])
+            return [
+                Segment(str(h.p_type), h.p_flags, h.p_vaddr, h.p_offset, h.p_filesz, h.p_memsz)
+                for h in map(reader._get_segment_header, range(count))
+            ]
+
+    def section(self, name: str) -> Section | None:
+        return next((section for section in self.sections if section.name == name), None)
+
+    def section_at(self, number: int) -> Section:
+        if number >= len(self.sections):
+            raise FormatError(f"the file refers to section {number}", "it has none", _REBUILD)
+        return self.sections[number]
+
+    def contents(self, section: Section) -> bytes:
+        """The bytes as stored: none for NOBITS, and compressed ones as they are."""
+        if section.type == "SHT_NOBITS":
+            return b""
+        if section.offset + section.size > len(self.data):
+            cause = f"section {section.name} ends beyond the file's {len(self.data)} bytes"
+            raise FormatError("the file is truncated", cause, _REBUILD)
+        return self.data[section.offset : section.offset + section.size]
+
+    def symbols(self, section_type: str = "SHT_SYMTAB") -> list[Symbol]:
+        """The whole table, in order; empty if it was stripped. "SHT_DYNSYM" gives the other."""
+        table = next((s for s in self.sections if s.type == section_type), None)
+        if table is None:
+            return []
+        if table.number not in self._tables:
+            names = self.contents(self.section_at(table.link))
+            if self.is_64_bit:
+                rows = self._rows(table, "IBBHQQ")
+            else:
+                rows = [(r[0], *r[3:], *r[1:3]) for r in self._rows(table, "IIIBBH")]
+            self._tables[table.number] = [
+                Symbol(_string(names, name), value, size, info & 15, info >> 4, other & 3, section)
+                for name, info, other, section, value, size in rows
+            ]
+        return self._tables[table.number]
+
+    def relocations(self, patched: Section) -> list[Relocation]:
+        found = []
+        word, shift = ("Q", 32) if self.is_64_bit else ("I", 8)
+        for section in self._relocation_sections.get(patched.number, ()):
+            layout = word * 2 + (word.lower() if section.type == "SHT_RELA" else "")
+            found += [
+                Relocation(offset, info & (1 << shift) - 1, info >> shift, sum(addend))
+                for offset, info, *addend in self._rows(section, layout)
+            ]
+        return found
+
+    def notes(self, section: Section | Segment) -> Iterator[Note]:
+        size = section.size if isinstance(section, Section) else section.file_size
+        return parse_notes(self.data[section.offset : section.offset + size], self.order)
+
+    @cached_property
+    def build_id(self) -> bytes | None:
+        holders: list[Section | Segment] = [s for s in self.sections if s.type == "SHT_NOTE"]
+        for holder in holders or [s for s in self.segments if s.type == "PT_NOTE"]:
+            for note in self.notes(holder):
+                if (note.owner, note.type) == ("GNU", _NT_GNU_BUILD_ID):
+                    return note.data
+        return None
+
+    def file_offset(self, address: int) -> int | None:
+        """Where a virtual address lies in the file, through the PT_LOAD that holds it."""
+        for segment in self.segments:
+            if segment.type == "PT_LOAD" and 0 <= address - segment.address < segment.file_size:
+                return address - segment.address + segment.offset
+        return None
+
+    def address_of(self, offset: int) -> int | None:
+        for segment in self.segments:
+            if segment.type == "PT_LOAD" and 0 <= offset - segment.offset < segment.file_size:
+                return offset - segment.offset + segment.address
+        return None
+
+    @cached_property
+    def _relocation_sections(self) -> dict[int, list[Section]]:
+        by_patched: dict[int, list[Section]] = {}
+        for section in self.sections:
+            if section.type in ("SHT_REL", "SHT_RELA"):
+                by_patched.setdefault(section.info, []).append(section)
+        return by_patched
+
+    def _rows(self, section: Section, layout: str) -> list[tuple[int, ...]]:
+        data = self.contents(section)
+        if len(data) % struct.calcsize(self.order + layout):
+            raise FormatError(f"section {section.name} ends in part of an entry", remedy=_REBUILD)
+        return list(struct.iter_unpack(self.order + layout, data))
+
+    def _check_table(self, kind: str, offset: int, count: int, entry_size: int) -> None:
+        if count and (entry_size < 32 or offset + count * entry_size > len(self.data)):
+            cause = f"its {kind} table does not fit in its {len(self.data)} bytes"
+            raise FormatError("the file is truncated or damaged", cause, _REBUILD)
+
+
+def parse_notes(data: bytes, order: str = "=") -> Iterator[Note]:
+    at = 0
+    while at + 12 <= len(data):
+        name_size, data_size, note_type = struct.unpack_from(order + "III", data, at)
+        start = at + 12 + (name_size + 3 & ~3)
+        if start + data_size > len(data):
+            return
+        yield Note(text.c_string(data[at + 12 : start]), note_type, data[start : start + data_size])
+        at = start + (data_size + 3 & ~3)
+
+
+def _string(table: bytes, offset: int) -> str:
+    end = table.find(b"\0", offset)
+    return table[offset : max(end, offset)].decode("utf-8", "surrogateescape")

@@ -1,0 +1,1 @@
+"""ObjectSpec + Target -> Plan."""

@@ -1,0 +1,1 @@
+"""What an object file says: its programs, maps and variables."""

@@ -1,0 +1,103 @@
+"""What a kernel offers. This class holds captured facts; `host` supplies the running kernel's."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from bpfload.abi.arch import Arch
+from bpfload.btf.table import Btf
+from bpfload.kallsyms import Kallsyms
+
+Feature = Literal[
+    "kprobes",  # the kprobe PMU
+    "uprobes",
+    "kprobe_multi",
+    "uprobe_multi",
+    "bpf_cookie",
+    "perf_link",
+    "syscall_wrapper",  # system calls are named as in Arch.syscall_prefix
+]
+
+
+class Target:
+    """A method gives None for what cannot be learned, for example without root."""
+
+    def __init__(
+        self,
+        arch: Arch,
+        *,
+        release: str = "",
+        btf: Btf | None = None,
+        module_btf: Mapping[str, Btf] | None = None,
+        kallsyms: Kallsyms | None = None,
+        config: Mapping[str, str] | None = None,
+        tracepoints: Collection[tuple[str, str]] | None = None,
+        features: Mapping[Feature, bool] | None = None,
+        debug_files: Mapping[str | None, str] | None = None,
+        pid: int | None = None,
+    ) -> None:
+        self.arch, self.release = arch, release
+        # The process whose root folder and mappings decide what a binary's name means.
+        self.pid = pid
+        self._btf, self._module_btf = btf, module_btf or {}
+        self._kallsyms, self._config, self._tracepoints = kallsyms, config, tracepoints
+        self._features, self._debug_files = features or {}, debug_files or {}
+
+    def btf(self) -> Btf | None:
+        """The running kernel's types, or those of `--btf FILE`. CO-RE and prologues use these."""
+        return self._btf
+
+    def hook_btf(self) -> Btf | None:
+        """The types whose ids the kernel itself knows, for fentry and its kin, kfuncs and ksyms."""
+        return self.btf()
+
+    def modules(self) -> Sequence[str]:
+        """The loaded modules that have BTF."""
+        return list(self._module_btf)
+
+    def module_btf(self, module: str) -> Btf | None:
+        return self._module_btf.get(module)
+
+    def program_btf(self, program_id: int) -> Btf | None:
+        """The types of a loaded BPF program, for freplace and for fentry on BPF code."""
+        return None
+
+    def kallsyms(self) -> Kallsyms | None:
+        return self._kallsyms
+
+    def traceable_functions(self) -> Collection[str] | None:
+        """What ftrace, and so a kprobe multi link, can hook."""
+        return None
+
+    def config(self) -> Mapping[str, str] | None:
+        """CONFIG_ names and their values, as the config file spells them."""
+        return self._config
+
+    def tracepoints(self, group: str = "*", event: str = "*") -> list[tuple[str, str]] | None:
+        """The tracepoints that match two globs, in order."""
+        if self._tracepoints is None:
+            return None
+        known = sorted(self._tracepoints)
+        return [(g, e) for g, e in known if fnmatchcase(g, group) and fnmatchcase(e, event)]
+
+    def has(self, feature: Feature) -> bool | None:
+        return self._features.get(feature)
+
+    def possible_cpus(self) -> int:
+        return 1
+
+    def debug_file(self, module: str | None = None) -> str | None:
+        """The ELF file with the DWARF of the kernel (`--vmlinux FILE`) or of a module."""
+        return self._debug_files.get(module)
+
+    def build_id(self, module: str | None = None) -> bytes | None:
+        """That of the running kernel or module, to check debug info against."""
+        return None
+
+    def version(self) -> int:
+        """LINUX_VERSION_CODE."""
+        numbers = self.release.partition("-")[0].partition("+")[0].split(".")
+        major, minor, patch = ([int(n) if n.isdecimal() else 0 for n in numbers] + [0, 0])[:3]
+        return major << 16 | minor << 8 | min(patch, 255)
