@@ -2,6 +2,7 @@
 
 import functools
 import os
+from pathlib import Path
 
 import pytest
 
@@ -11,16 +12,35 @@ from guests.store import STORE
 from support import GUEST
 from support.libbpf_tools import libbpf_tools_objects
 
+# Before a guest boots, the runner surveys on the host which files hold tests for it.
+_PLACE = os.environ.get("BPFLOAD_SURVEY") or GUEST
+_GUEST_FILES = os.environ.get("BPFLOAD_GUEST_FILES", "").splitlines()
+
+# Else every `bpfload` that a test starts would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_ignore_collect(collection_path):
+    path = str(collection_path)
+    if _GUEST_FILES and not any(file.startswith(path) for file in _GUEST_FILES):
+        return True
+    return None
+
+
+def pytest_collection_finish(session):
+    if listing := os.environ.get("BPFLOAD_SURVEY_OUTPUT"):
+        Path(listing).write_text("\n".join({str(item.path) for item in session.items}))
 
 
 def pytest_collection_modifyitems(config, items):
     chosen, others = [], []
     for item in items:
         too_slow = item.get_closest_marker("slow") and not config.getoption("slow")
-        (chosen if GUEST in _places(item) and not too_slow else others).append(item)
+        (chosen if _PLACE in _places(item) and not too_slow else others).append(item)
     config.hook.pytest_deselected(items=others)
     items[:] = chosen
 
