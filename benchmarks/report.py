@@ -1,0 +1,53 @@
+"""Figures and verdicts as text."""
+
+from __future__ import annotations
+
+from benchmarks.harness import Goal
+from benchmarks.measure import Figures, medians
+
+_GROWING = ("wall", "cpu", "memory")
+
+
+def table(runs: dict[str, list[Figures]]) -> str:
+    middle = {name: medians(turns) for name, turns in runs.items()}
+    columns = list(dict.fromkeys(figure for figures in middle.values() for figure in figures))
+    lines = [["", *columns, "wall, least to most", "turns"]]
+    for name, figures in middle.items():
+        walls = [turn["wall"] for turn in runs[name]]
+        cells = [_amount(c, figures[c]) if c in figures else "" for c in columns]
+        spread = f"{_amount('wall', min(walls))} to {_amount('wall', max(walls))}"
+        lines.append([name, *cells, spread, str(len(walls))])
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    return "\n".join(
+        "  " + "   ".join([name.ljust(first), *map(str.rjust, cells, widths)])
+        for name, *cells in lines
+    )
+
+
+def verdict(goal: Goal, middle: dict[str, Figures]) -> tuple[bool, str]:
+    subject = goal.subject or next(iter(middle))
+    value = middle[subject][goal.figure]
+    if goal.peer is None:
+        found, limit = _amount(goal.figure, value), _amount(goal.figure, goal.at_most)
+    else:
+        value /= middle[goal.peer][goal.figure]
+        found, limit = f"{_ratio(value)} of {goal.peer}'s", _ratio(goal.at_most)
+    return value <= goal.at_most, f"{subject}'s {goal.figure} is {found}; at most {limit}"
+
+
+def growth(name: str, small: Figures, large: Figures, scale: int) -> tuple[bool, str]:
+    factors = {figure: large[figure] / small[figure] for figure in _GROWING}
+    found = ", ".join(f"{figure} x{factor:.1f}" for figure, factor in factors.items())
+    return max(factors.values()) <= scale, f"{name} grows by {found}; at most x{scale}"
+
+
+def _ratio(value: float) -> str:
+    return f"1/{1 / value:.1f}" if 0 < value < 0.25 else f"{value:.2f}"
+
+
+def _amount(figure: str, value: float) -> str:
+    if figure == "memory":
+        return f"{value / 1e6:,.1f} MB"
+    if figure in ("wall", "cpu"):
+        return f"{value:,.2f} s" if value >= 1 else f"{value * 1e3:.1f} ms"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
