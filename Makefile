@@ -1,6 +1,85 @@
-PYTHON := .venv/bin/python
+# docs/testing.md describes the targets. ARGS goes to pytest, or to the benchmarks.
+SHELL := /bin/bash
+.SHELLFLAGS := -o pipefail -c
+MAKEFLAGS += --no-print-directory
 
-.PHONY: extension
+PYTHON ?= python3
+BIN := .venv/bin
+GUESTS := 6.1 6.12
+EXTENSION := bpfload/_native.abi3.so
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=CI,BPFLOAD_FIXTURES,DEBIAN_MIRROR env PATH="$$PATH")
+# The default editable mode installs an import hook that doubles Python's start-up time.
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check \
+	--config-settings editable_mode=compat --editable
+
+.PHONY: help demo test test-host test-arm64 test-slow lint bench setup base extension clean
+
+help:
+	@echo "make demo | test | test-arm64 | test-slow | lint | bench | setup | extension | clean"
+
+demo: base
+	@mkdir -p build
+	$(CC) -O2 -g examples/demo/shop.c -o build/shop
+	$(SUDO) $(BIN)/bpfload run examples/demo/sales.bpf.c -- build/shop
+
+# Two lanes: the host's tests, and beside them one guest after the other.
+test: setup
+	@$(SUDO) true
+	@$(MAKE) --jobs=2 $(GUESTS:%=fetch-%)
+	@$(MAKE) --jobs=2 --keep-going test-host $(GUESTS:%=guest-%)
+
+test-host:
+	@$(SUDO) $(BIN)/python -u -m pytest $(ARGS) 2>&1 | sed -u 's/^/[host] /'
+
+test-arm64: setup
+	@scripts/install-packages scripts/packages-arm64.txt
+	@$(MAKE) fetch-arm64 guest-arm64
+
+test-slow: setup
+	$(SUDO) $(BIN)/python -m pytest --slow -m slow $(ARGS)
+
+fetch-%:
+	@$(SUDO) kernel-fixtures/run --kernel $* --fetch >/dev/null
+
+# Status 5 says that ARGS selected no test for this guest.
+guest-%:
+	@$(SUDO) kernel-fixtures/run --kernel $* --pytest $(ARGS) 2>&1 | sed -u 's/^/[$*] /' \
+		$(if $(ARGS),|| [ $$? = 5 ])
+
+lint: base .venv/has-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/mypy kernel-fixtures/guests
+	$(BIN)/lint-imports
+
+bench: setup
+	$(SUDO) $(BIN)/python -m benchmarks $(ARGS)
+
+setup: base .venv/has-dev
+	@scripts/install-packages scripts/packages.txt
+
+base: .venv/has-bpfload $(EXTENSION)
+	@scripts/install-packages scripts/packages-base.txt
+
+.venv/has-bpfload: setup.cfg
+	@scripts/install-packages scripts/packages-base.txt
+	@echo "Installing bpfload and its dependencies in .venv"
+	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@$(PIP_INSTALL) .
+	@touch $@
+
+.venv/has-dev: .venv/has-bpfload
+	@echo "Installing the test and lint tools in .venv"
+	@$(PIP_INSTALL) '.[dev]'
+	@touch $@
+
+$(EXTENSION): $(wildcard native/*.[ch]) | .venv/has-bpfload
+	@$(MAKE) extension
 
 extension:
-	scripts/build-extension $(PYTHON)
+	@scripts/build-extension \
+		"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" $(EXTENSION)
+
+clean:
+	rm -rf .venv build dist *.egg-info .*_cache .hypothesis $(EXTENSION)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import tempfile
+import textwrap
 import time
 from pathlib import Path
 
@@ -35,7 +36,7 @@ class Archive:
         return re.findall(r"^Inst (\S+)", plan, re.MULTILINE)
 
     def unpack(self, folder: Path, *packages: str) -> None:
-        say(f"downloading {' '.join(packages)}")
+        say(f"downloading {textwrap.shorten(' '.join(packages), 200, placeholder=' and more')}")
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             self._apt("apt-get", "download", *packages, cwd=Path(scratch))
             for deb in sorted(Path(scratch).glob("*.deb")):

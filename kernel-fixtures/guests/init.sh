@@ -29,6 +29,11 @@ link() {
 	ln -s "$1" "/new$2"
 }
 
+# copy HOST_FILE GUEST_FILE
+copy() {
+	cp "/host$1" "/new$2"
+}
+
 . /guest/layout.sh
 
 mkdir -p /new/proc /new/sys /new/dev /new/run

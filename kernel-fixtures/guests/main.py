@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import os
+import platform
 import signal
 import subprocess
 
 from guests.boot import Guest
+from guests.foreign import foreign_userland
 from guests.kernels import DEFAULT_KERNELS, KERNELS
 from guests.store import CHECKOUT, GuestError, say
 from guests.testrun import NO_TESTS, run_tests
@@ -44,9 +46,13 @@ def main() -> int:
 
 
 def _run(name: str, options: argparse.Namespace) -> int:
+    kernel = KERNELS[name]
+    if options.fetch:
+        print(kernel.image, kernel.vmlinux, kernel.headers, sep="\n")
+        return 0
     guest = Guest(
-        KERNELS[name],
-        host_userland(),
+        kernel,
+        host_userland() if kernel.machine == platform.machine() else foreign_userland(kernel),
         debug=options.debug,
         cpus=options.cpus,
         memory=options.memory,
@@ -56,7 +62,7 @@ def _run(name: str, options: argparse.Namespace) -> int:
     )
     if options.pytest is None:
         return guest.run(options.command)
-    say(f"testing on {guest.kernel.release}")
+    say(f"testing on {kernel.release}")
     return run_tests(guest, options.pytest)
 
 
@@ -82,6 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--kvm", action="store_true", help="use KVM in place of emulation")
     add("--append", action="append", default=[], metavar="ARG", help="a kernel argument")
     add("--env", action="append", default=[], metavar="NAME=VALUE", help="set a variable")
+    add("--fetch", action="store_true", help="only download, and print where the files are")
     add("--pytest", nargs=argparse.REMAINDER, help="run guest tests; the rest goes to pytest")
     add("command", nargs="*", help="after --; without one, a shell")
     return parser

@@ -21,7 +21,7 @@ class Userland(NamedTuple):
     busybox: Path
     python: str
     path: str
-    layout: list[Command]  # for init.sh, which defines `overlay` and `link`
+    layout: list[Command]  # for init.sh, which defines `overlay`, `link` and `copy`
 
 
 def host_python() -> str:

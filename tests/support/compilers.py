@@ -146,7 +146,9 @@ def _bpf_command(compiler, machine):
         "-c",
         f"-D__TARGET_ARCH_{_MACHINES[machine][0]}",
         f"-I{vmlinux_include(machine)}",
-        f"-idirafter/usr/include/{platform.machine()}-linux-gnu",
+        # Where Debian keeps <asm/…>: for the machine itself, and for cross-compiling.
+        f"-idirafter/usr/include/{machine}-linux-gnu",
+        f"-idirafter/usr/{machine}-linux-gnu/include",
         "-idirafter/usr/include",
     ]
 
