@@ -90,3 +90,10 @@ def libbpf_tools():
 @pytest.fixture(scope="session")
 def guest_kernel():
     return support.kernel()
+
+
+@pytest.fixture(scope="session", params=["x86_64", "aarch64"])
+def mini_kernel(request):
+    import support.mini_kernel
+
+    return support.mini_kernel.mini_kernel(request.param)
