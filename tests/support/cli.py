@@ -20,12 +20,12 @@ class Result(NamedTuple):
         return [row for row in rows if kind in (None, row["kind"])]
 
 
-def run_bpfload(*arguments, status=0, **options):
+def run_bpfload(*arguments, status=0, program=BPFLOAD, **options):
     """Insist on exit `status` (None: any) and on no traceback. `options` go to subprocess.run."""
     if "input" not in options:
         options.setdefault("stdin", subprocess.DEVNULL)
     done = subprocess.run(
-        [*BPFLOAD, *map(str, arguments)],
+        [*program, *map(str, arguments)],
         capture_output=True,
         encoding="utf-8",
         errors="surrogateescape",
