@@ -27,7 +27,10 @@ _BOARDS = {
 }
 # QEMU keeps translated code by address, so norandmaps spares each new process the translation.
 _KERNEL_ARGUMENTS = "quiet panic=-1 mitigations=off norandmaps cryptomgr.notests no_timer_check"
-_KERNEL_TROUBLE = re.compile(r"\] (BUG:|Oops|Internal error|general protection fault)")
+# With a thread for each CPU, QEMU 7 can go on running code that the kernel has patched, and the
+# guest then dies on a stale breakpoint. Every kprobe and tracepoint patches code.
+_EMULATOR = "tcg,thread=single"
+_KERNEL_TROUBLE = re.compile(r"^.*\] (BUG:|Oops|int3:|Internal error|general protection)", re.M)
 _CONSOLE_LINES = 60
 
 
@@ -99,7 +102,7 @@ class Guest:
         arguments = " ".join([f"console={console}", _KERNEL_ARGUMENTS, *self.kernel_arguments])
         options = [
             ("-machine", f"{board},memory-backend=memory"),
-            ("-accel", "kvm" if self.kvm else "tcg"),
+            ("-accel", "kvm" if self.kvm else _EMULATOR),
             ("-cpu", "host" if self.kvm else cpu),
             ("-smp", self.cpus),
             ("-m", self.memory),
@@ -127,9 +130,11 @@ def _own(stack: ExitStack, process: subprocess.Popen[bytes]) -> None:
 
 
 def _checked(status: int | None, console: str) -> int:
-    tail = "\n".join(console.splitlines()[-_CONSOLE_LINES:])
+    fault = _KERNEL_TROUBLE.search(console)
+    lines = console[fault.start() :].splitlines() if fault else console.splitlines()
+    words = "\n".join(lines[:_CONSOLE_LINES] if fault else lines[-_CONSOLE_LINES:])
     if status is None:
-        raise GuestError(f"the guest ended before its command did. Its last words:\n{tail}")
-    if _KERNEL_TROUBLE.search(console):
-        say(f"the guest's kernel reported a fault:\n{tail}")
+        raise GuestError(f"the guest ended before its command did. Its console says:\n{words}")
+    if fault:
+        say(f"the guest's kernel reported a fault:\n{words}")
     return status

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import resource
 import signal
 import socket
 import struct
@@ -22,8 +23,13 @@ _PR_SET_PDEATHSIG = 1
 
 # QEMU 8 dropped its own daemon for a rewritten one, with other options.
 _DAEMONS = {
-    "/usr/libexec/virtiofsd": ("--shared-dir=/", "--cache=always", "--sandbox=chroot"),
-    "/usr/lib/qemu/virtiofsd": ("-osource=/", "-ocache=always", "-osandbox=chroot"),
+    "/usr/libexec/virtiofsd": (
+        "--shared-dir=/",
+        "--cache=always",
+        "--sandbox=chroot",
+        "--log-level=error",
+    ),
+    "/usr/lib/qemu/virtiofsd": ("-osource=/", "-ocache=always", "-osandbox=chroot,log_level=err"),
 }
 
 
@@ -59,6 +65,9 @@ def die_with_parent() -> None:
 def _confine() -> None:
     """Enter a mount namespace of our own, in which every mount is read-only."""
     die_with_parent()
+    # The daemon holds a descriptor for each file that the guest has looked at.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     attributes = struct.pack("4Q", _MOUNT_ATTR_RDONLY, 0, _MS_PRIVATE, 0)
     size = ctypes.c_size_t(len(attributes))
     if _libc.unshare(_CLONE_NEWNS) or _libc.syscall(
