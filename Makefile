@@ -6,6 +6,7 @@ MAKEFLAGS += --no-print-directory
 PYTHON ?= python3
 BIN := .venv/bin
 GUESTS := 6.1 6.12
+CHECKS := 'ruff check' 'ruff format --check' mypy 'mypy kernel-fixtures/guests' 'lint-imports --no-logo'
 EXTENSION := bpfload/_native.abi3.so
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=CI,BPFLOAD_FIXTURES,DEBIAN_MIRROR env PATH="$$PATH")
 # The default editable mode installs an import hook that doubles Python's start-up time.
@@ -46,12 +47,9 @@ guest-%:
 	@$(SUDO) kernel-fixtures/run --kernel $* --pytest $(ARGS) 2>&1 | sed -u 's/^/[$*] /' \
 		$(if $(ARGS),|| [ $$? = 5 ])
 
+# Each check runs, whether or not one before it failed.
 lint: base .venv/has-dev
-	$(BIN)/ruff check
-	$(BIN)/ruff format --check
-	$(BIN)/mypy
-	$(BIN)/mypy kernel-fixtures/guests
-	$(BIN)/lint-imports
+	@failed=0; for check in $(CHECKS); do echo "$$check"; $(BIN)/$$check || failed=1; done; exit $$failed
 
 bench: setup
 	$(SUDO) $(BIN)/python -m benchmarks $(ARGS)

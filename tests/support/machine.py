@@ -13,7 +13,8 @@ GUEST = os.environ.get("BPFLOAD_GUEST")
 
 def kernel(name=None):
     """The files of a guest kernel: by default the running one, or 6.1 on the host."""
-    require("apt-get", "dpkg-deb")
+    if not GUEST:
+        require("apt-get", "dpkg-deb")
     return KERNELS[name or GUEST or "6.1"]
 
 
