@@ -31,18 +31,23 @@ _DAEMONS = {
     ),
     "/usr/lib/qemu/virtiofsd": ("-osource=/", "-ocache=always", "-osandbox=chroot,log_level=err"),
 }
+# Newer daemons show the host's mounts as mounts, which the guest's overlay cannot cross.
+_ONE_FILESYSTEM = "--no-announce-submounts"
 
 
 def start_share(socket_path: Path, log: IO[bytes]) -> subprocess.Popen[bytes]:
     daemon = next(filter(os.path.exists, _DAEMONS), None)
     if daemon is None:
         raise GuestError("virtiofsd is not installed\n  try: make setup")
+    options = list(_DAEMONS[daemon])
+    if _ONE_FILESYSTEM in subprocess.run([daemon, "--help"], capture_output=True, text=True).stdout:
+        options.append(_ONE_FILESYSTEM)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(socket_path))
         listener.listen()
         try:
             return subprocess.Popen(
-                [daemon, f"--fd={listener.fileno()}", *_DAEMONS[daemon]],
+                [daemon, f"--fd={listener.fileno()}", *options],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
