@@ -1,0 +1,135 @@
+"""Each way to install gives a working bpfload, in a clean environment outside the checkout."""
+
+import configparser
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from bpfload._version import VERSION
+from support import CHECKOUT, require, unavailable
+
+CALLS = 7
+PROGRAM = f"""
+#include <time.h>
+#include <unistd.h>
+__attribute__((noipa)) void step(int number) {{ getppid(); }}
+int main(void)
+{{
+	for (int number = 0; number < {CALLS}; number++)
+		step(number);
+	while (clock() < CLOCKS_PER_SEC / 5)
+		for (volatile int spin = 0; spin < 1000000; spin++);
+}}
+"""
+COUNTER = """
+#include <linux/bpf.h>
+#include <bpf/bpf_helpers.h>
+long calls;
+SEC("syscalls:sys_enter_getppid") int count(void *ctx) { calls++; return 1; }
+char LICENSE[] SEC("license") = "GPL";
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def claimed_pythons():
+    setup = configparser.ConfigParser()
+    setup.read(CHECKOUT / "setup.cfg")
+    return re.findall(r"Python :: (3\.\d+)", setup["metadata"]["classifiers"])
+
+
+def find_python(version):
+    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
+    candidates = [*pyenv.glob(f"versions/{version}.*/bin/python"), shutil.which(f"python{version}")]
+    for python in filter(None, candidates):
+        if subprocess.run([python, "-V"], capture_output=True).returncode == 0:
+            return python
+    unavailable(f"needs Python {version}")
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The committed files and no others, so that one forgotten by git is missed here too."""
+    require("git", CHECKOUT / ".git")
+    clone = tmp_path_factory.mktemp("clone")
+    run("git", "-c", "safe.directory=*", "clone", "--quiet", CHECKOUT / ".git", clone)
+    return clone
+
+
+@pytest.fixture(scope="module")
+def dist(repository, tmp_path_factory):
+    """An sdist, and the wheel that is built from it."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", folder, repository, cwd=folder)
+    return {path.suffix: path for path in folder.iterdir()}
+
+
+@pytest.fixture(scope="module", params=["wheel", "sdist", "git"])
+def scripts(request, dist, repository, tmp_path_factory):
+    """The bin folder of a new environment with bpfload in it."""
+    oldest, *_, newest = claimed_pythons()
+    version, requirement = {
+        "wheel": (newest, ["--only-binary=:all:", dist[".whl"]]),
+        "sdist": (oldest, [dist[".gz"]]),
+        "git": (None, [f"git+file://{repository}"]),
+    }[request.param]
+    home = tmp_path_factory.mktemp("environment")
+    run(find_python(version) if version else sys.executable, "-m", "venv", "--without-pip", home)
+    no_compiler = {"CC": "false"} if request.param == "wheel" else {}
+    pip = [sys.executable, "-m", "pip", "--python", home / "bin/python"]
+    run(*pip, "install", "--no-compile", *requirement, env=os.environ | no_compiler, cwd=home)
+    return home / "bin"
+
+
+def test_the_wheel_holds_the_whole_package_and_nothing_else(repository, dist):
+    tracked = run("git", "ls-files", "bpfload", cwd=repository).splitlines()
+    with zipfile.ZipFile(dist[".whl"]) as wheel:
+        shipped = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    assert shipped == {*tracked, "bpfload/_native.abi3.so"}
+    assert "bpfload/py.typed" in shipped
+    assert "-cp310-abi3-" in dist[".whl"].name
+
+
+def test_it_starts_and_every_module_imports(scripts, tmp_path):
+    assert VERSION in run(scripts / "bpfload", "--version", cwd=tmp_path)
+    assert VERSION in run(scripts / "python", "-m", "bpfload", "--version", cwd=tmp_path)
+    walk = """if True:
+        import bpfload, bpfload._native, importlib, pkgutil
+        for module in pkgutil.walk_packages(bpfload.__path__, "bpfload."):
+            if not module.name.endswith("__main__"):
+                importlib.import_module(module.name)
+        print(bpfload.__file__)
+    """
+    assert run(scripts / "python", "-c", walk, cwd=tmp_path).startswith(str(scripts.parent))
+
+
+@pytest.mark.root
+def test_the_main_commands_work(scripts, compile_bpf, compile_native, cli, tmp_path):
+    program = compile_native(PROGRAM)
+
+    def bpfload(*arguments):
+        return cli(*arguments, program=[scripts / "bpfload"], cwd=tmp_path)
+
+    counted = bpfload("run", "--json", compile_bpf(COUNTER), "--", program)
+    assert [row["value"] for row in counted.rows("variable")] == [CALLS]
+
+    probed = bpfload("probe", "--json", "-x", program, "step number", "--", program)
+    assert [row["args"]["number"] for row in probed.rows("hit")] == list(range(CALLS))
+
+    traced = bpfload("trace", "--json", "--", program)
+    names = [row["name"] for row in traced.rows("syscall", stream="stderr")]
+    assert names.count("getppid") == CALLS
+
+    bpfload("record", "--", program)
+    samples = bpfload("report", "--json").rows("sample")
+    assert "main" in {sample["stack"][0]["symbol"] for sample in samples}
