@@ -30,7 +30,7 @@ def decode(code: bytes, byte_order: ByteOrder = "little") -> list[Insn]:
     if len(code) % op.SLOT:
         raise FormatError(f"{len(code)} bytes are not a whole number of instructions")
     to_dst, to_src = _SHIFTS[byte_order]
-    insns = []
+    insns: list[Insn] = []
     slots = _LAYOUTS[byte_order].iter_unpack(code)
     for opcode, registers, offset, imm in slots:
         if opcode == op.LOAD_WIDE:
