@@ -1,0 +1,1 @@
+"""Puts the kernel's refusals in the user's terms."""
