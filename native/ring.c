@@ -1,0 +1,323 @@
+/*
+ * Reads the kernel's two kinds of ring. Positions are loaded with acquire and stored with release
+ * ordering, which Python cannot express and arm64 needs.
+ */
+#include "native.h"
+#include <linux/perf_event.h>
+#include <stdint.h>
+#include <string.h>
+#include <structmember.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define BPF_HEADER 8
+#define BPF_BUSY (1u << 31)
+#define BPF_DISCARDED (1u << 30)
+
+#define acquire(pointer) __atomic_load_n(pointer, __ATOMIC_ACQUIRE)
+#define release(pointer, value) __atomic_store_n(pointer, value, __ATOMIC_RELEASE)
+
+typedef struct {
+	PyObject_HEAD
+	struct {
+		char *start;
+		size_t size;
+	} mapped[2];
+	uint64_t *head, *tail;
+	const char *data; /* NULL once closed */
+	size_t size;
+	int is_perf;
+	unsigned long long lost;
+	Py_ssize_t shortest, longest;
+} Ring;
+
+/* One record: where its payload starts (-1: it has none) and how far it is to the next. */
+typedef struct {
+	int64_t start;
+	size_t size, step;
+} Span;
+
+enum { FOUND, NOT_READY, DAMAGED };
+
+static void copy_out(const Ring *ring, void *to, uint64_t position, size_t size)
+{
+	size_t at = position & (ring->size - 1), first = ring->size - at;
+
+	if (size <= first) {
+		memcpy(to, ring->data + at, size);
+	} else {
+		memcpy(to, ring->data + at, first);
+		memcpy((char *)to + first, ring->data, size - first);
+	}
+}
+
+static int next_bpf(Ring *ring, uint64_t tail, size_t available, Span *span)
+{
+	size_t at = tail & (ring->size - 1);
+	uint32_t header = acquire((const uint32_t *)(ring->data + at));
+
+	if (header & BPF_BUSY)
+		return NOT_READY;
+	span->size = header & ~BPF_DISCARDED;
+	span->start = header & BPF_DISCARDED ? -1 : (int64_t)(at + BPF_HEADER);
+	span->step = (BPF_HEADER + span->size + 7) & ~(size_t)7;
+	return span->step <= available ? FOUND : DAMAGED;
+}
+
+/* Samples are taken to hold PERF_SAMPLE_RAW alone, as bpf-output's do. */
+static int next_perf(Ring *ring, uint64_t tail, size_t available, Span *span)
+{
+	struct perf_event_header header;
+	uint32_t raw_size;
+	uint64_t id_and_count[2];
+
+	copy_out(ring, &header, tail, sizeof(header));
+	if (header.size < sizeof(header) || header.size % 8 || header.size > available)
+		return DAMAGED;
+	*span = (Span){.start = -1, .step = header.size};
+	if (header.type == PERF_RECORD_SAMPLE) {
+		copy_out(ring, &raw_size, tail + sizeof(header), sizeof(raw_size));
+		if (sizeof(header) + sizeof(raw_size) + raw_size > header.size)
+			return DAMAGED;
+		span->start = (tail & (ring->size - 1)) + sizeof(header) + sizeof(raw_size);
+		span->size = raw_size;
+	} else if (header.type == PERF_RECORD_LOST) {
+		if (header.size < sizeof(header) + sizeof(id_and_count))
+			return DAMAGED;
+		copy_out(ring, id_and_count, tail + sizeof(header), sizeof(id_and_count));
+		ring->lost += id_and_count[1];
+	}
+	return FOUND;
+}
+
+static PyObject *damaged(uint64_t position)
+{
+	return PyErr_Format(PyExc_ValueError, "the record at position %llu is damaged",
+			    (unsigned long long)position);
+}
+
+static int positions(Ring *ring, uint64_t *tail, uint64_t *head)
+{
+	if (!ring->data) {
+		PyErr_SetString(PyExc_ValueError, "the ring is closed");
+		return 0;
+	}
+	*tail = acquire(ring->tail);
+	*head = acquire(ring->head);
+	if (*head - *tail <= ring->size && *tail % 8 == 0)
+		return 1;
+	damaged(*tail);
+	return 0;
+}
+
+static void fill(const Ring *ring, char *to, size_t room, const Span *span)
+{
+	size_t size = span->size < room ? span->size : room;
+
+	copy_out(ring, to, span->start, size);
+	if (size < room)
+		memset(to + size, 0, room - size);
+}
+
+/*
+ * Consume up to `limit` records. They go into `list`, each padded with zeros to at least `size`
+ * bytes; or else into `packed`, each cut or padded to exactly `size`. Returns how many, or -1.
+ */
+static Py_ssize_t consume(Ring *ring, Py_ssize_t limit, size_t size, PyObject *list, char *packed)
+{
+	uint64_t tail, head;
+	Py_ssize_t count = 0;
+	int state = FOUND;
+	Span span;
+
+	if (!positions(ring, &tail, &head))
+		return -1;
+	while (tail != head && count < limit) {
+		state = (ring->is_perf ? next_perf : next_bpf)(ring, tail, head - tail, &span);
+		if (state != FOUND)
+			break;
+		if (span.start >= 0) {
+			if (list) {
+				size_t room = span.size > size ? span.size : size;
+				PyObject *item = PyBytes_FromStringAndSize(NULL, room);
+
+				if (!item)
+					return -1;
+				fill(ring, PyBytes_AsString(item), room, &span);
+				int status = PyList_Append(list, item);
+
+				Py_DECREF(item);
+				if (status < 0)
+					return -1;
+			} else {
+				fill(ring, packed + count * size, size, &span);
+			}
+			count++;
+			if ((Py_ssize_t)span.size < ring->shortest)
+				ring->shortest = span.size;
+			if ((Py_ssize_t)span.size > ring->longest)
+				ring->longest = span.size;
+		}
+		tail += span.step;
+	}
+	release(ring->tail, tail);
+	/* The producer wakes us only if it sees that we have caught up. */
+	__atomic_thread_fence(__ATOMIC_SEQ_CST);
+	/* Good records come first; the next call reports the damage. */
+	if (state == DAMAGED && !count) {
+		damaged(tail);
+		return -1;
+	}
+	return count;
+}
+
+static PyObject *ring_take(Ring *ring, PyObject *args)
+{
+	Py_ssize_t limit;
+	unsigned int size;
+
+	if (!PyArg_ParseTuple(args, "nI", &limit, &size))
+		return NULL;
+	PyObject *list = PyList_New(0);
+
+	if (list && consume(ring, limit, size, list, NULL) < 0)
+		Py_CLEAR(list);
+	return list;
+}
+
+static PyObject *ring_take_packed(Ring *ring, PyObject *args)
+{
+	unsigned int limit, size;
+
+	if (!PyArg_ParseTuple(args, "II", &limit, &size))
+		return NULL;
+	char *packed = PyMem_Malloc((size_t)limit * size);
+
+	if (!packed)
+		return PyErr_NoMemory();
+	Py_ssize_t count = consume(ring, limit, size, NULL, packed);
+	PyObject *result = count < 0 ? NULL : PyBytes_FromStringAndSize(packed, count * size);
+
+	PyMem_Free(packed);
+	return result;
+}
+
+static PyObject *ring_take_raw(Ring *ring, PyObject *unused)
+{
+	uint64_t tail, head;
+
+	if (!positions(ring, &tail, &head))
+		return NULL;
+	if (!ring->is_perf)
+		return PyErr_Format(PyExc_TypeError, "only a perf ring can be read raw");
+	PyObject *result = PyBytes_FromStringAndSize(NULL, head - tail);
+
+	if (result) {
+		copy_out(ring, PyBytes_AsString(result), tail, head - tail);
+		release(ring->tail, head);
+	}
+	return result;
+}
+
+static PyObject *ring_pending(Ring *ring, PyObject *unused)
+{
+	uint64_t tail, head;
+
+	return positions(ring, &tail, &head) ? PyLong_FromSize_t(head - tail) : NULL;
+}
+
+static PyObject *ring_close(Ring *ring, PyObject *unused)
+{
+	ring->data = NULL;
+	for (int i = 0; i < 2; i++) {
+		if (ring->mapped[i].start)
+			munmap(ring->mapped[i].start, ring->mapped[i].size);
+		ring->mapped[i].start = NULL;
+	}
+	Py_RETURN_NONE;
+}
+
+static char *map(Ring *ring, int index, int fd, size_t offset, size_t size, int protection)
+{
+	char *start = mmap(NULL, size, protection, MAP_SHARED, fd, offset);
+
+	if (start == MAP_FAILED)
+		return (char *)PyErr_SetFromErrno(PyExc_OSError);
+	/* A forked child would otherwise keep the buffer alive. */
+	madvise(start, size, MADV_DONTFORK);
+	ring->mapped[index].size = size;
+	return ring->mapped[index].start = start;
+}
+
+/* Ring(fd, size, is_perf), where size is that of the data: a power of two, in whole pages. */
+static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
+{
+	Py_ssize_t size, page = sysconf(_SC_PAGESIZE);
+	int fd, is_perf;
+
+	if (!PyArg_ParseTuple(args, "inp", &fd, &size, &is_perf))
+		return NULL;
+	if (size < page || size & (size - 1))
+		return PyErr_Format(PyExc_ValueError, "a ring cannot have %zd bytes", size);
+	Ring *ring = (Ring *)PyType_GenericAlloc(type, 0);
+
+	if (!ring)
+		return NULL;
+	ring->size = size;
+	ring->is_perf = is_perf;
+	ring->shortest = PY_SSIZE_T_MAX;
+	char *ours = map(ring, 0, fd, 0, is_perf ? page + size : page, PROT_READ | PROT_WRITE);
+	char *theirs = ours && !is_perf ? map(ring, 1, fd, page, page + size, PROT_READ) : ours;
+
+	if (!theirs) {
+		Py_DECREF(ring);
+		return NULL;
+	}
+	ring->tail = (uint64_t *)(ours + is_perf * offsetof(struct perf_event_mmap_page, data_tail));
+	ring->head = (uint64_t *)(theirs + is_perf * offsetof(struct perf_event_mmap_page, data_head));
+	ring->data = theirs + page;
+	return (PyObject *)ring;
+}
+
+static void ring_free(Ring *ring)
+{
+	PyTypeObject *type = Py_TYPE((PyObject *)ring);
+
+	Py_DECREF(ring_close(ring, NULL));
+	PyObject_Free(ring);
+	Py_DECREF(type);
+}
+
+static PyMethodDef ring_methods[] = {
+	{"take", (PyCFunction)ring_take, METH_VARARGS, "Consume payloads, as a list."},
+	{"take_packed", (PyCFunction)ring_take_packed, METH_VARARGS, "Consume payloads, joined."},
+	{"take_raw", (PyCFunction)ring_take_raw, METH_NOARGS, "Consume perf records, with headers."},
+	{"pending", (PyCFunction)ring_pending, METH_NOARGS, "How many bytes wait to be read."},
+	{"close", (PyCFunction)ring_close, METH_NOARGS, "Unmap the ring."},
+	{0},
+};
+static PyMemberDef ring_members[] = {
+	{"lost", T_ULONGLONG, offsetof(Ring, lost), READONLY},
+	{"shortest", T_PYSSIZET, offsetof(Ring, shortest), READONLY},
+	{"longest", T_PYSSIZET, offsetof(Ring, longest), READONLY},
+	{0},
+};
+static PyType_Slot ring_slots[] = {
+	{Py_tp_new, ring_new},
+	{Py_tp_dealloc, ring_free},
+	{Py_tp_methods, ring_methods},
+	{Py_tp_members, ring_members},
+	{0},
+};
+static PyType_Spec ring_spec = {"bpfload._native.Ring", sizeof(Ring), 0, Py_TPFLAGS_DEFAULT,
+				ring_slots};
+
+static int add_ring(PyObject *module)
+{
+	PyObject *type = PyType_FromSpec(&ring_spec);
+	int status = type ? PyModule_AddObjectRef(module, "Ring", type) : -1;
+
+	Py_XDECREF(type);
+	return status;
+}
+NATIVE_PART(add_ring);
