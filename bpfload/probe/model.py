@@ -1,23 +1,92 @@
-"""A probe as the user defines it, and the sites that it resolves to.
-
-The fields here are what the linker and the attach layer read. The resolvers add their own.
-"""
+"""A probe as the user defines it, and the sites that it resolves to."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from bpfload.probe.types import SourceType
+    from bpfload.probe.values import Source
+
+MAX_ARGUMENTS = 64  # each has a bit in the word that says which are missing
+
+
+class Point(NamedTuple):
+    """Where to probe: a function, a line of a file, or an address."""
+
+    function: str | None = None  # may be a glob
+    file: str | None = None  # after a function, it may also be a symbol version
+    line: int | None = None  # after a function, it counts from the declaration
+    offset: int | None = None
+    address: int | None = None
+    is_return: bool = False
+    text: str = ""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Step(NamedTuple):
+    operator: str  # "->", "." or "["
+    key: str | int
+
+    def __str__(self) -> str:
+        return f"[{self.key}]" if self.operator == "[" else f"{self.operator}{self.key}"
+
+
+class Argument(NamedTuple):
+    name: str
+    root: str  # a variable, %REG, @SYM, $retval, $params or $vars
+    steps: tuple[Step, ...] = ()
+    cast: str | None = None
+    user: bool = False  # @user
+    is_named: bool = False  # the user wrote NAME=
+
+    @property
+    def expression(self) -> str:
+        return self.root + "".join(map(str, self.steps))
+
+    def __str__(self) -> str:
+        name = f"{self.name}=" if self.is_named else ""
+        cast = f":{self.cast}" if self.cast else ""
+        return name + self.expression + cast + ("@user" if self.user else "")
 
 
 class Probe(NamedTuple):
     """perf's pev. `str(probe)` gives the definition back."""
 
     name: str
-    point: object
-    args: tuple[object, ...] = ()
+    point: Point
+    args: tuple[Argument, ...] = ()
     binary: str | None = None  # exec=
     module: str | None = None
     inlines: bool = True
     args_struct: bool = False
+
+    def __str__(self) -> str:
+        keys = {
+            "exec": self.binary,
+            "module": self.module,
+            "inlines": None if self.inlines else "no",
+            "args": "struct" if self.args_struct else None,
+        }
+        prefix = "".join(f"{key}={value};" for key, value in keys.items() if value)
+        return " ".join([f"{prefix}{self.name}={self.point}", *map(str, self.args)])
+
+
+class Fetch(NamedTuple):
+    """How to get one argument at one site."""
+
+    name: str
+    expression: str  # as the user wrote it, without name or cast
+    type: SourceType
+    source: Source | None  # None where there is no value
+    reason: str = ""  # why there is none
+
+    @property
+    def location(self) -> str | None:
+        """The source for a reader, such as `*(u32 *)(%di + 20)`."""
+        return None if self.source is None else str(self.source)
 
 
 class Site(NamedTuple):
@@ -28,18 +97,31 @@ class Site(NamedTuple):
     file: str | None = None
     line: int | None = None
     is_return: bool = False
-    fetches: tuple[object, ...] = ()
+    fetches: tuple[Fetch, ...] = ()
     # In a program: the binary's path as we can open it, and the offset in that file.
     binary: str | None = None
     file_offset: int = 0
-    # In the kernel: symbol + offset, or the run-time address where the name is not unique.
+    # The symbol that holds the address. In the kernel, attach there, unless the name is not
+    # unique: then `kernel_address` is the run-time address.
     symbol: str | None = None
     symbol_offset: int = 0
     kernel_address: int = 0
     module: str | None = None
+    # For an inlined copy: the function that calls it in the source, and where.
+    caller: str | None = None
+    call_file: str | None = None
+    call_line: int | None = None
+
+    def __str__(self) -> str:
+        place = f"{self.address:#x}"
+        if self.symbol:
+            place = self.symbol + (f"+{self.symbol_offset}" if self.symbol_offset else "")
+        return f"{self.function} (inlined at {place})" if self.caller else place
 
 
 class Resolution(NamedTuple):
+    """Every site has the same arguments in the same order, though their types may differ."""
+
     sites: tuple[Site, ...]
     warnings: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = ()  # what could not be learned from the target

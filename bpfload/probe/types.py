@@ -1,0 +1,81 @@
+"""The type of a value in the probed source, whether DWARF or BTF described it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+Kind = Literal[
+    "void", "int", "bool", "enum", "float", "pointer", "string", "array", "struct", "union",
+    "opaque",  # known by name only: a function, an undefined struct, a pointer to member
+]  # fmt: skip
+
+MAX_DEPTH = 64  # of types within each other
+
+
+class Member(NamedTuple):
+    name: str  # empty for an anonymous struct or union
+    type: SourceType
+    bit_offset: int | None  # None for a virtual base class, whose place varies
+    bit_size: int = 0  # 0 unless it is a bitfield
+    is_base: bool = False  # a C++ base class, named after its type
+
+
+class SourceType:
+    """Typedefs and qualifiers survive only in `name`, which is the source's spelling."""
+
+    is_char = False  # plain `char`, which holds text
+    is_hex = False  # the user asked for :x32 or the like
+    is_reference = False  # a C++ reference: a pointer that is followed without being asked
+    is_user = False  # a kernel pointer tagged __user
+    is_plain = True  # a struct that is passed and returned as C would
+    length: int | None = None  # of an array; None if it is flexible
+
+    def __init__(self, kind: Kind, name: str, size: int = 0, signed: bool = False) -> None:
+        self.kind, self.name, self.size, self.signed = kind, name, size, signed
+
+    @property
+    def target(self) -> SourceType:
+        """What a pointer points to, or an array holds."""
+        return VOID
+
+    @property
+    def members(self) -> Sequence[Member]:
+        return ()
+
+    @property
+    def enumerators(self) -> Mapping[int, str]:
+        return {}
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether it fits a register as one number. A float is its bits."""
+        return self.kind in ("int", "bool", "enum", "float", "pointer") and 0 < self.size <= 8
+
+    def visible_members(self) -> Iterator[Member]:
+        """Every member that a name can reach, nearest first, with offsets from this type's start."""
+        pending: list[tuple[SourceType, int | None]] = [(self, 0)]
+        for composite, start in pending:
+            for member in composite.members:
+                own = member.bit_offset
+                offset = None if start is None or own is None else start + own
+                if member.name:
+                    yield member._replace(bit_offset=offset)
+                if (member.is_base or not member.name) and len(pending) < MAX_DEPTH**2:
+                    pending.append((member.type, offset))
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.name}>"
+
+
+VOID = SourceType("void", "void")
+STRING = SourceType("string", "string")
+
+
+def integer(size: int, signed: bool = False, *, is_hex: bool = False) -> SourceType:
+    made = SourceType("int", f"{'x' if is_hex else 'us'[signed]}{8 * size}", size, signed)
+    made.is_hex = is_hex
+    return made
