@@ -200,6 +200,12 @@ class Listing:
     def to_bytes(self, byte_order: ByteOrder = "little") -> bytes:
         return encode(lay_out([self.function()]), byte_order)
 
+    def __str__(self) -> str:
+        """The listing in LLVM's syntax, with each reason as a comment."""
+        from bpfload.asm.printer import format_code
+
+        return format_code(self._insns, self._pending)
+
     def __iter__(self) -> Iterator[Insn]:
         return iter(self._insns)
 
