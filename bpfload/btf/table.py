@@ -7,6 +7,7 @@ import sys
 from array import array
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 from typing import Literal
 
 from bpfload import text
@@ -87,10 +88,21 @@ class Btf:
             return found[0]
         return self.base.first(name, *kinds) if self.base else None
 
+    def names_containing(self, part: str, limit: int) -> list[str]:
+        hits = islice(_occurrences(self.strings, text.encode(part)), limit)
+        return [
+            self.string(self._first_string + self.strings.rfind(b"\0", 0, at) + 1) for at in hits
+        ]
+
     def of_kind(self, *kinds: Kind) -> list[Type]:
         at = 7 if sys.byteorder == "little" else 4
         numbered = enumerate(self._offsets, self.first_id)
         return [self[id_] for id_, start in numbered if self._types[start + at] & 31 in kinds]
+
+    def records(self) -> list[bytes]:
+        """Each of its own types, undecoded, in this machine's byte order."""
+        ends = [*self._offsets[1:], len(self._types)]
+        return [self._types[start:end] for start, end in zip(self._offsets, ends, strict=False)]
 
     def _ids_named(self, name: str, flavours: bool) -> list[int]:
         if len(self._offsets) <= _FEW_TYPES:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 import sys
+from array import array
 from collections.abc import Iterable
 from itertools import chain
 
@@ -18,7 +19,7 @@ class BtfWriter:
     """Each method that adds a type returns its id. A copy keeps the ids of the original."""
 
     def __init__(self, original: Btf | None = None) -> None:
-        self._records = [found.words for found in original or ()]
+        self._records = original.records() if original else []
         self._strings = bytearray(original.strings if original and original.strings else b"\0")
         self._offsets = {"": 0}
 
@@ -40,7 +41,8 @@ class BtfWriter:
         replacing: int = 0,
     ) -> int:
         info = flag << 31 | kind << 24 | vlen
-        record = (self.string(name), info, size_or_type, *(word & _U32 for word in tail))
+        words = (self.string(name), info, size_or_type, *tail)
+        record = array("I", [word & _U32 for word in words]).tobytes()
         if replacing:
             self._records[replacing - 1] = record
             return replacing
@@ -80,7 +82,9 @@ class BtfWriter:
         return self.add(Kind.FUNC_PROTO, "", result, tail, vlen=len(items), replacing=replacing)
 
     def to_bytes(self, byte_order: str = sys.byteorder) -> bytes:
-        words = list(chain.from_iterable(self._records))
-        size, order = 4 * len(words), "<" if byte_order == "little" else ">"
-        header = (MAGIC, 1, 0, HEADER_SIZE, 0, size, size, len(self._strings))
-        return struct.pack(f"{order}HBB5I{len(words)}I", *header, *words) + self._strings
+        words = array("I", b"".join(self._records))
+        if byte_order != sys.byteorder:
+            words.byteswap()
+        size, layout = 4 * len(words), "<HBB5I" if byte_order == "little" else ">HBB5I"
+        header = struct.pack(layout, MAGIC, 1, 0, HEADER_SIZE, 0, size, size, len(self._strings))
+        return header + words.tobytes() + self._strings

@@ -13,7 +13,7 @@ from bpfload.asm.builder import R0, R1, R2, R6, U8, Listing
 from bpfload.asm.refs import Label, MapRef, MapValueRef
 from bpfload.errors import UsageError
 from bpfload.linker.model import Scope
-from bpfload.spec.hooks import Hook, RawTracepoint, Tracepoint
+from bpfload.spec.hooks import BtfHook, Kprobe, Point, RawTracepoint, Tracepoint
 from bpfload.spec.model import BPF_F_MMAPABLE, MapSpec, SectionKind
 
 PID_LIMIT = 1 << 22
@@ -67,11 +67,11 @@ def verdict(kind: SectionKind) -> int | None:
     return _VERDICTS.get((kind.prog_type, kind.attach_type))
 
 
-def fires_for_other_tasks(hook: Hook) -> bool:
-    if isinstance(hook, Tracepoint):
-        return hook.event.startswith(_FOREIGN_PREFIXES)
-    name = hook.name if isinstance(hook, RawTracepoint) else str(hook).rpartition("/")[2]
-    return name.startswith(_FOREIGN_PREFIXES)
+def fires_for_other_tasks(point: Point) -> bool:
+    if isinstance(point, Tracepoint):
+        return point.event.startswith(_FOREIGN_PREFIXES)
+    named = isinstance(point, RawTracepoint | BtfHook | Kprobe)
+    return named and str(point).partition("/")[2].startswith(_FOREIGN_PREFIXES)
 
 
 def current_mark(a: Listing) -> None:

@@ -10,6 +10,7 @@ from bpfload.asm import opcodes as op
 from bpfload.asm.encoding import encode
 from bpfload.asm.insn import Function, Insn
 from bpfload.asm.refs import KernelRef, MapRef, MapValueRef
+from bpfload.errors import BpfError
 from bpfload.probe.model import Site
 from bpfload.spec.hooks import Hook, Point
 from bpfload.spec.model import MapSpec, ObjectSpec
@@ -98,5 +99,6 @@ class Plan(NamedTuple):
     entries: Mapping[str, Mapping[bytes, bytes]] = {}  # to store before anything is attached
     event_maps: Mapping[str, str] = {}  # perf's "map:NAME.event=EVENT"
     unattached: Mapping[str, str] = {}  # program -> how to name its hook
+    failures: Mapping[str, BpfError] = {}  # with verify_only: programs that could not be planned
     warnings: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = ()  # what the target could not tell; such a plan may not load

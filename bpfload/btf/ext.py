@@ -1,0 +1,83 @@
+""".BTF.ext: the function, source line and CO-RE relocation that belong to an instruction."""
+
+from __future__ import annotations
+
+import struct
+from functools import cache
+from typing import NamedTuple
+
+from bpfload.asm.insn import SourceLine
+from bpfload.asm.refs import CoreRef
+from bpfload.btf.table import Btf, byte_order_of
+from bpfload.errors import FormatError
+
+_COLUMN_BITS = 10
+_Rows = dict[str, list[tuple[int, ...]]]
+
+
+class SectionInfo(NamedTuple):
+    """Each is keyed by the instruction's byte offset in its section."""
+
+    functions: dict[int, int] = {}
+    lines: dict[int, SourceLine] = {}
+    relocations: dict[int, CoreRef] = {}
+
+
+def parse_ext(data: bytes, btf: Btf) -> dict[str, SectionInfo]:
+    order = "<" if byte_order_of(data, ".BTF.ext") == "little" else ">"
+    try:
+        (header,) = struct.unpack_from(order + "I", data, 4)
+        # Older compilers leave the place of the relocations out of the header.
+        places = struct.unpack_from(order + "6I", data[:header][:32].ljust(32, b"\0"), 8)
+        functions, lines, relocations = (
+            _table(data, header + at, size, words, order, btf)
+            for at, size, words in zip(places[::2], places[1::2], (2, 4, 4), strict=True)
+        )
+    except struct.error:
+        raise _damaged("a table ends too soon") from None
+    string = cache(btf.string)
+    return {
+        section: SectionInfo(
+            {at: type_id for at, type_id in functions.get(section, ())},
+            {
+                at: SourceLine(string(file), *divmod(place, 1 << _COLUMN_BITS), string(text))
+                for at, file, text, place in lines.get(section, ())
+            },
+            {
+                at: CoreRef(kind, type_id, string(access))
+                for at, type_id, access, kind in relocations.get(section, ())
+            },
+        )
+        for section in {*functions, *lines, *relocations}
+    }
+
+
+def line_and_column(source: SourceLine) -> int:
+    return source.line << _COLUMN_BITS | source.column
+
+
+def _table(data: bytes, start: int, size: int, words: int, order: str, btf: Btf) -> _Rows:
+    if not size:
+        return {}
+    if start + size > len(data):
+        raise _damaged("a table ends beyond the section")
+    table, at = data[start : start + size], 4
+    (record_size,) = struct.unpack_from(order + "I", table)
+    if not 4 * words <= record_size <= 1024:
+        raise _damaged(f"its records have {record_size} bytes")
+    layout = f"{order}{words}I{record_size - 4 * words}x"
+    rows: _Rows = {}
+    while at < size:
+        name, count = struct.unpack_from(order + "II", table, at)
+        end = at + 8 + count * record_size
+        if end > size:
+            raise _damaged(f"a table cannot hold {count} records")
+        rows.setdefault(btf.string(name), []).extend(
+            struct.iter_unpack(layout, table[at + 8 : end])
+        )
+        at = end
+    return rows
+
+
+def _damaged(cause: str) -> FormatError:
+    return FormatError(".BTF.ext is truncated or damaged", cause, "rebuild the object")

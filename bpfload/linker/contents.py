@@ -1,0 +1,143 @@
+"""The size and the initial contents of each map."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Mapping
+
+from bpfload.abi.bpf import MapType
+from bpfload.btf.types import COMPOSITES, MAX_DEPTH, Kind
+from bpfload.errors import UsageError, suggest, within
+from bpfload.spec.model import MapSpec, ObjectSpec, VariableSpec
+
+_TERM = re.compile(r"\s*map:([^\s\[=]+)\.(value|event)(?:\[([^]]*)\])?\s*=\s*([^,]+)(?:,|$)")
+MAX_TERM_ENTRIES = 1 << 22
+
+
+def named_map(maps: Mapping[str, MapSpec], name: str, *types: MapType) -> MapSpec:
+    if name not in maps:
+        raise UsageError(f"there is no map {name!r}", remedy=suggest(name, maps))
+    if types and maps[name].type not in types:
+        raise UsageError(f"map {name} is not of type {' or '.join(t.name for t in types)}")
+    return maps[name]
+
+
+def resized(maps: Mapping[str, MapSpec], sizes: Mapping[str, int]) -> dict[str, MapSpec]:
+    changed = dict(maps)
+    for name, size in sizes.items():
+        if named_map(maps, name).data is not None:
+            raise UsageError(f"cannot resize {name}", "it holds variables, and has one entry")
+        if not isinstance(size, int) or not 0 < size < 1 << 32:
+            raise UsageError(f"map {name} cannot have {size!r} entries", remedy="1 to 2**32 - 1")
+        changed[name] = maps[name]._replace(max_entries=size)
+    return changed
+
+
+def with_data(spec: MapSpec, pieces: Mapping[int, bytes]) -> MapSpec:
+    data = bytearray(spec.data or spec.value_size)
+    for offset, piece in pieces.items():
+        data[offset : offset + len(piece)] = piece
+    return spec._replace(data=bytes(data))
+
+
+def constant_bytes(
+    spec: ObjectSpec, constants: Mapping[str, object]
+) -> dict[str, dict[int, bytes]]:
+    """For each data map, the bytes to put at each offset."""
+    pieces: dict[str, dict[int, bytes]] = {}
+    for name, value in constants.items():
+        variable = spec.variables.get(name)
+        if variable is None:
+            remedy = suggest(name, spec.variables) or "declare it as a `const volatile` global"
+            raise UsageError(f"there is no variable {name!r} to set", remedy=remedy)
+        if variable.constant and variable.type and not _is_volatile(variable):
+            raise UsageError(
+                f"cannot set {name}",
+                "it is const and not volatile, so the compiler has built its value into the code",
+                "declare it `const volatile`",
+            )
+        with within(f"setting {name}"):
+            pieces.setdefault(variable.map, {})[variable.offset] = _encode(variable, value)
+    return pieces
+
+
+def _is_volatile(variable: VariableSpec) -> bool:
+    """A struct or an array is read from memory in any case, unless an index is constant."""
+    declared = variable.type
+    for _ in range(MAX_DEPTH):
+        if declared is None or declared.kind in (Kind.VOLATILE, Kind.ARRAY, *COMPOSITES):
+            return True
+        if declared is declared.resolved:
+            break
+        declared = declared.target
+    return False
+
+
+def _encode(variable: VariableSpec, value: object) -> bytes:
+    from bpfload.btf import values
+
+    if variable.type:
+        parsed = values.parse(variable.type, value) if isinstance(value, str) else value
+        return values.encode(variable.type, parsed)
+    if isinstance(value, bytes) and len(value) == variable.size:
+        return value
+    if isinstance(value, str):
+        value = {"true": 1, "false": 0}.get(value.lower(), value)
+    return _untyped(value, variable.size)
+
+
+def _untyped(value: object, size: int) -> bytes:
+    number = _integer(value) if isinstance(value, str) else value
+    if not isinstance(number, int) or size not in (1, 2, 4, 8):
+        raise UsageError(f"cannot store {value!r} in {size} bytes of no known type", remedy="-g")
+    if not -(1 << 8 * size - 1) <= number < 1 << 8 * size:
+        raise UsageError(f"{value} is out of range", f"it does not fit in {size} bytes")
+    return (number % (1 << 8 * size)).to_bytes(size, "little")
+
+
+def _integer(text: str) -> int:
+    try:
+        return int(text, 16 if "x" in text.lower() else 10)
+    except ValueError:
+        raise UsageError(f"{text.strip()!r} is not a number", remedy="decimal, or 0x hex") from None
+
+
+def parse_terms(
+    terms: str, maps: Mapping[str, MapSpec]
+) -> tuple[dict[str, dict[bytes, bytes]], dict[str, str]]:
+    """perf's terms: the entries of `.value`, and the events of `.event`."""
+    entries: dict[str, dict[bytes, bytes]] = {}
+    events: dict[str, str] = {}
+    at = 0
+    while at < len(terms):
+        match = _TERM.match(terms, at)
+        if match is None:
+            remedy = "map:NAME.value[0,3...5]=NUMBER or map:NAME.event=EVENT"
+            raise UsageError(f"cannot read the term {terms[at:]!r}", remedy=remedy)
+        name, field, indexes, value = match.groups()
+        at = match.end()
+        with within(match[0].strip(" ,")):
+            if field == "value":
+                spec = named_map(maps, name, MapType.ARRAY)
+                stored = dict.fromkeys(_keys(indexes, spec), _untyped(value, spec.value_size))
+                entries.setdefault(name, {}).update(stored)
+            elif indexes in (None, "all"):
+                events[named_map(maps, name, MapType.PERF_EVENT_ARRAY).name] = value.strip()
+            else:
+                raise UsageError("an event goes in every CPU's slot", remedy="no indexes")
+    return entries, events
+
+
+def _keys(indexes: str | None, spec: MapSpec) -> list[bytes]:
+    everything = indexes is None or indexes.strip() == "all"
+    ranges = []
+    for part in [f"0...{spec.max_entries - 1}"] if everything else str(indexes).split(","):
+        first, _, last = part.partition("...")
+        low, high = _integer(first), _integer(last or first)
+        if not 0 <= low <= high < spec.max_entries:
+            raise UsageError(f"[{part}] is out of range", f"it has {spec.max_entries} entries")
+        ranges.append(range(low, high + 1))
+    if sum(map(len, ranges)) > MAX_TERM_ENTRIES:
+        raise UsageError(f"a term sets at most {MAX_TERM_ENTRIES} entries")
+    return [struct.pack("=I", index) for span in ranges for index in span]

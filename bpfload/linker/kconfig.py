@@ -1,0 +1,64 @@
+"""The values of `__kconfig` externs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from bpfload import text
+from bpfload.btf.types import ENUMS, Kind, Type
+from bpfload.errors import RelocationError
+from bpfload.spec.model import ExternSpec
+from bpfload.target import Target
+
+_COMPUTED: dict[str, Callable[[Target], int]] = {
+    "LINUX_KERNEL_VERSION": lambda target: target.version(),
+    "LINUX_HAS_BPF_COOKIE": lambda target: int(target.has("bpf_cookie") is not False),
+    "LINUX_HAS_SYSCALL_WRAPPER": lambda target: int(target.has("syscall_wrapper") is not False),
+}
+_TRISTATE = {"n": 0, "y": 1, "m": 2}
+
+
+def kconfig_value(extern: ExternSpec, target: Target, warn: Callable[[str], None]) -> bytes:
+    declared, name = extern.declaration.target.resolved, extern.name
+    if name in _COMPUTED:
+        return _convert(name, str(_COMPUTED[name](target)), declared, warn)
+    config = target.config() if name.startswith("CONFIG_") else {}
+    if config and name in config:
+        return _convert(name, config[name], declared, warn)
+    unreadable = "the kernel's config is in neither /boot nor /proc/config.gz"
+    if not extern.weak:
+        raise RelocationError(
+            f"__kconfig {name} has no value",
+            unreadable if config is None else "this kernel's config does not set it",
+            "declare it __weak, and it will be 0",
+        )
+    if config is None:
+        warn(f"__kconfig {name} is 0, as {unreadable}")
+    return bytes(declared.size)
+
+
+def _convert(name: str, value: str, declared: Type, warn: Callable[[str], None]) -> bytes:
+    size, number = declared.size, None
+    if value.startswith('"'):
+        if declared.kind == Kind.ARRAY and declared.target.size == 1 and size:
+            data = text.encode(value[1:-1])
+            if len(data) >= size:
+                warn(f"__kconfig {name} is cut from {len(data)} to {size - 1} characters")
+            return data[: size - 1].ljust(size, b"\0")
+    elif value in _TRISTATE:
+        if declared.kind in ENUMS or (declared.is_bool and value != "m"):
+            number = _TRISTATE[value]
+        elif declared.kind == Kind.INT and size == 1 and not declared.is_bool:
+            number = ord(value)
+    elif declared.kind == Kind.INT:
+        try:
+            number = int(value, 0)
+        except ValueError:
+            number = None
+    if number is not None and size <= 16:
+        try:
+            return number.to_bytes(size, "little", signed=declared.signed)
+        except OverflowError:
+            pass
+    cause = f"its value is {value}, and it is declared as {declared}"
+    raise RelocationError(f"__kconfig {name} does not fit its type", cause, "change the type")

@@ -1,0 +1,35 @@
+"""The object's BTF, made fit for the kernel. Type ids stay as they are."""
+
+from __future__ import annotations
+
+from bpfload.btf.types import EXTERN, STATIC, Kind, Type
+from bpfload.btf.writer import BtfWriter
+from bpfload.spec.model import ObjectSpec
+
+
+def kernel_btf(spec: ObjectSpec) -> BtfWriter | None:
+    btf = spec.btf
+    if btf is None:
+        return None
+    writer = BtfWriter(btf)
+    for found in btf.of_kind(Kind.FUNC, Kind.VAR, Kind.DATASEC, Kind.DECL_TAG):
+        if _refused(found):
+            # A pointer to void keeps the id in use, and offends no check.
+            writer.add(Kind.PTR, replacing=found.id)
+    for function in spec.functions.values():
+        declared = btf[function.type_id]
+        # A __hidden function is verified with each caller, as a static one is.
+        if declared.kind == Kind.FUNC and declared.linkage != STATIC and not function.is_global:
+            writer.add(Kind.FUNC, declared.name, declared.size_or_type, replacing=declared.id)
+    return writer
+
+
+def _refused(found: Type) -> bool:
+    """The kernel takes no externs, and nothing that refers to one."""
+    if found.kind == Kind.DATASEC:
+        return not found.size or any(_is_extern(p.variable) for p in found.placements)
+    return _is_extern(found.target if found.kind == Kind.DECL_TAG else found)
+
+
+def _is_extern(found: Type) -> bool:
+    return found.kind in (Kind.FUNC, Kind.VAR) and found.linkage == EXTERN

@@ -1,0 +1,112 @@
+"""ObjectSpec + Target + Options -> Plan."""
+
+from __future__ import annotations
+
+from bpfload.abi.bpf import MapType, ProgType
+from bpfload.asm.refs import MapRef, MapValueRef
+from bpfload.errors import BpfError, FormatError, UnsupportedError, UsageError, within
+from bpfload.linker import contents, guard, selection
+from bpfload.linker.kernel_btf import kernel_btf
+from bpfload.linker.model import Attachment, Options, Plan, PlannedProgram
+from bpfload.linker.notes import Notes
+from bpfload.linker.relocate import Relocator
+from bpfload.linker.variants import Specialiser
+from bpfload.spec.data import KCONFIG
+from bpfload.spec.model import MapSpec, ObjectSpec, ProgramSpec
+from bpfload.spec.sections import attach_form
+from bpfload.target import Target
+
+# The verifier checks these against their hook, so it must be known before they load.
+_NEED_HOOK = (ProgType.TRACING, ProgType.LSM, ProgType.EXT)
+
+
+def plan(spec: ObjectSpec, target: Target, options: Options | None = None) -> Plan:
+    with within(spec.path):
+        if spec.byte_order != "little":
+            cause = f"{target.arch.name} is little-endian"
+            raise UnsupportedError("the object is big-endian", cause, "compile with -target bpfel")
+        if not spec.programs:
+            remedy = 'put SEC("...") in front of a function'
+            raise FormatError("the object has no program", "all its code is in .text", remedy)
+        return _Planner(spec, target, options or Options()).plan()
+
+
+class _Planner:
+    def __init__(self, spec: ObjectSpec, target: Target, options: Options) -> None:
+        self._spec, self._target, self._options = spec, target, options
+        self._notes, self._btf = Notes(), kernel_btf(spec)
+        self._relocator = Relocator(spec, target, self._notes)
+        self._specialiser = Specialiser(spec, target, options, self._btf, self._notes)
+        self._programs: list[PlannedProgram] = []
+        self._attachments: list[Attachment] = []
+        self._bare: dict[str, int] = {}
+        self._unattached: dict[str, str] = {}
+
+    def plan(self) -> Plan:
+        spec, options = self._spec, self._options
+        maps = contents.resized(spec.maps, options.map_sizes)
+        pieces = contents.constant_bytes(spec, options.constants)
+        entries, event_maps = contents.parse_terms(options.terms, maps)
+        slots = selection.tail_slots(spec, maps, options, self._target.arch, self._notes)
+        failures: dict[str, BpfError] = {}
+        for program in selection.selected(spec, options, slots):
+            try:
+                with within(f"section {program.section!r}"):
+                    self._add(program, program.name in slots.values())
+            except BpfError as error:
+                if not options.verify_only:
+                    raise
+                failures[program.name] = error
+        if self._relocator.kconfig:
+            pieces[KCONFIG] = self._relocator.kconfig
+        return Plan(
+            spec=spec,
+            target=self._target,
+            scope=options.scope,
+            maps=self._final_maps(maps, pieces),
+            programs=tuple(self._programs),
+            attachments=tuple(self._attachments),
+            btf=self._btf.to_bytes() if self._btf else b"",
+            tail_calls={
+                slot: self._bare[name] for slot, name in slots.items() if name in self._bare
+            },
+            entries=entries | self._specialiser.locator.entries(),
+            event_maps=event_maps,
+            unattached=self._unattached,
+            failures=failures,
+            warnings=tuple(self._notes.warnings),
+            assumptions=tuple(self._notes.assumptions),
+        )
+
+    def _add(self, program: ProgramSpec, tail_called: bool) -> None:
+        kinds = selection.placements(program, self._options)
+        if not kinds and not program.kind.hook and program.kind.prog_type in _NEED_HOOK:
+            remedy = f"--attach {program.name}={attach_form(program)}, or --skip {program.name}"
+            raise UsageError("it cannot be loaded before its hook is known", remedy=remedy)
+        functions = self._relocator.link(program.name)
+        for variant, points in self._specialiser.attached(program, kinds, functions):
+            number = len(self._programs)
+            self._programs.append(variant)
+            self._attachments += [Attachment(number, point, site) for point, site in points]
+        if not kinds or (tail_called and not self._options.verify_only):
+            self._bare[program.name] = len(self._programs)
+            self._programs.append(self._specialiser.bare(program, functions))
+        if not (kinds or tail_called or program.kind.tail_call_only):
+            form = attach_form(program)
+            self._unattached[program.name] = (
+                f"--attach {program.name}={form}" if form else "bpfload does not attach this type"
+            )
+
+    def _final_maps(
+        self, maps: dict[str, MapSpec], pieces: dict[str, dict[int, bytes]]
+    ) -> dict[str, MapSpec]:
+        for name, spec in maps.items():
+            if name in pieces:
+                maps[name] = contents.with_data(spec, pieces[name])
+            elif spec.type == MapType.PROG_ARRAY:
+                maps[name] = spec._replace(slots={})  # Plan.tail_calls has them
+        refs = (insn.ref for program in self._programs for insn in program.insns)
+        used = {ref[0] for ref in refs if isinstance(ref, MapRef | MapValueRef)}
+        if guard.SCOPE_MAP in used and self._options.scope in guard.MAPS:
+            maps[guard.SCOPE_MAP] = guard.MAPS[self._options.scope]
+        return maps

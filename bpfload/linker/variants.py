@@ -1,0 +1,165 @@
+"""One of the user's programs -> a program to load for each distinct guard and prologue."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from bpfload.abi.bpf import AttachType, MapType
+from bpfload.asm.builder import Listing
+from bpfload.asm.encoding import encode, lay_out
+from bpfload.asm.insn import Function
+from bpfload.asm.refs import MapRef
+from bpfload.btf.types import Kind, Type
+from bpfload.btf.writer import BtfWriter
+from bpfload.errors import UsageError
+from bpfload.linker import guard
+from bpfload.linker.kernel_types import hook_type
+from bpfload.linker.model import Options, PlannedProgram
+from bpfload.linker.notes import Notes
+from bpfload.linker.points import Located, Locator
+from bpfload.linker.program import finish, prepend
+from bpfload.probe.model import Probe, Site
+from bpfload.spec.hooks import BtfHook, Point, Uprobe
+from bpfload.spec.model import ObjectSpec, ProgramSpec, SectionKind
+from bpfload.target import Feature, Target
+
+_MULTI_FEATURES: dict[AttachType | None, Feature] = {
+    AttachType.TRACE_KPROBE_MULTI: "kprobe_multi",
+    AttachType.TRACE_UPROBE_MULTI: "uprobe_multi",
+}
+
+
+class Variant(NamedTuple):
+    program: PlannedProgram
+    points: list[Located]
+
+
+class Specialiser:
+    def __init__(
+        self,
+        spec: ObjectSpec,
+        target: Target,
+        options: Options,
+        btf: BtfWriter | None,
+        notes: Notes,
+    ) -> None:
+        self._spec, self._target, self._options = spec, target, options
+        self._btf, self._notes = btf, notes
+        self.locator = Locator(spec, target, notes)
+
+    def bare(self, program: ProgramSpec, functions: Sequence[Function]) -> PlannedProgram:
+        """With no guard and no prologue: for a tail call, a test run or a pin."""
+        return self._finish(program, program.kind, functions)
+
+    def attached(
+        self, program: ProgramSpec, kinds: Sequence[SectionKind], functions: Sequence[Function]
+    ) -> list[Variant]:
+        variants: dict[object, Variant] = {}
+        for kind, located, parts in self._sites(program, kinds, functions):
+            hook = kind.hook if isinstance(kind.hook, BtfHook) else None
+            key = (_fingerprint(parts), kind.attach_type, kind.flags, hook)
+            if key not in variants:
+                entry = prepend(functions[0], *parts)
+                variants[key] = Variant(self._finish(program, kind, (entry, *functions[1:])), [])
+            variants[key].points.extend(located)
+        return list(variants.values())
+
+    def _sites(
+        self, program: ProgramSpec, kinds: Sequence[SectionKind], functions: Sequence[Function]
+    ) -> Iterator[tuple[SectionKind, list[Located], list[Listing]]]:
+        """How each site's program is loaded, the site, and what goes in front of the function."""
+        found = [(kind, self._locate(kind)) for kind in kinds]
+        many = sum(len(located) for _, located in found) > 1
+        for kind, located in found:
+            kind = kind._replace(attach_type=self._attach_type(kind, located, functions, many))
+            guards = self._guard(program, kind, located)
+            if not isinstance(kind.hook, Probe):
+                yield kind, located, guards
+                continue
+            fetch = self._fetcher(kind.hook, functions[0])
+            for point, site in located:
+                assert site
+                yield kind, [(point, site)], [*guards, fetch(site)]
+
+    def _locate(self, kind: SectionKind) -> list[Located]:
+        assert kind.hook
+        if self._options.verify_only and not isinstance(kind.hook, Probe):
+            return []
+        return self.locator.locate(kind.hook)
+
+    def _attach_type(
+        self, kind: SectionKind, located: list[Located], functions: Sequence[Function], many: bool
+    ) -> AttachType | None:
+        """Use a multi link where the kernel has it, and one event for each site where not."""
+        wish = kind.attach_type
+        if wish is None and many and self._options.multi and _in_user_code(located):
+            wish = None if self._tail_calls(functions) else AttachType.TRACE_UPROBE_MULTI
+            return wish if wish and self._target.has("uprobe_multi") else None
+        if wish in _MULTI_FEATURES and self._target.has(_MULTI_FEATURES[wish]) is False:
+            return None
+        return wish
+
+    def _tail_calls(self, functions: Sequence[Function]) -> bool:
+        """The programs around a PROG_ARRAY must agree in attach type."""
+        refs = (insn.ref for function in functions for insn in function.insns)
+        maps = (self._spec.maps.get(ref.name) for ref in refs if isinstance(ref, MapRef))
+        return any(spec and spec.type == MapType.PROG_ARRAY for spec in maps)
+
+    def _guard(
+        self, program: ProgramSpec, kind: SectionKind, located: list[Located]
+    ) -> list[Listing]:
+        scope = self._options.scope
+        stranger = None if scope == "all" else guard.verdict(kind)
+        if stranger is None:
+            return []
+        if point := next((p for p, _ in located if guard.fires_for_other_tasks(p)), None):
+            self._notes.warn(
+                f"{program.name} runs only while a traced task is current, and {point} often"
+                " fires in another task; use --no-guard if the program filters for itself"
+            )
+        return [guard.guard(scope, stranger, user_code=_in_user_code(located))]
+
+    def _fetcher(self, probe: Probe, function: Function) -> Callable[[Site], Listing]:
+        from bpfload.linker.frame import frame_size
+        from bpfload.probe.prologue import prologue
+
+        layout = self._args_struct(function) if probe.args_struct else None
+        frame = frame_size(function)
+        return lambda site: prologue(site, self._target.arch, layout, frame)
+
+    def _args_struct(self, function: Function) -> Type:
+        remedy = f"int {function.name}(void *ctx, int err, struct args *a), compiled with -g"
+        if not (self._spec.btf and function.type_id):
+            raise UsageError("args=struct needs the function's BTF", "the object has none", remedy)
+        parameters = self._spec.btf[function.type_id].target.parameters
+        pointer = parameters[2].type.resolved if len(parameters) > 2 else None
+        if not pointer or pointer.kind != Kind.PTR or pointer.target.resolved.kind != Kind.STRUCT:
+            raise UsageError("args=struct needs a third parameter that points to one", "", remedy)
+        return pointer.target.resolved
+
+    def _finish(
+        self, program: ProgramSpec, kind: SectionKind, functions: Sequence[Function]
+    ) -> PlannedProgram:
+        planned = finish(
+            program.name, functions, kind.prog_type, kind.attach_type,
+            flags=kind.flags, section=program.section, btf=self._btf,
+        )  # fmt: skip
+        if isinstance(kind.hook, BtfHook):
+            type_id, module = hook_type(kind.hook, self._target)
+            planned = planned._replace(
+                attach_btf_id=type_id, attach_module=module, attach_program_id=kind.hook.program_id
+            )
+        return planned._replace(tail_call_only=kind.tail_call_only)
+
+
+def _in_user_code(located: Sequence[tuple[Point, Site | None]]) -> bool:
+    return bool(located) and isinstance(located[0][0], Uprobe)
+
+
+def _fingerprint(parts: Sequence[Listing]) -> bytes:
+    """Sites share a program if their generated code is equal, whatever its reasons say."""
+    # A prologue may end in a label, which needs an instruction to sit on.
+    end = Listing()
+    end.exit()
+    return encode(lay_out([prepend(end.function(), *parts)]))

@@ -1,0 +1,74 @@
+"""An object file -> ObjectSpec."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+from bpfload import text
+from bpfload.asm.insn import Function
+from bpfload.asm.refs import FunctionRef
+from bpfload.btf.ext import parse_ext
+from bpfload.btf.table import Btf
+from bpfload.elf.file import ElfFile, read_file
+from bpfload.errors import FormatError, within
+from bpfload.spec.code import CodeReader
+from bpfload.spec.data import complete_btf, read_data, read_externs
+from bpfload.spec.maps import read_maps
+from bpfload.spec.model import ObjectSpec, ProgramSpec
+from bpfload.spec.sections import parse_section
+
+EM_BPF = 247
+_BUILD = "clang -O2 -g -target bpf -c FILE.c, or name the .c itself"
+
+
+def read_object(source: str | os.PathLike[str] | bytes, name: str = "") -> ObjectSpec:
+    """`name` is what errors call it, where that is not its path."""
+    data = source if isinstance(source, bytes) else read_file(source)
+    name = name or ("<object>" if isinstance(source, bytes) else os.fspath(source))
+    with within(name):
+        if data[:4] != b"\x7fELF":
+            cause = f"it starts with {data[:8]!r}" if len(data) else "it is empty"
+            raise FormatError("not an ELF file", cause, _BUILD)
+        return _read(ElfFile(data, name))
+
+
+def _read(elf: ElfFile) -> ObjectSpec:
+    if elf.type != "ET_REL" or elf.machine != EM_BPF or not elf.is_64_bit:
+        cause = (
+            f"it is an {elf.type} file for machine {elf.machine}, and BPF is ET_REL for {EM_BPF}"
+        )
+        raise FormatError("not a BPF object", cause, _BUILD)
+
+    def contents(name: str) -> bytes:
+        return elf.contents(section) if (section := elf.section(name)) else b""
+
+    btf = complete_btf(elf, Btf(raw)) if (raw := contents(".BTF")) else None
+    info = parse_ext(raw, btf) if btf and (raw := contents(".BTF.ext")) else {}
+    definitions = read_maps(elf, btf)
+    data_maps, variables = read_data(elf, btf)
+    functions = CodeReader(elf, info, definitions, variables).functions()
+    return ObjectSpec(
+        path=elf.path,
+        programs=_programs(functions),
+        functions=functions,
+        maps={spec.name: spec for spec in definitions.values()} | data_maps,
+        variables=variables,
+        externs=read_externs(elf, btf),
+        license=text.c_string(contents("license")),
+        version=int.from_bytes(contents("version")[:4], elf.byte_order),
+        btf=btf,
+        byte_order=elf.byte_order,
+    )
+
+
+def _programs(functions: Mapping[str, Function]) -> dict[str, ProgramSpec]:
+    """Every function outside .text, unless it is only there to be called."""
+    refs = (insn.ref for function in functions.values() for insn in function.insns)
+    called = {ref.name for ref in refs if isinstance(ref, FunctionRef)}
+    programs = {}
+    for name, _, _, section, is_global in functions.values():
+        if section.split(".")[:2] != ["", "text"] and (is_global or name not in called):
+            with within(f"section {section!r}"):
+                programs[name] = ProgramSpec(name, section, parse_section(section))
+    return programs
