@@ -45,6 +45,7 @@ class Kprobe(NamedTuple):
     offset: int = 0
     is_return: bool = False
     address: int = 0
+    cookie: int = 0
 
     def __str__(self) -> str:
         offset = f"+{self.offset:#x}" if self.offset else ""
