@@ -18,3 +18,18 @@ class Ring:
     def take_raw(self) -> bytes: ...
     def pending(self) -> int: ...
     def close(self) -> None: ...
+
+# native/dwarf_scan.c
+_DwarfUnit = tuple[bytes, int, bytes, int, int, int, int]
+
+def dwarf_outline(unit: _DwarfUnit, /) -> bytes: ...
+def dwarf_names(
+    unit: _DwarfUnit,
+    wanted: tuple[bytes, bytes, int],
+    strings: bytes,
+    alternate_strings: bytes,
+    string_offsets: bytes,
+    string_offsets_base: int,
+    unit_offset: int,
+    /,
+) -> bytes: ...

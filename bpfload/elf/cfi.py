@@ -1,0 +1,195 @@
+"""Call frame information: how to find a frame's base, and its caller's registers, at an address.
+
+pyelftools decodes an entry. Finding the right one without decoding all the others is done here.
+"""
+
+from __future__ import annotations
+
+import io
+import struct
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from bpfload.elf.cursor import Cursor, Data, damaged
+from bpfload.elf.debugfile import section_data
+from bpfload.elf.file import ElfFile, decoding
+
+RuleKind = Literal[
+    "register",  # the value is register + offset
+    "offset",  # it is saved at CFA + offset
+    "val_offset",  # it is CFA + offset
+    "expression",  # it is saved where the expression says
+    "val_expression",  # it is what the expression says
+    "undefined",
+    "same",
+]
+
+_SEARCH_TABLE = bytes([1, 0x1B, 0x03, 0x3B])  # the one layout of .eh_frame_hdr in use
+_POINTERS = {0: "Q", 2: "H", 3: "I", 4: "Q", 10: "h", 11: "i", 12: "q"}
+_PC_RELATIVE = 0x10
+
+
+class Rule(NamedTuple):
+    kind: RuleKind
+    register: int = 0
+    offset: int = 0
+    expression: bytes = b""
+
+
+class Row(NamedTuple):
+    start: int
+    end: int
+    cfa: Rule  # the stack pointer as it was before the call
+    registers: dict[int, Rule]  # by DWARF number
+    return_register: int
+    is_signal: bool
+
+
+# The rule that an instruction gives its register, from its operand and the data alignment.
+_RULES: dict[str, Callable[[Any, int], Rule]] = {
+    "undefined": lambda _, __: Rule("undefined"),
+    "same_value": lambda _, __: Rule("same"),
+    "register": lambda other, _: Rule("register", other),
+    "expression": lambda code, _: Rule("expression", expression=bytes(code)),
+    "val_expression": lambda code, _: Rule("val_expression", expression=bytes(code)),
+    **dict.fromkeys(
+        ("offset", "offset_extended", "offset_extended_sf"),
+        lambda count, unit: Rule("offset", 0, count * unit),
+    ),
+    **dict.fromkeys(
+        ("val_offset", "val_offset_sf"), lambda count, unit: Rule("val_offset", 0, count * unit)
+    ),
+}
+_CFA_RULES: dict[str, Callable[[Rule, list[Any], int], Rule]] = {
+    "def_cfa": lambda _, a, __: Rule("register", a[0], a[1]),
+    "def_cfa_sf": lambda _, a, unit: Rule("register", a[0], a[1] * unit),
+    "def_cfa_register": lambda old, a, _: Rule("register", a[0], old.offset),
+    "def_cfa_offset": lambda old, a, _: old._replace(offset=a[0]),
+    "def_cfa_offset_sf": lambda old, a, unit: old._replace(offset=a[0] * unit),
+    "def_cfa_expression": lambda old, a, _: Rule("val_expression", 0, old.offset, bytes(a[0])),
+}
+
+
+class FrameTable:
+    """The .eh_frame and .debug_frame of a binary and its debug file.
+
+    `relocated` reads a section of a file whose addresses have yet to be filled in.
+    """
+
+    def __init__(
+        self, *files: ElfFile, relocated: Callable[[ElfFile, str], tuple[Data, int]] | None = None
+    ) -> None:
+        names = (".eh_frame", ".debug_frame")
+        self._sections = [_Frames(elf, name, relocated) for name in names for elf in files]
+
+    def row(self, address: int) -> Row | None:
+        return next((row for row in self.rows(address) if row.start <= address < row.end), None)
+
+    def rows(self, address: int) -> list[Row]:
+        """All the rows of the function that holds `address`."""
+        with decoding("the call frame information"):
+            return next(filter(None, (frames.rows(address) for frames in self._sections)), [])
+
+
+class _Frames:
+    def __init__(
+        self, elf: ElfFile, name: str, relocated: Callable[[ElfFile, str], tuple[Data, int]] | None
+    ) -> None:
+        self._elf, self._name, self._relocated = elf, name, relocated
+        self._is_eh = name == ".eh_frame"
+        self._decoded: dict[int, list[Row]] = {}
+
+    def rows(self, address: int) -> list[Row]:
+        starts, offsets = self._index
+        at = bisect_right(starts, address) - 1
+        if at < 0:
+            return []
+        if at not in self._decoded:
+            self._decoded[at] = list(_rows(self._parser._parse_entry_at(offsets[at])))
+        rows = self._decoded[at]
+        return rows if rows and rows[0].start <= address < rows[-1].end else []
+
+    @cached_property
+    def _contents(self) -> tuple[bytes, int]:
+        if self._relocated:
+            data, address = self._relocated(self._elf, self._name)
+            return bytes(data), address
+        section = self._elf.section(self._name)
+        return bytes(section_data(self._elf, self._name)), section.address if section else 0
+
+    @cached_property
+    def _parser(self) -> Any:
+        from elftools.dwarf.callframe import CallFrameInfo
+        from elftools.dwarf.structs import DWARFStructs
+
+        data, address = self._contents
+        structs = DWARFStructs(True, 32, 8 if self._elf.is_64_bit else 4)
+        return CallFrameInfo(io.BytesIO(data), len(data), address, structs, self._is_eh)
+
+    @cached_property
+    def _index(self) -> tuple[list[int], list[int]]:
+        """Each function's address, in order, and where its entry lies."""
+        data, address = self._contents
+        if not data or self._elf.byte_order != "little":
+            return [], []
+        header = self._elf.section(".eh_frame_hdr") if self._is_eh else None
+        if header and (table := self._elf.contents(header))[:4] == _SEARCH_TABLE:
+            count = int.from_bytes(table[8:12], "little")
+            words = memoryview(table)[12 : 12 + 8 * count].cast("i")
+            shift = header.address - address
+            return [header.address + w for w in words[::2]], [shift + w for w in words[1::2]]
+        pairs = sorted(self._walk(data, address))
+        return [start for start, _ in pairs], [offset for _, offset in pairs]
+
+    def _walk(self, data: bytes, address: int) -> Iterator[tuple[int, int]]:
+        cursor = Cursor(data)
+        while cursor.at + 8 <= len(data):
+            offset = cursor.at
+            end, size = cursor.extent()
+            common = cursor.number(size) if end > cursor.at else None
+            if common not in (None, 0 if self._is_eh else (1 << 8 * size) - 1):
+                encoding = 0 if self._elf.is_64_bit else 3
+                if self._is_eh and common:
+                    entry = self._parser._parse_entry_at(cursor.at - size - common)
+                    encoding = entry.augmentation_dict.get("FDE_encoding", encoding)
+                (start,) = struct.unpack_from("<" + _POINTERS[encoding & 15], data, cursor.at)
+                yield start + (address + cursor.at if encoding & _PC_RELATIVE else 0), offset
+            cursor.at = end
+
+
+def _rows(entry: Any) -> Iterator[Row]:
+    """pyelftools' own table stops at GNU_args_size, and misreads def_cfa_sf."""
+    common = entry.cie
+    if common is None:
+        raise damaged("a frame's entry is missing")
+    unit, step = common["data_alignment_factor"], common["code_alignment_factor"]
+    facts = common["return_address_register"], b"S" in common["augmentation"]
+    at = entry["initial_location"]
+    end = at + entry["address_range"]
+    cfa = Rule("undefined")
+    registers: dict[int, Rule] = {}
+    remembered = []
+    for instructions in (common.instructions, entry.instructions):
+        initial = dict(registers)
+        for instruction in instructions:
+            name, operands = instruction.opcode.name, instruction.args
+            if name in _RULES:
+                registers[operands[0]] = _RULES[name](operands[-1], unit)
+            elif name in _CFA_RULES:
+                cfa = _CFA_RULES[name](cfa, operands, unit)
+            elif name.startswith("advance_loc") or name == "set_loc":
+                start, at = at, operands[0] if name == "set_loc" else at + operands[0] * step
+                if start < at:
+                    yield Row(start, at, cfa, dict(registers), *facts)
+            elif name == "remember_state":
+                remembered.append((cfa, dict(registers)))
+            elif name == "restore_state":
+                cfa, registers = remembered.pop()
+            elif name in ("restore", "restore_extended"):
+                registers.pop(operands[0], None)
+                if operands[0] in initial:
+                    registers[operands[0]] = initial[operands[0]]
+    if at < end:
+        yield Row(at, end, cfa, registers, *facts)

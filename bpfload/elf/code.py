@@ -1,0 +1,149 @@
+"""What a probe needs to know of native code: where instructions start, and how control flows."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cache, cached_property
+from typing import Any, Literal, NamedTuple
+
+from bpfload.elf.image import Image
+
+Effect = Literal[
+    "none",  # padding, a landing pad, or the hook that ftrace patches
+    "plain",
+    "spill",  # writes to the stack
+    "store",  # writes elsewhere
+    "call",
+    "branch",  # may jump to its target
+    "jump",  # always does; it has no target if that is computed
+    "stop",
+]
+
+MAX_FUNCTION = 1 << 20  # bytes that are examined
+_X86_READS = re.compile(r"cmp$|test|bt$|v?u?comis|i?div|i?mul$|prefetch|fld|fild")
+_X86_HIDDEN_STORES = re.compile(r"stos|movs[bwdq]$|xchg|xadd")
+_X86_STACK = re.compile(r"\[r[sb]p[] ]")
+_ARM64_STORES = re.compile(r"st|cas|swp|ld(add|clr|eor|set|[su]m)")
+_ARM64_STACK = re.compile(r"\[(sp|x29)\b")
+_TARGET = re.compile(r"(?:^|#)(0x[0-9a-f]+|[0-9]+)$")
+
+
+class Instruction(NamedTuple):
+    address: int
+    end: int
+    effect: Effect
+    target: int | None
+
+
+class Code:
+    """One function, which may lie in several ranges. Decoding stops at an unknown instruction."""
+
+    def __init__(self, image: Image, ranges: Iterable[tuple[int, int]]) -> None:
+        self._image, self._ranges = image, list(ranges)
+
+    @cached_property
+    def instructions(self) -> dict[int, Instruction]:
+        return {i.address: i for start, end in self._ranges for i in self._decode(start, end)}
+
+    @cached_property
+    def targets(self) -> set[int]:
+        return {i.target for i in self.instructions.values() if i.target is not None}
+
+    def straight_from(self, address: int) -> Iterator[Instruction]:
+        """The instructions after each of which a probe fires just as often as one at `address`."""
+        while (instruction := self.instructions.get(address)) is not None:
+            address = instruction.end
+            if instruction.effect in ("call", "branch", "jump", "stop") or address in self.targets:
+                return
+            if address in self.instructions:
+                yield instruction
+
+    def reached(self, starts: Iterable[int], barriers: Collection[int]) -> set[int]:
+        """The barriers that control can reach from `starts` without passing another."""
+        seen: set[int] = set()
+        pending = list(starts)
+        while pending:
+            address = pending.pop()
+            if address in seen or address not in self.instructions:
+                continue
+            seen.add(address)
+            if address not in barriers:
+                pending += self.successors(address)
+        return seen.intersection(barriers)
+
+    def successors(self, address: int) -> list[int]:
+        _, end, effect, target = self.instructions[address]
+        following = [] if effect in ("jump", "stop") else [end]
+        return following if target is None else [*following, target]
+
+    def _decode(self, start: int, end: int) -> Iterator[Instruction]:
+        code = self._image.read(start, min(end, start + MAX_FUNCTION))
+        if not code:
+            return
+        classify = _CLASSIFIERS[self._image.arch.name]
+        is_first = True
+        for address, size, mnemonic, operands in _decoder(self._image.arch.name)(code, start):
+            effect = classify(mnemonic, operands)
+            found = _TARGET.search(operands) if effect in ("branch", "jump", "call") else None
+            target = int(found[1], 0) if found else None
+            if effect == "call" and is_first and self._is_ftrace_hook(target, address + size):
+                effect = "none"
+            is_first &= effect == "none"
+            # In a module, a jump whose target awaits relocation seems to go to the next instruction.
+            is_known = effect in ("branch", "jump") and target != address + size
+            yield Instruction(address, address + size, effect, target if is_known else None)
+
+    def _is_ftrace_hook(self, target: int | None, following: int) -> bool:
+        if self._image.is_relocatable:
+            return target == following and bool(self._image.symbols.named("__fentry__"))
+        names = self._image.symbols.starting_at(target) if target else []
+        return any(symbol.name == "__fentry__" for symbol in names)
+
+
+def _x86_effect(mnemonic: str, operands: str) -> Effect:
+    name = mnemonic.rpartition(" ")[2]
+    if name in ("nop", "endbr64"):
+        return "none"
+    if name.startswith(("j", "loop", "xbegin")):
+        return "jump" if name == "jmp" else "branch"
+    if name in ("call", "syscall") or name.startswith("int"):
+        return "call"
+    if name.startswith(("ret", "ud", "hlt", "iret", "sysret")):
+        return "stop"
+    written = operands if _X86_HIDDEN_STORES.match(name) else operands.partition(",")[0]
+    if name == "push" or "[" not in written or _X86_READS.match(name):
+        return "plain"
+    return "spill" if _X86_STACK.search(written) else "store"
+
+
+def _arm64_effect(name: str, operands: str) -> Effect:
+    if name in ("nop", "bti"):
+        return "none"
+    if name.startswith(("b.", "cbz", "cbnz", "tbz", "tbnz")):
+        return "branch"
+    if name in ("b", "br") or name.startswith("bra"):
+        return "jump"
+    if name in ("bl", "svc") or name.startswith("blr"):
+        return "call"
+    if name.startswith(("ret", "eret", "brk", "udf")):
+        return "stop"
+    if _ARM64_STORES.match(name):
+        return "spill" if _ARM64_STACK.search(operands) else "store"
+    return "plain"
+
+
+_CLASSIFIERS = {"x86_64": _x86_effect, "arm64": _arm64_effect}
+
+
+@cache
+def _decoder(arch: str) -> Callable[[bytes, int], Iterator[tuple[int, int, str, str]]]:
+    import capstone  # type: ignore[import-untyped,unused-ignore]
+
+    modes: dict[str, Any] = {
+        "x86_64": (capstone.CS_ARCH_X86, capstone.CS_MODE_64),
+        "arm64": (capstone.CS_ARCH_ARM64, capstone.CS_MODE_ARM),
+    }
+    disassembler = capstone.Cs(*modes[arch])
+    disassembler.skipdata = arch == "arm64"  # where every instruction has four bytes
+    return disassembler.disasm_lite  # type: ignore[no-any-return]

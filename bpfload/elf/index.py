@@ -1,0 +1,172 @@
+"""Finds entries by name and units by address, across a binary's debug info."""
+
+from __future__ import annotations
+
+import re
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from fnmatch import filter as filter_glob
+from functools import cached_property
+from typing import Literal
+
+from bpfload import cache, text
+from bpfload.elf import lists, scan
+from bpfload.elf.cursor import Cursor
+from bpfload.elf.progress import Progress, tracked
+from bpfload.elf.split import SplitFiles, split_name
+from bpfload.elf.units import Dwarf, Entry, Unit
+
+Kind = Literal["functions", "variables", "types"]
+
+_WANTED: dict[Kind, scan.Wanted] = {
+    "functions": scan.Wanted(
+        ("subprogram", "inlined_subroutine"), ("low_pc", "ranges", "entry_pc")
+    ),
+    "variables": scan.Wanted(("variable",), ("location", "const_value"), closed="subprogram"),
+    "types": scan.Wanted(("structure_type", "class_type", "union_type"), ("byte_size",)),
+}
+_FORMAT = 1
+_CACHE_FROM = 4 << 20  # bytes of debug info; less is scanned as quickly as the cache is read
+_RELEASE_EVERY = 8 << 20
+_UNNAMED = re.compile(rb"\0\1([0-9a-f]{8})")
+_NAME = re.compile(rb"\0([^\0\1]+)\1")
+
+
+def is_glob(name: str) -> bool:
+    return any(character in name for character in "*?[")
+
+
+class DebugInfo:
+    """`release` lets go of the pages that a scan has mapped, so that memory stays small."""
+
+    def __init__(
+        self, dwarf: Dwarf, split: SplitFiles, identity: str | None, release: Callable[[], None]
+    ) -> None:
+        self.dwarf, self._split_files = dwarf, split
+        self._identity, self._release = identity, release
+        self._records: dict[tuple[Kind, Dwarf], bytes] = {}
+        self.missing_parts: list[str] = []  # .dwo files
+
+    def find(self, kind: Kind, name: str) -> Iterator[Entry]:
+        """The definitions with this unqualified name or glob. A template's arguments are optional."""
+        wanted = text.encode(name)[: scan.MAX_NAME]
+        for dwarf in self._files(kind):
+            records = self._index(kind, dwarf)
+            if is_glob(name):
+                names = set(filter_glob(list(set(_NAME.findall(records))), wanted))
+                found = (r.rpartition(b"\1") for r in records.split(b"\0"))
+                offsets = [offset for each, _, offset in found if each in names]
+            else:
+                pattern = re.escape(b"\0" + wanted) + rb"(?:<[^\0\1]*)?\1([0-9a-f]{8})"
+                offsets = re.findall(pattern, records)
+            yield from (dwarf.entry(int(offset, 16)) for offset in offsets)
+
+    def names(self, kind: Kind) -> set[str]:
+        indexes = (self._index(kind, dwarf) for dwarf in self._files(kind))
+        return {text.decode(name) for records in indexes for name in set(_NAME.findall(records))}
+
+    def units(self) -> list[Unit]:
+        """Each unit in full: the split one in place of its skeleton."""
+        return [self._whole(self.dwarf.unit(offset)) for offset in self.dwarf.unit_offsets]
+
+    def unit_at(self, address: int) -> Unit | None:
+        for spans in (lambda: self._listed_spans, lambda: self._root_spans):
+            at = bisect_right(spans(), (address, 1 << 65, 0)) - 1
+            if at >= 0 and address < spans()[at][1]:
+                return self._whole(self.dwarf.unit(spans()[at][2]))
+        return None
+
+    def _whole(self, unit: Unit) -> Unit:
+        if split := self._splits.get(unit.offset):
+            full = (u for u in split.each_unit() if not u.type_offset)
+            return split.unit(next(full, split.unit(0)).offset)
+        return unit
+
+    def _files(self, kind: Kind) -> list[Dwarf]:
+        shared = [self.dwarf.supplement] if kind == "types" and self.dwarf.supplement else []
+        return [self.dwarf, *shared, *self._splits.values()]
+
+    @cached_property
+    def _splits(self) -> dict[int, Dwarf]:
+        found: dict[int, Dwarf] = {}
+        if not self.dwarf.section("addr"):
+            return found
+        for offset in tracked(self.dwarf.unit_offsets, "opening split debug info"):
+            unit = self.dwarf.unit(offset)
+            if name := split_name(unit):
+                if split := self._split_files.open(unit):
+                    found[offset] = split
+                else:
+                    self.missing_parts.append(name)
+        return found
+
+    def _index(self, kind: Kind, dwarf: Dwarf) -> bytes:
+        if (kind, dwarf) not in self._records:
+            is_kept = dwarf is self.dwarf and self._identity and len(dwarf.info) >= _CACHE_FROM
+            key = f"{self._identity}-{len(dwarf.info)}-{kind}-{_FORMAT}"
+            self._records[kind, dwarf] = (is_kept and self._recall(key)) or self._scan(
+                kind, dwarf, key if is_kept else None
+            )
+        return self._records[kind, dwarf]
+
+    def _recall(self, key: str) -> bytes | None:
+        units = cache.read("dwarf", f"{key}-units")
+        records = cache.read("dwarf", key) if units else None
+        if units and records:
+            self.dwarf.unit_offsets = memoryview(units).cast("I").tolist()
+        return records
+
+    def _scan(self, kind: Kind, dwarf: Dwarf, key: str | None) -> bytes:
+        progress, released = Progress(f"indexing {kind}", len(dwarf.info)), 0
+        offsets, parts = [], []
+        for unit in dwarf.each_unit():
+            offsets.append(unit.offset)
+            # A skeleton may repeat the inlined calls of its split unit, without their variables.
+            if dwarf is not self.dwarf or unit.offset not in self._splits:
+                parts.append(scan.names(unit, _WANTED[kind]))
+            if unit.end - released > _RELEASE_EVERY:
+                released = unit.end
+                self._release()
+            progress.reach(unit.offset)
+        dwarf.unit_offsets = offsets
+
+        def named(record: re.Match[bytes]) -> bytes:
+            offset = int(record[1], 16)
+            progress.reach(offset)
+            entry = dwarf.entry(offset)
+            return scan.record(entry.name, offset)
+
+        records = b"".join(parts)
+        records = _UNNAMED.sub(b"" if kind == "types" else named, records)
+        progress.finish()
+        if key:
+            cache.write("dwarf", f"{key}-units", array("I", offsets).tobytes())
+            cache.write("dwarf", key, records)
+        return records
+
+    @cached_property
+    def _listed_spans(self) -> list[tuple[int, int, int]]:
+        """From .debug_aranges, which is quick to read, but which clang does not write."""
+        cursor, spans = Cursor(self.dwarf.section("aranges")), []
+        while cursor.at < len(cursor.data):
+            start = cursor.at
+            end, offset_size = cursor.extent()
+            cursor.take(2)
+            unit, first = cursor.number(offset_size), start + 4 * offset_size
+            words = memoryview(bytes(cursor.data[first : end - (end - first) % 16])).cast("Q")
+            pairs = zip(words[::2], words[1::2], strict=True)
+            spans += [(low, low + size, unit) for low, size in pairs if low and size]
+            cursor.at = end
+        return sorted(spans)
+
+    @cached_property
+    def _root_spans(self) -> list[tuple[int, int, int]]:
+        listed = {unit for _, _, unit in self._listed_spans}
+        others = [offset for offset in self.dwarf.unit_offsets if offset not in listed]
+        return sorted(
+            (start, end, offset)
+            for offset in tracked(others, "reading address ranges")
+            for start, end in lists.ranges(self.dwarf.unit(offset).root)
+            if 0 < start < end
+        )

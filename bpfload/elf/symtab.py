@@ -1,0 +1,188 @@
+"""Looks up symbols without unpacking the whole table, and with their versions."""
+
+from __future__ import annotations
+
+import re
+import struct
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import NamedTuple
+
+from bpfload import text
+from bpfload.elf.file import (
+    SHN_LORESERVE,
+    STB_LOCAL,
+    STT_FUNC,
+    STT_GNU_IFUNC,
+    STT_NOTYPE,
+    ElfFile,
+    Section,
+    decoding,
+)
+
+_HIDDEN_VERSION = 0x8000
+_FEW_SEARCHES = 6  # after these, sorting the table pays
+
+
+class Definition(NamedTuple):
+    name: str  # without its version
+    address: int
+    size: int
+    type: int
+    is_local: bool
+    section: int  # 0 for an import
+    version: str = ""
+    is_default: bool = True  # the version that a new program would bind to
+
+    @property
+    def may_be_code(self) -> bool:
+        """Assembly often leaves a function's type unsaid."""
+        is_mapping = self.name.startswith(("$", ".L")) or not self.name
+        is_placed = 0 < self.section < SHN_LORESERVE
+        return is_placed and not is_mapping and self.type in (STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE)
+
+
+class SymbolTable:
+    """The symbols of a binary and its debug file. `base` gives a section's address to add."""
+
+    def __init__(self, files: Iterable[ElfFile], base: Callable[[int], int] = lambda _: 0) -> None:
+        self._tables = [
+            _Table(elf, section, base)
+            for kind in ("SHT_DYNSYM", "SHT_SYMTAB")
+            for elf in files
+            for section in elf.sections
+            if section.type == kind
+        ]
+
+    def named(self, name: str) -> list[Definition]:
+        """Those of this name or glob, with the compiler's clones such as `name.isra.0`."""
+        found: dict[tuple[str, int], Definition] = {}
+        for table in self._tables:
+            for symbol in table.named(name):
+                known = found.setdefault((symbol.name, symbol.address), symbol)
+                if known.version != symbol.version and symbol.version:
+                    found[f"{symbol.name}@{symbol.version}", symbol.address] = symbol
+        return list(found.values())
+
+    def starting_at(self, address: int) -> list[Definition]:
+        """The best name first."""
+        found = [symbol for table in self._tables for symbol in table.at(address)]
+        return sorted((symbol for symbol in found if symbol.may_be_code), key=_preference)
+
+    def containing(self, address: int) -> Definition | None:
+        if exact := self.starting_at(address):
+            return exact[0]
+        before = [symbol for table in self._tables for symbol in table.before(address)]
+        fitting = [s for s in before if address < s.address + s.size or not s.size]
+        return min(fitting, key=lambda s: (not s.size, -s.address, _preference(s)), default=None)
+
+    def function_names(self) -> set[str]:
+        return {symbol.name for symbol in self.named("*") if symbol.may_be_code}
+
+
+class _Table:
+    def __init__(self, elf: ElfFile, section: Section, base: Callable[[int], int]) -> None:
+        self._elf, self._section, self._base = elf, section, base
+        self._layout = struct.Struct(elf.order + ("IBxHQQ" if elf.is_64_bit else "IIIBxH"))
+        self._count = section.size // self._layout.size
+        self._searches = 0
+
+    def named(self, name: str) -> Iterator[Definition]:
+        if any(character in name for character in "*?["):
+            symbols = map(self._symbol, range(1, self._count))
+            return (s for s in symbols if _matches(s.name, name))
+        hits = re.finditer(re.escape(text.encode(name)) + rb"(?=[\0.@])", self._strings)
+        starts = {hit.start() for hit in hits}
+        names = self._column("I", 0) if starts else []
+        return (self._symbol(number) for number, start in enumerate(names) if start in starts)
+
+    def at(self, address: int) -> Iterator[Definition]:
+        self._searches += 1
+        if self._searches <= _FEW_SEARCHES and self._elf.type != "ET_REL":
+            numbers = [n for n, value in enumerate(self._addresses) if value == address]
+        else:
+            low, high = self._rank(address - 1), self._rank(address)
+            numbers = self._order[low:high]
+        return map(self._symbol, numbers)
+
+    def before(self, address: int) -> Iterator[Definition]:
+        """The code symbols before `address`, back to the nearest that has a size, and its aliases."""
+        sized = None
+        for rank in range(self._rank(address) - 1, -1, -1):
+            symbol = self._symbol(self._order[rank])
+            if sized is not None and symbol.address != sized:
+                return
+            if symbol.may_be_code:
+                sized = symbol.address if symbol.size else sized
+                yield symbol
+
+    def _rank(self, address: int) -> int:
+        return bisect_right(self._order, address, key=self._addresses.__getitem__)
+
+    @cached_property
+    def _data(self) -> bytes:
+        return self._elf.contents(self._section)[: self._count * self._layout.size]
+
+    @cached_property
+    def _strings(self) -> bytes:
+        return self._elf.contents(self._elf.section_at(self._section.link))
+
+    @cached_property
+    def _addresses(self) -> list[int]:
+        if self._elf.type == "ET_REL":
+            return [self._symbol(number).address for number in range(self._count)]
+        return self._column("Q" if self._elf.is_64_bit else "I", 1)
+
+    @cached_property
+    def _order(self) -> list[int]:
+        return sorted(range(self._count), key=self._addresses.__getitem__)
+
+    def _column(self, code: str, index: int) -> list[int]:
+        from array import array
+
+        words = array(code, self._data)
+        if self._elf.byte_order != "little":
+            words.byteswap()
+        return words[index :: self._layout.size // words.itemsize].tolist()
+
+    def _symbol(self, number: int) -> Definition:
+        fields = self._layout.unpack_from(self._data, number * self._layout.size)
+        if not self._elf.is_64_bit:
+            fields = (fields[0], *fields[3:], *fields[1:3])
+        start, info, section, value, size = fields
+        full = text.decode(self._strings[start : max(self._strings.find(0, start), start)])
+        name, at, version = full.partition("@")
+        is_default = not at or version.startswith("@")
+        if number < len(self._versions):
+            version, is_default = self._versions[number]
+        place = value + self._base(section), size, info & 15, info >> 4 == STB_LOCAL, section
+        return Definition(name, *place, version.lstrip("@"), is_default)
+
+    @cached_property
+    def _versions(self) -> list[tuple[str, bool]]:
+        by_type = {section.type: section for section in self._elf.sections}
+        numbers, defined = by_type.get("SHT_GNU_versym"), by_type.get("SHT_GNU_verdef")
+        if self._section.type != "SHT_DYNSYM" or not numbers or not defined:
+            return []
+        with decoding("the table of symbol versions"):
+            table = self._elf.reader.get_section(defined.number)
+            names = {
+                version["vd_ndx"]: next(auxiliaries).name
+                for version, auxiliaries in table.iter_versions()  # type: ignore[attr-defined]
+                if version["vd_ndx"] > 1
+            }
+            words = struct.iter_unpack(self._elf.order + "H", self._elf.contents(numbers))
+            return [
+                (names.get(w & ~_HIDDEN_VERSION, ""), not w & _HIDDEN_VERSION) for (w,) in words
+            ]
+
+
+def _matches(symbol: str, glob: str) -> bool:
+    return fnmatchcase(symbol, glob) or ("." in symbol and fnmatchcase(symbol.split(".")[0], glob))
+
+
+def _preference(symbol: Definition) -> tuple[bool, bool, int, str]:
+    underscores = len(symbol.name) - len(symbol.name.lstrip("_"))
+    return symbol.type == STT_NOTYPE, symbol.is_local, underscores, symbol.name
