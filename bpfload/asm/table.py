@@ -171,7 +171,7 @@ FORMS = (
     Form("call {callee}", Insn(op.JMP | op.CALL), "call"),
     # LLVM can only name these two callees, so the numeric spellings are the kernel's.
     Form("call pc{long_jump}", Insn(op.JMP | op.CALL, src=op.PSEUDO_CALL), "call"),
-    Form("call kfunc {imm}{offset}", Insn(op.JMP | op.CALL, src=op.PSEUDO_KFUNC_CALL), "call"),
+    Form("call kfunc {imm},{offset}", Insn(op.JMP | op.CALL, src=op.PSEUDO_KFUNC_CALL), "call"),
     Form("callx r{dst}", Insn(op.JMP | op.CALL | op.X), "call_register"),
     Form("exit", Insn(op.JMP | op.EXIT), "exit"),
     Form(

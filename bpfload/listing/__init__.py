@@ -1,0 +1,1 @@
+"""Between listings in LLVM's syntax and ELF objects."""

@@ -1,0 +1,83 @@
+"""The interpreter's state as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from bpfload.asm import opcodes as op
+from bpfload.asm.encoding import signed
+from bpfload.asm.printer import format_insn, number
+from bpfload.asm.table import form_of
+from bpfload.btf import values
+from bpfload.btf.types import Type
+from bpfload.vm.machine import Machine, Step
+from bpfload.vm.memory import Memory
+
+_ROW = 8
+_MOST_BYTES = 16
+
+
+def show_value(memory: Memory, value: int | None) -> str:
+    if value is None:
+        return "?"
+    if region := memory.near(value):
+        return region.describe(value)
+    return number(signed(value, 64) if signed(value, 64) >= -(1 << 16) else value)
+
+
+def show_step(machine: Machine, before: Sequence[int | None], step: Step) -> str:
+    """The instruction, and what it changed."""
+    memory, form = machine.memory, form_of(step.insn)
+    set_here = step.insn.dst if form and form.syntax[1:].startswith("{dst} ") else None
+    if step.insn.is_call and step.insn.src != op.PSEUDO_CALL:
+        set_here = 0
+    changes = [
+        f"r{register} = {show_value(memory, value)}"
+        for register, (old, value) in enumerate(zip(before, step.registers, strict=True))
+        if value is not None and (value != old or register == set_here)
+    ]
+    for address, data in step.writes:
+        more = f" ... ({len(data)} bytes)" if len(data) > _MOST_BYTES else ""
+        changes.append(f"[{memory.describe(address)}] = {data[:_MOST_BYTES].hex(' ')}{more}")
+    return (
+        f"{step.pc:4}  {format_insn(step.insn):<34}  {', '.join([*changes, *step.notes])}".rstrip()
+    )
+
+
+def show_registers(machine: Machine) -> Iterator[str]:
+    for register, value in enumerate(machine.registers):
+        bits = "" if value is None else f"{value:#018x}"
+        yield f"r{register:<3}{bits:>19}  {show_value(machine.memory, value)}"
+
+
+def show_stack(machine: Machine) -> Iterator[str]:
+    """The rows that have been written. Two dots stand for a byte that has not."""
+    for frame in machine.frames:
+        stack, written = frame.stack, frame.stack.written or bytearray()
+        for at in reversed(range(0, len(written), _ROW)):
+            if any(written[at : at + _ROW]):
+                cells = (
+                    f"{stack.data[i]:02x}" if written[i] else ".." for i in range(at, at + _ROW)
+                )
+                yield f"{stack.describe(stack.start + at):<9}{' '.join(cells)}"
+
+
+def show_memory(memory: Memory, address: int, size: int) -> Iterator[str]:
+    data = memory.peek(address, size)
+    for at in range(0, len(data), _ROW):
+        yield f"{memory.describe(address + at):<16} {data[at : at + _ROW].hex(' ')}"
+    if not data:
+        yield f"nothing can be read at {address:#x}"
+
+
+def entries(machine: Machine) -> Iterator[tuple[str, object, object]]:
+    """The map, key and value of each entry that is not all zero, leaving out data sections."""
+    for name, found in machine.maps.items():
+        for key, region in found.values.items():
+            if found.spec.data is None and any(region.data):
+                value = plain(found.spec.value_type, bytes(region.data))
+                yield name, plain(found.spec.key_type, key), value
+
+
+def plain(type_: Type | None, data: bytes) -> object:
+    return values.to_json(values.decode(type_, data))

@@ -1,0 +1,194 @@
+"""Sets the interpreter up for a plan: its maps, its tail calls, and a context for each program."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping, Sequence
+
+from bpfload.abi.bpf import MapType, ProgType
+from bpfload.abi.helpers import Helper
+from bpfload.btf.types import COMPOSITES, Type
+from bpfload.errors import UsageError, suggest
+from bpfload.linker import planner
+from bpfload.linker.model import Options, Plan, PlannedProgram
+from bpfload.linker.selection import placements
+from bpfload.probe.model import Probe, Site
+from bpfload.spec.hooks import Ksyscall
+from bpfload.spec.model import ObjectSpec, ProgramSpec, SectionKind
+from bpfload.target import Target
+from bpfload.vm.helpers import Helpers
+from bpfload.vm.machine import MASK, Code, Machine
+from bpfload.vm.memory import Fault, Region
+
+# The verifier lets these follow kernel pointers with plain loads.
+_TYPED = (ProgType.TRACING, ProgType.LSM, ProgType.EXT)
+_READ_ONLY = (
+    *_TYPED, ProgType.KPROBE, ProgType.TRACEPOINT, ProgType.RAW_TRACEPOINT, ProgType.PERF_EVENT
+)  # fmt: skip
+_WORDS = 12  # the most arguments that a tracepoint or a traced function can have
+_SYSCALL_HEADER = 16  # the common fields, and the call's number
+_SKB_SIZE, _SKB_DATA = 192, 76
+
+
+def choose(spec: ObjectSpec, name: str | None) -> ProgramSpec:
+    """The program of that name, or else the only one that is not a tail call's target."""
+    entries = [p for p in spec.programs.values() if not p.kind.tail_call_only]
+    if name is None and len(entries) == 1:
+        return entries[0]
+    if name not in spec.programs:
+        what = f"{spec.path} has no program {name!r}" if name else "name the program to run"
+        raise UsageError(what, remedy=suggest(name or "", spec.programs))
+    return spec.programs[name]
+
+
+class Launcher:
+    """Holds every program bare. A probe's place is looked up only if its prologue is asked for."""
+
+    def __init__(self, spec: ObjectSpec, target: Target, options: Options) -> None:
+        self.spec, self.target, self._options = spec, target, options._replace(scope="all")
+        self.plan = plan = planner.plan(_unhooked(spec), target, self._options._replace(attach={}))
+        self.helpers = Helpers()
+        self.machine = Machine(self.helpers.table(), plan.maps)
+        self._plans: dict[str, Plan] = {}
+        self._traced: list[Region] = []
+        self._borrowed: list[Region] = []
+        for slot, index in plan.tail_calls.items():
+            program = plan.programs[index]
+            self.machine.tail_calls[slot] = Code(program.name, program.insns)
+        for name, entries in plan.entries.items():
+            for key, value in entries.items():
+                self.machine.maps[name].update(key, value)
+
+    def bare(self, name: str) -> PlannedProgram:
+        return next(program for program in self.plan.programs if program.name == name)
+
+    def sites(self, name: str) -> list[tuple[Site, PlannedProgram]]:
+        if name not in self._plans:
+            attach = {name: self._options.attach[name]} if name in self._options.attach else {}
+            options = self._options._replace(only=[name], attach=attach, multi=False)
+            self._plans[name] = planner.plan(self.spec, self.target, options)
+        plan = self._plans[name]
+        found = [(a.site, plan.programs[a.program]) for a in plan.attachments if a.site]
+        found.sort(key=lambda pair: pair[0].address)
+        return [(site, program) for site, program in found if program.name == name]
+
+    def runnable(self, name: str, site: int = 0) -> PlannedProgram:
+        """A probe with the prologue of one of its sites; any other program as it is."""
+        kinds = placements(self.spec.programs[name], self._options._replace(only=[name]))
+        if not any(isinstance(kind.hook, Probe) for kind in kinds):
+            return self.bare(name)
+        sites = self.sites(name)
+        if not 0 <= site < len(sites):
+            remedy = f"a number from 0 to {len(sites) - 1}"
+            raise UsageError(f"{name} has no site {site}", remedy=remedy)
+        return sites[site][1]
+
+    def event_type(self, map_name: str) -> Type | None:
+        spec = self.plan.maps[map_name]
+        is_perf = spec.type == MapType.PERF_EVENT_ARRAY
+        # A perf event array's values are fds, unless it declares a struct.
+        known = spec.value_type and (not is_perf or spec.value_type.resolved.kind in COMPOSITES)
+        return spec.value_type if known else None
+
+    def put(self, data: bytes, at: int | None = None) -> int:
+        """Make up memory of the traced code."""
+        memory = self.machine.memory
+        region = memory.allocate("", data) if at is None else memory.place("", at, data)
+        region.name, region.origin, region.writable = f"{region.start:#x}", region.start, False
+        self._traced.append(region)
+        return region.start
+
+    def registers(self, values: Mapping[str, int]) -> bytes:
+        """A struct pt_regs."""
+        arch, context = self.target.arch, bytearray(self.target.arch.pt_regs_size)
+        for spelling, value in values.items():
+            name = arch.aliases.get(spelling.lstrip("%"), spelling.lstrip("%"))
+            if name not in arch.pt_regs:
+                remedy = "one of " + ", ".join(arch.pt_regs)
+                raise UsageError(f"{arch.name} has no register {spelling!r}", remedy=remedy)
+            struct.pack_into("<Q", context, arch.pt_regs[name], value & MASK)
+        return bytes(context)
+
+    def context(self, name: str, arguments: Sequence[int]) -> bytes:
+        """The context in which the kernel would pass `arguments` to this program."""
+        program, arch = self.spec.programs[name], self.target.arch
+        is_return = getattr(program.kind.hook, "is_return", False) or "retprobe" in program.section
+        registers = (arch.result,) if is_return else arch.arguments
+        is_syscall = isinstance(program.kind.hook, Ksyscall) and not is_return
+        limit = len(registers) if program.kind.prog_type == ProgType.KPROBE else _WORDS
+        if len(arguments) > limit:
+            raise UsageError(f"{name} can take {limit} arguments, not {len(arguments)}")
+        if program.kind.prog_type == ProgType.KPROBE:
+            if is_syscall:
+                return self._syscall_context(arguments)
+            return self.registers(dict(zip(registers, arguments, strict=False)))
+        words = struct.pack(f"<{len(arguments)}Q", *(value & MASK for value in arguments))
+        if program.kind.prog_type == ProgType.TRACEPOINT:
+            if arguments and "syscalls" not in program.section:
+                cause = "only a system call's tracepoint has a plain list of them"
+                raise UsageError(f"cannot pass arguments to {name}", cause, "give it a context")
+            words = bytes(_SYSCALL_HEADER) + words
+        return words.ljust(_SYSCALL_HEADER + 8 * _WORDS, b"\0")
+
+    def _syscall_context(self, arguments: Sequence[int]) -> bytes:
+        """A system call's wrapper takes a pointer to the caller's registers."""
+        arch = self.target.arch
+        names = ["r10" if name == "cx" else name for name in arch.arguments]
+        caller = self.registers(dict(zip(names, arguments, strict=False)))
+        # On arm64 the first argument is also kept in orig_x0, which follows the registers.
+        caller += caller[:8]
+        return self.registers({arch.arguments[0]: self.put(caller)})
+
+    def start(
+        self,
+        program: PlannedProgram,
+        context: bytes,
+        arguments: Sequence[int] = (),
+        packet: bytes | None = None,
+    ) -> None:
+        """`arguments` go in r2 and up."""
+        machine, kind = self.machine, self.spec.programs[program.name].kind
+        while self._borrowed:
+            machine.memory.free(self._borrowed.pop())
+        machine.packet = packet or b""
+        if packet is not None:
+            data = self._borrow("packet", packet)
+            ends = struct.pack("<II", data.start, data.end)
+            skb = len(packet).to_bytes(_SKB_DATA, "little") + ends
+            context = context or (ends if kind.prog_type == ProgType.XDP else skb)
+            context = context.ljust(24 if kind.prog_type == ProgType.XDP else _SKB_SIZE, b"\0")
+        region = self._borrow("ctx", context)
+        region.writable = kind.prog_type not in _READ_ONLY
+        typed = kind.prog_type in _TYPED or any(
+            insn.is_call and insn.imm == Helper.get_current_task_btf for insn in program.insns
+        )
+        for traced in self._traced:
+            traced.direct = typed
+        words = [value & MASK for value in arguments]
+        machine.start(Code(program.name, program.insns), region.start, *words)
+
+    def finish(self) -> None:
+        """Check a run that has ended, as the verifier would."""
+        for ring, _ in self.helpers.reserved.values():
+            self.helpers.reserved.clear()
+            what = f"a record of {ring.spec.name} is still reserved at the end"
+            raise Fault(what, remedy="bpf_ringbuf_submit or bpf_ringbuf_discard on every path")
+
+    def lend(self, name: str, data: bytes) -> int:
+        """Memory that the program may use directly."""
+        return self.machine.memory.allocate(name, data).start
+
+    def _borrow(self, name: str, data: bytes) -> Region:
+        """Memory that lasts until the next run starts."""
+        self._borrowed.append(self.machine.memory.allocate(name, data))
+        return self._borrowed[-1]
+
+
+def _unhooked(spec: ObjectSpec) -> ObjectSpec:
+    def unhook(kind: SectionKind) -> SectionKind:
+        if kind.tail_call_only and kind.prog_type == ProgType.TRACEPOINT:
+            return kind  # its hook may decide its slot in a PROG_ARRAY
+        return SectionKind(ProgType.RAW_TRACEPOINT if kind.prog_type in _TYPED else kind.prog_type)
+
+    programs = {name: p._replace(kind=unhook(p.kind)) for name, p in spec.programs.items()}
+    return spec._replace(programs=programs)

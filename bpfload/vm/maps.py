@@ -1,0 +1,80 @@
+"""The interpreter's maps. It has one CPU, so a per-CPU map is an ordinary one."""
+
+from __future__ import annotations
+
+from errno import E2BIG, EEXIST, EINVAL, ENOENT
+
+from bpfload.abi.bpf import MapType
+from bpfload.asm.encoding import ByteOrder
+from bpfload.spec.model import BPF_F_RDONLY_PROG, MapSpec
+from bpfload.vm.memory import Fault, Memory, Region
+
+ANY, NOEXIST, EXIST = range(3)
+ARRAYS = (MapType.ARRAY, MapType.PERCPU_ARRAY)
+_LRU = (MapType.LRU_HASH, MapType.LRU_PERCPU_HASH)
+_KEYED = (*ARRAYS, *_LRU, MapType.HASH, MapType.PERCPU_HASH, MapType.STACK_TRACE)
+
+
+class Map:
+    """Methods that stand for helpers return 0 or a negative errno, as those do."""
+
+    def __init__(self, spec: MapSpec, memory: Memory, byte_order: ByteOrder) -> None:
+        self.spec, self._memory, self._byte_order = spec, memory, byte_order
+        self.values: dict[bytes, Region] = {}  # an array has only the entries used so far
+        self.queue: list[bytes] = []  # of a queue or a stack; or the events sent
+        handle = memory.allocate(f"map {spec.name}", b"")
+        handle.gone = "that is the map itself, which only helpers can use"
+        self.address = handle.start
+
+    def lookup(self, key: bytes) -> Region | None:
+        self._insist_on_keys()
+        if key not in self.values and self.spec.type in ARRAYS and self._has_index(key):
+            return self._create(key)
+        if key in self.values and self.spec.type in _LRU:
+            self.values[key] = self.values.pop(key)
+        return self.values.get(key)
+
+    def update(self, key: bytes, value: bytes, flags: int = ANY) -> int:
+        region = self.lookup(key)
+        if flags > EXIST:
+            return -EINVAL
+        if region is None and self.spec.type in ARRAYS:
+            return -E2BIG
+        if flags == (EXIST if region is None else NOEXIST):
+            return -ENOENT if region is None else -EEXIST
+        if region is None and len(self.values) >= self.spec.max_entries:
+            if self.spec.type not in _LRU or not self.values:
+                return -E2BIG
+            del self.values[next(iter(self.values))]
+        region = region or self._create(key)
+        region.data[:] = value
+        self._memory.writes.append((region.start, value))
+        return 0
+
+    def delete(self, key: bytes) -> int:
+        self._insist_on_keys()
+        if self.spec.type in ARRAYS:
+            return -EINVAL
+        # The value stays readable, as it does in the kernel until the program ends.
+        return -ENOENT if self.values.pop(key, None) is None else 0
+
+    def _has_index(self, key: bytes) -> bool:
+        return int.from_bytes(key, self._byte_order) < self.spec.max_entries
+
+    def _create(self, key: bytes) -> Region:
+        spec, data = self.spec, self._memory.zeros(self.spec.value_size)
+        data[: len(spec.data or b"")] = spec.data or b""
+        shown = int.from_bytes(key, self._byte_order) if len(key) <= 8 else key.hex()
+        name = spec.name if spec.data is not None else f"{spec.name}[{shown}]"
+        writable = not spec.flags & BPF_F_RDONLY_PROG
+        self.values[key] = self._memory.allocate(name, data, writable)
+        return self.values[key]
+
+    def _insist_on_keys(self) -> None:
+        if self.spec.type not in _KEYED:
+            known = {kind.value: kind.name.lower() for kind in MapType}
+            kind = known.get(self.spec.type, str(self.spec.type))
+            raise Fault(
+                f"cannot look up, update or delete in {self.spec.name}",
+                f"the interpreter has no keys for a map of type {kind}",
+            )
