@@ -1,1 +1,56 @@
-"""Load BPF objects and manage their probes."""
+"""Load BPF objects and manage their probes. docs/python.md is the manual."""
+
+from __future__ import annotations
+
+from bpfload._version import VERSION as __version__
+
+TYPE_CHECKING = False  # importing typing would cost more than all of this
+if TYPE_CHECKING:
+    from bpfload.api import load as load
+    from bpfload.api import plan as plan
+    from bpfload.api import read as read
+    from bpfload.errors import BpfError as BpfError
+    from bpfload.errors import BpfWarning as BpfWarning
+    from bpfload.errors import FormatError as FormatError
+    from bpfload.errors import KernelError as KernelError
+    from bpfload.errors import RelocationError as RelocationError
+    from bpfload.errors import ResolveError as ResolveError
+    from bpfload.errors import UnsupportedError as UnsupportedError
+    from bpfload.errors import UsageError as UsageError
+    from bpfload.errors import VerifierError as VerifierError
+    from bpfload.linker.model import Plan as Plan
+    from bpfload.session import Session as Session
+    from bpfload.spec.model import ObjectSpec as ObjectSpec
+    from bpfload.target import Target as Target
+
+# Each name's module is imported on first use.
+_EXPORTS = {
+    "load": "api",
+    "plan": "api",
+    "read": "api",
+    "BpfError": "errors",
+    "BpfWarning": "errors",
+    "FormatError": "errors",
+    "KernelError": "errors",
+    "RelocationError": "errors",
+    "ResolveError": "errors",
+    "UnsupportedError": "errors",
+    "UsageError": "errors",
+    "VerifierError": "errors",
+    "ObjectSpec": "spec.model",
+    "Plan": "linker.model",
+    "Session": "session",
+    "Target": "target",
+}
+__all__ = ["__version__"]
+__all__ += _EXPORTS
+
+
+def __getattr__(name: str) -> object:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'bpfload' has no attribute {name!r}")
+    return getattr(__import__(f"bpfload.{_EXPORTS[name]}", fromlist=[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
 
@@ -18,9 +19,9 @@ _Rows = dict[str, list[tuple[int, ...]]]
 class SectionInfo(NamedTuple):
     """Each is keyed by the instruction's byte offset in its section."""
 
-    functions: dict[int, int] = {}
-    lines: dict[int, SourceLine] = {}
-    relocations: dict[int, CoreRef] = {}
+    functions: Mapping[int, int] = {}
+    lines: Mapping[int, SourceLine] = {}
+    relocations: Mapping[int, CoreRef] = {}
 
 
 def parse_ext(data: bytes, btf: Btf) -> dict[str, SectionInfo]:
@@ -38,7 +39,7 @@ def parse_ext(data: bytes, btf: Btf) -> dict[str, SectionInfo]:
     string = cache(btf.string)
     return {
         section: SectionInfo(
-            {at: type_id for at, type_id in functions.get(section, ())},
+            {row[0]: row[1] for row in functions.get(section, ())},
             {
                 at: SourceLine(string(file), *divmod(place, 1 << _COLUMN_BITS), string(text))
                 for at, file, text, place in lines.get(section, ())

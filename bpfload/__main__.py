@@ -1,0 +1,5 @@
+import sys
+
+from bpfload.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,124 @@
+"""The three steps: read, plan, load."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+from bpfload.abi import arch as architectures
+from bpfload.errors import BpfWarning, UsageError, within
+from bpfload.linker.model import Options, Plan, Scope
+from bpfload.spec.model import ObjectSpec
+from bpfload.spec.reader import read_object
+from bpfload.target import Target
+
+if TYPE_CHECKING:
+    from bpfload.session import Session
+
+Path = str | os.PathLike[str]
+Source = Path | bytes | ObjectSpec
+_WITH_TERMS = re.compile(r"(.+?)/(map:.*?)/?", re.DOTALL)
+
+
+def read(source: Source, *, arch: str | None = None) -> ObjectSpec:
+    """Read a `.o` or its bytes, or compile a `.c` (for `arch`) and read that. Needs no root."""
+    if isinstance(source, ObjectSpec):
+        return source
+    if isinstance(source, bytes):
+        return read_object(source)
+    path, _ = _split_terms(source)
+    if not path.endswith(".c"):
+        return read_object(path)
+    from bpfload.compile import compile_c
+
+    return read_object(compile_c(path, architectures.by_name(arch or os.uname().machine)), path)
+
+
+def plan(
+    source: Source,
+    target: Target | None = None,
+    *,
+    constants: Mapping[str, object] | None = None,
+    only: Collection[str] = (),
+    skip: Collection[str] = (),
+    attach: Mapping[str, str | Collection[str]] | None = None,
+    tail_calls: Mapping[tuple[str, int], str] | None = None,
+    map_sizes: Mapping[str, int] | None = None,
+    system_wide: bool = False,
+    cgroup: Path | None = None,
+    btf: Path | None = None,
+    vmlinux: Path | None = None,
+    pid: int | None = None,
+) -> Plan:
+    """Find every site and generate every instruction, without loading anything.
+
+    target       a kernel to plan for; by default the running one
+    constants    initial values of global variables, by name
+    only, skip   programs to attach, and programs not to load
+    attach       for a program, one hook or several, in place of its section's
+    tail_calls   {(PROG_ARRAY, index): program}
+    map_sizes    max_entries, by map
+    system_wide  leave out the scope guard
+    cgroup       guard by this cgroup, instead of by process
+    btf          the kernel's types for CO-RE, where it has none of its own
+    vmlinux      the kernel's debug info
+    pid          the process whose root folder and libraries decide what a binary's name means
+    """
+    from bpfload.linker.planner import plan as make_plan
+
+    if target is None:
+        from bpfload.host.target import live_target
+
+        target = live_target(btf=_text(btf), vmlinux=_text(vmlinux), pid=pid)
+    elif btf or vmlinux or pid:
+        raise UsageError("btf, vmlinux and pid describe the running kernel, and a target is given")
+    if system_wide and cgroup:
+        raise UsageError("system_wide and cgroup contradict each other", remedy="give one")
+    scope: Scope = "all" if system_wide else "cgroup" if cgroup else "process"
+    options = Options(
+        scope=scope,
+        constants=constants or {},
+        only=_names(only),
+        skip=_names(skip),
+        attach={program: _names(hooks) for program, hooks in (attach or {}).items()},
+        tail_calls=tail_calls or {},
+        map_sizes=map_sizes or {},
+        terms="" if isinstance(source, bytes | ObjectSpec) else _split_terms(source)[1],
+    )
+    return make_plan(read(source, arch=target.arch.name), target, options)
+
+
+def load(
+    source: Source | Plan, *, cgroup: Path | None = None, pin: Path | None = None, **options: Any
+) -> Session:
+    """Create the maps and load the programs. Nothing is attached until the session says so.
+
+    It takes `plan`'s options, and `pin`: a folder on bpffs for what is to outlive the session.
+    """
+    from bpfload.session import Session
+
+    if isinstance(source, Plan) and options:
+        raise UsageError(f"{', '.join(options)} cannot change a plan", remedy="give it to plan()")
+    planned = source if isinstance(source, Plan) else plan(source, cgroup=cgroup, **options)
+    for warning in planned.warnings:
+        warnings.warn(warning, BpfWarning, stacklevel=2)
+    with within(planned.spec.path):
+        return Session(planned, cgroup=_text(cgroup), pin=_text(pin))
+
+
+def _split_terms(source: Path) -> tuple[str, str]:
+    """perf's `obj.o/map:NAME.value=1/` is a path and its terms."""
+    path = os.fspath(source)
+    match = _WITH_TERMS.fullmatch(path)
+    return (match[1], match[2]) if match and not os.path.exists(path) else (path, "")
+
+
+def _names(names: Collection[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _text(path: Path | None) -> str | None:
+    return None if path is None else os.fspath(path)

@@ -1,0 +1,143 @@
+"""TARGET: whom to trace, for how long, and the exit status that follows."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from bpfload.cli.output import CommandLineError, warn
+
+if TYPE_CHECKING:
+    from bpfload.linker.model import Scope
+    from bpfload.runtime.process import Process
+    from bpfload.session import Session
+
+# Ctrl-C reaches the command too. This is how long it gets to end, so that its status is ours.
+_GRACE_SECONDS = 0.3
+
+
+def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < kind(text) < 1 << 31:
+            raise ValueError(text)
+        return kind(text)
+
+    number.__name__ = "positive number"  # for argparse's message
+    return number
+
+
+def add_target_arguments(
+    parser: argparse.ArgumentParser, *, duration: bool = True, no_guard: bool = False
+) -> None:
+    """Gives args.command, pid, cgroup, system_wide, inherit, user, no_guard and duration."""
+    group = parser.add_argument_group("TARGET", "-- COMMAND...  runs a command and traces it; or")
+    choice = group.add_mutually_exclusive_group()
+    choice.add_argument("-p", "--pid", type=positive(int), help="a running process")
+    choice.add_argument("--cgroup", metavar="PATH", help="every task in a cgroup, or below it")
+    choice.add_argument("-a", "--all", dest="system_wide", action="store_true", help="every task")
+    group.add_argument(
+        "--no-inherit", dest="inherit", action="store_false", help="leave out child processes"
+    )
+    group.add_argument(
+        "--user", metavar="NAME", help="run the command as this user; 'caller' is who called sudo"
+    )
+    if no_guard:
+        text = "leave out the scope guard, for an object that filters for itself"
+        group.add_argument("--no-guard", action="store_true", help=text)
+    if duration:
+        text = "stop after S seconds, and end the command if there is one"
+        group.add_argument("--duration", type=positive(float), metavar="S", help=text)
+    parser.set_defaults(command=[], no_guard=False)
+
+
+def has_target(args: argparse.Namespace) -> bool:
+    return bool(args.command or args.pid or args.cgroup or args.system_wide)
+
+
+def require_target(args: argparse.Namespace) -> None:
+    if not has_target(args):
+        remedy = "-- COMMAND, -p PID, --cgroup PATH, or -a for the whole system"
+        raise CommandLineError("nothing to trace", remedy=remedy)
+
+
+def scope_of(args: argparse.Namespace) -> Scope:
+    if args.pid and args.command:
+        raise CommandLineError("-p and a command contradict each other", remedy="give one")
+    if args.user and not args.command:
+        raise CommandLineError("--user needs a command to run")
+    return "all" if args.system_wide or args.no_guard else "cgroup" if args.cgroup else "process"
+
+
+def command_user(args: argparse.Namespace) -> str | None:
+    if args.user != "caller":
+        return args.user or None
+    if "SUDO_USER" not in os.environ:
+        raise CommandLineError("--user caller works only under sudo", remedy="--user NAME")
+    return os.environ["SUDO_USER"]
+
+
+def start(
+    session: Session, args: argparse.Namespace, prepare: Callable[[int], None] | None = None
+) -> Process | None:
+    """Attach, and let the command run. `prepare` gets its pid while it is still held."""
+    if args.command:
+        process = session.hold(args.command, inherit=args.inherit, user=command_user(args))
+        if prepare:
+            prepare(process.pid)
+        process.release()
+        return process
+    if args.pid:
+        session.follow(args.pid, inherit=args.inherit)
+        if prepare:
+            prepare(args.pid)
+    else:
+        session.attach()
+    return None
+
+
+class Interruption:
+    """Turns Ctrl-C, SIGTERM and SIGHUP into a flag, so that results are still printed whole.
+
+    A second signal ends bpfload at once.
+    """
+
+    _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+    def __init__(self) -> None:
+        self.signal = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.signal)
+
+    def __enter__(self) -> Interruption:
+        # An ignored signal stays ignored, for us and for the command, as nohup wants.
+        caught = [n for n in self._SIGNALS if signal.getsignal(n) != signal.SIG_IGN]
+        self._previous = {number: signal.signal(number, self._note) for number in caught}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self.signal = number
+        signal.signal(number, signal.SIG_DFL)
+
+
+def exit_status(process: Process | None, interruption: Interruption) -> int:
+    """The command's status, as a shell gives it. Call it once tracing has ended."""
+    if process is None:
+        return 0
+    status = process.wait(_GRACE_SECONDS) if interruption else process.poll()
+    if status is not None:
+        return 128 - status if status < 0 else status
+    if interruption:
+        warn(f"process {process.pid} runs on, untraced")
+        return 128 + interruption.signal
+    process.send_signal(signal.SIGTERM)  # --duration has passed
+    process.wait(_GRACE_SECONDS)
+    return 0

@@ -1,0 +1,110 @@
+"""Chooses a command, and turns whatever it raises into a message and an exit status."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from bpfload._version import VERSION
+from bpfload.cli.output import CommandLineError, report_error, warn
+from bpfload.errors import BpfError, BpfWarning
+
+# Each is a module here, with configure(parser), run(args) and EXAMPLES. Only one is imported.
+COMMANDS = {
+    "run": "load an object, attach it, and print what it collects",
+    "probe": "print variables at any place in the kernel or a program, with no C",
+    "trace": "show system calls, as strace does",
+    "record": "profile into perf.data, on and off the CPU",
+    "report": "read perf.data: tables, folded stacks, flame graphs",
+    "check": "ask the verifier about each program; attach nothing",
+    "sites": "list the places that a probe resolves to, and its arguments there",
+    "inspect": "list an object's programs, maps and variables",
+    "explain": "show every generated instruction, with its reason",
+    "asm": "assemble a listing into an object",
+    "disasm": "print an object as a listing",
+    "step": "run a program in an interpreter, one instruction at a time",
+    "doctor": "tell what this kernel and this user can do",
+    "completion": "print a completion script for bash, zsh or tcsh",
+}
+EXAMPLES = """\
+bpfload run count.bpf.c -- ./app
+bpfload probe -x ./app 'handle r->id r->path:string' -- ./app
+bpfload trace -e %file -- make
+bpfload COMMAND --help"""
+
+
+def build_parser(chosen: Sequence[str] = tuple(COMMANDS)) -> argparse.ArgumentParser:
+    """Only the `chosen` commands get their arguments, as that means importing them."""
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        prog="bpfload",
+        description="Load BPF objects and manage their probes.",
+        epilog=_examples(EXAMPLES),
+        formatter_class=layout,
+    )
+    parser.add_argument("--version", action="version", version=f"bpfload {VERSION}")
+    commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+    for name in chosen or COMMANDS:
+        summary = COMMANDS[name]
+        command = commands.add_parser(
+            name, help=summary, description=summary, formatter_class=layout, allow_abbrev=False
+        )
+        if chosen:
+            module = import_module(f"bpfload.cli.{name}")
+            command.epilog = _examples(getattr(module, "EXAMPLES", "")) or None
+            module.configure(command)
+            command.set_defaults(run_subcommand=module.run, subparser=command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    args = _parse(list(sys.argv[1:] if argv is None else argv))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", BpfWarning)
+            warnings.showwarning = lambda message, *_, **__: warn(str(message))
+            status: int = args.run_subcommand(args)
+        sys.stdout.flush()
+        return status
+    except CommandLineError as error:
+        print(args.subparser.format_usage(), end="", file=sys.stderr)
+        report_error(error)
+        return 2
+    except BpfError as error:
+        report_error(error, verbose=bool(getattr(args, "verbose", False)))
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except OSError as error:
+        # Python would try to flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            return 128 + signal.SIGPIPE
+        report_error(BpfError(f"cannot use {error.filename or 'a file'}", error.strerror or ""))
+        return 1
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = build_parser([word for word in words[:1] if word in COMMANDS])
+    if "--" not in words:
+        return parser.parse_args(words)
+    # argparse would hand the command's words to our own positional arguments.
+    split = words.index("--")
+    takes_command = words[0] in ("run", "probe", "trace", "record")
+    args = parser.parse_args(words[:split] if takes_command else words)
+    if takes_command:
+        args.command = words[split + 1 :]
+    return args
+
+
+def _examples(lines: str) -> str:
+    return "examples:" + "".join(f"\n  {line}" for line in lines.splitlines()) if lines else ""

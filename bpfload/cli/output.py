@@ -1,0 +1,100 @@
+"""Results go to stdout or a file, as text or JSON Lines. Diagnostics go to stderr."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TextIO
+
+from bpfload.errors import BpfError, UsageError, VerifierError
+from bpfload.text import printable
+
+
+class CommandLineError(UsageError):
+    """The words of the command line do not fit together: exit status 2."""
+
+
+class Output:
+    """`json` says which the user asked for: `row`s, or `line`s and `table`s."""
+
+    def __init__(self, stream: TextIO, as_json: bool = False) -> None:
+        self.stream, self.json = stream, as_json
+        if as_json:
+            import json
+
+            self._encode = json.JSONEncoder().encode
+
+    def row(self, kind: str, /, **fields: object) -> None:
+        self.stream.write(self._encode({"kind": kind, **fields}) + "\n")
+
+    def line(self, text: str = "") -> None:
+        self.stream.write(printable(text) + "\n")
+
+    def table(
+        self, heads: Sequence[str], rows: Iterable[Sequence[object]], indent: str = ""
+    ) -> None:
+        """A column of numbers is set to the right."""
+        body = list(rows)
+        cells = [
+            [printable(str(cell)) for cell in row] for row in ([heads] if heads else []) + body
+        ]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        numeric = [all(type(cell) is int for cell in column) for column in zip(*body, strict=True)]
+        for row in cells if body else ():
+            parts = zip(row, widths, numeric, strict=True)
+            padded = (text.rjust(w) if right else text.ljust(w) for text, w, right in parts)
+            self.stream.write((indent + "  ".join(padded)).rstrip() + "\n")
+
+    def flush(self) -> None:
+        self.stream.flush()
+
+
+def add_output_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON Lines")
+    parser.add_argument("-o", "--output", metavar="FILE", help="write the results to FILE")
+
+
+@contextmanager
+def open_output(args: argparse.Namespace) -> Iterator[Output]:
+    if args.output in (None, "-"):
+        yield Output(sys.stdout, args.json)
+        return
+    try:
+        stream = open(args.output, "w", encoding="utf-8", errors="backslashreplace")  # noqa: SIM115
+    except OSError as error:
+        raise UsageError(f"cannot write {args.output}", error.strerror or "") from None
+    with stream:
+        yield Output(stream, args.json)
+
+
+def note(message: str) -> None:
+    print("bpfload: " + printable(message, keep="\n\t"), file=sys.stderr)
+
+
+def warn(message: str) -> None:
+    note(f"warning: {message}")
+
+
+def report_error(error: BpfError, *, verbose: bool = False) -> None:
+    if verbose and isinstance(error, VerifierError):
+        print(printable(error.log.rstrip(), keep="\n\t"), file=sys.stderr)
+    note(str(error))
+
+
+def show_progress() -> None:
+    """Let long work, such as a search of all the kernel's debug info, show itself on a terminal."""
+    if not sys.stderr.isatty():
+        return
+    import logging
+
+    class Line(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            task, done, total = (vars(record)[key] for key in ("task", "done", "total"))
+            text = f"{printable(task)}: {100 * done // total}%" if done < total else ""
+            print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+
+    logger = logging.getLogger("bpfload.progress")
+    logger.setLevel(logging.INFO)
+    logger.handlers = [Line()]
