@@ -86,7 +86,7 @@ def plan(
         attach={program: _names(hooks) for program, hooks in (attach or {}).items()},
         tail_calls=tail_calls or {},
         map_sizes=map_sizes or {},
-        terms="" if isinstance(source, bytes | ObjectSpec) else _split_terms(source)[1],
+        terms=terms_of(source),
     )
     return make_plan(read(source, arch=target.arch.name), target, options)
 
@@ -107,6 +107,10 @@ def load(
         warnings.warn(warning, BpfWarning, stacklevel=2)
     with within(planned.spec.path):
         return Session(planned, cgroup=_text(cgroup), pin=_text(pin))
+
+
+def terms_of(source: Source) -> str:
+    return "" if isinstance(source, bytes | ObjectSpec) else _split_terms(source)[1]
 
 
 def _split_terms(source: Path) -> tuple[str, str]:

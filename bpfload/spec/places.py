@@ -17,10 +17,14 @@ class Place(NamedTuple):
     in_section: bool = True  # otherwise it depends on the machine, and only --attach gives it
 
 
+class Incomplete(ValueError):
+    """libbpf loads SEC("uprobe/readline"), and leaves it to the caller to say where."""
+
+
 def _pair(text: str, separator: str) -> tuple[str, str]:
     first, _, second = text.partition(separator)
     if not first or not second:
-        raise ValueError(text)
+        raise Incomplete(text)
     return first, second
 
 

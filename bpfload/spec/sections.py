@@ -9,6 +9,7 @@ from bpfload.errors import BpfError, FormatError, UnsupportedError, UsageError, 
 from bpfload.probe.model import Probe
 from bpfload.spec.hooks import Hook
 from bpfload.spec.model import ProgramSpec, SectionKind
+from bpfload.spec.places import Incomplete
 from bpfload.spec.rules import PERF_PROBE, PERF_TRACEPOINT, RULES, Rule, spellings
 
 _BY_NAME = {name: (rule, flags) for rule in RULES for name, flags in spellings(rule).items()}
@@ -23,7 +24,7 @@ def parse_section(name: str) -> SectionKind:
         remedy = f'SEC("{kind}")' + (f" with --attach PROG={rule.place.form}" if rule.place else "")
         raise FormatError("unknown section name", f"nothing may follow {kind!r}", remedy)
     if rest:
-        hook = _parse_place(rule, rest)
+        hook = _parse_place(rule, rest, whole=False)
     if "!" in marks and isinstance(hook, Probe) and hook.args:
         raise FormatError(
             "a tail-call target cannot have arguments",
@@ -60,7 +61,7 @@ def attach_form(program: ProgramSpec) -> str | None:
 
 def _attached(kind: SectionKind, rule: Rule, rest: str, flags: int) -> SectionKind:
     try:
-        hook = _parse_place(rule, rest)
+        hook = _parse_place(rule, rest, whole=True)
     except FormatError as error:
         raise UsageError(error.what, error.cause, error.remedy) from None
     # A cgroup program's attach type is its own, whichever spelling names the cgroup.
@@ -95,9 +96,11 @@ def _split(name: str) -> tuple[str, Rule, int, str]:
     )
 
 
-def _parse_place(rule: Rule, text: str) -> Hook:
+def _parse_place(rule: Rule, text: str, *, whole: bool) -> Hook | None:
     assert rule.place
     try:
         return rule.place.parse(text)
-    except ValueError:
+    except ValueError as error:
+        if isinstance(error, Incomplete) and not whole:
+            return None
         raise FormatError(f"{text!r} names no place", remedy=f"write {rule.place.form}") from None
