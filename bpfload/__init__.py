@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from bpfload.errors import UsageError as UsageError
     from bpfload.errors import VerifierError as VerifierError
     from bpfload.linker.model import Plan as Plan
+    from bpfload.perfdata.reader import PerfData as PerfData
+    from bpfload.record.profile import Profile as Profile
     from bpfload.session import Session as Session
     from bpfload.spec.model import ObjectSpec as ObjectSpec
     from bpfload.target import Target as Target
@@ -39,6 +41,8 @@ _EXPORTS = {
     "VerifierError": "errors",
     "ObjectSpec": "spec.model",
     "Plan": "linker.model",
+    "PerfData": "perfdata.reader",
+    "Profile": "record.profile",
     "Session": "session",
     "Target": "target",
 }

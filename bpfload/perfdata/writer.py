@@ -1,0 +1,98 @@
+"""Writes a perf.data file that can be read wherever the writing stops."""
+
+from __future__ import annotations
+
+import os
+import stat
+import struct
+from collections.abc import Mapping, Sequence
+
+from bpfload.errors import BpfError, UsageError
+from bpfload.perfdata import attr, features
+from bpfload.perfdata import records as r
+from bpfload.perfdata.attr import Event
+
+_HEADER = struct.Struct("=7Q16x4Q")
+_MAGIC = int.from_bytes(b"PERFILE2", "little")
+_ENTRY_SIZE = attr.SIZE + 16
+
+
+class Writer:
+    def __init__(self, path: str, events: Sequence[Event]) -> None:
+        self.path, self._events = path, events
+        self._fd = _create(path)
+        ids, entries = b"", b""
+        for event in events:
+            entries += event.attr.pack(r.NATIVE)
+            entries += struct.pack("=QQ", _HEADER.size + len(ids), 8 * len(event.ids))
+            ids += struct.pack(f"={len(event.ids)}Q", *event.ids)
+        self._attrs = (_HEADER.size + len(ids), len(entries))
+        self.size = self._start = sum(self._attrs)
+        try:
+            self._put(self._header(0) + ids + entries, 0)
+            # The table of names comes last, so a file that is cut short needs these.
+            self.write(b"".join(r.event_name_record(event.ids[0], event.name) for event in events))
+        except BaseException:
+            self.close()
+            raise
+
+    def write(self, records: bytes) -> None:
+        """Append whole records, and then make the header cover them."""
+        if records:
+            self._put(records, self.size)
+            self.size += len(records)
+            self._put(self._header(0), 0)
+
+    def finish_round(self) -> None:
+        self.write(r.framed(r.FINISHED_ROUND, 0, b""))
+
+    def finish(self, sections: Mapping[int, bytes]) -> None:
+        """Add the tables. Their bits in the header mark the file as complete."""
+        ordered = sorted(
+            {**sections, features.EVENT_NAMES: features.event_names(self._events)}.items()
+        )
+        table, at = b"", self.size + 16 * len(ordered)
+        for _, data in ordered:
+            table += struct.pack("=QQ", at, len(data))
+            at += len(data)
+        try:
+            self._put(table + b"".join(data for _, data in ordered), self.size)
+        except BpfError:
+            os.ftruncate(self._fd, self.size)
+            raise
+        self._put(self._header(sum(1 << bit for bit, _ in ordered)), 0)
+        self.size = at
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+    def _header(self, bits: int) -> bytes:
+        data = (self._start, self.size - self._start)
+        return _HEADER.pack(_MAGIC, _HEADER.size, _ENTRY_SIZE, *self._attrs, *data, bits, 0, 0, 0)
+
+    def _put(self, data: bytes, offset: int) -> None:
+        view = memoryview(data)
+        try:
+            while view:
+                written = os.pwrite(self._fd, view, offset)
+                view, offset = view[written:], offset + written
+        except OSError as error:
+            remedy = "make room, or choose another file with -o; what was written can be reported"
+            raise BpfError(f"cannot write {self.path}", error.strerror or "", remedy) from None
+
+
+def _create(path: str) -> int:
+    """A new file that only we can read. An older one, or a link, is moved to PATH.old."""
+    try:
+        mode = os.lstat(path).st_mode if os.path.lexists(path) else None
+        if mode is not None and stat.S_ISCHR(mode):
+            return os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NOCTTY)
+        if mode is not None and not (stat.S_ISREG(mode) or stat.S_ISLNK(mode)):
+            raise UsageError(f"cannot write {path}", "it is not a regular file", "another -o FILE")
+        if mode is not None:
+            os.replace(path, path + ".old")
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}", error.strerror or "", "another -o FILE") from None

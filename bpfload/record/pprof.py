@@ -1,0 +1,91 @@
+"""pprof's format: a gzipped profile.proto message, of which a few kinds of field are enough."""
+
+from __future__ import annotations
+
+import gzip
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Generic, TypeVar
+
+from bpfload import text
+from bpfload.record.profile import Function, Profile, Stack, Total
+
+T = TypeVar("T", bound=Hashable)
+
+# The fields of the Profile message.
+_SAMPLE_TYPE, _SAMPLE, _MAPPING, _LOCATION, _FUNCTION, _STRING, _DEFAULT_TYPE = 1, 2, 3, 4, 5, 6, 14
+
+
+class _Numbering(dict[T, int], Generic[T]):
+    def __init__(self, first: int) -> None:
+        self._first = first
+
+    def __missing__(self, key: T) -> int:
+        return self.setdefault(key, len(self) + self._first)
+
+
+def encode(profile: Profile, totals: Mapping[Stack, Total]) -> bytes:
+    """Each sample has a count, and then a value for each event."""
+    strings = _Numbering[str](0)
+    strings[""]
+    functions, files = _Numbering[Function](1), _Numbering[tuple[str | None, bytes | None]](1)
+    locations = _Numbering[tuple[Function, ...]](1)
+    present = {stack.event for stack in totals}
+    events = list(dict.fromkeys([e.name for e in profile.data.events if e.name in present]))
+    events += sorted(present.difference(events))
+
+    parts = [_message(_SAMPLE_TYPE, _numbers(strings["samples"], strings["count"]))]
+    for name in events:
+        unit = "nanoseconds" if profile.event(name).counts_time else "count"
+        parts.append(_message(_SAMPLE_TYPE, _numbers(strings[name], strings[unit])))
+    for stack, total in totals.items():
+        values = [total.samples, *(total.period * (name == stack.event) for name in events)]
+        body = _packed(1, (locations[group] for group in _locations(stack))) + _packed(2, values)
+        labels = {"comm": stack.comm, "reason": stack.reason, "waker": stack.waker}
+        for key, value in labels.items():
+            body += _message(3, _numbers(strings[key], strings[value])) if value else b""
+        parts.append(_message(_SAMPLE, body))
+    for group, number in locations.items():
+        lines = b"".join(_message(4, _numbers(functions[function])) for function in group)
+        file = files[group[-1].dso, group[-1].build_id]
+        parts.append(_message(_LOCATION, _numbers(number, file) + lines))
+    for function, number in functions.items():
+        label = strings[function.label]
+        parts.append(_message(_FUNCTION, _numbers(number, label, label)))
+    for (dso, build_id), number in files.items():
+        names = strings[dso or ""], strings[build_id.hex() if build_id else ""]
+        # The last field, has_functions, keeps pprof from looking for the file itself.
+        parts.append(_message(_MAPPING, _numbers(number, 0, 0, 0, *names, 1)))
+    if events:
+        parts.append(_varint(_DEFAULT_TYPE << 3) + _varint(strings[events[0]]))
+    parts += [_message(_STRING, text.printable(string).encode()) for string in strings]
+    return gzip.compress(b"".join(parts), mtime=0)
+
+
+def _locations(stack: Stack) -> Iterable[tuple[Function, ...]]:
+    """A location is a function together with those inlined into it."""
+    start = 0
+    for end, function in enumerate(stack.functions, 1):
+        if not function.inlined:
+            yield stack.functions[start:end]
+            start = end
+
+
+def _numbers(*values: int) -> bytes:
+    """Integer fields, numbered from 1."""
+    return b"".join(_varint(n << 3) + _varint(v) for n, v in enumerate(values, 1) if v)
+
+
+def _packed(field: int, values: Iterable[int]) -> bytes:
+    return _message(field, b"".join(map(_varint, values)))
+
+
+def _message(field: int, body: bytes) -> bytes:
+    return _varint(field << 3 | 2) + _varint(len(body)) + body
+
+
+def _varint(value: int) -> bytes:
+    value, out = min(value, 2**63 - 1), bytearray()
+    while value > 0x7F:
+        out.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes(out) + bytes([value])

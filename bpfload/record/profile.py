@@ -1,0 +1,243 @@
+"""A recording's samples with their names: one by one, or summed by stack."""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from bpfload import text
+from bpfload.errors import BpfWarning
+from bpfload.perfdata import attr as a
+from bpfload.perfdata import records as r
+from bpfload.perfdata.attr import Event
+from bpfload.perfdata.reader import PerfData
+from bpfload.perfdata.samples import Sample, SampleFormat
+from bpfload.record import conventions
+from bpfload.symbols.symbolizer import Frame, Symbolizer
+from bpfload.symbols.unwind import MACHINES, Unwinder
+
+# With any of these, two samples of one stack differ in more than their time and period.
+_VARYING = a.READ | a.RAW | a.BRANCH_STACK | a.REGS_USER | a.STACK_USER | a.ADDR
+_MOST_REMEMBERED = 1 << 15
+
+
+class Waker(NamedTuple):
+    pid: int | None  # None for an interrupt, or a task of another pid namespace
+    tid: int | None
+    comm: str
+
+
+class Observation(NamedTuple):
+    """A sample, and what it means."""
+
+    sample: Sample
+    comm: str
+    stack: list[Frame]  # innermost first
+    reason: str | None = None  # of a wait
+    waker: Waker | None = None
+
+
+class Function(NamedTuple):
+    symbol: str | None
+    dso: str | None
+    inlined: bool = False
+    is_kernel: bool = False
+    build_id: bytes | None = None
+
+    @property
+    def label(self) -> str:
+        name = os.path.basename(self.dso or "").strip("[]") or "unknown"
+        return self.symbol or f"[{name}]"
+
+
+class Stack(NamedTuple):
+    event: str
+    comm: str
+    functions: tuple[Function, ...]  # innermost first
+    reason: str | None
+    waker: str | None
+
+
+class Total:
+    __slots__ = ("period", "samples")
+
+    def __init__(self) -> None:
+        self.samples = self.period = 0
+
+    def add(self, other: Total) -> None:
+        self.samples += other.samples
+        self.period += other.period
+
+
+class Profile:
+    """Iterating gives an Observation for each sample, in time order.
+
+    `kallsyms` is a copy of the recorded kernel's /proc/kallsyms, if it cannot be found by build id.
+    """
+
+    def __init__(
+        self, data: PerfData, *, kallsyms: bytes | None = None, inlines: bool = True
+    ) -> None:
+        self.data, self._kallsyms, self._inlines = data, kallsyms, inlines
+        self._restart()
+
+    def __iter__(self) -> Iterator[Observation]:
+        self._restart()
+        for record in self.data:
+            if isinstance(record, Sample):
+                yield from map(self._observe, self._split(record))
+            else:
+                self._note(record)
+
+    def totals(self) -> dict[Stack, Total]:
+        """Memory follows the distinct stacks. A sample that repeats an earlier is not decoded."""
+        self._restart()
+        data, totals = self.data, dict[Stack, Total]()
+        seen: dict[tuple[object, ...], Total] = {}
+        functions: dict[Frame, Function] = {}
+        sample_type = struct.pack(data.order + "I", r.SAMPLE)
+        u64 = struct.Struct(data.order + "Q").unpack_from
+        layout: SampleFormat | None = None
+        for batch in data.batches():
+            several, layout = len(data.events) != 1, None
+            for entry in batch:
+                raw = entry[1]
+                if not raw.startswith(sample_type):
+                    if self._note(data.decode(entry)):
+                        seen.clear()
+                    continue
+                if several or layout is None:
+                    layout = data.format_at(entry)
+                    start, end, rest, period_at = _key_places(layout)
+                key = (layout, raw[4:6], raw[start:end], raw[rest:]) if period_at else ()
+                if (total := seen.get(key)) and len(raw) >= rest:
+                    total.samples += 1
+                    total.period += u64(raw, period_at)[0]
+                    continue
+                if max(len(seen), len(functions)) > _MOST_REMEMBERED:
+                    seen.clear()
+                    functions.clear()
+                record = data.decode(entry)
+                for sample in self._split(record) if isinstance(record, Sample) else ():
+                    stack = _stack_of(self._observe(sample), functions)
+                    total = totals.get(stack) or totals.setdefault(stack, Total())
+                    total.samples += 1
+                    total.period += sample.period
+                    if key:
+                        seen[key] = total
+        return totals
+
+    def arguments(self, sample: Sample) -> Mapping[str, object] | None:
+        """What a program was given when it hit, or the fields of a tracepoint."""
+        event = sample.event
+        if event.attr.type == a.TRACEPOINT and event.attr.config in self.data.tracepoint_fields:
+            fields = self.data.tracepoint_fields[event.attr.config]
+            little = self.data.order == "<"
+            return {f.name: f.read(sample.raw, "little" if little else "big") for f in fields}
+        if event.name.startswith(conventions.HIT_PREFIX):
+            with suppress(ValueError, RecursionError):
+                found = json.loads(text.c_string(sample.raw))
+                return found if isinstance(found, dict) else None
+        return None
+
+    def event(self, name: str) -> Event:
+        """The event of a Stack. One that a later record renamed is known by its name alone."""
+        known = (event for event in self.data.events if event.name == name)
+        return next(known, Event(name, a.Attr(a.SOFTWARE, a.DUMMY)))
+
+    def _restart(self) -> None:
+        self.lost = 0
+        written = None
+        with suppress(OSError):
+            written = os.stat(self.data.name).st_mtime if os.path.isfile(self.data.name) else None
+        self._symbolizer = Symbolizer(
+            live=False,
+            build_ids=self.data.build_ids,
+            recorded_at=written,
+            kallsyms=self._kallsyms,
+            inlines=self._inlines,
+        )
+        self._unwinder: Unwinder | None = None
+        self._counts: dict[int, int] = {}
+
+    def _note(self, record: object) -> bool:
+        """Returns whether the record may change the meaning of later samples."""
+        # perf sums up the losses once more at the end, in records with no time.
+        if isinstance(record, r.Lost) and (record.id or record.time_ns):
+            self.lost += record.lost
+        self._symbolizer.apply(record)
+        return isinstance(record, r.Mmap | r.Comm | r.Task | r.Ksymbol)
+
+    def _split(self, sample: Sample) -> list[Sample]:
+        """A group's leader samples for all of its members: each gets what it has counted since."""
+        if not sample.counters:
+            return [sample]
+        members = []
+        for event_id, count in sample.counters.items():
+            period, event = count - self._counts.get(event_id, 0), self.data.event_with_id(event_id)
+            if event and period > 0:
+                self._counts[event_id] = count
+                members.append(sample._replace(event=event, period=period))
+        return members
+
+    def _observe(self, sample: Sample) -> Observation:
+        symbolizer, off_cpu = self._symbolizer, sample.event.is_off_cpu
+        if off_cpu:
+            sample = self._unswapped(sample)
+        chain = self._unwound(sample) if sample.registers else sample.callchain
+        stack = symbolizer.call_chain(sample.pid, chain, sample.mode)
+        stack = stack or symbolizer.call_chain(sample.pid, [sample.ip], sample.mode)
+        comm = symbolizer.processes.name(sample.tid)
+        if not off_cpu:
+            return Observation(sample, comm, stack or [Frame(None, None)])
+        stack = stack or [Frame(conventions.LOST_STACK, None)]
+        if not sample.event.attr.sample_type & a.WEIGHT:
+            return Observation(sample, comm, stack)
+        reason = conventions.REASONS.get(sample.weight)
+        return Observation(sample, comm, stack, reason, self._waker(sample.address))
+
+    def _unwound(self, sample: Sample) -> tuple[int, ...]:
+        if not sample.user_stack:
+            return sample.callchain
+        if self._unwinder is None:
+            arch = self.data.machine.get("arch") or os.uname().machine
+            if arch not in MACHINES:
+                warnings.warn(f"cannot unwind the stacks of {arch} programs", BpfWarning, 1)
+                return sample.callchain
+            self._unwinder = Unwinder(self._symbolizer, MACHINES[arch])
+        return self._unwinder.call_chain(sample)[0]
+
+    def _unswapped(self, sample: Sample) -> Sample:
+        """Some releases of perf exchange the pid and the tid in an embedded sample."""
+        process = self._symbolizer.processes.spaces.get(sample.tid)
+        if process and sample.pid in process.threads and sample.event.attr.sample_type & a.RAW:
+            return sample._replace(pid=sample.tid, tid=sample.pid)
+        return sample
+
+    def _waker(self, code: int) -> Waker | None:
+        if code in conventions.WAKERS:
+            return Waker(None, None, conventions.WAKERS[code])
+        pid, tid = divmod(code, 1 << 32)
+        return Waker(pid, tid, self._symbolizer.processes.name(tid)) if code else None
+
+
+def _key_places(layout: SampleFormat) -> tuple[int, int, int, int]:
+    """Where ip to tid start and end, where the call chain starts, and where the period is."""
+    offsets, kind = layout.offsets, layout.event.attr.sample_type
+    if kind & _VARYING or not all(field in offsets for field in (a.IP, a.TID, a.PERIOD)):
+        return 0, 0, 0, 0
+    return offsets[a.IP], offsets[a.TID] + 8, layout.variable_at, offsets[a.PERIOD]
+
+
+def _stack_of(seen: Observation, functions: dict[Frame, Function]) -> Stack:
+    for frame in seen.stack:
+        if frame not in functions:
+            functions[frame] = Function(frame.symbol, frame.dso, *frame[4:])
+    named = tuple(map(functions.__getitem__, seen.stack))
+    waker = seen.waker.comm if seen.waker else None
+    return Stack(seen.sample.event.name, seen.comm, named, seen.reason, waker)

@@ -1,0 +1,1 @@
+"""Turns addresses into names, and copies of a stack into call chains."""

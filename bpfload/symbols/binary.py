@@ -1,0 +1,188 @@
+"""One program or library: the names at its offsets, and how to unwind from them."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import accumulate
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from bpfload.elf import file as elf
+from bpfload.elf.file import ElfFile, Symbol
+from bpfload.errors import BpfError, BpfWarning
+from bpfload.symbols.demangle import demangle
+
+if TYPE_CHECKING:
+    from bpfload.elf.cfi import FrameTable, Row
+    from bpfload.elf.inlines import Inlines
+
+_CODE_TYPES = (elf.STT_FUNC, elf.STT_GNU_IFUNC, elf.STT_NOTYPE)
+_MOST_MINI_DEBUG_BYTES = 1 << 27
+_X86_64, _ARM64 = 62, 183
+_INDIRECT_JUMP = re.compile(rb"\xff\x25(....)", re.DOTALL)
+
+
+class Binary:
+    """A part that proves to be damaged is warned about once, and then does without."""
+
+    def __init__(self, file: ElfFile, name: str, root: str = "") -> None:
+        self.file, self.name, self._root = file, name, root
+        self._broken: set[str] = set()
+
+    def symbol(self, offset: int) -> tuple[str, int] | None:
+        """The function at an offset in the file, and how far into it that is."""
+        if "symbols" not in self._broken:
+            with self._part("symbols"):
+                address = self.file.address_of(offset)
+                if address is not None:
+                    return self._stub_at(address) or self._function_at(address)
+        return None
+
+    def inlined(self, offset: int) -> list[str]:
+        """The functions inlined at an offset, innermost first."""
+        if "debug info" not in self._broken:
+            with self._part("debug info"):
+                address = self.file.address_of(offset)
+                if address is not None and self._inlines:
+                    return [demangle(name) for name in self._inlines.at(address)]
+        return []
+
+    def unwind_row(self, offset: int) -> Row | None:
+        if "unwind tables" not in self._broken:
+            with self._part("unwind tables"):
+                address = self.file.address_of(offset)
+                if address is not None:
+                    return self._frames.row(address) or self._debug_frames.row(address)
+        return None
+
+    def _function_at(self, address: int) -> tuple[str, int] | None:
+        symbols, reach = self._functions
+        index = bisect_right(symbols, address, key=attrgetter("value"))
+        nearest = symbols[index - 1].value if index else None
+        found: list[Symbol] = []
+        # Step back over labels and nested functions to whatever still covers the address.
+        for symbol, end in ((symbols[n], reach[n]) for n in reversed(range(index))):
+            if symbol.value != nearest and (end <= address or any(s.size for s in found)):
+                break
+            if address < symbol.value + symbol.size or (
+                not symbol.size and symbol.value == nearest and self._same_section(symbol, address)
+            ):
+                found.append(symbol)
+        if not found:
+            return None
+        best = min(found, key=_preference)
+        return demangle(best.name.partition("@")[0]), address - best.value
+
+    def _same_section(self, symbol: Symbol, address: int) -> bool:
+        sections = (s for s in self.file.sections if s.flags & elf.SHF_EXECINSTR)
+        return any(s.address <= symbol.value <= address < s.address + s.size for s in sections)
+
+    @cached_property
+    def _functions(self) -> tuple[list[Symbol], list[int]]:
+        """Sorted by address; and for each, the furthest that it or an earlier one reaches."""
+        table = self.file.symbols() or (self._debug_file.symbols() if self._debug_file else [])
+        table = table or self.file.symbols("SHT_DYNSYM") + self._mini_debug_symbols()
+        code = (s for s in table if s.type in _CODE_TYPES and 0 < s.section < elf.SHN_LORESERVE)
+        symbols = sorted((s for s in code if s.name[:1] not in "$."), key=attrgetter("value"))
+        return symbols, list(accumulate((s.value + s.size for s in symbols), max))
+
+    def _mini_debug_symbols(self) -> list[Symbol]:
+        """Fedora and its kin keep the names of local functions in a compressed ELF file."""
+        if not (section := self.file.section(".gnu_debugdata")):
+            return []
+        import lzma
+
+        with elf.decoding(section.name):
+            inflater = lzma.LZMADecompressor(memlimit=_MOST_MINI_DEBUG_BYTES)
+            data = inflater.decompress(self.file.contents(section), _MOST_MINI_DEBUG_BYTES)
+        return ElfFile(data).symbols()
+
+    def _stub_at(self, address: int) -> tuple[str, int] | None:
+        """An entry of the procedure linkage table, named after the function that it calls."""
+        plt = next((s for s in self._stubs if 0 <= address - s.address < s.size), None)
+        if plt is None:
+            return None
+        # Entries of .plt.got are short, unless they start with endbr64.
+        short = plt.name == ".plt.got" and self.file.data[plt.offset : plt.offset + 1] == b"\xff"
+        size = 8 if short else 16
+        into = (address - plt.address) % size
+        at = address - into - plt.address + plt.offset
+        code, slot = self.file.data[at : at + size], None
+        if self.file.machine == _X86_64 and (jump := _INDIRECT_JUMP.search(code)):
+            slot = address - into + jump.end() + int.from_bytes(jump[1], "little", signed=True)
+        elif self.file.machine == _ARM64:
+            slot = _arm64_slot(code, address - into)
+        name = self._imports.get(slot) if slot else None
+        return f"{demangle(name)}@plt" if name else plt.name, into
+
+    @cached_property
+    def _stubs(self) -> list[elf.Section]:
+        return [s for s in self.file.sections if s.name in (".plt", ".plt.sec", ".plt.got")]
+
+    @cached_property
+    def _imports(self) -> dict[int, str]:
+        symbols = self.file.symbols("SHT_DYNSYM")
+        relocations = (r for s in self.file.sections for r in self.file.relocations(s))
+        return {r.offset: symbols[r.symbol].name for r in relocations if r.symbol < len(symbols)}
+
+    @cached_property
+    def _debug_file(self) -> ElfFile | None:
+        from bpfload.elf.debugfile import find_debug_file
+
+        with self._part("separate debug file"):
+            return find_debug_file(self.file, self._root)
+        return None
+
+    @cached_property
+    def _inlines(self) -> Inlines | None:
+        from bpfload.elf.debugfile import has_dwarf
+
+        source = self.file if has_dwarf(self.file) else self._debug_file
+        if source is None or self.file.machine not in (_X86_64, _ARM64) or not self.file.is_64_bit:
+            return None
+        from bpfload.elf.image import Image
+        from bpfload.elf.inlines import Inlines
+
+        info = Image(self.file, self._root, source).info
+        return Inlines(info) if info else None
+
+    @cached_property
+    def _frames(self) -> FrameTable:
+        from bpfload.elf.cfi import FrameTable
+
+        return FrameTable(self.file)
+
+    @cached_property
+    def _debug_frames(self) -> FrameTable:
+        from bpfload.elf.cfi import FrameTable
+
+        return FrameTable(*filter(None, [self._debug_file]))
+
+    @contextmanager
+    def _part(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except BpfError as error:
+            self._broken.add(part)
+            warnings.warn(f"{self.name}: cannot use its {part}: {error.what}", BpfWarning, 1)
+
+
+def _preference(symbol: Symbol) -> tuple[object, ...]:
+    """Among the names of one function, the one that perf shows comes first."""
+    underscores = len(symbol.name) - len(symbol.name.lstrip("_"))
+    weak, local = symbol.binding == elf.STB_WEAK, symbol.binding == elf.STB_LOCAL
+    return not symbol.size, weak, local, underscores, -len(symbol.name)
+
+
+def _arm64_slot(code: bytes, address: int) -> int | None:
+    """What `adrp x16, page; ldr x17, [x16, offset]` reads."""
+    adrp, ldr = int.from_bytes(code[:4], "little"), int.from_bytes(code[4:8], "little")
+    if adrp & 0x9F00001F != 0x90000010:
+        return None
+    pages = (adrp >> 5 & 0x7FFFF) << 2 | adrp >> 29 & 3
+    return ((address >> 12) + pages - (pages >> 20 << 21) << 12) + (ldr >> 10 & 0xFFF) * 8

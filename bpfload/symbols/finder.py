@@ -1,0 +1,86 @@
+"""Finds the very file that was mapped, so that a rebuilt one never lends its names."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+
+from bpfload.elf.file import ElfFile
+from bpfload.errors import BpfError, BpfWarning
+from bpfload.perfdata.records import Mmap, same_build_id
+from bpfload.symbols import buildids, procfs
+from bpfload.symbols.binary import Binary
+
+
+def is_file(mapping: Mmap) -> bool:
+    anonymous = ("//", "/dev/zero", "/anon_hugepage", "/SYSV")
+    path = mapping.path
+    return path == buildids.VDSO or (path.startswith("/") and not path.startswith(anonymous))
+
+
+class Finder:
+    def __init__(self, live: bool, build_ids: Mapping[str, bytes], not_after: float | None) -> None:
+        """`live` allows looking through /proc. `build_ids` serves mappings that carry none.
+
+        A file with no id at all is trusted only if it was last changed before `not_after`.
+        """
+        self._live, self._build_ids, self._not_after = live, build_ids, not_after
+        self._found: dict[tuple[object, ...], Binary | None] = {}
+
+    def build_id(self, mapping: Mmap) -> bytes | None:
+        return mapping.build_id or self._build_ids.get(mapping.path)
+
+    def find(self, mapping: Mmap) -> Binary | None:
+        if not is_file(mapping):
+            return None
+        build_id = self.build_id(mapping)
+        file = (mapping.path, mapping.device, mapping.inode, mapping.generation)
+        key = (build_id,) if build_id else file
+        if key not in self._found:
+            self._found[key] = self._search(mapping, build_id)
+        return self._found[key]
+
+    def _search(self, mapping: Mmap, build_id: bytes | None) -> Binary | None:
+        root = f"/proc/{mapping.pid}/root" if self._live else ""
+        changed = False
+        for file in self._files(mapping, build_id):
+            try:
+                if same_build_id(file.build_id, build_id) or (
+                    not build_id and self._is_unchanged(file, mapping)
+                ):
+                    return Binary(file, mapping.path, root if os.path.isdir(root) else "")
+                changed = True
+            except (BpfError, OSError):
+                continue
+        if not self._live and mapping.path != buildids.VDSO:
+            fate = "has changed since it was recorded" if changed else "cannot be read"
+            copy = f", and no copy has its build id {build_id.hex()}" if build_id else ""
+            warnings.warn(f"no symbols for {mapping.path}: it {fate}{copy}", BpfWarning, 1)
+        return None
+
+    def _is_unchanged(self, file: ElfFile, mapping: Mmap) -> bool:
+        if mapping.path == buildids.VDSO:
+            # Without an id, only the running kernel's can be known to be the right one.
+            return self._live and mapping.address >> 32 != 0
+        if file.path.startswith(f"/proc/{mapping.pid}/map_files/"):
+            return os.readlink(file.path).startswith(mapping.path)
+        status = os.stat(file.path)
+        in_time = self._not_after is None or status.st_mtime <= self._not_after
+        return in_time and mapping.inode in (0, status.st_ino)
+
+    def _files(self, mapping: Mmap, build_id: bytes | None) -> Iterator[ElfFile]:
+        paths = [] if mapping.path == buildids.VDSO else [mapping.path.removesuffix(procfs.DELETED)]
+        if self._live and paths:
+            span = f"{mapping.address:x}-{mapping.address + mapping.length:x}"
+            paths.append(f"/proc/{mapping.pid}/root{paths[0]}")
+            paths.append(f"/proc/{mapping.pid}/map_files/{span}")
+        if build_id:
+            paths += buildids.candidates(build_id, mapping.path)
+        for path in paths:
+            try:
+                yield ElfFile.open(path)
+            except BpfError:
+                continue
+        if mapping.path == buildids.VDSO and (image := procfs.own_vdso()):
+            yield ElfFile(image)

@@ -1,0 +1,76 @@
+"""Follows which threads exist, what they are called, and what their processes have mapped."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+from bpfload.perfdata.records import PROT_EXEC, Comm, Mmap, Task
+from bpfload.symbols.ranges import Ranges
+
+# Stacks still arrive after a task's exit has been recorded.
+_EXITS_REMEMBERED = 8192
+
+
+class AddressSpace:
+    def __init__(self, mappings: Ranges[Mmap] | None = None) -> None:
+        self.mappings: Ranges[Mmap] = mappings or Ranges()
+        self.threads: set[int] = set()
+        # What was worked out from the mappings, by address. It is dropped when they change.
+        self.frames: dict[int, Any] = {}
+        self.steps: dict[int, Any] = {}
+
+
+class Processes:
+    def __init__(self) -> None:
+        self.spaces: dict[int, AddressSpace] = {}
+        self.names: dict[int, str] = {0: "swapper"}
+        self._exited: deque[Task] = deque()
+        self._dead: dict[int, Task] = {}
+
+    def space(self, pid: int) -> AddressSpace:
+        if pid not in self.spaces:
+            self.spaces[pid] = AddressSpace()
+        return self.spaces[pid]
+
+    def name(self, tid: int) -> str:
+        return self.names.get(tid) or f":{tid}"
+
+    def apply(self, record: Mmap | Comm | Task) -> None:
+        if isinstance(record, Mmap):
+            space = self.space(record.pid)
+            code = record if record.prot & PROT_EXEC else None
+            space.mappings.put(record.address, record.address + record.length, code)
+            space.frames.clear()
+            space.steps.clear()
+        elif isinstance(record, Task) and record.is_exit:
+            self._exit(record)
+        else:
+            if isinstance(record, Task):
+                self._fork(record)
+            else:
+                self.names[record.tid] = record.name
+                if record.is_exec:
+                    self.spaces[record.pid] = AddressSpace()
+            self._dead.pop(record.tid, None)
+            self.space(record.pid).threads.add(record.tid)
+
+    def _fork(self, task: Task) -> None:
+        self.names[task.tid] = self.names.get(task.parent_tid, "")
+        if task.pid != task.parent_pid:
+            # A record made up for a running process does not mean that it shares anything.
+            parent = self.spaces.get(task.parent_pid) if task.time_ns else None
+            self.spaces[task.pid] = AddressSpace(parent.mappings.copy() if parent else None)
+
+    def _exit(self, task: Task) -> None:
+        self._dead[task.tid] = task
+        self._exited.append(task)
+        if len(self._exited) > _EXITS_REMEMBERED:
+            oldest = self._exited.popleft()
+            if self._dead.get(oldest.tid) is oldest:
+                del self._dead[oldest.tid]
+                self.names.pop(oldest.tid, None)
+                threads = self.space(oldest.pid).threads
+                threads.discard(oldest.tid)
+                if not threads:
+                    del self.spaces[oldest.pid]
