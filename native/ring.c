@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #define BPF_HEADER 8
+#define SAMPLE_HEADER 20 /* perf_event_header, time and size */
 #define BPF_BUSY (1u << 31)
 #define BPF_DISCARDED (1u << 30)
 
@@ -35,7 +36,18 @@ typedef struct {
 typedef struct {
 	int64_t start;
 	size_t size, step;
+	uint64_t time;
 } Span;
+
+/* Where records go. With a list, each is padded with zeros to at least `size`; else to exactly. */
+typedef struct {
+	Py_ssize_t limit;
+	size_t size;
+	PyObject *list;
+	char *packed;
+	uint64_t *times; /* if set, it receives each record's time, and none after `until` is taken */
+	uint64_t until;
+} Sink;
 
 enum { FOUND, NOT_READY, DAMAGED };
 
@@ -64,7 +76,7 @@ static int next_bpf(Ring *ring, uint64_t tail, size_t available, Span *span)
 	return span->step <= available ? FOUND : DAMAGED;
 }
 
-/* Samples are taken to hold PERF_SAMPLE_RAW alone, as bpf-output's do. */
+/* Samples are taken to hold PERF_SAMPLE_TIME and PERF_SAMPLE_RAW. */
 static int next_perf(Ring *ring, uint64_t tail, size_t available, Span *span)
 {
 	struct perf_event_header header;
@@ -76,10 +88,11 @@ static int next_perf(Ring *ring, uint64_t tail, size_t available, Span *span)
 		return DAMAGED;
 	*span = (Span){.start = -1, .step = header.size};
 	if (header.type == PERF_RECORD_SAMPLE) {
-		copy_out(ring, &raw_size, tail + sizeof(header), sizeof(raw_size));
-		if (sizeof(header) + sizeof(raw_size) + raw_size > header.size)
+		copy_out(ring, &span->time, tail + sizeof(header), sizeof(span->time));
+		copy_out(ring, &raw_size, tail + SAMPLE_HEADER - sizeof(raw_size), sizeof(raw_size));
+		if (SAMPLE_HEADER + (size_t)raw_size > header.size)
 			return DAMAGED;
-		span->start = (tail & (ring->size - 1)) + sizeof(header) + sizeof(raw_size);
+		span->start = (tail & (ring->size - 1)) + SAMPLE_HEADER;
 		span->size = raw_size;
 	} else if (header.type == PERF_RECORD_LOST) {
 		if (header.size < sizeof(header) + sizeof(id_and_count))
@@ -119,46 +132,48 @@ static void fill(const Ring *ring, char *to, size_t room, const Span *span)
 		memset(to + size, 0, room - size);
 }
 
-/*
- * Consume up to `limit` records. They go into `list`, each padded with zeros to at least `size`
- * bytes; or else into `packed`, each cut or padded to exactly `size`. Returns how many, or -1.
- */
-static Py_ssize_t consume(Ring *ring, Py_ssize_t limit, size_t size, PyObject *list, char *packed)
+static int deliver(const Ring *ring, const Span *span, const Sink *sink, Py_ssize_t index)
+{
+	if (sink->times)
+		sink->times[index] = span->time;
+	if (!sink->list) {
+		fill(ring, sink->packed + index * sink->size, sink->size, span);
+		return 0;
+	}
+	size_t room = span->size > sink->size ? span->size : sink->size;
+	PyObject *item = PyBytes_FromStringAndSize(NULL, room);
+
+	if (!item)
+		return -1;
+	fill(ring, PyBytes_AsString(item), room, span);
+	int status = PyList_Append(sink->list, item);
+
+	Py_DECREF(item);
+	return status;
+}
+
+/* Returns how many records went into the sink, or -1. */
+static Py_ssize_t consume(Ring *ring, const Sink *sink)
 {
 	uint64_t tail, head;
 	Py_ssize_t count = 0;
 	int state = FOUND;
-	Span span;
+	Span span = {0};
 
 	if (!positions(ring, &tail, &head))
 		return -1;
-	while (tail != head && count < limit) {
+	for (; tail != head && count < sink->limit; tail += span.step) {
 		state = (ring->is_perf ? next_perf : next_bpf)(ring, tail, head - tail, &span);
-		if (state != FOUND)
+		if (state != FOUND || (sink->times && span.time > sink->until))
 			break;
-		if (span.start >= 0) {
-			if (list) {
-				size_t room = span.size > size ? span.size : size;
-				PyObject *item = PyBytes_FromStringAndSize(NULL, room);
-
-				if (!item)
-					return -1;
-				fill(ring, PyBytes_AsString(item), room, &span);
-				int status = PyList_Append(list, item);
-
-				Py_DECREF(item);
-				if (status < 0)
-					return -1;
-			} else {
-				fill(ring, packed + count * size, size, &span);
-			}
-			count++;
-			if ((Py_ssize_t)span.size < ring->shortest)
-				ring->shortest = span.size;
-			if ((Py_ssize_t)span.size > ring->longest)
-				ring->longest = span.size;
-		}
-		tail += span.step;
+		if (span.start < 0)
+			continue;
+		if (deliver(ring, &span, sink, count++) < 0)
+			return -1;
+		if ((Py_ssize_t)span.size < ring->shortest)
+			ring->shortest = span.size;
+		if ((Py_ssize_t)span.size > ring->longest)
+			ring->longest = span.size;
 	}
 	release(ring->tail, tail);
 	/* The producer wakes us only if it sees that we have caught up. */
@@ -171,34 +186,59 @@ static Py_ssize_t consume(Ring *ring, Py_ssize_t limit, size_t size, PyObject *l
 	return count;
 }
 
+/* take(limit, pad_to) -> payloads */
 static PyObject *ring_take(Ring *ring, PyObject *args)
 {
-	Py_ssize_t limit;
-	unsigned int size;
+	unsigned int limit, size;
 
-	if (!PyArg_ParseTuple(args, "nI", &limit, &size))
+	if (!PyArg_ParseTuple(args, "II", &limit, &size))
 		return NULL;
-	PyObject *list = PyList_New(0);
+	Sink sink = {limit, size, .list = PyList_New(0)};
 
-	if (list && consume(ring, limit, size, list, NULL) < 0)
-		Py_CLEAR(list);
-	return list;
+	if (sink.list && consume(ring, &sink) < 0)
+		Py_CLEAR(sink.list);
+	return sink.list;
 }
 
+/* take_timed(pad_to, until) -> (payloads, their times as an array of u64) */
+static PyObject *ring_take_timed(Ring *ring, PyObject *args)
+{
+	unsigned int size;
+	unsigned long long until;
+	uint64_t tail, head;
+	PyObject *result = NULL;
+
+	if (!PyArg_ParseTuple(args, "IK", &size, &until) || !positions(ring, &tail, &head))
+		return NULL;
+	Sink sink = {(head - tail) / 8, size, .list = PyList_New(0), .until = until};
+
+	if (!sink.list)
+		return NULL;
+	sink.times = PyMem_Malloc(head - tail);
+	Py_ssize_t count = sink.times ? consume(ring, &sink) : (PyErr_NoMemory(), -1);
+
+	if (count >= 0)
+		result = Py_BuildValue("Oy#", sink.list, sink.times, count * 8);
+	PyMem_Free(sink.times);
+	Py_DECREF(sink.list);
+	return result;
+}
+
+/* take_packed(limit, size) -> payloads of exactly that size, joined */
 static PyObject *ring_take_packed(Ring *ring, PyObject *args)
 {
 	unsigned int limit, size;
 
 	if (!PyArg_ParseTuple(args, "II", &limit, &size))
 		return NULL;
-	char *packed = PyMem_Malloc((size_t)limit * size);
+	Sink sink = {limit, size, .packed = PyMem_Malloc((size_t)limit * size)};
 
-	if (!packed)
+	if (!sink.packed)
 		return PyErr_NoMemory();
-	Py_ssize_t count = consume(ring, limit, size, NULL, packed);
-	PyObject *result = count < 0 ? NULL : PyBytes_FromStringAndSize(packed, count * size);
+	Py_ssize_t count = consume(ring, &sink);
+	PyObject *result = count < 0 ? NULL : PyBytes_FromStringAndSize(sink.packed, count * size);
 
-	PyMem_Free(packed);
+	PyMem_Free(sink.packed);
 	return result;
 }
 
@@ -290,6 +330,7 @@ static void ring_free(Ring *ring)
 
 static PyMethodDef ring_methods[] = {
 	{"take", (PyCFunction)ring_take, METH_VARARGS, "Consume payloads, as a list."},
+	{"take_timed", (PyCFunction)ring_take_timed, METH_VARARGS, "Consume payloads and times."},
 	{"take_packed", (PyCFunction)ring_take_packed, METH_VARARGS, "Consume payloads, joined."},
 	{"take_raw", (PyCFunction)ring_take_raw, METH_NOARGS, "Consume perf records, with headers."},
 	{"pending", (PyCFunction)ring_pending, METH_NOARGS, "How many bytes wait to be read."},

@@ -1,0 +1,130 @@
+"""Attaches a plan's sites: all of them, or none."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, cast
+
+from bpfload.abi.bpf import AttachType
+from bpfload.attach import multi, perf_events, tracing
+from bpfload.attach.link import Link, close_all
+from bpfload.errors import BpfError, KernelError, ResolveError, within
+from bpfload.probe.model import Site
+from bpfload.runtime.maps import Map
+from bpfload.runtime.programs import Program
+from bpfload.spec import hooks
+
+_MULTI = (
+    AttachType.TRACE_KPROBE_MULTI,
+    AttachType.TRACE_KPROBE_SESSION,
+    AttachType.TRACE_UPROBE_MULTI,
+)
+# These would meet every site alike.
+_GENERAL_FAILURES = (errno.EPERM, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+
+class LoadedSite(NamedTuple):
+    """One place where a program runs. Sites may share a program, a link, or both."""
+
+    program: Program
+    point: hooks.Point
+    site: Site | None = None  # for a probe definition
+    link: Link | None = None  # None until it is attached
+    error: BpfError | None = None  # why it is not, after a partial attach
+
+    @property
+    def program_fd(self) -> int:
+        return self.program.fd
+
+    @property
+    def link_fd(self) -> int | None:
+        return self.link.fileno() if self.link and not self.link.closed else None
+
+
+def attach_all(
+    sites: Sequence[LoadedSite], maps: Mapping[str, Map], pid: int | None, *, partial: bool
+) -> list[LoadedSite]:
+    """The same sites, with their links. `pid` binds uprobes to one process.
+
+    With `partial`, a site that the kernel refuses gets an error instead, unless all are refused.
+    """
+    done = list(sites)
+    links: list[Link] = []
+
+    def attach(group: list[int]) -> None:
+        program = sites[group[0]].program
+        try:
+            with within(program.planned.section):
+                links.append(_link(program, [sites[i].point for i in group], maps, pid))
+        except (KernelError, ResolveError) as error:
+            if isinstance(error, KernelError) and error.errno in _GENERAL_FAILURES:
+                raise
+            if len(group) > 1:  # the kernel does not say which one it refused
+                attach(group[: len(group) // 2])
+                attach(group[len(group) // 2 :])
+            elif partial:
+                done[group[0]] = sites[group[0]]._replace(link=None, error=error)
+            else:
+                raise
+        else:
+            for index in group:
+                done[index] = sites[index]._replace(link=links[-1], error=None)
+
+    try:
+        for group in _groups(sites):
+            attach(group)
+        if not links and done and done[0].error:
+            raise done[0].error
+    except BaseException:
+        close_all(links)
+        raise
+    return done
+
+
+def _groups(sites: Sequence[LoadedSite]) -> list[list[int]]:
+    """The indexes of the sites that can share each link."""
+    groups: dict[object, list[int]] = {}
+    for index, (program, point, *_) in enumerate(sites):
+        key: object = index
+        if program.planned.attach_type in _MULTI:
+            if isinstance(point, hooks.Uprobe):
+                key = (program, point.is_return, point.path)
+            elif isinstance(point, hooks.Kprobe):
+                key = (program, point.is_return, bool(point.address))
+        groups.setdefault(key, []).append(index)
+    return list(groups.values())
+
+
+def _link(
+    program: Program, points: list[hooks.Point], maps: Mapping[str, Map], pid: int | None
+) -> Link:
+    fd, kind, point = program.fd, program.planned.attach_type, points[0]
+    match point:
+        case hooks.Uprobe() if kind in _MULTI:
+            return multi.uprobes(fd, cast("list[hooks.Uprobe]", points), pid)
+        case hooks.Kprobe() if kind and kind in _MULTI:
+            return multi.kprobes(fd, kind, cast("list[hooks.Kprobe]", points))
+        case hooks.Uprobe():
+            return perf_events.uprobe(fd, point, pid)
+        case hooks.Kprobe():
+            return perf_events.kprobe(fd, point)
+        case hooks.Tracepoint():
+            return perf_events.tracepoint(fd, point)
+        case hooks.PerfEvent():
+            return perf_events.sampling(fd, point)
+        case hooks.RawTracepoint():
+            return tracing.raw_tracepoint(fd, point)
+        case hooks.BtfHook():
+            return tracing.btf_hook(fd, point, maps)
+    from bpfload.attach import network  # the socket module is slow to import
+
+    match point:
+        case hooks.Socket():
+            return network.socket_filter(fd, point)
+        case hooks.Xdp():
+            return network.xdp(fd, point)
+        case hooks.Tc():
+            return network.tc(fd, point)
+        case hooks.Cgroup():
+            return network.cgroup(fd, kind, point)

@@ -1,0 +1,1 @@
+"""Readers of ring and perf buffers."""

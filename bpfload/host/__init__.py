@@ -1,0 +1,1 @@
+"""What the running kernel and machine offer."""

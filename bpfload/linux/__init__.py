@@ -1,0 +1,1 @@
+"""System calls, and the descriptors that they give."""

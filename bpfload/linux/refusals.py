@@ -1,0 +1,105 @@
+"""Says why the kernel refused, and what to do about it."""
+
+from __future__ import annotations
+
+import errno
+import os
+import resource
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from bpfload.errors import KernelError
+
+Hints = Mapping[int, tuple[str, str]]  # errno -> cause, remedy
+
+ENOTSUPP = 524  # the kernel's own, which leaks out of bpf(2)
+CAP_NET_ADMIN, CAP_SYS_ADMIN, CAP_PERFMON, CAP_BPF = 12, 21, 38, 39
+_FIRST_USER_NAMESPACE = 0xEFFF_FFFD
+_NEWER_KERNEL = ("this kernel does not support it", "`bpfload doctor`, to see what it offers")
+_COMMON: Hints = {
+    errno.EMFILE: ("this process has too many open files", "raise `ulimit -n`, or probe less"),
+    errno.ENOMEM: ("the kernel is out of memory, or this cgroup is", "smaller maps or buffers"),
+    errno.ENOSYS: ("the system call is missing, or a sandbox blocks it", "`bpfload doctor`"),
+    errno.EOPNOTSUPP: _NEWER_KERNEL,
+    ENOTSUPP: _NEWER_KERNEL,
+}
+
+
+class Privileges(NamedTuple):
+    capabilities: int
+    in_user_namespace: bool = False
+    lockdown: str = "none"
+    memlock: int | None = None  # the limit, where the kernel charges BPF memory to it
+    seccomp: bool = False
+
+    def has(self, capability: int) -> bool:
+        return bool(self.capabilities & (1 << capability | 1 << CAP_SYS_ADMIN))
+
+
+def privileges() -> Privileges:
+    lines = (line.partition(":") for line in _text("/proc/self/status").splitlines())
+    status = {name: value.strip() for name, _, value in lines}
+    try:
+        nested = os.stat("/proc/self/ns/user").st_ino != _FIRST_USER_NAMESPACE
+    except OSError:
+        nested = False
+    lockdown = _text("/sys/kernel/security/lockdown").partition("[")[2].partition("]")[0]
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    release = tuple(int(n) for n in os.uname().release.split(".")[:2] if n.isdecimal())
+    charged = release < (5, 11) and limit != resource.RLIM_INFINITY
+    return Privileges(
+        int(status.get("CapEff", "0"), 16),
+        nested,
+        lockdown or "none",
+        limit if charged else None,
+        status.get("Seccomp", "0") != "0",
+    )
+
+
+def why_denied(have: Privileges) -> tuple[str, str]:
+    """The cause of EPERM or EACCES, and the remedy."""
+    needed = {"CAP_BPF": CAP_BPF, "CAP_PERFMON": CAP_PERFMON}
+    if missing := [name for name, bit in needed.items() if not have.has(bit)]:
+        cause = f"no privilege: this process lacks {' and '.join(missing)}"
+        return cause, "run as root (sudo), or with CAP_BPF and CAP_PERFMON"
+    if have.in_user_namespace:
+        cause = "capabilities inside a user namespace do not count for BPF"
+        return cause, "run as the machine's own root, or in a privileged container"
+    if have.lockdown == "confidentiality":
+        return "kernel lockdown forbids tracing the kernel", "boot with lockdown=integrity"
+    if have.memlock is not None:
+        cause = f"this kernel charges BPF memory to the memlock limit, of {have.memlock} bytes"
+        return cause, "ulimit -l unlimited"
+    if not have.has(CAP_SYS_ADMIN):
+        return "this step needs more than CAP_BPF and CAP_PERFMON", "run as root (sudo)"
+    if have.seccomp:
+        return "a seccomp filter probably forbids it", "a container that allows bpf and perf events"
+    return "a security module or the object's own flags forbid it", "look in the kernel's log"
+
+
+def refusal(what: str, error: OSError, hints: Hints | None = None) -> KernelError:
+    code = error.errno or 0
+    hint = (hints or {}).get(code) or _COMMON.get(code)
+    if not hint and code in (errno.EPERM, errno.EACCES):
+        hint = why_denied(privileges())
+    cause, remedy = hint or (error.strerror or str(error), "")
+    name = errno.errorcode.get(code, "ENOTSUPP" if code == ENOTSUPP else str(code))
+    return KernelError(what, f"{cause} ({name})", remedy, errno=code)
+
+
+@contextmanager
+def explained(what: str, hints: Hints | None = None) -> Iterator[None]:
+    """Turn an OSError into a KernelError."""
+    try:
+        yield
+    except OSError as error:
+        raise refusal(what, error, hints) from None
+
+
+def _text(path: str) -> str:
+    try:
+        with open(path, encoding="ascii", errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""

@@ -1,0 +1,1 @@
+"""Programs, maps and processes that exist in the kernel."""

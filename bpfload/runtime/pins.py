@@ -1,0 +1,88 @@
+"""Files in a BPF file system, which keep a map, program or link after its owner has gone."""
+
+from __future__ import annotations
+
+import errno
+import os
+from contextlib import ExitStack, suppress
+
+from bpfload.errors import UsageError
+from bpfload.linux import bpf
+from bpfload.linux.fd import Fd
+from bpfload.linux.refusals import explained
+from bpfload.runtime.mapfile import is_map
+from bpfload.spec.model import MapSpec
+
+Path = str | os.PathLike[str]
+
+DEFAULT_FOLDER = "/sys/fs/bpf"
+_NOT_BPFFS = (
+    "the folder is not in a BPF file system, or the name has a dot",
+    "a path under /sys/fs/bpf, after `mount -t bpf bpf /sys/fs/bpf` if need be",
+)
+_HINTS = {
+    errno.EPERM: _NOT_BPFFS,
+    errno.ENOENT: _NOT_BPFFS,
+    errno.EEXIST: ("something is pinned there already", "remove that file, or use another name"),
+}
+_SHAPE = ("type", "key_size", "value_size", "max_entries", "flags", "extra")
+
+
+def path_in(folder: Path, name: str) -> str:
+    """A BPF file system allows no dots in a name."""
+    return os.path.join(folder, name.replace(".", "_").replace("/", "_"))
+
+
+def pin(fd: int, path: Path, undo: ExitStack | None = None) -> None:
+    """Pin, creating folders as needed. `undo` receives the steps that take it all back."""
+    with ExitStack() as made, explained(f"cannot pin at {os.fspath(path)}", _HINTS):
+        _make_folder(os.path.dirname(os.path.abspath(path)), made)
+        bpf.pin(fd, path)
+        made.callback(_remove, os.fspath(path))
+        steps = made.pop_all()
+        if undo is not None:
+            undo.push(steps)
+
+
+def open_map(path: Path) -> Fd:
+    hints = {
+        errno.ENOENT: ("nothing is pinned there", "check the path"),
+        errno.EACCES: ("it is not a pinned object, or this user may not open it", "check the path"),
+    }
+    with explained(f"cannot open the map at {os.fspath(path)}", hints), ExitStack() as undo:
+        fd = undo.enter_context(bpf.open_pinned(path))
+        if not is_map(fd):
+            raise UsageError(f"what is pinned at {os.fspath(path)} is not a map")
+        undo.pop_all()
+        return fd
+
+
+def reuse(spec: MapSpec, path: str) -> Fd | None:
+    """The map pinned at `path`, if there is one. It must have the shape of `spec`."""
+    if not os.path.exists(path):
+        return None
+    with explained(f"cannot ask about {path}"), ExitStack() as undo:
+        fd = undo.enter_context(open_map(path))
+        info = bpf.map_info(fd.fileno())
+        for field in _SHAPE:
+            theirs, ours = getattr(info, field), int(getattr(spec, field))
+            if theirs != ours:
+                raise UsageError(
+                    f"the map pinned at {path} does not match {spec.name!r}",
+                    f"its {field} is {theirs}, and the object's is {ours}",
+                    "remove that file, or pin in another folder",
+                )
+        undo.pop_all()
+        return fd
+
+
+def _make_folder(folder: str, undo: ExitStack) -> None:
+    if not os.path.isdir(folder):
+        _make_folder(os.path.dirname(folder), undo)
+        os.mkdir(folder, 0o700)
+        undo.callback(_remove, folder)
+
+
+def _remove(path: str) -> None:
+    with suppress(OSError):
+        (os.rmdir if os.path.isdir(path) else os.unlink)(path)

@@ -1,0 +1,322 @@
+"""A plan, carried out: the one owner of every map, program, link, reader and held command."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from bpfload.abi.bpf import AttachType, MapType
+from bpfload.attach import tracing
+from bpfload.attach.link import Link, close_all
+from bpfload.attach.scope import ProcessScope
+from bpfload.attach.sites import LoadedSite, attach_all
+from bpfload.btf.types import Type
+from bpfload.errors import UsageError, suggest, within
+from bpfload.events import buffers, waiting
+from bpfload.events.reader import Reader
+from bpfload.linker.guard import SCOPE_MAP
+from bpfload.linker.model import Plan
+from bpfload.runtime import pins
+from bpfload.runtime.loader import Loader
+from bpfload.runtime.maps import Map
+from bpfload.runtime.nested import ProgramArray
+from bpfload.runtime.process import Command, Process
+from bpfload.runtime.programs import Program
+from bpfload.runtime.variables import Named, Variables
+from bpfload.spec.hooks import Uprobe
+
+if TYPE_CHECKING:
+    from builtins import type as Class
+
+Path = str | os.PathLike[str]
+
+# A session lives until it is closed, even if its owner forgets it: the collector would otherwise
+# detach its programs and empty its PROG_ARRAYs at some random moment.
+_OPEN: set[Session] = set()
+
+
+class Session:
+    """Creates the plan's maps and loads its programs. `spawn`, `follow` or `attach` starts them.
+
+    `cgroup` is the folder that a plan with scope="cgroup" traces. `pin` is a folder for the maps.
+    With `partial`, a site that the kernel refuses is skipped, and `sites` has its error.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        *,
+        cgroup: Path | None = None,
+        pin: Path | None = None,
+        partial: bool = False,
+    ) -> None:
+        if (plan.scope == "cgroup") != (cgroup is not None):
+            raise UsageError('a cgroup needs a plan with scope="cgroup", and such a plan a cgroup')
+        self.plan, self._partial = plan, partial
+        self._life, self._links = _Life(), list[Link]()
+        self._readers: dict[str, Reader] = {}
+        self._scope: ProcessScope | None = None
+        self._bound_pid: int | None = None
+        self._owned = ExitStack()
+        with self._owned, within(plan.spec.path):
+            self._loader = self._owned.enter_context(Loader(plan, pin=pin))
+            self._load()
+            self._fill_maps(cgroup)
+            self._loader.keep_pins()
+            self._owned = self._owned.pop_all()
+        _OPEN.add(self)
+
+    @property
+    def buffers(self) -> list[str]:
+        """The names of the maps that `events` can read."""
+        kinds = (MapType.RINGBUF, MapType.PERF_EVENT_ARRAY)
+        counting = {name for name, event in self.plan.event_maps.items() if event != "bpf-output"}
+        return [
+            n for n, found in self.maps.items() if found.spec.type in kinds and n not in counting
+        ]
+
+    def events(
+        self,
+        name: str | None = None,
+        type: str | Type | Class[bytes] | None = None,
+        *,
+        pages: int | None = None,
+    ) -> Reader:
+        """Open a buffer's reader. Do so before attaching: a perf buffer drops events until then.
+
+        `type` names the events' C type, or is `bytes`; by default it is inferred, if possible.
+        `pages` is a perf buffer's size for each CPU.
+        """
+        from bpfload.events import inference
+
+        self._check_open()
+        source = self._buffer(name)
+        sizes = inference.sent_sizes(self.plan)
+        if isinstance(type, str):
+            type = inference.named(self.plan.spec.btf, type)
+        elif type is None:
+            type = inference.inferred(self.plan.spec, source.name, sizes)
+        sent = sizes.get(source.name, set())
+        is_ring = source.spec.type == MapType.RINGBUF
+        reader = self._readers[source.name] = Reader(
+            source.name,
+            buffers.RingBuffer(source) if is_ring else buffers.PerfBuffer(source, pages),
+            self._life,
+            type if isinstance(type, Type) else None,
+            raw=type is bytes,
+            size=next(iter(sent)) if len(sent) == 1 else None,
+        )
+        self._owned.callback(reader.close)
+        return reader
+
+    def stream(
+        self,
+        readers: Sequence[Reader] | None = None,
+        *,
+        duration: float | None = None,
+        tick: float | None = None,
+    ) -> Iterator[tuple[Reader | None, list[Any]]]:
+        """Batches from several readers (by default all that are open), each with its reader.
+
+        It ends as a reader does, or after `duration`. Every `tick` seconds it gives (None, []).
+        """
+        chosen = list(self._readers.values() if readers is None else readers)
+        now = time.monotonic()
+        end, next_tick = now + (math.inf if duration is None else duration), now
+        while True:
+            next_tick = max(next_tick + tick, time.monotonic()) if tick else math.inf
+            left = min(end, next_tick) - time.monotonic()
+            yield from waiting.stream(chosen, Reader.read, self._life, left)
+            if end <= next_tick or (chosen and all(reader.closed for reader in chosen)):
+                return
+            if self._life.over():
+                yield from waiting.stream(chosen, Reader.read, self._life)
+                return
+            yield None, []
+
+    def spawn(self, argv: Sequence[Path], *, inherit: bool = True, **options: Any) -> Command:
+        """Attach, then run a command. The options are `user`, `env`, `cwd` and the streams."""
+        command = self.hold(argv, inherit=inherit, **options)
+        command.release()
+        return command
+
+    def hold(self, argv: Sequence[Path], *, inherit: bool = True, **options: Any) -> Command:
+        """As `spawn`, but the command waits before its execve until its `release()`."""
+        self._check_open()
+        command = Command(argv, marker=self._scope, **options)
+        with self._adopting(command, inherit):
+            return command
+
+    def follow(self, pid: int, *, inherit: bool = True) -> Process:
+        """Attach, for a running process, its threads and, with `inherit`, its descendants."""
+        self._check_open()
+        process = Process(pid)
+        with self._adopting(process, inherit):
+            if self._scope:
+                self._scope.follow(pid)
+            return process
+
+    def attach(self) -> None:
+        """Attach every site, or none. With a process guard, `spawn` and `follow` do this."""
+        self._check_open()
+        if self._scope and not self._life.processes:
+            raise UsageError(
+                "nothing would be traced",
+                "the programs are guarded, and no process is in scope",
+                "spawn(command) or follow(pid); or load(..., system_wide=True)",
+            )
+        self._attach(self._bound_pid)
+
+    def detach(self) -> None:
+        """Stop every program. The maps stay, and readers end once they are drained."""
+        links, self._links = self._links, []
+        self._life.attached, self._life.stopped = False, True
+        close_all(links)
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        """Wait for every spawned or followed process, and give the last one's exit status.
+
+        A fatal signal gives minus its number, a followed process 0, and a timeout None.
+        """
+        processes = self._life.processes
+        if not processes:
+            list(waiting.stream([], Reader.read, self._life, timeout))
+            return None
+        end = None if timeout is None else time.monotonic() + timeout
+        statuses = [p.wait(None if end is None else end - time.monotonic()) for p in processes]
+        return None if None in statuses else statuses[-1]
+
+    def iterate(self, program: str) -> bytes:
+        """Run an iter program over its objects, and give what it wrote. It need not be attached."""
+        found = self.programs[program]
+        sites = [site for site in self.sites if site.program is found]
+        if not sites or found.planned.attach_type != AttachType.TRACE_ITER:
+            raise UsageError(f"{program!r} is not an iterator", remedy='a SEC("iter/...") program')
+        link = attach_all(sites[:1], self.maps, None, partial=False)[0].link
+        assert link
+        with closing(link):
+            return tracing.read_iterator(link)
+
+    def pin(self, folder: Path) -> None:
+        """Pin the links and maps, so that the programs run on until the folder is removed."""
+        self._check_open()
+        links = [*self._links, *(self._scope.links if self._scope else ())]
+        fds = [fd for link in links if not link.closed for fd in link.fds]
+        with ExitStack() as undo:
+            for name, found in self.maps.items():
+                pins.pin(found.fileno(), pins.path_in(os.path.join(folder, "maps"), name), undo)
+            for number, fd in enumerate(fds):
+                with within(fd.what):
+                    pins.pin(fd.fileno(), os.path.join(folder, "links", str(number)), undo)
+            undo.pop_all()
+
+    def close(self) -> None:
+        """Detach and free everything. A held command never runs; a running one runs on."""
+        _OPEN.discard(self)
+        with self._owned:
+            self.detach()
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _load(self) -> None:
+        plan, loader = self.plan, self._loader
+        maps: Named[Map] = Named("map")
+        maps.update({name: found for name, found in loader.maps.items() if name != SCOPE_MAP})
+        self.maps: Mapping[str, Map] = maps
+        self.variables = Variables(plan.spec.variables, loader.files)
+        self._programs = [loader.load(planned) for planned in plan.programs]
+        programs: Named[Program] = Named("program")
+        for program in self._programs:
+            programs.setdefault(program.name, program)
+        self.programs: Mapping[str, Program] = programs
+        self.sites = [
+            LoadedSite(self._programs[a.program], a.point, a.site) for a in plan.attachments
+        ]
+
+    def _fill_maps(self, cgroup: Path | None) -> None:
+        for name, found in self.maps.items():
+            if isinstance(found, ProgramArray):
+                found.find_program = self.programs.__getitem__
+                for index, program in found.spec.slots.items():
+                    if program in self.programs and (name, index) not in self.plan.tail_calls:
+                        found[index] = program
+        for (name, index), number in self.plan.tail_calls.items():
+            with within(f"{name}[{index}]"):
+                self.maps[name][index] = self._programs[number]
+        for name, event in self.plan.event_maps.items():
+            if name not in self.buffers:
+                buffers.open_counters(self.maps[name], event, self._owned)
+        if cgroup is not None:
+            from bpfload.attach.network import open_cgroup
+
+            with open_cgroup(cgroup) as folder:
+                if SCOPE_MAP in self.plan.maps:
+                    self._loader.maps[SCOPE_MAP][0] = folder.fileno()
+        elif SCOPE_MAP in self.plan.maps:
+            self._scope = self._owned.enter_context(closing(ProcessScope(self._loader)))
+
+    @contextmanager
+    def _adopting(self, process: Process, inherit: bool) -> Iterator[None]:
+        """Attach for a new process. On failure, let go of it and of what was attached for it."""
+        with ExitStack() as undo, within(self.plan.spec.path):
+            undo.callback(process.close)
+            if not self._life.attached:
+                undo.callback(self.detach)
+            if self._scope:
+                self._scope.track(inherit)
+            self._attach(None if inherit or self.plan.scope == "cgroup" else process.pid)
+            yield
+            undo.pop_all()
+            self._owned.callback(process.close)
+            self._life.processes.append(process)
+
+    def _attach(self, pid: int | None) -> None:
+        if not self._life.attached:
+            self.sites = fresh = attach_all(self.sites, self.maps, pid, partial=self._partial)
+        elif self._bound_pid and pid != self._bound_pid:
+            # Uprobes that are bound to one process must be opened again for the next.
+            uprobes = [site for site in self.sites if isinstance(site.point, Uprobe)]
+            fresh = attach_all(uprobes, self.maps, pid, partial=self._partial)
+        else:
+            return
+        self._links += dict.fromkeys(site.link for site in fresh if site.link)
+        self._bound_pid, self._life.attached, self._life.stopped = pid, True, False
+
+    def _buffer(self, name: str | None) -> Map:
+        names = self.buffers
+        if name is None and len(names) == 1:
+            name = names[0]
+        if not names:
+            raise UsageError("the object has no ring or perf buffer")
+        if name not in names:
+            what = "say which buffer" if name is None else f"{name!r} is not a ring or perf buffer"
+            raise UsageError(what, remedy=suggest(name or "", names))
+        if name in self._readers and not self._readers[name].closed:
+            raise UsageError(f"{name!r} has a reader already", remedy="use that one, or close it")
+        return self.maps[name]
+
+    def _check_open(self) -> None:
+        if self not in _OPEN:
+            raise UsageError("the session is closed")
+
+
+class _Life:
+    """Tells readers when no more events are to be expected."""
+
+    def __init__(self) -> None:
+        self.processes: list[Process] = []
+        self.attached = self.stopped = False
+
+    def over(self) -> bool:
+        return self.stopped or (bool(self.processes) and not self.fds())
+
+    def fds(self) -> list[int]:
+        return [] if self.stopped else [p.fileno() for p in self.processes if p.poll() is None]
