@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from bpfload.abi import arch as architectures
-from bpfload.errors import BpfWarning, UsageError, within
+from bpfload.errors import BpfWarning, UsageError
 from bpfload.linker.model import Options, Plan, Scope
 from bpfload.spec.model import ObjectSpec
 from bpfload.spec.reader import read_object
@@ -92,11 +92,19 @@ def plan(
 
 
 def load(
-    source: Source | Plan, *, cgroup: Path | None = None, pin: Path | None = None, **options: Any
+    source: Source | Plan,
+    *,
+    cgroup: Path | None = None,
+    pin: Path | None = None,
+    partial: bool = False,
+    **options: Any,
 ) -> Session:
     """Create the maps and load the programs. Nothing is attached until the session says so.
 
-    It takes `plan`'s options, and `pin`: a folder on bpffs for what is to outlive the session.
+    It takes `plan`'s options, and:
+
+    pin      a folder on bpffs where the maps are kept, and taken from if they are there
+    partial  skip a site that the kernel refuses, instead of attaching nothing
     """
     from bpfload.session import Session
 
@@ -105,8 +113,7 @@ def load(
     planned = source if isinstance(source, Plan) else plan(source, cgroup=cgroup, **options)
     for warning in planned.warnings:
         warnings.warn(warning, BpfWarning, stacklevel=2)
-    with within(planned.spec.path):
-        return Session(planned, cgroup=_text(cgroup), pin=_text(pin))
+    return Session(planned, cgroup=cgroup, pin=pin, partial=partial)
 
 
 def terms_of(source: Source) -> str:

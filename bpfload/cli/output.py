@@ -11,6 +11,8 @@ from typing import TextIO
 from bpfload.errors import BpfError, UsageError, VerifierError
 from bpfload.text import printable
 
+_LONGEST_BAR = 40
+
 
 class CommandLineError(UsageError):
     """The words of the command line do not fit together: exit status 2."""
@@ -46,6 +48,12 @@ class Output:
             parts = zip(row, widths, numeric, strict=True)
             padded = (text.rjust(w) if right else text.ljust(w) for text, w, right in parts)
             self.stream.write((indent + "  ".join(padded)).rstrip() + "\n")
+
+    def bars(self, rows: Sequence[tuple[str, int]], indent: str = "  ") -> None:
+        most = max([1, *(count for _, count in rows)])
+        width = max((len(label) for label, _ in rows), default=0)
+        drawn = ([label.rjust(width), n, "#" * -(-_LONGEST_BAR * n // most)] for label, n in rows)
+        self.table([], drawn, indent)
 
     def flush(self) -> None:
         self.stream.flush()

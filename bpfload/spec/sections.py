@@ -48,7 +48,7 @@ def parse_attach(program: ProgramSpec, text: str) -> SectionKind:
         raise UnsupportedError(
             f"cannot attach a {kind.prog_type.name.lower()} program",
             "bpfload only loads this type",
-            "--pin DIR, then attach it with the tool for that hook",
+            "Program.pin() from Python, then attach it with the tool for that hook",
         )
     return _attached(kind, PERF_PROBE if is_definition else own, text, 0)
 

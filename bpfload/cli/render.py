@@ -1,0 +1,51 @@
+"""Typed values as short text, and what their names say about how to show them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from bpfload.btf.records import Enumerator
+
+_HISTOGRAM_NAME = re.compile(r"hist|log2|^slots$")
+_MOST_BUCKETS = 65
+_LIKELY_ADDRESS = 1 << 63
+
+
+def render(value: object, *, nested: bool = False) -> str:
+    if isinstance(value, Enumerator):
+        return value.name
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int):
+        return hex(value) if value >= _LIKELY_ADDRESS else str(value)
+    if isinstance(value, str):
+        return f'"{value}"' if nested else value
+    if isinstance(value, bytes):
+        return value.hex()
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{k}: {render(value[k], nested=True)}" for k in value) + "}"
+    if isinstance(value, Sequence):
+        return "[" + ", ".join(render(item, nested=True) for item in value) + "]"
+    return str(value)
+
+
+def cell(value: object) -> object:
+    """Plain numbers stay numbers, so that a table sets them to the right."""
+    return value if type(value) is int and value < _LIKELY_ADDRESS else render(value)
+
+
+def fields(value: object, name: str) -> dict[str, object]:
+    """A struct's members, or any other value under `name`."""
+    return {key: value[key] for key in value} if isinstance(value, Mapping) else {name: value}
+
+
+def histogram(name: str, counts: object) -> list[tuple[str, int]] | None:
+    """Slot n counts the values from 2**n up, as libbpf-tools' log2l gives it; 0 is in slot 0."""
+    if not (_HISTOGRAM_NAME.search(name) and isinstance(counts, list | tuple)):
+        return None
+    if len(counts) > _MOST_BUCKETS or not all(type(n) is int and n >= 0 for n in counts):
+        return None
+    used = [slot for slot, count in enumerate(counts) if count]
+    slots = range(used[0], used[-1] + 1) if used else ()
+    return [(f"{1 << slot if slot else 0} .. {(2 << slot) - 1}", counts[slot]) for slot in slots]
