@@ -27,7 +27,7 @@ def compile_c(path: str, arch: Arch) -> bytes:
     """$CLANG names the compiler, and $BPFLOAD_CFLAGS adds flags."""
     source = bytes(read_file(path))
     # An absolute path cannot be taken for a flag.
-    command = [_clang(), *_flags(arch, source), "-c", os.path.abspath(path)]
+    command = [find_clang(), *_flags(arch, source), "-c", os.path.abspath(path)]
     key = _digest(repr((command, os.getcwd(), os.stat(command[0]).st_mtime_ns)).encode() + source)
     if cached := _still_valid(cache.read(_KIND, key)):
         return cached
@@ -47,7 +47,7 @@ def compile_c(path: str, arch: Arch) -> bytes:
     return data
 
 
-def _clang() -> str:
+def find_clang() -> str:
     names = [os.environ["CLANG"]] if os.environ.get("CLANG") else ["clang"]
     if names == ["clang"]:
         names += sorted(glob.glob("/usr/bin/clang-[0-9][0-9]"), reverse=True)
