@@ -91,7 +91,9 @@ def _plan(args: argparse.Namespace) -> Plan:
     )  # fmt: skip
     if SCOPE_MAP in planned.maps:
         common.require_target(args)
-    if not planned.attachments:
+    if not planned.spec.programs:
+        warn(f"{planned.spec.path} has no program")
+    elif not planned.attachments:
         remedy = "; ".join(planned.unattached.values()) or "--only PROG, for a ? program"
         raise UsageError(f"{planned.spec.path}: nothing to attach", "no program has a hook", remedy)
     for name, remedy in planned.unattached.items():

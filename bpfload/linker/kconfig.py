@@ -50,7 +50,7 @@ def _convert(name: str, value: str, declared: Type, warn: Callable[[str], None])
             number = _TRISTATE[value]
         elif declared.kind == Kind.INT and size == 1 and not declared.is_bool:
             number = ord(value)
-    elif declared.kind == Kind.INT:
+    elif declared.kind == Kind.INT and (value in ("0", "1") or not declared.is_bool):
         try:
             number = int(value, 0)
         except ValueError:

@@ -16,6 +16,11 @@ def kernel_btf(spec: ObjectSpec) -> BtfWriter | None:
         if _refused(found):
             # A pointer to void keeps the id in use, and offends no check.
             writer.add(Kind.PTR, replacing=found.id)
+    for found in btf.of_kind(Kind.INT):
+        # gcc 12 marks char as both signed and a character, and the kernel takes one mark.
+        if found.signed and found.words[3] >> 24 != 1:
+            encoding = found.words[3] & 0x01FF_FFFF
+            writer.add(Kind.INT, found.name, found.size, [encoding], replacing=found.id)
     for function in spec.functions.values():
         declared = btf[function.type_id]
         # A __hidden function is verified with each caller, as a static one is.

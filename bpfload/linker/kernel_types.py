@@ -68,6 +68,6 @@ def hook_type(hook: BtfHook, target: Target) -> tuple[int, str | None]:
 
 def _similar(btf: Btf, prefix: str, name: str, kind: Kind) -> list[str]:
     """Names that share a beginning or an end with `name`; comparing all of them takes seconds."""
-    parts = {name[: len(name) // 2], name[len(name) // 2 :]}
+    parts = {prefix + name[: len(name) // 2], name[len(name) // 2 :]}
     names = {found for part in parts for found in btf.names_containing(part, limit=100)}
     return [n.removeprefix(prefix) for n in names if n.startswith(prefix) and btf.find(n, kind)]

@@ -25,7 +25,7 @@ def plan(spec: ObjectSpec, target: Target, options: Options | None = None) -> Pl
         if spec.byte_order != "little":
             cause = f"{target.arch.name} is little-endian"
             raise UnsupportedError("the object is big-endian", cause, "compile with -target bpfel")
-        if not spec.programs:
+        if spec.functions and not spec.programs:
             remedy = 'put SEC("...") in front of a function'
             raise FormatError("the object has no program", "all its code is in .text", remedy)
         return _Planner(spec, target, options or Options()).plan()

@@ -40,6 +40,10 @@ def _read(elf: ElfFile) -> ObjectSpec:
         )
         raise FormatError("not a BPF object", cause, _BUILD)
 
+    if not elf.symbols():
+        remedy = "rebuild it, and strip it only with llvm-strip -g"
+        raise FormatError("the object has no symbols", "it has been stripped", remedy)
+
     def contents(name: str) -> bytes:
         return elf.contents(section) if (section := elf.section(name)) else b""
 

@@ -86,7 +86,8 @@ CASES = {
     "inner maps with initialisers": (
         """
         struct inner { __uint(type, BPF_MAP_TYPE_ARRAY); __uint(max_entries, 1);
-                       __type(key, int); __type(value, int); } left SEC(".maps"), right SEC(".maps");
+                       __type(key, int); __type(value, int); };
+        struct inner left SEC(".maps"), right SEC(".maps");
         struct { __uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS); __uint(max_entries, 3); __type(key, int);
                  __array(values, struct inner); } outer SEC(".maps") = {
             .values = { [0] = &left, [2] = &right } };
@@ -140,6 +141,7 @@ def test_without_btf(compile_bpf):
         assert result_of(compile_bpf(HEAD + source, "-g0")) == expected
 
 
+@pytest.mark.filterwarnings("error::bpfload.BpfWarning")
 @pytest.mark.parametrize("debug", ["-g0", "-gbtf"])
 def test_gcc_object(compile_bpf, debug):
     source = """
@@ -229,12 +231,12 @@ def test_kfunc_and_missing_weak_kfunc(compile_bpf):
             nope();
         if (!bpf_task_from_pid)
             return -1;
-        struct task_struct *task = bpf_task_from_pid(1);
+        struct task_struct *task = bpf_task_from_pid(bpf_get_current_pid_tgid() >> 32);
         if (!task)
             return -2;
         int tgid = task->tgid;
         bpf_task_release(task);
-        return tgid + 100;
+        return 100 + (tgid == bpf_get_current_pid_tgid() >> 32);
     }
     """
     assert result_of(compile_bpf(HEAD + source, compiler="clang-19")) == 101
