@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from bpfload.cli.output import CommandLineError, Output, open_output, warn
 from bpfload.errors import UsageError, suggest
 from bpfload.perfdata.reader import PerfData
-from bpfload.record.profile import Profile, Stack, Total
+from bpfload.record.profile import Profile
+from bpfload.symbols.kallsyms_index import read_listing
 
 EXAMPLES = """\
 bpfload report
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
             and os.path.samefile(path, args.input)
         ):
             raise CommandLineError(f"{path} is the recording itself", remedy="another name")
-    kallsyms = read_kallsyms(args.kallsyms)
+    kallsyms = read_listing(args.kallsyms)
     with PerfData(sys.stdin.buffer if args.input == "-" else args.input) as data:
         profile = Profile(data, kallsyms=kallsyms, inlines=args.inlines)
         with open_output(args) as output:
@@ -60,16 +61,6 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def read_kallsyms(path: str | None) -> bytes | None:
-    if path is None:
-        return None
-    try:
-        with open(path, "rb") as file:
-            return file.read(1 << 28)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}", error.strerror or "") from None
-
-
 def _print_samples(profile: Profile, args: argparse.Namespace, output: Output) -> None:
     from bpfload.record.rows import sample_row
 
@@ -84,7 +75,7 @@ def _print_samples(profile: Profile, args: argparse.Namespace, output: Output) -
 def _summarise(profile: Profile, args: argparse.Namespace, output: Output) -> None:
     from bpfload.record import table, views
 
-    totals: dict[Stack, Total] = profile.totals()
+    totals = profile.totals()
     _check_events(profile, args.event)
     totals = {
         stack: total for stack, total in totals.items() if _is_chosen(stack.event, args.event)

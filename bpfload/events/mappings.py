@@ -1,59 +1,44 @@
-"""Notes what processes map while they run, so that their stacks keep their names after exit."""
+"""Keeps a Symbolizer informed, so that stacks have names even after their process has exited."""
 
 from __future__ import annotations
 
-import mmap
-import struct
-from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING
+from operator import attrgetter
 
-from bpfload.host import cpus
-from bpfload.linux import perf
-from bpfload.linux.refusals import explained
-from bpfload.linux.ring import map_ring
-from bpfload.perfdata import records
+from bpfload.events.sampling import Rings, Subject, split
+from bpfload.perfdata import attr as a
+from bpfload.perfdata import records, samples
 from bpfload.symbols.symbolizer import Symbolizer
 
-if TYPE_CHECKING:
-    from bpfload._native import Ring
-
-_DUMMY = 9  # a software event that never counts
-_MMAP, _COMM, _TASK, _SAMPLE_ID_ALL, _MMAP2, _COMM_EXEC, _BUILD_ID = 8, 9, 13, 18, 23, 24, 34
-_FLAGS = sum(
-    1 << bit for bit in (_MMAP, _COMM, _TASK, _SAMPLE_ID_ALL, _MMAP2, _COMM_EXEC, _BUILD_ID)
-)
-_RING_SIZE = 64 * mmap.PAGESIZE
-_TIME = struct.Struct("=Q")  # all of each record's trailer
-_WANTED = (records.MMAP2, records.COMM, records.FORK)
+_FLAGS = a.MMAP | a.MMAP2 | a.BUILD_ID | a.COMM | a.COMM_EXEC | a.TASK
+# An event that takes no samples, and reports every exec, fork, exit and mapping of code.
+SIDEBAND = a.Attr(a.SOFTWARE, a.DUMMY, 1, samples.COMMON, flags=_FLAGS | a.EXCLUDE_KERNEL)
+RING_SIZE = 1 << 19
 
 
-class MappingWatcher(ExitStack):
-    def __init__(self, symbolizer: Symbolizer) -> None:
-        super().__init__()
-        self._symbolizer = symbolizer
-        self._rings: list[Ring] = []
+def decode_sideband(record: bytes) -> records.Sideband:
+    time_ns = samples.trailer_time(record)
+    return records.decode(record, records.NATIVE, samples.TRAILER_SIZE, time_ns)
 
-    def watch(self, pid: int | None) -> None:
-        """A process and what it starts from now on, or with None, every process."""
-        flags = _FLAGS | (perf.INHERIT if pid else 0)
-        attr = perf.Attr(perf.SOFTWARE, _DUMMY, sample_type=perf.SAMPLE_TIME, flags=flags).pack()
-        with explained("cannot watch what processes map"):
-            for cpu in cpus.online():
-                event = self.enter_context(perf.open_event(attr, pid or -1, cpu))
-                ring = map_ring(event.fileno(), _RING_SIZE, is_perf=True)
-                self._rings.append(self.enter_context(closing(ring)))
-        if pid:
-            self._symbolizer.capture(pid)
 
-    def poll(self) -> None:
-        """Tell the symbolizer what has happened since the last call."""
-        timed = []
-        for ring in self._rings:
-            data, at = ring.take_raw(), 0
-            while at < len(data):
-                kind, _, size = struct.unpack_from("=IHH", data, at)
-                if kind in _WANTED:
-                    timed.append((*_TIME.unpack_from(data, at + size - 8), data[at : at + size]))
-                at += size
-        for time_ns, record in sorted(timed):
-            self._symbolizer.apply(records.decode(record, records.NATIVE, _TIME.size, time_ns))
+class MappingWatcher:
+    """Watches a process, which may be a held command, or with None every process."""
+
+    def __init__(self, symbolizer: Symbolizer, pid: int | None, *, inherit: bool = True) -> None:
+        self._symbolizer, self._rings = symbolizer, Rings(RING_SIZE)
+        subject = Subject(pid, inherit)
+        try:
+            self._rings.watch(SIDEBAND, subject, "an event to follow mappings")
+            for running in subject.running_processes():
+                symbolizer.capture(running)
+        except BaseException:
+            self.close()
+            raise
+
+    def drain(self) -> None:
+        """Call this before naming a batch of stacks."""
+        taken = (data[start:end] for data in self._rings.take() for _, start, end in split(data))
+        for record in sorted(map(decode_sideband, taken), key=attrgetter("time_ns")):
+            self._symbolizer.apply(record)
+
+    def close(self) -> None:
+        self._rings.close()

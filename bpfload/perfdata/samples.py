@@ -162,6 +162,7 @@ def _within(data: bytes, end: int) -> int:
 
 # Every event that bpfload writes has these fields, so all records have the same trailer.
 COMMON = a.IDENTIFIER | a.IP | a.TID | a.TIME | a.CPU | a.PERIOD
+TRAILER_SIZE = 32
 _COMMON_HEAD, _COMMON_TAIL = struct.Struct("=QQiiQ"), struct.Struct("=I4xQ")
 
 
@@ -185,3 +186,7 @@ def encode(sample: Sample) -> bytes:
 def trailer(time_ns: int = 0, event_id: int = 0) -> bytes:
     """The end of any other record, given the COMMON fields. Time 0 means from the start."""
     return struct.pack("=8xQ8xQ", time_ns, event_id)
+
+
+def trailer_time(record: bytes) -> int:
+    return int(struct.unpack_from("=Q", record, len(record) - TRAILER_SIZE + 8)[0])

@@ -80,7 +80,7 @@ def extend(plan: Plan, settings: Settings) -> Plan:
     if btf is None:
         cause = "this kernel has no BTF, which tells where a task keeps its state"
         raise UnsupportedError("cannot record off-CPU time", cause, "CONFIG_DEBUG_INFO_BTF=y")
-    size = wait_size(settings)
+    size = _wait_size(settings)
     specs = [
         MapSpec(WAITS, MapType.HASH, 4, size, settings.most_tasks),
         MapSpec(_SCRATCH, MapType.PERCPU_ARRAY, 4, size, 1),
@@ -113,7 +113,14 @@ def extend(plan: Plan, settings: Settings) -> Plan:
     return plan._replace(maps=maps, programs=tuple(programs), attachments=tuple(attachments))
 
 
-def wait_size(settings: Settings) -> int:
+def pack_wait(pid: int, tid: int, start: int, chain: tuple[int, ...], size: int) -> bytes:
+    """A sleep, as `switch_out` would have noted it."""
+    chain = chain[: (size - _CHAIN) // 8]
+    fields = (pid, tid, start, 0, conventions.SLEEP, 0, len(chain), *chain)
+    return struct.pack(f"=ii{5 + len(chain)}Q", *fields).ljust(size, b"\0")
+
+
+def _wait_size(settings: Settings) -> int:
     return _CHAIN + 8 * (_MOST_FRAMES + 1) * settings.frame_pointers
 
 

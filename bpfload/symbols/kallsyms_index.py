@@ -8,11 +8,23 @@ from functools import cached_property
 from operator import itemgetter
 
 from bpfload import text
+from bpfload.errors import UsageError
 from bpfload.kallsyms import Kallsyms, KernelSymbol
 
 _DIGITS = 16
 _address = itemgetter(slice(_DIGITS))
 _IRREGULAR = re.compile(rb"\n(?![0-9a-f]{16} |\Z)")
+
+
+def read_listing(path: str | None) -> bytes | None:
+    """The file that --kallsyms names, if any."""
+    if path is None:
+        return None
+    try:
+        with open(path, "rb") as file:
+            return file.read(1 << 28)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}", error.strerror or "") from None
 
 
 class KallsymsIndex(Kallsyms):

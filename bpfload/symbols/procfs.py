@@ -6,6 +6,7 @@ import os
 import re
 import struct
 from collections.abc import Iterator
+from functools import cache
 
 from bpfload import text
 from bpfload.elf.file import parse_notes
@@ -25,28 +26,28 @@ def read(path: str) -> bytes:
         return b""
 
 
+@cache
+def is_ours() -> bool:
+    """Whether /proc numbers processes as we do. After `unshare -p` alone, it does not."""
+    return len(re.findall(rb"^NSpid:\s+\d+$", read("/proc/self/status"), re.MULTILINE)) == 1
+
+
 def processes() -> list[int]:
     return _numbered("/proc")
+
+
+def cgroup_members(folder: str) -> list[int]:
+    """The processes in a cgroup and in those below it."""
+    listings = (read(f"{below}/cgroup.procs") for below, _, _ in os.walk(folder))
+    return [int(pid) for listing in listings for pid in listing.split()]
 
 
 def threads(pid: int) -> list[int]:
     return _numbered(f"/proc/{pid}/task")
 
 
-def children(pid: int) -> list[int]:
-    """Its running children, theirs, and so on."""
-    by_parent: dict[int, list[int]] = {}
-    for other in processes():
-        if fields := read(f"/proc/{other}/stat").rpartition(b")")[2].split():
-            by_parent.setdefault(int(fields[1]), []).append(other)
-    family = [pid]
-    for member in family:
-        family += by_parent.pop(member, ())
-    return family[1:]
-
-
 def thread_name(tid: int) -> str | None:
-    return text.decode(read(f"/proc/{tid}/comm").removesuffix(b"\n")) or None
+    return text.decode(read(f"/proc/{tid}/comm").removesuffix(b"\n")) * is_ours() or None
 
 
 def describe(pid: int) -> Iterator[Task | Comm | Mmap]:
@@ -94,6 +95,6 @@ def kernel_build_id(module: str | None = None) -> bytes | None:
 
 def _numbered(folder: str) -> list[int]:
     try:
-        return [int(name) for name in os.listdir(folder) if name.isdecimal()]
+        return [int(name) for name in os.listdir(folder) if name.isdecimal()] * is_ours()
     except OSError:
         return []

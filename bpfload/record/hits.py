@@ -1,0 +1,196 @@
+"""Makes an object's programs send a sample whenever they return nonzero, as perf records them.
+
+perf lets the probe's own event take the sample. That cannot follow a command's children, so here an
+epilogue fetches the arguments once more and sends them through bpf-output.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from bpfload import text
+from bpfload.abi.bpf import MapType, ProgType
+from bpfload.abi.helpers import Helper
+from bpfload.asm import opcodes as op
+from bpfload.asm.builder import FP, R0, R1, R2, R3, R4, R5, R6, R7, R9, U64, W0, Listing
+from bpfload.asm.insn import Function
+from bpfload.asm.refs import Label, MapRef
+from bpfload.errors import UsageError
+from bpfload.host import tracefs
+from bpfload.linker.frame import frame_size
+from bpfload.linker.kernel_btf import kernel_btf
+from bpfload.linker.model import Attachment, Plan, PlannedProgram
+from bpfload.linker.program import finish
+from bpfload.perfdata.tracepoints import Field, fields_of
+from bpfload.probe.model import Probe, Site
+from bpfload.probe.types import SourceType
+from bpfload.record.conventions import HIT_PREFIX
+from bpfload.spec.hooks import Tracepoint
+from bpfload.spec.model import MapSpec
+
+HITS = "bpfload.hits"
+_RECORDED = (ProgType.KPROBE, ProgType.TRACEPOINT, ProgType.RAW_TRACEPOINT, ProgType.PERF_EVENT)
+# A hit starts with its program's number, and a bit for each argument that is missing.
+_HEAD = struct.Struct("=QQ")
+_ROOM, _LONGEST_VALUE = 320, 128  # bytes of stack for all the arguments, and for one
+_THIS_CPU = 0xFFFFFFFF
+
+
+class Value(NamedTuple):
+    name: str
+    offset: int
+    size: int
+    decode: Callable[[bytes], object]
+
+
+class Layout(NamedTuple):
+    event: str
+    values: tuple[Value, ...] = ()
+
+
+def unpack(layouts: list[Layout], raw: bytes) -> tuple[str, bytes]:
+    """A hit's event, and its arguments as a JSON object."""
+    number, missing = _HEAD.unpack_from(raw)
+    event, values = layouts[number]
+    arguments = {
+        name: None if missing >> bit & 1 else decode(raw[offset : offset + size])
+        for bit, (name, offset, size, decode) in enumerate(values)
+    }
+    return event, json.dumps(arguments).encode() + b"\0"
+
+
+def extend(plan: Plan) -> tuple[Plan, list[Layout]]:
+    """The plan with its epilogues, and the layout of each program number's hits."""
+    btf = kernel_btf(plan.spec)
+    programs, layouts = [], list[Layout]()
+    for index, program in enumerate(plan.programs):
+        places = [place for place in plan.attachments if place.program == index]
+        entry, *callees = program.functions
+        if program.prog_type in _RECORDED and (places or index in plan.tail_calls.values()):
+            fetch, values = _fetcher(plan, places)
+            size = max((value.offset + value.size for value in values), default=_HEAD.size)
+            entry = _with_epilogue(entry, len(layouts), size + -size % 8, fetch)
+            layouts.append(Layout(HIT_PREFIX + _name(plan, program), values))
+        done = finish(program.name, [entry, *callees], program.prog_type, btf=btf)
+        code = ("functions", "insns", "func_info", "line_info")
+        programs.append(program._replace(**{name: getattr(done, name) for name in code}))
+    if not layouts:
+        return plan, []
+    events = MapSpec(HITS, MapType.PERF_EVENT_ARRAY, 4, 4, plan.target.possible_cpus())
+    types = btf.to_bytes() if btf else b""
+    return plan._replace(
+        programs=tuple(programs), maps={**plan.maps, HITS: events}, btf=types
+    ), layouts
+
+
+def _name(plan: Plan, program: PlannedProgram) -> str:
+    hook = plan.spec.programs[program.name].kind.hook
+    return hook.name if isinstance(hook, Probe) else program.name
+
+
+# Writes the instructions that fill in a hit, given the hit's size. It lies at the top of the stack.
+_Fetch = Callable[[Listing, int], None]
+
+
+def _with_epilogue(entry: Function, number: int, size: int, fetch: _Fetch | None) -> Function:
+    saved = -frame_size(entry) - 8
+    if -saved > op.STACK_SIZE:
+        cause = "it uses all 512 bytes of stack, and recording needs 8"
+        raise UsageError(f"cannot record the hits of {entry.name}", cause, "keep less on the stack")
+    a, epilogue, leave = Listing(), Label("record_hit"), Label("no_hit")
+    a.store(U64, FP[saved], R1, why="keep ctx for the epilogue")
+    a.include(
+        insn._replace(opcode=op.JMP | op.JA, ref=epilogue)
+        if insn.opcode == op.JMP | op.EXIT and insn.part == "body"
+        else insn
+        for insn in entry.insns
+    )
+    if not any(insn.ref is epilogue for insn in a):
+        return entry
+    a.place(epilogue)
+    a.jeq(W0, 0, leave, why="0 means that this is no hit")
+    a.mov(R9, R0)
+    a.load(U64, R6, FP[saved], why="ctx; the function's frame is now free")
+    for offset in range(-size, 0, 8):
+        a.store(U64, FP[offset], number if offset == -size else 0)
+    if fetch:
+        fetch(a, size)
+    a.mov(R1, R6)
+    a.load_wide(R2, MapRef(HITS))
+    a.mov(R3, _THIS_CPU)
+    a.mov(R4, FP)
+    a.add(R4, -size)
+    a.mov(R5, size)
+    a.call(Helper.perf_event_output, why="record the hit")
+    a.mov(R0, R9)
+    a.place(leave)
+    a.exit()
+    return entry._replace(insns=tuple(a))
+
+
+def _fetcher(plan: Plan, places: list[Attachment]) -> tuple[_Fetch | None, tuple[Value, ...]]:
+    # Sites share a program only if they fetch alike.
+    site = places[0].site if places else None
+    if site and site.fetches:
+        values = _probe_values(site)
+        return partial(_fetch_arguments, plan, site, values), values
+    if len(places) == 1 and isinstance(point := places[0].point, Tracepoint):
+        described = fields_of(tracefs.read(f"events/{point.group}/{point.event}/format"))
+        fields = [f for f in described if "_loc" not in f.type and 0 < f.size <= _ROOM - f.offset]
+        # ctx starts with 8 bytes that are not fields, where a hit has 16.
+        values = tuple(Value(f.name, f.offset + 8, f.size, partial(_field, f)) for f in fields)
+        return _copy_fields if values else None, values
+    return None, ()
+
+
+def _probe_values(site: Site) -> tuple[Value, ...]:
+    large = sum(not fetch.type.is_scalar for fetch in site.fetches)
+    room = _ROOM - 8 * (len(site.fetches) - large)
+    share = min(_LONGEST_VALUE, room // max(large, 1) & ~7)
+    if share < 8:
+        raise UsageError(f"cannot record {len(site.fetches)} arguments", remedy="40 at most")
+    values, offset = [], _HEAD.size
+    for name, _, kind, *_ in site.fetches:
+        size = 8 if kind.is_scalar else min(share, kind.size or share)
+        values.append(Value(name, offset, size, partial(_decode, kind)))
+        offset += size + -size % 8
+    return tuple(values)
+
+
+def _fetch_arguments(
+    plan: Plan, site: Site, values: tuple[Value, ...], a: Listing, size: int
+) -> None:
+    from bpfload.probe.emit import Slot, emit_fetches
+
+    slots = [Slot(value.offset - size, value.size) for value in values]
+    emit_fetches(a, site, plan.target.arch, slots, FP, size)
+    a.store(U64, FP[8 - size], R7, why="which arguments are missing")
+
+
+def _copy_fields(a: Listing, size: int) -> None:
+    a.mov(R1, FP)
+    a.add(R1, _HEAD.size - size)
+    a.mov(R2, size - _HEAD.size)
+    a.mov(R3, R6)
+    a.add(R3, 8)
+    a.call(Helper.probe_read_kernel, why="copy the tracepoint's fields")
+
+
+def _field(field: Field, data: bytes) -> object:
+    return field._replace(offset=0).read(data, "little")
+
+
+def _decode(kind: SourceType, data: bytes) -> object:
+    if kind.kind == "string" or (kind.kind == "array" and kind.target.is_char):
+        return text.c_string(data)
+    if not kind.is_scalar:
+        return data.hex()
+    if kind.kind == "float" and kind.size in (4, 8):
+        (number,) = struct.unpack_from("f" if kind.size == 4 else "d", data)
+        return number if abs(number) < float("inf") else str(number)
+    number = int.from_bytes(data, "little", signed=kind.signed)
+    return bool(number) if kind.kind == "bool" else number

@@ -1,0 +1,79 @@
+"""Joins a session's BPF programs to a recorder: their hits, their own events, and waits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from bpfload.perfdata import attr as a
+from bpfload.perfdata.samples import Sample
+from bpfload.record import conventions, hits, offcpu, offcpu_program
+from bpfload.record.planning import RecordingPlan
+from bpfload.record.recorder import Recorder
+from bpfload.session import Session
+
+
+class Programs:
+    """Make this before the session attaches, so that the programs have somewhere to write."""
+
+    def __init__(self, recorder: Recorder, session: Session, planned: RecordingPlan) -> None:
+        self._recorder, self._session, self._layouts = recorder, session, planned.layouts
+        sources, options = recorder.sources, recorder.options
+        attr = sources.output_attr(options.call_graph)
+        names = dict.fromkeys(layout.event for layout in planned.layouts)
+        self._hit_events = {name: sources.declare(name, attr) for name in names}
+        if names:
+            sources.connect(session.maps[hits.HITS], attr, sources.rewritten, self._hit)
+        for table, name in planned.outputs.items():
+            sources.connect(
+                session.maps[table], attr, sources.rewritten, recorder.write_sample, name
+            )
+        self._waits = None
+        if options.off_cpu:
+            self._waits = offcpu.Waits(sources.declare(a.OFF_CPU, offcpu.ATTR), session.maps)
+            ends = session.maps[offcpu_program.WAIT_EVENTS]
+            sources.connect(ends, sources.output_attr(None), sources.notes, self._wait_ended)
+        if offcpu_program.STACK_EVENTS in session.maps:
+            attr = sources.output_attr("dwarf")
+            attr = attr._replace(sample_type=attr.sample_type & ~a.CALLCHAIN)
+            beginnings = session.maps[offcpu_program.STACK_EVENTS]
+            sources.connect(beginnings, attr, sources.rewritten, self._wait_began)
+
+    def adopt(self, pids: Iterable[int]) -> None:
+        if self._waits:
+            self._waits.adopt(pids, self._unwind_sleeper)
+
+    def detach(self) -> None:
+        self._session.detach()
+
+    def write_sums(self) -> None:
+        self._write_waits(self._waits.sums() if self._waits else ())
+
+    def write_unfinished(self, now: int) -> None:
+        self._write_waits(self._waits.unfinished(now) if self._waits else ())
+
+    def _hit(self, sample: Sample) -> None:
+        name, arguments = hits.unpack(self._layouts, sample.raw)
+        self._recorder.write_sample(sample._replace(event=self._hit_events[name], raw=arguments))
+
+    def _wait_began(self, sample: Sample) -> None:
+        assert self._waits
+        self._waits.began(sample.raw, self._recorder.call_chain(sample))
+
+    def _wait_ended(self, sample: Sample) -> None:
+        assert self._waits
+        if wait := self._waits.ended(sample, self._recorder.options.threshold_ns):
+            self._write_waits([wait])
+
+    def _write_waits(self, waits: Iterable[Sample]) -> None:
+        for wait in waits:
+            if wait.address and wait.address not in conventions.WAKERS:
+                self._recorder.introduce(*divmod(wait.address, 1 << 32))
+            self._recorder.write_sample(wait)
+
+    def _unwind_sleeper(self, pid: int, sp: int, pc: int) -> offcpu.Chain:
+        recorder = self._recorder
+        machine, stack = (
+            recorder.sources.machine,
+            offcpu.read_stack(pid, sp, recorder.options.stack_size),
+        )
+        return tuple(recorder.unwinder.unwind(pid, {machine.sp: sp, machine.pc: pc}, stack).chain)

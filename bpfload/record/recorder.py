@@ -1,0 +1,278 @@
+"""Drains the rings into a perf.data file.
+
+Samples that are complete go to the file untouched. The rest are handled in time order, since a
+stack can be unwound only with the mappings of its moment.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import select
+import struct
+import time
+import warnings
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from operator import itemgetter
+from typing import TYPE_CHECKING
+
+from bpfload._version import VERSION
+from bpfload.errors import BpfWarning, UnsupportedError
+from bpfload.events import mappings
+from bpfload.events.sampling import Subject, split
+from bpfload.host import cpus
+from bpfload.perfdata import attr as a
+from bpfload.perfdata import features, samples
+from bpfload.perfdata import records as r
+from bpfload.perfdata.samples import Sample
+from bpfload.perfdata.writer import Writer
+from bpfload.record import bpf_symbols
+from bpfload.record.catalogue import Catalogue
+from bpfload.record.options import LARGEST_STACK_SIZE, Options
+from bpfload.record.sources import Sources
+from bpfload.symbols import procfs
+from bpfload.symbols.kallsyms_index import KallsymsIndex
+from bpfload.symbols.symbolizer import Symbolizer
+from bpfload.symbols.unwind import Unwinder
+
+if TYPE_CHECKING:
+    from bpfload.record.programs import Programs
+
+_POLL_SECONDS = 0.1
+# A round ends at either. Sums are written then, and a reader holds two rounds in memory.
+_ROUND_NS, _ROUND_BYTES = 5 * 10**9, 4 << 20
+# A record gets its time a moment before it appears in its ring.
+_SETTLING_NS = 10**6
+# Of a sample with the COMMON fields: its event's id, its pid and its time.
+_sample_head = struct.Struct("=8xQ8xi4xQ").unpack_from
+_time = itemgetter(0)
+
+
+class Recorder:
+    """`start`, `run` and `finish`, in that order. `programs` adds the samples of BPF programs."""
+
+    def __init__(self, options: Options) -> None:
+        self.options, self.sources = options, Sources(options)
+        self.programs: Programs | None = None
+        self.sample_count = self.lost = self.size = 0
+        self._symbolizer = Symbolizer()
+        self._catalogue = Catalogue(self._symbolizer, options.cache)
+        self._writer: Writer | None = None
+        self._subject = Subject()
+        self._pending: list[tuple[int, int, bytes]] = []
+        self._out: list[bytes] = []
+        self._sampled: set[int] = set()  # pids, since the last pass
+        self._bpf_code: set[int | r.Ksymbol] = set()  # the program ids and images written so far
+        self._round_began, self._round_size = time.monotonic_ns(), 0
+        self._unwound = self._too_deep = 0
+
+    def start(self, subject: Subject, running: Callable[[], Iterable[int]]) -> None:
+        """`running` lists the subject's processes, once their changes are being followed."""
+        if not subject.held and not procfs.is_ours():
+            cause = "/proc belongs to another pid namespace"
+            raise UnsupportedError("cannot record running processes", cause, "unshare --mount-proc")
+        sources, self._subject = self.sources, subject
+        others, sources.events = sources.events, []
+        task_ids = sources.follow_tasks(subject)
+        for name in self.options.sampled:
+            sources.sample(name, subject, self.write_sample)
+        first, *rest = sources.events + others
+        # What the event that follows tasks writes passes as the first event's, as in perf.
+        flags = (
+            first.attr.flags | mappings.SIDEBAND.flags & ~a.EXCLUDE_KERNEL | a.KSYMBOL | a.BPF_EVENT
+        )
+        first = first._replace(attr=first.attr._replace(flags=flags), ids=(*first.ids, *task_ids))
+        self._writer = Writer(self.options.output, [first, *rest])
+
+        kallsyms = KallsymsIndex(procfs.read("/proc/kallsyms"))
+        for mapping in self._catalogue.kernel_mappings(kallsyms):
+            self._out.append(r.encode(mapping, samples.trailer()))
+        self._list_bpf_code(0, kallsyms)
+        pids = list(running())
+        for pid in pids:
+            self._describe(pid)
+        if self.programs:
+            self.programs.adopt(pids if subject != Subject() else ())
+        self._flush()
+        if not subject.held:
+            for rings in sources.all:
+                rings.enable(True)
+
+    def run(self, stop: Callable[[], bool], exit_fd: int | None, seconds: float | None) -> None:
+        """Until `stop()`, until `exit_fd` is readable, or for `seconds`."""
+        waiter = select.poll()
+        for event in (event for rings in self.sources.all for event in rings.events):
+            waiter.register(event, select.POLLIN)
+        if exit_fd is not None:
+            waiter.register(exit_fd, select.POLLIN)
+        end = time.monotonic() + (seconds or math.inf)
+        while not stop() and (left := end - time.monotonic()) > 0:
+            ready = dict(waiter.poll(1000 * min(left, _POLL_SECONDS)))
+            if exit_fd in ready:
+                return
+            for fd in (fd for fd, state in ready.items() if state & select.POLLHUP):
+                waiter.unregister(fd)  # its tasks have exited
+            now = time.monotonic_ns() - _SETTLING_NS
+            self._drain(now)
+            if now - self._round_began > _ROUND_NS or self.size - self._round_size > _ROUND_BYTES:
+                self._end_round(now)
+
+    def finish(self) -> None:
+        assert self._writer
+        self.sources.verbatim.enable(False)
+        if self.programs:
+            self.programs.detach()
+        now = time.monotonic_ns()
+        for rings in self.sources.all:
+            rings.enable(False)
+        self._drain(1 << 64)
+        if self.programs:
+            self.programs.write_unfinished(now)
+        self._end_round(now)
+        self._writer.finish(self._features())
+        self.size = self._writer.size
+        if self.lost:
+            warnings.warn(
+                f"{self.lost} records were lost: raise --mmap-pages, or lower -F", BpfWarning, 1
+            )
+        if self._too_deep > self._unwound // 100:
+            remedy = f"--call-graph dwarf,{min(2 * self.options.stack_size, LARGEST_STACK_SIZE)}"
+            message = f"{self._too_deep} of {self._unwound} stacks lack their outermost frames"
+            warnings.warn(f"{message}, which lay beyond the copy: try {remedy}", BpfWarning, 1)
+
+    def close(self) -> None:
+        self.sources.close()
+        if self._writer:
+            self._writer.close()
+
+    @cached_property
+    def unwinder(self) -> Unwinder:
+        return Unwinder(self._symbolizer, self.sources.machine)
+
+    def call_chain(self, sample: Sample) -> tuple[int, ...]:
+        if not sample.registers:
+            return sample.callchain
+        chain, user = self.unwinder.call_chain(sample)
+        self._unwound += 1
+        # A shorter copy reached the end of the stack, or a page that was not in memory.
+        self._too_deep += (
+            user.out_of_stack and len(sample.user_stack) >= self.options.stack_size // 2
+        )
+        return chain
+
+    def write_sample(self, sample: Sample) -> None:
+        self._out.append(samples.encode(sample._replace(callchain=self.call_chain(sample))))
+        self._sampled.add(sample.pid)
+        self.sample_count += 1
+
+    def introduce(self, pid: int, tid: int) -> None:
+        """Write the name of a task that is not followed, but that a sample refers to."""
+        if tid not in self._symbolizer.processes.names and (name := procfs.thread_name(tid)):
+            self._write_record(r.Comm(pid, tid, name))
+
+    def _drain(self, until: int) -> None:
+        """Empty the rings, and handle what happened up to a time by which all of it is in them."""
+        for data in self.sources.verbatim.take():
+            for kind, start, end in split(data):
+                if kind == r.SAMPLE:
+                    self._sampled.add(_sample_head(data, start)[1])
+                    self.sample_count += 1
+                elif isinstance(lost := mappings.decode_sideband(data[start:end]), r.Lost):
+                    self.lost += lost.lost
+            self._out.append(data)
+        for data in (*self.sources.rewritten.take(), *self.sources.notes.take()):
+            for kind, start, end in split(data):
+                record = data[start:end]
+                when = _sample_head(record)[2] if kind == r.SAMPLE else samples.trailer_time(record)
+                self._pending.append((when, kind, record))
+        self._pending.sort(key=_time)
+        count = bisect_right(self._pending, until, key=_time)
+        due, self._pending = self._pending[:count], self._pending[count:]
+        for _, kind, record in due:
+            if kind == r.SAMPLE:
+                layout, handle = self.sources.routes[_sample_head(record)[0]]
+                handle(layout.decode(record))
+            else:
+                self._handle_sideband(record)
+        self._flush()
+
+    def _handle_sideband(self, data: bytes) -> None:
+        record = mappings.decode_sideband(data)
+        if isinstance(record, r.Lost):
+            self.lost += record.lost
+            # The file may not know the event that lost them.
+            body = struct.pack("=QQ", 0, record.lost) + samples.trailer(record.time_ns)
+            data = r.framed(r.LOST, 0, body)
+        elif isinstance(record, r.Mmap):
+            known, record = record.build_id, self._catalogue.identified(record)
+            if record.build_id != known:
+                data = r.encode(record, data[-samples.TRAILER_SIZE :])
+        elif isinstance(record, r.Comm) and record.is_exec and record.pid in self._sampled:
+            self._catalogue.keep_files_of([record.pid])
+        elif isinstance(record, r.BpfEvent):
+            self._bpf_code.add(record.program_id)
+        self._symbolizer.apply(record)
+        self._out.append(data)
+
+    def _describe(self, pid: int) -> None:
+        self._symbolizer.processes.space(pid)
+        for record in procfs.describe(pid):
+            self._write_record(
+                self._catalogue.identified(record) if isinstance(record, r.Mmap) else record
+            )
+
+    def _write_record(self, record: r.Mmap | r.Comm | r.Task) -> None:
+        self._symbolizer.apply(record)
+        self._out.append(r.encode(record, samples.trailer()))
+
+    def _list_bpf_code(self, when: int, kallsyms: KallsymsIndex | None = None) -> None:
+        """Live records tell only of what the recorded tasks load, so look again now and then."""
+        fresh = [number for number in bpf_symbols.program_ids() if number not in self._bpf_code]
+        if not fresh and kallsyms is None:
+            return
+        found = list(bpf_symbols.programs(fresh))
+        if self.options.kallsyms is not None:
+            kallsyms = KallsymsIndex(self.options.kallsyms)
+        kallsyms = kallsyms or KallsymsIndex(procfs.read("/proc/kallsyms"))
+        starts = [record.address for record in found if isinstance(record, r.Ksymbol)]
+        images = [i for i in bpf_symbols.images(kallsyms, starts) if i not in self._bpf_code]
+        self._bpf_code.update(fresh, images)
+        self._out += [r.encode(record, samples.trailer(when)) for record in (*found, *images)]
+
+    def _end_round(self, now: int) -> None:
+        assert self._writer
+        if self.programs:
+            self.programs.write_sums()
+        self._list_bpf_code(self._round_began)
+        self._flush()
+        self._writer.finish_round()
+        self._round_began, self._round_size = now, self.size
+
+    def _flush(self) -> None:
+        assert self._writer
+        if self._subject.cgroup_fd is not None:
+            # A process that is moved into the cgroup has had no records.
+            for pid in self._sampled - self._symbolizer.processes.spaces.keys():
+                self._describe(pid)
+        out, self._out = self._out, []
+        self._writer.write(b"".join(out))
+        self.size = self._writer.size
+        self._catalogue.keep_files_of(self._sampled)
+        self._sampled.clear()
+
+    def _features(self) -> dict[int, bytes]:
+        system = os.uname()
+        facts = {
+            "hostname": system.nodename,
+            "release": system.release,
+            "version": f"bpfload {VERSION}",
+            "arch": system.machine,
+        }
+        return {
+            features.BUILD_IDS: features.build_ids(self._catalogue.files),
+            features.CPUS: struct.pack("=II", max(cpus.possible()) + 1, len(cpus.online())),
+            features.COMMAND_LINE: features.strings(self.options.command_line),
+            **{features.STRINGS[name]: features.string(value) for name, value in facts.items()},
+        }

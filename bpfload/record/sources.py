@@ -1,0 +1,149 @@
+"""Opens the events that a recording draws on, and says what the file will call each."""
+
+from __future__ import annotations
+
+import errno
+import os
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+from bpfload.errors import BpfWarning, KernelError, UnsupportedError
+from bpfload.events import mappings
+from bpfload.events.sampling import Rings, Subject
+from bpfload.host import counters, cpus
+from bpfload.perfdata import attr as a
+from bpfload.perfdata import samples
+from bpfload.perfdata.attr import Attr, Event
+from bpfload.perfdata.records import NATIVE
+from bpfload.perfdata.samples import Sample, SampleFormat
+from bpfload.record.options import Options
+from bpfload.runtime.maps import Map
+from bpfload.symbols import procfs
+from bpfload.symbols.unwind import MACHINES, Machine
+
+Handler = Callable[[Sample], None]
+
+_STACK_RING, _ALL_STACK_RINGS = 8 << 20, 256 << 20
+_NO_PMU = (errno.ENOENT, errno.EOPNOTSUPP, errno.ENODEV, errno.EINVAL)
+_DENIED = (
+    "kernel.perf_event_paranoid forbids it, or the process is another user's",
+    "run as root (sudo), or with CAP_PERFMON",
+)
+_HINTS = {**counters.HINTS, errno.EACCES: _DENIED}
+# Events that only bpfload writes to get ids that the kernel's never reach.
+_OWN_IDS = 1 << 62
+
+
+class Route(NamedTuple):
+    format: SampleFormat
+    handle: Handler
+
+
+class Sources:
+    """There are three sets of rings, so that a flood of stacks cannot crowd out the rest."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        share = _ALL_STACK_RINGS >> (len(cpus.online()) - 1).bit_length()
+        self.notes = Rings(max(options.ring_size, mappings.RING_SIZE))  # mappings, tasks and waits
+        self.verbatim = Rings(options.ring_size or mappings.RING_SIZE)  # goes straight to the file
+        self.rewritten = Rings(options.ring_size or min(_STACK_RING, share))
+        self.all = (self.verbatim, self.rewritten, self.notes)
+        self.events: list[Event] = []  # as the file describes them
+        self.routes: dict[int, Route] = {}  # by sample id
+
+    @property
+    def machine(self) -> Machine:
+        if (name := os.uname().machine) not in MACHINES:
+            raise UnsupportedError(f"cannot unwind stacks on {name}", remedy="--call-graph fp")
+        return MACHINES[name]
+
+    def declare(self, name: str, attr: Attr, ids: list[int] | None = None) -> Event:
+        """Add an event to the file, whose samples have their call chains and no copy of a stack."""
+        flags = attr.flags & ~(a.EXCLUDE_CALLCHAIN_USER | a.DISABLED)
+        attr = attr._replace(
+            sample_type=attr.sample_type & ~(a.REGS_USER | a.STACK_USER),
+            flags=flags | a.SAMPLE_ID_ALL | a.USE_CLOCKID,
+            regs_user=0,
+            stack_user=0,
+            clockid=1,
+        )
+        self.events.append(Event(name, attr, tuple(ids or [_OWN_IDS + len(self.events)])))
+        return self.events[-1]
+
+    def output_attr(self, call_graph: str | None) -> Attr:
+        return self._with_stacks(
+            Attr(a.SOFTWARE, a.BPF_OUTPUT, 1, samples.COMMON | a.RAW), call_graph
+        )
+
+    def connect(
+        self, table: Map, attr: Attr, rings: Rings, handle: Handler, name: str = ""
+    ) -> None:
+        """Fill a PERF_EVENT_ARRAY with bpf-output events. A name puts them in the file too."""
+        opened = rings.outputs(attr, f"a bpf-output event for {table.name}")
+        for cpu, (event, _) in opened.items():
+            if cpu < table.spec.max_entries:
+                table[cpu] = event.fileno()
+        ids = [event_id for _, event_id in opened.values()]
+        self._route(Event(name, attr, tuple(ids)), handle)
+        if name:
+            self.declare(name, attr, ids)
+
+    def follow_tasks(self, subject: Subject) -> list[int]:
+        attr = mappings.SIDEBAND._replace(flags=mappings.SIDEBAND.flags | a.KSYMBOL | a.BPF_EVENT)
+        return self.notes.watch(attr, subject, "an event to follow tasks", _HINTS)
+
+    def sample(self, name: str | None, subject: Subject, handle: Handler) -> None:
+        """It starts disabled. `handle` gets the samples only if they must be unwound."""
+        if name is None:
+            try:
+                return self.sample("cycles", subject, handle)
+            except KernelError as error:
+                if error.errno not in _NO_PMU:
+                    raise
+                return self.sample("cpu-clock", subject, handle)
+        options = self._options
+        period, flags = (options.period, 0) if options.period else (self._frequency(), a.FREQ)
+        attr = Attr(*counters.attr(name)[:2], period, samples.COMMON, flags=flags | a.DISABLED)
+        attr = self._with_stacks(attr, options.call_graph)
+        rings = self.rewritten if attr.stack_user else self.verbatim
+        try:
+            ids = rings.watch(attr, subject, name, _HINTS)
+        except KernelError as error:
+            if error.errno != errno.EACCES:
+                raise
+            attr = attr._replace(flags=attr.flags | a.EXCLUDE_KERNEL | a.EXCLUDE_HV)
+            ids, name = rings.watch(attr, subject, name, _HINTS), name + ":u"
+            warnings.warn(
+                "only user code is sampled: the kernel's takes CAP_PERFMON", BpfWarning, 1
+            )
+        self._route(Event(name, attr, tuple(ids)), handle)
+        self.declare(name, attr, ids)
+        return None
+
+    def close(self) -> None:
+        for rings in self.all:
+            rings.close()
+
+    def _route(self, event: Event, handle: Handler) -> None:
+        self.routes.update(dict.fromkeys(event.ids, Route(SampleFormat(event, NATIVE), handle)))
+
+    def _with_stacks(self, attr: Attr, call_graph: str | None) -> Attr:
+        if call_graph != "dwarf":
+            return attr._replace(sample_type=attr.sample_type | a.CALLCHAIN * bool(call_graph))
+        return attr._replace(
+            sample_type=attr.sample_type | a.CALLCHAIN | a.REGS_USER | a.STACK_USER,
+            flags=attr.flags | a.EXCLUDE_CALLCHAIN_USER,
+            regs_user=self.machine.register_mask,
+            stack_user=self._options.stack_size,
+        )
+
+    def _frequency(self) -> int:
+        wanted = self._options.frequency
+        most = int(procfs.read("/proc/sys/kernel/perf_event_max_sample_rate") or wanted)
+        if wanted > most:
+            message = f"sampling at {most} Hz, which is kernel.perf_event_max_sample_rate"
+            warnings.warn(message, BpfWarning, 1)
+            self._options = self._options._replace(frequency=most)
+        return min(wanted, most)
