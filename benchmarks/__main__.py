@@ -25,6 +25,7 @@ def main() -> int:
     parser.add_argument("--turns", type=int, help="runs of each contestant")
     options = parser.parse_args()
     sys.path += [str(HERE.parent / "tests"), str(HERE.parent / "kernel-fixtures")]
+    importlib.import_module("support.machine").keep_mounts_private()
     modules = _discover(options.names)
     if not modules:
         parser.error("no benchmark has such a name")

@@ -11,6 +11,7 @@ from guests.kernels import DEFAULT_KERNELS, KERNELS
 from guests.store import STORE
 from support import GUEST
 from support.libbpf_tools import libbpf_tools_objects
+from support.machine import keep_mounts_private
 
 # Before a guest boots, the runner surveys on the host which files hold tests for it.
 _PLACE = os.environ.get("BPFLOAD_SURVEY") or GUEST
@@ -18,6 +19,7 @@ _GUEST_FILES = os.environ.get("BPFLOAD_GUEST_FILES", "").splitlines()
 
 # Else every `bpfload` that a test starts would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+keep_mounts_private()
 
 
 def pytest_addoption(parser):

@@ -1,5 +1,6 @@
 """Where the tests run, and what they need from that machine."""
 
+import ctypes
 import importlib.util
 import os
 from pathlib import Path
@@ -16,6 +17,15 @@ def kernel(name=None):
     if not GUEST:
         require("apt-get", "dpkg-deb")
     return KERNELS[name or GUEST or "6.1"]
+
+
+def keep_mounts_private():
+    """perf mounts tracefs wherever it runs. This keeps that out of the machine's mount table."""
+    new_namespace, recursive, private = 0x20000, 0x4000, 1 << 18
+    libc = ctypes.CDLL(None)
+    if not GUEST and os.geteuid() == 0:
+        assert libc.unshare(new_namespace) == 0, "cannot make a mount namespace"
+        assert libc.mount(None, b"/", None, ctypes.c_ulong(recursive | private), None) == 0
 
 
 def unavailable(reason):

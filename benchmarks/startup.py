@@ -1,0 +1,79 @@
+"""Start, load a small CO-RE object, attach, run a command that makes one call, and exit."""
+
+import os
+import subprocess
+
+from benchmarks.harness import (
+    BPFLOAD,
+    SYSTEM_PYTHON,
+    Contestant,
+    Goal,
+    Row,
+    call,
+    compile_bpf,
+    compile_native,
+)
+
+ASK_ONCE = "#include <sys/resource.h>\nint main(void) { getpriority(0, 0); return 0; }\n"
+BPFTRACE = """
+tracepoint:syscalls:sys_enter_getpriority /curtask->comm == "ask_once"/ { @calls = count(); }
+"""
+BCC = """
+BPF_ARRAY(calls, u64, 1);
+TRACEPOINT_PROBE(syscalls, sys_enter_getpriority) {
+    char name[16];
+    bpf_get_current_comm(name, sizeof(name));
+    if (*(u64 *)name == 0x65636e6f5f6b7361) /* "ask_once" */
+        calls.atomic_increment(0);
+    return 1;
+}
+"""
+
+
+def with_bcc(command):
+    from bcc import BPF
+
+    program = BPF(text=BCC)
+    subprocess.run([command], check=True)
+    print(f"calls = {program['calls'][0].value}")
+
+
+def counted_one(outcome):
+    assert outcome.stdout.split()[-1] == "1", outcome
+
+
+def rows(scale, scratch):
+    import support
+
+    command = compile_native(ASK_ONCE, name="ask_once")
+    program, libbpf = (
+        compile_bpf("inputs/startup.bpf.c"),
+        compile_native("inputs/with_libbpf.c", "-lbpf"),
+    )
+    # The peers need these. The benchmarks run in a mount namespace of their own.
+    for kind, folder in (("tracefs", "/sys/kernel/tracing"), ("debugfs", "/sys/kernel/debug")):
+        if not os.path.ismount(folder):
+            subprocess.run(["mount", "-t", kind, kind, folder], check=True)
+    # bcc wants one tree of headers, and Debian has two.
+    for tree in (support.kernel("6.1").common_headers, support.kernel("6.1").headers):
+        subprocess.run(["cp", "-rsf", tree / "include", tree / "arch", scratch], check=True)
+    headers = {"BCC_KERNEL_SOURCE": str(scratch)}
+    commands = {
+        "bpfload": [BPFLOAD, "run", program, "--", command],
+        "libbpf": [libbpf, "run", program, command],
+        "bpftrace": ["bpftrace", "-e", BPFTRACE, "-c", command],
+        "bcc": call(with_bcc, command, python=SYSTEM_PYTHON),
+    }
+    yield Row(
+        "Start, load a small CO-RE object, attach, exit",
+        [
+            Contestant(name, words, counted_one, environment=headers if name == "bcc" else {})
+            for name, words in commands.items()
+        ],
+        [
+            Goal("wall", "bpftrace", 0.6),
+            Goal("cpu", "bpftrace", 0.75),
+            Goal("memory", "bpftrace", 0.4),
+        ],
+        turns=9,
+    )
