@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import io
 import os
 import signal
@@ -63,11 +64,20 @@ def build_parser(chosen: Sequence[str] = tuple(COMMANDS)) -> argparse.ArgumentPa
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main() -> int:
+    # Imports make many objects and no garbage, and at exit there is no point in collecting.
+    gc.set_threshold(50_000)
+    try:
+        return _run(sys.argv[1:])
+    finally:
+        gc.freeze()
+
+
+def _run(words: list[str]) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    args = _parse(list(sys.argv[1:] if argv is None else argv))
+    args = _parse(words)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", BpfWarning)

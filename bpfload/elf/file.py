@@ -13,14 +13,15 @@ import stat
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
-from typing import IO, TYPE_CHECKING, Literal, NamedTuple, cast
+from functools import cache, cached_property
+from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 from bpfload import text
 from bpfload.errors import BpfError, FormatError, UsageError
 
 if TYPE_CHECKING:
     from elftools.elf.elffile import ELFFile
+    from elftools.elf.structs import ELFStructs
 
 MAGIC = b"\x7fELF"
 SHF_WRITE, SHF_ALLOC, SHF_EXECINSTR, SHF_COMPRESSED = 1, 2, 4, 0x800
@@ -32,6 +33,7 @@ STV_DEFAULT, STV_INTERNAL, STV_HIDDEN = range(3)
 SHN_UNDEF, SHN_LORESERVE, SHN_ABS, SHN_COMMON = 0, 0xFF00, 0xFFF1, 0xFFF2
 
 _NT_GNU_BUILD_ID = 3
+_ESCAPE = 0xFFFF
 # A smaller file is read whole, so that nobody can change it under us.
 _MAP_FROM = 1 << 20
 _REBUILD = "rebuild the file, or fetch it again"
@@ -130,48 +132,52 @@ class ElfFile:
 
     @cached_property
     def reader(self) -> ELFFile:
-        """pyelftools' view. Use it under `decoding`."""
+        """All of pyelftools, which is slow to import. Use it under `decoding`."""
         from elftools.elf.elffile import ELFFile
 
         stream = io.BytesIO(self.data) if isinstance(self.data, bytes) else self.data
         with decoding("the ELF header"):
             return ELFFile(cast(IO[bytes], stream))
 
+    @cached_property
+    def header(self) -> Any:
+        """pyelftools' Elf_Ehdr."""
+        with decoding("the ELF header"):
+            return self._layouts.Elf_Ehdr.parse(self.data[:64])
+
     @property
     def type(self) -> str:
         """ET_REL, ET_EXEC or ET_DYN."""
-        return str(self.reader["e_type"])
+        return str(self.header.e_type)
 
     @cached_property
     def sections(self) -> list[Section]:
+        header, layout = self.header, self._layouts.Elf_Shdr
+        if not header.e_shoff:
+            return []
+        # Counts too large for the header are kept in section 0.
+        [first] = self._table("section", layout, header.e_shoff, 1, header.e_shentsize)
+        count = header.e_shnum or first.sh_size
+        headers = self._table("section", layout, header.e_shoff, count, header.e_shentsize)
         with decoding("the ELF section table"):
-            reader = self.reader
-            count = reader.num_sections()
-            self._check_table("section", reader["e_shoff"], count, reader["e_shentsize"])
-            # get_section would also build a parser for each section's contents.
-            headers = [reader._get_section_header(number) for number in range(count)]
-            if not headers:
-                return []
-            table = headers[reader.get_shstrndx()]
-            names = self.data[table.sh_offset : table.sh_offset + table.sh_size]
-            return [
-                Section(
-                    number, _string(names, h.sh_name), str(h.sh_type), h.sh_flags, h.sh_addr,
-                    h.sh_offset, h.sh_size, h.sh_link, h.sh_info,
-                )
-                for number, h in enumerate(headers)
-            ]  # fmt: skip
+            table = headers[first.sh_link if header.e_shstrndx == _ESCAPE else header.e_shstrndx]
+        names = self.data[table.sh_offset : table.sh_offset + table.sh_size]
+        return [
+            Section(
+                number, _string(names, h.sh_name), str(h.sh_type), h.sh_flags, h.sh_addr,
+                h.sh_offset, h.sh_size, h.sh_link, h.sh_info,
+            )
+            for number, h in enumerate(headers)
+        ]  # fmt: skip
 
     @cached_property
     def segments(self) -> list[Segment]:
-        with decoding("the ELF program header table"):
-            reader = self.reader
-            count = reader.num_segments()
-            self._check_table("segment", reader["e_phoff"], count, reader["e_phentsize"])
-            return [
-                Segment(str(h.p_type), h.p_flags, h.p_vaddr, h.p_offset, h.p_filesz, h.p_memsz)
-                for h in map(reader._get_segment_header, range(count))
-            ]
+        header, layout = self.header, self._layouts.Elf_Phdr
+        count = self.section_at(0).info if header.e_phnum == _ESCAPE else header.e_phnum
+        return [
+            Segment(str(h.p_type), h.p_flags, h.p_vaddr, h.p_offset, h.p_filesz, h.p_memsz)
+            for h in self._table("segment", layout, header.e_phoff, count, header.e_phentsize)
+        ]
 
     def section(self, name: str) -> Section | None:
         return next((section for section in self.sections if section.name == name), None)
@@ -258,10 +264,30 @@ class ElfFile:
             raise FormatError(f"section {section.name} ends in part of an entry", remedy=_REBUILD)
         return list(struct.iter_unpack(self.order + layout, data))
 
-    def _check_table(self, kind: str, offset: int, count: int, entry_size: int) -> None:
-        if count and (entry_size < 32 or offset + count * entry_size > len(self.data)):
+    @property
+    def _layouts(self) -> ELFStructs:
+        return _layouts(self.byte_order == "little", 64 if self.is_64_bit else 32)
+
+    def _table(self, kind: str, layout: Any, offset: int, count: int, size: int) -> list[Any]:
+        if count and (size < layout.sizeof() or offset + count * size > len(self.data)):
             cause = f"its {kind} table does not fit in its {len(self.data)} bytes"
             raise FormatError("the file is truncated or damaged", cause, _REBUILD)
+        with decoding(f"the ELF {kind} table"):
+            return [
+                layout.parse(self.data[offset + n * size : offset + (n + 1) * size])
+                for n in range(count)
+            ]
+
+
+@cache
+def _layouts(little_endian: bool, bits: int) -> ELFStructs:
+    # ELFFile would also import all of pyelftools' DWARF support, which doubles the time.
+    from elftools.elf.structs import ELFStructs
+
+    layouts = ELFStructs(little_endian, bits)
+    layouts.create_basic_structs()
+    layouts.create_advanced_structs()
+    return layouts
 
 
 def parse_notes(data: bytes, order: str = "=") -> Iterator[Note]:
