@@ -234,8 +234,11 @@ class Session:
         self.variables = Variables(plan.spec.variables, loader.files)
         self._programs = [loader.load(planned) for planned in plan.programs]
         programs: Named[Program] = Named("program")
-        for program in self._programs:
-            programs.setdefault(program.name, program)
+        attached = {attachment.program for attachment in plan.attachments}
+        for number, program in enumerate(self._programs):
+            # A variant with no guard or prologue is the one to test-run or to tail-call.
+            if program.name not in programs or number not in attached:
+                programs[program.name] = program
         self.programs: Mapping[str, Program] = programs
         self.sites = [
             LoadedSite(self._programs[a.program], a.point, a.site) for a in plan.attachments
@@ -245,9 +248,6 @@ class Session:
         for name, found in self.maps.items():
             if isinstance(found, ProgramArray):
                 found.find_program = self.programs.__getitem__
-                for index, program in found.spec.slots.items():
-                    if program in self.programs and (name, index) not in self.plan.tail_calls:
-                        found[index] = program
         for (name, index), number in self.plan.tail_calls.items():
             with within(f"{name}[{index}]"):
                 self.maps[name][index] = self._programs[number]

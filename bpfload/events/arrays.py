@@ -46,7 +46,7 @@ def _cut_text(array: NDArray[Any]) -> None:
     for name in array.dtype.names or ():
         _cut_text(array[name])
     if array.dtype.kind == "S":
-        letters = array.view(numpy.dtype((numpy.uint8, array.dtype.itemsize)))
+        letters: NDArray[Any] = array.view(numpy.dtype((numpy.uint8, array.dtype.itemsize)))
         letters *= numpy.logical_and.accumulate(letters != 0, axis=-1)
 
 

@@ -262,7 +262,7 @@ def _kinds(cls: type[Map], kinds: Iterable[MapType]) -> dict[int, type[Map]]:
     return dict.fromkeys(kinds, cls)
 
 
-CLASSES = {
+CLASSES: dict[int, type[Map]] = {
     **_kinds(Map, (MapType.HASH, MapType.PERCPU_HASH, MapType.LRU_HASH, MapType.LRU_PERCPU_HASH)),
     **_kinds(Map, (MapType.LPM_TRIE, MapType.CGROUP_STORAGE, MapType.PERCPU_CGROUP_STORAGE)),
     **_kinds(Map, (MapType.DEVMAP, MapType.DEVMAP_HASH, MapType.CPUMAP)),

@@ -1,0 +1,281 @@
+import os
+import shutil
+import socket
+import struct
+import subprocess
+import warnings
+
+import pytest
+
+import bpfload
+from bpfload.host import features
+from bpfload.spec.hooks import Uprobe
+from support import require
+from tests.runtime.helpers import NEW_NETWORK, bpftool, fdinfo, in_child, resources
+
+pytestmark = pytest.mark.root
+SYSCALL = {"x86_64": "__x64_sys_", "aarch64": "__arm64_sys_"}[os.uname().machine]
+
+
+def hits(path, argv, inherit=True, **options):
+    with bpfload.load(path, **options) as session:
+        assert session.spawn(argv, inherit=inherit).wait() == 0
+        return session.variables["hits"]
+
+
+@pytest.mark.parametrize("section", ["raw_tp/sched_process_exit", "tp_btf/sched_process_exit"])
+def test_raw_tracepoints(counter, workload, section):
+    assert hits(counter(section), [workload, "fork", "4"]) == 5
+
+
+@pytest.mark.also_guest
+@pytest.mark.parametrize("kind", ["uprobe", "uretprobe.multi"])
+@pytest.mark.parametrize(("inherit", "expected"), [(True, 9), (False, 7)])
+def test_uprobes(counter, workload, kind, inherit, expected):
+    argv = [workload, "call", "3", "fork", "2", "thread", "call", "4"]
+    assert hits(counter(kind), argv, inherit, attach={"count": f"{workload}:work"}) == expected
+
+
+def test_bound_uprobes_follow_each_command(counter, workload):
+    with bpfload.load(counter("uprobe"), attach={"count": f"{workload}:work"}) as session:
+        for count in ("3", "4"):
+            session.spawn([workload, "call", count], inherit=False).wait()
+        assert session.variables["hits"] == 7
+
+
+def test_a_bound_uprobe_leaves_other_processes_code_alone(counter, workload, waiting):
+    def code(process):
+        with (
+            open(f"/proc/{process.pid}/maps") as maps,
+            open(f"/proc/{process.pid}/mem", "rb") as mem,
+        ):
+            mem.seek(int(maps.readline().split("-")[0], 16) + session.sites[0].point.file_offset)
+            return mem.read(1)
+
+    traced, other = waiting("wait"), waiting("wait")
+    with bpfload.load(counter("uprobe"), attach={"count": f"{workload}:work"}) as session:
+        original = code(other)
+        session.follow(traced.pid, inherit=False)
+        assert code(traced) != original == code(other)
+    assert code(traced) == original
+
+
+@pytest.fixture(scope="module")
+def many(compile_native, tmp_path_factory):
+    names = [f"site{n}" for n in range(12)]
+    source = "".join(f"__attribute__((noipa)) void {name}(void) {{}}\n" for name in names)
+    built = compile_native(source + "int main(void) {" + "();".join(names) + "(); return 0; }")
+    return shutil.copy(built, tmp_path_factory.mktemp("bin") / "many")
+
+
+@pytest.mark.also_guest
+def test_sites_list_their_fds_and_share_a_link_where_they_can(counter, many):
+    before = resources()
+    with bpfload.load(counter("uprobe.multi"), attach={"count": f"{many}:site*"}) as session:
+        assert [site.link_fd for site in session.sites] == [None] * 12
+        session.spawn([many]).wait()
+        assert session.variables["hits"] == 12
+        for site in session.sites:
+            assert fdinfo(site.link_fd)["prog_id"] == fdinfo(site.program_fd)["prog_id"]
+        links = {site.link_fd for site in session.sites}
+        assert len(links) == (1 if features.has("uprobe_multi") else 12)
+    assert resources() == before
+
+
+@pytest.mark.parametrize("kind", ["uprobe", "uprobe.multi"])
+def test_cookies(build, many, kind):
+    source = (
+        f'long sum; SEC("{kind}") int f(void *c) {{ sum += bpf_get_attach_cookie(c); return 0; }}'
+    )
+    plan = bpfload.plan(build(source), attach={"f": f"{many}:site1"})
+    site = plan.attachments[0]
+    sites = [site._replace(point=site.point._replace(cookie=cookie)) for cookie in (3, 1 << 40)]
+    with bpfload.load(plan._replace(attachments=sites)) as session:
+        session.spawn([many]).wait()
+        assert session.variables["sum"] == 3 + (1 << 40)
+
+
+def test_all_or_nothing_unless_partial(counter, many):
+    plan = bpfload.plan(counter("uprobe.multi"), attach={"count": f"{many}:site[123]"})
+    bad = plan.attachments[0]._replace(point=Uprobe(str(many), 1 << 30))
+    plan = plan._replace(attachments=(*plan.attachments, bad))
+    with bpfload.Session(plan) as session:
+        with pytest.raises(bpfload.KernelError, match=r"(?s)0x40000000.*outside the file"):
+            session.spawn([many])
+        assert not any(site.link for site in session.sites)
+        program = session.programs["count"].id
+        assert not [link for link in bpftool("link") if link.get("prog_id") == program]
+    with bpfload.Session(plan, partial=True) as session:
+        session.spawn([many]).wait()
+        assert [bool(site.error) for site in session.sites] == [False, False, False, True]
+        assert session.variables["hits"] == 3
+
+
+def test_usdt_semaphores(counter, compile_native, tmp_path):
+    source = """
+    #define _SDT_HAS_SEMAPHORES 1
+    #include <sys/sdt.h>
+    volatile unsigned short app_tick_semaphore __attribute__((section(".probes")));
+    int main(void) { if (app_tick_semaphore) DTRACE_PROBE(app, tick); return 0; }
+    """
+    program = shutil.copy(compile_native(source), tmp_path / "app")
+    assert hits(counter("usdt"), [program], attach={"count": f"{program}:app:tick"}) == 1
+
+
+@pytest.mark.guest
+def test_sampling(counter, workload):
+    hook = {"count": "cpu-clock:period=2000000"}
+    assert 10 < hits(counter("perf_event"), [workload, "spin", "200"], attach=hook) < 200
+
+
+@pytest.mark.guest
+def test_kernel_function_hooks(build, workload):
+    name = SYSCALL + "getppid"
+    kinds = ["kprobe", "kretprobe", "kprobe.multi", "kretprobe.multi", "fentry", "fexit"]
+    with open("/proc/kallsyms") as file:
+        address = file.read().partition(f" T {name}\n")[0][-16:]
+    sections = [f"{kind}/{name}" for kind in kinds] + ["ksyscall/getppid", f"kprobe/0x{address}"]
+    source = f"long hits[{len(sections)}];" + "".join(
+        f'SEC("{section}") int f{n}(void *ctx) {{ hits[{n}]++; return 0; }}'
+        for n, section in enumerate(sections)
+    )
+    found = hits(build(source), [workload, "call", "6"])
+    assert dict(zip(sections, found, strict=True)) == dict.fromkeys(sections, 6)
+    with open("/sys/kernel/tracing/kprobe_events") as file:
+        assert file.read() == ""
+
+
+@pytest.mark.guest
+def test_lsm_and_fmod_ret(build):
+    source = f"""
+    const volatile int pid;
+    static int ours(void) {{ return bpf_get_current_pid_tgid() >> 32 == pid; }}
+    SEC("lsm/task_getsid") int deny(void *ctx) {{ return ours() ? -13 : 0; }}
+    SEC("fmod_ret/{SYSCALL}getpgid") int fail(void *ctx) {{ return ours() ? -5 : 0; }}
+    """
+    with bpfload.load(build(source), system_wide=True, constants={"pid": os.getpid()}) as session:
+        session.attach()
+        with pytest.raises(PermissionError):
+            os.getsid(1)
+        with pytest.raises(OSError, match="Input/output"):
+            os.getpgid(0)
+    assert os.getsid(1) >= 0
+
+
+@pytest.mark.guest
+def test_freplace(build):
+    host = build("""
+    __noinline int verdict(struct __sk_buff *packet) { return packet->len; }
+    SEC("tc") int main_(struct __sk_buff *packet) { return verdict(packet) + 1; }
+    """)
+    patch = build('SEC("freplace") int patch(struct __sk_buff *packet) { return 100; }')
+    with bpfload.load(host) as session:
+        program = session.programs["main_"]
+        with bpfload.load(patch, attach={"patch": f"{program.id}:verdict"}) as patched:
+            patched.attach()
+            assert program.test_run(bytes(20)).value == 101
+        assert program.test_run(bytes(20)).value == 21
+
+
+@pytest.mark.guest("6.1")
+def test_a_function_in_a_module(counter):
+    subprocess.run(["modprobe", "dummy"], check=True)
+    with bpfload.load(counter("fentry/dummy:dummy_dev_init"), system_wide=True) as session:
+        session.attach()
+        subprocess.run(["ip", "link", "add", "probed", "type", "dummy"], check=True)
+        assert session.variables["hits"] == 1
+
+
+@pytest.mark.also_guest
+def test_a_map_iterator(build):
+    source = """
+    struct { __uint(type, BPF_MAP_TYPE_ARRAY); __uint(max_entries, 20000);
+             __type(key, int); __type(value, int); } walked SEC(".maps");
+    SEC("iter/bpf_map_elem") int dump(struct bpf_iter__bpf_map_elem *ctx) {
+        void *value = ctx->value; if (value) bpf_seq_write(ctx->meta->seq, value, 4); return 0; }
+    """
+    with bpfload.load(build(source), attach={"dump": "bpf_map_elem:walked"}) as session:
+        session.maps["walked"][19999] = 7
+        assert session.iterate("dump") == bytes(4 * 19999) + struct.pack("i", 7)
+
+
+def datagram_arrives():
+    with socket.socket(type=socket.SOCK_DGRAM) as udp:
+        udp.bind(("127.0.0.1", 0))
+        udp.settimeout(0.2)
+        try:
+            udp.sendto(b"x", udp.getsockname())
+            return udp.recv(1) == b"x"
+        except OSError:
+            return False
+
+
+def with_own_loopback(body):
+    def set_up_and_run():
+        subprocess.run([require("ip"), "link", "set", "lo", "up"], check=True)
+        warnings.filterwarnings("ignore", "this kernel has no tc links")
+        body()
+
+    in_child(set_up_and_run, NEW_NETWORK)
+
+
+@pytest.mark.also_guest
+@pytest.mark.parametrize(
+    ("section", "verdict", "drops"),
+    [("xdp", 1, True), ("tc", 2, True), ("tc/egress", 2, True), ("socket", 0, False)],
+)
+def test_network_hooks(counter, section, verdict, drops):
+    path = counter(section, verdict)
+
+    def body():
+        with bpfload.load(path, attach={"count": "lo"}) as session:
+            session.attach()
+            assert datagram_arrives() != drops and session.variables["hits"] > 0
+            session.detach()
+            seen = session.variables["hits"]
+            assert datagram_arrives() and session.variables["hits"] == seen
+
+    with_own_loopback(body)
+
+
+@pytest.mark.guest
+def test_a_cgroup_hook(counter):
+    path = counter("cgroup_skb/egress")
+    os.mkdir(group := "/sys/fs/cgroup/hook")
+
+    def body():
+        with open(f"{group}/cgroup.procs", "w") as file:
+            file.write("0")
+        with bpfload.load(path, attach={"count": group}) as session:
+            session.attach()
+            assert not datagram_arrives() and session.variables["hits"] == 1
+        assert datagram_arrives()
+
+    with_own_loopback(body)
+    os.rmdir(group)
+
+
+@pytest.mark.parametrize(
+    ("section", "hook", "message"),
+    [
+        ("xdp", "nowhere0", "no network interface 'nowhere0'"),
+        ("cgroup/sock", "/etc", "not a version 2 cgroup"),
+        ("raw_tp", "no_such_event", "no_such_event"),
+        ("perf_event", "cpu-clok", "try: cpu-clock"),
+    ],
+)
+def test_wrong_places(counter, section, hook, message):
+    with (
+        pytest.raises(bpfload.BpfError, match=message),
+        bpfload.load(counter(section), attach={"count": hook}) as session,
+    ):
+        session.spawn(["true"])
+
+
+def test_a_kernel_without_kprobes(counter, monkeypatch, tmp_path):
+    monkeypatch.setattr(features, "PMU_FOLDER", tmp_path)
+    with (
+        pytest.raises(bpfload.UnsupportedError, match=r"(?s)no kprobes.*CONFIG_KPROBE"),
+        bpfload.load(counter("kprobe/vfs_read")) as session,
+    ):
+        session.spawn(["true"])
