@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from bpfload.session import Session as Session
     from bpfload.spec.model import ObjectSpec as ObjectSpec
     from bpfload.target import Target as Target
+    from bpfload.trace.tracer import Tracer as Tracer
 
 # Each name's module is imported on first use.
 _EXPORTS = {
@@ -45,6 +46,7 @@ _EXPORTS = {
     "Profile": "record.profile",
     "Session": "session",
     "Target": "target",
+    "Tracer": "trace.tracer",
 }
 __all__ = ["__version__"]
 __all__ += _EXPORTS

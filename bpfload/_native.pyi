@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 # native/btf_index.c
 def btf_index(types: bytes, layout: bytes, /) -> tuple[bytes, bytes, int]: ...
 
@@ -34,3 +36,24 @@ def dwarf_names(
     unit_offset: int,
     /,
 ) -> bytes: ...
+
+# native/trace.c
+class TraceFormatter:
+    lost: int
+    calls_left: int
+    def __new__(
+        cls,
+        tables: tuple[bytes, bytes, bytes, bytes, int, int],
+        style: int,
+        *,
+        utf8: bool = False,
+        colour: bool = False,
+        timeline: bool = False,
+        filtered: bool = False,
+        absolute_time: bool = False,
+        max_calls: int = 0,
+        stack_writer: Callable[[int, int, bytes], bytes] | None = None,
+    ) -> TraceFormatter: ...
+    def feed(self, records: list[bytes], /) -> tuple[bytes, bytes]: ...
+    def idle(self, now: int, lost: int, patience: int, /) -> tuple[bytes, bytes]: ...
+    def finish(self, now: int, lost: int, /) -> tuple[bytes, bytes]: ...

@@ -1,0 +1,188 @@
+"""bpfload trace"""
+
+from __future__ import annotations
+
+import argparse
+import io
+import mmap
+import os
+import sys
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, BinaryIO
+
+from bpfload.cli import common
+from bpfload.cli.output import CommandLineError, Output, add_output_arguments, warn
+from bpfload.errors import UsageError
+
+if TYPE_CHECKING:
+    from bpfload.runtime.process import Process
+    from bpfload.trace.tracer import Tracer
+
+EXAMPLES = """\
+bpfload trace -- make
+bpfload trace -e %file --failure -- ./app
+bpfload trace -y -e 'read,write' --string-length 200 -p 4242
+bpfload trace -s --errno-summary -- git status
+bpfload trace --duration 10 --stack -a"""
+
+_TIMELINE_START = b'[{"ph": "M", "pid": 0, "name": "process_name", "args": {"name": "bpfload"}}'
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    count, flag = common.positive(int), "store_true"
+    add = parser.add_argument_group("which calls").add_argument
+    about = "names, globs and classes such as %%file, with commas; a leading ! leaves them out"
+    add("-e", "--event", action="append", default=[], metavar="LIST", help=about)
+    add("--failure", action=flag, help="only calls that fail")
+    about = "only calls that take at least MS milliseconds"
+    add("--duration", type=common.positive(float), default=0, metavar="MS", help=about)
+    add("--max-events", type=count, default=0, metavar="N", help="stop after N calls")
+    add("-t", "--tid", type=_ids, default=[], metavar="TIDS", help="as TARGET: running threads")
+    add("--filter-pids", type=_ids, default=[], metavar="PIDS", help="leave out these processes")
+
+    add = parser.add_argument_group("what to show").add_argument
+    add("-y", "--fd-paths", action=flag, help="the path behind each fd")
+    about = "N bytes of each buffer (default 32)"
+    add("--string-length", type=_length, default=32, metavar="N", help=about)
+    add("-k", "--stack", action=flag, help="each call's user stack")
+    add("-T", "--time", action=flag, help="times since boot, not since the first call")
+    add("-s", "--summary", action=flag, help="a summary for each thread, in place of the calls")
+    add("-S", "--with-summary", action=flag, help="the calls, and then the summary")
+    add("--errno-summary", action=flag, help="a summary, with a count for each errno")
+    add("--augmenter", metavar="OBJ", help="an object in perf's convention that copies more")
+    add("--timeline", metavar="FILE", help="also write a timeline that Perfetto opens")
+    add("--color", choices=("auto", "always", "never"), default="auto", help="auto: on a terminal")
+    add("-m", "--mmap-pages", type=count, metavar="N", help="the buffer's size (default 32 MiB)")
+    add_output_arguments(parser)
+    common.add_target_arguments(parser, duration=False)
+
+
+def run(args: argparse.Namespace) -> int:
+    from bpfload.trace import tracer as tracing
+
+    if not args.tid:
+        common.require_target(args)
+    elif common.has_target(args):
+        raise CommandLineError("-t and another TARGET contradict each other", remedy="give one")
+    only_summary = (args.summary or args.errno_summary) and not args.with_summary
+    style = tracing.NO_ROWS if only_summary else tracing.JSON if args.json else tracing.TEXT
+    with ExitStack() as stack:
+        out = _open(args.output, stack)
+        timeline = _open(args.timeline, stack) if args.timeline else None
+        tracer = stack.enter_context(_tracer(args, out, only_summary))
+        interruption = stack.enter_context(common.Interruption())
+        process = _start(tracer, args)
+        if timeline:
+            timeline.write(_TIMELINE_START)
+            stack.callback(timeline.write, b"\n]\n")
+        for rows, events in tracer._output(
+            style,
+            lambda: bool(interruption),
+            utf8=sys.getfilesystemencoding() == "utf-8",
+            colour=_wants_colour(args.color, out),
+            timeline=bool(timeline),
+            absolute_time=args.time,
+        ):
+            if rows:
+                out.write(rows)
+                out.flush()
+            if timeline:
+                timeline.write(events)
+        if only_summary or args.with_summary:
+            _print_summary(tracer, out, args)
+        if tracer.lost and (args.output or only_summary):
+            warn(f"{tracer.lost} events were lost; try a larger buffer (-m), or fewer calls (-e)")
+        return common.exit_status(process, interruption)
+
+
+def _ids(text: str) -> list[int]:
+    return [int(common.positive(int)(word)) for word in text.split(",")]
+
+
+def _length(text: str) -> int:
+    if int(text) < 0:
+        raise ValueError(text)
+    return int(text)
+
+
+_ids.__name__, _length.__name__ = "list of ids", "length"  # for argparse's messages
+
+
+def _open(path: str | None, stack: ExitStack) -> BinaryIO:
+    if path in (None, "-"):
+        return sys.stdout.buffer if path else sys.stderr.buffer
+    try:
+        return stack.enter_context(open(str(path), "wb"))
+    except OSError as error:
+        raise UsageError(f"cannot write {path}", error.strerror or "") from None
+
+
+def _wants_colour(when: str, out: BinaryIO) -> bool:
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return when == "always" or (when == "auto" and out.isatty() and not plain)
+
+
+def _tracer(args: argparse.Namespace, out: BinaryIO, only_summary: bool) -> Tracer:
+    from bpfload.trace.setup import DEFAULT_BUFFER_SIZE
+    from bpfload.trace.tracer import Tracer
+
+    scope, ignore = common.scope_of(args), set(args.filter_pids)
+    if scope != "process" and not only_summary:
+        from bpfload.trace.feedback import carriers
+
+        ignore |= carriers([out.fileno()])
+    return Tracer(
+        args.event,
+        failures=args.failure,
+        min_duration=args.duration / 1000,
+        string_length=args.string_length,
+        fd_paths=args.fd_paths,
+        stacks=args.stack and not only_summary,
+        events=not only_summary or bool(args.timeline or args.max_events),
+        summary=only_summary or args.with_summary,
+        max_calls=args.max_events,
+        augmenter=args.augmenter,
+        system_wide=scope == "all",
+        cgroup=args.cgroup,
+        threads=args.tid,
+        ignore=ignore,
+        buffer_size=args.mmap_pages * mmap.PAGESIZE if args.mmap_pages else DEFAULT_BUFFER_SIZE,
+    )
+
+
+def _start(tracer: Tracer, args: argparse.Namespace) -> Process | None:
+    if args.command:
+        return tracer.spawn(args.command, inherit=args.inherit, user=common.command_user(args))
+    if args.pid:
+        tracer.follow(args.pid, inherit=args.inherit)
+    elif args.tid:
+        for pid in {_process_of(tid) for tid in args.tid}:
+            tracer.follow(pid, inherit=False)
+    else:
+        tracer.attach()
+    return None
+
+
+def _process_of(tid: int) -> int:
+    try:
+        with open(f"/proc/{tid}/status", "rb") as status:
+            return next(int(line.split()[1]) for line in status if line.startswith(b"Tgid:"))
+    except OSError:
+        raise UsageError(f"there is no thread {tid}", remedy="an id from `ps -eT`") from None
+
+
+def _print_summary(tracer: Tracer, stream: BinaryIO, args: argparse.Namespace) -> None:
+    from bpfload.trace.summary import table
+
+    written = io.StringIO()
+    out, rows = Output(written, args.json), tracer.summary()
+    if out.json:
+        for row in rows:
+            fields = row._asdict()
+            del fields["sum_of_squares"]
+            out.row("summary", **fields, stddev_ns=round(row.stddev_ns))
+    else:
+        for line in table(rows, by_errno=args.errno_summary):
+            out.line(line)
+    stream.write(written.getvalue().encode(sys.getfilesystemencoding(), "backslashreplace"))
+    stream.flush()

@@ -1,0 +1,89 @@
+"""What the BPF programs copy for each call. The layouts are those of native/bpf/state.h."""
+
+from __future__ import annotations
+
+import struct
+from typing import NamedTuple
+
+ABI_SLOTS, SLOTS, MAX_VARIANTS = 512, 1280, 24
+MAX_STEPS = 12
+NO_STEP, STACK_STEP = MAX_STEPS, MAX_STEPS - 1
+CAPTURE_MAX = 32768
+SELECTED, FORKS, EXECUTES = 1, 2, 4
+MOMENTS = ENTERING, SUCCEEDED, INTERRUPTED, REPEATABLE, EXITING = 1, 2, 4, 8, 16
+
+# The programs in the PROG_ARRAY, in order.
+AUGMENTERS = (
+    "unaugmented",
+    "copy_string",
+    "copy_bytes",
+    "copy_strings",
+    "copy_iovec",
+    "copy_fd_path",
+    "copy_stack",
+)
+
+HEAD = struct.Struct("<BBHH5HII")
+_STEP = struct.Struct("<IHH" + "4BI" * 3)
+RULE_SIZE = HEAD.size + MAX_STEPS * _STEP.size
+
+
+class Operand(NamedTuple):
+    """An argument plus `offset`; or, if `indirect`, what lies at that address."""
+
+    source: int
+    indirect: bool = False
+    width: int = 8
+    in_bits: bool = False
+    offset: int = 0
+
+
+RESULT = Operand(6)
+
+
+def constant(value: int) -> Operand:
+    return Operand(7, offset=value)
+
+
+UNBOUNDED = constant(0xFFFFFFFF)
+
+
+class Step(NamedTuple):
+    augmenter: str
+    when: int
+    address: Operand = constant(0)
+    items: Operand = constant(1)
+    bound: Operand = UNBOUNDED
+    unit: int = 1
+    limit: int = 0  # in bytes; 0 is the user's string length
+
+
+class Rule:
+    def __init__(self, flags: int = 0, match: int = 0) -> None:
+        self.flags, self.match = flags, match
+        self.selector = self.mask = self.first_variant = self.variants = 0
+        self.steps: dict[int, Step] = {}
+
+    def add(self, step: Step) -> int:
+        """Paths of fds fill the table from its end, so that an execve's own steps come first."""
+        free = [index for index in range(STACK_STEP) if index not in self.steps]
+        index = free[-1 if step.augmenter == "copy_fd_path" else 0]
+        self.steps[index] = step
+        return index
+
+    def pack(self) -> bytes:
+        sets = [
+            sum(1 << index for index, step in self.steps.items() if step.when & moment)
+            for moment in MOMENTS
+        ]
+        packed = bytearray(RULE_SIZE)
+        head = self.flags, self.selector, self.first_variant, self.variants
+        HEAD.pack_into(packed, 0, *head, *sets, self.mask, self.match)
+        for index, step in self.steps.items():
+            _STEP.pack_into(
+                packed,
+                HEAD.size + index * _STEP.size,
+                *(AUGMENTERS.index(step.augmenter), step.unit, step.limit),
+                *(*step.address, *step.items, *step.bound),
+            )
+        return bytes(packed)

@@ -1,0 +1,48 @@
+"""Which calls to trace: `-e`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+
+from bpfload.abi import syscalls
+from bpfload.errors import UsageError, suggest
+from bpfload.trace.rules import ABI_SLOTS
+from bpfload.trace.tables import slots
+
+_CLASS_ALIASES = {"net": "network"}
+
+
+def selected_slots(expressions: Collection[str], abis: tuple[str, ...]) -> Collection[int]:
+    """Each expression is a list of names, globs and classes, which a leading `!` leaves out."""
+    wanted: set[str] = set()
+    unwanted: set[str] = set()
+    for expression in expressions:
+        listed = expression.strip().removeprefix("trace=")
+        names = unwanted if listed.startswith("!") else wanted
+        for item in listed.removeprefix("!").split(","):
+            names |= _matches(item.strip(), abis)
+    if wanted:
+        return [slot for slot, name in slots(abis) if name in wanted and name not in unwanted]
+    # Calls that we have no name for are among "all but these".
+    left_out = {slot for slot, name in slots(abis) if name in unwanted} if unwanted else set()
+    return [slot for slot in range(2 * ABI_SLOTS) if slot not in left_out]
+
+
+def _matches(item: str, abis: tuple[str, ...]) -> set[str]:
+    known = {name for _, name in slots(abis)}
+    pattern = "*" if item == "all" else item
+    if found := {name for name in known if fnmatchcase(name, pattern)}:
+        return found
+    if item in syscalls.TRACEFS_NAMES:
+        return {syscalls.TRACEFS_NAMES[item]}
+    from bpfload.trace.descriptions import classes
+
+    members, name = classes(abis), item.removeprefix("%")
+    if (name := _CLASS_ALIASES.get(name, name)) in members:
+        return members[name]
+    class_names = [f"%{name}" for name in members]
+    if item.startswith("%"):
+        raise UsageError(f"there is no class {item!r}", remedy=suggest(item, class_names))
+    remedy = suggest(item, known, "a name such as openat, a glob such as '*stat*', or %file")
+    raise UsageError(f"no system call of {abis[0]} matches {item!r}", remedy=remedy)

@@ -1,0 +1,157 @@
+"""Compiles the descriptions of all calls into rules for BPF and tables for the formatter."""
+
+from __future__ import annotations
+
+import errno
+import marshal
+import os
+import zlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from bpfload import cache
+from bpfload.abi import syscalls
+from bpfload.trace import rules
+
+if TYPE_CHECKING:
+    from bpfload.btf.table import Btf
+    from bpfload.target import Target
+    from bpfload.trace.descriptions import Signature
+
+_FLAGS = dict.fromkeys(("fork", "vfork", "clone", "clone3"), rules.FORKS)
+_FLAGS |= dict.fromkeys(("execve", "execveat"), rules.EXECUTES)
+_FIRST_TIME64_CALL = 403
+_KERNEL_ERRORS = {
+    11: ("EAGAIN", os.strerror(11)),
+    35: ("EDEADLK", os.strerror(35)),
+    95: ("EOPNOTSUPP", os.strerror(95)),
+    133: ("EHWPOISON", os.strerror(133)),
+    512: ("ERESTARTSYS", "To be restarted if SA_RESTART is set"),
+    513: ("ERESTARTNOINTR", "To be restarted"),
+    514: ("ERESTARTNOHAND", "To be restarted if no handler"),
+    515: ("ENOIOCTLCMD", "No ioctl command"),
+    516: ("ERESTART_RESTARTBLOCK", "Interrupted by signal"),
+    524: ("ENOTSUPP", "Operation is not supported"),
+}
+
+
+class Tables(NamedTuple):
+    rules: bytes  # with no call selected
+    calls: bytes
+    nodes: bytes
+    names: bytes
+    words: bytes
+    signals: int
+    errors: int
+
+    def for_formatter(self) -> tuple[bytes, bytes, bytes, bytes, int, int]:
+        return self[1:]
+
+    def variants(self, slot: int) -> range:
+        _, _, first, count, *_ = rules.HEAD.unpack_from(self.rules, slot * rules.RULE_SIZE)
+        return range(first, first + count)
+
+
+def abis_of(target: Target) -> tuple[str, ...]:
+    """The ABIs that we can name calls in: the 64-bit one first."""
+    return ("x86_64", "i386") if target.arch.name == "x86_64" else (target.arch.name,)
+
+
+def slots(abis: tuple[str, ...]) -> Iterator[tuple[int, str]]:
+    """Each known call's place in the tables, and its name."""
+    for index, abi in enumerate(abis):
+        for name, number in syscalls.numbers(abi).items():
+            yield index * rules.ABI_SLOTS + number, name
+
+
+def error_names() -> dict[int, tuple[str, str]]:
+    known = {number: (name, os.strerror(number)) for number, name in errno.errorcode.items()}
+    return dict(sorted((known | _KERNEL_ERRORS).items()))
+
+
+def live_tables(target: Target, btf: Btf, *, fd_paths: bool, stacks: int) -> Tables:
+    """Compiling takes longer than all the rest of the start, so keep the result for each kernel."""
+    kernel = zlib.crc32(btf.strings, zlib.crc32(" ".join(os.uname()[2:]).encode()))
+    key = f"{kernel:08x}-{_own_checksum():08x}-{fd_paths:d}-{stacks}"
+    if stored := cache.read("trace", key):
+        return Tables(*marshal.loads(stored))
+    tables = compile_tables(abis_of(target), btf, fd_paths=fd_paths, stacks=stacks)
+    cache.write("trace", key, marshal.dumps(tuple(tables)))
+    return tables
+
+
+def _own_checksum() -> int:
+    folder, checksum = os.path.dirname(__file__), 0
+    names = ["calls.txt", "constants.txt", "../abi/syscall_numbers.py"]
+    names += [f"{name}.py" for name in ("arguments", "descriptions", "nodes", "rules", "tables")]
+    for name in names:
+        with open(os.path.join(folder, name), "rb") as file:
+            checksum = zlib.crc32(file.read(), checksum)
+    return checksum
+
+
+def compile_tables(
+    abis: tuple[str, ...], btf: Btf, *, fd_paths: bool = False, stacks: int = 0
+) -> Tables:
+    """`stacks` is the moments at which to copy the user stack."""
+    from bpfload.trace import nodes
+    from bpfload.trace.arguments import CallCompiler, Dialect, names_of
+    from bpfload.trace.descriptions import ALL_BITS, Signature, descriptions
+
+    encoder = nodes.Encoder()
+
+    def compiled(
+        name: str, signature: Signature, dialect: Dialect, match: int = 0
+    ) -> tuple[rules.Rule, bytes]:
+        rule = rules.Rule(_FLAGS.get(name, 0), match)
+        compiler = CallCompiler(btf, dialect, rule, fd_paths)
+        roots = compiler.arguments(signature), compiler.result(signature.result)
+        if stacks:
+            rule.steps[rules.STACK_STEP] = rules.Step("copy_stack", stacks)
+        first = encoder.place(roots)
+        return rule, nodes.CALL.pack(encoder.word(name), first, first + 1, 0, 0)
+
+    raw = Signature({f"arg{index}": "hex" for index in range(6)})
+    entries = [compiled("", raw, Dialect(abis[0]))] * (2 * rules.ABI_SLOTS)
+    for slot, name in slots(abis):
+        index, number = divmod(slot, rules.ABI_SLOTS)
+        abi = abis[index]
+        dialect = Dialect(abi, number >= _FIRST_TIME64_CALL, f"{name}32" in syscalls.numbers(abi))
+        signature = descriptions().signature(abi, name) or raw
+        rule, _ = entries[slot] = compiled(name, signature, dialect)
+        rule.first_variant = len(entries)
+        for rule.selector, rule.mask, match, variant in _variants(abi, signature):
+            entries.append(compiled(name, variant, dialect, match))
+            rule.variants += 1
+        assert rule.variants <= rules.MAX_VARIANTS
+    assert len(entries) <= rules.SLOTS
+    errors = tuple(nodes.Name(ALL_BITS, n, *words) for n, words in error_names().items())
+    lists = [nodes.Node(nodes.SIGNED, 4, names=n) for n in (names_of(abis[0], "signal"), errors)]
+    first = encoder.place(lists)
+    return Tables(
+        b"".join(rule.pack() for rule, _ in entries).ljust(rules.SLOTS * rules.RULE_SIZE, b"\0"),
+        b"".join(call for _, call in entries),
+        bytes(encoder.nodes),
+        bytes(encoder.names),
+        bytes(encoder.words),
+        first,
+        first + 1,
+    )
+
+
+def _variants(abi: str, signature: Signature) -> Iterator[tuple[int, int, int, Signature]]:
+    """The position of the selecting argument, its mask and value, and the signature for that."""
+    from bpfload.trace.descriptions import constants
+
+    for variant in signature.variants:
+        position = list(signature.arguments).index(variant.selector)
+        changed = signature._replace(
+            arguments={**signature.arguments, **variant.changes},
+            result=variant.result or signature.result,
+        )
+        if not variant.choices:
+            yield position, variant.lacks, 0, changed
+        choices = constants(abi)[signature.arguments[variant.selector] or variant.selector]
+        for choice in variant.choices:
+            (constant,) = (c for c in choices.constants if c.name == choice)
+            yield position, constant.mask & 0xFFFFFFFF, constant.value, changed

@@ -1,0 +1,288 @@
+"""Traces system calls: the one owner of the BPF side, its ring and the formatter."""
+
+from __future__ import annotations
+
+import os
+import select
+import time
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Any
+
+from bpfload.errors import BpfWarning, FormatError, UsageError
+from bpfload.host.target import live_target
+from bpfload.linker.guard import SCOPE_MAP
+from bpfload.linux.ring import map_ring
+from bpfload.session import Path, Session
+from bpfload.trace import setup
+from bpfload.trace.selection import selected_slots
+from bpfload.trace.tables import abis_of, slots
+
+if TYPE_CHECKING:
+    from bpfload.api import Source
+    from bpfload.runtime.process import Command, Process
+    from bpfload.trace.events import Event, Syscall
+    from bpfload.trace.stacks import StackWriter
+    from bpfload.trace.summary import Summary
+
+NO_ROWS, TEXT, JSON, _PYTHON = range(4)
+_IGNORED_PROCESS, _CHOSEN_THREAD = 1, 2
+_BATCH = 2048  # records; their text then stays in the CPU's cache
+_SHORTEST_NAP, _LONGEST_NAP = 1, 16  # milliseconds
+_PATIENCE_NS = 250_000_000  # a call that blocks for longer is shown before it returns
+
+
+class Tracer:
+    """Traces system calls. `spawn`, `follow` or `attach` starts it; iterate to get the calls.
+
+    calls          what to trace, as for `-e`: "open*,%network", "!futex", or several of those
+    failures       only calls that fail
+    min_duration   only calls that take at least this many seconds
+    string_length  how many bytes to keep of each buffer; paths and argv are kept whole
+    fd_paths       find the path behind each fd
+    stacks         unwind each call's user stack
+    events         with False, deliver nothing, and only keep the summary
+    summary        sum calls and their times in the kernel, for `summary()`
+    max_calls      stop after this many
+    augmenter      an object in perf's convention, which copies more of some arguments
+    system_wide    trace every process; or with `cgroup`, those in that folder
+    threads        of the processes traced, only these threads
+    ignore         processes to leave out; this one always is
+    buffer_size    of the ring, in bytes
+    """
+
+    def __init__(
+        self,
+        calls: str | Collection[str] = (),
+        *,
+        failures: bool = False,
+        min_duration: float = 0,
+        string_length: int = 32,
+        fd_paths: bool = False,
+        stacks: bool = False,
+        events: bool = True,
+        summary: bool = False,
+        max_calls: int = 0,
+        augmenter: Source | None = None,
+        system_wide: bool = False,
+        cgroup: Path | None = None,
+        threads: Collection[int] = (),
+        ignore: Collection[int] = (),
+        buffer_size: int = setup.DEFAULT_BUFFER_SIZE,
+    ) -> None:
+        if system_wide and cgroup:
+            raise UsageError("system_wide and cgroup contradict each other", remedy="give one")
+        if string_length < 0 or max_calls < 0 or not 0 <= min_duration < 1e9:
+            raise UsageError("string_length, max_calls and min_duration must be in range, from 0")
+        self._target = live_target()
+        self._settings = settings = setup.Settings(
+            "all" if system_wide else "cgroup" if cgroup else "process",
+            selected_slots([calls] if isinstance(calls, str) else calls, abis_of(self._target)),
+            send_calls=events,
+            sum_calls=summary,
+            only_failures=failures,
+            min_duration_ns=round(min_duration * 1e9),
+            only_listed_threads=bool(threads),
+            string_length=string_length,
+            fd_paths=fd_paths,
+            stacks=stacks and events,
+            buffer_size=buffer_size,
+        )
+        self._tables = setup.tables_for(self._target, settings)
+        self._max_calls, self._lost = max_calls, 0
+        self._processes: list[Process] = []
+        self._attached = self._reading = False
+        self._events: Iterator[Event] | None = None
+        self._stacks: StackWriter | None = None
+        with ExitStack() as owned:
+            plan = setup.plan(self._target, self._tables, settings)
+            self._session = session = owned.enter_context(Session(plan, cgroup=cgroup))
+            ring = session.maps["records"]
+            self._ring = map_ring(ring.fileno(), ring.spec.max_entries, is_perf=False)
+            owned.enter_context(closing(self._ring))
+            self._list({os.getpid(), *ignore}, threads)
+            self._augmenting = owned.enter_context(ExitStack())
+            if augmenter is not None and events:
+                self._add_augmenter(augmenter)
+            if settings.stacks:
+                from bpfload.trace.stacks import StackWriter
+
+                self._stacks = StackWriter(self._target.arch)
+                owned.callback(self._stacks.close)
+            self._owned = owned.pop_all()
+
+    def spawn(self, argv: Sequence[Path], *, inherit: bool = True, **options: Any) -> Command:
+        """Run a command, traced from its execve on. The options are those of `Session.spawn`."""
+        command = self._session.hold(argv, inherit=inherit, **options)
+        self._started(command, inherit)
+        command.release()
+        return command
+
+    def follow(self, pid: int, *, inherit: bool = True) -> Process:
+        """Trace a running process, its threads and, with `inherit`, its descendants."""
+        if pid == os.getpid():
+            raise UsageError("a tracer cannot trace its own process", "it would never catch up")
+        process = self._session.follow(pid, inherit=inherit)
+        self._started(process, inherit)
+        self._session.variables["started"] = 1
+        return process
+
+    def attach(self) -> None:
+        """Start a tracer that is `system_wide`, or has a `cgroup`."""
+        self._session.attach()
+        self._started(None, True)
+        self._session.variables["started"] = 1
+
+    def stop(self) -> None:
+        """Trace no more. Iteration ends once it has given what was traced until now."""
+        self._session.detach()
+        self._augmenting.close()
+        self._attached = False
+
+    def __iter__(self) -> Iterator[Syscall]:
+        """Each call as it returns, until the traced processes have exited. A loss warns."""
+        from bpfload.trace.events import Lost, Syscall
+
+        for event in self.events():
+            if isinstance(event, Syscall):
+                yield event
+            elif isinstance(event, Lost):
+                warnings.warn(f"{event.count} events were lost", BpfWarning, stacklevel=2)
+
+    def events(self) -> Iterator[Event]:
+        """The calls, and among them each Signal, Exit and Lost. A later call goes on from there."""
+        from bpfload.trace.events import parse
+
+        if self._events is None:
+            self._events = (event for rows, _ in self._output(_PYTHON) for event in parse(rows))
+        # Not `yield from`, which would close the source when a caller breaks off.
+        for event in self._events:  # noqa: UP028
+            yield event
+
+    def summary(self) -> list[Summary]:
+        """So far, for each thread and name."""
+        from bpfload.trace.summary import summaries
+
+        if not self._settings.sum_calls:
+            raise UsageError("no summary was kept", remedy="Tracer(summary=True)")
+        if unsummed := self._session.variables["unsummed"]:
+            message = f"{unsummed} calls are missing from the summary, whose table was full"
+            warnings.warn(message, BpfWarning, stacklevel=2)
+        maps = (self._session.maps[name] for name in ("sums", "spilled_sums"))
+        names = dict(slots(abis_of(self._target)))
+        return summaries((entry for found in maps for entry in found.raw_items()), names)
+
+    @property
+    def lost(self) -> int:
+        """How many calls, signals and exits have been reported lost."""
+        return self._lost
+
+    def close(self) -> None:
+        """Free everything. A traced process runs on."""
+        self._attached = False
+        self._owned.close()
+
+    def __enter__(self) -> Tracer:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _output(
+        self, style: int, interrupted: Callable[[], bool] = bool, **options: bool
+    ) -> Iterator[tuple[bytes, bytes]]:
+        """Rows and timeline events, as they come. `options` are the formatter's."""
+        from bpfload._native import TraceFormatter
+
+        if self._reading or not (self._attached or self._processes or self._ring.pending()):
+            raise UsageError("nothing is being traced", remedy="spawn, follow or attach first")
+        self._reading = True
+        if self._stacks:
+            self._stacks.as_json = style != TEXT
+        formatter = TraceFormatter(
+            self._tables.for_formatter(),
+            style,
+            filtered=self._settings.filtered,
+            max_calls=self._max_calls,
+            stack_writer=self._stacks,
+            **options,
+        )
+        nap = _SHORTEST_NAP
+        while formatter.calls_left:
+            if self._attached and interrupted():
+                self.stop()
+            # Read in this order, neither can speak of a time beyond the records taken.
+            now, lost = time.monotonic_ns(), self._session.variables["lost"]
+            try:
+                records = self._ring.take(_BATCH, 0)
+                output = formatter.feed(records)
+            except ValueError as error:
+                raise FormatError("cannot read the tracer's records", str(error)) from None
+            self._lost = formatter.lost
+            yield output
+            if len(records) == _BATCH:
+                if self._attached and self._processes and not self._running():
+                    self.stop()
+                continue
+            if not (self._attached or records):
+                break
+            if self._stacks:
+                self._stacks.catch_up(now - _PATIENCE_NS)
+            if not self._ring.pending():
+                yield formatter.idle(now, lost, _PATIENCE_NS)
+            nap = _SHORTEST_NAP if records else min(2 * nap, _LONGEST_NAP)
+            if self._attached:
+                self._wait(nap)
+        self.stop()
+        output = formatter.finish(time.monotonic_ns(), self._session.variables["lost"])
+        self._lost = formatter.lost
+        yield output
+        self._warn_of_misses()
+
+    def _running(self) -> list[Process]:
+        return [process for process in self._processes if process.poll() is None]
+
+    def _wait(self, milliseconds: int) -> None:
+        running = self._running()
+        if self._processes and not running:
+            self.stop()
+            return
+        waiter = select.poll()
+        for process in running:
+            waiter.register(process, select.POLLIN)
+        waiter.poll(milliseconds)
+
+    def _started(self, process: Process | None, inherit: bool) -> None:
+        self._attached = True
+        self._processes += [process] if process else []
+        if self._stacks:
+            alone = process and self._settings.scope == "process"
+            self._stacks.watch(process.pid if process and alone else None, inherit)
+
+    def _list(self, ignored: Collection[int], threads: Collection[int]) -> None:
+        for number in {*ignored, *threads}:
+            if not 0 < number < 1 << 31:
+                raise UsageError(f"{number} is not a process id")
+            role = _IGNORED_PROCESS * (number in ignored) | _CHOSEN_THREAD * (number in threads)
+            self._session.maps["listed"][number] = role
+
+    def _add_augmenter(self, source: Source) -> None:
+        from bpfload.trace.augmenter import Augmenter
+
+        augmenter = Augmenter(source, self._target, self._settings.scope, self._settings.selected)
+        for warning in augmenter.plan.warnings:
+            warnings.warn(warning, BpfWarning, stacklevel=3)
+        scope = self._session._loader.maps.get(SCOPE_MAP)
+        augmenter.attach(self._session.maps["records"], scope, self._augmenting)
+        self._tables = augmenter.extend(self._tables)
+
+    def _warn_of_misses(self) -> None:
+        programs = {site.program for site in self._session.sites}
+        if missed := sum(program.info().recursion_misses for program in programs):
+            warnings.warn(
+                f"the kernel skipped the tracer {missed} times, as it was preempted on the same "
+                "CPU; that many entries or exits, of any process, were not seen",
+                BpfWarning,
+                stacklevel=2,
+            )

@@ -1,0 +1,173 @@
+/*
+ * The tracer's settings and maps.
+ *
+ * rule       what to do for one system call; bpfload/trace/rules.py writes them
+ * step       one thing that a rule copies, such as a path or a buffer
+ * shape      the kind of a step. Each has one augmenter, which all calls share
+ * draft      the record being made on this CPU, which outlives tail calls
+ */
+#pragma once
+
+#include "kernel.h"
+
+#define ABI_SLOTS 512 /* for each of the 64-bit and 32-bit ABIs; the last is for unknown numbers */
+#define SLOTS 1280 /* the rest are variants */
+#define MAX_VARIANTS 24
+#define CAPTURE_MAX 32768
+#define RECORD_MAX 65536
+#define HELD_MAX 512
+
+enum { UNAUGMENTED, STRING, BYTES, STRINGS, IOVEC, FD_PATH, STACK, SHAPES };
+enum { VALUE_RET = 6, VALUE_ZERO, VALUES };
+
+/* values[from] + offset, or what lies at that address, cut to `width` bytes. */
+struct operand {
+	u8 from, indirect, width;
+	u8 in_bits; /* a count of bits, to be rounded up to bytes */
+	u32 offset;
+};
+
+/* Copy min(count, bound) items of `unit` bytes, up to `limit` bytes (0: string_length). */
+struct step {
+	u32 shape;
+	u16 unit, limit;
+	struct operand address, count, bound;
+};
+
+enum { SELECTED = 1, FORKS = 2, EXECUTES = 4 };
+
+struct rule {
+	u8 flags;
+	/* A variant is a rule of its own, for calls in which args[selector] & mask == match. */
+	u8 selector;
+	u16 first_variant, variants;
+	/* Sets of steps: when each runs, and which may run again at the exit if they failed. */
+	u16 entering, succeeded, interrupted, repeatable, exiting;
+	u32 mask, match;
+	struct step steps[MAX_STEPS];
+};
+
+const volatile u8 on_arm64;
+const volatile u8 send_calls, sum_calls, only_failures, only_listed_threads;
+const volatile u32 pid_namespace, string_length;
+const volatile u64 min_duration;
+
+struct rule rules[SLOTS] SEC(".bss.rules");
+u64 lost, unsummed;
+u8 started; /* not yet, while a held command is still running our code */
+
+/* Where a thread is: UNSENT is inside a call whose entry was lost. */
+enum { BETWEEN_CALLS, IN_CALL, UNSENT };
+
+struct thread {
+	u64 since, args[6], comm[2];
+	u32 pid, tid;
+	u32 identified_as, introduced_as; /* its global id when those were found, and when sent */
+	u16 slot, base_slot, retry;
+	u8 ignored, place, compat;
+	u32 held_size;
+	/* an entry that waits for the exit to decide whether it is wanted */
+	u8 held[HELD_MAX] __attribute__((aligned(8)));
+};
+
+struct draft {
+	u64 owner, values[VALUES];
+	u32 slot, size, step, todo, failed, path_start;
+	char path[2 * PATH_MAX] __attribute__((aligned(8)));
+	union {
+		struct enter_record enter;
+		struct exit_record exit;
+		u8 bytes[RECORD_MAX + CAPTURE_MAX + 32];
+	};
+};
+
+struct sum_key {
+	u32 thread;
+	u16 slot, error;
+};
+
+struct sum {
+	u64 calls, timed, total, least, most, squares_low, squares_high, last, comm[2];
+	u32 pid, tid;
+};
+
+/* The roles that `listed` gives to ids. */
+enum { IGNORED_PROCESS = 1, CHOSEN_THREAD = 2 };
+
+#define MAP(name, kind, entries, flags, key_type, value_type) \
+	struct {                                              \
+		__uint(type, kind);                           \
+		__uint(max_entries, entries);                 \
+		__uint(map_flags, flags);                     \
+		__uint(key_size, sizeof(key_type));           \
+		__uint(value_size, sizeof(value_type));       \
+	} name SEC(".maps")
+
+/* Two for each CPU, as an exit may preempt an entry. A per-CPU map's values are too small. */
+MAP(drafts, MAP_ARRAY, 2, 0, u32, struct draft);
+MAP(augmenters, MAP_PROG_ARRAY, SHAPES, 0, u32, u32);
+MAP(listed, MAP_HASH, 4096, NO_PREALLOC, u32, u32);
+MAP(sums, MAP_HASH, 1 << 17, NO_PREALLOC, struct sum_key, struct sum);
+MAP(spilled_sums, MAP_HASH, 1 << 13, NO_PREALLOC, struct sum_key, struct sum);
+
+struct {
+	__uint(type, MAP_TASK_STORAGE);
+	__uint(map_flags, NO_PREALLOC);
+	__type(key, int);
+	__type(value, struct thread);
+} threads SEC(".maps");
+
+struct {
+	__uint(type, MAP_RINGBUF);
+	__uint(max_entries, 1 << 25);
+} records SEC(".maps");
+
+/* Makes the compiler check the very register that it goes on to use. */
+#define clamp(value, most)                 \
+	({                                 \
+		u64 clamped = (value);     \
+		asm volatile("" : "+r"(clamped)); \
+		if (clamped > (most))      \
+			clamped = (most);  \
+		asm volatile("" : "+r"(clamped)); \
+		clamped;                   \
+	})
+
+static __always_inline struct rule *rule_at(u64 slot)
+{
+	return &rules[clamp(slot, SLOTS - 1)];
+}
+
+static __always_inline struct draft *draft_for(u32 exiting)
+{
+	u32 key = 2 * bpf_get_smp_processor_id() + exiting;
+
+	return bpf_map_lookup_elem(&drafts, &key);
+}
+
+/* The draft that the dispatcher began. The entry's has an owner only while it is in the making. */
+static __always_inline struct draft *current_draft(void)
+{
+	struct draft *draft = draft_for(0);
+
+	return draft && draft->owner == bpf_get_current_task() ? draft : draft_for(1);
+}
+
+/* Hand over to the augmenter of the next step, or to the fallback if none is left. */
+static __always_inline int proceed(void *ctx, struct draft *draft)
+{
+	u32 todo = draft->todo;
+
+	if (todo) {
+		u32 lowest = todo & -todo;
+		/* A de Bruijn sequence turns the bit into its position, without a branch. */
+		u64 step = 0xcd7ea84fb6935210 >> 4 * ((u16)(lowest * 0x09af) >> 12) & 15;
+
+		draft->todo = todo ^ lowest;
+		draft->step = step;
+		bpf_tail_call(ctx, &augmenters,
+			      rule_at(draft->slot)->steps[clamp(step, MAX_STEPS - 1)].shape);
+	}
+	bpf_tail_call(ctx, &augmenters, UNAUGMENTED);
+	return 0;
+}

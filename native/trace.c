@@ -1,0 +1,412 @@
+/* TraceFormatter: pairs each call's entry with its exit, thread by thread. */
+#include "trace.h"
+#include <structmember.h>
+
+#define BUCKETS 1024
+#define MAX_DEPTH 12
+#define MAX_ARGUMENTS 6
+
+typedef struct {
+	PyObject_HEAD
+	Printer printer;
+	PyObject *table_bytes, *stack_writer;
+	Thread *threads[BUCKETS];
+	/* Only calls that the kernel passed at their exit are wanted. */
+	bool filtered;
+	bool has_origin, unwinding;
+	u32 lost_seen;
+	unsigned long long lost, calls_left;
+} Formatter;
+
+static int damaged(void)
+{
+	PyErr_SetString(PyExc_ValueError, "a record is damaged");
+	return -1;
+}
+
+static Thread **place_of(Formatter *self, u32 key)
+{
+	Thread **place = &self->threads[key % BUCKETS];
+
+	while (*place && (*place)->key != key)
+		place = &(*place)->next;
+	return place;
+}
+
+static Thread *thread_for(Formatter *self, u32 key)
+{
+	Thread **place = place_of(self, key);
+
+	if (!*place && (*place = PyMem_Calloc(1, sizeof(Thread))))
+		(*place)->key = key;
+	return *place ? *place : (Thread *)PyErr_NoMemory();
+}
+
+static void forget(Thread **place)
+{
+	Thread *thread = *place;
+
+	*place = thread->next;
+	Py_XDECREF(thread->entry);
+	Py_XDECREF(thread->stack);
+	Py_XDECREF(thread->augmented[0]);
+	Py_XDECREF(thread->augmented[1]);
+	PyMem_Free(thread);
+}
+
+static void end_call(Formatter *self, Thread *thread, Ending ending, Bytes exit, u64 time)
+{
+	if (thread->entry && self->calls_left && (ending == RETURNED || !self->filtered)) {
+		self->calls_left--;
+		print_call(&self->printer, thread, ending, exit, time);
+	}
+	Py_CLEAR(thread->entry);
+	Py_CLEAR(thread->stack);
+	thread->announced = false;
+}
+
+/* Python unwinds a stack as soon as it arrives, while the mappings that it knows still apply. */
+static int take_stack(Formatter *self, Thread *thread, Bytes captures, u64 time)
+{
+	Out *copy = &self->printer.scratch;
+
+	if (!self->stack_writer)
+		return 0;
+	copy->size = 0;
+	for (Piece piece; next_piece(captures, &piece); captures = piece.rest)
+		if (piece.step == STACK_STEP)
+			put(copy, piece.bytes.data, piece.bytes.size);
+	if (!copy->size)
+		return 0;
+	Py_CLEAR(thread->stack);
+	self->unwinding = true;
+	thread->stack = PyObject_CallFunction(self->stack_writer, "IKy#", thread->pid, time,
+					      copy->data, (Py_ssize_t)copy->size);
+	self->unwinding = false;
+	if (thread->stack && !bytes_of(thread->stack).data)
+		Py_CLEAR(thread->stack);
+	return thread->stack ? 0 : -1;
+}
+
+/* The kernel's count wraps, and records from different CPUs may carry it out of order. */
+static void note_lost(Formatter *self, u32 total, u64 time)
+{
+	s32 more = total - self->lost_seen;
+
+	if (more > 0 && self->calls_left) {
+		self->lost_seen = total;
+		self->lost += more;
+		print_lost(&self->printer, more, time);
+	}
+}
+
+static void take_thread(Formatter *self, Thread *thread, Bytes bytes)
+{
+	struct thread_record record;
+
+	memcpy(&record, bytes.data, sizeof(record));
+	/* The id may have been another thread's, whose end was lost. */
+	if (record.previous != thread->key)
+		end_call(self, thread, RESULT_LOST, (Bytes){0}, 0);
+	Thread **former = place_of(self, record.previous);
+
+	if (*former && *former != thread) {
+		/* execve gave it its leader's id, in the middle of the call. */
+		thread->entry = Py_XNewRef((*former)->entry);
+		thread->stack = Py_XNewRef((*former)->stack);
+		thread->announced = (*former)->announced;
+		forget(former);
+	}
+	thread->pid = record.pid;
+	thread->tid = record.tid;
+	memcpy(thread->comm, record.comm, COMM_SIZE);
+	print_thread(&self->printer, thread);
+}
+
+static int take_record(Formatter *self, PyObject *record)
+{
+	static const size_t least[] = {
+		[RECORD_ENTER] = sizeof(struct enter_record),
+		[RECORD_EXIT] = sizeof(struct exit_record),
+		[RECORD_THREAD] = sizeof(struct thread_record),
+		[RECORD_SIGNAL] = sizeof(struct signal_record),
+		[RECORD_GONE] = sizeof(struct header),
+		[RECORD_AUGMENTED] = sizeof(struct header),
+	};
+	Bytes bytes = bytes_of(record);
+	struct signal_record signal;
+	struct header header;
+
+	if (!bytes.data)
+		return -1;
+	if (!bytes.size || *bytes.data > RECORD_AUGMENTED || bytes.size < least[*bytes.data])
+		return damaged();
+	memcpy(&header, bytes.data, sizeof(header));
+	Thread *thread = thread_for(self, header.thread);
+
+	if (!thread)
+		return -1;
+	if (header.kind == RECORD_AUGMENTED) {
+		/* Only the first 8 bytes of this header are ours. */
+		Py_XDECREF(thread->augmented[0]);
+		thread->augmented[0] = thread->augmented[1];
+		thread->augmented[1] = Py_NewRef(record);
+		return 0;
+	}
+	if (header.kind == RECORD_THREAD) {
+		take_thread(self, thread, bytes);
+		return 0;
+	}
+	if (!self->has_origin)
+		self->printer.origin = header.time;
+	self->has_origin = true;
+	/* Whatever a thread does next, it has left the call that it was in. */
+	if (header.kind != RECORD_EXIT)
+		end_call(self, thread, header.kind == RECORD_GONE ? NEVER_RETURNED : RESULT_LOST,
+			 (Bytes){0}, header.time);
+	note_lost(self, header.lost, header.time);
+	Bytes captures = slice(bytes, least[header.kind], bytes.size);
+
+	switch (header.kind) {
+	case RECORD_ENTER:
+		if (header.slot >= self->printer.tables.call_count)
+			return damaged();
+		thread->entry = Py_NewRef(record);
+		return take_stack(self, thread, captures, header.time);
+	case RECORD_EXIT:
+		if (take_stack(self, thread, captures, header.time) < 0)
+			return -1;
+		end_call(self, thread, RETURNED, bytes, header.time);
+		Py_CLEAR(thread->augmented[0]);
+		Py_CLEAR(thread->augmented[1]);
+		break;
+	case RECORD_SIGNAL:
+		memcpy(&signal, bytes.data, sizeof(signal));
+		print_signal(&self->printer, thread, &signal);
+		break;
+	case RECORD_GONE:
+		if (!self->filtered && self->calls_left)
+			print_gone(&self->printer, thread, &header);
+		forget(place_of(self, header.thread));
+	}
+	return 0;
+}
+
+static PyObject *take_output(Formatter *self)
+{
+	Printer *printer = &self->printer;
+	Py_ssize_t rows = printer->rows.size, timeline = printer->timeline.size;
+
+	printer->rows.size = printer->timeline.size = 0;
+	if (printer->rows.failed || printer->timeline.failed || printer->scratch.failed)
+		return PyErr_NoMemory();
+	return Py_BuildValue("y#y#", rows ? printer->rows.data : "", rows,
+			     timeline ? printer->timeline.data : "", timeline);
+}
+
+static PyObject *formatter_feed(Formatter *self, PyObject *records)
+{
+	if (!PyList_Check(records))
+		return PyErr_Format(PyExc_TypeError, "records must be a list of bytes");
+	/* Another Python thread may run meanwhile, and must not free what we hold. */
+	if (self->unwinding)
+		return PyErr_Format(PyExc_RuntimeError, "the formatter is in use");
+	for (Py_ssize_t index = 0; index < PyList_Size(records) && self->calls_left; index++) {
+		PyObject *record = Py_NewRef(PyList_GetItem(records, index));
+		int status = take_record(self, record);
+
+		Py_DECREF(record);
+		if (status < 0)
+			return NULL;
+	}
+	return take_output(self);
+}
+
+static PyObject *formatter_idle(Formatter *self, PyObject *args)
+{
+	unsigned long long now, patience;
+	unsigned int lost;
+
+	if (!PyArg_ParseTuple(args, "KIK", &now, &lost, &patience))
+		return NULL;
+	note_lost(self, lost, now);
+	if (self->printer.style != STYLE_TEXT || self->filtered || !self->calls_left)
+		return take_output(self);
+	for (size_t bucket = 0; bucket < BUCKETS; bucket++) {
+		for (Thread *thread = self->threads[bucket]; thread; thread = thread->next) {
+			u64 since = number_at(bytes_of(thread->entry), offsetof(struct header, time), 8);
+
+			if (!thread->entry || thread->announced || since + patience > now)
+				continue;
+			print_call(&self->printer, thread, WAITING, (Bytes){0}, now);
+			thread->announced = true;
+		}
+	}
+	return take_output(self);
+}
+
+static PyObject *formatter_finish(Formatter *self, PyObject *args)
+{
+	unsigned long long now;
+	unsigned int lost;
+
+	if (!PyArg_ParseTuple(args, "KI", &now, &lost))
+		return NULL;
+	note_lost(self, lost, now);
+	for (size_t bucket = 0; bucket < BUCKETS; bucket++)
+		for (Thread *thread = self->threads[bucket]; thread; thread = thread->next)
+			end_call(self, thread, UNFINISHED, (Bytes){0}, now);
+	return take_output(self);
+}
+
+static bool valid_word(const Tables *tables, Word word)
+{
+	return (word & 0xffffff) + (word >> 24) <= tables->words_size;
+}
+
+/* A node's children come before it, so `depths` already has theirs. */
+static bool valid_node(const Tables *tables, size_t index, u8 *depths)
+{
+	const Node *node = &tables->nodes[index];
+	bool has_one = node->kind == NODE_POINTER || node->kind == NODE_ARRAY;
+	size_t end = (size_t)node->first + (has_one ? 1 : node->count);
+
+	if (node->kind >= NODE_KINDS || !valid_word(tables, node->name) || node->step > NO_STEP ||
+	    node->later_step > NO_STEP)
+		return false;
+	if (node->kind <= NODE_POINTER &&
+	    (!node->size || node->size > 8 || node->detail > 63 || node->bits > 64))
+		return false;
+	if (!has_one && node->kind != NODE_STRUCT)
+		return end <= tables->name_count;
+	if (end > index)
+		return false;
+	for (size_t child = node->first; child < end; child++)
+		if (depths[child] >= depths[index])
+			depths[index] = depths[child] + 1;
+	return depths[index] <= MAX_DEPTH;
+}
+
+static bool valid_tables(const Tables *tables, u8 *depths)
+{
+	const Node *nodes = tables->nodes;
+	size_t count = tables->node_count;
+
+	for (size_t index = 0; index < count; index++)
+		if (!valid_node(tables, index, depths))
+			return false;
+	for (size_t index = 0; index < tables->name_count; index++)
+		if (!valid_word(tables, tables->names[index].word) ||
+		    !valid_word(tables, tables->names[index].meaning))
+			return false;
+	for (const Call *call = tables->calls; call < tables->calls + tables->call_count; call++)
+		if (!valid_word(tables, call->name) || call->result >= count ||
+		    call->arguments >= count || nodes[call->arguments].kind != NODE_STRUCT ||
+		    nodes[call->arguments].count > MAX_ARGUMENTS)
+			return false;
+	return tables->signals < count && nodes[tables->signals].kind == NODE_SIGNED &&
+	       tables->errors < count && nodes[tables->errors].kind == NODE_SIGNED;
+}
+
+static int read_tables(Tables *tables, PyObject *tuple)
+{
+	PyObject *parts[4];
+
+	if (!PyArg_ParseTuple(tuple, "SSSSII", parts, parts + 1, parts + 2, parts + 3,
+			      &tables->signals, &tables->errors))
+		return -1;
+	Bytes calls = bytes_of(parts[0]), nodes = bytes_of(parts[1]), names = bytes_of(parts[2]);
+
+	tables->calls = (const Call *)calls.data;
+	tables->call_count = calls.size / sizeof(Call);
+	tables->nodes = (const Node *)nodes.data;
+	tables->node_count = nodes.size / sizeof(Node);
+	tables->names = (const Name *)names.data;
+	tables->name_count = names.size / sizeof(Name);
+	tables->words = (const char *)bytes_of(parts[3]).data;
+	tables->words_size = bytes_of(parts[3]).size;
+	u8 *depths = PyMem_Calloc(tables->node_count + 1, 1);
+
+	if (!depths)
+		PyErr_NoMemory();
+	else if (!valid_tables(tables, depths))
+		PyErr_SetString(PyExc_ValueError, "the tables are damaged");
+	PyMem_Free(depths);
+	return PyErr_Occurred() ? -1 : 0;
+}
+
+static PyObject *formatter_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
+{
+	static char *names[] = {"tables",   "style",	     "utf8",	  "colour",	  "timeline",
+				"filtered", "absolute_time", "max_calls", "stack_writer", NULL};
+	int style, utf8 = 0, colour = 0, timeline = 0, filtered = 0, absolute_time = 0;
+	unsigned long long max_calls = 0;
+	PyObject *tuple, *stack_writer = Py_None;
+
+	if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!i|$pppppKO", names, &PyTuple_Type, &tuple,
+					 &style, &utf8, &colour, &timeline, &filtered,
+					 &absolute_time, &max_calls, &stack_writer))
+		return NULL;
+	Formatter *self = (Formatter *)PyType_GenericAlloc(type, 0);
+
+	if (!self)
+		return NULL;
+	self->table_bytes = Py_NewRef(tuple);
+	self->printer = (Printer){.style = style & 3, .utf8 = utf8, .colour = colour,
+				  .with_timeline = timeline};
+	self->stack_writer = stack_writer == Py_None ? NULL : Py_NewRef(stack_writer);
+	self->filtered = filtered;
+	self->has_origin = absolute_time;
+	self->calls_left = max_calls ? max_calls : ~0ull;
+	if (read_tables(&self->printer.tables, tuple) < 0)
+		Py_CLEAR(self);
+	return (PyObject *)self;
+}
+
+static void formatter_dealloc(Formatter *self)
+{
+	PyTypeObject *type = Py_TYPE((PyObject *)self);
+
+	for (size_t bucket = 0; bucket < BUCKETS; bucket++)
+		while (self->threads[bucket])
+			forget(&self->threads[bucket]);
+	Py_XDECREF(self->table_bytes);
+	Py_XDECREF(self->stack_writer);
+	PyMem_Free(self->printer.rows.data);
+	PyMem_Free(self->printer.timeline.data);
+	PyMem_Free(self->printer.scratch.data);
+	PyObject_Free(self);
+	Py_DECREF(type);
+}
+
+static PyMethodDef methods[] = {
+	{"feed", (PyCFunction)formatter_feed, METH_O, "Take records; return rows and timeline."},
+	{"idle", (PyCFunction)formatter_idle, METH_VARARGS, "Show losses, and calls that block."},
+	{"finish", (PyCFunction)formatter_finish, METH_VARARGS, "Show the unfinished calls."},
+	{NULL},
+};
+
+static PyMemberDef members[] = {
+	{"lost", T_ULONGLONG, offsetof(Formatter, lost), READONLY},
+	{"calls_left", T_ULONGLONG, offsetof(Formatter, calls_left), READONLY},
+	{NULL},
+};
+
+static int add_formatter(PyObject *module)
+{
+	static PyType_Slot slots[] = {
+		{Py_tp_new, formatter_new},
+		{Py_tp_dealloc, formatter_dealloc},
+		{Py_tp_methods, methods},
+		{Py_tp_members, members},
+		{0},
+	};
+	static PyType_Spec spec = {"bpfload._native.TraceFormatter", sizeof(Formatter), 0,
+				   Py_TPFLAGS_DEFAULT, slots};
+	PyObject *type = PyType_FromSpec(&spec);
+	int status = type ? PyModule_AddObjectRef(module, "TraceFormatter", type) : -1;
+
+	Py_XDECREF(type);
+	return status;
+}
+NATIVE_PART(add_formatter);

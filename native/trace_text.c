@@ -1,0 +1,194 @@
+/* Numbers and escaped strings for the system call formatter, several times faster than printf. */
+#include "trace.h"
+
+static const char DIGITS[] = "0123456789abcdef";
+
+bool out_grow(Out *out, size_t more)
+{
+	size_t capacity = 2 * out->capacity + more + 4096;
+	char *data = PyMem_Realloc(out->data, capacity);
+
+	if (!data) {
+		out->failed = true;
+		return false;
+	}
+	out->data = data;
+	out->capacity = capacity;
+	return true;
+}
+
+/* Fill backwards from `end`, and return the start. */
+static inline char *digits_before(char *end, u64 value, unsigned base, int least)
+{
+	do {
+		*--end = DIGITS[value % base];
+		value /= base;
+	} while (--least > 0 || value);
+	return end;
+}
+
+static inline void put_digits(Out *out, u64 value, unsigned base, int least)
+{
+	char room[24], *end = room + sizeof(room), *start = digits_before(end, value, base, least);
+
+	put(out, start, end - start);
+}
+
+void put_unsigned(Out *out, u64 value)
+{
+	put_digits(out, value, 10, 1);
+}
+
+void put_signed(Out *out, s64 value)
+{
+	if (value < 0)
+		PUT(out, "-");
+	put_unsigned(out, value < 0 ? -(u64)value : (u64)value);
+}
+
+void put_hex(Out *out, u64 value)
+{
+	if (value)
+		PUT(out, "0x");
+	put_digits(out, value, 16, 1);
+}
+
+void put_octal(Out *out, u64 value)
+{
+	if (value)
+		PUT(out, "0");
+	put_digits(out, value, 8, 1);
+}
+
+void put_spaces(Out *out, size_t count)
+{
+	if (count && (out->capacity - out->size >= count || out_grow(out, count))) {
+		memset(out->data + out->size, ' ', count);
+		out->size += count;
+	}
+}
+
+void put_thousandths(Out *out, u64 value, size_t width)
+{
+	char room[24], *end = room + sizeof(room), *start = digits_before(end, value % 1000, 10, 3);
+
+	*--start = '.';
+	start = digits_before(start, value / 1000, 10, 1);
+	if ((size_t)(end - start) < width)
+		put_spaces(out, width - (end - start));
+	put(out, start, end - start);
+}
+
+void put_hex_bytes(Out *out, Bytes bytes)
+{
+	for (size_t at = 0; at < bytes.size; at++)
+		put_digits(out, bytes.data[at], 16, 2);
+}
+
+/* The length of the valid multibyte UTF-8 character that starts `bytes`, or 0. */
+static size_t decode(Bytes bytes, u32 *code)
+{
+	static const u32 least[] = {0, 0, 0x80, 0x800, 0x10000};
+	u8 lead = bytes.data[0];
+	size_t length = lead >= 0xf8 ? 0 : lead >= 0xf0 ? 4 : lead >= 0xe0 ? 3 : lead >= 0xc0 ? 2 : 0;
+
+	if (!length || length > bytes.size)
+		return 0;
+	*code = lead & 0xff >> (length + 1);
+	for (size_t at = 1; at < length; at++) {
+		if ((bytes.data[at] & 0xc0) != 0x80)
+			return 0;
+		*code = *code << 6 | (bytes.data[at] & 0x3f);
+	}
+	bool surrogate = *code >= 0xd800 && *code < 0xe000;
+
+	return *code < least[length] || *code > 0x10ffff || surrogate ? 0 : length;
+}
+
+/* False for controls, and for whatever is invisible or changes the direction of text. */
+static bool is_visible(u32 code)
+{
+	static const u32 hidden[][2] = {
+		{0x80, 0xa0},	  {0xad, 0xad},	      {0x600, 0x605},	  {0x61c, 0x61c},
+		{0x6dd, 0x6dd},	  {0x70f, 0x70f},     {0x890, 0x891},	  {0x8e2, 0x8e2},
+		{0x1680, 0x1680}, {0x180e, 0x180e},   {0x2000, 0x200f},	  {0x2028, 0x202f},
+		{0x205f, 0x206f}, {0x3000, 0x3000},   {0xe000, 0xf8ff},	  {0xfeff, 0xfeff},
+		{0xfff0, 0xffff}, {0x110bd, 0x110cd}, {0x13430, 0x1343f}, {0x1bca0, 0x1bca3},
+		{0x1d173, 0x1d17a}, {0x32400, 0x10ffff},
+	};
+
+	for (size_t row = 0; row < sizeof(hidden) / sizeof(*hidden); row++)
+		if (code >= hidden[row][0] && code <= hidden[row][1])
+			return false;
+	return true;
+}
+
+/* Copy the bytes that need no escape in text or JSON, and the escapes that both share. */
+static Bytes put_ordinary(Out *out, Bytes bytes)
+{
+	while (bytes.size) {
+		size_t run = 0;
+		u8 c;
+
+		while (run < bytes.size && (c = bytes.data[run]) >= ' ' && c < 0x7f && c != '"' &&
+		       c != '\\')
+			run++;
+		put(out, bytes.data, run);
+		bytes = slice(bytes, run, bytes.size);
+		if (!bytes.size)
+			break;
+		c = bytes.data[0];
+		char letter = c == '\n' ? 'n' : c == '\t' ? 't' : c == '\r' ? 'r' : 0;
+
+		if (!letter && c != '"' && c != '\\')
+			break;
+		put(out, (char[]){'\\', letter ? letter : c}, 2);
+		bytes = slice(bytes, 1, bytes.size);
+	}
+	return bytes;
+}
+
+void put_escaped(Out *out, Bytes bytes, bool utf8)
+{
+	while ((bytes = put_ordinary(out, bytes)).size) {
+		u32 code;
+		size_t length = utf8 ? decode(bytes, &code) : 0;
+
+		if (length && is_visible(code)) {
+			put(out, bytes.data, length);
+		} else {
+			length = 1;
+			put(out, (char[]){'\\', 'x', DIGITS[*bytes.data >> 4], DIGITS[*bytes.data & 15]},
+			    4);
+		}
+		bytes = slice(bytes, length, bytes.size);
+	}
+}
+
+static void put_code_unit(Out *out, u32 unit)
+{
+	PUT(out, "\\u");
+	put_digits(out, unit, 16, 4);
+}
+
+/* A byte that is not UTF-8 becomes a lone surrogate, as with Python's surrogateescape. */
+void put_json_string(Out *out, Bytes bytes)
+{
+	PUT(out, "\"");
+	while ((bytes = put_ordinary(out, bytes)).size) {
+		u32 code;
+		size_t length = decode(bytes, &code);
+
+		if (!length) {
+			length = 1;
+			code = *bytes.data < 0x80 ? *bytes.data : 0xdc00 | *bytes.data;
+		}
+		if (code >= 0x10000) {
+			put_code_unit(out, 0xd800 | (code - 0x10000) >> 10);
+			code = 0xdc00 | (code & 0x3ff);
+		}
+		put_code_unit(out, code);
+		bytes = slice(bytes, length, bytes.size);
+	}
+	PUT(out, "\"");
+}

@@ -1,0 +1,420 @@
+/* Writes one argument or result, as text or as JSON, by walking its description. */
+#include "trace.h"
+
+static void write_data(Writer *writer, const Node *node, Bytes bytes, bool cut);
+
+bool next_piece(Bytes from, Piece *piece)
+{
+	struct capture capture;
+
+	if (from.size < sizeof(capture))
+		return false;
+	memcpy(&capture, from.data, sizeof(capture));
+	if (capture.size > from.size - sizeof(capture) || capture.step >= MAX_STEPS)
+		return false;
+	*piece = (Piece){slice(from, sizeof(capture), capture.size), capture.step, capture.state,
+			 capture.total,
+			 slice(from, sizeof(capture) + padded(capture.size), from.size)};
+	return true;
+}
+
+/* What a step copied at the exit replaces what it copied at the entry. */
+void index_captures(Writer *writer, Bytes captures)
+{
+	u32 previous = NO_STEP;
+
+	for (Piece piece; next_piece(captures, &piece); captures = piece.rest) {
+		if (piece.step != previous)
+			writer->steps[piece.step] = captures;
+		previous = piece.step;
+	}
+}
+
+const Name *name_of(const Tables *tables, const Node *node, u64 value)
+{
+	for (const Name *name = tables->names + node->first, *end = name + node->count; name < end;
+	     name++)
+		if ((value & name->mask) == name->value)
+			return name;
+	return NULL;
+}
+
+void write_signal_name(Writer *writer, u64 number)
+{
+	const Name *name = name_of(writer->tables, &writer->tables->nodes[writer->tables->signals],
+				   number);
+
+	PUT(writer->out, "SIG");
+	if (name)
+		put_word(writer, name->word);
+	else
+		put_unsigned(writer->out, number);
+}
+
+static u64 number_of(const Node *node, Bytes parent)
+{
+	u64 value = number_at(parent, node->offset, node->size);
+	u32 bits = node->bits ? node->bits : 8 * node->size;
+
+	if (node->options & SPLIT)
+		return (u32)value | number_at(parent, (size_t)node->offset + 8, 4) << 32;
+	if (node->bits)
+		value >>= node->detail;
+	if (node->kind == NODE_SIGNED || node->kind == NODE_FD)
+		return (s64)(value << (64 - bits)) >> (64 - bits);
+	return value << (64 - bits) >> (64 - bits);
+}
+
+bool is_omitted(const Node *node, Bytes parent)
+{
+	return node->options & OMIT_ZERO && node->kind <= NODE_POINTER && !number_of(node, parent);
+}
+
+static void write_plain_number(Writer *writer, u32 kind, u64 value)
+{
+	if (kind == NODE_SIGNED || kind == NODE_FD)
+		put_signed(writer->out, value);
+	else if (kind == NODE_UNSIGNED || is_json(writer))
+		put_unsigned(writer->out, value);
+	else if (kind == NODE_OCTAL)
+		put_octal(writer->out, value);
+	else if (value || kind == NODE_HEX)
+		put_hex(writer->out, value);
+	else
+		PUT(writer->out, "NULL");
+}
+
+/* Each name that applies claims its bits. What no name claims is shown as a number. */
+static void write_number(Writer *writer, const Node *node, u64 value)
+{
+	const Name *name = writer->tables->names + node->first, *end = name + node->count;
+	u64 claimed = 0;
+
+	for (; !is_json(writer) && name < end && ~claimed; name++) {
+		if ((value & name->mask) != name->value || claimed & name->mask)
+			continue;
+		if (claimed)
+			PUT(writer->out, "|");
+		put_word(writer, name->word);
+		claimed |= name->mask;
+	}
+	if (claimed && !(value & ~claimed))
+		return;
+	if (claimed)
+		PUT(writer->out, "|");
+	write_plain_number(writer, node->kind, value & ~claimed);
+}
+
+static void write_fd_path(Writer *writer, const Node *node)
+{
+	Piece path;
+
+	if (is_json(writer) || !next_piece(writer->steps[node->step], &path) || path.state)
+		return;
+	PUT(writer->out, "<");
+	put_escaped(writer->out, path.bytes, writer->utf8);
+	if (path.total > path.bytes.size)
+		PUT(writer->out, "...");
+	PUT(writer->out, ">");
+}
+
+static void write_wait_status(Writer *writer, u64 status)
+{
+	if (is_json(writer)) {
+		put_unsigned(writer->out, status);
+	} else if (status == 0xffff) {
+		PUT(writer->out, "continued");
+	} else if (!(status & 0x7f)) {
+		PUT(writer->out, "exited with ");
+		put_unsigned(writer->out, status >> 8 & 0xff);
+	} else if ((status & 0xff) == 0x7f) {
+		PUT(writer->out, "stopped by ");
+		write_signal_name(writer, status >> 8 & 0x7f);
+	} else {
+		PUT(writer->out, "killed by ");
+		write_signal_name(writer, status & 0x7f);
+		if (status & 0x80)
+			PUT(writer->out, " (core dumped)");
+	}
+}
+
+void write_string(Writer *writer, Bytes bytes)
+{
+	if (is_json(writer)) {
+		put_json_string(writer->out, bytes);
+		return;
+	}
+	paint(writer, GREEN);
+	PUT(writer->out, "\"");
+	put_escaped(writer->out, bytes, writer->utf8);
+	PUT(writer->out, "\"");
+	paint(writer, PLAIN);
+}
+
+static void write_buffer(Writer *writer, Bytes bytes)
+{
+	if (writer->style != STYLE_PYTHON) {
+		write_string(writer, bytes);
+		return;
+	}
+	PUT(writer->out, "{\"\": \"");
+	put_hex_bytes(writer->out, bytes);
+	PUT(writer->out, "\"}");
+}
+
+static void mark_cut(Writer *writer, bool after_comma)
+{
+	writer->truncated = true;
+	if (is_json(writer))
+		return;
+	if (after_comma)
+		PUT(writer->out, ", ");
+	PUT(writer->out, "...");
+}
+
+static void write_unreadable(Writer *writer)
+{
+	writer->unreadable = true;
+	if (is_json(writer))
+		PUT(writer->out, "null");
+	else
+		PUT(writer->out, "<unreadable>");
+}
+
+static void separate(Writer *writer, size_t *written)
+{
+	if ((*written)++)
+		PUT(writer->out, ", ");
+}
+
+static void close_list(Writer *writer, size_t written, bool cut)
+{
+	if (cut)
+		mark_cut(writer, written);
+	PUT(writer->out, "]");
+}
+
+/* Members beyond the end are left out: callers pass older, shorter versions of some structs. */
+static void write_struct(Writer *writer, const Node *node, Bytes bytes)
+{
+	const Node *member = writer->tables->nodes + node->first, *end = member + node->count;
+	size_t written = 0;
+
+	PUT(writer->out, "{");
+	for (; member < end; member++) {
+		if ((size_t)member->offset + member->size > bytes.size ||
+		    (!is_json(writer) && is_omitted(member, bytes)))
+			continue;
+		put_node_key(writer, member, !written++);
+		write_value(writer, member, bytes);
+	}
+	PUT(writer->out, "}");
+}
+
+static void write_array(Writer *writer, const Node *node, Bytes bytes, bool cut)
+{
+	const Node *item = &writer->tables->nodes[node->first];
+	size_t written = 0;
+
+	PUT(writer->out, "[");
+	for (size_t at = 0; item->size && at + item->size <= bytes.size; at += item->size) {
+		separate(writer, &written);
+		write_value(writer, item, slice(bytes, at, item->size));
+	}
+	close_list(writer, written, cut);
+}
+
+static void write_bitset(Writer *writer, const Node *node, Bytes bytes, bool cut)
+{
+	size_t written = 0, set = 0;
+
+	/* A set that holds most signals is clearer as those that it lacks. */
+	for (size_t at = 0; node->count && !is_json(writer) && at < bytes.size; at++)
+		set += __builtin_popcount(bytes.data[at]);
+	bool inverted = set > 6 * bytes.size;
+
+	if (inverted)
+		PUT(writer->out, "~");
+	PUT(writer->out, "[");
+	for (size_t bit = 0; bit < 8 * bytes.size; bit++) {
+		if ((bytes.data[bit / 8] >> bit % 8 & 1) == inverted)
+			continue;
+		const Name *name = name_of(writer->tables, node, bit + node->detail);
+
+		separate(writer, &written);
+		if (name && !is_json(writer))
+			put_word(writer, name->word);
+		else
+			put_unsigned(writer->out, bit + node->detail);
+	}
+	close_list(writer, written, cut);
+}
+
+/* In each layout, the 16-bit length of a record lies at the even offset just before its name. */
+static void write_dirents(Writer *writer, const Node *node, Bytes bytes, bool cut)
+{
+	size_t written = 0, length;
+
+	PUT(writer->out, "[");
+	while ((length = number_at(bytes, (node->detail & ~1u) - 2, 2)) > node->detail &&
+	       length <= bytes.size) {
+		separate(writer, &written);
+		write_string(writer, until_nul(slice(bytes, node->detail, length - node->detail)));
+		bytes = slice(bytes, length, bytes.size);
+	}
+	close_list(writer, written, cut);
+}
+
+static void write_item(Writer *writer, u32 kind, const Piece *piece)
+{
+	if (piece->state != CAPTURE_OK)
+		write_unreadable(writer);
+	else
+		write_data(writer, &(Node){.kind = kind}, piece->bytes,
+			   piece->total > piece->bytes.size);
+}
+
+static void write_list(Writer *writer, const Node *node, u32 step)
+{
+	size_t written = 0;
+	bool cut = false;
+	Piece piece, data;
+
+	PUT(writer->out, "[");
+	for (Bytes rest = writer->steps[step]; next_piece(rest, &piece) && piece.step == step;
+	     rest = piece.rest) {
+		bool is_iovec = node->kind == NODE_IOVECS && piece.state == CAPTURE_OK;
+
+		cut = piece.state == CAPTURE_MORE ||
+		      (is_iovec && (!next_piece(piece.rest, &data) || data.state == CAPTURE_MORE));
+		if (cut)
+			break;
+		separate(writer, &written);
+		if (!is_iovec) {
+			write_item(writer, NODE_TEXT, &piece);
+			continue;
+		}
+		PUT(writer->out, "{");
+		FIRST_KEY(writer, "iov_base");
+		write_item(writer, NODE_BUFFER, &data);
+		KEY(writer, "iov_len");
+		put_unsigned(writer->out, piece.total);
+		PUT(writer->out, "}");
+		piece = data;
+	}
+	close_list(writer, written, cut);
+}
+
+static void write_data(Writer *writer, const Node *node, Bytes bytes, bool cut)
+{
+	switch (node->kind) {
+	case NODE_TEXT:
+		write_string(writer, until_nul(bytes));
+		if (cut && until_nul(bytes).size == bytes.size)
+			mark_cut(writer, false);
+		break;
+	case NODE_BUFFER:
+		write_buffer(writer, bytes);
+		if (cut)
+			mark_cut(writer, false);
+		break;
+	case NODE_STRUCT:
+		write_struct(writer, node, bytes);
+		break;
+	case NODE_ARRAY:
+		write_array(writer, node, bytes, cut);
+		break;
+	case NODE_BITSET:
+		write_bitset(writer, node, bytes, cut);
+		break;
+	case NODE_SOCKADDR:
+		write_sockaddr(writer, node, bytes);
+		break;
+	case NODE_DIRENTS:
+		write_dirents(writer, node, bytes, cut);
+		break;
+	default: /* a number on its own */
+		if (!is_json(writer))
+			PUT(writer->out, "[");
+		if (node->kind <= NODE_POINTER)
+			write_value(writer, node, bytes);
+		if (!is_json(writer))
+			PUT(writer->out, "]");
+	}
+}
+
+/* Is this a copy of what `target` describes, or did the call write nothing there? */
+static bool holds(const Node *target, const Piece *piece)
+{
+	if (target->kind <= NODE_POINTER)
+		return piece->bytes.size >= target->size;
+	return piece->bytes.size || (target->kind != NODE_STRUCT && target->kind != NODE_SOCKADDR);
+}
+
+static void write_target(Writer *writer, const Node *target, const Piece *piece, u64 address)
+{
+	if (piece->state == CAPTURE_UNREADABLE)
+		write_unreadable(writer);
+	else if (target->kind >= NODE_STRINGS)
+		write_list(writer, target, piece->step);
+	else if (piece->state == CAPTURE_OK && holds(target, piece))
+		write_data(writer, target, piece->bytes, piece->total > piece->bytes.size);
+	else
+		write_plain_number(writer, NODE_ADDRESS, address);
+}
+
+static void write_pointer(Writer *writer, const Node *node, u64 address)
+{
+	const Node *target = &writer->tables->nodes[node->first];
+	Piece first, later;
+	bool has_first = next_piece(writer->steps[node->step], &first);
+	bool has_later = next_piece(writer->steps[node->later_step], &later) && !later.state;
+
+	if (!address && is_json(writer)) {
+		PUT(writer->out, "null");
+	} else if (!address || (!has_first && !has_later)) {
+		write_plain_number(writer, NODE_ADDRESS, address);
+	} else if (!has_later) {
+		write_target(writer, target, &first, address);
+	} else {
+		if (has_first && !is_json(writer) &&
+		    (first.bytes.size != later.bytes.size ||
+		     memcmp(first.bytes.data, later.bytes.data, first.bytes.size))) {
+			write_target(writer, target, &first, address);
+			PUT(writer->out, " => ");
+		}
+		write_target(writer, target, &later, address);
+	}
+}
+
+void write_value(Writer *writer, const Node *node, Bytes parent)
+{
+	if (node->kind > NODE_POINTER) {
+		write_data(writer, node,
+			   slice(parent, node->offset, node->size ? node->size : parent.size), false);
+		return;
+	}
+	u64 value = number_of(node, parent);
+
+	if (node->kind == NODE_POINTER) {
+		write_pointer(writer, node, value);
+	} else if (node->kind == NODE_WAIT_STATUS) {
+		write_wait_status(writer, value);
+	} else {
+		write_number(writer, node, value);
+		if (node->kind == NODE_FD)
+			write_fd_path(writer, node);
+	}
+}
+
+/* What a user's augmenter copied has the argument's type if that fits, and else is plain bytes. */
+void write_augmented(Writer *writer, const Node *node, const Piece *piece)
+{
+	const Node *target = node->kind == NODE_POINTER ? &writer->tables->nodes[node->first] : NULL;
+	bool is_string = until_nul(piece->bytes).size + 1 == piece->bytes.size;
+
+	if (target && target->kind < NODE_STRINGS && holds(target, piece))
+		write_data(writer, target, piece->bytes, false);
+	else
+		write_item(writer, is_string ? NODE_TEXT : NODE_BUFFER, piece);
+}
