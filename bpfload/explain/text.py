@@ -17,7 +17,7 @@ PARTS = {"guard": "scope guard", "prologue": "prologue", "body": "your code"}
 Annotations = Mapping[int, Sequence[str]]
 
 
-def explain(plan: Plan, annotations: Mapping[int, Annotations] = {}) -> Iterator[str]:
+def explain(plan: Plan, annotations: Mapping[int, Annotations]) -> Iterator[str]:
     """`annotations` go by the program's index in the plan."""
     yield f"{plan.spec.path}, for {plan.target.arch.name}"
     yield from (f"assuming {assumption}" for assumption in plan.assumptions)
@@ -27,7 +27,7 @@ def explain(plan: Plan, annotations: Mapping[int, Annotations] = {}) -> Iterator
         yield ""
         yield from _heading(plan, index, first)
         same_as = first + 1 if first != index and index not in annotations else None
-        yield from listing(program, annotations.get(index, {}), same_as)
+        yield from _listing(program, annotations.get(index, {}), same_as)
 
 
 def reason(insn: Insn) -> str:
@@ -43,8 +43,8 @@ def source_text(source: SourceLine) -> str:
     return f"{source.file.rpartition('/')[2]}:{source.line}  {' '.join(source.text.split())}"
 
 
-def listing(
-    program: PlannedProgram, annotations: Annotations = {}, same_as: int | None = None
+def _listing(
+    program: PlannedProgram, annotations: Annotations, same_as: int | None
 ) -> Iterator[str]:
     insns, names = program.insns, unique_labels(program.insns)
     firsts = accumulate((len(function.insns) for function in program.functions), initial=0)

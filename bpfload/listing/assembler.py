@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import codecs
 import re
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -12,7 +14,7 @@ from bpfload.abi.helpers import Helper
 from bpfload.asm import opcodes as op
 from bpfload.asm.encoding import ByteOrder, encode, signed
 from bpfload.elf import file as elf
-from bpfload.errors import suggest
+from bpfload.errors import UsageError, suggest
 from bpfload.listing import maps, unit
 from bpfload.listing.parser import Parsed, parse_insn
 from bpfload.listing.tokens import AssemblyError, Cursor, Token, Value, statements
@@ -33,6 +35,15 @@ _TYPES = {"function": elf.STT_FUNC, "object": elf.STT_OBJECT, "notype": elf.STT_
 class _Place(NamedTuple):
     section: Section
     offset: int
+
+
+def read_listing(path: str) -> str:
+    data = sys.stdin.buffer.read() if path == "-" else bytes(elf.read_file(path))
+    if data.startswith(elf.MAGIC):
+        raise UsageError(f"{path} is an object, not a listing", remedy=f"bpfload disasm {path}")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace")
+    return text.decode(data)
 
 
 def assemble_unit(

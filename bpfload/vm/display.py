@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.encoding import signed
@@ -12,6 +13,9 @@ from bpfload.btf import values
 from bpfload.btf.types import Type
 from bpfload.vm.machine import Machine, Step
 from bpfload.vm.memory import Memory
+
+if TYPE_CHECKING:
+    from bpfload.vm.launch import Launcher
 
 _ROW = 8
 _MOST_BYTES = 16
@@ -70,14 +74,26 @@ def show_memory(memory: Memory, address: int, size: int) -> Iterator[str]:
         yield f"nothing can be read at {address:#x}"
 
 
-def entries(machine: Machine) -> Iterator[tuple[str, object, object]]:
-    """The map, key and value of each entry that is not all zero, leaving out data sections."""
+def collected(
+    machine: Machine, launcher: Launcher | None
+) -> Iterator[tuple[str, dict[str, object], str]]:
+    """Events, entries that are not all zero, and variables: each as a JSON row and as a line."""
     for name, found in machine.maps.items():
-        for key, region in found.values.items():
-            if found.spec.data is None and any(region.data):
-                value = plain(found.spec.value_type, bytes(region.data))
-                yield name, plain(found.spec.key_type, key), value
+        spec = found.spec
+        layout = launcher.event_type(name) if launcher else None
+        for record in found.queue:
+            value = _plain(layout, record.ljust(layout.size if layout else 0, b"\0"))
+            yield "event", {"map": name, "value": value}, f"{name}: {value}"
+        for raw, region in found.values.items():
+            if spec.data is None and any(region.data):
+                key, value = _plain(spec.key_type, raw), _plain(spec.value_type, region.data)
+                yield "entry", {"map": name, "key": key, "value": value}, f"{name}[{key}] = {value}"
+    for name, variable in launcher.spec.variables.items() if launcher else ():
+        section = None if variable.constant else machine.maps[variable.map].lookup(bytes(4))
+        if section:
+            value = _plain(variable.type, section.data[variable.offset :][: variable.size])
+            yield "variable", {"name": name, "value": value}, f"{name} = {value}"
 
 
-def plain(type_: Type | None, data: bytes) -> object:
-    return values.to_json(values.decode(type_, data))
+def _plain(type_: Type | None, data: bytes | bytearray) -> object:
+    return values.to_json(values.decode(type_, bytes(data)))

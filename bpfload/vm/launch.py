@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Mapping, Sequence
 
 from bpfload.abi.bpf import MapType, ProgType
@@ -16,6 +15,7 @@ from bpfload.probe.model import Probe, Site
 from bpfload.spec.hooks import Ksyscall
 from bpfload.spec.model import ObjectSpec, ProgramSpec, SectionKind
 from bpfload.target import Target
+from bpfload.vm import contexts
 from bpfload.vm.helpers import Helpers
 from bpfload.vm.machine import MASK, Code, Machine
 from bpfload.vm.memory import Fault, Region
@@ -25,9 +25,6 @@ _TYPED = (ProgType.TRACING, ProgType.LSM, ProgType.EXT)
 _READ_ONLY = (
     *_TYPED, ProgType.KPROBE, ProgType.TRACEPOINT, ProgType.RAW_TRACEPOINT, ProgType.PERF_EVENT
 )  # fmt: skip
-_WORDS = 12  # the most arguments that a tracepoint or a traced function can have
-_SYSCALL_HEADER = 16  # the common fields, and the call's number
-_SKB_SIZE, _SKB_DATA = 192, 76
 
 
 def choose(spec: ObjectSpec, name: str | None) -> ProgramSpec:
@@ -35,7 +32,7 @@ def choose(spec: ObjectSpec, name: str | None) -> ProgramSpec:
     entries = [p for p in spec.programs.values() if not p.kind.tail_call_only]
     if name is None and len(entries) == 1:
         return entries[0]
-    if name not in spec.programs:
+    if name is None or name not in spec.programs:
         what = f"{spec.path} has no program {name!r}" if name else "name the program to run"
         raise UsageError(what, remedy=suggest(name or "", spec.programs))
     return spec.programs[name]
@@ -59,6 +56,11 @@ class Launcher:
             for key, value in entries.items():
                 self.machine.maps[name].update(key, value)
 
+    def kind(self, name: str) -> SectionKind:
+        """With the hook that the options give it, or else its section's."""
+        program = self.spec.programs[name]
+        return next(iter(placements(program, self._options)), program.kind)
+
     def bare(self, name: str) -> PlannedProgram:
         return next(program for program in self.plan.programs if program.name == name)
 
@@ -74,8 +76,8 @@ class Launcher:
 
     def runnable(self, name: str, site: int = 0) -> PlannedProgram:
         """A probe with the prologue of one of its sites; any other program as it is."""
-        kinds = placements(self.spec.programs[name], self._options._replace(only=[name]))
-        if not any(isinstance(kind.hook, Probe) for kind in kinds):
+        kind = self.kind(name)
+        if kind.tail_call_only or not isinstance(kind.hook, Probe):
             return self.bare(name)
         sites = self.sites(name)
         if not 0 <= site < len(sites):
@@ -99,45 +101,27 @@ class Launcher:
         return region.start
 
     def registers(self, values: Mapping[str, int]) -> bytes:
-        """A struct pt_regs."""
-        arch, context = self.target.arch, bytearray(self.target.arch.pt_regs_size)
-        for spelling, value in values.items():
-            name = arch.aliases.get(spelling.lstrip("%"), spelling.lstrip("%"))
-            if name not in arch.pt_regs:
-                remedy = "one of " + ", ".join(arch.pt_regs)
-                raise UsageError(f"{arch.name} has no register {spelling!r}", remedy=remedy)
-            struct.pack_into("<Q", context, arch.pt_regs[name], value & MASK)
-        return bytes(context)
+        return contexts.pt_regs(self.target.arch, values)
 
     def context(self, name: str, arguments: Sequence[int]) -> bytes:
         """The context in which the kernel would pass `arguments` to this program."""
         program, arch = self.spec.programs[name], self.target.arch
-        is_return = getattr(program.kind.hook, "is_return", False) or "retprobe" in program.section
+        kind = self.kind(name)
+        is_return = getattr(kind.hook, "is_return", False) or "retprobe" in program.section
         registers = (arch.result,) if is_return else arch.arguments
-        is_syscall = isinstance(program.kind.hook, Ksyscall) and not is_return
-        limit = len(registers) if program.kind.prog_type == ProgType.KPROBE else _WORDS
+        limit = len(registers) if kind.prog_type == ProgType.KPROBE else contexts.MAX_WORDS
         if len(arguments) > limit:
             raise UsageError(f"{name} can take {limit} arguments, not {len(arguments)}")
-        if program.kind.prog_type == ProgType.KPROBE:
-            if is_syscall:
-                return self._syscall_context(arguments)
+        if isinstance(kind.hook, Ksyscall) and not is_return:
+            arguments = [self.put(contexts.syscall_pt_regs(arch, arguments))]
+        if kind.prog_type == ProgType.KPROBE:
             return self.registers(dict(zip(registers, arguments, strict=False)))
-        words = struct.pack(f"<{len(arguments)}Q", *(value & MASK for value in arguments))
-        if program.kind.prog_type == ProgType.TRACEPOINT:
-            if arguments and "syscalls" not in program.section:
-                cause = "only a system call's tracepoint has a plain list of them"
-                raise UsageError(f"cannot pass arguments to {name}", cause, "give it a context")
-            words = bytes(_SYSCALL_HEADER) + words
-        return words.ljust(_SYSCALL_HEADER + 8 * _WORDS, b"\0")
-
-    def _syscall_context(self, arguments: Sequence[int]) -> bytes:
-        """A system call's wrapper takes a pointer to the caller's registers."""
-        arch = self.target.arch
-        names = ["r10" if name == "cx" else name for name in arch.arguments]
-        caller = self.registers(dict(zip(names, arguments, strict=False)))
-        # On arm64 the first argument is also kept in orig_x0, which follows the registers.
-        caller += caller[:8]
-        return self.registers({arch.arguments[0]: self.put(caller)})
+        if kind.prog_type != ProgType.TRACEPOINT:
+            return contexts.words(arguments)
+        if arguments and "syscalls" not in str(kind.hook):
+            cause = "only a system call's tracepoint has a plain list of them"
+            raise UsageError(f"cannot pass arguments to {name}", cause, "give it a context")
+        return contexts.words(arguments, contexts.SYSCALL_HEADER)
 
     def start(
         self,
@@ -153,10 +137,8 @@ class Launcher:
         machine.packet = packet or b""
         if packet is not None:
             data = self._borrow("packet", packet)
-            ends = struct.pack("<II", data.start, data.end)
-            skb = len(packet).to_bytes(_SKB_DATA, "little") + ends
-            context = context or (ends if kind.prog_type == ProgType.XDP else skb)
-            context = context.ljust(24 if kind.prog_type == ProgType.XDP else _SKB_SIZE, b"\0")
+            make = contexts.xdp_md if kind.prog_type == ProgType.XDP else contexts.sk_buff
+            context = context or make(data)
         region = self._borrow("ctx", context)
         region.writable = kind.prog_type not in _READ_ONLY
         typed = kind.prog_type in _TYPED or any(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.encoding import ByteOrder, positions, signed
-from bpfload.asm.insn import Insn
+from bpfload.asm.insn import Insn, SourceLine
 from bpfload.asm.printer import format_insn, helper_name
 from bpfload.asm.refs import ExternRef, KernelRef, MapRef, MapValueRef, Poison
 from bpfload.asm.table import Form, form_of
@@ -29,6 +29,10 @@ class Code:
         self.name = name
         slots = zip(positions(insns), insns, strict=False)
         self.at = {slot: (insn, form_of(insn)) for slot, insn in slots}
+
+    def source_of(self, pc: int) -> SourceLine | None:
+        before = [insn.source for slot, (insn, _) in self.at.items() if slot <= pc]
+        return next((source for source in reversed(before) if source and source.line), None)
 
 
 class Step(NamedTuple):
@@ -113,7 +117,8 @@ class Machine:
                 wild = f"the jump leads to {self._next}", "no instruction starts there"
                 raise Fault(*(past if self._next == pc + insn.slots else wild))
         except Fault as fault:
-            place = f" ({insn.source.file}:{insn.source.line})" if insn.source else ""
+            source = code.source_of(pc)
+            place = f" ({source.file.rpartition('/')[2]}:{source.line})" if source else ""
             fault.where.insert(0, f"instruction {pc}, `{format_insn(insn)}`{place}")
             raise
         self.pc = self._next

@@ -154,8 +154,10 @@ def test_an_error_gives_the_line_the_column_and_what_was_expected(line, column, 
     assert expected in str(caught.value)
 
 
-WORDS = """r1 w2 r10 = += * ( ) u32 + - 5 0x ll goto if > a a: . , ; " "s" call exit .set .quad .byte
-    .size .section .map hash .comm .globl .type @ function .bss .uleb128 / << 99999999999999999999"""
+WORDS = """
+    r1 w2 r10 = += * ( ) u32 + - 5 0x ll goto if > a a: . , ; " "s"
+    call exit .set .quad .byte .size .section .map hash .comm .globl .type @ function .bss
+    .uleb128 / << 99999999999999999999"""
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)

@@ -1,0 +1,40 @@
+"""bpfload asm"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from bpfload.asm.encoding import ByteOrder
+from bpfload.errors import UsageError
+from bpfload.listing.assembler import assemble_unit, read_listing
+
+EXAMPLES = """\
+bpfload asm count.s -o count.o
+bpfload disasm --btf count.o | bpfload asm - -o again.o"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("listing", metavar="FILE.s", help="in LLVM's syntax; - is standard input")
+    parser.add_argument("-o", "--output", metavar="OBJ", help="by default FILE.o")
+    parser.add_argument("--big-endian", action="store_true", help="as for bpfeb")
+
+
+def run(args: argparse.Namespace) -> int:
+    order: ByteOrder = "big" if args.big_endian else "little"
+    data = assemble_unit(read_listing(args.listing), args.listing, order).to_elf()
+    path = args.output or ("-" if args.listing == "-" else os.path.splitext(args.listing)[0] + ".o")
+    if path == "-":
+        if sys.stdout.isatty():
+            raise UsageError("will not write an object to a terminal", remedy="-o OBJ")
+        sys.stdout.buffer.write(data)
+        return 0
+    if args.listing != "-" and os.path.exists(path) and os.path.samefile(path, args.listing):
+        raise UsageError(f"{path} is the listing itself", remedy="another name after -o")
+    try:
+        with open(path, "wb") as file:
+            file.write(data)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}", error.strerror or "") from None
+    return 0

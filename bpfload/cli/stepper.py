@@ -1,0 +1,121 @@
+"""Prints the steps of `bpfload step`: all at once, or as the user asks for them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+
+from bpfload.asm.printer import format_insn
+from bpfload.cli.output import Output
+from bpfload.explain.text import PARTS, source_text
+from bpfload.text import printable
+from bpfload.vm import display
+from bpfload.vm.machine import Machine
+
+_HELP = """\
+s [N]          step once, or N times; so does an empty line
+n              step over a call
+c              continue to a breakpoint or the end
+b PC           set or clear a breakpoint
+l              list the instructions around this one
+r              registers
+stack          the stack
+maps           the maps' entries
+x PLACE [N]    N bytes at a number, or at a register such as r1 or r10-8
+q              quit"""
+
+
+class Stepper:
+    def __init__(self, machine: Machine, out: Output, limit: int, *, quiet: bool = False) -> None:
+        self._machine, self._out, self._quiet = machine, out, quiet
+        self._steps = machine.steps(limit)
+        self._breakpoints: set[int] = set()
+        self._part, self._source = "body", ""
+
+    def finish(self) -> bool:
+        self._run_until(lambda: False)
+        return True
+
+    def converse(self) -> bool:
+        """Gives whether the program ran to its end."""
+        machine = self._machine
+        self._say(["h lists the commands"])
+        while machine.frames:
+            upcoming = machine.code.at.get(machine.pc)
+            self._out.flush()
+            prompt = f"({machine.pc}: {format_insn(upcoming[0]) if upcoming else ''}) "
+            print(printable(prompt), end="", file=sys.stderr, flush=True)
+            line = sys.stdin.readline()
+            command, *words = line.split() or ["s"]
+            if not line or command in ("q", "quit"):
+                return False
+            try:
+                self._obey(command, words)
+            except (ValueError, IndexError):
+                self._say([f"cannot read {line.strip()!r}; h lists the commands"])
+        return True
+
+    def _obey(self, command: str, words: list[str]) -> None:
+        machine, depth = self._machine, len(self._machine.frames)
+        if command in ("s", "step"):
+            left = iter(range(int(words[0]) - 1 if words else 0))
+            self._run_until(lambda: next(left, None) is None)
+        elif command in ("n", "next"):
+            self._run_until(lambda: len(machine.frames) <= depth)
+        elif command in ("c", "continue"):
+            self._run_until(lambda: machine.pc in self._breakpoints)
+        elif command in ("b", "break"):
+            self._breakpoints ^= {int(words[0])} & machine.code.at.keys()
+            self._say([f"breakpoints: {sorted(self._breakpoints)}"])
+        elif command in ("l", "list"):
+            near = ((pc, i) for pc, (i, _) in machine.code.at.items() if abs(pc - machine.pc) < 6)
+            self._say(f"{'>' * (pc == machine.pc):1}{pc:3}  {format_insn(i)}" for pc, i in near)
+        elif command in ("r", "registers"):
+            self._say(display.show_registers(machine))
+        elif command == "stack":
+            self._say(display.show_stack(machine))
+        elif command == "maps":
+            self._say(line for _, _, line in display.collected(machine, None))
+        elif command == "x":
+            size = int(words[1], 0) if len(words) > 1 else 16
+            self._say(display.show_memory(machine.memory, self._address(words[0]), size))
+        else:
+            self._say(_HELP.splitlines())
+
+    def _address(self, place: str) -> int:
+        address = 0
+        for term in filter(None, place.replace("fp", "r10").replace("-", "+-").split("+")):
+            address += (
+                self._machine.registers[int(term[1:])] or 0 if term[0] == "r" else int(term, 0)
+            )
+        return address
+
+    def _run_until(self, stop: Callable[[], bool]) -> None:
+        machine, out = self._machine, self._out
+        before = tuple(machine.registers)
+        for step in self._steps:
+            if out.json and not self._quiet:
+                writes = [{"address": at, "bytes": data.hex()} for at, data in step.writes]
+                out.row(
+                    "step", pc=step.pc, text=format_insn(step.insn), registers=step.registers,
+                    program=step.program, writes=writes,
+                )  # fmt: skip
+            elif not self._quiet:
+                if step.insn.part != self._part:
+                    self._part = step.insn.part
+                    out.line(f"-- {PARTS[self._part]}")
+                source = step.insn.source
+                if source and source.line and source_text(source) != self._source:
+                    self._source = source_text(source)
+                    out.line(f"      # {self._source}")
+                out.line(display.show_step(machine, before, step))
+            before = step.registers
+            if stop():
+                return
+
+    def _say(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            if self._out.json:
+                print(printable(line), file=sys.stderr)
+            else:
+                self._out.line(line)

@@ -1,0 +1,168 @@
+"""Real bcc. On the host it compiles against a guest kernel's headers."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import bpfload
+from bpfload import bcc
+from bpfload.bcc import source, worker
+from support import CHECKOUT, GUEST, kernel
+
+CALLER = """
+    struct order { int id; const char *item; };
+    volatile long sink;
+    static inline void charge(struct order *order, short price) { sink += order->id * price; }
+    __attribute__((noinline)) void serve(long unused, short price, struct order *order)
+    { charge(order, price); }
+    int main(int argc, char **argv) {
+        struct order orders[] = { { 7, "tea" }, { 8, "cake" } };
+        for (int i = 0; i <= argc; i++) serve(sink + 40, -argc - i, &orders[i]);
+    }
+"""
+PROBES = """\ufeff#include <uapi/linux/ptrace.h>\r
+    struct __attribute__((packed)) sale { char mark; long price; int id; };
+    typedef struct { long id; char item[8]; } wanted;
+    BPF_RINGBUF_OUTPUT(sales, 1);
+    BPF_HASH(items, wanted);
+    BPF_HISTOGRAM(firsts);
+
+    int fetched(struct pt_regs *ctx, int err, int id, long price) {
+        struct sale sale = { 'x' + err, price, id };
+        sales.ringbuf_output(&sale, sizeof(sale), 0);
+        return 0;
+    }
+    int in_a_struct(struct pt_regs *ctx, int err, wanted *a) {
+        wanted key;
+        bpf_probe_read_kernel(&key, sizeof(key), a);
+        items.increment(key);
+        return 0;
+    }
+    int by_convention(struct pt_regs *ctx, long first) { firsts.increment(first & 63); return 0; }
+"""
+
+
+@pytest.fixture(scope="module")
+def merged_headers(tmp_path_factory):
+    """BCC_KERNEL_SOURCE names one tree, and Debian has two."""
+    merged = tmp_path_factory.mktemp("headers")
+    for tree in (kernel("6.1").common_headers, kernel("6.1").headers):
+        parts = [tree / "include", tree / "arch"]
+        subprocess.run(["cp", "-rsf", *parts, merged], check=True)
+    return merged
+
+
+@pytest.fixture
+def headers(request, monkeypatch):
+    if not GUEST:
+        monkeypatch.setenv("BCC_KERNEL_SOURCE", str(request.getfixturevalue("merged_headers")))
+
+
+@pytest.mark.root
+def test_a_function_gets_dwarf_arguments(headers, compile_native):
+    app = compile_native(CALLER, "-fno-ipa-sra", "-fno-ipa-cp")
+    attach = {
+        "fetched": f"exec={app};f=charge order->id price",
+        "in_a_struct": f"args=struct;exec={app};g=serve id=order->id item=order->item:string",
+        "by_convention": f"uprobe/{app}:main",
+    }
+    with bcc.load(text=PROBES, attach=attach) as session:
+        sales = session.events("sales", "struct sale")
+        session.spawn([app])
+        assert [(sale.id, sale.price) for sale in sales] == [(7, -1), (8, -2)]
+        items = {(key.id, key.item): count for key, count in session.maps["items"].items()}
+        assert items == {(7, "tea"): 1, (8, "cake"): 1}
+        assert session.maps["firsts"][1] == 1
+
+
+@pytest.mark.root
+def test_the_example_sees_only_its_command(headers, cli, tmp_path):
+    code = "import os, sys; os.mkdir('made', 0o700, dir_fd=os.open(sys.argv[1], 0))"
+    example = CHECKOUT / "examples/mkdirs.bcc.c"
+    result = cli(
+        "run", "--json", "--bcc", example, "--", sys.executable, "-IS", "-c", code, tmp_path
+    )
+    assert [row["value"] for row in result.rows("event")] == [{"mode": 0o700, "path": "made"}]
+    assert [(row["key"], row["value"]) for row in result.rows("entry")] == [(0o700, 1)]
+
+
+@pytest.mark.root
+def test_names_become_sections(headers):
+    spec = bcc.read(
+        text="""
+        #include <uapi/linux/ptrace.h>
+        int kprobe__sys_clone(void *ctx) { return 0; }
+        int kretprobe__vfs_read(void *ctx) { return 0; }
+        RAW_TRACEPOINT_PROBE(sched_switch) { return 0; }
+        KFUNC_PROBE(vfs_write) { return 0; }
+        int kretfunc__ext4__ext4_sync_file(void *ctx) { return 0; }
+        int filter(struct xdp_md *ctx) { return 2; }
+        int sampled(void *ctx) { return 0; }
+        int plain(void *ctx) { return 0; }
+        """,
+        attach={"sampled": "perf_event/cpu-clock:freq=9"},
+    )
+    assert sorted(program.section for program in spec.programs.values()) == [
+        "fentry/vfs_write", "fexit/ext4:ext4_sync_file", "kprobe", "kretprobe/vfs_read",
+        "ksyscall/clone", "perf_event", "raw_tracepoint/sched_switch", "xdp",
+    ]  # fmt: skip
+
+
+@pytest.mark.slow
+@pytest.mark.guest("6.1")
+def test_a_kprobe_with_the_kernels_own_headers():
+    text = """
+        #include <linux/fs.h>
+        BPF_HASH(sizes, size_t, unsigned int);
+        int kprobe__vfs_write(struct pt_regs *ctx, struct file *file, void *data, size_t size) {
+            unsigned int mode = file->f_mode & FMODE_WRITE;
+            sizes.update(&size, &mode);
+            return 0;
+        }
+    """
+    with bcc.load(text=text) as session:
+        session.spawn(
+            [shutil.which("dd"), "if=/dev/zero", "of=/dev/null", "bs=777", "status=none", "count=1"]
+        )
+        os.write(os.open(os.devnull, os.O_WRONLY), b"outside the scope")
+        session.wait()
+        assert dict(session.maps["sizes"].items()) == {777: 2}
+
+
+@pytest.mark.root
+def test_a_compile_error_names_the_file_and_line(headers, tmp_path):
+    path = tmp_path / "bad.c"
+    path.write_text("\nint f(void *ctx) { return missing; }\n")
+    with pytest.raises(bpfload.FormatError, match=r"bad\.c:2:\d+: error: .*'missing'"):
+        bcc.read(path)
+
+
+def test_parameters_must_leave_room_for_err():
+    text = "int f(struct pt_regs *ctx, long dfd) { return dfd; }"
+    with pytest.raises(bpfload.UsageError, match=r"int f\(struct pt_regs \*ctx, int err, long dfd"):
+        bcc.read(text=text, attach={"f": "open=do_sys_openat2 dfd"})
+
+
+def test_its_absence_names_the_package(monkeypatch):
+    monkeypatch.setattr(worker, "LIBRARY", "libbcc.so.absent")
+    with pytest.raises(bpfload.UnsupportedError, match="python3-bpfcc"):
+        bcc.read(text="int f(void *ctx) { return 0; }")
+
+
+def test_only_structs_that_must_exist_are_kept():
+    text = """
+        struct outer { struct inner { int x; } i; };  // struct commented { };
+        #ifdef SOMETIMES
+        struct maybe { int x; };
+        #endif
+        #define MAKE(n) \\
+            struct n { int x; }
+        typedef struct { union { int a; } u; } named;
+        int f(void *ctx) { struct local { int x; } l; }
+    """
+    added = source.keep_types(text).removeprefix(text).split()
+    assert " ".join(added).count("BPF_ARRAY") == 3
+    assert {"outer,", "named,"} <= set(added)
