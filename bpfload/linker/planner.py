@@ -74,7 +74,7 @@ class _Planner:
             event_maps=event_maps,
             unattached=self._unattached,
             failures=failures,
-            warnings=tuple(self._notes.warnings),
+            warnings=(*spec.warnings, *self._notes.warnings),
             assumptions=tuple(self._notes.assumptions),
         )
 

@@ -79,3 +79,4 @@ class ObjectSpec(NamedTuple):
     version: int = 0
     btf: Btf | None = None
     byte_order: Literal["little", "big"] = "little"
+    warnings: tuple[str, ...] = ()

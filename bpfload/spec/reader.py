@@ -13,7 +13,7 @@ from bpfload.btf.table import Btf
 from bpfload.elf.file import ElfFile, read_file
 from bpfload.errors import FormatError, within
 from bpfload.spec.code import CodeReader
-from bpfload.spec.data import complete_btf, read_data, read_externs
+from bpfload.spec.data import complete_btf, pointer_warnings, read_data, read_externs
 from bpfload.spec.maps import read_maps
 from bpfload.spec.model import ObjectSpec, ProgramSpec
 from bpfload.spec.sections import parse_section
@@ -63,6 +63,7 @@ def _read(elf: ElfFile) -> ObjectSpec:
         version=int.from_bytes(contents("version")[:4], elf.byte_order),
         btf=btf,
         byte_order=elf.byte_order,
+        warnings=pointer_warnings(elf, variables),
     )
 
 

@@ -1,0 +1,26 @@
+"""Write the table at the end of docs/sections.md from bpfload/spec/rules.py."""
+
+from pathlib import Path
+
+from bpfload.spec.rules import RULES, Rule, spellings
+
+PAGE = Path(__file__).parent.parent / "docs" / "sections.md"
+MARK = "<!-- scripts/generate_sections_table.py writes the rest of this page. -->\n"
+
+
+def row(rule: Rule) -> str:
+    names = ", ".join(f"`{name}`" for name in spellings(rule)) or "(perf's)"
+    place = "loaded, not attached"
+    if rule.place:
+        place = "`" + rule.place.form.replace("|", "\\|") + "`"
+        place += "" if rule.place.in_section else ", by `--attach` only"
+    return f"| {names} | {rule.prog_type.name.lower()} | {place} |\n"
+
+
+def page() -> str:
+    head = "\n| Name | Program type | Place |\n|---|---|---|\n"
+    return PAGE.read_text().partition(MARK)[0] + MARK + head + "".join(map(row, RULES))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
