@@ -27,14 +27,20 @@ class Kallsyms:
     def __init__(self, data: bytes) -> None:
         self._text = text.decode(data).removeprefix("\ufeff")
 
-    def named(self, name: str) -> list[KernelSymbol]:
-        """Every symbol of this name. It searches the text, as parsing all of it is slow."""
+    def named(self, name: str, clones: bool = False) -> list[KernelSymbol]:
+        """Every symbol of this name, and with `clones` those such as `name.isra.0`.
+
+        It searches the text, as parsing all of it is slow.
+        """
         found = []
-        for hit in re.finditer(re.escape(name) + r"(?!\S)", self._text):
+        for hit in re.finditer(re.escape(name) + r"(\.\S+)?" * clones + r"(?!\S)", self._text):
             line = _LINE.match(self._text, self._text.rfind("\n", 0, hit.start()) + 1)
             if line and line.span(3) == hit.span():
                 found.append(_symbol(*line.groups("")))
         return found
+
+    def has_module(self, module: str) -> bool:
+        return f"[{module}]" in self._text
 
     @cached_property
     def symbols(self) -> list[KernelSymbol]:

@@ -48,7 +48,13 @@ class Code:
 
     @cached_property
     def targets(self) -> set[int]:
-        return {i.target for i in self.instructions.values() if i.target is not None}
+        jumps = (i for i in self.instructions.values() if i.effect != "call")
+        return {jump.target for jump in jumps if jump.target is not None}
+
+    def callee(self, returns_to: int) -> int | None:
+        """What the call before an address calls, if the instruction says."""
+        calls = (i for i in self.instructions.values() if i.effect == "call")
+        return next((call.target for call in calls if call.end == returns_to), None)
 
     def straight_from(self, address: int) -> Iterator[Instruction]:
         """The instructions after each of which a probe fires just as often as one at `address`."""
@@ -75,7 +81,7 @@ class Code:
     def successors(self, address: int) -> list[int]:
         _, end, effect, target = self.instructions[address]
         following = [] if effect in ("jump", "stop") else [end]
-        return following if target is None else [*following, target]
+        return following if target is None or effect == "call" else [*following, target]
 
     def _decode(self, start: int, end: int) -> Iterator[Instruction]:
         code = self._image.read(start, min(end, start + MAX_FUNCTION))
@@ -91,7 +97,7 @@ class Code:
                 effect = "none"
             is_first &= effect == "none"
             # In a module, a jump whose target awaits relocation seems to go to the next instruction.
-            is_known = effect in ("branch", "jump") and target != address + size
+            is_known = effect != "none" and target != address + size
             yield Instruction(address, address + size, effect, target if is_known else None)
 
     def _is_ftrace_hook(self, target: int | None, following: int) -> bool:
@@ -124,7 +130,7 @@ def _arm64_effect(name: str, operands: str) -> Effect:
         return "branch"
     if name in ("b", "br") or name.startswith("bra"):
         return "jump"
-    if name in ("bl", "svc") or name.startswith("blr"):
+    if name in ("bl", "svc", ".byte") or name.startswith("blr"):
         return "call"
     if name.startswith(("ret", "eret", "brk", "udf")):
         return "stop"

@@ -64,10 +64,24 @@ class Image:
         identity = self.debug.build_id
         return DebugInfo(dwarf, split, identity.hex()[:128] if identity else None, self._release)
 
+    def why_no_debug_info(self) -> str:
+        """Why some code here is not described."""
+        if self.info and self.info.missing_parts:
+            parts = ", ".join(self.info.missing_parts[:3])
+            return f"split debug info is missing, or from another build: {parts}"
+        if self.info:
+            return "the debug info does not describe that function"
+        for other, _ in debugfile.linked_files(self.elf, self.root):
+            return f"{other.path} is from another build: its build id or checksum does not match"
+        return f"{self.elf.path} has no debug info"
+
     def section_of(self, address: int) -> Section | None:
         at = bisect_right(self._loaded, address, key=lambda section: section.address) - 1
         section = self._loaded[at] if at >= 0 else None
         return section if section and address < section.address + section.size else None
+
+    def loaded_section(self, name: str) -> Section | None:
+        return next((section for section in self._loaded if section.name == name), None)
 
     def is_code(self, address: int) -> bool:
         section = self.section_of(address)

@@ -15,6 +15,7 @@ from bpfload.elf import lists, scan
 from bpfload.elf.cursor import Cursor
 from bpfload.elf.progress import Progress, tracked
 from bpfload.elf.split import SplitFiles, split_name
+from bpfload.elf.symtab import is_glob
 from bpfload.elf.units import Dwarf, Entry, Unit
 
 Kind = Literal["functions", "variables", "types"]
@@ -29,12 +30,8 @@ _WANTED: dict[Kind, scan.Wanted] = {
 _FORMAT = 1
 _CACHE_FROM = 4 << 20  # bytes of debug info; less is scanned as quickly as the cache is read
 _RELEASE_EVERY = 8 << 20
-_UNNAMED = re.compile(rb"\0\1([0-9a-f]{8})")
-_NAME = re.compile(rb"\0([^\0\1]+)\1")
-
-
-def is_glob(name: str) -> bool:
-    return any(character in name for character in "*?[")
+_UNNAMED = re.compile(rb"\0\x01([0-9a-f]{8})")
+_NAME = re.compile(rb"\0([^\0\1]+)\x01")
 
 
 class DebugInfo:
@@ -58,7 +55,7 @@ class DebugInfo:
                 found = (r.rpartition(b"\1") for r in records.split(b"\0"))
                 offsets = [offset for each, _, offset in found if each in names]
             else:
-                pattern = re.escape(b"\0" + wanted) + rb"(?:<[^\0\1]*)?\1([0-9a-f]{8})"
+                pattern = re.escape(b"\0" + wanted) + rb"(?:<[^\0\1]*)?\x01([0-9a-f]{8})"
                 offsets = re.findall(pattern, records)
             yield from (dwarf.entry(int(offset, 16)) for offset in offsets)
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import io
 import posixpath
+import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from operator import itemgetter
 from typing import NamedTuple
 
+from bpfload import text
 from bpfload.elf.cursor import Cursor
 from bpfload.elf.file import decoding
 from bpfload.elf.units import Attribute, Entry, Unit, form_name
@@ -43,6 +45,26 @@ def table_of(unit: Unit) -> LineTable:
 def file_of(entry: Entry, attribute: str = "decl_file") -> str | None:
     holder = entry.holder(attribute)
     return holder and table_of(holder.unit).file(holder.own(attribute) or 0)
+
+
+def may_name(units: Iterable[Unit], base_name: str) -> Iterator[Unit]:
+    """The units whose header holds a file name, or a string's offset, that could be this one."""
+    needles: list[bytes] = []
+    for unit in units:
+        dwarf, offset = unit.host.dwarf, unit.host.root.own("stmt_list")
+        if not needles:
+            needles.append(ending := text.encode(base_name) + b"\0")
+            for strings in (bytes(dwarf.section("line_str")), dwarf.strings):
+                for hit in re.finditer(re.escape(ending), strings):
+                    starts = range(strings.rfind(0, 0, hit.start()) + 1, hit.start() + 1)
+                    needles += [start.to_bytes(4, "little") for start in starts]
+            pattern = re.compile(b"|".join(map(re.escape, needles)))
+        if offset is not None:
+            cursor = Cursor(dwarf.section("line"), offset)
+            offset_size = cursor.extent()[1]
+            cursor.take(2 if cursor.number(2) >= 5 else 0)
+            if pattern.search(cursor.take(cursor.number(offset_size))):
+                yield unit
 
 
 class LineTable:

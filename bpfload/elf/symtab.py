@@ -22,8 +22,14 @@ from bpfload.elf.file import (
     decoding,
 )
 
+_OPERATORS = ("operator*", "operator*=", "operator[]")
 _HIDDEN_VERSION = 0x8000
 _FEW_SEARCHES = 6  # after these, sorting the table pays
+
+
+def is_glob(name: str) -> bool:
+    """C++'s `operator*` and `operator[]` are plain names."""
+    return any(mark in name for mark in "*?[") and not name.endswith(_OPERATORS)
 
 
 class Definition(NamedTuple):
@@ -90,7 +96,7 @@ class _Table:
         self._searches = 0
 
     def named(self, name: str) -> Iterator[Definition]:
-        if any(character in name for character in "*?["):
+        if is_glob(name):
             symbols = map(self._symbol, range(1, self._count))
             return (s for s in symbols if _matches(s.name, name))
         hits = re.finditer(re.escape(text.encode(name)) + rb"(?=[\0.@])", self._strings)

@@ -19,7 +19,7 @@ _KEYS = {
     "exec": (),
     "module": (),
     "inlines": ("yes", "no"),
-    "force": ("yes", "no"),  # perf's, for taken event names; ours never collide
+    "force": ("yes", "no"),
     "args": ("struct",),
 }
 _SPECIAL = ("$retval", *EXPANDING)
@@ -107,6 +107,7 @@ def _parse(text: str, needs_name: bool) -> Probe:
         module=keys.get("module"),
         inlines=keys.get("inlines") != "no",
         args_struct="args" in keys,
+        force=keys.get("force") == "yes",
     )
     return _checked(probe)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -62,12 +63,14 @@ class Probe(NamedTuple):
     module: str | None = None
     inlines: bool = True
     args_struct: bool = False
+    force: bool = False  # allow a return probe in a Go program
 
     def __str__(self) -> str:
         keys = {
             "exec": self.binary,
             "module": self.module,
             "inlines": None if self.inlines else "no",
+            "force": "yes" if self.force else None,
             "args": "struct" if self.args_struct else None,
         }
         prefix = "".join(f"{key}={value};" for key, value in keys.items() if value)
@@ -125,3 +128,8 @@ class Resolution(NamedTuple):
     sites: tuple[Site, ...]
     warnings: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = ()  # what could not be learned from the target
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

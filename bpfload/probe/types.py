@@ -79,3 +79,30 @@ def integer(size: int, signed: bool = False, *, is_hex: bool = False) -> SourceT
     made = SourceType("int", f"{'x' if is_hex else 'us'[signed]}{8 * size}", size, signed)
     made.is_hex = is_hex
     return made
+
+
+def leaves(type_: SourceType, most: int = 4096) -> Iterator[Member]:
+    """Every part that holds data and has no parts itself, or what remains after `most` steps."""
+    pending = [Member("", type_, 0)]
+    for part in pending:
+        whole, start = part.type, part.bit_offset
+        count = (whole.length or 0) if whole.kind == "array" else len(whole.members)
+        if (
+            start is None
+            or whole.kind not in ("array", "struct", "union")
+            or len(pending) + count > most
+        ):
+            yield part
+        elif whole.kind == "array":
+            pending += [
+                Member("", whole.target, start + 8 * n * whole.target.size) for n in range(count)
+            ]
+        elif whole.size > 1 and not count:
+            yield part  # such as a Rust enum
+        else:
+            offsets = (
+                None if m.bit_offset is None else start + m.bit_offset for m in whole.members
+            )
+            pending += [
+                m._replace(bit_offset=at) for m, at in zip(whole.members, offsets, strict=True)
+            ]

@@ -1,0 +1,131 @@
+"""Recovers what a register held when its function was entered, from the caller's debug info.
+
+A call site says how the caller computed each parameter, in terms that survive the call. At run
+time, the return address tells which call this is. From any other there is no value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from bpfload.elf import lists
+from bpfload.elf.cfi import Row
+from bpfload.elf.lists import Position
+from bpfload.elf.units import Entry
+from bpfload.probe import instances
+from bpfload.probe.expressions import Machine, evaluate, value_of
+from bpfload.probe.places import Absent, Place
+from bpfload.probe.spaces import Space
+from bpfload.probe.values import Choice, Load, Unavailable, Unknown, Value, binary
+
+MAX_CALLERS = 8
+
+_GONE = "it was in a register on entry, and that has been overwritten"
+_CALLS = ("call_site", "GNU_call_site")
+# The DWARF numbers of the registers that a function gives back unchanged, and of the stack pointer.
+_PRESERVED = {"x86_64": (3, 6, 12, 13, 14, 15), "arm64": tuple(range(19, 30))}
+_STACK_POINTER = {"x86_64": 7, "arm64": 31}
+_DW_OP_REG0 = 0x50
+
+
+def value_on_entry(
+    callee: Machine, space: Space, function: Entry, position: Position, number: int
+) -> Value:
+    row = space.image.frames.row(position.address)
+    calls = list(function.unit.tagged(*_CALLS))
+    # After a tail call the function could be entered again, under the first call's return address.
+    if row is None or any(
+        _is_tail(call) and instances.outermost(call) is function for call in calls
+    ):
+        raise Unavailable(_GONE)
+    value: Value = Unknown()
+    for count, (returns_to, passed) in enumerate(
+        _passed(calls, callee, space, row, function, number)
+    ):
+        if count == MAX_CALLERS:
+            break
+        return_address = _restored(callee, row, row.return_register)
+        value = Choice(binary("==", return_address, callee.static(returns_to)), passed, value)
+    if isinstance(value, Unknown):
+        raise Unavailable(_GONE)
+    return value
+
+
+def _passed(
+    calls: list[Entry], callee: Machine, space: Space, row: Row, function: Entry, number: int
+) -> Iterator[tuple[int, Value]]:
+    start = instances.entry_of(function, space.image)
+    for call in calls:
+        called = call.follow("call_origin") or call.follow("abstract_origin")
+        returns_to = call.address("call_return_pc") or call.address("low_pc")
+        if (
+            not called
+            or not returns_to
+            or not start
+            or _is_tail(call)
+            or called.name != function.name
+        ):
+            continue
+        caller = instances.outermost(call)
+        # Clones share a name, and differ in their registers.
+        if instances.code_of(caller, space.image).callee(returns_to) != start.address:
+            continue
+        for parameter in call.children("call_site_parameter", "GNU_call_site_parameter"):
+            passed = lists.single_location(parameter, "call_value") or lists.single_location(
+                parameter, "GNU_call_site_value"
+            )
+            if passed and lists.single_location(parameter) == bytes([_DW_OP_REG0 + number]):
+                try:
+                    machine = _Caller(callee, space, row, caller, returns_to)
+                    yield returns_to, value_of(evaluate(passed, call.unit, machine))
+                except Unavailable:
+                    continue
+
+
+def _is_tail(call: Entry) -> bool:
+    return bool(call.own("call_tail_call") or call.own("GNU_tail_call"))
+
+
+def _restored(callee: Machine, row: Row, number: int) -> Value:
+    rule = row.registers.get(number)
+    if rule is None or rule.kind == "same":
+        return callee.register(number)
+    if rule.kind == "offset":
+        return Load(binary("+", callee.cfa(), rule.offset), 8, callee.user)
+    raise Unavailable(_GONE)
+
+
+class _Caller:
+    """The calling function's state, as far as unwinding one frame recovers it."""
+
+    def __init__(
+        self, callee: Machine, space: Space, row: Row, function: Entry, returns_to: int
+    ) -> None:
+        self._callee, self._image, self._row = callee, space.image, row
+        self._function, self._call = function, returns_to - 1
+        self.user, self.static = callee.user, callee.static
+
+    def register(self, number: int) -> Value:
+        if number == _STACK_POINTER[self._image.arch.name]:
+            return self._callee.cfa()
+        if number not in _PRESERVED[self._image.arch.name]:
+            raise Unavailable(_GONE)
+        return _restored(self._callee, self._row, number)
+
+    def cfa(self) -> Value:
+        row = self._image.frames.row(self._call)
+        if row is None or row.cfa.kind != "register":
+            raise Unavailable(_GONE)
+        return binary("+", self.register(row.cfa.register), row.cfa.offset)
+
+    def frame_base(self) -> Value:
+        expression = lists.single_location(self._function, "frame_base") or b""
+        if len(expression) != 1:
+            raise Unavailable(_GONE)
+        return value_of(evaluate(expression, self._function.unit, self))
+
+    def on_entry(self, number: int) -> Value:
+        raise Unavailable(_GONE)
+
+    def place_of(self, variable: Entry) -> Place:
+        return Absent(_GONE)

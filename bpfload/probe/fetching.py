@@ -1,0 +1,263 @@
+"""Turns a probe's arguments into Fetches at one spot, which it may move to where they are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from bpfload.elf import lines, lists
+from bpfload.elf.file import STT_OBJECT
+from bpfload.elf.lists import Position
+from bpfload.elf.units import Entry
+from bpfload.errors import ResolveError, suggest
+from bpfload.probe import access, convention, instances, values
+from bpfload.probe.access import Object
+from bpfload.probe.dwarf_types import C_LANGUAGES, CPP_LANGUAGES, language_of, type_of
+from bpfload.probe.frame import Frame
+from bpfload.probe.model import Argument, Fetch, Site, Step
+from bpfload.probe.places import Absent, Held, Memory, Place
+from bpfload.probe.scopes import Scope, find_global
+from bpfload.probe.spaces import Space
+from bpfload.probe.spots import Spot
+from bpfload.probe.types import SourceType, integer
+from bpfload.probe.values import Reg, Unavailable
+
+MAX_MOVE = 16  # instructions
+
+
+class Fetcher:
+    def __init__(
+        self, space: Space, spot: Spot, is_return: bool = False, strings: bool = False
+    ) -> None:
+        self._space, self._image, self._info = space, space.image, space.image.info
+        self._is_return, self._strings = is_return, strings
+        self.spot = spot
+        self._position = spot.position  # where locations are looked up
+        self._scope = Scope(spot, spot.instance) if spot.instance else None
+        self._function = instances.outermost(spot.instance) if spot.instance else None
+        self.errors: dict[str, ResolveError] = {}
+
+    def names(self, parameters_only: bool = False) -> list[str]:
+        """The variables in scope. At an entry, locals hold nothing yet."""
+        if self._scope is None or self._is_return:
+            return []
+        variables = self._scope.variables.items()
+        return [
+            name
+            for name, v in variables
+            if v.tag != "variable" or not (parameters_only or v.number("artificial"))
+        ]
+
+    def settle(self, arguments: Sequence[Argument]) -> None:
+        """Move an entry probe the least distance that brings the most parameters within reach."""
+        scope, function = self._scope, self._function
+        if not (scope and function and self.spot.is_entry) or self._is_return:
+            return
+        wanted = [
+            a for a in arguments if (v := scope.variables.get(a.root)) and v.tag != "variable"
+        ]
+        if not wanted:
+            return
+        is_pinned = any(argument.root[0] == "%" for argument in arguments)
+        if not self.spot.is_inlined and self._space.user and instances.is_unoptimised(function):
+            address = instances.prologue_end(function, self.spot.address)
+            # A loop may start there. Then the calling convention serves, at the entry itself.
+            if not is_pinned and address not in instances.code_of(function, self._image).targets:
+                self._move(address, Position(address))
+            return
+        start, best = self.spot.address, self._available(wanted)
+        is_spilling = self.spot.is_inlined and any(
+            self._is_spilled(scope.variables[a.root]) for a in wanted
+        )
+        if len(best) == len(wanted) and not is_spilling:
+            return
+        chosen = self.spot.address, self._position
+        for address, position, has_spilled in self._onward(start, arguments, is_pinned):
+            self._move(address, position)
+            now = self._available(wanted)
+            if now > best or (is_spilling and has_spilled):
+                chosen, best = (address, position), now
+        self._move(*chosen)
+
+    def fetch(self, argument: Argument) -> Fetch:
+        try:
+            reached, root = self._root(argument)
+            fetch = access.fetch(reached, root, self._space.user, self._strings)
+        except ResolveError as error:
+            self.errors[argument.name] = error
+            return access.failed(argument, error)
+        return fetch._replace(expression=argument.expression)
+
+    def site(self) -> Site:
+        spot, image = self.spot, self._image
+        site = Site(
+            spot.function, image.stated(spot.address), spot.file, spot.line, self._is_return
+        )
+        if symbol := image.symbols.containing(spot.address):
+            site = site._replace(symbol=symbol.name, symbol_offset=spot.address - symbol.address)
+        if spot.instance and spot.is_inlined:
+            caller = instances.full_name(next(instances.enclosing(spot.instance), spot.instance))
+            call = lines.file_of(spot.instance, "call_file"), spot.instance.own("call_line")
+            site = site._replace(caller=caller, call_file=call[0], call_line=call[1])
+        return self._space.placed(site, spot.address)
+
+    def warnings(self) -> list[str]:
+        spot, function = self.spot, self._function
+        # A kernel function starts with ftrace's hook, which no loop includes.
+        if function and spot.is_entry and not spot.is_inlined and self._space.user:
+            if spot.address in instances.code_of(function, self._image).targets:
+                return [f"{spot.function} starts with a loop, so its probe fires on every pass"]
+        return []
+
+    def lack_of_names(self) -> str:
+        return "" if self._scope else self._image.why_no_debug_info()
+
+    def _onward(
+        self, start: int, arguments: Sequence[Argument], is_pinned: bool
+    ) -> Iterator[tuple[int, Position, bool]]:
+        """Where the probe could go: its address, its position, and whether a spill just ran."""
+        assert self._function and self.spot.instance
+        reads = any(
+            argument.steps or argument.cast or argument.root[0] == "@" for argument in arguments
+        )
+        address = start
+        for instruction in islice(
+            instances.code_of(self._function, self._image).straight_from(start), MAX_MOVE
+        ):
+            if instruction.effect != "none" or address != start:
+                address = instruction.end
+            is_changing = instruction.effect == "store" and (reads or self._strings)
+            if (
+                is_changing
+                or (is_pinned and address != start)
+                or not lists.covers(self.spot.instance, instruction.address)
+            ):
+                return
+            yield address, Position(instruction.end), instruction.effect == "spill"
+
+    def _move(self, address: int, position: Position) -> None:
+        self.spot = self.spot._replace(position=position._replace(address=address))
+        self._position = position
+
+    def _available(self, arguments: Sequence[Argument]) -> set[str]:
+        sources = {argument.name: self.fetch(argument).source for argument in arguments}
+        return {
+            name
+            for name, source in sources.items()
+            if source is not None and values.is_certain(source)
+        }
+
+    def _is_spilled(self, parameter: Entry) -> bool:
+        """Whether an inlined parameter has a slot in the frame, which its first instructions fill."""
+        assert self._function
+        frame = self._frame()
+        is_single = lists.single_location(parameter) is not None
+        return (
+            is_single
+            and frame.is_in_frame(frame.place_of(parameter))
+            and not instances.is_unoptimised(self._function)
+        )
+
+    def _frame(self) -> Frame:
+        assert self._info and self._function
+        return Frame(self._space, self._info, self._function, self._position, self.spot.address)
+
+    def _root(self, argument: Argument) -> tuple[Argument, Object]:
+        name, scope = argument.root, self._scope
+        if name[0] == "%":
+            return argument, access.register(name, self._image.arch)
+        if name == "$retval":
+            return argument, self._result()
+        if scope and self._info and name[0] != "@":
+            variable = scope.find(name)
+            if variable and not variable.number("declaration"):
+                return argument, Object(type_of(variable, self._info), self._local(scope, variable))
+            if this := scope.variables.get("this"):
+                type_ = type_of(this, self._info)
+                if any(member.name == name for member in type_.target.visible_members()):
+                    steps = (Step("->", name), *argument.steps)
+                    return argument._replace(root="this", steps=steps), Object(
+                        type_, self._local(scope, this)
+                    )
+        if found := self._global(name.removeprefix("@"), name[0] == "@"):
+            return argument, found
+        raise self._unknown(name)
+
+    def _local(self, scope: Scope, variable: Entry) -> Place:
+        frame = self._frame()
+        place = frame.variable(variable)
+        if (
+            scope.is_before(variable)
+            and lists.single_location(variable)
+            and frame.is_in_frame(place)
+        ):
+            return Absent("it is declared further on")
+        return place
+
+    def _global(self, name: str, may_be_untyped: bool) -> Object | None:
+        variable = find_global(self._info, name, self.spot.instance) if self._info else None
+        type_ = type_of(variable, self._info) if variable and self._info else None
+        if variable and type_ and not variable.own("declaration"):
+            owner = self._function or variable
+            assert self._info
+            here = None if self._is_return else self.spot.address
+            place = Frame(self._space, self._info, owner, self._position, here).place_of(variable)
+            return Object(type_, place)
+        if not variable and not may_be_untyped:
+            return None
+        label = (variable and variable.string("linkage_name")) or name
+        named = self._image.symbols.named(label)
+        symbols = {
+            s.address: s
+            for s in named
+            if s.name == label and s.type in (0, STT_OBJECT) and s.section
+        }
+        if len(symbols) > 1:
+            raise ResolveError(f"the name {name!r} is ambiguous", f"{len(symbols)} symbols have it")
+        if not symbols:
+            return type_ and Object(
+                type_, Absent("another binary defines it, or it is thread-local")
+            )
+        (symbol,) = symbols.values()
+        type_ = type_ or integer(symbol.size if symbol.size in (1, 2, 4) else 8, is_hex=True)
+        try:
+            address = self._space.static(
+                symbol.address, None if self._is_return else self.spot.address
+            )
+        except Unavailable as lack:
+            return Object(type_, Absent(str(lack)))
+        return Object(type_, Memory(address, self._space.user))
+
+    def _result(self) -> Object:
+        function, arch = self._function, self._image.arch
+        if function is None or self._info is None or instances.is_assembly(function):
+            return Object(integer(8, is_hex=True), Held(Reg(arch.result)))
+        type_: SourceType = type_of(function, self._info)
+        if type_.kind == "void":
+            raise ResolveError(f"{self.spot.function} has no $retval", "it returns nothing")
+        is_clone = any(
+            ".isra" in s.name for s in self._image.symbols.starting_at(self.spot.address)
+        )
+        if is_clone or function.number("calling_convention") not in (None, 1):
+            return Object(
+                type_, Absent(f"the optimiser may have dropped the result (see %{arch.result})")
+            )
+        if not type_.is_scalar and language_of(function) not in (*C_LANGUAGES, *CPP_LANGUAGES):
+            return Object(type_, Absent("its language does not say how a struct is returned"))
+        return Object(type_, convention.result_place(arch, type_, self._space.user))
+
+    def _unknown(self, name: str) -> ResolveError:
+        if name[0] == "@":
+            known = self._info.names("variables") if self._info else set()
+            near = [f"@{other}" for other in known if other[:1] == name[1:2]]
+            return ResolveError(
+                f"no global {name[1:]!r} in {self._image.elf.path}", remedy=suggest(name, near)
+            )
+        what = f"no variable {name!r} in {self.spot.function}"
+        if self._scope is None:
+            remedy = (
+                "building with -g, its debug package, or a register such as %"
+                + self._image.arch.arguments[0]
+            )
+            return ResolveError(what, self._image.why_no_debug_info(), remedy)
+        return ResolveError(what, remedy=suggest(name, self.names()) or "a global, or a register")

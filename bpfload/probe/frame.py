@@ -1,0 +1,238 @@
+"""The state of a function at one position: where its variables are, in terms of registers.
+
+Debug info often gives a variable one slot in the frame for the whole function, though the slot
+is neither there nor filled until the prologue has run. Such a slot is never read early.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from bpfload.elf import lists
+from bpfload.elf.cfi import Rule
+from bpfload.elf.index import DebugInfo
+from bpfload.elf.lists import Position
+from bpfload.elf.units import Entry
+from bpfload.probe import convention, instances, places, values
+from bpfload.probe.callers import value_on_entry
+from bpfload.probe.dwarf_types import C_LANGUAGES, CPP_LANGUAGES, language_of, type_of
+from bpfload.probe.expressions import evaluate, value_of
+from bpfload.probe.places import Absent, Held, Literal, Memory, Place
+from bpfload.probe.spaces import Space
+from bpfload.probe.values import Reg, Unavailable, Value, binary
+
+NOT_SET_UP = "it lives in the function's frame, which is not set up yet"
+
+_FIRST_VECTOR = {"x86_64": 17, "arm64": 64}
+_FRAME_POINTERS = {"x86_64": "bp", "arm64": "x29"}
+_MAX_INDIRECTION = 8
+
+
+class Frame:
+    def __init__(
+        self,
+        space: Space,
+        info: DebugInfo,
+        function: Entry,
+        position: Position,
+        address: int | None,
+    ) -> None:
+        """The probe is at `address`, or None on return. Only padding lies from there to `position`."""
+        self._space, self._info, self._function = space, info, function
+        self._image, self._arch = space.image, space.image.arch
+        self._position, self._address = position, address
+        self._start = (instances.entry_of(function, space.image) or Position(0)).address
+        self._depth = 0
+        self._base_is_register = False
+
+    @property
+    def user(self) -> bool:
+        return self._space.user
+
+    def variable(self, entry: Entry) -> Place:
+        """Where a variable is, if that can be relied on here."""
+        self._base_is_register = False
+        place = self.place_of(entry)
+        if not self._is_too_early(entry, place):
+            return place
+        if self._is_at_entry and entry.parent is self._function:
+            return self._passed.get(instances.origin_of(entry), Absent(NOT_SET_UP))
+        return Absent(NOT_SET_UP)
+
+    def place_of(self, variable: Entry) -> Place:
+        """As the debug info states it."""
+        if holder := variable.holder("location"):
+            expression = lists.location_at(holder, self._position)
+            return Absent() if expression is None else self._evaluate(expression, holder)
+        if holder := variable.holder("const_value"):
+            return _constant(holder)
+        return Absent()
+
+    def is_in_frame(self, place: Place) -> bool:
+        return bool(self._frame_offsets(place))
+
+    def register(self, number: int) -> Value:
+        names = self._arch.dwarf_registers
+        if number >= _FIRST_VECTOR[self._arch.name]:
+            raise Unavailable(convention.IN_VECTOR)
+        if number >= len(names) or names[number] == self._arch.instruction_pointer:
+            raise Unavailable(f"it is in DWARF register {number}, which a probe does not see")
+        return Reg(names[number])
+
+    def static(self, address: int) -> Value:
+        return self._space.static(address, self._address)
+
+    def cfa(self) -> Value:
+        if self._is_at_entry and not self._is_fragment:
+            return binary("+", Reg(self._arch.stack_pointer), convention.pushed_by_call(self._arch))
+        rule = self._cfa_rule(self._position.address)
+        if rule.kind == "val_expression":
+            return value_of(self._evaluate(rule.expression, self._function))
+        return binary("+", self.register(rule.register), rule.offset)
+
+    def frame_base(self) -> Value:
+        expression = lists.location_at(self._function, self._position, "frame_base")
+        if expression is None:
+            raise Unavailable("its function has no frame base here")
+        place = self._evaluate(expression, self._function)
+        if not isinstance(place, Held):
+            return value_of(place)
+        self._base_is_register = True
+        return place.value if self._is_at_entry else self._steady(place.value)
+
+    def on_entry(self, number: int) -> Value:
+        register = self.register(number)
+        if self._is_at_entry:
+            return register
+        return value_on_entry(self, self._space, self._function, self._position, number)
+
+    def _evaluate(self, expression: bytes, holder: Entry) -> Place:
+        if self._depth >= _MAX_INDIRECTION:
+            return Absent("its location refers to itself")
+        self._depth += 1
+        try:
+            return evaluate(expression, holder.unit, self)
+        finally:
+            self._depth -= 1
+
+    @property
+    def _is_at_entry(self) -> bool:
+        return self._address == self._start
+
+    @cached_property
+    def _is_fragment(self) -> bool:
+        return any(".cold" in s.name for s in self._image.symbols.starting_at(self._start))
+
+    @cached_property
+    def _prologue_end(self) -> int:
+        return instances.prologue_end(self._function, self._start)
+
+    def _cfa_rule(self, address: int) -> Rule:
+        row = self._image.frames.row(address)
+        if row is None or row.cfa.kind == "undefined":
+            raise Unavailable("it lives on the stack, and there is no call frame information")
+        return row.cfa
+
+    def _steady(self, base: Value) -> Value:
+        """clang's frame base is a register as it is in the function's body, not at its edges."""
+        rows = self._image.frames.rows(self._start)
+        if not rows or not isinstance(base, Reg):
+            return base
+        here, body = self._cfa_rule(self._position.address), self._cfa_rule(self._prologue_end)
+        if here == rows[0].cfa and any(row.cfa != here for row in rows):
+            raise Unavailable("it lives in the function's frame, which is not there at this point")
+        is_pushed = here.kind == "register" and self.register(here.register) == base
+        if (
+            is_pushed
+            and body != rows[0].cfa
+            and (body.kind, body.register) == (here.kind, here.register)
+        ):
+            return binary("+", base, here.offset - body.offset)
+        return base
+
+    def _frame_offsets(self, place: Place) -> list[tuple[str, int]]:
+        stack = (self._arch.stack_pointer, _FRAME_POINTERS[self._arch.name])
+        addresses = []
+        for piece in places.spans(place, 0, 1 << 30):
+            if isinstance(piece.place, Memory | Held):
+                loads = (n for n in values.nodes(piece.place[0]) if isinstance(n, values.Load))
+                addresses += [load.address for load in loads]
+                addresses += [piece.place.address] if isinstance(piece.place, Memory) else []
+        found = filter(None, map(values.register_offset, addresses))
+        return [(register, offset) for register, offset in found if register in stack]
+
+    def _is_too_early(self, variable: Entry, place: Place) -> bool:
+        slots = self._frame_offsets(place)
+        if not slots:
+            return False
+        if self._is_at_entry:
+            # Only gcc is exact about what the caller left on the stack.
+            is_callers = all(r == self._arch.stack_pointer and offset >= 0 for r, offset in slots)
+            return not (
+                is_callers and not self._base_is_register and instances.is_from_gcc(self._function)
+            )
+        is_exact = instances.is_from_gcc(self._function) and lists.single_location(variable) is None
+        return not is_exact and self._start < self._position.address < self._prologue_end
+
+    @cached_property
+    def _passed(self) -> dict[Entry, Place]:
+        """Each parameter's place by the calling convention, if the function keeps to it."""
+        function = self._function
+        if not follows_convention(function, self._space, self._start):
+            return {}
+        declared = list(instances.origin_of(function).children("formal_parameter"))
+        types = [type_of(parameter, self._info) for parameter in declared]
+        found = convention.parameter_places(
+            self._arch, types, type_of(function, self._info), self.user
+        )
+        passed = dict(zip(declared, found, strict=True))
+        stated = {
+            instances.origin_of(p): self.place_of(p) for p in function.children("formal_parameter")
+        }
+        is_private = not instances.is_from_gcc(function) and not self._is_exported
+        for parameter, expected in passed.items():
+            place = stated.get(parameter, Absent())
+            is_in_register = isinstance(place, Held) and isinstance(place.value, Reg)
+            if is_in_register and not isinstance(expected, Absent) and place != expected:
+                return {}
+            # clang drops the unused and constant parameters of a private function without a word.
+            if (
+                is_private
+                and not instances.is_unoptimised(function)
+                and (place == Absent() or not _is_passed(place))
+            ):
+                return {}
+        return passed
+
+    @property
+    def _is_exported(self) -> bool:
+        return any(not symbol.is_local for symbol in self._image.symbols.starting_at(self._start))
+
+
+def _is_passed(place: Place) -> bool:
+    is_constant = isinstance(place, Held) and isinstance(place.value, values.Const)
+    return not is_constant and not isinstance(place, Literal)
+
+
+def follows_convention(function: Entry, space: Space, start: int) -> bool:
+    """Whether a function is called as C would: a clone's parameters have been rearranged."""
+    names = [symbol.name for symbol in space.image.symbols.starting_at(start)]
+    is_clone = any(
+        f".{mark}" in name
+        for name in names
+        for mark in ("isra", "constprop", "part", "cold", "specialized")
+    )
+    is_c = language_of(function) in (*C_LANGUAGES, *CPP_LANGUAGES)
+    return is_c and not is_clone and function.number("calling_convention") in (None, 1)
+
+
+def _constant(holder: Entry) -> Place:
+    form, value = attribute = holder.attributes["const_value"]
+    if isinstance(value, list):
+        return Literal(bytes(value))
+    if "str" in form:
+        return Literal(holder.unit.string(attribute).encode("utf-8", "surrogateescape") + b"\0")
+    if "addr" in form or not isinstance(value, int):
+        return Absent(f"bpfload cannot compile a constant of the form {form}")
+    # Compilers write a negative number as sdata, so the other forms extend with zeros.
+    return Literal((value % (1 << 128)).to_bytes(16, "little"))

@@ -1,0 +1,156 @@
+"""An instance is one copy of a function's code: out of line, a clone, or inlined in another."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from bpfload.elf import lines, lists
+from bpfload.elf.code import Code
+from bpfload.elf.image import Image
+from bpfload.elf.lists import Position
+from bpfload.elf.symtab import is_glob
+from bpfload.elf.units import Entry, Unit
+from bpfload.probe.dwarf_types import scope_names
+
+FUNCTIONS = ("subprogram", "inlined_subroutine")
+
+_TEMPLATE_ARGUMENTS = re.compile(r"(?<=\w)(?<!operator)<[^<>]*>")
+_OPTIMISATION = re.compile(r" -O(\w*)")
+_ASSEMBLY = 0x8001
+_ALL_CALLS = ("call_all_calls", "GNU_all_call_sites")
+
+
+def origin_of(entry: Entry) -> Entry:
+    """The entry that all the instances of one function, or of one variable, share."""
+    return next((e for e in entry.lineage() if "abstract_origin" not in e.attributes), entry)
+
+
+def enclosing(entry: Entry) -> Iterator[Entry]:
+    """The instances around an entry, innermost first. The last one is out of line."""
+    scope = None if entry.tag == "subprogram" else entry.parent
+    while scope is not None:
+        if scope.tag in FUNCTIONS:
+            yield scope
+        scope = None if scope.tag == "subprogram" else scope.parent
+
+
+def outermost(instance: Entry) -> Entry:
+    return [instance, *enclosing(instance)][-1]
+
+
+def within(scope: Entry) -> Iterator[Entry]:
+    """Every instance that is inlined in a scope, each before those inside it."""
+    pending = [scope]
+    for outer in pending:
+        inner = list(outer.children("inlined_subroutine", "lexical_block"))
+        pending += inner
+        yield from (entry for entry in inner if entry.tag == "inlined_subroutine")
+
+
+def function_at(unit: Unit, address: int) -> Entry | None:
+    if "functions" not in unit.memo:
+        placed = unit.tagged("subprogram")
+        unit.memo["functions"] = [(*span, f) for f in placed for span in lists.ranges(f)]
+    return next((f for start, end, f in unit.memo["functions"] if start <= address < end), None)
+
+
+def innermost(function: Entry, address: int) -> Entry:
+    found, pending = function, [function]
+    for scope in pending:
+        for inner in scope.children("inlined_subroutine", "lexical_block"):
+            is_covering = lists.covers(inner, address)
+            if is_covering or not lists.ranges(inner):
+                pending.append(inner)
+            found = inner if is_covering and inner.tag == "inlined_subroutine" else found
+    return found
+
+
+def entry_of(instance: Entry, image: Image) -> Position | None:
+    """Where a call starts. None if the linker discarded the code."""
+    starts = [start for start, _ in lists.ranges(instance)]
+    address = instance.address("entry_pc")
+    if address is None and starts:
+        address = starts[0] + (instance.own("entry_pc") or 0)
+    if instance.tag == "subprogram" and len(starts) > 1:
+        names = ((start, image.symbols.starting_at(start)) for start in starts)
+        address = next((at for at, s in names if s and ".cold" not in s[0].name), address)
+    if not address or not image.is_code(address):
+        return None
+    return Position(address, instance.own("GNU_entry_view") or 0)
+
+
+def code_of(function: Entry, image: Image) -> Code:
+    key = f"code {function.offset}"
+    code: Code = function.unit.memo.setdefault(key, Code(image, lists.ranges(function)))
+    return code
+
+
+def full_name(entry: Entry) -> str:
+    return "::".join([*scope_names(entry), entry.name])
+
+
+def is_called(entry: Entry, wanted: str) -> bool:
+    """Whether a name fits. It may omit template arguments, and outer scopes unless it starts `::`."""
+    if "::" not in wanted:
+        return True
+    names = {full_name(entry)}
+    for name in (full_name(entry), "::".join(scope_names(entry)) + "\0"):
+        for _ in range(name.count("<")):
+            name = _TEMPLATE_ARGUMENTS.sub("", name)
+        names.add(name.replace("\0", "::" + entry.name))
+    ending = wanted if wanted.startswith("::") else f"::{wanted}"
+    if is_glob(wanted):
+        pattern = ending if wanted.startswith("::") else f"*{ending}"
+        return any(fnmatchcase(f"::{name}", pattern) for name in names)
+    return any(
+        f"::{name}" == wanted or (ending != wanted and f"::{name}".endswith(ending))
+        for name in names
+    )
+
+
+def last_component(name: str) -> str:
+    """`f<a::b>` of `ns::f<a::b>`."""
+    depth = 0
+    for at in range(len(name) - 1, 0, -1):
+        depth += {">": 1, "<": -1}.get(name[at], 0)
+        if name[at - 1 : at + 1] == "::" and (depth <= 0 or name.startswith("operator", at + 1)):
+            return name[at + 1 :]
+    return name
+
+
+def is_from_gcc(entry: Entry) -> bool:
+    return entry.unit.root.string("producer").startswith("GNU ")
+
+
+def is_assembly(entry: Entry) -> bool:
+    return entry.unit.root.own("language") == _ASSEMBLY
+
+
+def is_unoptimised(function: Entry) -> bool:
+    """Whether parameters live in the frame from the end of the prologue on, as at -O0."""
+    if any(function.own(flag) for flag in _ALL_CALLS) and not is_from_gcc(function):
+        return False
+    producer = function.unit.root.string("producer")
+    variables = list(function.children("formal_parameter", "variable"))
+    if any("location" in v.attributes and lists.single_location(v) is None for v in variables):
+        return False
+    if (
+        is_from_gcc(function)
+        and " -" in producer
+        and _OPTIMISATION.findall(producer)[-1:] not in ([], ["0"])
+    ):
+        return False
+    # DW_OP_reg0 to DW_OP_reg31
+    return not any(b"\x50" <= (lists.single_location(v) or b"") < b"\x70" for v in variables)
+
+
+def prologue_end(function: Entry, start: int) -> int:
+    """As the compiler marks it, or else where the function's second line row starts."""
+    end = next((end for low, end in lists.ranges(function) if low <= start < end), start)
+    rows = lines.table_of(function.unit).between(start, end)
+    marked = [row for row in rows if row.flags & lines.PROLOGUE_END]
+    return next(
+        (row.address for row in marked or rows[1:] if marked or row.flags & lines.STATEMENT), start
+    )

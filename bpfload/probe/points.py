@@ -1,0 +1,79 @@
+"""The spots for each kind of point, less those that cannot take a probe."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from bpfload.elf.image import Image
+from bpfload.errors import ResolveError
+from bpfload.probe import binaries, instances, spots, statements
+from bpfload.probe.model import Point, Probe, listed
+from bpfload.probe.spaces import Space
+from bpfload.probe.spots import Spot
+
+
+def find_spots(space: Space, probe: Probe, warnings: list[str]) -> list[Spot]:
+    image, point = space.image, probe.point
+    if point.address is not None:
+        found = [spots.at_address(image, space.in_file(point.address))]
+    elif point.function is None:
+        if image.info is None:
+            raise ResolveError(
+                f"cannot probe {point}", image.why_no_debug_info(), "building with -g"
+            )
+        found = statements.in_file(image, point.file or "", point.line or 0)
+    else:
+        found = _in_function(image, point, probe.inlines, warnings)
+    if not probe.inlines:
+        found = _out_of_line(found, point, "inlines=no leaves none", "inlines=yes")
+    refusals = {spot: reason for spot in found if (reason := space.refusal(spot.address))}
+    if refusals:
+        reason = next(iter(refusals.values()))
+        if len(refusals) == len(found):
+            raise ResolveError(f"cannot probe {point}", reason)
+        warnings.append(f"{point} is not probed in {_holders(list(refusals))}: {reason}")
+    return sorted({spot for spot in found if spot not in refusals}, key=lambda spot: spot.position)
+
+
+def function_entries(image: Image, point: Point) -> list[Spot]:
+    found = spots.entries(image, point)
+    if not found:
+        known = image.symbols.function_names() | (
+            image.info.names("functions") if image.info else set()
+        )
+        error = binaries.no_such_function(
+            image.elf, image.symbols, point.function or "", known, image.root
+        )
+        if not error.cause.startswith("it imports") and (
+            not image.info or image.info.missing_parts
+        ):
+            error.cause = image.why_no_debug_info()
+        raise error
+    return found
+
+
+def _in_function(image: Image, point: Point, inlines: bool, warnings: list[str]) -> list[Spot]:
+    found = function_entries(image, point)
+    if point.line:
+        return statements.in_function(image, found, point.line)
+    if point.is_return or point.offset is not None:
+        inlined = [spot for spot in found if spot.is_inlined]
+        remedy = f"a line of it, as in {point.function}:1"
+        found = _out_of_line(found, point, f"{point.function} is inlined everywhere", remedy)
+        if inlined and inlines:
+            warnings.append(f"{point} misses the calls that are inlined in {_holders(inlined)}")
+    if point.offset is not None:
+        return [spots.at_offset(image, spot, point.offset) for spot in found]
+    return found
+
+
+def _out_of_line(found: list[Spot], point: Point, cause: str, remedy: str) -> list[Spot]:
+    kept = [spot for spot in found if not spot.is_inlined]
+    if not kept:
+        raise ResolveError(f"cannot probe {point}", cause, remedy)
+    return kept
+
+
+def _holders(found: Sequence[Spot]) -> str:
+    names = {instances.outermost(s.instance).name if s.instance else s.function for s in found}
+    return listed(sorted(names))

@@ -1,0 +1,96 @@
+"""From a Probe to its Sites, each with a Fetch for every argument."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from bpfload.elf.progress import tracked
+from bpfload.errors import ResolveError
+from bpfload.probe.grammar import EXPANDING, distinct_names
+from bpfload.probe.locate import Candidate, Notes, candidates
+from bpfload.probe.model import Argument, Probe, Resolution, Site, listed
+from bpfload.probe.values import is_certain
+from bpfload.target import Target
+
+
+def resolve(
+    probe: Probe,
+    target: Target,
+    *,
+    attaching: bool = True,
+    allow_missing: bool = False,
+    strings: bool = False,
+) -> Resolution:
+    """Unless `attaching`, any file is read, even one that belongs to no running code.
+
+    `allow_missing` accepts an argument that has a value at no site.
+    With `strings`, a `char *` needs no cast to be text.
+    """
+    notes = Notes([], [])
+    found = candidates(probe, target, notes, attaching, strings)
+    arguments = _expanded(probe.args, found)
+    sites = []
+    for candidate in tracked(found, f"placing the arguments of {probe.point}"):
+        candidate.settle(arguments)
+        sites.append(candidate.site()._replace(fetches=tuple(map(candidate.fetch, arguments))))
+        notes.warnings.extend(candidate.warnings())
+    for index, argument in enumerate(arguments):
+        is_asked_for = any(argument.root == given.root for given in probe.args)
+        if is_asked_for and all(argument.name in candidate.errors for candidate in found):
+            raise found[0].errors[argument.name]
+        if (
+            is_asked_for
+            and not allow_missing
+            and all(s.fetches[index].source is None for s in sites)
+        ):
+            raise _nowhere(probe, sites, index, found)
+        notes.warnings.extend(_gaps(sites, index))
+    return Resolution(tuple(sites), tuple(notes.warnings), tuple(notes.assumptions))
+
+
+def _expanded(given: Sequence[Argument], found: Sequence[Candidate]) -> tuple[Argument, ...]:
+    """`$params` and `$vars` stand for every name that any of the sites has."""
+    arguments, seen = [], {argument.name for argument in given if not argument.steps}
+    for argument in given:
+        if argument.root not in EXPANDING:
+            arguments.append(argument)
+            continue
+        names = dict.fromkeys(n for c in found for n in c.names(argument.root == "$params"))
+        arguments += [Argument(name, name) for name in names if name not in seen]
+        seen |= names.keys()
+        if not names and (lack := found[0].lack_of_names()):
+            raise ResolveError(f"cannot expand {argument.root}", lack, "naming registers instead")
+    return distinct_names(arguments)
+
+
+def _gaps(sites: Sequence[Site], index: int) -> list[str]:
+    by_reason = defaultdict(list)
+    for site in sites:
+        fetch = site.fetches[index]
+        if fetch.source is None:
+            by_reason[fetch.reason].append(str(site))
+        elif not is_certain(fetch.source):
+            by_reason["it is known only when some of the callers call"].append(str(site))
+    expression = sites[0].fetches[index].expression
+    return [
+        f"{expression} is missing at {len(places)} of {len(sites)} sites ({listed(places)}): {reason}"
+        for reason, places in by_reason.items()
+    ]
+
+
+def _nowhere(
+    probe: Probe, sites: Sequence[Site], index: int, found: Sequence[Candidate]
+) -> ResolveError:
+    fetches = [site.fetches[index] for site in sites]
+    live = dict.fromkeys(
+        name
+        for candidate in found[:20]
+        for name in candidate.names()
+        if candidate.fetch(Argument(name, name)).source is not None
+    )
+    return ResolveError(
+        f"cannot fetch {fetches[0].expression!r} at {probe.point}",
+        "; ".join(list(dict.fromkeys(fetch.reason for fetch in fetches))[:3]),
+        f"another line, or a live variable ({', '.join(live) or 'there is none'})",
+    )

@@ -1,0 +1,121 @@
+"""What a name means at a spot: a local variable, a member of `this`, or a global."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from bpfload.elf import lists
+from bpfload.elf.index import DebugInfo
+from bpfload.elf.units import Entry
+from bpfload.errors import ResolveError
+from bpfload.probe import instances
+from bpfload.probe.dwarf_types import scope_names
+from bpfload.probe.spots import LAST_VIEW, Spot
+
+_VARIABLES = ("formal_parameter", "variable")
+
+
+class Scope:
+    def __init__(self, spot: Spot, instance: Entry) -> None:
+        self._spot, self._instance = spot, instance
+
+    @cached_property
+    def variables(self) -> dict[str, Entry]:
+        """The function's own: parameters first, and an inner one in place of what it shadows."""
+        return self._declared_in(self._instance)
+
+    def find(self, name: str) -> Entry | None:
+        if name in self.variables or self._spot.position.view != LAST_VIEW:
+            return self.variables.get(name)
+        # A bare address belongs as much to each of the functions that are inlined there.
+        inner = instances.innermost(instances.outermost(self._instance), self._spot.address)
+        others = (self._declared_in(each) for each in (inner, *instances.enclosing(inner)))
+        return next((variables[name] for variables in others if name in variables), None)
+
+    def is_before(self, variable: Entry) -> bool:
+        """Whether the spot comes before a local variable's declaration."""
+        if variable.tag != "variable" or self._spot.position.view == LAST_VIEW:
+            return False
+        return self._spot.is_entry or (variable.number("decl_line") or 0) > (self._spot.line or 0)
+
+    def _declared_in(self, instance: Entry) -> dict[str, Entry]:
+        found: dict[str, Entry] = {}
+        blocks = [instance]
+        for block in blocks:
+            for variable in _variables(block):
+                name = variable.name
+                if name and not (name in found and self.is_before(variable)):
+                    found[name] = variable
+            blocks += filter(self._is_open, block.children("lexical_block"))
+        return dict(sorted(found.items(), key=lambda item: item[1].tag == "variable"))
+
+    def _is_open(self, block: Entry) -> bool:
+        position, spans = self._spot.position, lists.ranges(block)
+        if self._spot.is_entry:
+            return False
+        if any(start <= position.address < end for start, end in spans):
+            return True
+        if position.view == LAST_VIEW:
+            return False
+        # A statement may have no code of its own, and so lie outside the ranges of its block.
+        listed = (v for v in block.children("variable") if lists.single_location(v) is None)
+        is_live = any(
+            start <= position < end for v in listed for start, end, _ in lists.locations(v)
+        )
+        return is_live and (
+            not spans or any(start <= position.address <= end for start, end in spans)
+        )
+
+
+def _variables(scope: Entry) -> Iterator[Entry]:
+    """In the order of the source, with those that this copy of the scope leaves out."""
+    own = {instances.origin_of(variable): variable for variable in scope.children(*_VARIABLES)}
+    for declared in instances.origin_of(scope).children(*_VARIABLES):
+        yield own.pop(declared, declared)
+    yield from own.values()
+
+
+def find_global(info: DebugInfo, name: str, user: Entry | None) -> Entry | None:
+    """The variable as the function `user` sees it. It is a declaration if no unit defines it."""
+    last = instances.last_component(name)
+    defined = [
+        v for v in info.find("variables", last) if v.name == last and instances.is_called(v, name)
+    ]
+    if user is not None and "::" not in name:
+        around = scope_names(user)
+        visible = [v for v in defined if around[: len(scope_names(v))] == scope_names(v)]
+        depth = max((len(scope_names(variable)) for variable in visible), default=0)
+        defined = [v for v in visible if len(scope_names(v)) == depth] or defined
+    home = instances.origin_of(user).unit if user else None
+    if local := [
+        v
+        for v in defined
+        if instances.origin_of(v).unit is home
+        or (user and v.unit is user.unit and "abstract_origin" not in v.attributes)
+    ]:
+        defined = local
+    else:
+        declared = (
+            next((v for v in home.root.children("variable") if v.name == name), None)
+            if home
+            else None
+        )
+        exported = [variable for variable in defined if variable.number("external")]
+        if declared and not (declared.number("external") and exported):
+            return declared
+        defined = exported or defined
+    places = {
+        lists.single_location(variable) or str(variable.own("const_value")) for variable in defined
+    }
+    if len(places) > 1 and not all(
+        v.number("external") and scope_names(v) == scope_names(defined[0]) for v in defined
+    ):
+        names = sorted(
+            {
+                f"{instances.full_name(v)} in {instances.origin_of(v).unit.root.name}"
+                for v in defined
+            }
+        )
+        raise ResolveError(f"the name {name!r} is ambiguous", f"it may be {' or '.join(names[:4])}")
+    return next(iter(defined), None)

@@ -1,0 +1,259 @@
+"""From a function's name or an address to the spots in the code that it means."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from bpfload.elf import lines, lists
+from bpfload.elf.code import Code
+from bpfload.elf.image import Image
+from bpfload.elf.lists import Position
+from bpfload.elf.progress import tracked
+from bpfload.elf.symtab import Definition, is_glob
+from bpfload.elf.units import Entry
+from bpfload.errors import ResolveError
+from bpfload.probe import binaries, instances
+from bpfload.probe.model import Point
+
+LAST_VIEW = 1 << 30
+_LONGEST_INSTRUCTION = 15
+
+
+class Spot(NamedTuple):
+    position: Position
+    function: str
+    instance: Entry | None  # None without DWARF
+    file: str | None = None
+    line: int | None = None
+    is_entry: bool = False  # of the instance; such a spot may move a little
+
+    @property
+    def address(self) -> int:
+        return self.position.address
+
+    @property
+    def is_inlined(self) -> bool:
+        return self.instance is not None and self.instance.tag == "inlined_subroutine"
+
+
+def entries(image: Image, point: Point, inlines: bool = True) -> list[Spot]:
+    """One spot for each way into the function, so that every call passes exactly one."""
+    name, file = point.function or "", point.file
+    named = [s for s in image.symbols.named(name) if s.may_be_code]
+    is_version = file and "." not in file and any(s.version for s in named)
+    version = file if is_version or any(s.version == file for s in named) else None
+    symbols = [
+        s
+        for s in binaries.entry_symbols(image.symbols, name, version or "")
+        if image.is_code(s.address)
+    ]
+    passed_over = {s.address for s in named} - {s.address for s in symbols}
+    found: dict[tuple[Position, str], Spot] = {}
+    fragments = []
+    for spot in () if version else _described(image, name, inlines):
+        if spot.is_inlined:
+            found.setdefault((spot.position, spot.function), spot)
+        elif any(binaries.is_fragment(s.name) for s in image.symbols.starting_at(spot.address)):
+            fragments.append(spot)
+        elif spot.address not in passed_over:
+            found.setdefault((spot.position, ""), spot)
+    for symbol in symbols:
+        if (Position(symbol.address), "") not in found and not _is_deleting(symbol.name, name):
+            found[Position(symbol.address), ""] = _of_symbol(image, symbol)
+    spots = list(found.values()) or fragments
+    if file and not version:
+        files = sorted({spot.file for spot in spots if spot.file})
+        spots = [spot for spot in spots if spot.file and is_file(spot.file, file)]
+        if files and not spots:
+            raise ResolveError(f"{name} is not defined in {file}", remedy=" or ".join(files[:5]))
+    return sorted(spots, key=lambda spot: spot.position)
+
+
+def at_offset(image: Image, entry: Spot, offset: int) -> Spot:
+    symbol = next(iter(image.symbols.starting_at(entry.address)), None)
+    spans = lists.ranges(entry.instance) if entry.instance else []
+    size = next((end - start for start, end in spans if start == entry.address), 0)
+    size = symbol.size if symbol and symbol.size else size
+    if size and offset >= size:
+        raise ResolveError(
+            f"{entry.function}+{offset} lies beyond the function", f"it has {size} bytes"
+        )
+    _check_boundary(image, entry.function, entry.address, entry.address + offset)
+    return _inside(entry, entry.address + offset) if offset else entry._replace(is_entry=False)
+
+
+def at_address(image: Image, address: int) -> Spot:
+    symbol, function = image.symbols.containing(address), _function_at(image, address)
+    starts = (
+        [start for start, end in lists.ranges(function) if start <= address < end]
+        if function
+        else []
+    )
+    starts += [symbol.address] if symbol else []
+    if not starts and image.is_code(address):
+        starts += [row.start for row in image.frames.rows(address)[:1]]
+    if not image.is_code(address) or not starts:
+        cause = "it is in no function of the file"
+        raise ResolveError(
+            f"cannot probe {image.stated(address):#x}", cause, "an address as objdump -d shows it"
+        )
+    name = symbol.name if symbol else f"{starts[0]:#x}"
+    _check_boundary(image, name, max(starts), address)
+    if function is None:
+        return Spot(Position(address), name, None)
+    if instances.entry_of(function, image) == Position(address):
+        return of_instance(function, Position(address))._replace(is_entry=False)
+    return _inside(of_instance(instances.innermost(function, address), Position(address)), address)
+
+
+def of_instance(instance: Entry, position: Position) -> Spot:
+    source = lines.file_of(instance), instance.number("decl_line")
+    return Spot(position, instances.full_name(instance), instance, *source, is_entry=True)
+
+
+def is_file(path: str, wanted: str) -> bool:
+    """Whether `wanted` is the end of `path`, in whole components."""
+    wanted = posixpath.normpath(wanted)
+    while wanted.startswith("../"):
+        wanted = wanted[3:]
+    return (
+        path == wanted
+        or path.endswith(f"/{wanted}")
+        or (is_glob(wanted) and fnmatchcase(path, f"*/{wanted}"))
+    )
+
+
+def _described(image: Image, name: str, inlines: bool) -> Iterator[Spot]:
+    if image.info is None:
+        return
+    found = list(image.info.find("functions", instances.last_component(name)))
+    for instance in tracked(found, f"finding the sites of {name}"):
+        is_inlined = instance.tag == "inlined_subroutine"
+        position = instances.entry_of(instance, image) if inlines or not is_inlined else None
+        if position is None or not instances.is_called(instance, name):
+            continue
+        if not is_inlined and not _is_deleting(instance.string("linkage_name"), name):
+            yield of_instance(instance, position)
+        elif is_inlined and not _continues_a_call(instance):
+            for each in (position, *_duplicated_entries(instance, position)):
+                yield of_instance(instance, each)
+
+
+def _is_deleting(symbol: str, wanted: str) -> bool:
+    """The destructor that `delete` calls goes on to call the plain one."""
+    return symbol.startswith("_Z") and symbol.endswith("D0Ev") and symbol != wanted
+
+
+def _continues_a_call(instance: Entry) -> bool:
+    """gcc splits a function, and may inline the second part back as if it called itself."""
+    caller = next(instances.enclosing(instance), None)
+    if caller is None or instances.origin_of(caller) is not instances.origin_of(instance):
+        return False
+    call = instance.own("call_line"), instance.own("call_column")
+    return not call[0] or call == (instance.number("decl_line"), instance.number("decl_column"))
+
+
+def _duplicated_entries(instance: Entry, first: Position) -> list[Position]:
+    """Unrolling copies an inlined call. gcc describes one entry, but marks each in the line table."""
+    spans = lists.ranges(instance)
+    if "GNU_entry_view" not in instance.attributes:
+        return []
+    table, function = lines.table_of(instance.unit), instances.outermost(instance)
+    statements = [
+        row for span in lists.ranges(function) for row in table.between(*span) if row.flags & lines.STATEMENT
+    ]  # fmt: skip
+    at = next((n for n, row in enumerate(statements) if row[:2] == first), None)
+    if at is None or statements[at].line != instance.number("decl_line"):
+        return []
+    source = statements[at][2:5]
+    if [row[2:5] for row in statements[at + 1 : at + 2]] == [source]:
+        return []  # a macro wrote it, so all its statements look like its entry
+    marks = [Position(*row[:2]) for row in statements if row[2:5] == source and row[:2] != first]
+    if not marks:
+        return []
+    origin = instances.origin_of(instance)
+    twins = [i for i in instances.within(function) if instances.origin_of(i) is origin]
+    described = {Position(i.address("entry_pc") or 0, i.own("GNU_entry_view") or 0) for i in twins}
+    if instances.origin_of(function) is origin:
+        described |= {Position(start) for start, _ in lists.ranges(function)}
+    return [
+        mark for mark in marks if mark not in described and spans and owner(twins, mark) is instance
+    ]
+
+
+def owner(twins: list[Entry], position: Position) -> Entry | None:
+    """Of several instances of one function, the one that is running at a position."""
+    address = position.address
+
+    def has_begun(twin: Entry) -> bool:
+        return (
+            twin.address("entry_pc") != address
+            or (twin.own("GNU_entry_view") or 0) <= position.view
+        )
+
+    def is_live(twin: Entry) -> bool:
+        listed = (
+            v
+            for v in twin.children("formal_parameter", "variable")
+            if lists.single_location(v) is None
+        )
+        return any(start <= position < end for v in listed for start, end, _ in lists.locations(v))
+
+    def evidence(twin: Entry) -> tuple[bool, ...]:
+        touches = twin.address("entry_pc") == address or any(
+            s <= address <= e for s, e in lists.ranges(twin)
+        )
+        return (
+            has_begun(twin) and touches,
+            is_live(twin),
+            has_begun(twin) and lists.covers(twin, address),
+        )
+
+    if len(twins) < 2:
+        return next(iter(twins), None)
+    # Of equals, the innermost: `within` lists it last.
+    best = max(reversed(twins), key=evidence)
+    return best if any(evidence(best)) else None
+
+
+def _of_symbol(image: Image, symbol: Definition) -> Spot:
+    """An alias, or code that has no debug info."""
+    position, function = Position(symbol.address), _function_at(image, symbol.address)
+    if function is None:
+        return Spot(position, symbol.name, None, is_entry=True)
+    spot = of_instance(function, position)._replace(
+        is_entry=instances.entry_of(function, image) == position
+    )
+    return spot if symbol.name.startswith(("_Z", "_R")) else spot._replace(function=symbol.name)
+
+
+def _function_at(image: Image, address: int) -> Entry | None:
+    unit = image.info.unit_at(address) if image.info else None
+    return unit and instances.function_at(unit, address)
+
+
+def _inside(spot: Spot, address: int) -> Spot:
+    spot = spot._replace(position=Position(address, LAST_VIEW), is_entry=False)
+    if spot.instance and (row := (table := lines.table_of(spot.instance.unit)).at(address)):
+        return spot._replace(file=table.file(row.file), line=row.line or None)
+    return spot
+
+
+def _check_boundary(image: Image, name: str, start: int, address: int) -> None:
+    """A breakpoint inside an instruction would corrupt it."""
+    if address == start:
+        return
+    known = Code(image, [(start, address + _LONGEST_INSTRUCTION)]).instructions
+    if address in known or any(instruction.end == address for instruction in known.values()):
+        return
+    around = next((i for i in known.values() if i.address < address < i.end), None)
+    if around is None and not image.read(start, address):
+        return  # a debug file alone, to which nothing can be attached
+    what = f"cannot probe {name}+{address - start}"
+    if around is None:
+        raise ResolveError(what, "an instruction before it could not be decoded", "a line instead")
+    remedy = f"{name}+{around.address - start} or {name}+{around.end - start}"
+    raise ResolveError(what, "it is not the start of an instruction", remedy)
