@@ -24,12 +24,16 @@ _WITH_TERMS = re.compile(r"(.+?)/(map:.*?)/?", re.DOTALL)
 
 
 def read(source: Source, *, arch: str | None = None) -> ObjectSpec:
-    """Read a `.o` or its bytes, or compile a `.c` (for `arch`) and read that. Needs no root."""
+    """Read a `.o` or its bytes, a listing (`.s`), or a `.c` compiled for `arch`. Needs no root."""
     if isinstance(source, ObjectSpec):
         return source
     if isinstance(source, bytes):
         return read_object(source)
     path, _ = _split_terms(source)
+    if path.endswith(".s"):
+        from bpfload.listing.assembler import assemble_unit, read_listing
+
+        return read_object(assemble_unit(read_listing(path), path).to_elf(), path)
     if not path.endswith(".c"):
         return read_object(path)
     from bpfload.compile import compile_c

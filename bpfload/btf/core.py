@@ -56,7 +56,7 @@ class Answer(NamedTuple):
 
 class _Step(NamedTuple):
     member: str  # "" for an array index
-    index: int
+    position: int
     type: Type
 
 
@@ -93,7 +93,7 @@ class Resolver:
         else:
             path = _path(root, indexes)
             subject += f"[{indexes[0]}]" if indexes[0] else ""
-            subject += "".join(f".{s.member}" if s.member else f"[{s.index}]" for s in path)
+            subject += "".join(f".{s.member}" if s.member else f"[{s.position}]" for s in path)
             answers = [_about_field(question, subject, indexes[0], path, c) for c in candidates]
         found = [answer for answer in answers if answer.value is not None]
         if len({answer.value for answer in found}) > 1:
@@ -180,10 +180,10 @@ def _about_field(
         outer = field.type
         if not step.member:
             # An array of length 0 is a flexible one.
-            if outer.kind != Kind.ARRAY or 0 < outer.length <= step.index:
+            if outer.kind != Kind.ARRAY or 0 < outer.length <= step.position:
                 return Answer(subject, None)
             element = outer.target.resolved
-            field = _Field(element, field.bit_offset + 8 * step.index * element.size, 0)
+            field = _Field(element, field.bit_offset + 8 * step.position * element.size, 0)
         elif (member := outer.member(step.member)) is None:
             return Answer(subject, None, hint=_similar_members(step.member, outer))
         elif not fields_compatible(step.type, member.type):

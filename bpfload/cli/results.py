@@ -76,7 +76,7 @@ class Results:
             self._stacks and not self._out.json and found.spec.type == MapType.STACK_TRACE
         ):
             return
-        entries = [(key, value) for key, value in found.items() if not _is_zero(value)]
+        entries: list[tuple[Any, Any]] = [pair for pair in found.items() if not _is_zero(pair[1])]
         if self._out.json:
             for key, value in entries:
                 stacks = self._stacks_json(_columns(key, value, name))

@@ -123,7 +123,7 @@ def _stacks(session: Session, stack: ExitStack) -> Stacks | None:
     from bpfload.cli.stacks import Stacks
 
     stacks = Stacks(session.maps[traces[0]])
-    stack.enter_context(stacks.watcher)
+    stack.callback(stacks.close)
     return stacks
 
 
@@ -147,7 +147,7 @@ class _Pump:
             if reader:
                 self._print(reader, batch)
             elif stacks:
-                stacks.watcher.poll()
+                stacks.keep_up()
             if due and time.monotonic() >= due:
                 due = max(due + args.interval, time.monotonic())
                 self._interval()

@@ -21,12 +21,20 @@ class Stacks:
 
     def __init__(self, traces: Map) -> None:
         self._traces, self._symbolizer = traces, Symbolizer()
-        self.watcher = MappingWatcher(self._symbolizer)
+        self._watcher: MappingWatcher | None = None
         self._pid = 0
 
     def watch(self, pid: int | None) -> None:
         self._pid = pid or 0
-        self.watcher.watch(pid)
+        self._watcher = MappingWatcher(self._symbolizer, pid)
+
+    def keep_up(self) -> None:
+        if self._watcher:
+            self._watcher.drain()
+
+    def close(self) -> None:
+        if self._watcher:
+            self._watcher.close()
 
     def among(self, fields: Mapping[str, object]) -> dict[str, list[Frame]]:
         """The frames for each stack id. Failed and overwritten ones have none."""
@@ -41,7 +49,7 @@ class Stacks:
     def _frames(self, stack_id: int, pid: int) -> list[Frame]:
         found = self._traces.get(stack_id) if 0 <= stack_id < 1 << 31 else None
         addresses = [address for address in found or () if isinstance(address, int) and address]
-        self.watcher.poll()
+        self.keep_up()
         if addresses and addresses[0] >= _KERNEL_HALF:
             return self._symbolizer.kernel_stack(addresses)
         return self._symbolizer.user_stack(pid, addresses)

@@ -6,7 +6,7 @@ import fnmatch
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from bpfload.errors import ResolveError, UnsupportedError, suggest
 from bpfload.linker.notes import Notes
@@ -25,7 +25,8 @@ _NO_ENTRY = re.compile(r"^__(pfx|cfi|ftrace_invalid_address)_|\.cold")
 class Locator:
     """Its imports are late, as a plain tracepoint needs none of them."""
 
-    def __init__(self, spec: ObjectSpec, target: Target, notes: Notes) -> None:
+    def __init__(self, spec: ObjectSpec, target: Target, notes: Notes, attaching: bool) -> None:
+        self._attaching = attaching
         self._spec, self._target, self._notes = spec, target, notes
         self._finders: dict[type, Callable[[Any], Sequence[Point]]] = {
             Tracepoint: self._tracepoints,
@@ -39,8 +40,9 @@ class Locator:
     def locate(self, hook: Hook) -> list[Located]:
         if isinstance(hook, Probe):
             return self._probe(hook)
-        finder = self._finders.get(type(hook), lambda exact: [exact])
-        return [(point, None) for point in finder(hook)]
+        if finder := self._finders.get(type(hook)):
+            return [(point, None) for point in finder(hook)]
+        return [(cast("Point", hook), None)]
 
     def entries(self) -> dict[str, dict[bytes, bytes]]:
         """What the points found so far need in maps."""
@@ -50,7 +52,7 @@ class Locator:
     def _probe(self, probe: Probe) -> list[Located]:
         from bpfload.probe.resolve import resolve
 
-        resolution = resolve(probe, self._target)
+        resolution = resolve(probe, self._target, attaching=self._attaching)
         for warning in resolution.warnings:
             self._notes.warn(warning)
         for assumption in resolution.assumptions:

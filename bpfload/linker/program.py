@@ -17,8 +17,9 @@ from bpfload.linker.model import PlannedProgram
 
 def prepend(function: Function, *parts: Listing) -> Function:
     code = Listing()
-    for part in (*parts, function.insns):
+    for part in parts:
         code.include(part)
+    code.include(function.insns)
     return function._replace(insns=tuple(code))
 
 

@@ -46,7 +46,7 @@ class Specialiser:
     ) -> None:
         self._spec, self._target, self._options = spec, target, options
         self._btf, self._notes = btf, notes
-        self.locator = Locator(spec, target, notes)
+        self.locator = Locator(spec, target, notes, options.attaching)
 
     def bare(self, program: ProgramSpec, functions: Sequence[Function]) -> PlannedProgram:
         """With no guard and no prologue: for a tail call, a test run or a pin."""
