@@ -54,7 +54,7 @@ def run_listing(
         insns = lay_out([listing.function()])
     machine = Machine(Helpers().table())
     for address, data in memory.items():
-        machine.memory.place(f"{address:#x}", address, data).direct = False
+        machine.memory.place("", address, data)
     start = machine.memory.allocate("ctx", context).start
     machine.run(Code("listing", insns), start, len(context), limit=limit)
     return machine.registers

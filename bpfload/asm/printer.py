@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from bpfload.abi.helpers import Helper
 from bpfload.asm import opcodes as op
-from bpfload.asm.encoding import ByteOrder, encode, signed
+from bpfload.asm.encoding import ByteOrder, encode, positions, signed
 from bpfload.asm.insn import Insn
 from bpfload.asm.refs import ExternRef, FunctionRef, KernelRef, Label, MapRef, MapValueRef, Poison
 from bpfload.asm.table import form_of
@@ -34,6 +34,23 @@ def format_insn(insn: Insn, symbol: str = "", byte_order: ByteOrder = "little") 
         wide=symbol or number(insn.imm if insn.src else _shortest(insn.imm)),
         spaces=f"{insn.imm >> 16 & 0xFFFF}, {insn.imm & 0xFFFF}",
     )
+
+
+def renumber_labels(insns: Sequence[Insn]) -> list[Insn]:
+    """Name the labels that `label_jumps` made after the slots where they have ended up."""
+    renamed = {
+        label: Label(f"L{slot}")
+        for slot, insn in zip(positions(insns), insns, strict=False)
+        for label in insn.labels
+        if label.name[:1] == "L" and label.name[1:].isdecimal()
+    }
+    return [
+        insn._replace(
+            ref=renamed.get(insn.ref, insn.ref) if isinstance(insn.ref, Label) else insn.ref,
+            labels=tuple(renamed.get(label, label) for label in insn.labels),
+        )
+        for insn in insns
+    ]
 
 
 def unique_labels(insns: Sequence[Insn], last: Sequence[Label] = ()) -> dict[Label, str]:

@@ -19,6 +19,8 @@ NO_LIBRARY, NOT_COMPILED = 3, 4  # exit statuses
 _MAP_INFO = struct.Struct("=6I40x3I4x")  # of struct bpf_map_info, up to its BTF ids
 _BTF_INFO = struct.Struct("=QI20x")
 _MOST_BTF = 1 << 24
+_TRACEFS = b"/sys/kernel/tracing"
+_CLONE_NEWNS, _ALL_PRIVATE = 0x20000, ctypes.c_ulong(0x44000)  # MS_REC | MS_PRIVATE
 
 
 def _info(library: Any, fd: int, request: bytes) -> bytes:
@@ -65,6 +67,15 @@ def _describe(library: Any, module: ctypes.c_void_p) -> dict[str, Any]:
     }
 
 
+def _provide_tracefs() -> None:
+    """bcc reads a tracepoint's fields there. A mount of our own is seen by nobody else."""
+    if os.path.exists(_TRACEFS + b"/events"):
+        return
+    libc = ctypes.CDLL(None)
+    if not libc.unshare(_CLONE_NEWNS) and not libc.mount(None, b"/", None, _ALL_PRIVATE, None):
+        libc.mount(b"tracefs", _TRACEFS, b"tracefs", ctypes.c_ulong(0), None)
+
+
 def main() -> int:
     request = json.load(sys.stdin)
     answer = os.fdopen(os.dup(1), "w")
@@ -78,6 +89,7 @@ def main() -> int:
         getattr(library, name).restype = ctypes.c_void_p
     for name in ("function_name", "table_name", "perf_event_field", "module_license"):
         getattr(library, f"bpf_{name}").restype = ctypes.c_char_p
+    _provide_tracefs()
     flags = (ctypes.c_char_p * len(request["cflags"]))(*map(os.fsencode, request["cflags"]))
     source = request["source"].encode("utf-8", "surrogateescape")
     module = library.bpf_module_create_c_from_string(source, 0, flags, len(flags), True, None)

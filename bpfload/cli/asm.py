@@ -8,7 +8,7 @@ import sys
 
 from bpfload.asm.encoding import ByteOrder
 from bpfload.errors import UsageError
-from bpfload.listing.assembler import assemble_unit, read_listing
+from bpfload.listing.assembler import assemble_unit, listing_name, read_listing
 
 EXAMPLES = """\
 bpfload asm count.s -o count.o
@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     order: ByteOrder = "big" if args.big_endian else "little"
-    data = assemble_unit(read_listing(args.listing), args.listing, order).to_elf()
+    data = assemble_unit(read_listing(args.listing), listing_name(args.listing), order).to_elf()
     path = args.output or ("-" if args.listing == "-" else os.path.splitext(args.listing)[0] + ".o")
     if path == "-":
         if sys.stdout.isatty():

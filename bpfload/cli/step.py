@@ -14,7 +14,7 @@ from bpfload.cli.output import CommandLineError, Output, add_output_arguments, o
 from bpfload.cli.stepper import Stepper
 from bpfload.elf.file import MAGIC, read_file
 from bpfload.errors import UsageError, within
-from bpfload.listing.assembler import read_listing
+from bpfload.listing.assembler import listing_name, read_listing
 from bpfload.listing.runnable import code_or_object
 from bpfload.vm import display
 from bpfload.vm.contexts import pt_regs
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         launcher = _start_object(source, args)
         machine = launcher.machine
-    with open_output(args) as out, within(args.file):
+    with open_output(args) as out, within(listing_name(args.file)):
         stepper = Stepper(machine, out, args.limit, quiet=args.quiet)
         if stepper.converse() if args.interactive else stepper.finish():
             if launcher:
@@ -76,7 +76,7 @@ def _read(path: str) -> list[Insn] | bytes | str:
     """Plain code, an object's bytes, or the path of an object."""
     if path.endswith((".c", ".o")) or (path != "-" and read_file(path)[:4] == MAGIC):
         return path
-    return code_or_object(read_listing(path), path)
+    return code_or_object(read_listing(path), listing_name(path))
 
 
 def _start_code(insns: list[Insn], args: argparse.Namespace) -> Machine:
@@ -84,7 +84,7 @@ def _start_code(insns: list[Insn], args: argparse.Namespace) -> Machine:
         raise CommandLineError("the listing is plain code, with no programs or variables to name")
     machine = Machine(Helpers().table())
     for address, data in _pokes(args):
-        machine.memory.place(f"{address:#x}", address, data).direct = False
+        machine.memory.place("", address, data)
     machine.packet = _hex(args.packet or "")
     context = _hex(args.memory or args.packet or "")
     if args.reg:
@@ -105,7 +105,7 @@ def _start_object(source: bytes | str, args: argparse.Namespace) -> Launcher:
         plan_options(args),
     )
     if isinstance(source, bytes):
-        spec = read_object(source, args.file)
+        spec = read_object(source, listing_name(args.file))
     else:
         spec = api.read(source, arch=target.arch.name)
     program = choose(spec, args.program or next(iter(options.pop("only")), None))

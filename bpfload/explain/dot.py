@@ -8,7 +8,7 @@ from itertools import pairwise
 from bpfload import text
 from bpfload.asm.encoding import positions, signed
 from bpfload.asm.insn import Insn
-from bpfload.asm.printer import format_labelled, unique_labels
+from bpfload.asm.printer import format_labelled, renumber_labels, unique_labels
 from bpfload.asm.refs import FunctionRef
 from bpfload.asm.table import form_of
 from bpfload.explain.text import reason, source_text
@@ -29,7 +29,8 @@ def draw(plan: Plan) -> Iterator[str]:
 
 
 def _blocks(program: PlannedProgram, prefix: str) -> Iterator[str]:
-    insns, slots, names = program.insns, positions(program.insns), unique_labels(program.insns)
+    insns = renumber_labels(program.insns)
+    slots, names = positions(insns), unique_labels(insns)
     leaders = [0] + [
         index
         for index, (before, insn) in enumerate(pairwise(insns), 1)

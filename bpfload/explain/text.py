@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from bpfload.asm.encoding import positions
 from bpfload.asm.insn import Insn, SourceLine
-from bpfload.asm.printer import format_labelled, unique_labels
+from bpfload.asm.printer import format_labelled, renumber_labels, unique_labels
 from bpfload.asm.refs import MapRef, MapValueRef, Poison
 from bpfload.linker.model import Attachment, Plan, PlannedProgram
 from bpfload.probe.model import Site
@@ -46,7 +47,8 @@ def source_text(source: SourceLine) -> str:
 def _listing(
     program: PlannedProgram, annotations: Annotations, same_as: int | None
 ) -> Iterator[str]:
-    insns, names = program.insns, unique_labels(program.insns)
+    insns = renumber_labels(program.insns)
+    names = unique_labels(insns)
     firsts = accumulate((len(function.insns) for function in program.functions), initial=0)
     callees = {first: f.name for first, f in zip(firsts, program.functions, strict=False) if first}
     part, last_source = "", None
@@ -97,7 +99,7 @@ def _site(attachment: Attachment) -> Iterator[str]:
         yield f"  site     {attachment.point}"
         return
     line = f", {site.file.rpartition('/')[2]}:{site.line}" if site.file and site.line else ""
-    owner = site.binary or site.module
+    owner = site.binary.removeprefix(os.getcwd() + os.sep) if site.binary else site.module
     yield f"  site     {site}{'%return' * site.is_return}{line}" + (
         f", in {owner}" if owner else ""
     )

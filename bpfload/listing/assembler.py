@@ -37,6 +37,10 @@ class _Place(NamedTuple):
     offset: int
 
 
+def listing_name(path: str) -> str:
+    return "<stdin>" if path == "-" else path
+
+
 def read_listing(path: str) -> str:
     data = sys.stdin.buffer.read() if path == "-" else bytes(elf.read_file(path))
     if data.startswith(elf.MAGIC):

@@ -102,7 +102,7 @@ class _Disassembler:
             if offset in relocations and (insn.is_call or insn.opcode == op.LOAD_WIDE):
                 addend = (insn.imm + 1) * op.SLOT if insn.is_call else signed(insn.imm, 64)
                 target = self._target(relocations[offset], addend)
-            elif (goal := _goal(insn, offset)) is not None and goal in starts:
+            elif (goal := goal_of(insn, offset)) is not None and goal in starts:
                 target = self._label(section.number, goal, local=insn.is_call)
             elif insn.is_call and not insn.src and not insn.offset:
                 target, comment = str(insn.imm), helper_name(insn.imm)
@@ -161,7 +161,7 @@ class _Disassembler:
         return self._names[symbol]
 
 
-def _goal(insn: Insn, offset: int) -> int | None:
+def goal_of(insn: Insn, offset: int) -> int | None:
     """Where a jump, or a call with no relocation, leads."""
     form = form_of(insn)
     if form is None or "jump}" not in form.syntax:

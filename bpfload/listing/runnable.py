@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from bpfload.asm import opcodes as op
-from bpfload.asm.encoding import decode
+from bpfload.asm.encoding import decode, positions
 from bpfload.asm.insn import Insn
+from bpfload.asm.refs import FunctionRef, Label
 from bpfload.errors import UsageError
 from bpfload.listing.assembler import assemble_unit
+from bpfload.listing.disassembler import goal_of
 from bpfload.listing.unit import Unit
 
 # Code with no section of its own becomes a program of this type, which needs no hook.
@@ -22,7 +24,7 @@ def code_or_object(source: str, name: str) -> list[Insn] | bytes:
         return []
     _resolve_calls(unit)
     if not code[0].relocations:
-        return decode(bytes(code[0].data))
+        return _with_names(decode(bytes(code[0].data)), unit)
     code[0].name = _DEFAULT_SECTION
     return unit.to_elf()
 
@@ -32,6 +34,17 @@ def plain_code(source: str) -> list[Insn]:
     if isinstance(code, bytes):
         raise UsageError("the listing has sections, maps or variables", remedy="a Sandbox")
     return code
+
+
+def _with_names(insns: list[Insn], unit: Unit) -> list[Insn]:
+    """Give jumps and calls the listing's own labels back."""
+    text = unit.sections[".text"]
+    names = {s.offset: s.name for s in reversed(unit.symbols.values()) if s.section is text}
+    for index, (slot, insn) in enumerate(zip(positions(insns), insns, strict=False)):
+        goal = goal_of(insn, op.SLOT * slot)
+        if goal is not None and (name := names.get(goal)):
+            insns[index] = insn._replace(ref=FunctionRef(name) if insn.is_call else Label(name))
+    return insns
 
 
 def _resolve_calls(unit: Unit) -> None:

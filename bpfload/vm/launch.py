@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from bpfload.abi.bpf import MapType, ProgType
 from bpfload.abi.helpers import Helper
+from bpfload.asm.printer import renumber_labels
 from bpfload.btf.types import COMPOSITES, Type
 from bpfload.errors import UsageError, suggest
 from bpfload.linker import planner
@@ -47,11 +48,11 @@ class Launcher:
         self.helpers = Helpers()
         self.machine = Machine(self.helpers.table(), plan.maps)
         self._plans: dict[str, Plan] = {}
+        self._codes: dict[int, Code] = {}  # by the id of a program that a plan keeps alive
         self._traced: list[Region] = []
         self._borrowed: list[Region] = []
         for slot, index in plan.tail_calls.items():
-            program = plan.programs[index]
-            self.machine.tail_calls[slot] = Code(program.name, program.insns)
+            self.machine.tail_calls[slot] = self._code(plan.programs[index])
         for name, entries in plan.entries.items():
             for key, value in entries.items():
                 self.machine.maps[name].update(key, value)
@@ -96,7 +97,7 @@ class Launcher:
         """Make up memory of the traced code."""
         memory = self.machine.memory
         region = memory.allocate("", data) if at is None else memory.place("", at, data)
-        region.name, region.origin, region.writable = f"{region.start:#x}", region.start, False
+        region.writable = False
         self._traced.append(region)
         return region.start
 
@@ -147,7 +148,7 @@ class Launcher:
         for traced in self._traced:
             traced.direct = typed
         words = [value & MASK for value in arguments]
-        machine.start(Code(program.name, program.insns), region.start, *words)
+        machine.start(self._code(program), region.start, *words)
 
     def finish(self) -> None:
         """Check a run that has ended, as the verifier would."""
@@ -159,6 +160,11 @@ class Launcher:
     def lend(self, name: str, data: bytes) -> int:
         """Memory that the program may use directly."""
         return self.machine.memory.allocate(name, data).start
+
+    def _code(self, program: PlannedProgram) -> Code:
+        if id(program) not in self._codes:
+            self._codes[id(program)] = Code(program.name, renumber_labels(program.insns))
+        return self._codes[id(program)]
 
     def _borrow(self, name: str, data: bytes) -> Region:
         """Memory that lasts until the next run starts."""

@@ -15,11 +15,11 @@ class Fault(BpfError):
 
 
 class Region:
-    """`direct` is false for memory that only a probe_read helper may read."""
+    """The traced code's memory has no name. Unless `direct`, only helpers may read it."""
 
     def __init__(self, name: str, start: int, data: bytearray, writable: bool = True) -> None:
         self.name, self.start, self.data = name, start, data
-        self.writable, self.direct = writable, True
+        self.writable, self.direct = writable, bool(name)
         self.origin = start  # what offsets count from
         self.written: bytearray | None = None  # a flag for each byte, where that is tracked
         self.gone = ""  # why it may no longer be used
@@ -29,6 +29,8 @@ class Region:
         return self.start + len(self.data)
 
     def describe(self, address: int) -> str:
+        if not self.name:
+            return f"{address:#x}"
         offset = address - self.origin
         return f"{self.name}{offset:+}" if offset else self.name
 
@@ -56,7 +58,9 @@ class Memory:
 
     def place(self, name: str, start: int, data: bytes | bytearray) -> Region:
         if other := self._overlap(start, len(data)):
-            raise UsageError(f"memory at {start:#x} overlaps {other.name}", remedy="move it")
+            raise UsageError(
+                f"memory at {start:#x} overlaps {other.describe(other.start)}", remedy="move it"
+            )
         self._size += len(data)
         region = Region(name, start, data if isinstance(data, bytearray) else bytearray(data))
         self._regions[start] = region
@@ -74,7 +78,9 @@ class Memory:
         nearby = [self._regions[start] for start in self._starts[max(index - 1, 0) : index + 1]]
         for slack in (0, _SPACING // 2):
             for region in nearby:
-                if region.start - slack <= address < region.end + slack:
+                if region.start - slack <= address < region.end + slack and (
+                    region.name or not slack
+                ):
                     return region
         return None
 
@@ -88,7 +94,7 @@ class Memory:
         at = address - region.start
         if not padded and region.written is not None and 0 in region.written[at : at + size]:
             raise Fault(
-                f"cannot read {size} bytes at {region.describe(address)}",
+                f"cannot read {_bytes(size)} at {region.describe(address)}",
                 "nothing has been stored there, so they hold whatever the stack held before",
                 "store a value first",
             )
@@ -97,8 +103,8 @@ class Memory:
     def write(self, address: int, data: bytes) -> None:
         region = self._check("write", address, len(data))
         if not region.writable:
-            what = f"cannot write {len(data)} bytes at {region.describe(address)}"
-            raise Fault(what, f"{region.name} is read-only")
+            what = f"cannot write {_bytes(len(data))} at {region.describe(address)}"
+            raise Fault(what, f"{region.name or 'that memory'} is read-only")
         at = address - region.start
         region.data[at : at + len(data)] = data
         if region.written is not None:
@@ -137,8 +143,15 @@ class Memory:
             remedy = "bpf_probe_read_kernel or bpf_probe_read_user"
         elif not region.start <= address <= region.end - size:
             first, last = region.start - region.origin, region.end - region.origin - 1
-            cause = f"{region.name} has {len(region.data)} bytes"
+            name = (
+                "the stack frame" if region.written is not None else region.describe(region.start)
+            )
+            cause = f"{name} has {_bytes(len(region.data))}"
             cause += f", at offsets {first} to {last}" if region.data else ""
         else:
             return region
-        raise Fault(f"cannot {verb} {size} bytes at {self.describe(address)}", cause, remedy)
+        raise Fault(f"cannot {verb} {_bytes(size)} at {self.describe(address)}", cause, remedy)
+
+
+def _bytes(count: int) -> str:
+    return "1 byte" if count == 1 else f"{count} bytes"

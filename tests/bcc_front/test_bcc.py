@@ -16,10 +16,11 @@ CALLER = """
     struct order { int id; const char *item; };
     volatile long sink;
     static inline void charge(struct order *order, short price) { sink += order->id * price; }
-    __attribute__((noinline)) void serve(long unused, short price, struct order *order)
+    __attribute__((noipa)) void serve(long unused, short price, struct order *order)
     { charge(order, price); }
     int main(int argc, char **argv) {
-        struct order orders[] = { { 7, "tea" }, { 8, "cake" } };
+        char tea[] = "tea", cake[] = "cake";
+        struct order orders[] = { { 7, tea }, { 8, cake } };
         for (int i = 0; i <= argc; i++) serve(sink + 40, -argc - i, &orders[i]);
     }
 """
@@ -63,7 +64,7 @@ def headers(request, monkeypatch):
 
 @pytest.mark.root
 def test_a_function_gets_dwarf_arguments(headers, compile_native):
-    app = compile_native(CALLER, "-fno-ipa-sra", "-fno-ipa-cp")
+    app = compile_native(CALLER)
     attach = {
         "fetched": f"exec={app};f=charge order->id price",
         "in_a_struct": f"args=struct;exec={app};g=serve id=order->id item=order->item:string",

@@ -2,12 +2,16 @@
 
 A code block after a line such as `name.s`: is a file. In a console block, each "$ " line is a
 command, and the lines after it are its output, in which "..." stands for anything.
+
+`python tests/examples/pages.py docs/tutorial.md` rewrites the outputs that have changed.
 """
 
 import os
 import re
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 _BLOCK = re.compile(
     r"(?:^`(?P<file>[\w.]+)`:\n)?^```(?P<kind>\w*)\n(?P<text>.*?)^```$", re.M | re.S
@@ -35,3 +39,16 @@ def run(command, folder):
 
 def matches(expected, output):
     return re.fullmatch(re.escape(expected).replace(re.escape("..."), ".*"), output, re.S)
+
+
+def refresh(page):
+    with tempfile.TemporaryDirectory() as folder:
+        for command, expected in commands(page, Path(folder)):
+            output = run(command, folder)
+            if not matches(expected, output):
+                old, new = (f"$ {command}\n{text}" for text in (expected, output))
+                page.write_text(page.read_text().replace(old, new, 1))
+
+
+if __name__ == "__main__":
+    refresh(Path(sys.argv[1]))

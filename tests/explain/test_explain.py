@@ -2,10 +2,10 @@ import re
 import subprocess
 
 import pytest
-from support import require
 
 import bpfload
 from bpfload.explain.jit import kernel_code
+from support import require
 
 
 @pytest.fixture
@@ -23,7 +23,9 @@ def test_says_which_sites_share_a_program_and_why(explain):
     sites = sorted(sorted(re.findall(r"inlined at (\w+)", program)) for program in programs)
     assert sites == [["again", "first"], ["second"]]
     assert "shared   by these 2 sites" in "".join(programs)
-    assert re.search(r"apart    from program 1, as price is at .*%[sd]i.* here, and at", programs[1])
+    assert re.search(
+        r"apart    from program 1, as price is at .*%[sd]i.* here, and at", programs[1]
+    )
     assert "as in program 1" in programs[1]
 
 
@@ -64,8 +66,9 @@ def test_graphviz_reads_the_graph(explain):
 
 @pytest.mark.root
 @pytest.mark.also_guest("6.1", "6.12", "arm64")
-def test_the_kernels_code_stands_by_its_instruction(compile_bpf):
-    plan = bpfload.plan(compile_bpf("shown.bpf.c"), system_wide=True)
+def test_the_kernels_code_stands_by_its_instruction(compile_bpf, compile_native):
+    hook = f"exec={compile_native('inlined.c')};sale=first order->price"
+    plan = bpfload.plan(compile_bpf("shown.bpf.c"), attach={"on_sale": hook}, system_wide=True)
     beside, slot, by_helper = kernel_code(plan)[0], 0, {}
     for insn in plan.programs[0].insns:
         if insn.is_call and not insn.src:

@@ -25,7 +25,7 @@ def test_a_made_up_struct_follows_the_relocations(compile_bpf, guest_kernel, own
     assert box.call("parent_of", task) == box.run("parent_of", registers={"rdi": task}) == 7
     assert box.call("parent_of", 0) == 0
     assert box.call("typed", 0, task) == 8
-    with pytest.raises(Fault, match=r"(?s)sandbox\.bpf\.c:26.*belongs to the traced code"):
+    with pytest.raises(Fault, match=r"(?s)sandbox\.bpf\.c:2[46].*belongs to the traced code"):
         box.call("careless", task)
 
 

@@ -10,7 +10,7 @@ from bpfload.testing import Fault, run_listing
         ("r1 = 0; r0 = *(u8 *)(r1 + 4); exit", "the pointer is NULL"),
         ("r0 = *(u32 *)(r1 + 2); exit", "ctx has 4 bytes, at offsets 0 to 3"),
         ("*(u8 *)(r10 + 0) = 1; exit", "at offsets -512 to -1"),
-        ("*(u8 *)(r10 - 513) = 1; exit", "cannot write 1 bytes at fp-513"),
+        ("*(u8 *)(r10 - 513) = 1; exit", "cannot write 1 byte at fp-513"),
         ("*(u8 *)(r10 - 8) = 1; r0 = *(u16 *)(r10 - 8); exit", "nothing has been stored"),
         ("r1 = 0x7fff00001000 ll; r0 = *(u8 *)(r1 + 0); exit", "bpf_probe_read_kernel"),
         ("call f; r0 = *(u8 *)(r0 - 1); exit; f: r0 = r10; exit", "has returned"),
