@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from bpfload.api import load as load
     from bpfload.api import plan as plan
     from bpfload.api import read as read
+    from bpfload.btf.records import Record as Record
     from bpfload.errors import BpfError as BpfError
     from bpfload.errors import BpfWarning as BpfWarning
     from bpfload.errors import FormatError as FormatError
@@ -18,9 +19,12 @@ if TYPE_CHECKING:
     from bpfload.errors import UnsupportedError as UnsupportedError
     from bpfload.errors import UsageError as UsageError
     from bpfload.errors import VerifierError as VerifierError
+    from bpfload.events.reader import Reader as Reader
     from bpfload.linker.model import Plan as Plan
     from bpfload.perfdata.reader import PerfData as PerfData
     from bpfload.record.profile import Profile as Profile
+    from bpfload.runtime.maps import Map as Map
+    from bpfload.runtime.nested import open_map as open_map
     from bpfload.session import Session as Session
     from bpfload.spec.model import ObjectSpec as ObjectSpec
     from bpfload.target import Target as Target
@@ -44,6 +48,10 @@ _EXPORTS = {
     "Plan": "linker.model",
     "PerfData": "perfdata.reader",
     "Profile": "record.profile",
+    "Map": "runtime.maps",
+    "open_map": "runtime.nested",
+    "Reader": "events.reader",
+    "Record": "btf.records",
     "Session": "session",
     "Target": "target",
     "Tracer": "trace.tracer",

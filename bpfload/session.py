@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import math
 import os
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -15,9 +17,9 @@ from bpfload.attach.link import Link, close_all
 from bpfload.attach.scope import ProcessScope
 from bpfload.attach.sites import LoadedSite, attach_all
 from bpfload.btf.types import Type
-from bpfload.errors import UsageError, suggest, within
+from bpfload.errors import BpfWarning, UsageError, suggest, within
 from bpfload.events import buffers, waiting
-from bpfload.events.reader import Reader
+from bpfload.events.reader import Reader, converter
 from bpfload.linker.guard import SCOPE_MAP
 from bpfload.linker.model import Plan
 from bpfload.runtime import pins
@@ -36,7 +38,14 @@ Path = str | os.PathLike[str]
 
 # A session lives until it is closed, even if its owner forgets it: the collector would otherwise
 # detach its programs and empty its PROG_ARRAYs at some random moment.
-_OPEN: set[Session] = set()
+_OPEN: dict[Session, int] = {}  # with the process that made it
+
+
+@atexit.register
+def _close_forgotten() -> None:
+    for session, owner in list(_OPEN.items()):
+        if owner == os.getpid():
+            session.close()
 
 
 class Session:
@@ -68,7 +77,7 @@ class Session:
             self._fill_maps(cgroup)
             self._loader.keep_pins()
             self._owned = self._owned.pop_all()
-        _OPEN.add(self)
+        _OPEN[self] = os.getpid()
 
     @property
     def buffers(self) -> list[str]:
@@ -82,14 +91,14 @@ class Session:
     def events(
         self,
         name: str | None = None,
-        type: str | Type | Class[bytes] | None = None,
+        type: str | Type | Class[Any] | None = None,
         *,
         pages: int | None = None,
     ) -> Reader:
         """Open a buffer's reader. Do so before attaching: a perf buffer drops events until then.
 
-        `type` names the events' C type, or is `bytes`; by default it is inferred, if possible.
-        `pages` is a perf buffer's size for each CPU.
+        `type` names the events' C type, or is a ctypes class or `bytes`; by default it is inferred,
+        if possible. `pages` is a perf buffer's size for each CPU.
         """
         from bpfload.events import inference
 
@@ -102,12 +111,16 @@ class Session:
             type = inference.inferred(self.plan.spec, source.name, sizes)
         sent = sizes.get(source.name, set())
         is_ring = source.spec.type == MapType.RINGBUF
+        if not is_ring and self._life.attached and source.name not in self._readers:
+            message = f"perf buffer {source.name!r} has dropped its events until now"
+            warnings.warn(f"{message}: call events() before attaching", BpfWarning, stacklevel=2)
+        convert = None if type is None or isinstance(type, Type) else converter(type)
         reader = self._readers[source.name] = Reader(
             source.name,
             buffers.RingBuffer(source) if is_ring else buffers.PerfBuffer(source, pages),
             self._life,
             type if isinstance(type, Type) else None,
-            raw=type is bytes,
+            convert=convert,
             size=next(iter(sent)) if len(sent) == 1 else None,
         )
         self._owned.callback(reader.close)
@@ -216,7 +229,7 @@ class Session:
 
     def close(self) -> None:
         """Detach and free everything. A held command never runs; a running one runs on."""
-        _OPEN.discard(self)
+        _OPEN.pop(self, None)
         with self._owned:
             self.detach()
 
@@ -245,7 +258,7 @@ class Session:
         ]
 
     def _fill_maps(self, cgroup: Path | None) -> None:
-        for name, found in self.maps.items():
+        for found in self.maps.values():
             if isinstance(found, ProgramArray):
                 found.find_program = self.programs.__getitem__
         for (name, index), number in self.plan.tail_calls.items():

@@ -4,6 +4,7 @@
  */
 #include "native.h"
 #include <linux/perf_event.h>
+#include <pthread.h>
 #include <stdint.h>
 #include <string.h>
 #include <structmember.h>
@@ -28,6 +29,7 @@ typedef struct {
 	const char *data; /* NULL once closed */
 	size_t size;
 	int is_perf;
+	unsigned generation;
 	unsigned long long lost;
 	Py_ssize_t shortest, longest;
 } Ring;
@@ -50,6 +52,14 @@ typedef struct {
 } Sink;
 
 enum { FOUND, NOT_READY, DAMAGED };
+
+/* A forked child does not inherit the mappings, and may come to use their addresses otherwise. */
+static unsigned generation;
+
+static void after_fork(void)
+{
+	generation++;
+}
 
 static void copy_out(const Ring *ring, void *to, uint64_t position, size_t size)
 {
@@ -111,8 +121,9 @@ static PyObject *damaged(uint64_t position)
 
 static int positions(Ring *ring, uint64_t *tail, uint64_t *head)
 {
-	if (!ring->data) {
-		PyErr_SetString(PyExc_ValueError, "the ring is closed");
+	if (!ring->data || ring->generation != generation) {
+		PyErr_SetString(PyExc_ValueError, ring->data ? "this process was forked from the ring's owner"
+							     : "the ring is closed");
 		return 0;
 	}
 	*tail = acquire(ring->tail);
@@ -270,7 +281,7 @@ static PyObject *ring_close(Ring *ring, PyObject *unused)
 {
 	ring->data = NULL;
 	for (int i = 0; i < 2; i++) {
-		if (ring->mapped[i].start)
+		if (ring->mapped[i].start && ring->generation == generation)
 			munmap(ring->mapped[i].start, ring->mapped[i].size);
 		ring->mapped[i].start = NULL;
 	}
@@ -304,6 +315,7 @@ static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *keywords
 	if (!ring)
 		return NULL;
 	ring->size = size;
+	ring->generation = generation;
 	ring->is_perf = is_perf;
 	ring->shortest = PY_SSIZE_T_MAX;
 	char *ours = map(ring, 0, fd, 0, is_perf ? page + size : page, PROT_READ | PROT_WRITE);
@@ -359,6 +371,7 @@ static int add_ring(PyObject *module)
 	int status = type ? PyModule_AddObjectRef(module, "Ring", type) : -1;
 
 	Py_XDECREF(type);
+	pthread_atfork(NULL, NULL, after_fork);
 	return status;
 }
 NATIVE_PART(add_ring);

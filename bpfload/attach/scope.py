@@ -12,7 +12,8 @@ from bpfload.attach import tracing, trackers
 from bpfload.attach.link import Link, close_all
 from bpfload.attach.sites import LoadedSite, attach_all
 from bpfload.btf.decoding import numbers
-from bpfload.errors import UnsupportedError, UsageError
+from bpfload.btf.table import Btf
+from bpfload.errors import UnsupportedError, UsageError, VerifierError
 from bpfload.host import processes
 from bpfload.linker.guard import OUTSIDE, RUNNING, SCOPE_MAP
 from bpfload.linker.model import PlannedProgram
@@ -35,8 +36,10 @@ class ProcessScope:
     def track(self, inherit: bool) -> None:
         """Start to follow forks and execs."""
         if self._inherit is None:
-            planned = trackers.trackers(self._loader.plan.target.hook_btf(), inherit)
-            sites = [LoadedSite(self._load(program), point) for program, point in planned]
+            try:
+                sites = self._trackers(self._loader.plan.target.hook_btf(), inherit)
+            except VerifierError:  # some kernels refuse all programs that are typed by BTF
+                sites = self._trackers(None, inherit)
             attached = attach_all(sites, {}, None, partial=False)
             self.links, self._inherit = [site.link for site in attached if site.link], inherit
         elif inherit != self._inherit:
@@ -57,6 +60,10 @@ class ProcessScope:
 
     def close(self) -> None:
         close_all(self.links)
+
+    def _trackers(self, btf: Btf | None, inherit: bool) -> list[LoadedSite]:
+        planned = trackers.trackers(btf, inherit)
+        return [LoadedSite(self._load(program), point) for program, point in planned]
 
     def _mark(self, pid: int) -> bool:
         """True if that changed anything."""

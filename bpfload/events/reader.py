@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 import warnings
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -32,11 +34,12 @@ class Reader:
         lifetime: waiting.Lifetime,
         type_: Type | None,
         *,
-        raw: bool = False,
+        convert: Callable[[bytes], Any] | None = None,
         size: int | None = None,
     ) -> None:
         self.name, self.type, self.closed = name, type_, False
-        self._buffer, self._lifetime, self._raw = buffer, lifetime, raw
+        self._buffer, self._lifetime = buffer, lifetime
+        self._convert = convert or partial(values.decode, None)
         self._exact_size = size if buffer.padding else None  # what the programs send
         self._size = type_.size if type_ else 0
         self._sizes = _plausible_sizes(type_, buffer.padding)
@@ -68,10 +71,10 @@ class Reader:
             return decoding.decode_each(self.type, items)
         if self._exact_size is not None:
             items = [item[: self._exact_size] for item in items]
-        return items if self._raw else [values.decode(None, item) for item in items]
+        return items if self._convert is bytes else list(map(self._convert, items))
 
     def read_array(self) -> NDArray[Any]:
-        """As `read`, but a read-only NumPy array with a field for each member."""
+        """As `read`, but a NumPy array with a field for each member."""
         from bpfload.events import arrays
 
         if not self.type or not self._size:
@@ -117,14 +120,25 @@ class Reader:
         try:
             yield
         except ValueError as error:
-            cause = f"{error}, or a second reader is using the buffer"
-            raise FormatError(f"cannot read events from {self.name!r}", cause) from None
+            what, remedy = f"cannot read events from {self.name!r}", "one reader for each buffer"
+            raise FormatError(what, str(error), remedy) from None
         for ring in self._buffer.rings if self._sizes else ():
             odd = [size for size in (ring.shortest, ring.longest) if size not in self._sizes]
             if odd and ring.longest and self._sizes:
                 self._sizes = range(0)
                 message = f"{self.name!r} has an event of {odd[0]} bytes, but {self.type} has"
                 warnings.warn(f"{message} {self._size}: is that its type?", BpfWarning, 4)
+
+
+def converter(cls: Any) -> Callable[[bytes], Any]:
+    """From an event's bytes to an instance of `cls`, which is `bytes` or a ctypes class."""
+    if cls is bytes:
+        return bytes
+    if not hasattr(cls, "from_buffer_copy"):
+        remedy = 'a name such as "struct event", a ctypes.Structure, or bytes'
+        raise UsageError(f"{cls!r} cannot be the type of events", remedy=remedy)
+    size = ctypes.sizeof(cls)
+    return lambda data: cls.from_buffer_copy(data.ljust(size, b"\0"))
 
 
 def _plausible_sizes(type_: Type | None, padding: int) -> range:

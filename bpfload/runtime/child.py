@@ -21,6 +21,7 @@ from bpfload.linux.fd import restore_limit
 REPORT_SIZE = 4
 DIED = b"\xff" * REPORT_SIZE
 _NEVER_RAN = 127
+_STDOUT, _DEVNULL = -2, -3  # as the subprocess module numbers them
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
@@ -54,6 +55,9 @@ def prepare(
 ) -> Launch:
     if isinstance(argv, (str, bytes)) or not argv:
         raise UsageError("a command is a list of words", remedy='["make", "-j"], for example')
+    if any(fd is not None and fd < 0 and fd not in (_STDOUT, _DEVNULL) for fd in streams):
+        remedy = "a file, a descriptor from os.pipe(), subprocess.DEVNULL or subprocess.STDOUT"
+        raise UsageError("a command's stream cannot be subprocess.PIPE", remedy=remedy)
     identity = None if user is None else _identity(user)
     if env is None:
         env = {**os.environ, **(identity.environment if identity else {})}
@@ -111,10 +115,11 @@ def _run(
 
 
 def _set_up(launch: Launch, keep: tuple[int, ...]) -> None:
-    copies = [None if fd is None else _above_streams(fd) for fd in launch.streams]
+    sources = [os.open(os.devnull, os.O_RDWR) if fd == _DEVNULL else fd for fd in launch.streams]
+    copies = [fd if fd is None or fd == _STDOUT else _above_streams(fd) for fd in sources]
     for number, copy in enumerate(copies):
         if copy is not None:
-            os.dup2(copy, number)
+            os.dup2(1 if copy == _STDOUT else copy, number)
     # Close now what execve would: a held child must keep no probe alive, and no other child held.
     for fd in map(int, os.listdir("/proc/self/fd")):
         with suppress(OSError):

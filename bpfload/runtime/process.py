@@ -125,6 +125,15 @@ class Command(Process):
                     self.wait()
                     self._check(report)
 
+    def wait(self, timeout: float | None = None) -> int | None:
+        if self.returncode is None and self._fd.closed:
+            # It has outlived its session. Until we reap it, the pid stays its own.
+            with Process(self.pid) as again:
+                if again.wait(timeout) is not None:
+                    self.returncode = self._reap()
+            return self.returncode
+        return super().wait(timeout)
+
     def close(self) -> None:
         """A command that is still held never runs; one that is running runs on."""
         if self.held:

@@ -1,4 +1,5 @@
 import asyncio
+import ctypes
 import os
 import select
 import struct
@@ -136,6 +137,34 @@ def test_raw_bytes_and_wrong_types(session):
     send(session, [1])
     with pytest.warns(bpfload.BpfWarning, match="is that its type"):
         assert reader.read() == [1]
+
+
+def test_a_ctypes_structure_serves_where_btf_lacks_the_type(session):
+    class Event(ctypes.Structure):
+        _pack_ = 1
+        _fields_ = (("number", ctypes.c_long), ("negative", ctypes.c_int))
+
+    reader = session.events(type=Event)
+    send(session, [3])
+    assert [(event.number, event.negative) for event in reader.read()] == [(3, -3)]
+
+
+def test_a_perf_buffer_that_is_opened_late(plans, workload):
+    with bpfload.load(plans["PERF"]) as session:
+        session.spawn([workload, "call", "1"]).wait()
+        with pytest.warns(bpfload.BpfWarning, match="before"):
+            session.events()
+
+
+def test_a_forked_child_gets_an_error_and_takes_nothing(session):
+    def body():
+        with pytest.raises(bpfload.BpfError, match="forked"):
+            reader.read()
+
+    reader = session.events()
+    send(session, [1])
+    in_child(body)
+    assert numbers(reader.read()) == [1]
 
 
 def test_an_untyped_number_is_freed_of_perfs_padding(build):

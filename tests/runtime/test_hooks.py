@@ -129,17 +129,18 @@ def test_sampling(counter, workload):
 
 
 @pytest.mark.guest
-def test_kernel_function_hooks(build, workload):
-    name = SYSCALL + "getppid"
+def test_kernel_function_hooks(build, compile_native):
+    name = SYSCALL + "getsid"
     kinds = ["kprobe", "kretprobe", "kprobe.multi", "kretprobe.multi", "fentry", "fexit"]
     with open("/proc/kallsyms") as file:
         address = file.read().partition(f" T {name}\n")[0][-16:]
-    sections = [f"{kind}/{name}" for kind in kinds] + ["ksyscall/getppid", f"kprobe/0x{address}"]
+    sections = [f"{kind}/{name}" for kind in kinds] + ["ksyscall/getsid", f"kprobe/0x{address}"]
     source = f"long hits[{len(sections)}];" + "".join(
         f'SEC("{section}") int f{n}(void *ctx) {{ hits[{n}]++; return 0; }}'
         for n, section in enumerate(sections)
     )
-    found = hits(build(source), [workload, "call", "6"])
+    calls = "#include <unistd.h>\nint main(void) { for (int i = 0; i < 6; i++) getsid(0); }"
+    found = hits(build(source), [compile_native(calls)])
     assert dict(zip(sections, found, strict=True)) == dict.fromkeys(sections, 6)
     with open("/sys/kernel/tracing/kprobe_events") as file:
         assert file.read() == ""
@@ -150,8 +151,8 @@ def test_lsm_and_fmod_ret(build):
     source = f"""
     const volatile int pid;
     static int ours(void) {{ return bpf_get_current_pid_tgid() >> 32 == pid; }}
-    SEC("lsm/task_getsid") int deny(void *ctx) {{ return ours() ? -13 : 0; }}
-    SEC("fmod_ret/{SYSCALL}getpgid") int fail(void *ctx) {{ return ours() ? -5 : 0; }}
+    SEC("lsm/task_getsid") int forbid(void *ctx) {{ return ours() ? -13 : 0; }}
+    SEC("fmod_ret/{SYSCALL}getpgid") int break_it(void *ctx) {{ return ours() ? -5 : 0; }}
     """
     with bpfload.load(build(source), system_wide=True, constants={"pid": os.getpid()}) as session:
         session.attach()
@@ -186,7 +187,7 @@ def test_a_function_in_a_module(counter):
         assert session.variables["hits"] == 1
 
 
-@pytest.mark.also_guest
+@pytest.mark.guest
 def test_a_map_iterator(build):
     source = """
     struct { __uint(type, BPF_MAP_TYPE_ARRAY); __uint(max_entries, 20000);

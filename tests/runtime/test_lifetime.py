@@ -29,7 +29,7 @@ out SEC(".maps");
 const volatile int step = 1;
 long hits;
 SEC("!tp/syscalls/sys_enter_getppid") int landing(void *ctx) { hits += step; return 0; }
-SEC("tp/syscalls/sys_enter_getppid") int jump(void *ctx) { bpf_tail_call(ctx, &jumps, 0); return 0; }
+SEC("tp/syscalls/sys_enter_getppid") int jump(void *c) { bpf_tail_call(c, &jumps, 0); return 0; }
 """
 
 
@@ -61,8 +61,6 @@ def test_the_collector_neither_detaches_nor_empties_a_prog_array(plan, workload)
 
 @pytest.mark.guest("6.1")
 def test_pinned_programs_run_on_with_their_prog_array(plan, waiting, tmp_path):
-    from bpfload.runtime.nested import open_map
-
     def body():
         mount("bpf", tmp_path)
         process = waiting("wait fork 1 call 4")
@@ -70,7 +68,7 @@ def test_pinned_programs_run_on_with_their_prog_array(plan, waiting, tmp_path):
             session.follow(process.pid)
             session.pin(tmp_path / "kept")
         process.communicate()
-        with open_map(tmp_path / "kept/maps/_bss") as data:
+        with bpfload.open_map(tmp_path / "kept/maps/_bss") as data:
             assert data[0].hits == 5
         shutil.rmtree(tmp_path / "kept")
 
@@ -163,7 +161,7 @@ def test_closing_drops_a_held_command_and_spares_a_running_one(plan, workload, t
         running = session.spawn([workload, "wait", "call", "1", "exit", "4"], stdin=read_end)
     os.close(write_end)
     os.close(read_end)
-    assert os.waitstatus_to_exitcode(os.waitpid(running.pid, 0)[1]) == 4
+    assert running.wait() == 4
     assert held.returncode == -signal.SIGKILL and not (tmp_path / "ran").exists()
     with pytest.raises(bpfload.UsageError, match="closed"):
         session.spawn(["true"])

@@ -5,7 +5,6 @@ import pytest
 
 import bpfload
 from bpfload.host import cpus
-from bpfload.runtime.nested import open_map
 from tests.runtime.helpers import NEW_MOUNTS, bpftool, fdinfo, in_child, mount
 
 pytestmark = pytest.mark.root
@@ -194,7 +193,7 @@ def test_pin_and_reopen(plan, tmp_path):
         with bpfload.load(plan, pin=folder) as session:
             run(session, "record", 7, 1)
             session.maps["jumps"][2] = "landing"
-        with open_map(folder / "table") as table:
+        with bpfload.open_map(folder / "table") as table:
             assert table[{"pid": 7, "name": "abc"}].sum == 103
         with bpfload.load(plan, pin=folder) as session:
             assert len(session.maps["table"]) == 1 and run(session, "jump") == 42

@@ -1,9 +1,11 @@
+import ctypes
 import os
 import resource
 import signal
 import subprocess
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -128,8 +130,7 @@ def test_a_cgroup(counter, workload, waiting):
     with bpfload.load(counter(GETPPID), cgroup=group) as session:
         session.attach()
         with finishing(waiting("wait call 9")), finishing(waiting("wait fork 4")) as pid:
-            with open(f"{group}/cgroup.procs", "w") as file:
-                file.write(str(pid))
+            Path(group, "cgroup.procs").write_text(str(pid))
         assert session.variables["hits"] == 4
     os.rmdir(group)
 
@@ -197,6 +198,13 @@ def test_user_environment_and_folder(tmp_path):
     assert found == f"nobody\n{groups}nobody\n/usr\n"
 
 
+def test_subprocesss_names_for_streams(tmp_path):
+    streams = {"stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT}
+    assert output_of(tmp_path, "readlink /proc/self/fd/0 >&2", **streams) == "/dev/null\n"
+    with pytest.raises(bpfload.UsageError, match=r"os\.pipe"):
+        Command(["true"], stdout=subprocess.PIPE)
+
+
 def test_exit_statuses(session, workload):
     assert session.spawn([workload, "exit", "3"]).wait() == 3
     command = session.spawn(["sleep", "100"])
@@ -221,8 +229,6 @@ def test_a_command_that_cannot_run(session, argv, message):
 
 def keep_only(*capabilities):
     """Become an ordinary user with these capabilities."""
-    import ctypes
-
     mask = sum(1 << bit for bit in capabilities)
     assert libc.prctl(8, 1, 0, 0, 0) == 0  # PR_SET_KEEPCAPS
     os.setuid(65534)

@@ -28,10 +28,21 @@ struct all sample = {
 __attribute__((section("socket"))) int f(void *ctx) { return 0; }
 """
 SAMPLE = {
-    "small": -2, "big": 2**64 - 2, "negative": -70000, "yes": True, "field": -3,
-    "wide": 0x54321, "shade": 7, "colour": 5, "name": "hé", "octets": b"\1\0\xff",
-    "corners": [{"x": 1, "y": -1}, {"x": 2, "y": -2}], "word": 0x07000007,
-    "ratio": 0.5, "huge": -(2**100), "grid": [[1, 2], [3, 4]],
+    "small": -2,
+    "big": 2**64 - 2,
+    "negative": -70000,
+    "yes": True,
+    "field": -3,
+    "wide": 0x54321,
+    "shade": 7,
+    "colour": 5,
+    "name": "hé",
+    "octets": b"\1\0\xff",
+    "corners": [{"x": 1, "y": -1}, {"x": 2, "y": -2}],
+    "word": 0x07000007,
+    "ratio": 0.5,
+    "huge": -(2**100),
+    "grid": [[1, 2], [3, 4]],
 }
 
 
