@@ -36,9 +36,13 @@ class MappingWatcher:
 
     def drain(self) -> None:
         """Call this before naming a batch of stacks."""
-        taken = (data[start:end] for data in self._rings.take() for _, start, end in split(data))
-        for record in sorted(map(decode_sideband, taken), key=attrgetter("time_ns")):
+        for record in self.take():
             self._symbolizer.apply(record)
+
+    def take(self) -> list[records.Sideband]:
+        """The new records in order, for a caller that applies each at its time."""
+        taken = (data[start:end] for data in self._rings.take() for _, start, end in split(data))
+        return sorted(map(decode_sideband, taken), key=attrgetter("time_ns"))
 
     def close(self) -> None:
         self._rings.close()
