@@ -1,0 +1,130 @@
+"""Prints what `bpfload probe` finds."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from bpfload.btf.values import to_json
+from bpfload.cli.output import Output, warn
+from bpfload.oneliner.request import Place, Request
+from bpfload.oneliner.results import Group, Hit, bucket_range
+from bpfload.oneliner.stacks import Stack
+from bpfload.oneliner.values import Cut, render
+
+_MISSING = "<missing>"
+
+
+class HitPrinter:
+    def __init__(self, output: Output, request: Request, places: Sequence[Place]) -> None:
+        self._output, self._request = output, request
+        self._sites = Counter(place.probe for place in places)
+        self._start: int | None = None
+        self._lost = 0
+
+    def hits(self, hits: Sequence[Hit], lost: int) -> None:
+        """`lost` is the total so far."""
+        show = self._hit_row if self._output.json else self._hit_line
+        for hit in hits:
+            show(hit)
+        if not self._request.counts:
+            self._report_lost(lost)
+        self._output.flush()
+
+    def finish(self, groups: Sequence[Group], lost: int) -> None:
+        request = self._request
+        if self._output.json:
+            for group in groups:
+                self._group_row(group)
+        elif request.histogram is None and not request.stacks:
+            rows = ([group.total, *map(_shown, group.key.values())] for group in groups)
+            self._output.table(["count", *request.keys], rows)
+        else:
+            for group in groups:
+                self._group_lines(group)
+        self._report_lost(lost)
+        self._output.flush()
+        if lost:
+            remedies = ["--max-keys"] * request.counts
+            remedies += ["--buffer-size"] * (not request.counts_in_kernel)
+            warn(f"{lost} hits found no room; try --if, or a larger {' or '.join(remedies)}")
+
+    def _report_lost(self, total: int) -> None:
+        count, self._lost = total - self._lost, total
+        if count and self._output.json:
+            self._output.row("lost", count=count)
+        elif count:
+            self._output.line(f"[{count} hits lost]")
+
+    def _hit_row(self, hit: Hit) -> None:
+        site = hit.place.site
+        self._output.row(
+            "hit", probe=hit.place.probe, pid=hit.pid, tid=hit.tid, time_ns=hit.time_ns,
+            args=to_json(hit.values), comm=to_json(hit.comm), function=to_json(site.function),
+            address=site.address, **_extras(hit.values, hit.stack),
+        )  # fmt: skip
+
+    def _hit_line(self, hit: Hit) -> None:
+        if self._start is None:
+            self._start = hit.time_ns
+        probe, site = hit.place.probe, hit.place.site
+        task = f"{hit.pid}" if hit.pid == hit.tid else f"{hit.pid}/{hit.tid}"
+        words = [f"{(hit.time_ns - self._start) / 1e9:10.6f} {hit.comm}[{task}] {probe}"]
+        if self._sites[probe] > 1:
+            words.append(f"({site.symbol}+{site.symbol_offset})" if site.caller else f"({site})")
+        for fetch in site.fetches:
+            value = hit.values[fetch.name]
+            absent = "<unreadable>" if fetch.source else "<no value here>"
+            words.append(f"{fetch.name}={absent if value is None else render(value)}")
+        self._output.line(" ".join(words))
+        self._stack_lines(hit.stack)
+
+    def _group_row(self, group: Group) -> None:
+        fields = _extras(group.key, group.stack)
+        if self._request.histogram is not None:
+            known = sorted(bucket for bucket in group.buckets if bucket is not None)
+            ranges = ((*bucket_range(bucket), group.buckets[bucket]) for bucket in known)
+            fields["buckets"] = [{"low": low, "high": high, "count": n} for low, high, n in ranges]
+            fields["missing"] = group.buckets.get(None, 0)
+        self._output.row("count", key=to_json(group.key), count=group.total, **fields)
+
+    def _group_lines(self, group: Group) -> None:
+        keys = (f"{label}={_shown(value)}" for label, value in group.key.items())
+        self._output.line("  ".join([f"{group.total} hit{'s' * (group.total != 1)}", *keys]))
+        self._stack_lines(group.stack)
+        if self._request.histogram is not None:
+            known = [bucket for bucket in group.buckets if bucket is not None]
+            span = range(min(known), max(known) + 1) if known else ()
+            rows = [(_range_text(bucket), group.buckets.get(bucket, 0)) for bucket in span]
+            rows += [(_MISSING, group.buckets[None])] if None in group.buckets else []
+            self._output.bars(rows)
+        self._output.line()
+
+    def _stack_lines(self, stack: Stack | None) -> None:
+        if stack is None:
+            return
+        for frame in stack.frames:
+            self._output.line(f"    {frame}  {os.path.basename(frame.dso or '')}".rstrip())
+        if not stack.complete:
+            self._output.line("    ... (may be incomplete)")
+
+
+def _shown(value: object) -> str:
+    return _MISSING if value is None else render(value)
+
+
+def _range_text(bucket: int) -> str:
+    low, high = bucket_range(bucket)
+    return f"{low}" if low == high else f"{low} .. {high}"
+
+
+def _extras(values: dict[str, Any], stack: Stack | None) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if cut := [name for name, value in values.items() if isinstance(value, Cut)]:
+        fields["truncated"] = cut
+    if stack is not None:
+        frames = [{"symbol": frame.symbol, "dso": frame.dso} for frame in stack.frames]
+        fields |= {"stack": to_json(frames), "stack_complete": stack.complete}
+    return fields

@@ -1,0 +1,1 @@
+"""`bpfload probe`: whole programs generated from a probe definition, with no compiler."""

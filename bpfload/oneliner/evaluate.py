@@ -1,0 +1,249 @@
+"""Compiles an expression to BPF. Its variables have been fetched into cells on the stack.
+
+A comparison with a value that could not be had is neither true nor false, and nor is its negation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from bpfload.asm.builder import FP, R0, R1, R2, R3, R4, R5, R7, U8, U64, Listing
+from bpfload.asm.refs import Label
+from bpfload.errors import UsageError
+from bpfload.oneliner.expression import COMPARISONS, Binary, Name, Node, Not, Number, Text, names
+from bpfload.oneliner.values import is_integer, is_text
+from bpfload.probe.types import SourceType
+
+MAX_DEPTH = 8
+RESERVED = 8 * MAX_DEPTH  # the top of the stack, for partial results
+MAX_PATTERN = 62  # one bit of a register for each character
+
+_ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "&": "and_", "|": "or_", "^": "xor", "<<": "lsh"}
+_OPPOSITE = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
+# The jump for each comparison: signed, unsigned.
+_JUMPS = {
+    "==": ("jeq", "jeq"), "!=": ("jne", "jne"), "<": ("jslt", "jlt"),
+    "<=": ("jsle", "jle"), ">": ("jsgt", "jgt"), ">=": ("jsge", "jge"),
+}  # fmt: skip
+
+
+class Cell(NamedTuple):
+    """Where one value lies on the stack. A number has been extended to 64 bits."""
+
+    offset: int
+    size: int
+    type: SourceType
+    missing: int = 0  # its bit in r7
+
+
+def is_unsigned(node: Node, types: Mapping[str, SourceType]) -> bool:
+    """Whether the value is an unsigned 64-bit number. Anything narrower fits a signed one."""
+    if isinstance(node, Name):
+        return types[node.text].size == 8 and not types[node.text].signed
+    if isinstance(node, Binary):
+        sides = [node.left] if node.operator in ("<<", ">>") else [node.left, node.right]
+        return any(is_unsigned(side, types) for side in sides)
+    return isinstance(node, Number) and node.value >= 1 << 63
+
+
+class Evaluator:
+    """Clobbers r0 to r5."""
+
+    def __init__(self, listing: Listing, cells: Mapping[str, Cell]) -> None:
+        self._a, self._cells = listing, cells
+        self._types = {name: cell.type for name, cell in cells.items()}
+
+    def require(self, node: Node, fail: Label, truth: bool = True) -> None:
+        """Fall through only if `node` is known to have this `truth`."""
+        a = self._a
+        if isinstance(node, Not):
+            self.require(node.operand, fail, not truth)
+        elif not isinstance(node, Binary) or node.operator not in ("&&", "||", *COMPARISONS):
+            self.require(Binary("!=", node, Number(0)), fail, truth)
+        elif node.operator in COMPARISONS:
+            self._require_present(node, fail)
+            if node.operator == "~" or Text in (type(node.left), type(node.right)):
+                self._compare_text(node, fail, truth)
+            else:
+                self._compare(node, fail, _OPPOSITE[node.operator] if truth else node.operator)
+        elif (node.operator == "&&") == truth:
+            self.require(node.left, fail, truth)
+            self.require(node.right, fail, truth)
+        else:
+            second, done = Label("or"), Label("decided")
+            self.require(node.left, second, truth)
+            a.goto(done, why="the first half decides")
+            a.place(second)
+            self.require(node.right, fail, truth)
+            a.place(done)
+
+    def number(self, node: Node, missing: Label) -> None:
+        """Leave the value in r0."""
+        self._require_present(node, missing)
+        self._value(node, 0)
+
+    def bucket(self, node: Node, missing: Label) -> None:
+        """Leave in r0 the number of bits in the value's magnitude, with the value's sign."""
+        a = self._a
+        self.number(node, missing)
+        a.mov(R5, 0, why="its sign")
+        if not is_unsigned(node, self._types):
+            a.mov(R5, R0, why="its sign,")
+            a.arsh(R5, 63, why="in every bit")
+            a.xor(R0, R5, why="its magnitude:")
+            a.sub(R0, R5, why="negate it if it is negative")
+        a.mov(R2, 0, why="the bits shifted out so far")
+        for power in range(5, -1, -1):
+            a.mov(R1, R0, why="bisect without a branch:")
+            a.rsh(R1, 1 << power, why="the upper part,")
+            a.neg(R1, why="negative unless it is zero,")
+            a.rsh(R1, 63, why="so 1 or 0,")
+            a.lsh(R1, power, why="so how far to shift")
+            a.rsh(R0, R1, why="keep the upper part if there is one")
+            a.add(R2, R1, why="and count")
+        a.add(R0, R2, why="what is left is the last bit")
+        a.xor(R0, R5, why="give the sign back:")
+        a.sub(R0, R5, why="negate it if the value was negative")
+
+    def _require_present(self, node: Node, missing: Label) -> None:
+        if bits := sum(self._cells[name].missing for name in names(node)):
+            self._a.mov(R0, bits, why="the variables that it needs")
+            self._a.jset(R7, R0, missing, why="one could not be had, so there is no answer")
+
+    def _value(self, node: Node, depth: int) -> None:
+        a = self._a
+        if isinstance(node, Number):
+            a.mov(R0, node.value, why="a constant")
+        elif isinstance(node, Name):
+            cell = self._cells[node.text]
+            if not is_integer(cell.type):
+                raise UsageError(
+                    f"cannot compute with {node.text}, which is {cell.type}",
+                    "the kernel computes only with integers, enums and pointers",
+                    'comparing it with "text"' if is_text(cell.type) else "a member, or a cast",
+                )
+            a.load(U64, R0, FP[cell.offset], why=node.text)
+        elif not isinstance(node, Binary) or node.operator in ("&&", "||", *COMPARISONS):
+            raise UsageError(
+                "a string or a condition stands where a number is needed",
+                remedy="joining conditions with && or ||",
+            )
+        else:
+            left, right = self._operands(node, depth)
+            if node.operator in _ARITHMETIC:
+                getattr(a, _ARITHMETIC[node.operator])(R0, R1, why=node.operator)
+            elif node.operator == ">>":
+                (a.rsh if left else a.arsh)(R0, R1, why=node.operator)
+            else:
+                self._divide(node.operator, left, right)
+
+    def _operands(self, node: Binary, depth: int) -> tuple[bool, bool]:
+        """Leave the left one in r0 and the right one in r1, and tell which are unsigned."""
+        if depth >= MAX_DEPTH:
+            raise UsageError(f"an expression may be nested at most {MAX_DEPTH} deep")
+        a, slot = self._a, FP[-8 * (depth + 1)]
+        self._value(node.left, depth)
+        a.store(U64, slot, R0, why="keep the left operand")
+        self._value(node.right, depth + 1)
+        a.mov(R1, R0, why="the right operand")
+        a.load(U64, R0, slot, why="the left operand")
+        return is_unsigned(node.left, self._types), is_unsigned(node.right, self._types)
+
+    def _divide(self, operator: str, *unsigned: bool) -> None:
+        """By magnitudes, as signed division needs Linux 6.6."""
+        a = self._a
+        a.mov(R2, 0, why="the result's sign")
+        for register, is_unsigned in zip((R0, R1), unsigned, strict=True):
+            if not is_unsigned:
+                positive = Label("positive")
+                a.jsge(register, 0, positive, why="divide magnitudes")
+                a.neg(register, why="its magnitude")
+                if operator == "/" or register is R0:
+                    a.xor(R2, -1, why="which flips the result's sign")
+                a.place(positive)
+        (a.div if operator == "/" else a.mod)(R0, R1, why=operator)
+        a.xor(R0, R2, why="negate the result,")
+        a.sub(R0, R2, why="if its sign says so")
+
+    def _compare(self, node: Binary, target: Label, operator: str) -> None:
+        """Jump to `target` if `operator` holds between the operands."""
+        a, onward = self._a, Label("compared")
+        left, right = self._operands(node, 0)
+        if left != right and operator not in ("==", "!="):
+            holds = operator.startswith(">" if left else "<")
+            place = target if holds else onward
+            a.jslt(R1 if left else R0, 0, place, why="negative is less than any unsigned number")
+        getattr(a, _JUMPS[operator][left or right])(R0, R1, target, why="the condition fails")
+        a.place(onward)
+
+    def _compare_text(self, node: Binary, fail: Label, truth: bool) -> None:
+        name, literal = node[1:] if isinstance(node.right, Text) else (node.right, node.left)
+        cell = self._cells[name.text] if isinstance(name, Name) else None
+        if not (cell and isinstance(literal, Text) and node.operator in ("==", "!=", "~")):
+            raise UsageError(
+                "text can only be compared with a string in quotes, by ==, != or ~",
+                remedy="""a form such as 'name == "x"' or 'path ~ "*.so"'""",
+            )
+        if not is_text(cell.type):
+            raise UsageError(
+                f"cannot compare {cell.type} with a string",
+                remedy="NAME:string, which reads the text that a pointer points to",
+            )
+        a, other, wanted = self._a, Label("other"), truth != (node.operator == "!=")
+        match = self._match if node.operator == "~" else self._equal
+        match(cell, literal.value, fail if wanted else other)
+        if not wanted:
+            a.goto(fail, why="the text matches, and should not")
+            a.place(other)
+
+    def _equal(self, cell: Cell, literal: bytes, differs: Label) -> None:
+        a = self._a
+        a.mov(R1, int(len(literal) > cell.size), why="the bits that differ")
+        for index, byte in enumerate((literal + b"\0")[: cell.size]):
+            a.load(U8, R0, FP[cell.offset + index], why=f"character {index}")
+            a.xor(R0, byte, why="against the string's")
+            a.or_(R1, R0, why="gather the differences")
+        a.jne(R1, 0, differs, why="another text")
+
+    def _match(self, cell: Cell, pattern: bytes, differs: Label) -> None:
+        """A glob, by shift-and: bit i of r2 says that the text so far matches i characters."""
+        stars, length = 0, 0
+        places: dict[int, int] = {}
+        for byte in pattern:
+            if byte == ord("*"):
+                stars |= 1 << length
+            else:
+                places[byte] = places.get(byte, 0) | 1 << length
+                length += 1
+        if length > MAX_PATTERN:
+            raise UsageError(f"a pattern may have at most {MAX_PATTERN} characters")
+        anything = places.pop(ord("?"), 0)
+
+        a, step, ended = self._a, Label("character"), Label("ended")
+        a.mov(R2, 1, why="nothing is matched yet")
+        a.mov(R3, 0, why="the index")
+        a.place(step)
+        a.mov(R0, FP, why="the stack")
+        a.add(R0, R3, why="this far into the text")
+        a.load(U8, R0, R0[cell.offset], why="the next character")
+        a.jeq(R0, 0, ended, why="the end of the text")
+        a.mov(R1, anything, why="where in the pattern it may stand")
+        for byte, mask in places.items():
+            a.mov(R4, R0, why="compare without a branch, to spare the verifier:")
+            a.xor(R4, byte, why="zero if equal,")
+            a.sub(R4, 1, why="so negative if equal,")
+            a.arsh(R4, 63, why="so all ones if equal")
+            a.mov(R5, mask, why="the places of that character")
+            a.and_(R4, R5, why="count only if equal")
+            a.or_(R1, R4, why="add them")
+        a.and_(R1, R2, why="the matches that it continues")
+        a.lsh(R1, 1, why="are one longer")
+        a.mov(R5, stars, why="those at a star")
+        a.and_(R2, R5, why="stay")
+        a.or_(R2, R1, why="both go on")
+        a.add(R3, 1, why="onward")
+        a.jlt(R3, cell.size, step, why="while there is room for more")
+        a.place(ended)
+        a.rsh(R2, length, why="has all of the pattern matched?")
+        a.jeq(R2, 0, differs, why="no")

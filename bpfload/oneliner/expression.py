@@ -1,0 +1,155 @@
+"""The expressions of --if and --hist: C's operators over a probe's arguments."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from bpfload import text
+from bpfload.errors import UsageError
+
+MAX_TOKENS = 200
+
+COMPARISONS = ("==", "!=", "<", "<=", ">", ">=", "~")
+# Loosest first. Unlike in C, `flags & 3 == 1` means what it seems to.
+_LEVELS = (("||",), ("&&",), COMPARISONS, ("|",), ("^",), ("&",), ("<<", ">>"), ("+", "-"),
+           ("*", "/", "%"))  # fmt: skip
+_PRECEDENCE = {operator: level for level, row in enumerate(_LEVELS) for operator in row}
+_WORDS = {"NULL": 0, "nullptr": 0, "false": 0, "true": 1}
+_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "0": "\0", "\\": "\\", '"': '"', "'": "'"}
+
+_SPACE = re.compile(r"\s*")
+_NUMBER = re.compile(r"\d[\w.]*")
+_QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
+_OPERATOR = re.compile(r"\|\||&&|<<|>>|[=!<>]=|[-+*/%&|^~<>!()]")
+# An argument as a definition spells it: a name or register, its members, and perhaps a type.
+_NAME = re.compile(r"[$%@]?[^\W\d]\w*(?:::\w+|->\w+|\.\w+|\[\w+\])*(?::\w+)?(?:@user)?")
+
+
+class Number(NamedTuple):
+    value: int
+
+
+class Text(NamedTuple):
+    value: bytes
+
+
+class Name(NamedTuple):
+    text: str
+
+
+class Not(NamedTuple):
+    operand: Node
+
+
+class Binary(NamedTuple):
+    operator: str
+    left: Node
+    right: Node
+
+
+Node = Number | Text | Name | Not | Binary
+
+
+def parse_expression(source: str) -> Node:
+    parser = _Parser(source)
+    node = parser.expression()
+    if parser.at < len(source):
+        raise parser.error("an operator")
+    return node
+
+
+def walk(node: Node) -> Iterator[Node]:
+    yield node
+    if isinstance(node, Not):
+        yield from walk(node.operand)
+    elif isinstance(node, Binary):
+        yield from walk(node.left)
+        yield from walk(node.right)
+
+
+def names(node: Node) -> list[str]:
+    return list(dict.fromkeys(part.text for part in walk(node) if isinstance(part, Name)))
+
+
+class _Parser:
+    def __init__(self, source: str) -> None:
+        self._source, self._tokens, self.at = source, 0, 0
+        self._take(_SPACE)
+
+    def expression(self, loosest: int = 0) -> Node:
+        left = self._operand()
+        while match := _OPERATOR.match(self._source, self.at):
+            level = _PRECEDENCE.get(match[0], -1)
+            if level < loosest:
+                break
+            self._take(_OPERATOR)
+            left = Binary(match[0], left, self.expression(level + 1))
+        return left
+
+    def error(self, expected: str) -> UsageError:
+        rest = self._source[self.at :]
+        return UsageError(
+            f"cannot read the expression {self._source!r}",
+            f"expected {expected} " + (f"at {rest!r}" if rest else "at its end"),
+            """a form such as 'r->id > 100 && name == "x"'""",
+        )
+
+    def _operand(self) -> Node:
+        if name := self._take(_NAME):
+            return Number(_WORDS[name]) if name in _WORDS else Name(name)
+        if _NUMBER.match(self._source, self.at):
+            return self._number()
+        if quoted := self._take(_QUOTED):
+            value = text.encode(re.sub(r"\\(x[0-9a-fA-F]{2}|.)", _unescape, quoted[1:-1]))
+            return Number(value[0]) if quoted[0] == "'" and len(value) == 1 else Text(value)
+        if not self._source.startswith(("(", "!", "-", "~"), self.at):
+            raise self.error("a variable, a number or a string")
+        prefix = self._take(re.compile("."))
+        if prefix == "(":
+            inner = self.expression()
+            if not self._take(re.compile(r"\)")):
+                raise self.error("')'")
+            return inner
+        operand = self._operand()
+        if prefix == "!":
+            return Not(operand)
+        if isinstance(operand, Number):
+            return _fitting(-operand.value if prefix == "-" else ~operand.value)
+        return (
+            Binary("-", Number(0), operand) if prefix == "-" else Binary("^", operand, Number(-1))
+        )
+
+    def _number(self) -> Number:
+        start = self.at
+        digits = self._take(_NUMBER).rstrip("uUlL")
+        try:
+            return _fitting(int(digits, 8 if re.fullmatch(r"0\d+", digits) else 0))
+        except ValueError:
+            self.at = start
+            raise self.error("a whole number") from None
+
+    def _take(self, pattern: re.Pattern[str]) -> str:
+        match = pattern.match(self._source, self.at)
+        if not match:
+            return ""
+        self._tokens += 1
+        if self._tokens > MAX_TOKENS:
+            raise UsageError(f"an expression may have at most {MAX_TOKENS} parts")
+        self.at = len(self._source) - len(self._source[match.end() :].lstrip())
+        return match[0]
+
+
+def _fitting(value: int) -> Number:
+    if not -(1 << 63) <= value < 1 << 64:
+        raise UsageError(f"{value} does not fit in 64 bits")
+    return Number(value)
+
+
+def _unescape(match: re.Match[str]) -> str:
+    if len(match[1]) == 3:
+        return text.decode(bytes.fromhex(match[1][1:]))
+    if match[1] not in _ESCAPES:
+        raise UsageError(f"unknown escape {match[0]!r}", remedy=r"\n, \t, \r, \\, \" or \xHH")
+    return _ESCAPES[match[1]]

@@ -1,0 +1,138 @@
+"""Turns what the kernel hands over into hits and counts."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from bpfload import text
+from bpfload.oneliner.expression import Name as Word
+from bpfload.oneliner.layout import HEADER, PAYLOAD, Layout
+from bpfload.oneliner.request import Place
+from bpfload.oneliner.stacks import Stack, StackReader
+from bpfload.oneliner.values import Decoder, Name, decoder
+
+
+class Hit(NamedTuple):
+    place: Place
+    time_ns: int
+    pid: int
+    tid: int
+    comm: str
+    values: dict[str, Any]  # None where one could not be had; a histogram's bucket is under ""
+    stack: Stack | None
+
+
+class Group(NamedTuple):
+    """The hits that have one key."""
+
+    key: dict[str, Any]
+    stack: Stack | None
+    buckets: dict[int | None, int]  # under None if there is no histogram, or no value for it
+
+    @property
+    def total(self) -> int:
+        return sum(self.buckets.values())
+
+
+def bucket_range(bucket: int) -> tuple[int, int]:
+    """Its lowest and highest value."""
+    low, high = 1 << abs(bucket) >> 1, (1 << abs(bucket)) - 1
+    return (-high, -low) if bucket < 0 else (low, high)
+
+
+class _SiteReader:
+    def __init__(self, place: Place, layout: Layout) -> None:
+        self.place, self.layout = place, layout
+
+    @cached_property
+    def _fields(self) -> list[tuple[str, int, slice, Decoder]]:
+        """The bits that say that a value is missing count on from the fetched to the computed."""
+        bits = {f.name: 1 << n for n, f in enumerate(self.layout.fetched)}
+        bits |= {f.name: 1 << 64 + n for n, f in enumerate(self.layout.computed)}
+        return [
+            (f.name, bits[f.name], slice(f.offset, f.offset + f.size), decoder(f.type))
+            for f in self.layout.fields
+        ]
+
+    def values(self, payload: bytes) -> dict[str, Any]:
+        _, computed, fetched = PAYLOAD.unpack_from(payload)
+        missing = computed << 64 | fetched
+        return {
+            name: None if missing & bit else read(payload[where])
+            for name, bit, where, read in self._fields
+        }
+
+
+class Results:
+    def __init__(
+        self, places: Sequence[Place], layouts: Sequence[Layout], stacks: StackReader | None = None
+    ) -> None:
+        self._readers = [_SiteReader(*pair) for pair in zip(places, layouts, strict=True)]
+        self._stacks = stacks
+
+    def hit(self, record: bytes) -> Hit:
+        time_ns, pid, tid, comm = HEADER.unpack_from(record)
+        payload = record[HEADER.size :]
+        reader = self._reader(payload)
+        stack = (
+            self._stacks.read(pid, time_ns, payload[reader.layout.size :]) if self._stacks else None
+        )
+        values = reader.values(payload)
+        return Hit(reader.place, time_ns, pid, tid, text.c_string(comm), values, stack)
+
+    def groups(self, entries: Iterable[tuple[bytes, bytes]]) -> list[Group]:
+        """From the kernel's table of counts."""
+        tally = Tally()
+        for key, count in entries:
+            reader = self._reader(key)
+            tally.add(reader.place, reader.values(key), None, int.from_bytes(count, sys.byteorder))
+        return tally.groups()
+
+    def _reader(self, payload: bytes) -> _SiteReader:
+        number: int = PAYLOAD.unpack_from(payload)[0]
+        return self._readers[number]
+
+
+class Tally:
+    """Joins counts whose keys read the same, whatever their sites, types or padding."""
+
+    def __init__(self, limit: int = sys.maxsize) -> None:
+        self._groups: dict[object, Group] = {}
+        self._limit, self.lost = limit, 0
+
+    def add(
+        self, place: Place, values: dict[str, Any], stack: Stack | None, count: int = 1
+    ) -> None:
+        labels = {"$probe": place.probe, "$function": place.site.function, "$site": place.site}
+        key = {}
+        for label, node in place.request.keys.items():
+            if label in values:
+                key[label] = values[label]
+            elif isinstance(node, Word) and node.text in labels:
+                key[label] = Name(labels[node.text])
+        # Frames go by name, so that processes with other addresses agree.
+        frames = stack and (stack.complete, *((str(frame), frame.dso) for frame in stack.frames))
+        identity = (_frozen(key), frames)
+        if identity not in self._groups:
+            if len(self._groups) == self._limit:
+                self.lost += count
+                return
+            self._groups[identity] = Group(key, stack, {})
+        buckets, bucket = self._groups[identity].buckets, values.get("")
+        buckets[bucket] = buckets.get(bucket, 0) + count
+
+    def groups(self) -> list[Group]:
+        """The commonest first."""
+        return sorted(self._groups.values(), key=lambda group: (-group.total, repr(group.key)))
+
+
+def _frozen(value: object) -> object:
+    if isinstance(value, dict):
+        return tuple((name, _frozen(item)) for name, item in value.items())
+    if isinstance(value, list):
+        return tuple(map(_frozen, value))
+    # A cut string differs from a whole one, and a NaN is equal to itself.
+    return (type(value), repr(value)) if isinstance(value, str | float) else value

@@ -1,0 +1,101 @@
+"""One run of `bpfload probe`: from a request to its hits or counts."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from bpfload.linker.model import Scope
+from bpfload.oneliner.code import COUNTS, HITS, LOST
+from bpfload.oneliner.program import generate
+from bpfload.oneliner.request import Request, find_places
+from bpfload.oneliner.results import Group, Hit, Results, Tally
+from bpfload.oneliner.stacks import StackReader
+from bpfload.oneliner.task import Caller
+from bpfload.session import Session
+from bpfload.target import Target
+
+if TYPE_CHECKING:
+    from bpfload.events.mappings import MappingWatcher
+
+_FIRST_PID_NAMESPACE = 0xEFFFFFFC  # its inode
+_TICK_SECONDS = 0.1
+
+
+class Watch:
+    """Loaded, but not yet attached: that is for the caller to ask of `session`."""
+
+    def __init__(
+        self, request: Request, target: Target, scope: Scope, cgroup: str | None, partial: bool
+    ) -> None:
+        self._request, self._tally = request, Tally(request.max_keys)
+        self.places, warnings = find_places(request, target)
+        plan, _, layouts = generate(self.places, target, scope, _caller())
+        self.warnings = [*warnings, *plan.warnings]
+        self._stacks = StackReader(request, target.arch) if request.stacks else None
+        self._results = Results(self.places, layouts, self._stacks)
+        self._mappings: MappingWatcher | None = None
+        with ExitStack() as owned:
+            self.session = owned.enter_context(Session(plan, cgroup=cgroup, partial=partial))
+            in_kernel = request.counts_in_kernel
+            self._readers = [] if in_kernel else [self.session.events(HITS, type=bytes)]
+            self._owned = owned.pop_all()
+
+    def __enter__(self) -> Watch:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._owned.close()
+
+    def watch_mappings(self, pid: int | None) -> None:
+        """So that stacks keep their names after a process has exited. None stands for all."""
+        if self._stacks:
+            from bpfload.events.mappings import MappingWatcher
+
+            self._mappings = MappingWatcher(self._stacks.symbolizer, pid)
+            self._owned.callback(self._mappings.close)
+
+    def batches(self, duration: float | None) -> Iterator[list[Hit]]:
+        """The hits to show, until the traced process ends. An empty batch marks time."""
+        for _, records in self.session.stream(self._readers, duration=duration, tick=_TICK_SECONDS):
+            yield self._take(records)
+
+    def finish(self) -> Iterator[list[Hit]]:
+        """Detach, and give what the buffer still holds."""
+        self.session.detach()
+        for reader in self._readers:
+            while records := reader.read():
+                yield self._take(records)
+
+    def groups(self) -> list[Group]:
+        if self._request.counts_in_kernel:
+            return self._results.groups(self.session.maps[COUNTS].raw_items())
+        return self._tally.groups()
+
+    def lost(self) -> int:
+        """The hits so far that found no room in the buffer or the table."""
+        return int(self.session.maps[LOST][0]) + self._tally.lost
+
+    def _take(self, records: list[bytes]) -> list[Hit]:
+        if self._stacks and self._mappings:
+            self._stacks.expect(self._mappings.take())
+        hits = list(map(self._results.hit, records))
+        if not self._request.counts:
+            return hits
+        for hit in hits:
+            self._tally.add(hit.place, hit.values, hit.stack)
+        return []
+
+
+def _caller() -> Caller:
+    try:
+        namespace = os.stat("/proc/self/ns/pid")
+    except OSError:  # a kernel without pid namespaces
+        return Caller(os.getpid())
+    if namespace.st_ino == _FIRST_PID_NAMESPACE:
+        return Caller(os.getpid())
+    # The kernel's own encoding of a device number is not that of stat.
+    device = os.major(namespace.st_dev) << 20 | os.minor(namespace.st_dev)
+    return Caller(os.getpid(), (device, namespace.st_ino))
