@@ -135,6 +135,16 @@ class Type:
             part = part.target.resolved
         raise self.too_deep()
 
+    def alignment(self) -> int:
+        """That of its widest part, or 1 where its size shows it to be packed."""
+        pending, seen, widest = [self.resolved], {self.resolved.id}, 1
+        for part in pending:
+            inner = [part.target] if part.kind == Kind.ARRAY else [m.type for m in part.members]
+            widest = widest if inner else max(widest, min(part.size, 8))
+            pending += {found.resolved for found in inner if found.resolved.id not in seen}
+            seen.update(found.resolved.id for found in inner)
+        return 1 if self.size % widest else widest
+
     @property
     def length(self) -> int:
         """An array's number of elements."""

@@ -35,6 +35,10 @@ _COMMON_SIZE = 16
 
 def named(btf: Btf | None, name: str) -> Type:
     """The type that C would call `name`. The keyword `struct` may be left out."""
+    if "{" in name:
+        from bpfload.btf.declaration import declare
+
+        return declare(name, btf)
     if btf is None:
         raise UsageError(f"cannot find {name!r}", "the object has no BTF", "compile it with -g")
     keyword, *rest = name.split() or [""]
@@ -42,12 +46,12 @@ def named(btf: Btf | None, name: str) -> Type:
     if found := btf.first(bare, *_KEYWORDS.get(keyword, _ANY_KIND)):
         return found
     known = [str(type_) for type_ in btf.of_kind(*COMPOSITES, Kind.TYPEDEF) if type_.name]
-    declare = f"declare `{name} *unused;` at file level"
-    close = suggest(name, known, declare)
+    supply = f"write it out, as in `struct {{ u32 pid; }}`, or declare `{name} *unused;` in the C"
+    close = suggest(name, known, supply)
     raise UsageError(
         f"the object has no type {name!r}",
         "BTF keeps only the types that globals, maps and function signatures use",
-        close if close == declare else f"{close}; or {declare}",
+        close if close == supply else f"{close}; or {supply}",
     )
 
 

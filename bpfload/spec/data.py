@@ -7,7 +7,7 @@ from itertools import chain
 
 from bpfload.abi.bpf import MapType
 from bpfload.btf.table import Btf
-from bpfload.btf.types import EXTERN, GLOBAL, MAX_DEPTH, Kind, Type
+from bpfload.btf.types import EXTERN, GLOBAL, Kind, Type
 from bpfload.btf.writer import BtfWriter
 from bpfload.elf.file import SHN_UNDEF, STB_WEAK, STT_OBJECT, ElfFile, Section
 from bpfload.errors import FormatError
@@ -53,19 +53,11 @@ def _kconfig_layout(table: Type) -> list[tuple[int, int, int]]:
     """libbpf's order, so that the instructions come out the same."""
     variables = [placement.variable for placement in table.placements]
     rows, end = [], 0
-    for variable in sorted(variables, key=lambda v: (-_alignment(v.target), v.size, v.name)):
-        start = end + -end % _alignment(variable.target)
+    for variable in sorted(variables, key=lambda v: (-v.target.alignment(), v.size, v.name)):
+        start = end + -end % variable.target.alignment()
         rows.append((variable.id, start, variable.size))
         end = start + variable.size
     return rows
-
-
-def _alignment(declared: Type) -> int:
-    for _ in range(MAX_DEPTH):
-        if declared.resolved.kind != Kind.ARRAY:
-            return min(declared.size, 8) or 1
-        declared = declared.resolved.target
-    raise declared.too_deep()
 
 
 def read_data(elf: ElfFile, btf: Btf | None) -> tuple[dict[str, MapSpec], dict[str, VariableSpec]]:

@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 struct order {
-	const char *item;
+	char item[16];
 	int price;
 };
 

@@ -2,22 +2,25 @@
 
 import os
 import socket
-import subprocess
 
 import pytest
 
 import bpfload
 
 pytestmark = pytest.mark.root
+# No global or map of these two objects uses the event's struct, so it is not in their BTF.
+OPEN_EVENT = """struct { u64 ts; pid_t pid; uid_t uid; int ret; int flags; u64 callers[2];
+                         char comm[16]; char fname[255]; }"""
+CONNECT_EVENT = """struct { u32 saddr[4]; u32 daddr[4]; char task[16]; u64 ts_us; u32 af; u32 pid;
+                            u32 uid; u16 sport; u16 dport; }"""
 
 
 @pytest.mark.also_guest
 def test_opensnoop(libbpf_tools, tmp_path):
     (tmp_path / "present").touch()
     with bpfload.load(libbpf_tools["opensnoop"]) as session:
-        events = session.events("events")
-        quiet = {"stderr": subprocess.DEVNULL}
-        cat = session.spawn(["cat", tmp_path / "present", tmp_path / "absent"], **quiet)
+        events = session.events("events", type=OPEN_EVENT)
+        cat = session.spawn(["cat", tmp_path / "present", tmp_path / "absent"])
         seen = [
             (e.pid, e.comm, e.fname, e.ret) for e in events if e.fname.startswith(str(tmp_path))
         ]
@@ -59,7 +62,7 @@ def test_tcpconnect_with_kprobes(libbpf_tools):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
         with bpfload.load(libbpf_tools["tcpconnect"]) as session:
-            events = session.events("events", type="struct event")
+            events = session.events("events", type=CONNECT_EVENT)
             client = session.spawn(["bash", "-c", f"exec 3<>/dev/tcp/127.0.0.1/{port}"])
-            seen = [(e.pid, e.task, socket.ntohs(e.dport), e.daddr_v4) for e in events]
+            seen = [(e.pid, e.task, socket.ntohs(e.dport), e.daddr[0]) for e in events]
     assert seen == [(client.pid, "bash", port, 0x0100007F)]

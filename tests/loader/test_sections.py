@@ -6,6 +6,7 @@ import runpy
 import pytest
 
 import bpfload
+from bpfload.btf.declaration import declare
 from bpfload.linker.frame import frame_size
 from bpfload.spec import hooks
 from bpfload.spec.rules import RULES, spellings
@@ -55,3 +56,17 @@ def test_a_buffer_that_only_a_helper_touches_counts_as_stack(compile_bpf, compil
     body = f"char name[{size}]; return bpf_get_current_comm(name, sizeof(name));"
     path = compile_bpf(HEAD + f'SEC("raw_tp") int f(void *ctx) {{ {body} }}', compiler=compiler)
     assert size <= frame_size(bpfload.read(path).functions["f"]) < size + 8
+
+
+def test_a_declared_struct_is_laid_out_as_clang_does(compile_bpf):
+    members = "char a; long long b; short c[3]; struct inner d; bool e; void *f; __u16 g[2][3];"
+    source = f"struct inner {{ char x; int y; }}; struct all {{ {members} }} instance;"
+    btf = bpfload.read(compile_bpf(HEAD + source)).btf
+
+    def layout(found):
+        return found.size, [(m.name, m.bit_offset, m.type.size) for m in found.members]
+
+    assert layout(declare(f"struct {{ {members} }}", btf)) == layout(btf.first("all"))
+    for wrong in ("{ int a:3; }", "{ char a[SIZE]; }", "{ nope a; }", "{ int a, b; }", "{ }"):
+        with pytest.raises(bpfload.UsageError):
+            declare(wrong, btf)
