@@ -1,6 +1,6 @@
 # Count a command's system calls by number, with no compiler.
 #
-#   bpfload asm by_number.s -o by_number.o && bpfload run by_number.o -- ls
+#   bpfload run by_number.s -- ls
 
     .map counts, array, key_size=4, value_size=8, max_entries=1024
 

@@ -10,6 +10,8 @@ from bpfload.cli.output import CommandLineError, open_output, show_progress, war
 from bpfload.explain.dot import draw
 from bpfload.explain.text import explain
 from bpfload.host.target import live_target
+from bpfload.linker import planner
+from bpfload.linker.model import Options, Scope
 
 EXAMPLES = """\
 bpfload explain opens.bpf.c
@@ -19,7 +21,7 @@ sudo bpfload explain --jit opens.bpf.o"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("object", metavar="OBJ", help="a .o, or a .c to compile")
+    parser.add_argument("object", metavar="OBJ", help="a .o, or a .c or .s to build")
     parser.add_argument("--arch", help="plan for x86_64 or arm64; by default for this machine")
     view = parser.add_mutually_exclusive_group()
     view.add_argument("--dot", action="store_true", help="draw the control flow, for Graphviz")
@@ -38,10 +40,10 @@ def run(args: argparse.Namespace) -> int:
     target = live_target(btf=args.btf, vmlinux=args.vmlinux, arch=args.arch)
     if args.jit and target.arch != live_target().arch:
         raise CommandLineError("--jit shows this kernel's work, and --arch names another's")
-    if not args.jit:
-        target.build_id = lambda module=None: None  # type: ignore[method-assign]
-    options = plan_options(args)
-    plan = api.plan(args.object, target, system_wide=args.no_guard, cgroup=args.cgroup, **options)
+    scope: Scope = "all" if args.no_guard else "cgroup" if args.cgroup else "process"
+    terms = api.terms_of(args.object)
+    options = Options(scope=scope, attaching=args.jit, terms=terms, **plan_options(args))
+    plan = planner.plan(api.read(args.object, arch=target.arch.name), target, options)
     for warning in plan.warnings:
         warn(warning)
     if args.jit:

@@ -43,7 +43,11 @@ class Launcher:
     """Holds every program bare. A probe's place is looked up only if its prologue is asked for."""
 
     def __init__(self, spec: ObjectSpec, target: Target, options: Options) -> None:
-        self.spec, self.target, self._options = spec, target, options._replace(scope="all")
+        self.spec, self.target, self._options = (
+            spec,
+            target,
+            options._replace(scope="all", attaching=False),
+        )
         self.plan = plan = planner.plan(_unhooked(spec), target, self._options._replace(attach={}))
         self.helpers = Helpers()
         self.machine = Machine(self.helpers.table(), plan.maps)

@@ -9,16 +9,14 @@ import pytest
 import bpfload
 from bpfload.listing.assembler import assemble_unit
 from bpfload.testing import Sandbox, run_listing
-from support import GUEST
 from tests.asm.random_programs import program
 
 pytestmark = pytest.mark.root
 
 
-@pytest.mark.also_guest("6.12")
 def test_random_programs_give_the_kernels_result():
     rng = random.Random(9669)
-    listings = {f"p{n}": program(rng, prefix=f"L{n}") for n in range(12 if GUEST else 300)}
+    listings = {f"p{n}": program(rng, prefix=f"L{n}") for n in range(300)}
     source = "".join(f".globl {name}\n{name}:\n{code}" for name, code in listings.items())
     with bpfload.load(assemble_unit(".section raw_tp\n" + source).to_elf()) as session:
         theirs = {name: session.programs[name].test_run().value for name in listings}
