@@ -22,7 +22,7 @@ MMAP, COMM, FREQ, ENABLE_ON_EXEC, TASK, WATERMARK = (1 << bit for bit in (8, 9, 
 SAMPLE_ID_ALL, EXCLUDE_CALLCHAIN_USER, MMAP2 = 1 << 18, 1 << 22, 1 << 23
 COMM_EXEC, USE_CLOCKID, KSYMBOL, BPF_EVENT, BUILD_ID = (1 << bit for bit in (24, 25, 29, 30, 34))
 
-INHERIT_THREAD = 1 << 35
+EXCLUDE_CALLCHAIN_KERNEL, INHERIT_THREAD = 1 << 21, 1 << 35
 
 # perf 6.1 refuses an attr that is longer than its own.
 SIZE = 128

@@ -70,7 +70,8 @@ def _describe(fd: int, program_id: int) -> list[Ksymbol | BpfEvent]:
     for n, (address, length) in enumerate(spans):
         # The kernel calls the functions of a program without BTF "F".
         function = names[n] if names else text.c_string(name) if n == 0 else "F"
-        symbol = f"bpf_prog_{tags[8 * n : 8 * n + 8].hex()}" + f"_{function}" * bool(function)
+        own_tag = tags[8 * n : 8 * n + 8] if n else tag
+        symbol = f"bpf_prog_{own_tag.hex()}" + f"_{function}" * bool(function)
         if address and length:
             found.append(Ksymbol(address, length, symbol))
     return [*found, BpfEvent(program_id, tag)] if found else []

@@ -19,12 +19,14 @@ from bpfload.asm import opcodes as op
 from bpfload.asm.builder import FP, R0, R1, R2, R3, R4, R5, R6, R7, R9, U64, W0, Listing
 from bpfload.asm.insn import Function
 from bpfload.asm.refs import Label, MapRef
+from bpfload.btf.values import to_json
 from bpfload.errors import UsageError
 from bpfload.host import tracefs
 from bpfload.linker.frame import frame_size
 from bpfload.linker.kernel_btf import kernel_btf
 from bpfload.linker.model import Attachment, Plan, PlannedProgram
 from bpfload.linker.program import finish
+from bpfload.oneliner.values import decoder, is_text
 from bpfload.perfdata.tracepoints import Field, fields_of
 from bpfload.probe.model import Probe, Site
 from bpfload.probe.types import SourceType
@@ -60,7 +62,7 @@ def unpack(layouts: list[Layout], raw: bytes) -> tuple[str, bytes]:
         name: None if missing >> bit & 1 else decode(raw[offset : offset + size])
         for bit, (name, offset, size, decode) in enumerate(values)
     }
-    return event, json.dumps(arguments).encode() + b"\0"
+    return event, json.dumps(to_json(arguments)).encode() + b"\0"
 
 
 def extend(plan: Plan) -> tuple[Plan, list[Layout]]:
@@ -156,7 +158,7 @@ def _probe_values(site: Site) -> tuple[Value, ...]:
     values, offset = [], _HEAD.size
     for name, _, kind, *_ in site.fetches:
         size = 8 if kind.is_scalar else min(share, kind.size or share)
-        values.append(Value(name, offset, size, partial(_decode, kind)))
+        values.append(Value(name, offset, size, _decoder(kind, size)))
         offset += size + -size % 8
     return tuple(values)
 
@@ -184,13 +186,7 @@ def _field(field: Field, data: bytes) -> object:
     return field._replace(offset=0).read(data, "little")
 
 
-def _decode(kind: SourceType, data: bytes) -> object:
-    if kind.kind == "string" or (kind.kind == "array" and kind.target.is_char):
-        return text.c_string(data)
-    if not kind.is_scalar:
-        return data.hex()
-    if kind.kind == "float" and kind.size in (4, 8):
-        (number,) = struct.unpack_from("f" if kind.size == 4 else "d", data)
-        return number if abs(number) < float("inf") else str(number)
-    number = int.from_bytes(data, "little", signed=kind.signed)
-    return bool(number) if kind.kind == "bool" else number
+def _decoder(kind: SourceType, size: int) -> Callable[[bytes], object]:
+    if kind.is_scalar or kind.kind == "string" or kind.size <= size:
+        return decoder(kind)
+    return text.c_string if is_text(kind) else bytes  # only its start was fetched

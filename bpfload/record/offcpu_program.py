@@ -62,7 +62,8 @@ _MOST_FRAMES = 127
 _NO_EXIST, _USER_STACK, _THIS_CPU = 1, 1 << 8, 0xFFFFFFFF
 _PF_KTHREAD, _TASK_DEAD = 0x200000, 0x80
 # Of the preempt count: serving a softirq, or inside a hardirq or an NMI.
-_IN_INTERRUPT = 0xFF0100
+# Kernels that also count how often interrupts are disabled have moved the last two up.
+_IN_INTERRUPT, _IN_INTERRUPT_MOVED = 0xFF0100, 0x7F000100
 _FIRST_PID_NAMESPACE, _MOST_NAMESPACE_LEVELS = 0xEFFFFFFC, 8
 _KEY, _VALUE, _SUM = -8, -16, -32  # places on the stack
 
@@ -171,7 +172,8 @@ class _Code(Listing):
         self.mov(R8, R0)
         if not self._read_preempt_count(R0):
             return
-        self.and_(R0, _IN_INTERRUPT)
+        moved = self._btf.first("local_interrupt_disable_state", Kind.VAR)
+        self.and_(R0, _IN_INTERRUPT_MOVED if moved else _IN_INTERRUPT)
         self.jeq(R0, 0, by_task)
         self.store(U64, R7[_WAKER], conventions.INTERRUPT)
         self.goto(self.done)

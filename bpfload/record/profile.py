@@ -191,7 +191,8 @@ class Profile:
             sample = self._unswapped(sample)
         chain = self._unwound(sample) if sample.registers else sample.callchain
         stack = symbolizer.call_chain(sample.pid, chain, sample.mode)
-        stack = stack or symbolizer.call_chain(sample.pid, [sample.ip], sample.mode)
+        if sample.ip and not stack:
+            stack = symbolizer.call_chain(sample.pid, [sample.ip], sample.mode)
         comm = symbolizer.processes.name(sample.tid)
         if not off_cpu:
             return Observation(sample, comm, stack or [Frame(None, None)])

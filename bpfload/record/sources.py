@@ -31,6 +31,7 @@ _DENIED = (
     "run as root (sudo), or with CAP_PERFMON",
 )
 _HINTS = {**counters.HINTS, errno.EACCES: _DENIED}
+_USER_ONLY = a.EXCLUDE_KERNEL | a.EXCLUDE_HV | a.EXCLUDE_CALLCHAIN_KERNEL
 # Events that only bpfload writes to get ids that the kernel's never reach.
 _OWN_IDS = 1 << 62
 
@@ -113,7 +114,7 @@ class Sources:
         except KernelError as error:
             if error.errno != errno.EACCES:
                 raise
-            attr = attr._replace(flags=attr.flags | a.EXCLUDE_KERNEL | a.EXCLUDE_HV)
+            attr = attr._replace(flags=attr.flags | _USER_ONLY)
             ids, name = rings.watch(attr, subject, name, _HINTS), name + ":u"
             warnings.warn(
                 "only user code is sampled: the kernel's takes CAP_PERFMON", BpfWarning, 1

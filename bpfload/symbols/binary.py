@@ -34,13 +34,22 @@ class Binary:
         self.file, self.name, self._root = file, name, root
         self._broken: set[str] = set()
 
-    def symbol(self, offset: int) -> tuple[str, int] | None:
-        """The function at an offset in the file, and how far into it that is."""
+    def symbol(self, offset: int, back: int = 0) -> tuple[str, int] | None:
+        """The function that holds the byte `back` before an offset, and the offset into it."""
         if "symbols" not in self._broken:
             with self._part("symbols"):
-                address = self.file.address_of(offset)
-                if address is not None:
-                    return self._stub_at(address) or self._function_at(address)
+                address = self.file.address_of(offset - back)
+                if address is None:
+                    return None
+                if stub := self._stub_at(address):
+                    return stub
+                found = self._function_at(address)
+                if found and back and not found.size:
+                    # Labels in assembly have no extent, so go by the address itself, as perf does.
+                    after = self._function_at(address + back)
+                    found = after if after and not after.size else found
+                if found:
+                    return demangle(found.name.partition("@")[0]), address + back - found.value
         return None
 
     def inlined(self, offset: int) -> list[str]:
@@ -60,7 +69,7 @@ class Binary:
                     return self._frames.row(address) or self._debug_frames.row(address)
         return None
 
-    def _function_at(self, address: int) -> tuple[str, int] | None:
+    def _function_at(self, address: int) -> Symbol | None:
         symbols, reach = self._functions
         index = bisect_right(symbols, address, key=attrgetter("value"))
         nearest = symbols[index - 1].value if index else None
@@ -73,10 +82,7 @@ class Binary:
                 not symbol.size and symbol.value == nearest and self._same_section(symbol, address)
             ):
                 found.append(symbol)
-        if not found:
-            return None
-        best = min(found, key=_preference)
-        return demangle(best.name.partition("@")[0]), address - best.value
+        return min(found, key=_preference, default=None)
 
     def _same_section(self, symbol: Symbol, address: int) -> bool:
         sections = (s for s in self.file.sections if s.flags & elf.SHF_EXECINSTR)

@@ -70,7 +70,7 @@ class Symbolizer:
         self._jit.pop(pid, None)
 
     def kernel_stack(self, addresses: Iterable[int]) -> list[Frame]:
-        return self.call_chain(KERNEL_PID, addresses, MODE_KERNEL)
+        return self.call_chain(KERNEL_PID, filter(None, addresses), MODE_KERNEL)
 
     def user_stack(self, pid: int, addresses: Iterable[int]) -> list[Frame]:
         chain = [address for address in addresses if address]
@@ -87,10 +87,10 @@ class Symbolizer:
         for address in chain:
             if address >= CONTEXT_MAX:
                 mode, back = _MODES.get(address, 0), 0
-            elif address:
+            else:
                 # A call may be its function's last instruction, so look just before the return.
                 memo = self._kernel_frames if mode == MODE_KERNEL else user
-                key = -address if back else address
+                key = ~address if back else address
                 found = memo.get(key) if mode else (Frame(None, None, address),)
                 if found is None:
                     if len(memo) > _MOST_REMEMBERED:
@@ -115,10 +115,10 @@ class Symbolizer:
                 return (Frame(function[1], jit.map_path(pid), address, address - function[0]),)
         frame = Frame(None, mapping.path, address, build_id=self.finder.build_id(mapping))
         binary, in_file = self.finder.find(mapping), place - mapping.address + mapping.offset
-        if binary is None or not (found := binary.symbol(in_file)):
+        if binary is None or not (found := binary.symbol(in_file + back, back)):
             return (frame,)
         inlined = binary.inlined(in_file) if self._inlines else []
         return (
             *(frame._replace(symbol=name, inlined=True) for name in inlined),
-            frame._replace(symbol=found[0], offset=found[1] + back),
+            frame._replace(symbol=found[0], offset=found[1]),
         )

@@ -1,0 +1,91 @@
+import re
+import subprocess
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+
+import bpfload
+from bpfload.perfdata.records import BpfEvent, Ksymbol, Mmap
+from support.cli import BPFLOAD
+from tests.record.helpers import observations, perf, perf_script, records
+
+pytestmark = pytest.mark.root
+
+HEADERS = """
+#include "vmlinux.h"
+#include <bpf/bpf_helpers.h>
+char LICENSE[] SEC("license") = "GPL";
+"""
+TWO_FUNCTIONS = """
+static __noinline int helper_with_a_long_name(int n) { return bpf_get_prandom_u32() + n; }
+SEC("raw_tp/sys_enter") int loaded_before_recording(void *ctx)
+{ return helper_with_a_long_name(1); }
+"""
+FENTRY = 'SEC("fentry/__x64_sys_getppid") int on_getppid(void *ctx) { return 0; }'
+GETPPID = """
+#include <time.h>
+#include <unistd.h>
+int main(void) { while (clock() < CLOCKS_PER_SEC) for (int i = 0; i < 1000; i++) getppid(); }
+"""
+
+
+def in_kallsyms(pattern):
+    found = re.findall(rf"(\w+) . ({pattern})\t\[bpf\]", Path("/proc/kallsyms").read_text())
+    return {(int(address, 16), name) for address, name in found}
+
+
+def test_loaded_programs_are_named_as_kallsyms_names_them(cli, compile_bpf):
+    with bpfload.load(compile_bpf(HEADERS + TWO_FUNCTIONS)) as session:
+        expected = in_kallsyms(r"bpf_prog_\w+_(?:helper_with_a_long_name|loaded_before_recording)")
+        cli("record", "--", "true")
+        tag = session.programs["loaded_before_recording"].tag
+    assert len(expected) == 2
+    assert expected <= {
+        (symbol.address, symbol.name) for symbol in records(Ksymbol) if symbol.length
+    }
+    assert tag in [event.tag.hex() for event in records(BpfEvent)]
+    assert b"_helper_with_a_long_name" in perf("report", "-D")
+
+
+def test_programs_that_are_loaded_later_are_recorded(cli, compile_bpf):
+    cli("record", "--", *BPFLOAD, "check", compile_bpf(HEADERS + TWO_FUNCTIONS))
+    live = [
+        s for s in records(Ksymbol) if s.name.endswith("_loaded_before_recording") and s.time_ns
+    ]
+    assert live and not live[0].removed
+
+
+def test_images_in_a_given_kallsyms_do_not_overlap(cli):
+    Path("symbols").write_bytes(
+        b"ffffffffc0000040 t bpf_trampoline_6442450945\t[bpf]\r\n"
+        b"ffffffffc0000000 t bpf_trampoline_77\t[bpf]\r\n"
+        b"ffffffffc00000c0 t bpf_prog_0123456789abcdef_x\t[bpf]\r\n"
+        b"ffffffffc0008010 t bpf_dispatcher_xdp\t[bpf]\r\n"
+        b"ffffffff81000000 T bpf_dispatcher_xdp_func\r\n"
+        b"ffffffff81000100 t bpf_trampoline_update\r\n"
+    )
+    cli("record", "--kallsyms", "symbols", "--", "true")
+    images = [(s.name, s.length) for s in records(Ksymbol) if not s.name.startswith("bpf_prog")]
+    assert images[:2] == [("bpf_trampoline_77", 0x40), ("bpf_trampoline_6442450945", 0x80)]
+    assert images[2:] == [("bpf_dispatcher_xdp", 4096)]
+
+
+@pytest.mark.guest
+def test_samples_in_an_earlier_trampoline_have_its_name(cli, compile_bpf, compile_native):
+    with bpfload.load(compile_bpf(HEADERS + FENTRY), system_wide=True) as session:
+        session.attach()
+        [(_, trampoline)] = in_kallsyms(r"bpf_trampoline_\w+")
+        with subprocess.Popen(["sleep", "1000"]) as bystander:
+            try:
+                cli("record", "-a", "-F", 500, "--", compile_native(GETPPID))
+            finally:
+                bystander.kill()
+    seen = observations()
+    ours = sum(o.stack[0].symbol == trampoline for o in seen)
+    assert ours and ours == sum(sample[-1][0][0] == trampoline for sample in perf_script())
+    spans = sorted((s.address, s.address + s.length) for s in records(Ksymbol) if not s.time_ns)
+    assert all(end <= start for (_, end), (start, _) in pairwise(spans))
+    assert bystander.pid in {
+        m.pid for m in records(Mmap) if m.path.endswith("sleep") and m.build_id
+    }

@@ -1,0 +1,117 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from bpfload.events.mappings import MappingWatcher
+from bpfload.runtime.process import Command
+from bpfload.symbols.symbolizer import Symbolizer
+from support import require
+from tests.record.helpers import names, observations, under
+
+pytestmark = pytest.mark.root
+
+
+@pytest.fixture
+def stacks(compile_native):
+    return compile_native("stacks.c")
+
+
+def spinning():
+    found = [o for o in observations() if names(o)[0] == "spin"]
+    assert found
+    return found
+
+
+@pytest.mark.also_guest("arm64")
+@pytest.mark.parametrize(
+    ("compiler", "flags"),
+    [
+        ("gcc", ()),
+        ("gcc", ("-no-pie", "-O0")),
+        ("gcc", ("-static",)),
+        ("gcc", ("-fno-asynchronous-unwind-tables", "-fno-unwind-tables")),
+        ("clang", ("-fuse-ld=lld", "-Dnoipa=noinline")),
+    ],
+)
+def test_stacks_lead_through_libc_to_main(cli, compile_native, compiler, flags):
+    if compiler == "clang" and os.uname().machine != "x86_64":
+        pytest.skip("only gcc cross-compiles here")
+    cli("record", "-g", "--", compile_native("busy.c", *flags, compiler=compiler))
+    seen = observations()
+    comparing = [o for o in seen if names(o)[0] == "compare"]
+    assert comparing and under(comparing, "sort", "main") == comparing
+    assert under(spinning(), "spin", "outer", "main") == spinning()
+
+
+@pytest.mark.also_guest("arm64")
+@pytest.mark.parametrize(
+    ("way", "chains"),
+    [
+        ("signal", [("spin", "handler"), ("interrupted", "main")]),
+        ("realigned", [("spin", "realigned", "main")]),
+        ("noreturn", [("spin", "last_words", "never_returns", "main")]),
+    ],
+)
+def test_awkward_frames(cli, stacks, way, chains):
+    cli("record", "-g", "--", stacks, way)
+    seen = spinning()
+    for chain in chains:
+        assert under(seen, *chain) == seen
+
+
+def test_a_stack_beyond_the_copy_is_reported_with_its_remedy(cli, stacks):
+    result = cli("record", "-g", "--", stacks, "deep")
+    assert "lack their outermost frames" in result.stderr and "dwarf,32768" in result.stderr
+    result = cli("record", "--call-graph", "dwarf,60000", "--", stacks, "deep")
+    assert "warning" not in result.stderr
+    assert under(spinning(), "spin", *["deep"] * 31, "main") == spinning()
+
+
+def test_inlined_frames_are_those_of_addr2line(cli, compile_native):
+    program = compile_native("busy.c", "-no-pie")
+    cli("record", "-g", "--", program)
+    leaves = {o.sample.ip: o for o in observations(inlines=True) if o.stack[0].dso == str(program)}
+    assert any(names(o)[:3] == ["mix", "spin", "outer"] for o in leaves.values())
+    for address, seen in leaves.items():
+        if not names(seen)[0].endswith("plt"):
+            command = [require("addr2line"), "-fie", program, hex(address)]
+            expected = subprocess.check_output(command, text=True).splitlines()[::2]
+            assert names(seen)[: len(expected)] == expected
+            flags = [frame.inlined for frame in seen.stack[: len(expected)]]
+            assert flags == [True] * (len(expected) - 1) + [False]
+
+
+def test_cpp_names_are_demangled(cli, compile_native):
+    source = """
+        namespace geo { template <class T> struct Grid {
+            __attribute__((noipa)) T sum(int n) const
+            { volatile T s = 0; while (n--) s = s + n; return s; }
+        }; }
+        int main() { return geo::Grid<long>().sum(50000000) == 1; }
+    """
+    cli("record", "--", compile_native(source, compiler="g++", suffix=".cc"))
+    assert under(observations(), "geo::Grid<long>::sum")
+
+
+def test_generated_code_is_named_by_its_map_file(cli, stacks):
+    map_file = Path(cli("record", "--", stacks, "jit").stdout.strip())
+    try:
+        leaves = {(o.stack[0].symbol, o.stack[0].dso) for o in observations()}
+    finally:
+        map_file.unlink()
+    assert ("JS:*hot loop.js:1", str(map_file)) in leaves
+
+
+def test_a_watcher_keeps_names_after_the_process_has_exited(compile_native):
+    source = '#include <stdio.h>\nint main(void) { printf("%p\\n", main); }'
+    symbolizer = Symbolizer()
+    with open("address", "w") as out, Command([compile_native(source)], stdout=out) as command:
+        watcher = MappingWatcher(symbolizer, command.pid)
+        command.release()
+        command.wait()
+    watcher.drain()
+    watcher.close()
+    [frame] = symbolizer.user_stack(command.pid, [int(Path("address").read_text(), 16)])
+    assert str(frame) == "main+0x0"
