@@ -56,7 +56,7 @@ def test_etcsnoop_is_rejected_with_its_reason(example, cli):
     assert "cause:" in message
 
 
-@pytest.mark.guest
+@pytest.mark.guest("6.1")
 def test_5sec_loads_and_attaches(example):
     with bpfload.load(example("5sec")) as session:
         session.spawn(["true"]).wait()

@@ -59,7 +59,8 @@ def test_uprobes_by_name_and_by_glob(compile_bpf, compile_native):
     long price, entries, results;
     SEC("uprobe/{shop}:sell_two") int BPF_KPROBE(one, int p) {{ price = p; return 0; }}
     SEC("uprobe.multi/{shop}:sell_*") int every(void *ctx) {{ entries++; return 0; }}
-    SEC("uretprobe.multi/{shop}:sell_*") int BPF_KRETPROBE(back, int r) {{ results += r; return 0; }}
+    SEC("uretprobe.multi/{shop}:sell_*")
+    int BPF_KRETPROBE(back, int r) {{ results += r; return 0; }}
     """
     with bpfload.load(compile_bpf(HEAD + source)) as session:
         session.spawn([shop]).wait()
