@@ -6,6 +6,7 @@ import struct
 import time
 
 from benchmarks.harness import SYSTEM_PYTHON, Contestant, Goal, Row, call, compile_bpf, timed
+from benchmarks.peers import bcc_environment
 
 BURST = 250_000  # fits in the ring
 RATE, PACED_BURST = 1_000_000, 1000
@@ -102,6 +103,7 @@ def at_a_steady_rate(path, count):
 
 
 def rows(scale, scratch):
+    headers = bcc_environment(scratch)
     path, bursts = compile_bpf("inputs/events.bpf.c"), 4 * scale
     count = bursts * BURST
 
@@ -117,7 +119,9 @@ def rows(scale, scratch):
         [
             Contestant("bpfload", call(with_loop, path, bursts), summed_all),
             Contestant("bpfload, NumPy", call(with_numpy, path, bursts), summed_all),
-            Contestant("bcc", call(with_bcc, bursts, python=SYSTEM_PYTHON), summed_all),
+            Contestant(
+                "bcc", call(with_bcc, bursts, python=SYSTEM_PYTHON), summed_all, environment=headers
+            ),
         ],
         [Goal("cpu", "bcc", 1 / 10), Goal("cpu", "bcc", 1 / 50, "bpfload, NumPy")],
         turns=3,

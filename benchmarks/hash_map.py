@@ -3,6 +3,7 @@
 import ctypes
 
 from benchmarks.harness import SYSTEM_PYTHON, Contestant, Goal, Row, call, compile_bpf, timed
+from benchmarks.peers import bcc_environment
 
 SOURCE = """
 #include "vmlinux.h"
@@ -38,6 +39,7 @@ def with_bcc(count, batched):
 
 
 def rows(scale, scratch):
+    headers = bcc_environment(scratch)
     count = 1_000_000 * scale
 
     def summed_all(outcome):
@@ -47,8 +49,18 @@ def rows(scale, scratch):
         f"Read a hash map of {count:,} entries",
         [
             Contestant("bpfload", call(with_bpfload, compile_bpf(SOURCE), count), summed_all),
-            Contestant("bcc", call(with_bcc, count, False, python=SYSTEM_PYTHON), summed_all),
-            Contestant("bcc, batch", call(with_bcc, count, True, python=SYSTEM_PYTHON), summed_all),
+            Contestant(
+                "bcc",
+                call(with_bcc, count, False, python=SYSTEM_PYTHON),
+                summed_all,
+                environment=headers,
+            ),
+            Contestant(
+                "bcc, batch",
+                call(with_bcc, count, True, python=SYSTEM_PYTHON),
+                summed_all,
+                environment=headers,
+            ),
         ],
         [Goal("cpu", "bcc", 1 / 10)],
         turns=3,
