@@ -13,7 +13,7 @@ from bpfload.elf.cfi import Row
 from bpfload.elf.lists import Position
 from bpfload.elf.units import Entry
 from bpfload.probe import instances
-from bpfload.probe.expressions import Machine, evaluate, value_of
+from bpfload.probe.expressions import Machine, evaluate, register_location, value_of
 from bpfload.probe.places import Absent, Place
 from bpfload.probe.spaces import Space
 from bpfload.probe.values import Choice, Load, Unavailable, Unknown, Value, binary
@@ -25,7 +25,7 @@ _CALLS = ("call_site", "GNU_call_site")
 # The DWARF numbers of the registers that a function gives back unchanged, and of the stack pointer.
 _PRESERVED = {"x86_64": (3, 6, 12, 13, 14, 15), "arm64": tuple(range(19, 30))}
 _STACK_POINTER = {"x86_64": 7, "arm64": 31}
-_DW_OP_REG0 = 0x50
+_DW_OP_STACK_VALUE = b"\x9f"
 
 
 def value_on_entry(
@@ -74,10 +74,14 @@ def _passed(
             passed = lists.single_location(parameter, "call_value") or lists.single_location(
                 parameter, "GNU_call_site_value"
             )
-            if passed and lists.single_location(parameter) == bytes([_DW_OP_REG0 + number]):
+            if passed and lists.single_location(parameter) == register_location(number):
                 try:
                     machine = _Caller(callee, space, row, caller, returns_to)
-                    yield returns_to, value_of(evaluate(passed, call.unit, machine))
+                    # The parameter's size is not stated, so it may be a narrow one.
+                    yield (
+                        returns_to,
+                        value_of(evaluate(passed + _DW_OP_STACK_VALUE, call.unit, machine, size=4)),
+                    )
                 except Unavailable:
                     continue
 
@@ -90,7 +94,9 @@ def _restored(callee: Machine, row: Row, number: int) -> Value:
     rule = row.registers.get(number)
     if rule is None or rule.kind == "same":
         return callee.register(number)
-    if rule.kind == "offset":
+    # Once the epilogue has popped it, its slot lies below the stack, where a trap may write.
+    is_popped = row.cfa.register in _STACK_POINTER.values() and row.cfa.offset + rule.offset < 0
+    if rule.kind == "offset" and not is_popped:
         return Load(binary("+", callee.cfa(), rule.offset), 8, callee.user)
     raise Unavailable(_GONE)
 
@@ -126,6 +132,9 @@ class _Caller:
 
     def on_entry(self, number: int) -> Value:
         raise Unavailable(_GONE)
+
+    def width(self, number: int, on_entry: bool) -> int | None:
+        return None
 
     def place_of(self, variable: Entry) -> Place:
         return Absent(_GONE)

@@ -17,6 +17,8 @@ from bpfload.probe.values import Choice, Const, Load, Unavailable, Value, binary
 MAX_NODES = 300
 MAX_STEPS = 2000
 
+_DW_OP_REG0 = 0x50
+
 _NUMBERED = re.compile(r"(lit|reg|breg)([0-9]+)")
 _CONSTANT = re.compile(r"const[1248]?[us]")
 _SYNONYMS = {"addr_index": "addrx", "const_index": "constx", "push_tls_address": "form_tls_address"}
@@ -39,6 +41,8 @@ _ARITHMETIC = {
     "shr": (">>", ">>"),
     "shra": ("s>>", "s>>"),
 }
+# The operations whose low bits depend on an operand's high ones, and whether they are signed.
+_SEES_HIGH_BITS = {"div": True, "shra": True, "abs": True, "mod": False, "shr": False}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "neg": lambda x: binary("-", Const(0), x),
@@ -67,6 +71,8 @@ class Machine(Protocol):
     def frame_base(self) -> Value: ...
     def on_entry(self, number: int) -> Value: ...
     def place_of(self, variable: Entry) -> Place: ...
+    def width(self, number: int, on_entry: bool) -> int | None:
+        """How many bits the variable has that a register holds, if one does."""
 
 
 class _Type(NamedTuple):
@@ -78,6 +84,7 @@ class _Type(NamedTuple):
 class _Item(NamedTuple):
     value: Value  # extended as its type says
     type: _Type = _Type()
+    width: int | None = None  # of the narrow variable that an untyped value comes from
 
 
 class _Operation(NamedTuple):
@@ -86,8 +93,11 @@ class _Operation(NamedTuple):
     offset: int
 
 
-def evaluate(expression: bytes, unit: Unit, machine: Machine) -> Place:
-    """The place that a location expression describes. One piece may be absent and others not."""
+def evaluate(expression: bytes, unit: Unit, machine: Machine, size: int = 0) -> Place:
+    """The place that a location expression describes. One piece may be absent and others not.
+
+    `size` is that of the variable, if it is known.
+    """
     with decoding("a location expression"):
         try:
             operations = list(map(_normalised, unit.operations(expression)))
@@ -96,13 +106,18 @@ def evaluate(expression: bytes, unit: Unit, machine: Machine) -> Place:
     pieces, first = [], 0
     for at, (name, operands, _) in enumerate(operations):
         if name in ("piece", "bit_piece"):
-            place = _Run(operations[first:at], operations[at].offset, unit, machine).place()
             bits, start = (8 * operands[0], 0) if name == "piece" else operands
+            place = _Run(operations[first:at], operations[at].offset, unit, machine, bits).place()
             pieces.append(Piece(bits, place, start))
             first = at + 1
     if pieces:
         return Pieces(tuple(pieces))
-    return _Run(operations, len(expression), unit, machine).place()
+    return _Run(operations, len(expression), unit, machine, 8 * size).place()
+
+
+def register_location(number: int) -> bytes:
+    """The expression that puts a variable in a general register."""
+    return bytes([_DW_OP_REG0 + number])
 
 
 def value_of(place: Place) -> Value:
@@ -122,13 +137,23 @@ def _normalised(operation: Any) -> _Operation:
 
 class _Run:
     def __init__(
-        self, operations: list[_Operation], end: int, unit: Unit, machine: Machine
+        self, operations: list[_Operation], end: int, unit: Unit, machine: Machine, bits: int
     ) -> None:
         self._operations, self._unit, self._machine = operations, unit, machine
         self._index_at = {op.offset: at for at, op in enumerate(operations)} | {
             end: len(operations)
         }
         self._steps = 0
+        # gcc divides and shifts a 32-bit value as if the rest of its register were clean.
+        names = [operation.name for operation in operations]
+        is_narrowed = any(
+            op.name == "constu" and op.operands[0] in (32, 0xFFFF_FFFF) for op in operations
+        )
+        may_be_narrow = is_narrowed or (0 < bits < 64 and "stack_value" in names)
+        is_from_gcc = unit.root.string("producer").startswith("GNU ")
+        self._is_careless = (
+            may_be_narrow and is_from_gcc and not _SEES_HIGH_BITS.keys().isdisjoint(names)
+        )
 
     def place(self) -> Place:
         if not self._operations:
@@ -182,10 +207,14 @@ class _Run:
         machine = self._machine
         if name in _ARITHMETIC or name in _COMPARISONS:
             right, left = _integer(stack.pop()), _integer(stack.pop())
+            if self._is_careless and name in _SEES_HIGH_BITS and not _is_extension(name, right):
+                left = _cleaned(left, _SEES_HIGH_BITS[name])
+                right = _cleaned(right, _SEES_HIGH_BITS[name]) if name in ("div", "mod") else right
             return _combine(name, left, right)
         if name in _UNARY:
-            value, type_ = _integer(stack.pop())
-            return _typed(_UNARY[name](value), type_)
+            item = _integer(stack.pop())
+            item = _cleaned(item, True) if self._is_careless and name == "abs" else item
+            return _typed(_UNARY[name](item.value), item.type)._replace(width=item.width)
         match name:
             case "constu":
                 return _Item(const(operands[0]))
@@ -194,7 +223,8 @@ class _Run:
             case "addrx":
                 return _Item(machine.static(self._unit.address(operands[0])))
             case "bregx":
-                return _Item(binary("+", machine.register(operands[0]), operands[1]))
+                width = machine.width(operands[0], False) if self._is_careless else None
+                return _Item(binary("+", machine.register(operands[0]), operands[1]), width=width)
             case "fbreg":
                 return _Item(binary("+", machine.frame_base(), operands[0]))
             case "call_frame_cfa":
@@ -213,11 +243,12 @@ class _Run:
                 return _typed(const(number), self._type(operands[0]))
             case "convert":
                 converted = _Item(_integer(stack.pop()).value, self._type(operands[0]))
-                return _typed(*_integer(converted))
+                return _typed(_integer(converted).value, converted.type)
             case "entry_value" if len(operands[0]) == 1:
                 inner = _normalised(operands[0][0])
                 if inner.name == "regx":
-                    return _Item(machine.on_entry(inner.operands[0]))
+                    width = machine.width(inner.operands[0], True) if self._is_careless else None
+                    return _Item(machine.on_entry(inner.operands[0]), width=width)
                 if inner.name == "regval_type":
                     return _typed(
                         machine.on_entry(inner.operands[0]), self._type(inner.operands[1])
@@ -245,7 +276,25 @@ def _combine(name: str, left: _Item, right: _Item) -> _Item:
         return _Item(binary(sign + _COMPARISONS[name], value, right.value))
     if name in ("shr", "shra"):
         value = extend(value, type_.bits, name == "shra")
-    return _typed(binary(_ARITHMETIC[name][is_signed], value, right.value), type_)
+    result = _typed(binary(_ARITHMETIC[name][is_signed], value, right.value), type_)
+    is_alike = isinstance(right.value, Const) or right.width == left.width
+    return result._replace(width=left.width) if is_alike and name not in ("shl", "and") else result
+
+
+def _is_extension(name: str, right: _Item) -> bool:
+    """Whether a shift is one of 64 bits for certain, as when it extends a sign."""
+    return name in ("shr", "shra") and isinstance(right.value, Const) and right.value.value >= 32
+
+
+def _cleaned(item: _Item, is_signed: bool) -> _Item:
+    """Extend an operand that is narrow. One of unknown width must be the same either way."""
+    value = item.value
+    if item.type.signed is not None or isinstance(value, Const):
+        return item
+    if item.width == 32:
+        return item._replace(value=extend(value, 32, is_signed))
+    is_same = binary("==", extend(value, 32, is_signed), value)
+    return item._replace(value=Choice(is_same, value, values.Unknown()))
 
 
 def _typed(value: Value, type_: _Type) -> _Item:

@@ -10,7 +10,7 @@ from bpfload.elf.file import STT_OBJECT
 from bpfload.elf.lists import Position
 from bpfload.elf.units import Entry
 from bpfload.errors import ResolveError, suggest
-from bpfload.probe import access, convention, instances, values
+from bpfload.probe import access, convention, counting, instances, values
 from bpfload.probe.access import Object
 from bpfload.probe.dwarf_types import C_LANGUAGES, CPP_LANGUAGES, language_of, type_of
 from bpfload.probe.frame import Frame
@@ -102,12 +102,8 @@ class Fetcher:
         return self._space.placed(site, spot.address)
 
     def warnings(self) -> list[str]:
-        spot, function = self.spot, self._function
-        # A kernel function starts with ftrace's hook, which no loop includes.
-        if function and spot.is_entry and not spot.is_inlined and self._space.user:
-            if spot.address in instances.code_of(function, self._image).targets:
-                return [f"{spot.function} starts with a loop, so its probe fires on every pass"]
-        return []
+        doubt = "" if self._is_return else counting.doubt(self._image, self.spot, self._space.user)
+        return [doubt] if doubt else []
 
     def lack_of_names(self) -> str:
         return "" if self._scope else self._image.why_no_debug_info()
@@ -260,4 +256,9 @@ class Fetcher:
                 + self._image.arch.arguments[0]
             )
             return ResolveError(what, self._image.why_no_debug_info(), remedy)
+        if any(
+            s.name == name and s.section and not s.may_be_code
+            for s in self._image.symbols.named(name)
+        ):
+            return ResolveError(what, "a symbol has that name, but no known type", f"@{name}:TYPE")
         return ResolveError(what, remedy=suggest(name, self.names()) or "a global, or a register")

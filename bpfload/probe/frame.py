@@ -16,7 +16,7 @@ from bpfload.elf.units import Entry
 from bpfload.probe import convention, instances, places, values
 from bpfload.probe.callers import value_on_entry
 from bpfload.probe.dwarf_types import C_LANGUAGES, CPP_LANGUAGES, language_of, type_of
-from bpfload.probe.expressions import evaluate, value_of
+from bpfload.probe.expressions import evaluate, register_location, value_of
 from bpfload.probe.places import Absent, Held, Literal, Memory, Place
 from bpfload.probe.spaces import Space
 from bpfload.probe.values import Reg, Unavailable, Value, binary
@@ -53,9 +53,13 @@ class Frame:
         """Where a variable is, if that can be relied on here."""
         self._base_is_register = False
         place = self.place_of(entry)
+        is_passed = self._is_at_entry and entry.parent is self._function
+        # gcc's callers pass even what is never used. clang's may leave the register as it is.
+        if is_passed and place == Absent() and instances.is_from_gcc(self._function):
+            return self._passed.get(instances.origin_of(entry), place)
         if not self._is_too_early(entry, place):
             return place
-        if self._is_at_entry and entry.parent is self._function:
+        if is_passed:
             return self._passed.get(instances.origin_of(entry), Absent(NOT_SET_UP))
         return Absent(NOT_SET_UP)
 
@@ -63,7 +67,10 @@ class Frame:
         """As the debug info states it."""
         if holder := variable.holder("location"):
             expression = lists.location_at(holder, self._position)
-            return Absent() if expression is None else self._evaluate(expression, holder)
+            if expression is None:
+                return Absent()
+            size = type_of(variable, self._info).size if len(expression) > 2 else 0
+            return self._evaluate(expression, holder, size)
         if holder := variable.holder("const_value"):
             return _constant(holder)
         return Absent()
@@ -78,6 +85,17 @@ class Frame:
         if number >= len(names) or names[number] == self._arch.instruction_pointer:
             raise Unavailable(f"it is in DWARF register {number}, which a probe does not see")
         return Reg(names[number])
+
+    def width(self, number: int, on_entry: bool) -> int | None:
+        position = Position(self._start) if on_entry else self._position
+        scopes = [self._function]
+        for scope in scopes:
+            for variable in scope.children("formal_parameter", "variable"):
+                if lists.location_at(variable, position) == register_location(number):
+                    return 8 * type_of(variable, self._info).size
+            inner = scope.children("lexical_block", "inlined_subroutine")
+            scopes += (block for block in inner if lists.covers(block, position.address))
+        return None
 
     def static(self, address: int) -> Value:
         return self._space.static(address, self._address)
@@ -106,12 +124,12 @@ class Frame:
             return register
         return value_on_entry(self, self._space, self._function, self._position, number)
 
-    def _evaluate(self, expression: bytes, holder: Entry) -> Place:
+    def _evaluate(self, expression: bytes, holder: Entry, size: int = 0) -> Place:
         if self._depth >= _MAX_INDIRECTION:
             return Absent("its location refers to itself")
         self._depth += 1
         try:
-            return evaluate(expression, holder.unit, self)
+            return evaluate(expression, holder.unit, self, size)
         finally:
             self._depth -= 1
 

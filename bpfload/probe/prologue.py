@@ -111,7 +111,7 @@ def _member_for(fetch: Fetch, struct: Type) -> Member:
     if need := _mismatch(fetch, member):
         raise UsageError(
             f"member {member.name!r} of {struct} cannot hold {fetch.expression}",
-            f"the member is {member.type}{':%d' % member.bit_size if member.bit_size else ''}, and the argument is {fetch.type}",
+            f"the member is {'a bitfield' if member.bit_size else member.type}, and the argument is {fetch.type}",
             need,
         )
     return member

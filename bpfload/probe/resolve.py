@@ -56,12 +56,19 @@ def _expanded(given: Sequence[Argument], found: Sequence[Candidate]) -> tuple[Ar
         if argument.root not in EXPANDING:
             arguments.append(argument)
             continue
-        names = dict.fromkeys(n for c in found for n in c.names(argument.root == "$params"))
+        names = dict.fromkeys(name for each in found for name in _names(each, argument.root))
         arguments += [Argument(name, name) for name in names if name not in seen]
         seen |= names.keys()
         if not names and (lack := found[0].lack_of_names()):
             raise ResolveError(f"cannot expand {argument.root}", lack, "naming registers instead")
     return distinct_names(arguments)
+
+
+def _names(candidate: Candidate, root: str) -> list[str]:
+    """Every parameter, and for `$vars` the locals that have a value."""
+    parameters = candidate.names(parameters_only=True)
+    others = [name for name in candidate.names() if name not in parameters and root == "$vars"]
+    return parameters + [n for n in others if candidate.fetch(Argument(n, n)).source is not None]
 
 
 def _gaps(sites: Sequence[Site], index: int) -> list[str]:
@@ -71,7 +78,7 @@ def _gaps(sites: Sequence[Site], index: int) -> list[str]:
         if fetch.source is None:
             by_reason[fetch.reason].append(str(site))
         elif not is_certain(fetch.source):
-            by_reason["it is known only when some of the callers call"].append(str(site))
+            by_reason["it can be recovered on some hits only"].append(str(site))
     expression = sites[0].fetches[index].expression
     return [
         f"{expression} is missing at {len(places)} of {len(sites)} sites ({listed(places)}): {reason}"

@@ -1,0 +1,52 @@
+"""Finds the spots whose hits may not match the calls or lines that the source runs."""
+
+from __future__ import annotations
+
+from bpfload.elf import lines, lists
+from bpfload.elf.image import Image
+from bpfload.elf.units import Entry
+from bpfload.probe import instances
+from bpfload.probe.spots import LAST_VIEW, Spot
+
+_CONSTANTS = (b"\x10", b"\x11", *(bytes([lit]) for lit in range(0x30, 0x50)))  # constu, consts, lit
+
+
+def doubt(image: Image, spot: Spot, is_program: bool) -> str:
+    if spot.instance is None or spot.position.view == LAST_VIEW:
+        return ""
+    function = instances.outermost(spot.instance)
+    if spot.is_entry and not spot.is_inlined:
+        # A kernel function starts with ftrace's hook, which no loop includes.
+        if is_program and spot.address in instances.code_of(function, image).targets:
+            return f"{spot.function} starts with a loop, so its probe fires on every pass"
+    elif not instances.is_from_gcc(function) and _is_unrolled(spot, spot.instance, function):
+        return (
+            f"a loop in {function.name} seems unrolled, and its compiler marks only the first"
+            f" copy of {spot.function if spot.is_entry else f'line {spot.line}'}: hits may be missed"
+        )
+    return ""
+
+
+def _is_unrolled(spot: Spot, instance: Entry, function: Entry) -> bool:
+    """Whether a variable from outside takes one constant after another while the spot's code runs."""
+    if spot.is_entry:
+        spans = lists.ranges(instance)
+    else:
+        table = lines.table_of(function.unit)
+        rows = [row for span in lists.ranges(function) for row in table.between(*span)]
+        spans = [(row.address, row.address + 1) for row in rows if row.line == spot.line]
+    scopes = [function]
+    for scope in scopes:
+        for variable in scope.children("variable"):
+            constants = {
+                expression
+                for start, end, expression in lists.locations(variable)
+                if expression.startswith(_CONSTANTS)
+                and any(low < end.address and start.address < high for low, high in spans)
+            }
+            if len(constants) > 1:
+                return True
+        inner = scope.children("lexical_block", "inlined_subroutine")
+        around = (block for block in inner if lists.covers(block, spot.address))
+        scopes += (block for block in around if not (spot.is_entry and block is instance))
+    return False

@@ -1,0 +1,79 @@
+"""Runs a program under probes, and builds the matrix program in each of its ways."""
+
+import json
+import os
+import subprocess
+from collections import defaultdict
+from pathlib import Path
+
+import support
+from bpfload.abi import arch
+from bpfload.host.target import live_target
+from bpfload.oneliner.request import Request
+from bpfload.oneliner.watch import Watch
+from bpfload.probe.grammar import parse_definition
+from bpfload.probe.resolve import resolve
+from bpfload.target import Target
+
+HERE = Path(__file__).parent
+BUILDS = [
+    *(
+        f"{compiler} -O{level} -gdwarf-{version}"
+        for compiler in ("gcc", "clang")
+        for level in range(4)
+        for version in (4, 5)
+    ),
+    "gcc -O2 -flto",
+    "clang -O2 -flto -fuse-ld=lld",
+    "gcc -Os -no-pie",
+    "gcc -O2 -static",
+    "gcc -O2 -fno-omit-frame-pointer -fstack-protector-strong -fcf-protection",
+    "clang-19 -O2 -fno-omit-frame-pointer",
+]
+
+
+def build(source, how="gcc -O2", *flags, **options):
+    """`how` is a compiler and its flags."""
+    compiler, *own = how.split()
+    return support.compile_native(source, *own, *flags, compiler=compiler, base=HERE, **options)
+
+
+def expected(program):
+    """What a program says that each probe must see: {definition: [values of each hit]}."""
+    hits = defaultdict(list)
+    for line in subprocess.check_output([program], text=True).splitlines():
+        definition, *values = json.loads(line)
+        hits[definition].append(values)
+    return dict(hits)
+
+
+def observe(binary, definitions, command=None, target=None):
+    """What the probes do see, in the same form. A missing value is None."""
+    probes = [
+        parse_definition(d, binary=binary and str(binary))._replace(name=d) for d in definitions
+    ]
+    hits = {definition: [] for definition in definitions}
+    request, target = Request(probes), target or live_target()
+    with Watch(request, target, "process", None, False) as watch, open(os.devnull, "w") as nowhere:
+        running = watch.session.spawn(command or [binary], stdout=nowhere)
+        seen = [hit for batch in watch.batches(None) for hit in batch]
+        assert running.wait() == 0
+        assert watch.lost() == 0
+    for hit in seen:
+        hits[hit.place.probe].append(list(hit.values.values()))
+    return hits
+
+
+def resolution(binary, definition, target=None, **options):
+    """Needs no root, and takes a binary of either architecture."""
+    probe = parse_definition(definition, binary=binary and str(binary))
+    return resolve(probe, target or Target(arch.X86_64), **{"attaching": False} | options)
+
+
+def sites(binary, definition, target=None, **options):
+    return resolution(binary, definition, target, **options).sites
+
+
+def locations(binary, definition, target=None, **options):
+    found = sites(binary, definition, target, **options)
+    return [[fetch.location for fetch in site.fetches] for site in found]
