@@ -53,11 +53,13 @@ static __always_inline void keep_bytes(struct draft *draft, u64 address, u64 siz
 static __always_inline void keep_string(struct draft *draft, u64 address)
 {
 	long size = bpf_probe_read_user_str(next_capture(draft) + 1, PATH_MAX + 2, (void *)address);
+	/* The size includes the NUL, except that older kernels give 0 for an empty string. */
+	long length = size ? size - 1 : 0;
 
-	if (size <= 0)
+	if (size < 0)
 		keep(draft, CAPTURE_UNREADABLE, 0, 0);
 	else
-		keep(draft, CAPTURE_OK, size > PATH_MAX ? PATH_MAX : size - 1, size - 1);
+		keep(draft, CAPTURE_OK, length > PATH_MAX ? PATH_MAX : length, length);
 }
 
 /* Fails, and says so in the draft, if the operand lies in memory that cannot be read. */

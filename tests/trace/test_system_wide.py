@@ -1,0 +1,46 @@
+"""-a and --cgroup."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import bpfload
+from support.cli import BPFLOAD
+
+pytestmark = pytest.mark.guest
+
+
+def test_a_cgroup(program):
+    group = Path("/sys/fs/cgroup/traced")
+    group.mkdir()
+    with bpfload.Tracer("getpgid", cgroup=group) as tracer:
+        tracer.attach()
+        subprocess.run([program, "threads"], check=True)
+        inside = subprocess.Popen(
+            ["sh", "-c", f"echo $$ >{group}/cgroup.procs; exec $0 threads", program]
+        )
+        inside.wait()
+        tracer.stop()
+        assert [call.pid for call in tracer] == [inside.pid] * 300
+    group.rmdir()
+
+
+def test_everyone_but_us_and_whoever_carries_our_output(program):
+    """The pipeline's own calls would be traced, printed and carried, without end."""
+    ours, theirs = os.pipe()
+    with subprocess.Popen(["cat"], stdin=ours, stdout=subprocess.PIPE) as carrier:
+        os.close(ours)
+        with subprocess.Popen([*BPFLOAD, "trace", "--json", "-a"], stderr=theirs) as tracer:
+            os.close(theirs)
+            script = f"while {program} threads; do sleep 0.5; done"
+            with subprocess.Popen(["sh", "-c", script]) as stranger:
+                rows = [json.loads(carrier.stdout.readline()) for _ in range(800)]
+                stranger.kill()
+            tracer.terminate()
+            rows += map(json.loads, carrier.stdout)
+    assert tracer.returncode == 0
+    assert sum(row.get("name") == "getpgid" for row in rows) >= 300
+    assert not {row["pid"] for row in rows} & {tracer.pid, carrier.pid, os.getpid()}
