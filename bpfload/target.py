@@ -15,6 +15,7 @@ Feature = Literal[
     "uprobes",
     "kprobe_multi",
     "uprobe_multi",
+    "sleepable_uprobes",
     "bpf_cookie",
     "perf_link",
     "syscall_wrapper",  # system calls are named as in Arch.syscall_prefix

@@ -147,6 +147,7 @@ def _load(
 ) -> Session:
     from bpfload import api
     from bpfload.host.target import live_target
+    from bpfload.linker import model, planner
     from bpfload.record import planning
     from bpfload.record.programs import Programs
 
@@ -157,8 +158,9 @@ def _load(
     cgroup = args.cgroup if scope == "cgroup" else None
     if source:
         show_progress()
-        choices = objects.plan_options(args)
-        plan = api.plan(source, target, system_wide=scope == "all", cgroup=cgroup, **choices)
+        # A sleepable program could not send its hits through bpf-output.
+        choices = {"terms": api.terms_of(source), "may_sleep": False, **objects.plan_options(args)}
+        plan = planner.plan(api.read(source), target, model.Options(scope, **choices))
     else:
         plan = planning.without_object(target, scope)
     planned = planning.for_recording(plan, recorder.options, outputs)

@@ -13,6 +13,7 @@ from bpfload.asm.builder import R0, Listing
 from bpfload.linux import bpf
 from bpfload.linux.fd import Fd
 from bpfload.linux.syscall import Argument, word
+from bpfload.spec.model import BPF_F_SLEEPABLE
 
 PMU_FOLDER = "/sys/bus/event_source/devices"
 _ANSWERS = (errno.EINVAL, errno.E2BIG, errno.EOPNOTSUPP, errno.EBADF, errno.ENOENT, errno.ESRCH)
@@ -44,13 +45,17 @@ def _probe(feature: str) -> bool:
         raise
 
 
-def _program(prog_type: ProgType, attach_type: int = 0, helper: Helper | None = None) -> Fd:
+def _program(
+    prog_type: ProgType, attach_type: int = 0, helper: Helper | None = None, flags: int = 0
+) -> Fd:
     a = Listing()
     if helper:
         a.call(helper)
     a.mov(R0, 0)
     a.exit()
-    return bpf.load_program("bpfload_feature", prog_type, a.to_bytes(), attach_type=attach_type)
+    return bpf.load_program(
+        "bpfload_feature", prog_type, a.to_bytes(), attach_type=attach_type, flags=flags
+    )
 
 
 def _link_errno(program: Fd, target: int, kind: int, layout: str = "", *extra: Argument) -> int:
@@ -66,6 +71,11 @@ def _link_errno(program: Fd, target: int, kind: int, layout: str = "", *extra: A
 
 def _bpf_cookie() -> bool:
     _program(ProgType.TRACEPOINT, helper=Helper.get_attach_cookie).close()
+    return True
+
+
+def _sleepable_uprobes() -> bool:
+    _program(ProgType.KPROBE, flags=BPF_F_SLEEPABLE).close()
     return True
 
 
@@ -95,6 +105,7 @@ _PROBES: dict[str, Callable[[], bool]] = {
     "uprobe_multi": _uprobe_multi,
     # The first multi links took a pid to mean one thread. The fix also began to refuse pid -1.
     "uprobe_multi_pid": lambda: _uprobe_multi() and _uprobe_multi(-1, errno.EINVAL),
+    "sleepable_uprobes": _sleepable_uprobes,
     "bpf_cookie": _bpf_cookie,
     "perf_link": _perf_link,
 }

@@ -32,6 +32,7 @@ class Options(NamedTuple):
     map_sizes: Mapping[str, int] = {}
     terms: str = ""  # perf's "map:NAME.value[0]=1,..."
     multi: bool = True  # may sites that share a program share a multi link?
+    may_sleep: bool = True  # may a uprobe's program become sleepable, to wait for pages?
     attaching: bool = True  # otherwise debug info of another build is only warned about
     verify_only: bool = False  # programs need no place to attach, unless it decides their code
 

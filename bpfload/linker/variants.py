@@ -13,7 +13,7 @@ from bpfload.asm.refs import MapRef
 from bpfload.btf.types import Kind, Type
 from bpfload.btf.writer import BtfWriter
 from bpfload.errors import UsageError
-from bpfload.linker import guard
+from bpfload.linker import guard, sleeping
 from bpfload.linker.kernel_types import hook_type
 from bpfload.linker.model import Options, PlannedProgram
 from bpfload.linker.notes import Notes
@@ -21,7 +21,7 @@ from bpfload.linker.points import Located, Locator
 from bpfload.linker.program import finish, prepend
 from bpfload.probe.model import Probe, Site
 from bpfload.spec.hooks import BtfHook, Point, Uprobe
-from bpfload.spec.model import ObjectSpec, ProgramSpec, SectionKind
+from bpfload.spec.model import BPF_F_SLEEPABLE, ObjectSpec, ProgramSpec, SectionKind
 from bpfload.target import Feature, Target
 
 _MULTI_FEATURES: dict[AttachType | None, Feature] = {
@@ -78,9 +78,11 @@ class Specialiser:
                 yield kind, located, guards
                 continue
             fetch = self._fetcher(kind.hook, functions[0])
+            may_sleep = self._may_sleep(kind.hook, functions)
+            kind = kind._replace(flags=kind.flags | BPF_F_SLEEPABLE) if may_sleep else kind
             for point, site in located:
                 assert site
-                yield kind, [(point, site)], [*guards, fetch(site)]
+                yield kind, [(point, site)], [*guards, fetch(site._replace(may_sleep=may_sleep))]
 
     def _locate(self, kind: SectionKind) -> list[Located]:
         assert kind.hook
@@ -119,6 +121,12 @@ class Specialiser:
                 " fires in another task; use --no-guard if the program filters for itself"
             )
         return [guard.guard(scope, stranger, user_code=_in_user_code(located))]
+
+    def _may_sleep(self, probe: Probe, functions: Sequence[Function]) -> bool:
+        if not (probe.binary and probe.args and self._options.may_sleep):
+            return False
+        allowed = sleeping.can_sleep(self._target, self._options.scope)
+        return allowed and sleeping.tolerates_sleep(self._spec, functions)
 
     def _fetcher(self, probe: Probe, function: Function) -> Callable[[Site], Listing]:
         from bpfload.linker.frame import frame_size

@@ -144,7 +144,7 @@ class SiteCode:
         return Evaluator(self._a, cells)
 
     def _fetch(self, fetches: Sequence[Fetch], slots: Sequence[Slot], *, on_stack: bool) -> None:
-        emitter = Emitter(self._a, self._arch, R6, self._depth)
+        emitter = Emitter(self._a, self._arch, R6, self._depth, self._place.site.may_sleep)
         emitter.fetches(fetches, slots, FP if on_stack else R9)
         self._check_depth(emitter.deepest)
 

@@ -14,6 +14,7 @@ from bpfload.abi.helpers import Helper
 from bpfload.asm.builder import FP, R0, R1, R6, R7, U32, U64, Listing
 from bpfload.asm.insn import Function
 from bpfload.asm.refs import Label
+from bpfload.linker import sleeping
 from bpfload.linker.model import Options, Plan, Scope
 from bpfload.linker.planner import plan
 from bpfload.linker.points import point_of
@@ -24,7 +25,7 @@ from bpfload.oneliner.request import Place, Request
 from bpfload.oneliner.task import TASK_VALUES, Caller, fill_task_values
 from bpfload.probe.model import Site
 from bpfload.spec.hooks import Hook, Kprobe, Uprobe
-from bpfload.spec.model import MapSpec, ObjectSpec, ProgramSpec, SectionKind
+from bpfload.spec.model import BPF_F_SLEEPABLE, MapSpec, ObjectSpec, ProgramSpec, SectionKind
 from bpfload.target import Target
 
 # Of one program. Jumps reach 32,767 instructions, and each variant before a site's costs it a jump.
@@ -44,6 +45,9 @@ class _Variant(NamedTuple):
 
 def generate(places: Sequence[Place], target: Target, scope: Scope, caller: Caller) -> Generated:
     request = places[0].request
+    # Stacks are captured by helpers that a sleepable program may not use alike.
+    if not request.stacks and sleeping.can_sleep(target, scope):
+        places = [p._replace(site=p.site._replace(may_sleep=bool(p.site.binary))) for p in places]
     layouts = [lay_out(place) for place in places]
     key_size = max(layout.size for layout in layouts)
     has_cookies = target.has("bpf_cookie") is not False
@@ -57,6 +61,7 @@ def generate(places: Sequence[Place], target: Target, scope: Scope, caller: Call
 
     wanted = _task_values(places, scope)
     functions: dict[str, Function] = {}
+    programs: dict[str, ProgramSpec] = {}
     hooks: dict[str, list[Hook]] = {}
     for batch in (batch for family in families.values() for batch in _batches([*family.values()])):
         name = f"probe_{len(functions)}"
@@ -64,14 +69,14 @@ def generate(places: Sequence[Place], target: Target, scope: Scope, caller: Call
         fill_task_values(a, wanted, caller, target.btf() if caller.namespace else None)
         _dispatch(a, batch, caller.pid if scope == "all" else None)
         functions[name] = a.function(name)
+        flags = BPF_F_SLEEPABLE if places[batch[0].sites[0]].site.may_sleep else 0
+        programs[name] = ProgramSpec(name, "kprobe", SectionKind(ProgType.KPROBE, flags=flags))
         hooks[name] = [
             _hook(places[number].site, index << 32 | number if has_cookies else 0)
             for index, variant in enumerate(batch)
             for number in variant.sites
         ]
 
-    kind = SectionKind(ProgType.KPROBE)
-    programs = {name: ProgramSpec(name, "kprobe", kind) for name in functions}
     spec = ObjectSpec("probe", programs, functions, _maps(request, key_size), license="GPL")
     return Generated(plan(spec, target, Options(scope=scope, attach=hooks)), places, layouts)
 

@@ -34,6 +34,7 @@ READ_FAILED, NO_VALUE = 1, 2  # what `err` can be, besides 0
 
 # bpf_probe_read_kernel and _user, and their _str forms. abi.helpers is slow to import.
 _READ, _READ_STRING = (113, 112), (115, 114)
+_COPY_FROM_USER = 148  # as _READ, but it brings the page in
 _ARITHMETIC = {
     "+": "add", "-": "sub", "*": "mul", "/": "div", "%": "mod", "&": "and_", "|": "or_",
     "^": "xor", "<<": "lsh", ">>": "rsh", "s>>": "arsh",
@@ -62,7 +63,7 @@ def emit_fetches(
     r6 must hold ctx. Afterwards r7 has a bit for each argument not delivered, and r8 is `err`.
     r0 to r5 are lost, and so are `scratch_size` bytes below the top `scratch` of the stack.
     """
-    Emitter(a, arch, R6, scratch).fetches(site.fetches, slots, base)
+    Emitter(a, arch, R6, scratch, site.may_sleep).fetches(site.fetches, slots, base)
 
 
 def scratch_size(site: Site, arch: Arch) -> int:
@@ -81,7 +82,10 @@ def cannot_fail(source: Source) -> bool:
 
 
 class Emitter:
-    def __init__(self, a: Listing, arch: Arch, context: Register, scratch: int = 0) -> None:
+    def __init__(
+        self, a: Listing, arch: Arch, context: Register, scratch: int = 0, may_sleep: bool = False
+    ) -> None:
+        self._readers = (_READ[False], _COPY_FROM_USER) if may_sleep else _READ
         self.a, self._arch, self._context = a, arch, context
         self._depth = self.deepest = scratch
         self._name = ""
@@ -127,7 +131,7 @@ class Emitter:
         if isinstance(source, Copy):
             self._value(source.address, R3)
             a.mov(R2, min(source.size, slot.size), why=f"the size of {name}")
-            self._read(_READ[source.user], base, slot.offset)
+            self._read(self._readers[source.user], base, slot.offset)
         elif isinstance(source, Text):
             self._text(source, slot, base)
         elif isinstance(source, Words):
@@ -143,6 +147,23 @@ class Emitter:
             self._store(base, Slot(slot.offset, min(slot.size, 8)))
 
     def _text(self, text: Text, slot: Slot, base: Register) -> None:
+        a, read, copied = self.a, _READ_STRING[text.user], Label("copied")
+        if self._readers[text.user] == _COPY_FROM_USER:
+            self._aim_at_text(text, slot)
+            self._call(read, base, slot.offset)
+            a.jsge(R0, 0, copied, why="otherwise its page may just not be in memory yet")
+            self._aim_at_text(text, slot)
+            self._call(_COPY_FROM_USER, base, slot.offset)
+            # That copy went past the string's end, and equal strings must make equal keys.
+            a.mov(R3, 0, why="the pages are in; a read from NULL fails, and so clears the buffer")
+            a.mov(R2, slot.size, why="all of it")
+            self._call(_READ[False], base, slot.offset)
+        self._aim_at_text(text, slot)
+        self._read(read, base, slot.offset)
+        a.place(copied)
+
+    def _aim_at_text(self, text: Text, slot: Slot) -> None:
+        """Leave the address in r3, and the most bytes to copy in r2."""
         a = self.a
         if text.length is None or isinstance(text.length, Const):
             self._value(text.address, R3)
@@ -156,7 +177,6 @@ class Emitter:
             a.mov(R2, slot.size - 1, why="no: cut it")
             a.place(fits)
             a.add(R2, 1, why="and a NUL")
-        self._read(_READ_STRING[text.user], base, slot.offset)
 
     def _recover(self, fetch: Fetch, slot: Slot, base: Register, bit: int) -> None:
         a, done, lost = self.a, Label("fetched"), Label("lost")
@@ -229,7 +249,7 @@ class Emitter:
         if is_odd:
             a.store(U64, FP[slot], 0, why="clear the bytes that the read leaves")
         a.mov(R2, load.size, why="read just its width")
-        self._read(_READ[load.user], FP, slot)
+        self._read(self._readers[load.user], FP, slot)
         a.load(
             U64 if is_odd else Width(load.size), dst, FP[slot], why=f"{self._name}: what was read"
         )

@@ -114,6 +114,7 @@ class Site(NamedTuple):
     caller: str | None = None
     call_file: str | None = None
     call_line: int | None = None
+    may_sleep: bool = False  # its program is sleepable, so a read may wait for a page
 
     def __str__(self) -> str:
         place = f"{self.address:#x}"

@@ -47,7 +47,7 @@ def _in_registers(a: Listing, site: Site, arch: Arch) -> None:
         for fetch, slot in zip(fetches, slots, strict=True):
             if slot and not fetch.type.is_scalar:
                 a.store(U64, FP[slot.offset], 0, why=f"clear the bytes that {fetch.name} leaves")
-        Emitter(a, arch, R6, 8 * len(slots)).fetches(fetches, slots, FP, bits=False)
+        Emitter(a, arch, R6, 8 * len(slots), site.may_sleep).fetches(fetches, slots, FP, bits=False)
         a.mov(R1, R6, why="hand ctx back")
         a.mov(R2, R8, why="and err")
     elif any(slots):
@@ -91,7 +91,9 @@ def _in_struct(a: Listing, site: Site, arch: Arch, declared: Type, frame: int) -
     for offset in range(start, -above, 8):
         a.store(U64, FP[offset], 0, why=f"clear {struct}")
     slots = [Slot(start + member.bit_offset // 8, member.type.size) for member in members]
-    Emitter(a, arch, R6).fetches(site.fetches, slots, FP, bits=missing is not None)
+    Emitter(a, arch, R6, 0, site.may_sleep).fetches(
+        site.fetches, slots, FP, bits=missing is not None
+    )
     if missing:
         a.store(U64, FP[start + missing.bit_offset // 8], R7, why=f"fill in {MISSING}")
     a.mov(R1, R6, why="hand ctx back")
