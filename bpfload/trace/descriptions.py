@@ -121,7 +121,7 @@ def descriptions() -> Descriptions:
         classes = {tag[1:] for tag in tags.split()}
         classes |= {"file"} if "path" in types else set()
         classes |= {"string"} if types & {"path", "string"} else set()
-        classes |= {"desc"} if _FD_TYPES & {*types, result} else set()
+        classes |= {"desc"} if _FD_TYPES & {*types, result} and "network" not in classes else set()
         signature = Signature(
             arguments, result, frozenset(classes), tuple(_variant(*v[:3]) for v in variants)
         )

@@ -8,17 +8,19 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from bpfload.errors import UnsupportedError, UsageError
-from bpfload.linker import planner
+from bpfload.linker import contents
 from bpfload.linker.model import Options, Plan, Scope
-from bpfload.spec.reader import read_object
+from bpfload.spec.model import MapSpec
 from bpfload.target import Target
 from bpfload.trace import rules
-from bpfload.trace.tables import Tables, live_tables
+from bpfload.trace.store import Store
+from bpfload.trace.tables import Tables, abis_of, compile_tables
 
 OBJECT = os.path.join(os.path.dirname(__file__), "tracer.bpf.o")
 DEFAULT_BUFFER_SIZE = 1 << 25
 _LEAST_BUFFER_SIZE = 1 << 17  # twice the largest record
 _RULES_MAP = ".bss.rules"
+_SENDERS = (*rules.AUGMENTERS, "executed", "signalled", "gone")  # a summary needs none of these
 
 
 class Settings(NamedTuple):
@@ -39,58 +41,59 @@ class Settings(NamedTuple):
         return self.only_failures or self.min_duration_ns > 0
 
 
-def tables_for(target: Target, settings: Settings) -> Tables:
+def prepare(target: Target, settings: Settings) -> tuple[Tables, Plan]:
     btf = target.btf()
     if btf is None:
         remedy = "a kernel with CONFIG_DEBUG_INFO_BTF, as distributions ship"
         raise UnsupportedError("cannot trace system calls", "this kernel has no BTF", remedy)
     # Where the exit decides whether a call is wanted, most stacks need never be copied.
     moments = rules.EXITING if settings.filtered else rules.ENTERING | rules.REPEATABLE
-    stacks = moments if settings.stacks else 0
-    return live_tables(target, btf, fd_paths=settings.fd_paths, stacks=stacks)
-
-
-def plan(target: Target, tables: Tables, settings: Settings) -> Plan:
-    spec = read_object(OBJECT)._replace(path="the tracer")
-    contents = bytearray(tables.rules)
-    for slot in settings.selected:
-        contents[slot * rules.RULE_SIZE] |= rules.SELECTED
-    maps = {**spec.maps, _RULES_MAP: spec.maps[_RULES_MAP]._replace(data=bytes(contents))}
-    used = {
-        "copy_fd_path": settings.fd_paths,
-        "copy_stack": settings.stacks,
-        **dict.fromkeys(("executed", "signalled", "gone"), True),
-    }
-    skip = [
-        name
-        for name in (*rules.AUGMENTERS, *used)
-        if not (settings.send_calls and used.get(name, True))
-    ]
-    options = Options(
-        settings.scope,
-        constants={
-            "on_arm64": target.arch.name == "arm64",
-            "send_calls": settings.send_calls,
-            "sum_calls": settings.sum_calls,
-            "only_failures": settings.only_failures,
-            "only_listed_threads": settings.only_listed_threads,
-            "min_duration": settings.min_duration_ns,
-            "string_length": min(settings.string_length, rules.CAPTURE_MAX),
-            "pid_namespace": _pid_namespace(),
-        },
-        skip=skip,
-        tail_calls={
-            ("augmenters", index): name
-            for index, name in enumerate(rules.AUGMENTERS)
-            if name not in skip
-        },
-        map_sizes={
-            "drafts": 2 * target.possible_cpus() if settings.send_calls else 1,
-            "records": _ring_size(settings.buffer_size) if settings.send_calls else mmap.PAGESIZE,
-            **({} if settings.sum_calls else {"sums": 1, "spilled_sums": 1}),
-        },
+    stacks, store = moments if settings.stacks else 0, Store(target, btf)
+    tables = store.get(
+        f"tables-{settings.fd_paths:d}-{stacks}",
+        lambda: compile_tables(abis_of(target), btf, fd_paths=settings.fd_paths, stacks=stacks),
     )
-    return planner.plan(spec._replace(maps=maps), target, options)
+    wanted = {"copy_fd_path": settings.fd_paths, "copy_stack": settings.stacks}
+    skip = [name for name in _SENDERS if not (settings.send_calls and wanted.get(name, True))]
+    linked = store.get(
+        f"plan-{settings.scope}-{''.join(f'{name in skip:d}' for name in _SENDERS)}",
+        lambda: _link(target, settings.scope, skip),
+    )
+    return tables, linked._replace(maps=_filled_maps(linked, tables, settings))
+
+
+def _link(target: Target, scope: Scope, skip: Collection[str]) -> Plan:
+    from bpfload.linker.planner import plan
+    from bpfload.spec.reader import read_object
+
+    slots = {("augmenters", index): n for index, n in enumerate(rules.AUGMENTERS) if n not in skip}
+    linked = plan(read_object(OBJECT), target, Options(scope, skip=skip, tail_calls=slots))
+    return linked._replace(spec=linked.spec._replace(path="the tracer", functions={}))
+
+
+def _filled_maps(plan: Plan, tables: Tables, settings: Settings) -> dict[str, MapSpec]:
+    sizes = {
+        "drafts": 2 * plan.target.possible_cpus() if settings.send_calls else 1,
+        "records": _ring_size(settings.buffer_size) if settings.send_calls else mmap.PAGESIZE,
+        **({} if settings.sum_calls else {"sums": 1, "spilled_sums": 1}),
+    }
+    constants = {
+        "on_arm64": plan.target.arch.name == "arm64",
+        "send_calls": settings.send_calls,
+        "sum_calls": settings.sum_calls,
+        "only_failures": settings.only_failures,
+        "only_listed_threads": settings.only_listed_threads,
+        "min_duration": settings.min_duration_ns,
+        "string_length": min(settings.string_length, rules.CAPTURE_MAX),
+        "pid_namespace": _pid_namespace(),
+    }
+    maps = contents.resized(plan.maps, sizes)
+    for name, pieces in contents.constant_bytes(plan.spec, constants).items():
+        maps[name] = contents.with_data(maps[name], pieces)
+    chosen = bytearray(tables.rules)
+    for slot in settings.selected:
+        chosen[slot * rules.RULE_SIZE] |= rules.SELECTED
+    return {**maps, _RULES_MAP: maps[_RULES_MAP]._replace(data=bytes(chosen))}
 
 
 def _ring_size(wanted: int) -> int:

@@ -11,50 +11,35 @@ from collections import deque
 from bpfload import text
 from bpfload.abi.arch import Arch
 from bpfload.events.mappings import MappingWatcher
+from bpfload.perfdata.records import Sideband
 from bpfload.symbols.symbolizer import Frame, Symbolizer
 from bpfload.symbols.unwind import MACHINES, Unwinder
 
 _INDENT = " " * 26
 
 
-class _PastSymbolizer(Symbolizer):
-    """Stays as far behind as the reader is, so that a later execve cannot rename a stack."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._waiting: deque[tuple[int, object]] = deque()
-
-    def apply(self, record: object) -> None:
-        if time_ns := getattr(record, "time_ns", 0):
-            self._waiting.append((time_ns, record))
-        else:
-            super().apply(record)
-
-    def advance(self, time_ns: int) -> None:
-        while self._waiting and self._waiting[0][0] <= time_ns:
-            super().apply(self._waiting.popleft()[1])
-
-
 class StackWriter:
     def __init__(self, arch: Arch) -> None:
         self.as_json, self._drained_at = False, 0
-        self._symbolizer = _PastSymbolizer()
+        self._symbolizer = Symbolizer()
         self._machine = MACHINES[os.uname().machine]
         self._unwinder = Unwinder(self._symbolizer, self._machine)
         self._registers = struct.Struct(f"={arch.pt_regs_size // 8}Q")
         self._slots = [arch.pt_regs[name] // 8 for name in arch.dwarf_registers]
         self._watchers: list[MappingWatcher] = []
+        self._waiting: deque[Sideband] = deque()
 
     def watch(self, pid: int | None, inherit: bool) -> None:
         self._watchers.append(MappingWatcher(self._symbolizer, pid, inherit=inherit))
 
     def catch_up(self, time_ns: int) -> None:
-        """Learn what was mapped until then."""
+        """Learn what was mapped until then. A later execve must not rename a stack."""
         if time_ns > self._drained_at:
             self._drained_at = time.monotonic_ns()
             for watcher in self._watchers:
-                watcher.drain()
-        self._symbolizer.advance(time_ns)
+                self._waiting += watcher.take()
+        while self._waiting and self._waiting[0].time_ns <= time_ns:
+            self._symbolizer.apply(self._waiting.popleft())
 
     def close(self) -> None:
         while self._watchers:

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import errno
-import marshal
 import os
-import zlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from bpfload import cache
 from bpfload.abi import syscalls
 from bpfload.trace import rules
 
@@ -69,27 +66,6 @@ def error_names() -> dict[int, tuple[str, str]]:
     return dict(sorted((known | _KERNEL_ERRORS).items()))
 
 
-def live_tables(target: Target, btf: Btf, *, fd_paths: bool, stacks: int) -> Tables:
-    """Compiling takes longer than all the rest of the start, so keep the result for each kernel."""
-    kernel = zlib.crc32(btf.strings, zlib.crc32(" ".join(os.uname()[2:]).encode()))
-    key = f"{kernel:08x}-{_own_checksum():08x}-{fd_paths:d}-{stacks}"
-    if stored := cache.read("trace", key):
-        return Tables(*marshal.loads(stored))
-    tables = compile_tables(abis_of(target), btf, fd_paths=fd_paths, stacks=stacks)
-    cache.write("trace", key, marshal.dumps(tuple(tables)))
-    return tables
-
-
-def _own_checksum() -> int:
-    folder, checksum = os.path.dirname(__file__), 0
-    names = ["calls.txt", "constants.txt", "../abi/syscall_numbers.py"]
-    names += [f"{name}.py" for name in ("arguments", "descriptions", "nodes", "rules", "tables")]
-    for name in names:
-        with open(os.path.join(folder, name), "rb") as file:
-            checksum = zlib.crc32(file.read(), checksum)
-    return checksum
-
-
 def compile_tables(
     abis: tuple[str, ...], btf: Btf, *, fd_paths: bool = False, stacks: int = 0
 ) -> Tables:
@@ -106,7 +82,7 @@ def compile_tables(
         rule = rules.Rule(_FLAGS.get(name, 0), match)
         compiler = CallCompiler(btf, dialect, rule, fd_paths)
         roots = compiler.arguments(signature), compiler.result(signature.result)
-        if stacks:
+        if stacks and dialect.word == 8:
             rule.steps[rules.STACK_STEP] = rules.Step("copy_stack", stacks)
         first = encoder.place(roots)
         return rule, nodes.CALL.pack(encoder.word(name), first, first + 1, 0, 0)

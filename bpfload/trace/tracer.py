@@ -89,14 +89,13 @@ class Tracer:
             stacks=stacks and events,
             buffer_size=buffer_size,
         )
-        self._tables = setup.tables_for(self._target, settings)
+        self._tables, plan = setup.prepare(self._target, settings)
         self._max_calls, self._lost = max_calls, 0
         self._processes: list[Process] = []
-        self._attached = self._reading = False
+        self._attached = self._stopped = False
         self._events: Iterator[Event] | None = None
         self._stacks: StackWriter | None = None
         with ExitStack() as owned:
-            plan = setup.plan(self._target, self._tables, settings)
             self._session = session = owned.enter_context(Session(plan, cgroup=cgroup))
             ring = session.maps["records"]
             self._ring = map_ring(ring.fileno(), ring.spec.max_entries, is_perf=False)
@@ -114,6 +113,7 @@ class Tracer:
 
     def spawn(self, argv: Sequence[Path], *, inherit: bool = True, **options: Any) -> Command:
         """Run a command, traced from its execve on. The options are those of `Session.spawn`."""
+        self._check_not_stopped()
         command = self._session.hold(argv, inherit=inherit, **options)
         self._started(command, inherit)
         command.release()
@@ -123,6 +123,7 @@ class Tracer:
         """Trace a running process, its threads and, with `inherit`, its descendants."""
         if pid == os.getpid():
             raise UsageError("a tracer cannot trace its own process", "it would never catch up")
+        self._check_not_stopped()
         process = self._session.follow(pid, inherit=inherit)
         self._started(process, inherit)
         self._session.variables["started"] = 1
@@ -130,6 +131,7 @@ class Tracer:
 
     def attach(self) -> None:
         """Start a tracer that is `system_wide`, or has a `cgroup`."""
+        self._check_not_stopped()
         self._session.attach()
         self._started(None, True)
         self._session.variables["started"] = 1
@@ -138,7 +140,7 @@ class Tracer:
         """Trace no more. Iteration ends once it has given what was traced until now."""
         self._session.detach()
         self._augmenting.close()
-        self._attached = False
+        self._attached, self._stopped = False, True
 
     def __iter__(self) -> Iterator[Syscall]:
         """Each call as it returns, until the traced processes have exited. A loss warns."""
@@ -155,6 +157,8 @@ class Tracer:
         from bpfload.trace.events import parse
 
         if self._events is None:
+            if not (self._attached or self._stopped):
+                raise UsageError("nothing is being traced", remedy="spawn, follow or attach first")
             self._events = (event for rows, _ in self._output(_PYTHON) for event in parse(rows))
         # Not `yield from`, which would close the source when a caller breaks off.
         for event in self._events:  # noqa: UP028
@@ -180,7 +184,8 @@ class Tracer:
 
     def close(self) -> None:
         """Free everything. A traced process runs on."""
-        self._attached = False
+        self._attached = self._stopped = False
+        self._stacks = self._events = None
         self._owned.close()
 
     def __enter__(self) -> Tracer:
@@ -195,9 +200,6 @@ class Tracer:
         """Rows and timeline events, as they come. `options` are the formatter's."""
         from bpfload._native import TraceFormatter
 
-        if self._reading or not (self._attached or self._processes or self._ring.pending()):
-            raise UsageError("nothing is being traced", remedy="spawn, follow or attach first")
-        self._reading = True
         if self._stacks:
             self._stacks.as_json = style != TEXT
         formatter = TraceFormatter(
@@ -239,6 +241,10 @@ class Tracer:
         self._lost = formatter.lost
         yield output
         self._warn_of_misses()
+
+    def _check_not_stopped(self) -> None:
+        if self._stopped:
+            raise UsageError("this tracer has stopped", remedy="make another")
 
     def _running(self) -> list[Process]:
         return [process for process in self._processes if process.poll() is None]

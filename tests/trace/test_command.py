@@ -23,7 +23,9 @@ LINE = re.compile(r" *(\d+\.\d{3}) \(( *\d+\.\d{3} ms| {9})\): (.+?)/(\d+) (.*)"
 @pytest.fixture
 def rows(cli, tmp_path):
     def run(*arguments, kind="syscall", **options):
-        return cli("trace", "--json", *arguments, cwd=tmp_path, **options).rows(kind, "stderr")
+        return cli("trace", "--json", *arguments, cwd=tmp_path, **options).rows(
+            kind, stream="stderr"
+        )
 
     return run
 
@@ -116,8 +118,8 @@ def test_string_length(rows, program, tmp_path):
 
 def test_the_kernels_sums_match_the_calls(cli, program, tmp_path):
     result = cli("trace", "--json", "-S", "--", program, "sockets", "threads", "nap", cwd=tmp_path)
-    calls = [row for row in result.rows("syscall", "stderr") if row["ret"] is not None]
-    summary = result.rows("summary", "stderr")
+    calls = [row for row in result.rows("syscall", stream="stderr") if row["ret"] is not None]
+    summary = result.rows("summary", stream="stderr")
     assert sum(row["calls"] for row in summary) == len(calls)
     for row in summary:
         own = [call for call in calls if (call["tid"], call["name"]) == (row["tid"], row["name"])]
@@ -145,7 +147,7 @@ def test_timeline(cli, program, tmp_path):
     result = cli("trace", "--json", "--timeline", path, "--", program, "signals", "strings")
     events = json.loads(path.read_text())
     slices = [(e["tid"], e["name"], round(e["ts"] * 1000)) for e in events if e["ph"] == "X"]
-    calls = result.rows("syscall", "stderr")
+    calls = result.rows("syscall", stream="stderr")
     assert slices == [(row["tid"], row["name"], row["time_ns"]) for row in calls]
     assert [e["name"] for e in events if e["ph"] == "i"] == ["SIGUSR1", "SIGSEGV"]
     assert {e["tid"] for e in events if e["name"] == "thread_name"} == {r["tid"] for r in calls}

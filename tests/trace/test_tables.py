@@ -28,7 +28,7 @@ sys/timerfd.h sys/uio.h sys/wait.h sys/xattr.h unistd.h
 # What libc lacks, or gives another value than the kernel's.
 NOT_IN_LIBC = re.compile(
     r"-1|O_LARGEFILE|SA_RESTORER|(SEM|MSG|SHM)[A-Z]+|CLONE_(CLEAR_SIGHAND|INTO_CGROUP)"
-    r"|MADV_COLLAPSE|STATX_DIOALIGN|PTRACE_(PEEK|POKE)USR|SOL_SOCKET_"
+    r"|F_[GS]ETLKW?64|MADV_COLLAPSE|STATX_DIOALIGN|PTRACE_(PEEK|POKE)USR"
 )
 NOT_ON_ARM64 = re.compile("ARCH_|MAP_32BIT|PTRACE_[GS]ETREGS$")
 
@@ -44,7 +44,11 @@ def test_numbers_and_constants_are_the_headers(abi, machine, compile_native):
     lines += [f"#include <{h}>" for h in HEADERS.split() if abi == "x86_64" or "asm/" not in h]
     for name, number in syscalls.numbers(abi).items():
         check = f'_Static_assert(__NR_{name} == {number}, "{name}");'
-        lines += [f"#ifdef __NR_{name}", check, "#endif"] if number > 450 else [check]
+        lines += (
+            [f"#ifdef __NR_{name}", check, "#endif"]
+            if number > 450 or name == "uretprobe"
+            else [check]
+        )
     for _, members in constants(abi).values():
         for word, _, value, prefix in members:
             # These prefixes have no underscore of their own.

@@ -1,5 +1,6 @@
 """The Python interface, and losses."""
 
+import gc
 import os
 import subprocess
 
@@ -76,8 +77,12 @@ def test_a_huge_argv_is_cut_and_says_so():
 
 
 def test_nothing_stays_open():
+    gc.collect()
     before = os.listdir("/proc/self/fd")
+    trace(["true"])
+    assert os.listdir("/proc/self/fd") == before
     trace(["true"], stacks=True)
+    gc.collect()  # the binaries that were read are mapped until then
     assert os.listdir("/proc/self/fd") == before
 
 
