@@ -24,9 +24,7 @@ class Programs:
         if names:
             sources.connect(session.maps[hits.HITS], attr, sources.rewritten, self._hit)
         for table, name in planned.outputs.items():
-            sources.connect(
-                session.maps[table], attr, sources.rewritten, recorder.write_sample, name
-            )
+            sources.connect(session.maps[table], attr, sources.rewritten, self._output, name)
         self._waits = None
         if options.off_cpu:
             self._waits = offcpu.Waits(sources.declare(a.OFF_CPU, offcpu.ATTR), session.maps)
@@ -53,7 +51,12 @@ class Programs:
 
     def _hit(self, sample: Sample) -> None:
         name, arguments = hits.unpack(self._layouts, sample.raw)
-        self._recorder.write_sample(sample._replace(event=self._hit_events[name], raw=arguments))
+        event, chain = self._hit_events[name], self._recorder.call_chain(sample)
+        self._output(sample._replace(event=event, raw=arguments, callchain=chain, registers=()))
+
+    def _output(self, sample: Sample) -> None:
+        # The kernel gives bpf-output the period 0, which would weigh nothing in a report.
+        self._recorder.write_sample(sample._replace(period=1))
 
     def _wait_began(self, sample: Sample) -> None:
         assert self._waits

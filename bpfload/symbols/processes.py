@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import Any
 
-from bpfload.perfdata.records import PROT_EXEC, Comm, Mmap, Task
+from bpfload.perfdata.records import Comm, Mmap, Task
 from bpfload.symbols.ranges import Ranges
 
 # Stacks still arrive after a task's exit has been recorded.
@@ -39,8 +39,7 @@ class Processes:
     def apply(self, record: Mmap | Comm | Task) -> None:
         if isinstance(record, Mmap):
             space = self.space(record.pid)
-            code = record if record.prot & PROT_EXEC else None
-            space.mappings.put(record.address, record.address + record.length, code)
+            space.mappings.put(record.address, record.address + record.length, record)
             space.frames.clear()
             space.steps.clear()
         elif isinstance(record, Task) and record.is_exit:

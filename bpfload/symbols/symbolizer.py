@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from bpfload.perfdata.records import KERNEL_PID, MODE_KERNEL, MODE_USER, Comm, Ksymbol, Mmap, Task
+from bpfload.perfdata.records import (
+    KERNEL_PID,
+    MODE_KERNEL,
+    MODE_USER,
+    PROT_EXEC,
+    Comm,
+    Ksymbol,
+    Mmap,
+    Task,
+)
 from bpfload.perfdata.samples import CONTEXT_KERNEL, CONTEXT_MAX, CONTEXT_USER
 from bpfload.symbols import jit, procfs
 from bpfload.symbols.finder import Finder, is_file
@@ -114,6 +123,8 @@ class Symbolizer:
             if function := self._jit[pid].at(place):
                 return (Frame(function[1], jit.map_path(pid), address, address - function[0]),)
         frame = Frame(None, mapping.path, address, build_id=self.finder.build_id(mapping))
+        if not mapping.prot & PROT_EXEC:
+            return (frame,)
         binary, in_file = self.finder.find(mapping), place - mapping.address + mapping.offset
         if binary is None or not (found := binary.symbol(in_file + back, back)):
             return (frame,)

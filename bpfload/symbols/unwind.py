@@ -11,6 +11,7 @@ import struct
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from bpfload.perfdata.records import PROT_EXEC
 from bpfload.perfdata.samples import CONTEXT_USER, Sample
 from bpfload.symbols.expressions import evaluate
 from bpfload.symbols.processes import AddressSpace
@@ -184,7 +185,7 @@ class Unwinder:
 
     def _step(self, space: AddressSpace, address: int) -> _Step:
         mapping = space.mappings.at(address)
-        if mapping is None:
+        if mapping is None or not mapping.prot & PROT_EXEC:
             return _Step(None, _NOT_CODE)
         binary, step = self._finder.find(mapping), _BY_FRAME_POINTER
         if binary:

@@ -23,6 +23,8 @@ int main(void)
 	struct point at = { -1, 2 };
 	int child = !fork();
 
+	/* A BPF program cannot read a page that the process has not touched. */
+	at.y = *(volatile char *)"child";
 	for (int n = -3; n < 3; n++)
 		handle(n, child ? "child" : "parent", n == 1 ? 0 : &at);
 	wait(0);
@@ -58,6 +60,7 @@ def test_a_hit_is_recorded_when_the_program_returns_1(cli, compile_bpf, caller):
         ]
     assert len(under(observations(), "handle", "main")) == len(perf_script()) == 6
     assert b'"name": "child"' in perf("script")
+    assert cli("report", "--folded", "--no-inline").stdout.endswith(";main;handle 6\n")
 
 
 def test_a_tracepoints_hit_has_its_fields(cli, compile_bpf, caller):

@@ -51,7 +51,7 @@ def offset_of(program, name):
     ],
 )
 def test_perfs_files_read_as_perf_script_reads_them(cli, busy, flags):
-    piped = perf_record(*flags.split(), "sh", "-c", f"{busy} 60 & {busy} 60; wait")
+    piped = perf_record(*flags.split(), "sh", "-c", f"{busy} 40 & exec {busy} 80")
     if piped:
         Path("perf.data").write_bytes(piped)
     ours = as_perf_script(cli("report", "--json", "--no-inline").rows("sample"))
@@ -252,11 +252,18 @@ def report_in_every_way(data):
 
 @pytest.mark.root
 @pytest.mark.parametrize("flags", ["-g", "-z -o -", "--call-graph dwarf,64 -e {cs,faults}:S"])
-def test_random_damage_gives_a_result_or_an_error(flags):
-    original = perf_record(*flags.split(), "-N", "-c", 20, "-e", "faults", "true")
+def test_random_damage_gives_a_result_or_an_error(compile_native, flags):
+    # Without libc, whose symbols would be read again for each copy.
+    source = """
+        #include <unistd.h>
+        volatile char big[1 << 16];
+        void _start(void) { for (int i = 0; i < sizeof(big); i += 4096) big[i]++; _exit(0); }
+    """
+    program = compile_native(source, "-static", "-nostartfiles")
+    original = perf_record(*flags.split(), "-N", "-c", 1, "-e", "faults", program)
     original = original or Path("perf.data").read_bytes()
     chance, outcomes = random.Random(1), set()
-    for _ in range(120):
+    for _ in range(80):
         data = bytearray(original)
         for _ in range(chance.choice([1, 3, 20])):
             data[chance.randrange(chance.choice([600, len(data)]))] = chance.choice(
