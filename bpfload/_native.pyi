@@ -22,13 +22,16 @@ class Ring:
     def pending(self) -> int: ...
     def close(self) -> None: ...
 
+# native/dwarf_lines.c
+def dwarf_lines(program: bytes, header: tuple[int, int, int, int, int, bytes], /) -> bytes: ...
+
 # native/dwarf_scan.c
 _DwarfUnit = tuple[bytes, int, bytes, int, int, int, int]
 
 def dwarf_outline(unit: _DwarfUnit, /) -> bytes: ...
 def dwarf_names(
     unit: _DwarfUnit,
-    wanted: tuple[bytes, bytes, int],
+    wanted: tuple[bytes, bytes, bytes, int],
     strings: bytes,
     alternate_strings: bytes,
     string_offsets: bytes,

@@ -2,10 +2,7 @@
  * Skips through the entries of one DWARF unit without decoding them. The kernel has about
  * 15 million. bpfload/elf/scan.py describes the results, and does the same slowly.
  */
-#include "native.h"
-#include <stdbool.h>
-#include <stdint.h>
-#include <string.h>
+#include "dwarf_bytes.h"
 
 #define MAX_CODE 65535
 #define MAX_DEPTH 1024
@@ -13,7 +10,7 @@
 #define MAX_NAME 200
 #define VARIES (-1)
 
-enum { AT_NAME = 0x03, AT_ORIGIN = 0x31, AT_SPECIFICATION = 0x47 };
+enum { AT_SIBLING = 0x01, AT_NAME = 0x03, AT_ORIGIN = 0x31, AT_SPECIFICATION = 0x47 };
 enum {
 	ADDR = 0x01, BLOCK2 = 0x03, BLOCK4, DATA2, DATA4, DATA8, STRING, BLOCK, BLOCK1, DATA1, FLAG,
 	SDATA, STRP, UDATA, REF_ADDR, REF1, REF2, REF4, REF8, REF_UDATA, INDIRECT, SEC_OFFSET, EXPRLOC,
@@ -22,21 +19,17 @@ enum {
 	GNU_ADDR_INDEX = 0x1f01, GNU_STR_INDEX, GNU_REF_ALT = 0x1f20, GNU_STRP_ALT,
 };
 
-/* Reading beyond the end gives zeros, and leaves `at` beyond `size`. */
-struct bytes {
-	const uint8_t *data;
-	Py_ssize_t size, at;
-};
-
 struct abbreviation {
 	Py_ssize_t specs; /* where its attributes are listed; 0 if the code is undefined */
 	Py_ssize_t size;  /* of an entry, or VARIES */
+	Py_ssize_t leading, varying_specs; /* the size of the values before the first that varies, and its spec */
 	uint32_t tag;
+	bool may_leap; /* over its children, as it ends with the offset of its sibling */
 	bool has_children, is_wanted;
 };
 
 struct unit {
-	struct bytes entries, table, tags, attributes;
+	struct bytes entries, table, tags, attributes, barren_tags;
 	int address_size, offset_size, reference_size;
 	struct abbreviation *codes;
 	size_t code_count;
@@ -45,46 +38,6 @@ struct unit {
 struct strings {
 	struct bytes own, alternate, offsets;
 };
-
-struct output {
-	char *data;
-	size_t size, room;
-};
-
-static inline bool overran(const struct bytes *b)
-{
-	return b->at > b->size;
-}
-
-static inline void skip(struct bytes *b, uint64_t count)
-{
-	b->at = overran(b) || count > (uint64_t)(b->size - b->at) ? b->size + 1 : b->at + (Py_ssize_t)count;
-}
-
-static inline uint64_t fixed(struct bytes *b, int size)
-{
-	uint64_t value = 0;
-
-	skip(b, size);
-	for (int i = 1; i <= size && !overran(b); i++)
-		value = value << 8 | b->data[b->at - i];
-	return value;
-}
-
-static inline uint64_t leb(struct bytes *b)
-{
-	uint64_t value = 0;
-
-	for (size_t shift = 0; b->at < b->size; shift += 7) {
-		uint8_t byte = b->data[b->at++];
-
-		value |= shift < 64 ? (uint64_t)(byte & 127) << shift : 0;
-		if (byte < 128)
-			return value;
-	}
-	b->at = b->size + 1;
-	return 0;
-}
 
 static inline int form_size(const struct unit *u, uint64_t form)
 {
@@ -184,12 +137,17 @@ static bool read_table(struct unit *u)
 		bool has_tag = is_among(&u->tags, a.tag);
 
 		a.has_children = fixed(&u->table, 1);
-		a.specs = u->table.at;
+		a.varying_specs = a.specs = u->table.at;
 		while (next_spec(&u->table, &attribute, &form)) {
 			int size = form_size(u, form);
 
 			a.size = a.size == VARIES || size == VARIES ? VARIES : a.size + size;
+			if (a.size != VARIES) {
+				a.leading = a.size;
+				a.varying_specs = u->table.at;
+			}
 			a.is_wanted |= has_tag && is_among(&u->attributes, attribute);
+			a.may_leap = attribute == AT_SIBLING && form == REF4 && is_among(&u->barren_tags, a.tag);
 		}
 		u->codes[code] = a;
 	}
@@ -210,8 +168,9 @@ static inline const struct abbreviation *pass_entry(struct unit *u, uint64_t cod
 	if (a && a->size != VARIES) {
 		skip(&u->entries, a->size);
 	} else if (a) {
-		struct bytes specs = {u->table.data, u->table.size, a->specs};
+		struct bytes specs = {u->table.data, u->table.size, a->varying_specs};
 
+		skip(&u->entries, a->leading);
 		while (next_spec(&specs, &attribute, &form))
 			pass_value(u, &u->entries, form == INDIRECT ? leb(&u->entries) : form);
 	}
@@ -270,19 +229,6 @@ static struct bytes name_at(const struct unit *u, const struct strings *s, uint6
 	return (struct bytes){0};
 }
 
-static inline char *extend(struct output *out, size_t size)
-{
-	if (out->size + size > out->room) {
-		char *data = PyMem_Realloc(out->data, out->room = 2 * out->room + size + 4096);
-
-		if (!data)
-			return (char *)PyErr_NoMemory();
-		out->data = data;
-	}
-	out->size += size;
-	return out->data + out->size - size;
-}
-
 static bool add_name(struct output *out, struct bytes name, uint32_t offset)
 {
 	size_t length = name.size ? strnlen((const char *)name.data, Py_MIN(name.size, MAX_NAME)) : 0;
@@ -301,13 +247,14 @@ static bool add_name(struct output *out, struct bytes name, uint32_t offset)
 
 static bool list_names(struct unit *u, const struct strings *s, uint32_t base, uint32_t closed_tag, struct output *out)
 {
-	Py_ssize_t closed_depth = 0;
+	Py_ssize_t depth = 0, closed_depth = 0;
 
 	while (u->entries.at < u->entries.size) {
 		Py_ssize_t start = u->entries.at;
 		uint64_t code = leb(&u->entries);
 
 		if (!code) {
+			depth--;
 			closed_depth -= closed_depth > 0;
 			continue;
 		}
@@ -317,6 +264,16 @@ static bool list_names(struct unit *u, const struct strings *s, uint32_t base, u
 			return damaged();
 		if (a->is_wanted && !closed_depth && !add_name(out, name_at(u, s, start), base + start))
 			return false;
+		if (a->may_leap && depth == 1) {
+			struct bytes last = tail(u->entries, u->entries.at - 4);
+			uint64_t sibling = fixed(&last, 4);
+
+			if (sibling > (uint64_t)u->entries.at && sibling < (uint64_t)u->entries.size) {
+				u->entries.at = sibling;
+				continue;
+			}
+		}
+		depth += a->has_children;
 		closed_depth += a->has_children && (closed_depth || a->tag == closed_tag);
 	}
 	return true;
@@ -364,7 +321,6 @@ static PyObject *finish(struct unit *u, struct output *out, bool is_complete)
 	return result;
 }
 
-#define BYTES(b) &(b).data, &(b).size
 #define UNIT_FORMAT "(y#ny#nbbb)"
 #define UNIT(u, sizes) \
 	BYTES((u).entries), &(u).entries.at, BYTES((u).table), &(u).table.at, &sizes[0], &sizes[1], &sizes[2]
@@ -396,8 +352,8 @@ static PyObject *dwarf_names(PyObject *self, PyObject *args)
 	unsigned char sizes[3];
 	unsigned int base, closed_tag;
 
-	if (!PyArg_ParseTuple(args, UNIT_FORMAT "(y#y#I)y#y#y#nI", UNIT(u, sizes), BYTES(u.tags),
-			      BYTES(u.attributes), &closed_tag, BYTES(s.own), BYTES(s.alternate),
+	if (!PyArg_ParseTuple(args, UNIT_FORMAT "(y#y#y#I)y#y#y#nI", UNIT(u, sizes), BYTES(u.tags),
+			      BYTES(u.attributes), BYTES(u.barren_tags), &closed_tag, BYTES(s.own), BYTES(s.alternate),
 			      BYTES(s.offsets), &s.offsets.at, &base))
 		return NULL;
 	if (s.offsets.at < 0)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from bpfload.elf.cursor import Cursor, Data, damaged
+from bpfload.elf.cursor import Data, damaged
 from bpfload.elf.debugfile import section_data
 from bpfload.elf.file import ElfFile, decoding
 
@@ -27,7 +27,9 @@ RuleKind = Literal[
 ]
 
 _SEARCH_TABLE = bytes([1, 0x1B, 0x03, 0x3B])  # the one layout of .eh_frame_hdr in use
-_POINTERS = {0: "Q", 2: "H", 3: "I", 4: "Q", 10: "h", 11: "i", 12: "q"}
+_POINTERS = {0: "<Q", 2: "<H", 3: "<I", 4: "<Q", 10: "<h", 11: "<i", 12: "<q"}
+_ENTRY, _LONG_ENTRY = struct.Struct("<II"), struct.Struct("<4xQQ")
+_ALL_ONES = 0xFFFF_FFFF
 _PC_RELATIVE = 0x10
 
 
@@ -144,19 +146,24 @@ class _Frames:
         return [start for start, _ in pairs], [offset for _, offset in pairs]
 
     def _walk(self, data: bytes, address: int) -> Iterator[tuple[int, int]]:
-        cursor = Cursor(data)
-        while cursor.at + 8 <= len(data):
-            offset = cursor.at
-            end, size = cursor.extent()
-            common = cursor.number(size) if end > cursor.at else None
-            if common not in (None, 0 if self._is_eh else (1 << 8 * size) - 1):
-                encoding = 0 if self._elf.is_64_bit else 3
-                if self._is_eh and common:
-                    entry = self._parser._parse_entry_at(cursor.at - size - common)
-                    encoding = entry.augmentation_dict.get("FDE_encoding", encoding)
-                (start,) = struct.unpack_from("<" + _POINTERS[encoding & 15], data, cursor.at)
-                yield start + (address + cursor.at if encoding & _PC_RELATIVE else 0), offset
-            cursor.at = end
+        offset, absolute = 0, 0 if self._elf.is_64_bit else 3
+        encodings: dict[int, int] = {}
+        while offset + 8 <= len(data):
+            length, common = _ENTRY.unpack_from(data, offset)
+            body, end = offset + 8, offset + 4 + length
+            if length == _ALL_ONES:
+                length, common = _LONG_ENTRY.unpack_from(data, offset)
+                body, end = offset + 20, offset + 12 + length
+            if length and (common if self._is_eh else common & _ALL_ONES != _ALL_ONES):
+                encoding = absolute
+                if self._is_eh:
+                    if (at := offset + 4 - common) not in encodings:
+                        facts = self._parser._parse_entry_at(at).augmentation_dict
+                        encodings[at] = facts.get("FDE_encoding", absolute)
+                    encoding = encodings[at]
+                (start,) = struct.unpack_from(_POINTERS[encoding & 15], data, body)
+                yield start + (address + body if encoding & _PC_RELATIVE else 0), offset
+            offset = end
 
 
 def _rows(entry: Any) -> Iterator[Row]:

@@ -20,12 +20,16 @@ from bpfload.elf.units import Dwarf, Entry, Unit
 
 Kind = Literal["functions", "variables", "types"]
 
+_FUNCTIONS = ("subprogram", "inlined_subroutine")
+_COMPOSITES = ("structure_type", "class_type", "union_type")
+_SIMPLE_TYPES = ("enumeration_type", "array_type", "subroutine_type")
+_TYPES = (*_COMPOSITES, *_SIMPLE_TYPES)
 _WANTED: dict[Kind, scan.Wanted] = {
-    "functions": scan.Wanted(
-        ("subprogram", "inlined_subroutine"), ("low_pc", "ranges", "entry_pc")
+    "functions": scan.Wanted(_FUNCTIONS, ("low_pc", "ranges", "entry_pc"), _TYPES),
+    "variables": scan.Wanted(
+        ("variable",), ("location", "const_value"), (*_TYPES, *_FUNCTIONS), "subprogram"
     ),
-    "variables": scan.Wanted(("variable",), ("location", "const_value"), closed="subprogram"),
-    "types": scan.Wanted(("structure_type", "class_type", "union_type"), ("byte_size",)),
+    "types": scan.Wanted(_COMPOSITES, ("byte_size",), _SIMPLE_TYPES),
 }
 _FORMAT = 1
 _CACHE_FROM = 4 << 20  # bytes of debug info; less is scanned as quickly as the cache is read
@@ -134,8 +138,10 @@ class DebugInfo:
             entry = dwarf.entry(offset)
             return scan.record(entry.name, offset)
 
-        records = b"".join(parts)
-        records = _UNNAMED.sub(b"" if kind == "types" else named, records)
+        fill = b"" if kind == "types" else named
+        records = b"".join(
+            _UNNAMED.sub(fill, part) if b"\0\x01" in part else part for part in parts
+        )
         progress.finish()
         if key:
             cache.write("dwarf", f"{key}-units", array("I", offsets).tobytes())

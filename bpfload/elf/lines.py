@@ -8,20 +8,27 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from operator import itemgetter
+from itertools import islice
 from typing import NamedTuple
 
 from bpfload import text
-from bpfload.elf.cursor import Cursor
+from bpfload.elf.cursor import Cursor, Data
 from bpfload.elf.file import decoding
-from bpfload.elf.units import Attribute, Entry, Unit, form_name
+from bpfload.elf.line_program import END, PROLOGUE_END, ROW, STATEMENT, Header, run
+from bpfload.elf.units import Entry, Unit, form_name
 
-STATEMENT, PROLOGUE_END, END = 1, 2, 4  # flags of a row
+__all__ = ["PROLOGUE_END", "STATEMENT", "LineTable", "Row", "file_of", "may_name", "table_of"]
 
 _PATH, _FOLDER = 1, 2
-_COPY, _ADVANCE_PC, _ADVANCE_LINE, _SET_FILE, _SET_COLUMN, _NEGATE_STATEMENT = range(1, 7)
-_CONSTANT_ADD_PC, _FIXED_ADVANCE_PC, _SET_PROLOGUE_END = 8, 9, 10
-_END_SEQUENCE, _SET_ADDRESS = 1, 2
+_LINE_WORD = 4  # of a packed row
+_LEB = rb"[\x80-\xff]*[\x00-\x7f]"
+_PATTERNS = {
+    "string": rb"[^\0]*\0",
+    "udata": _LEB,
+    "data1": b".",
+    "data2": b"..",
+    "data16": b".{16}",
+}
 
 
 class Row(NamedTuple):
@@ -70,130 +77,95 @@ def may_name(units: Iterable[Unit], base_name: str) -> Iterator[Unit]:
 class LineTable:
     def __init__(self, unit: Unit) -> None:
         self._unit = unit
-        self._folders: list[Attribute] = []
-        self._files: list[tuple[Attribute, int]] = []
-        self._program = b""
+        # A file's or folder's record stays undecoded until it is needed.
+        self._folders: list[bytes] = []
+        self._files: list[bytes] = []
+        self._folder_layout = self._file_layout = [(_PATH, "string")]
+        self._program: tuple[Data, Header] | None = None
+        self._paths: dict[int, str] = {}
         offset = unit.root.own("stmt_list")
         if offset is not None:
             self._read_header(Cursor(unit.dwarf.section("line"), offset))
 
     def file(self, number: int) -> str | None:
-        if not 0 <= number < len(self._files):
-            return None
-        name, folder = self._files[number]
-        parts = [self._unit.string(part) for part in (*self._folders[folder : folder + 1], name)]
-        return posixpath.normpath(posixpath.join(self._unit.root.string("comp_dir"), *parts))
+        if number not in self._paths and 0 <= number < len(self._files):
+            name, folder = self._decode(self._files[number], self._file_layout)
+            folders = [self._decode(f, self._folder_layout)[0] for f in self._folders[folder:][:1]]
+            path = posixpath.join(self._unit.root.string("comp_dir"), *folders, name)
+            self._paths[number] = posixpath.normpath(path)
+        return self._paths.get(number)
 
     def numbers_named(self, base_name: str) -> list[int]:
-        names = (self._unit.string(name) for name, _ in self._files)
+        names = (self._decode(file, self._file_layout)[0] for file in self._files)
         return [n for n, name in enumerate(names) if name.rpartition("/")[2] == base_name]
 
-    @cached_property
-    def _rows(self) -> list[tuple[int, ...]]:
-        with decoding("the line table"):
-            rows = list(self._run()) if self._program else []
-        # The row that ends one sequence goes before those that start the next.
-        rows.sort(key=itemgetter(0, 1))
-        return rows
-
     def between(self, start: int, end: int) -> list[Row]:
-        low, high = (bisect_left(self._rows, at, key=itemgetter(0)) for at in (start, end))
-        return [Row._make(row) for row in self._rows[low:high] if not row[5] & END]
+        low, high = (bisect_left(self._addresses, at) * ROW.size for at in (start, end))
+        return [Row._make(row) for row in ROW.iter_unpack(self._rows[low:high]) if not row[5] & END]
 
-    def on_line(self, line: int) -> list[Row]:
-        return [Row._make(row) for row in self._rows if row[3] == line and not row[5] & END]
+    def on_line(self, line: int, start: int = 0, end: int = 1 << 64) -> list[Row]:
+        low, high = (bisect_left(self._addresses, at) for at in (start, end))
+        lines = memoryview(self._rows).cast("I")[_LINE_WORD :: ROW.size // 4][low:high]
+        rows = (self._row(index) for index, found in enumerate(lines, low) if found == line)
+        return [row for row in rows if not row.flags & END]
 
     def at(self, address: int) -> Row | None:
-        index = bisect_right(self._rows, address, key=itemgetter(0)) - 1
-        return (
-            Row._make(self._rows[index]) if index >= 0 and not self._rows[index][5] & END else None
-        )
+        index = bisect_right(self._addresses, address) - 1
+        return None if index < 0 or self._row(index).flags & END else self._row(index)
+
+    def _row(self, index: int) -> Row:
+        return Row._make(ROW.unpack_from(self._rows, index * ROW.size))
+
+    @cached_property
+    def _rows(self) -> bytes:
+        with decoding("the line table"):
+            return run(bytes(self._program[0]), self._program[1]) if self._program else b""
+
+    @cached_property
+    def _addresses(self) -> memoryview:
+        return memoryview(self._rows).cast("Q")[:: ROW.size // 8]
+
+    def _decode(self, record: bytes, layout: list[tuple[int, str]]) -> tuple[str, int]:
+        """A path, and the number of its folder."""
+        stream = io.BytesIO(record)
+        with decoding("the line table"):
+            fields = {field: self._unit.read_value(stream, form) for field, form in layout}
+            folder = int(fields[_FOLDER].value) if _FOLDER in fields else 0
+            return self._unit.string(fields[_PATH]), folder
 
     def _read_header(self, cursor: Cursor) -> None:
         end, offset_size = cursor.extent()
         version = cursor.number(2)
         cursor.take(2 if version >= 5 else 0)
         program = cursor.number(offset_size) + cursor.at
-        self._program = bytes(cursor.data[program:end])
-        self._step = cursor.take(2 if version >= 4 else 1)[0]
-        self._initial_flags = STATEMENT if cursor.number(1) else 0
-        self._line_base = cursor.number(1, signed=True)
-        self._line_range, self._first_special = cursor.take(2)
-        self._operand_counts = cursor.take(self._first_special - 1)
-        header = bytes(cursor.data[cursor.at : program])
+        step = cursor.take(2 if version >= 4 else 1)[0]
+        flags = STATEMENT if cursor.number(1) else 0
+        line_base, (line_range, first_special) = cursor.number(1, signed=True), cursor.take(2)
+        counts = cursor.take(first_special - 1)
+        header = Header(step, flags, line_base, line_range, first_special, counts)
+        self._program = cursor.data[program:end], header
+        cursor = Cursor(cursor.take(program - cursor.at))
         if version >= 5:
-            stream = io.BytesIO(header)
-            self._folders = [fields[_PATH] for fields in self._read_list(stream, len(header))]
-            self._files = [
-                (fields[_PATH], int(fields[_FOLDER].value) if _FOLDER in fields else 0)
-                for fields in self._read_list(stream, len(header))
-            ]
-            return
-        cursor, nothing = Cursor(header), Attribute("string", b"")
-        self._folders, self._files = [nothing], [(nothing, 0)]
-        while name := cursor.take(header.index(0, cursor.at) + 1 - cursor.at)[:-1]:
-            self._folders.append(Attribute("string", name))
-        while name := cursor.take(header.index(0, cursor.at) + 1 - cursor.at)[:-1]:
-            folder, _time, _size = cursor.uleb(), cursor.uleb(), cursor.uleb()
-            self._files.append((Attribute("string", name), folder))
+            self._folder_layout, self._folders = _read_list(cursor, offset_size)
+            self._file_layout, self._files = _read_list(cursor, offset_size)
+        else:
+            self._file_layout = [(_PATH, "string"), (_FOLDER, "udata")]
+            self._folders = [b"\0", *_records(cursor, rb"[^\0]+\0")]
+            cursor.take(1)
+            self._files = [b"\0\0", *_records(cursor, rb"[^\0]+\0" + 3 * _LEB)]
 
-    def _read_list(self, stream: io.BytesIO, most: int) -> Iterator[dict[int, Attribute]]:
-        read = self._unit.read_value
-        layout = [
-            (read(stream, "udata").value, form_name(read(stream, "udata").value))
-            for _ in range(read(stream, "data1").value)
-        ]
-        for _ in range(min(read(stream, "udata").value, most)):
-            yield {field: read(stream, form) for field, form in layout}
 
-    def _run(self) -> Iterator[tuple[int, ...]]:
-        program, first_special, step = self._program, self._first_special, self._step
-        advances = [divmod(code - first_special, self._line_range) for code in range(256)]
-        specials = [(count * step, self._line_base + lines) for count, lines in advances]
-        cursor, at, size = Cursor(program), 0, len(program)
-        address, view, file, line, column, flags = 0, 0, 1, 1, 0, self._initial_flags
-        while at < size:
-            code, distance = program[at], 0
-            at += 1
-            if code >= first_special or code == _COPY:
-                if code != _COPY:
-                    distance, lines = specials[code]
-                    line += lines
-                    if distance:
-                        address, view = address + distance, 0
-                yield address, view, file, line, column, flags
-                view, flags = view + 1, flags & STATEMENT
-                continue
-            if code == _SET_COLUMN and program[at] < 128:
-                column = program[at]
-                at += 1
-                continue
-            if code == _NEGATE_STATEMENT:
-                flags ^= STATEMENT
-                continue
-            cursor.at = at
-            if code == _ADVANCE_LINE:
-                line += cursor.sleb()
-            elif code == _SET_FILE:
-                file = cursor.uleb()
-            elif code == _SET_COLUMN:
-                column = cursor.uleb()
-            elif code == _ADVANCE_PC:
-                distance = cursor.uleb() * step
-            elif code == _CONSTANT_ADD_PC:
-                distance = specials[255][0]
-            elif code == _FIXED_ADVANCE_PC:
-                address += cursor.number(2)  # alone among the advances, it keeps the view
-            elif code == _SET_PROLOGUE_END:
-                flags |= PROLOGUE_END
-            elif code:
-                for _ in range(self._operand_counts[code - 1]):
-                    cursor.uleb()
-            elif (extended := cursor.take(cursor.uleb()))[0] == _SET_ADDRESS:
-                address, view = int.from_bytes(extended[1:], "little"), 0
-            elif extended[0] == _END_SEQUENCE:
-                yield address, -1, file, line, column, END
-                address, view, file, line, column, flags = 0, 0, 1, 1, 0, self._initial_flags
-            if distance:
-                address, view = address + distance, 0
-            at = cursor.at
+def _read_list(cursor: Cursor, offset_size: int) -> tuple[list[tuple[int, str]], list[bytes]]:
+    layout = [(cursor.uleb(), form_name(cursor.uleb())) for _ in range(cursor.number(1))]
+    patterns = _PATTERNS | dict.fromkeys(("strp", "line_strp", "GNU_strp_alt"), b"." * offset_size)
+    count = min(cursor.uleb(), len(cursor.data))
+    return layout, list(
+        islice(_records(cursor, b"".join(patterns[form] for _, form in layout)), count)
+    )
+
+
+def _records(cursor: Cursor, pattern: bytes) -> Iterator[bytes]:
+    match = re.compile(pattern, re.DOTALL).match
+    while (found := match(cursor.data, cursor.at)) and found[0]:
+        cursor.at = found.end()
+        yield found[0]

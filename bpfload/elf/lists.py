@@ -31,6 +31,12 @@ class Location(NamedTuple):
 
 def ranges(entry: Entry) -> list[tuple[int, int]]:
     """In the order given, the empty ones too."""
+    if entry.ranges is None:
+        entry.ranges = _read_ranges(entry)
+    return entry.ranges
+
+
+def _read_ranges(entry: Entry) -> list[tuple[int, int]]:
     unit, low = entry.unit, entry.address("low_pc")
     if "ranges" not in entry.attributes:
         if low is None:
@@ -56,7 +62,7 @@ def single_location(entry: Entry, name: str = "location") -> bytes | None:
 
 def locations(entry: Entry, name: str = "location") -> list[Location]:
     if (expression := single_location(entry, name)) is not None:
-        return [Location(*map(Position, _EVERYWHERE), expression)]  # type: ignore[call-arg,arg-type]
+        return [Location(Position(_EVERYWHERE[0]), Position(_EVERYWHERE[1]), expression)]
     if name not in entry.attributes:
         return []
     unit = entry.unit

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterator
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from elftools.dwarf.enums import ENUM_DW_AT, ENUM_DW_TAG
@@ -34,16 +35,22 @@ class Outline(NamedTuple):
 
 
 class Wanted(NamedTuple):
-    """Entries with one of `tags` and one of `attributes`, but none inside a `closed` one."""
+    """Entries with one of `tags` and one of `attributes`, but none inside a `closed` one.
+
+    At the top level, those with a `barren` tag hold none, and may be leapt over.
+    """
 
     tags: tuple[str, ...]
     attributes: tuple[str, ...]
+    barren: tuple[str, ...]
     closed: str = "null"
 
-    def for_scanner(self) -> tuple[bytes, bytes, int]:
+    @cache  # noqa: B019 (there are three, and they last)
+    def for_scanner(self) -> tuple[bytes, bytes, bytes, int]:
         return (
             bytes(ENUM_DW_TAG["DW_TAG_" + tag] for tag in self.tags),
             bytes(ENUM_DW_AT["DW_AT_" + attribute] for attribute in self.attributes),
+            bytes(ENUM_DW_TAG["DW_TAG_" + tag] for tag in self.barren),
             ENUM_DW_TAG["DW_TAG_" + self.closed],
         )
 

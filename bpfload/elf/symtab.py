@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import re
 import struct
+import sys
+from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
@@ -24,7 +25,7 @@ from bpfload.elf.file import (
 
 _OPERATORS = ("operator*", "operator*=", "operator[]")
 _HIDDEN_VERSION = 0x8000
-_FEW_SEARCHES = 6  # after these, sorting the table pays
+_FEW_SEARCHES = 24  # after these, sorting the table pays
 
 
 def is_glob(name: str) -> bool:
@@ -54,6 +55,7 @@ class SymbolTable:
     """The symbols of a binary and its debug file. `base` gives a section's address to add."""
 
     def __init__(self, files: Iterable[ElfFile], base: Callable[[int], int] = lambda _: 0) -> None:
+        self._named: dict[str, list[Definition]] = {}
         self._tables = [
             _Table(elf, section, base)
             for kind in ("SHT_DYNSYM", "SHT_SYMTAB")
@@ -64,6 +66,11 @@ class SymbolTable:
 
     def named(self, name: str) -> list[Definition]:
         """Those of this name or glob, with the compiler's clones such as `name.isra.0`."""
+        if name not in self._named:
+            self._named[name] = self._find(name)
+        return self._named[name]
+
+    def _find(self, name: str) -> list[Definition]:
         found: dict[tuple[str, int], Definition] = {}
         for table in self._tables:
             for symbol in table.named(name):
@@ -99,19 +106,27 @@ class _Table:
         if is_glob(name):
             symbols = map(self._symbol, range(1, self._count))
             return (s for s in symbols if _matches(s.name, name))
-        hits = re.finditer(re.escape(text.encode(name)) + rb"(?=[\0.@])", self._strings)
-        starts = {hit.start() for hit in hits}
-        names = self._column("I", 0) if starts else []
-        return (self._symbol(number) for number, start in enumerate(names) if start in starts)
+        wanted, strings = text.encode(name), self._strings
+        hits = _occurrences(strings, wanted)
+        starts = {at for at in hits if strings[at + len(wanted) : at + len(wanted) + 1] in b"\0.@"}
+        if len(starts) > _FEW_SEARCHES:
+            numbers = [n for n, start in enumerate(self._name_offsets) if start in starts]
+        else:
+            numbers = sorted(n for start in starts for n in self._search(self._name_offsets, start))
+        return map(self._symbol, numbers)
 
     def at(self, address: int) -> Iterator[Definition]:
         self._searches += 1
-        if self._searches <= _FEW_SEARCHES and self._elf.type != "ET_REL":
-            numbers = [n for n, value in enumerate(self._addresses) if value == address]
-        else:
-            low, high = self._rank(address - 1), self._rank(address)
-            numbers = self._order[low:high]
-        return map(self._symbol, numbers)
+        if self._searches <= _FEW_SEARCHES:
+            return map(self._symbol, self._search(self._addresses, address))
+        return map(self._symbol, self._order[self._rank(address - 1) : self._rank(address)])
+
+    @staticmethod
+    def _search(column: array[int], value: int) -> Iterator[int]:
+        width = column.itemsize
+        if 0 <= value < 1 << 8 * width:
+            hits = _occurrences(column.tobytes(), value.to_bytes(width, sys.byteorder))
+            yield from (at // width for at in hits if at % width == 0)
 
     def before(self, address: int) -> Iterator[Definition]:
         """The code symbols before `address`, back to the nearest that has a size, and its aliases."""
@@ -136,22 +151,25 @@ class _Table:
         return self._elf.contents(self._elf.section_at(self._section.link))
 
     @cached_property
-    def _addresses(self) -> list[int]:
+    def _name_offsets(self) -> array[int]:
+        return self._column("I", 0)
+
+    @cached_property
+    def _addresses(self) -> array[int]:
         if self._elf.type == "ET_REL":
-            return [self._symbol(number).address for number in range(self._count)]
+            return array("Q", (self._symbol(n).address % (1 << 64) for n in range(self._count)))
         return self._column("Q" if self._elf.is_64_bit else "I", 1)
 
     @cached_property
     def _order(self) -> list[int]:
         return sorted(range(self._count), key=self._addresses.__getitem__)
 
-    def _column(self, code: str, index: int) -> list[int]:
-        from array import array
+    def _column(self, code: str, index: int) -> array[int]:
 
         words = array(code, self._data)
         if self._elf.byte_order != "little":
             words.byteswap()
-        return words[index :: self._layout.size // words.itemsize].tolist()
+        return words[index :: self._layout.size // words.itemsize]
 
     def _symbol(self, number: int) -> Definition:
         fields = self._layout.unpack_from(self._data, number * self._layout.size)
@@ -183,6 +201,12 @@ class _Table:
             return [
                 (names.get(w & ~_HIDDEN_VERSION, ""), not w & _HIDDEN_VERSION) for (w,) in words
             ]
+
+
+def _occurrences(data: bytes, needle: bytes) -> Iterator[int]:
+    at = -1
+    while (at := data.find(needle, at + 1)) >= 0:
+        yield at
 
 
 def _matches(symbol: str, glob: str) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import io
 import re
+import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property, lru_cache
@@ -31,7 +32,14 @@ _LEB = rb"[\x80-\xff]*[\x00-\x7f]"
 _NONZERO = rb"(?:[\x01-\x7f]|[\x80-\xff]+[\x00-\x7f])"
 _SPEC = _NONZERO + rb"(?:\x21" + _LEB + rb"|(?!\x21)" + _LEB + rb")"
 _ABBREVIATION = re.compile(rb"(%s)(%s[\0\1](?:%s)*\0\0)" % (_NONZERO, _LEB, _SPEC))
-_USUAL_ENTRY = 256
+_USUAL_ENTRY, _LONGEST_HEADER = 256, 40
+# By the size of offsets: a unit's length and version, and the rest of its header from version 5 or not.
+_PREAMBLES = {4: struct.Struct("<IH"), 8: struct.Struct("<4xQH")}
+_HEADERS = {
+    (size, is_5): struct.Struct(f"<BB{code}" if is_5 else f"<{code}B")
+    for size, code in ((4, "I"), (8, "Q"))
+    for is_5 in (False, True)
+}
 _LOCAL_REFERENCES = frozenset(("ref1", "ref2", "ref4", "ref8", "ref_udata"))
 _STRING_INDEXES = frozenset(("strx", "strx1", "strx2", "strx3", "strx4", "GNU_str_index"))
 
@@ -113,24 +121,25 @@ class Dwarf:
 class Unit:
     def __init__(self, dwarf: Dwarf, offset: int) -> None:
         self.dwarf, self.offset = dwarf, offset
-        cursor = Cursor(dwarf.info, offset)
-        self.end, self.offset_size = cursor.extent()
-        self.version = cursor.number(2)
+        header = bytes(dwarf.info[offset : offset + _LONGEST_HEADER]).ljust(_LONGEST_HEADER, b"\0")
+        self.offset_size = size = 8 if header.startswith(b"\xff\xff\xff\xff") else 4
+        length, self.version = _PREAMBLES[size].unpack_from(header)
         if not 2 <= self.version <= 5:
             raise UnsupportedError(f"cannot read DWARF {self.version}", "versions 2 to 5 are known")
+        at = _PREAMBLES[size].size
+        self.end, layout = offset + at - 2 + length, _HEADERS[size, self.version == 5]
         if self.version == 5:
-            self.kind, self.address_size = cursor.take(2)
-            self._table_offset = cursor.number(self.offset_size)
+            self.kind, self.address_size, self._table_offset = layout.unpack_from(header, at)
         else:
             self.kind = COMPILE if offset < len(dwarf.section("info")) else TYPE
-            self._table_offset = cursor.number(self.offset_size)
-            self.address_size = cursor.number(1)
-        if self.address_size not in (4, 8) or self._table_offset >= len(dwarf.abbreviations):
+            self._table_offset, self.address_size = layout.unpack_from(header, at)
+        is_within = self.end <= len(dwarf.info) and self._table_offset < len(dwarf.abbreviations)
+        if self.address_size not in (4, 8) or not is_within:
             raise damaged("a unit's header makes no sense")
+        cursor = Cursor(header, at + layout.size)
         self.identity = 0 if self.kind in (COMPILE, PARTIAL) else cursor.number(8)
-        is_type = self.kind in (TYPE, SPLIT_TYPE)
-        self.type_offset = offset + cursor.number(self.offset_size) if is_type else 0
-        self.first = cursor.at
+        self.type_offset = offset + cursor.number(size) if self.kind in (TYPE, SPLIT_TYPE) else 0
+        self.first = offset + cursor.at
         self._entries: dict[int, Entry] = {}
         self._codes: dict[int, bytes] = {}
         self.memo: dict[str, Any] = {}  # what other modules derive from it, once
@@ -252,13 +261,14 @@ class Entry:
     `own`, `address` and `attributes` see only this entry; the other methods also what it inherits.
     """
 
-    __slots__ = ("attributes", "has_children", "offset", "tag", "unit")
+    __slots__ = ("attributes", "has_children", "offset", "ranges", "tag", "unit")
 
     def __init__(
         self, unit: Unit, offset: int, shape: Abbreviation, attributes: dict[str, Attribute]
     ) -> None:
         self.unit, self.offset, self.attributes = unit, offset, attributes
         self.tag, self.has_children = shape.tag, shape.has_children
+        self.ranges: list[tuple[int, int]] | None = None  # kept here by `lists.ranges`
 
     def lineage(self) -> Iterator[Entry]:
         """This entry, and then those that it completes."""

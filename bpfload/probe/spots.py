@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+from collections import defaultdict
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -39,7 +40,7 @@ class Spot(NamedTuple):
         return self.instance is not None and self.instance.tag == "inlined_subroutine"
 
 
-def entries(image: Image, point: Point, inlines: bool = True) -> list[Spot]:
+def entries(image: Image, point: Point) -> list[Spot]:
     """One spot for each way into the function, so that every call passes exactly one."""
     name, file = point.function or "", point.file
     named = [s for s in image.symbols.named(name) if s.may_be_code]
@@ -53,7 +54,7 @@ def entries(image: Image, point: Point, inlines: bool = True) -> list[Spot]:
     passed_over = {s.address for s in named} - {s.address for s in symbols}
     found: dict[tuple[Position, str], Spot] = {}
     fragments = []
-    for spot in () if version else _described(image, name, inlines):
+    for spot in () if version else _described(image, name):
         if spot.is_inlined:
             found.setdefault((spot.position, spot.function), spot)
         elif any(binaries.is_fragment(s.name) for s in image.symbols.starting_at(spot.address)):
@@ -81,7 +82,7 @@ def at_offset(image: Image, entry: Spot, offset: int) -> Spot:
         raise ResolveError(
             f"{entry.function}+{offset} lies beyond the function", f"it has {size} bytes"
         )
-    _check_boundary(image, entry.function, entry.address, entry.address + offset)
+    _check_boundary(image, entry.function, entry.address, entry.address + offset, entry.instance)
     return _inside(entry, entry.address + offset) if offset else entry._replace(is_entry=False)
 
 
@@ -101,7 +102,7 @@ def at_address(image: Image, address: int) -> Spot:
             f"cannot probe {image.stated(address):#x}", cause, "an address as objdump -d shows it"
         )
     name = symbol.name if symbol else f"{starts[0]:#x}"
-    _check_boundary(image, name, max(starts), address)
+    _check_boundary(image, name, max(starts), address, function)
     if function is None:
         return Spot(Position(address), name, None)
     if instances.entry_of(function, image) == Position(address):
@@ -126,20 +127,24 @@ def is_file(path: str, wanted: str) -> bool:
     )
 
 
-def _described(image: Image, name: str, inlines: bool) -> Iterator[Spot]:
+def _described(image: Image, name: str) -> Iterator[Spot]:
     if image.info is None:
         return
     found = list(image.info.find("functions", instances.last_component(name)))
-    for instance in tracked(found, f"finding the sites of {name}"):
-        is_inlined = instance.tag == "inlined_subroutine"
-        position = instances.entry_of(instance, image) if inlines or not is_inlined else None
-        if position is None or not instances.is_called(instance, name):
+    by_function = defaultdict(list)
+    for instance in found:
+        by_function[instances.outermost(instance), instances.origin_of(instance)].append(instance)
+    for (function, _), twins in tracked(by_function.items(), f"finding the sites of {name}"):
+        if not instances.is_called(twins[0], name):
             continue
-        if not is_inlined and not _is_deleting(instance.string("linkage_name"), name):
-            yield of_instance(instance, position)
-        elif is_inlined and not _continues_a_call(instance):
-            for each in (position, *_duplicated_entries(instance, position)):
-                yield of_instance(instance, each)
+        positions = {twin: at for twin in twins if (at := instances.entry_of(twin, image))}
+        for instance, position in [*positions.items(), *_duplicated_entries(function, positions)]:
+            is_out_of_line = instance is function
+            if not (
+                _is_deleting(instance.string("linkage_name"), name)
+                or (not is_out_of_line and _continues_a_call(instance))
+            ):
+                yield of_instance(instance, position)
 
 
 def _is_deleting(symbol: str, wanted: str) -> bool:
@@ -156,32 +161,34 @@ def _continues_a_call(instance: Entry) -> bool:
     return not call[0] or call == (instance.number("decl_line"), instance.number("decl_column"))
 
 
-def _duplicated_entries(instance: Entry, first: Position) -> list[Position]:
+def _duplicated_entries(
+    function: Entry, described: dict[Entry, Position]
+) -> Iterator[tuple[Entry, Position]]:
     """Unrolling copies an inlined call. gcc describes one entry, but marks each in the line table."""
-    spans = lists.ranges(instance)
-    if "GNU_entry_view" not in instance.attributes:
-        return []
-    table, function = lines.table_of(instance.unit), instances.outermost(instance)
-    statements = [
-        row for span in lists.ranges(function) for row in table.between(*span) if row.flags & lines.STATEMENT
-    ]  # fmt: skip
-    at = next((n for n, row in enumerate(statements) if row[:2] == first), None)
-    if at is None or statements[at].line != instance.number("decl_line"):
-        return []
-    source = statements[at][2:5]
-    if [row[2:5] for row in statements[at + 1 : at + 2]] == [source]:
-        return []  # a macro wrote it, so all its statements look like its entry
-    marks = [Position(*row[:2]) for row in statements if row[2:5] == source and row[:2] != first]
-    if not marks:
-        return []
-    origin = instances.origin_of(instance)
-    twins = [i for i in instances.within(function) if instances.origin_of(i) is origin]
-    described = {Position(i.address("entry_pc") or 0, i.own("GNU_entry_view") or 0) for i in twins}
-    if instances.origin_of(function) is origin:
-        described |= {Position(start) for start, _ in lists.ranges(function)}
-    return [
-        mark for mark in marks if mark not in described and spans and owner(twins, mark) is instance
+    twins = [twin for twin in described if twin is not function]
+    marked = next((twin for twin in twins if "GNU_entry_view" in twin.attributes), None)
+    if marked is None:
+        return
+    table, first = lines.table_of(function.unit), described[marked]
+    here = [
+        row
+        for row in table.between(first.address, first.address + 1)
+        if row.view >= first.view and row.flags & lines.STATEMENT
     ]
+    sources = [(row.file, row.line, row.column) for row in here]
+    # If a macro wrote the function, all its statements look like its entry.
+    if not here or here[0].line != marked.number("decl_line") or sources[0] in sources[1:2]:
+        return
+    for span in lists.ranges(function):
+        for row in table.on_line(here[0].line, *span):
+            mark = Position(row.address, row.view)
+            is_entry = (
+                row.flags & lines.STATEMENT and (row.file, row.line, row.column) == sources[0]
+            )
+            if is_entry and mark not in described.values():
+                instance = owner(list(described), mark)
+                if instance and instance is not function:
+                    yield instance, mark
 
 
 def owner(twins: list[Entry], position: Position) -> Entry | None:
@@ -214,7 +221,7 @@ def owner(twins: list[Entry], position: Position) -> Entry | None:
 
     if len(twins) < 2:
         return next(iter(twins), None)
-    # Of equals, the innermost: `within` lists it last.
+    # Of equals, the innermost, which comes last.
     best = max(reversed(twins), key=evidence)
     return best if any(evidence(best)) else None
 
@@ -242,9 +249,13 @@ def _inside(spot: Spot, address: int) -> Spot:
     return spot
 
 
-def _check_boundary(image: Image, name: str, start: int, address: int) -> None:
+def _check_boundary(
+    image: Image, name: str, start: int, address: int, function: Entry | None
+) -> None:
     """A breakpoint inside an instruction would corrupt it."""
-    if address == start:
+    if address == start or (
+        function and address in instances.code_of(function, image).instructions
+    ):
         return
     known = Code(image, [(start, address + _LONGEST_INSTRUCTION)]).instructions
     if address in known or any(instruction.end == address for instruction in known.values()):

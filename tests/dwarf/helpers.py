@@ -4,7 +4,9 @@ import json
 import os
 import subprocess
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import support
 from bpfload.abi import arch
@@ -47,14 +49,16 @@ def expected(program):
     return dict(hits)
 
 
-def observe(binary, definitions, command=None, target=None):
+def observe(binary, definitions, command=None, target=None, allow_missing=False):
     """What the probes do see, in the same form. A missing value is None."""
     probes = [
         parse_definition(d, binary=binary and str(binary))._replace(name=d) for d in definitions
     ]
     hits = {definition: [] for definition in definitions}
     request, target = Request(probes), target or live_target()
-    with Watch(request, target, "process", None, False) as watch, open(os.devnull, "w") as nowhere:
+    with mock.patch("bpfload.oneliner.request.resolve", partial(_resolve, allow_missing)):
+        watch = Watch(request, target, "process", None, False)
+    with watch, open(os.devnull, "w") as nowhere:
         running = watch.session.spawn(command or [binary], stdout=nowhere)
         seen = [hit for batch in watch.batches(None) for hit in batch]
         assert running.wait() == 0
@@ -62,6 +66,10 @@ def observe(binary, definitions, command=None, target=None):
     for hit in seen:
         hits[hit.place.probe].append(list(hit.values.values()))
     return hits
+
+
+def _resolve(is_lenient, *arguments, allow_missing=False, **options):
+    return resolve(*arguments, allow_missing=allow_missing or is_lenient, **options)
 
 
 def resolution(binary, definition, target=None, **options):

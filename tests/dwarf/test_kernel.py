@@ -1,0 +1,174 @@
+"""Probes in the kernel and its modules, from DWARF and from BTF alone."""
+
+import os
+import sys
+
+import pytest
+
+import bpfload
+from bpfload.errors import BpfError, ResolveError
+from bpfload.host.target import live_target
+from bpfload.kallsyms import Kallsyms
+from bpfload.probe.prologue import prologue
+from bpfload.testing import run_listing
+from support import kernel
+from support.mini_kernel import SLIDE
+from tests.dwarf.helpers import build, locations, observe, resolution, sites
+
+NO_DWARF = {"debug_files": {}}
+FILE, INODE = 0xFFFF_8880_0000_1000, 0xFFFF_8880_0000_2000
+
+
+def received(site, arch, arguments, memory):
+    """err and the three values, from the prologue as the interpreter runs it."""
+    registers = bytearray(arch.pt_regs_size)
+    for name, value in zip(arch.arguments, arguments, strict=False):
+        registers[arch.pt_regs[name] : arch.pt_regs[name] + 8] = value.to_bytes(8, "little")
+    code = prologue(site, arch)
+    code.mov(bpfload.asm.builder.R0, 0)
+    code.exit()
+    return [v - (v >> 63 << 64) for v in run_listing(code, bytes(registers), memory=memory)[2:6]]
+
+
+@pytest.mark.parametrize("changes", [{}, NO_DWARF], ids=["dwarf", "btf"])
+def test_entry(mini_kernel, changes):
+    target = mini_kernel.target(**changes)
+    (site,) = sites(None, "null_lseek file->f_inode->i_size offset orig", target, attaching=True)
+    assert (site.symbol, site.symbol_offset, site.kernel_address) == ("null_lseek", 0, 0)
+    memory = {FILE + 8: INODE.to_bytes(8, "little"), INODE + 16: (77).to_bytes(8, "little")}
+    arguments = [FILE, (1 << 64) - 7, 0xDEAD_FFFF_FFFE]
+    assert received(site, target.arch, arguments, memory) == [0, 77, -7, -2]
+    assert received(site, target.arch, arguments, {}) == [1, 0, -7, -2]
+
+
+@pytest.mark.parametrize("changes", [{}, NO_DWARF], ids=["dwarf", "btf"])
+def test_return_module_and_global(mini_kernel, changes):
+    target = mini_kernel.target(**changes)
+    first, result = target.arch.arguments[0], target.arch.result
+    for prefix in ("module=widget;", ""):
+        (site,) = sites(None, prefix + "widget_level widget->level", target, attaching=True)
+        assert (site.module, site.fetches[0].location) == ("widget", f"*(s16 *)(%{first} + 8)")
+    jiffies = target.kallsyms().named("jiffies")[0].address
+    wanted = [[f"(s32)%{result}"]], [[f"*(u64 *){jiffies:#x}"]]
+    assert locations(None, "module=widget;widget_ioctl%return $retval", target) == wanted[0]
+    assert locations(None, "vfs_read%return @jiffies", target) == wanted[1]
+
+
+def test_a_global_is_found_from_the_probes_own_address_without_kallsyms(mini_kernel):
+    target = mini_kernel.target(kallsyms=None)
+    (site,) = sites(None, "do_exit init_task.pid", target)
+    task = mini_kernel.target().kallsyms().named("init_task")[0].address
+    arch = target.arch._replace(arguments=(target.arch.instruction_pointer,))
+    memory = {task + 28: (42).to_bytes(4, "little")}
+    assert received(site, arch, [site.address + SLIDE + 1], memory)[:2] == [0, 42]
+
+
+@pytest.mark.parametrize("changes", [{}, NO_DWARF], ids=["dwarf", "btf"])
+def test_a_duplicated_name_is_attached_by_address(mini_kernel, changes):
+    target = mini_kernel.target(**changes)
+    running = {symbol.address for symbol in target.kallsyms().named("cleanup")}
+    assert len(running) == 2
+    assert {site.kernel_address for site in sites(None, "cleanup", target)} == running
+
+
+def test_dwarf_tells_namesakes_apart_and_btf_does_not_guess(mini_kernel):
+    (site,) = sites(None, "cleanup@sched.c type", mini_kernel.target())
+    assert site.fetches[0].type.enumerators[4] == "PIDTYPE_PID"
+    with pytest.raises(ResolveError, match="BTF does not tell them apart|no variable"):
+        sites(None, "cleanup $params type", mini_kernel.target(**NO_DWARF))
+
+
+def test_btf_does_not_guess_at_a_clone_or_an_offset(mini_kernel):
+    symbols = mini_kernel.kallsyms.read_bytes().replace(b" vfs_read\n", b" vfs_read.isra.0\n")
+    target = mini_kernel.target(kallsyms=Kallsyms(symbols + b"1 t vfs_read.cold\n"), **NO_DWARF)
+    assert [site.symbol for site in sites(None, "vfs_read", target)] == ["vfs_read.isra.0"]
+    for definition in ("vfs_read count", "vfs_write+4 count", "vfs_write:1", "advance"):
+        with pytest.raises(ResolveError, match="DWARF|debug package|vfs_"):
+            sites(None, definition, target)
+
+
+def test_inlined_copies(mini_kernel):
+    found = sites(None, "advance file->f_pos", mini_kernel.target())
+    assert [(s.symbol, s.caller) for s in found] == [("vfs_read",) * 2, ("vfs_write",) * 2]
+
+
+def test_debug_info_of_another_build_is_read_but_not_attached_with(mini_kernel):
+    target = mini_kernel.target()
+    target.build_id = lambda module=None: b"another"
+    with pytest.raises(ResolveError, match="not the debug info of the running kernel"):
+        sites(None, "vfs_read", target, attaching=True)
+    assert "not the debug info" in resolution(None, "vfs_read count", target).warnings[0]
+
+
+def test_btf_agrees_with_dwarf_on_a_real_kernel():
+    from bpfload.abi.arch import X86_64
+    from bpfload.btf.table import Btf
+    from bpfload.elf.file import ElfFile
+    from bpfload.target import Target
+
+    elf = ElfFile.open(kernel("6.1").vmlinux)
+    by_btf = Target(X86_64, btf=Btf(elf.contents(elf.section(".BTF"))))
+    by_dwarf = Target(X86_64, debug_files={None: elf.path})
+    # These take more than six parameters, or structs by value.
+    for name in (
+        "do_mmap",
+        "kernel_fpu_begin_mask",
+        "tcp_setsockopt",
+        "from_kuid",
+        "ip_rcv",
+        "__ip_append_data",
+    ):
+        dwarf = sites(None, f"inlines=no;{name} $params", by_dwarf)
+        if dwarf[0].symbol == name:
+            assert locations(None, f"{name} $params", by_btf) == [
+                [f.location for f in dwarf[0].fetches]
+            ]
+
+
+SEEKER = """
+    #include <fcntl.h>
+    #include <unistd.h>
+    int main(void) { lseek(open("/dev/null", O_WRONLY | O_NOCTTY), -7, SEEK_END); }"""
+
+
+@pytest.mark.guest("6.1", "6.12", "arm64")
+@pytest.mark.parametrize("has_dwarf", [True, False])
+def test_live(has_dwarf):
+    target = live_target()
+    if not has_dwarf:
+        target.debug_file = lambda module=None: None
+    wanted = {
+        "null_lseek file->f_inode->i_rdev offset orig": [[1 << 20 | 3, -7, os.SEEK_END]],
+        "null_lseek%return $retval": [[0]],
+    }
+    if has_dwarf:
+        wanted["null_lseek init_task.pid init_task.comm:string"] = [[0, "swapper/0"]]
+    opens = "do_sys_openat2 dfd how->flags filename:ustring"
+    seen = observe(None, [*wanted, opens], [build(SEEKER, "gcc -static")], target)
+    assert seen.pop(opens)[-1][::2] == [-100, "/dev/null"]
+    assert seen == wanted
+
+
+@pytest.mark.guest
+def test_live_module():
+    assert os.system("modprobe dummy") == 0
+    definition = "module=dummy;dummy_setup dev->name:string dummy_netdev_ops.ndo_init numdummies"
+    command = ["ip", "link", "add", "probed0", "type", "dummy"]
+    (hit,) = observe(None, [definition], command)[definition]
+    assert hit[1] == live_target().kallsyms().named("dummy_dev_init")[0].address
+    with open("/proc/modules") as modules:
+        assert "dummy" in modules.read()
+
+
+@pytest.mark.guest("6.12")
+def test_a_refused_site_fails_all_or_only_itself(compile_bpf):
+    obj = compile_bpf("""
+        #include "vmlinux.h"
+        #include <bpf/bpf_helpers.h>
+        char LICENSE[] SEC("license") = "GPL";
+        SEC("some=kprobe_[ib][nu][ts][3y]_[hb]*") int on_hit(void *ctx) { return 0; }""")
+    with bpfload.load(obj) as session, pytest.raises(BpfError, match="kprobe_int3_handler"):
+        session.spawn([sys.executable, "-V"])
+    with bpfload.load(obj, partial=True) as session:
+        session.spawn(["true"]).wait()
+        assert {loaded.error is None for loaded in session.sites} == {True, False}
