@@ -25,11 +25,12 @@ __attribute__((noinline)) void serve_two(const struct order *first, const struct
 	charge(second);
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
 	serve(&orders[0]);
 	serve_two(&orders[1], &orders[2]);
 	serve(&orders[3]);
-	printf("shop: the till holds %ld\n", till);
+	if (argc == 1)	/* any argument keeps it quiet */
+		printf("shop: the till holds %ld\n", till);
 	return 0;
 }

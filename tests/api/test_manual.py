@@ -1,0 +1,37 @@
+"""The README's examples run, and the manual's links lead somewhere."""
+
+import re
+
+import pytest
+
+from support import CHECKOUT
+from tests.examples import pages
+
+PAGES = [CHECKOUT / "README.md", CHECKOUT / "examples/README.md", *CHECKOUT.glob("docs/*.md")]
+
+
+@pytest.mark.root
+def test_the_readmes_commands_give_the_output_shown(tmp_path):
+    (tmp_path / "examples").symlink_to(CHECKOUT / "examples")
+    ran = 0
+    for command, expected in pages.commands(CHECKOUT / "README.md", tmp_path):
+        output = pages.run(command, tmp_path)
+        assert pages.matches(expected, output), f"$ {command}\n{output}"
+        ran += 1
+    assert ran == 3
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            heads = re.findall(r"^#+ (.*)", target.read_text(), flags=re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in heads]
+
+
+def test_the_readme_lists_every_page():
+    readme = (CHECKOUT / "README.md").read_text()
+    assert [p.name for p in CHECKOUT.glob("docs/*.md") if f"(docs/{p.name})" not in readme] == []
