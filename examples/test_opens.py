@@ -22,9 +22,11 @@ def test_reports_the_path_with_the_result():
 
 def test_keeps_threads_apart_and_can_leave_out_successes():
     box = Sandbox(HERE / "opens.bpf.c", constants={"failed_only": True})
-    for box.world.tid, path in [(1, "/there"), (2, "/not/there")]:
+    for thread, path in [(1, "/there"), (2, "/not/there")]:
+        box.world.tid = thread
         box.call("enter", AT_FDCWD, path)
-    for box.world.tid, result in [(2, -errno.ENOENT), (1, 3)]:
+    for thread, result in [(2, -errno.ENOENT), (1, 3)]:
+        box.world.tid = thread
         box.call("leave", result)
     assert [event.path for event in box.events("events", "struct open_event")] == ["/not/there"]
 

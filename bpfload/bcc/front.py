@@ -154,6 +154,8 @@ def _section(source: str, function: str, hooks: Sequence[str]) -> str:
             return "kprobe"
         if re.fullmatch(r"[\w*]+:[\w*]+", hook):
             return "tracepoint"
+        if re.match(r"\.{0,2}/.*:", hook):
+            return "uprobe"
         if match := re.match(r"([a-z_.]+)/", hook):
             try:
                 parse_section(match[1])

@@ -104,8 +104,8 @@ def _site(attachment: Attachment) -> Iterator[str]:
         f", in {owner}" if owner else ""
     )
     for fetch in site.fetches:
-        place = f"at {fetch.location}" if fetch.location else f"missing: {fetch.reason}"
-        yield f"             {fetch.name} ({fetch.type}) {place}"
+        place = fetch.location or f"missing, as {fetch.reason}"
+        yield f"             {fetch.name} ({fetch.type}): {place}"
 
 
 def _difference(here: Attachment, there: Attachment) -> str:

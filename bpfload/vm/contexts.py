@@ -12,6 +12,7 @@ from bpfload.vm.memory import Region
 
 MAX_WORDS = 12  # the most arguments that a tracepoint or a traced function can have
 SYSCALL_HEADER = 16  # a tracepoint's common fields, and the call's number
+_WORDS_SIZE = 1024  # with zeros enough for any tracepoint's fields
 _XDP_SIZE, _SKB_SIZE, _SKB_DATA = 24, 192, 76
 
 
@@ -35,7 +36,7 @@ def syscall_pt_regs(arch: Arch, arguments: Sequence[int]) -> bytes:
 
 def words(arguments: Sequence[int], header: int = 0) -> bytes:
     packed = struct.pack(f"<{len(arguments)}Q", *(value & MASK for value in arguments))
-    return bytes(header) + packed.ljust(8 * (MAX_WORDS + 1), b"\0")
+    return bytes(header) + packed.ljust(_WORDS_SIZE, b"\0")
 
 
 def xdp_md(packet: Region) -> bytes:

@@ -26,6 +26,7 @@ _TYPED = (ProgType.TRACING, ProgType.LSM, ProgType.EXT)
 _READ_ONLY = (
     *_TYPED, ProgType.KPROBE, ProgType.TRACEPOINT, ProgType.RAW_TRACEPOINT, ProgType.PERF_EVENT
 )  # fmt: skip
+_PACKET = 0x0800_0000  # a context has only 32 bits for its address
 
 
 def choose(spec: ObjectSpec, name: str | None) -> ProgramSpec:
@@ -43,6 +44,8 @@ class Launcher:
     """Holds every program bare. A probe's place is looked up only if its prologue is asked for."""
 
     def __init__(self, spec: ObjectSpec, target: Target, options: Options) -> None:
+        if target.btf() is None and not target.debug_file():
+            target = Target(target.arch, btf=spec.btf)  # so CO-RE leaves each member where it is
         self.spec, self.target, self._options = (
             spec,
             target,
@@ -54,7 +57,7 @@ class Launcher:
         self._plans: dict[str, Plan] = {}
         self._codes: dict[int, Code] = {}  # by the id of a program that a plan keeps alive
         self._traced: list[Region] = []
-        self._borrowed: list[Region] = []
+        self._borrowed: list[Region] = []  # what lasts until the next run starts
         for slot, index in plan.tail_calls.items():
             self.machine.tail_calls[slot] = self._code(plan.programs[index])
         for name, entries in plan.entries.items():
@@ -137,14 +140,18 @@ class Launcher:
     ) -> None:
         """`arguments` go in r2 and up."""
         machine, kind = self.machine, self.spec.programs[program.name].kind
-        while self._borrowed:
-            machine.memory.free(self._borrowed.pop())
+        self.helpers.reserved.clear()
+        for last_run in (self._borrowed, self.helpers.records):
+            while last_run:
+                machine.memory.free(last_run.pop())
         machine.packet = packet or b""
         if packet is not None:
-            data = self._borrow("packet", packet)
+            data = machine.memory.place("packet", _PACKET, packet)
+            self._borrowed.append(data)
             make = contexts.xdp_md if kind.prog_type == ProgType.XDP else contexts.sk_buff
             context = context or make(data)
-        region = self._borrow("ctx", context)
+        region = machine.memory.allocate("ctx", context)
+        self._borrowed.append(region)
         region.writable = kind.prog_type not in _READ_ONLY
         typed = kind.prog_type in _TYPED or any(
             insn.is_call and insn.imm == Helper.get_current_task_btf for insn in program.insns
@@ -157,7 +164,6 @@ class Launcher:
     def finish(self) -> None:
         """Check a run that has ended, as the verifier would."""
         for ring, _ in self.helpers.reserved.values():
-            self.helpers.reserved.clear()
             what = f"a record of {ring.spec.name} is still reserved at the end"
             raise Fault(what, remedy="bpf_ringbuf_submit or bpf_ringbuf_discard on every path")
 
@@ -169,11 +175,6 @@ class Launcher:
         if id(program) not in self._codes:
             self._codes[id(program)] = Code(program.name, renumber_labels(program.insns))
         return self._codes[id(program)]
-
-    def _borrow(self, name: str, data: bytes) -> Region:
-        """Memory that lasts until the next run starts."""
-        self._borrowed.append(self.machine.memory.allocate(name, data))
-        return self._borrowed[-1]
 
 
 def _unhooked(spec: ObjectSpec) -> ObjectSpec:

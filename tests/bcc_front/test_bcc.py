@@ -68,7 +68,7 @@ def test_a_function_gets_dwarf_arguments(headers, compile_native):
     attach = {
         "fetched": f"exec={app};f=charge order->id price",
         "in_a_struct": f"args=struct;exec={app};g=serve id=order->id item=order->item:string",
-        "by_convention": f"uprobe/{app}:main",
+        "by_convention": f"{app}:main",
     }
     with bcc.load(text=PROBES, attach=attach) as session:
         sales = session.events("sales", "struct sale")

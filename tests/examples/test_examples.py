@@ -113,7 +113,7 @@ def test_leaks(run, app):
     assert 1234 not in sizes
 
 
-@pytest.mark.guest
+@pytest.mark.guest("6.12")
 def test_kernel_opens(compile_bpf, app):
     with bpfload.load(compile_bpf(EXAMPLES / "kernel_opens.bpf.c")) as session:
         session.spawn([app])

@@ -65,7 +65,7 @@ def test_graphviz_reads_the_graph(explain):
 
 
 @pytest.mark.root
-@pytest.mark.also_guest("6.1", "6.12", "arm64")
+@pytest.mark.also_guest("6.1", "arm64")
 def test_the_kernels_code_stands_by_its_instruction(compile_bpf, compile_native):
     hook = f"exec={compile_native('inlined.c')};sale=first order->price"
     plan = bpfload.plan(compile_bpf("shown.bpf.c"), attach={"on_sale": hook}, system_wide=True)

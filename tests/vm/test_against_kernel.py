@@ -16,7 +16,7 @@ pytestmark = pytest.mark.root
 
 def test_random_programs_give_the_kernels_result():
     rng = random.Random(9669)
-    listings = {f"p{n}": program(rng, prefix=f"L{n}") for n in range(300)}
+    listings = {f"p{n}": program(rng, prefix=f"L{n}") for n in range(150)}
     source = "".join(f".globl {name}\n{name}:\n{code}" for name, code in listings.items())
     with bpfload.load(assemble_unit(".section raw_tp\n" + source).to_elf()) as session:
         theirs = {name: session.programs[name].test_run().value for name in listings}

@@ -1,3 +1,6 @@
+import platform
+import struct
+
 import pytest
 
 from bpfload import UsageError
@@ -49,3 +52,24 @@ def test_maps_and_variables_can_be_seeded(compile_bpf):
     assert box.call("chain") == 134
     with pytest.raises(UsageError, match="at most 2 entries"):
         box.maps["array"][2] = 0
+
+
+def test_with_no_kernel_types_the_objects_own_serve(compile_bpf):
+    other = "x86_64" if platform.machine() == "aarch64" else "arm64"
+    box = Sandbox(compile_bpf("sandbox.bpf.c"), arch=other)
+    assert box.call("typed", 0, box.new("struct task_struct", tgid=8)) == 8
+
+
+def test_made_up_registers_and_memory_go_through_the_prologue(compile_bpf, compile_native):
+    app = compile_native(
+        """struct request { long pad; int id; };
+        __attribute__((noipa)) int handle(struct request *r, short depth) { return r->id + depth; }
+        int main(void) { return 0; }""",
+        machine="x86_64",
+    )
+    hook = f"exec={app};f=handle r->id depth"
+    box = Sandbox(compile_bpf("sandbox.bpf.c"), attach={"probe": hook}, arch="x86_64")
+    assert [fetch.name for fetch in box.sites("probe")[0].fetches] == ["id", "depth"]
+    request = box.put(struct.pack("qi", 0, 6))
+    assert box.run("probe", registers={"di": request, "si": 0xABCD_FFF9}) == -42
+    assert box.run("probe", registers={"di": 0}) == -1
