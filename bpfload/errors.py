@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+_LONGEST_TYPO = 256  # comparing names takes quadratic time
+
 
 class BpfError(Exception):
     """Base of all bpfload errors. `where` runs from the object down to the failing part."""
@@ -81,7 +83,7 @@ def suggest(name: str, known: Iterable[str], otherwise: str = "") -> str:
     from difflib import get_close_matches
 
     names = sorted(set(known))
-    if close := get_close_matches(name, names, n=3):
+    if len(name) <= _LONGEST_TYPO and (close := get_close_matches(name, names, n=3)):
         return " or ".join(close)
     if otherwise or not names:
         return otherwise

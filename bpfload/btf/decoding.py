@@ -20,6 +20,9 @@ except ImportError:
 Decoder = Callable[[bytes], Any]
 
 MAX_MEMBERS = 1 << 16  # of one struct, with those of its anonymous members
+# Unions multiply: a type may decode to MAX_MEMBERS values, and this many more for each byte.
+MAX_VALUES_PER_BYTE = 64
+MAX_INTEGER_SIZE = 16
 NUMBER_CODES = {1: "B", 2: "H", 4: "I", 8: "Q"}
 FLOAT_CODES = {2: "e", 4: "f", 8: "d"}
 
@@ -83,7 +86,10 @@ def decoder(type_: Type, depth: int = 0) -> Decoder:
         if depth > MAX_DEPTH:
             raise type_.too_deep()
         known = vars(type_)
-        known["decoder"] = memo["decoder"] = known.get("decoder") or _build(type_, depth + 1)
+        if "decoder" not in known:
+            built = _build(type_, depth + 1)
+            known["extent"], known["decoder"] = _extent(type_), built
+        memo["decoder"] = known["decoder"]
     found: Decoder = memo["decoder"]
     return found
 
@@ -113,6 +119,20 @@ def numbers(code: str, data: bytes) -> list[int]:
     return found
 
 
+def _extent(type_: Type) -> tuple[int, int]:
+    """How many values it decodes to, and how deep they nest. Its parts have their decoders."""
+    parts = [member.type for member in members(type_)] if is_record(type_) else []
+    parts += [type_.target] if type_.kind == Kind.ARRAY else []
+    extents = [vars(beneath(part)).get("extent", (1, 0)) for part in parts]
+    count = 1 + sum(count for count, _ in extents) * ((type_.size and type_.length) or 1)
+    height = 1 + max((height for _, height in extents), default=0)
+    if height > MAX_DEPTH:
+        raise type_.too_deep()
+    if count > (most := MAX_MEMBERS + MAX_VALUES_PER_BYTE * type_.size):
+        raise FormatError(f"{type_} holds {count} values", f"the limit for its size is {most}")
+    return count, height
+
+
 def _build(type_: Type, depth: int) -> Decoder:
     order, signed = byte_order(type_), type_.signed
     if is_record(type_):
@@ -123,6 +143,8 @@ def _build(type_: Type, depth: int) -> Decoder:
         unpack = struct.Struct(("<" if order == "little" else ">") + FLOAT_CODES[type_.size]).unpack
         return lambda data: unpack(data)[0]
     if type_.kind in (Kind.INT, Kind.PTR, *ENUMS):
+        if type_.size > MAX_INTEGER_SIZE:
+            raise FormatError(f"{type_} has {type_.size} bytes", "the BTF is damaged")
         dress = _dresser(type_)
         return lambda data: dress(int.from_bytes(data, order, signed=signed))
     return bytes
@@ -169,7 +191,7 @@ def _property(read: Decoder) -> property:
 
 def _reader(parent: Type, member: Member, depth: int) -> Decoder:
     type_, order = beneath(member.type), byte_order(parent)
-    if member.bit_offset + (member.bit_size or 8 * type_.size) > 8 * parent.size > 0:
+    if member.bit_offset + (member.bit_size or 8 * type_.size) > 8 * parent.size:
         raise FormatError(f"member {member.name!r} lies outside {parent}", "the BTF is damaged")
     if member.bit_size:
         span, shift = bit_span(member, order)

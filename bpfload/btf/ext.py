@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from bpfload.asm.insn import SourceLine
@@ -36,7 +36,7 @@ def parse_ext(data: bytes, btf: Btf) -> dict[str, SectionInfo]:
         )
     except struct.error:
         raise _damaged("a table ends too soon") from None
-    string = cache(btf.string)
+    string = cache(partial(btf.string, cut=True))
     return {
         section: SectionInfo(
             {row[0]: row[1] for row in functions.get(section, ())},

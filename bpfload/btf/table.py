@@ -16,6 +16,7 @@ from bpfload.errors import FormatError
 
 MAGIC = 0xEB9F
 HEADER_SIZE = 24
+MAX_STRING = 4096  # the kernel allows names of 512
 # Up to here a dictionary of all names is cheap. Beyond, searching the bytes is cheaper.
 _FEW_TYPES = 8000
 _UNKNOWN = 255
@@ -66,13 +67,18 @@ class Btf:
         """Its own types, without the base's. This decodes them all: avoid it on a kernel's."""
         return map(self.__getitem__, range(self.first_id, self.end_id))
 
-    def string(self, offset: int) -> str:
+    def string(self, offset: int, *, cut: bool = False) -> str:
+        """One that is too long is refused, unless it may be `cut`."""
         if self.base and offset < self._first_string:
-            return self.base.string(offset)
+            return self.base.string(offset, cut=cut)
         start = offset - self._first_string
-        end = self.strings.find(b"\0", start)
+        end = self.strings.find(b"\0", start, start + MAX_STRING + 1)
         if end < 0:
-            raise FormatError(f"BTF has no string at {offset}", "the BTF is damaged", _REBUILD)
+            end = start + MAX_STRING
+            if end >= len(self.strings):
+                raise FormatError(f"BTF has no string at {offset}", "the BTF is damaged", _REBUILD)
+            if not cut:
+                raise FormatError(f"a name in the BTF is longer than {MAX_STRING} bytes")
         return text.decode(self.strings[start:end])
 
     def find(self, name: str, *kinds: Kind, flavours: bool = False) -> list[Type]:
@@ -90,9 +96,8 @@ class Btf:
 
     def names_containing(self, part: str, limit: int) -> list[str]:
         hits = islice(_occurrences(self.strings, text.encode(part)), limit)
-        return [
-            self.string(self._first_string + self.strings.rfind(b"\0", 0, at) + 1) for at in hits
-        ]
+        starts = (self.strings.rfind(b"\0", 0, at) + 1 for at in hits)
+        return [self.string(self._first_string + start, cut=True) for start in starts]
 
     def of_kind(self, *kinds: Kind) -> list[Type]:
         at = 7 if sys.byteorder == "little" else 4

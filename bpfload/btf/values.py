@@ -116,7 +116,7 @@ def _exactly(data: bytes, size: int) -> bytes:
 
 def _untyped(value: object, size: int) -> bytes:
     if isinstance(value, str):
-        return _padded(text.encode(value) + b"\0", size, value)
+        return _terminated(value, size)
     if isinstance(value, int):
         try:
             return value.to_bytes(size, sys.byteorder, signed=value < 0)
@@ -126,6 +126,13 @@ def _untyped(value: object, size: int) -> bytes:
         return _exactly(bytes(value), size)
     cause = "there is no BTF to say how it is laid out"
     raise UsageError(f"cannot store {value!r}", cause, "a number or bytes, or compile with -g")
+
+
+def _terminated(value: str, size: int) -> bytes:
+    try:
+        return _padded(text.encode(value) + b"\0", size, value)
+    except UnicodeEncodeError as error:
+        raise UsageError(f"cannot store {value!r} as UTF-8", error.reason) from None
 
 
 def _padded(data: bytes, size: int, value: object) -> bytes:
@@ -151,13 +158,14 @@ def _bits(type_: Type, value: Any, bits: int) -> int:
     low = -(1 << bits >> 1) if layout.signed else 0
     high = 1 if layout.is_bool else low + (1 << bits) - 1
     if not low <= number <= high:
-        raise UsageError(f"{number} is out of range for {type_}", f"it holds {low} to {high}")
+        shown = number if number.bit_length() <= 256 else "the number"
+        raise UsageError(f"{shown} is out of range for {type_}", f"it holds {low} to {high}")
     return number & (1 << bits) - 1
 
 
 def _array(type_: Type, value: object) -> bytes:
     if isinstance(value, str) and type_.target.size == 1:
-        return _padded(text.encode(value) + b"\0", type_.size, value)
+        return _terminated(value, type_.size)
     if isinstance(value, _BYTES):
         return _padded(bytes(value), type_.size, value)
     if isinstance(value, str) or not isinstance(value, Sequence):

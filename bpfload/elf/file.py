@@ -36,6 +36,8 @@ _NT_GNU_BUILD_ID = 3
 _ESCAPE = 0xFFFF
 # A smaller file is read whole, so that nobody can change it under us.
 _MAP_FROM = 1 << 20
+# Names may share their bytes, but not so much that a small file fills the memory.
+MAX_NAME_SHARING = 32
 _REBUILD = "rebuild the file, or fetch it again"
 
 
@@ -98,13 +100,15 @@ def decoding(what: str) -> Iterator[None]:
 def read_file(path: str | os.PathLike[str]) -> bytes | mmap.mmap:
     """The contents of a regular file, mapped if it is large."""
     try:
-        # Without O_NONBLOCK, opening a FIFO would wait for a writer.
+        # Files name other files, and merely opening a device can start a watchdog.
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise UsageError(f"cannot read {os.fspath(path)}", "it is not a regular file")
+        # O_NONBLOCK, in case it has become a FIFO since.
         with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
             status = os.fstat(file.fileno())
-            if not stat.S_ISREG(status.st_mode):
-                raise UsageError(f"cannot read {os.fspath(path)}", "it is not a regular file")
             if status.st_size < _MAP_FROM:
-                return file.read()
+                # Files such as /proc/kmsg say that they are empty, and lose what is read.
+                return file.read(status.st_size)
             try:
                 return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             except OSError:
@@ -112,6 +116,8 @@ def read_file(path: str | os.PathLike[str]) -> bytes | mmap.mmap:
     except OSError as error:
         remedy = "check the path and its permissions"
         raise UsageError(f"cannot read {os.fspath(path)}", error.strerror or "", remedy) from None
+    except ValueError as error:
+        raise UsageError(f"cannot read {os.fspath(path)!r}", str(error)) from None
 
 
 class ElfFile:
@@ -124,7 +130,7 @@ class ElfFile:
         self.is_64_bit = data[4:5] == b"\2"
         self.order = "<" if self.byte_order == "little" else ">"  # for struct
         self.machine = int.from_bytes(data[18:20], self.byte_order)
-        self._tables: dict[int, list[Symbol]] = {}
+        self._tables: dict[str, list[Symbol]] = {}
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> ElfFile:
@@ -161,10 +167,11 @@ class ElfFile:
         headers = self._table("section", layout, header.e_shoff, count, header.e_shentsize)
         with decoding("the ELF section table"):
             table = headers[first.sh_link if header.e_shstrndx == _ESCAPE else header.e_shstrndx]
-        names = self.data[table.sh_offset : table.sh_offset + table.sh_size]
+        strings = self.data[table.sh_offset : table.sh_offset + table.sh_size]
+        names = _strings(strings, [h.sh_name for h in headers])
         return [
             Section(
-                number, _string(names, h.sh_name), str(h.sh_type), h.sh_flags, h.sh_addr,
+                number, names[number], str(h.sh_type), h.sh_flags, h.sh_addr,
                 h.sh_offset, h.sh_size, h.sh_link, h.sh_info,
             )
             for number, h in enumerate(headers)
@@ -180,7 +187,7 @@ class ElfFile:
         ]
 
     def section(self, name: str) -> Section | None:
-        return next((section for section in self.sections if section.name == name), None)
+        return self._sections_by_name.get(name)
 
     def section_at(self, number: int) -> Section:
         if number >= len(self.sections):
@@ -198,20 +205,13 @@ class ElfFile:
 
     def symbols(self, section_type: str = "SHT_SYMTAB") -> list[Symbol]:
         """The whole table, in order; empty if it was stripped. "SHT_DYNSYM" gives the other."""
-        table = next((s for s in self.sections if s.type == section_type), None)
-        if table is None:
-            return []
-        if table.number not in self._tables:
-            names = self.contents(self.section_at(table.link))
-            if self.is_64_bit:
-                rows = self._rows(table, "IBBHQQ")
-            else:
-                rows = [(r[0], *r[3:], *r[1:3]) for r in self._rows(table, "IIIBBH")]
-            self._tables[table.number] = [
-                Symbol(_string(names, name), value, size, info & 15, info >> 4, other & 3, section)
-                for name, info, other, section, value, size in rows
-            ]
-        return self._tables[table.number]
+        if section_type not in self._tables:
+            table = next((s for s in self.sections if s.type == section_type), None)
+            self._tables[section_type] = self._symbols(table) if table else []
+        return self._tables[section_type]
+
+    def symbols_in(self, section: Section) -> list[Symbol]:
+        return self._symbols_by_section.get(section.number, [])
 
     def relocations(self, patched: Section) -> list[Relocation]:
         found = []
@@ -249,6 +249,28 @@ class ElfFile:
             if segment.type == "PT_LOAD" and 0 <= offset - segment.offset < segment.file_size:
                 return offset - segment.offset + segment.address
         return None
+
+    def _symbols(self, table: Section) -> list[Symbol]:
+        if self.is_64_bit:
+            rows = self._rows(table, "IBBHQQ")
+        else:
+            rows = [(r[0], *r[3:], *r[1:3]) for r in self._rows(table, "IIIBBH")]
+        names = _strings(self.contents(self.section_at(table.link)), [row[0] for row in rows])
+        return [
+            Symbol(name, value, size, info & 15, info >> 4, other & 3, section)
+            for name, (_, info, other, section, value, size) in zip(names, rows, strict=True)
+        ]
+
+    @cached_property
+    def _sections_by_name(self) -> dict[str, Section]:
+        return {section.name: section for section in reversed(self.sections)}
+
+    @cached_property
+    def _symbols_by_section(self) -> dict[int, list[Symbol]]:
+        by_section: dict[int, list[Symbol]] = {}
+        for symbol in self.symbols():
+            by_section.setdefault(symbol.section, []).append(symbol)
+        return by_section
 
     @cached_property
     def _relocation_sections(self) -> dict[int, list[Section]]:
@@ -301,6 +323,14 @@ def parse_notes(data: bytes, order: str = "=") -> Iterator[Note]:
         at = start + (data_size + 3 & ~3)
 
 
-def _string(table: bytes, offset: int) -> str:
-    end = table.find(b"\0", offset)
-    return table[offset : max(end, offset)].decode("utf-8", "surrogateescape")
+def _strings(table: bytes, offsets: list[int]) -> list[str]:
+    names, room = [], MAX_NAME_SHARING * (len(table) + 8 * len(offsets))
+    table += b"\0"
+    for offset in offsets:
+        name = table[offset : table.find(b"\0", offset)]
+        room -= len(name)
+        if room < 0:
+            cause = f"they come to over {MAX_NAME_SHARING} times the size of their table"
+            raise FormatError("the file's names are damaged", cause, _REBUILD)
+        names.append(name.decode("utf-8", "surrogateescape"))
+    return names

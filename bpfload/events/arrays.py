@@ -22,7 +22,10 @@ def dtype(type_: Type) -> numpy.dtype[Any]:
     memo = vars(type_)
     if "dtype" not in memo:
         decoding.decoder(type_)  # refuses types that contain themselves
-        memo["dtype"] = numpy.dtype(_describe(decoding.beneath(type_)))
+        try:
+            memo["dtype"] = numpy.dtype(_describe(decoding.beneath(type_)))
+        except (ValueError, TypeError, OverflowError) as error:
+            raise UnsupportedError(f"NumPy cannot hold {type_}", str(error)) from None
     found: numpy.dtype[Any] = memo["dtype"]
     return found
 

@@ -145,6 +145,7 @@ def _plausible_sizes(type_: Type | None, padding: int) -> range:
     """Programs often send only the used part of a final array."""
     if type_ is None:
         return range(0)
+    decoding.decoder(type_)  # refuses types that contain themselves
     start, last = 0, type_.resolved
     while last.members:
         member = last.members[-1]

@@ -18,6 +18,8 @@ from bpfload.target import Target
 
 # The verifier checks these against their hook, so it must be known before they load.
 _NEED_HOOK = (ProgType.TRACING, ProgType.LSM, ProgType.EXT)
+# In all. Each program has its own copy of what it calls, so a small object can ask for far more.
+MAX_INSTRUCTIONS = 4_000_000
 
 
 def plan(spec: ObjectSpec, target: Target, options: Options | None = None) -> Plan:
@@ -39,6 +41,7 @@ class _Planner:
         self._specialiser = Specialiser(spec, target, options, self._btf, self._notes)
         self._programs: list[PlannedProgram] = []
         self._attachments: list[Attachment] = []
+        self._instructions = 0
         self._bare: dict[str, int] = {}
         self._unattached: dict[str, str] = {}
 
@@ -54,7 +57,7 @@ class _Planner:
                 with within(f"section {program.section!r}"):
                     self._add(program, program.name in slots.values())
             except BpfError as error:
-                if not options.verify_only:
+                if not options.verify_only or self._instructions > MAX_INSTRUCTIONS:
                     raise
                 failures[program.name] = error
         if self._relocator.kconfig:
@@ -85,17 +88,23 @@ class _Planner:
             raise UsageError("it cannot be loaded before its hook is known", remedy=remedy)
         functions = self._relocator.link(program.name)
         for variant, points in self._specialiser.attached(program, kinds, functions):
-            number = len(self._programs)
-            self._programs.append(variant)
+            number = self._keep(variant)
             self._attachments += [Attachment(number, point, site) for point, site in points]
         if not kinds or (tail_called and not self._options.verify_only):
-            self._bare[program.name] = len(self._programs)
-            self._programs.append(self._specialiser.bare(program, functions))
+            self._bare[program.name] = self._keep(self._specialiser.bare(program, functions))
         if not (kinds or tail_called or program.kind.tail_call_only):
             form = attach_form(program)
             self._unattached[program.name] = (
                 f"--attach {program.name}={form}" if form else "bpfload does not attach this type"
             )
+
+    def _keep(self, program: PlannedProgram) -> int:
+        self._instructions += len(program.insns)
+        if self._instructions > MAX_INSTRUCTIONS:
+            what = f"the programs have over {MAX_INSTRUCTIONS} instructions in all"
+            raise UsageError(what, remedy="--only PROG, or fewer sites")
+        self._programs.append(program)
+        return len(self._programs) - 1
 
     def _final_maps(
         self, maps: dict[str, MapSpec], pieces: dict[str, dict[int, bytes]]

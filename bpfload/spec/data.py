@@ -15,6 +15,7 @@ from bpfload.spec.model import BPF_F_MMAPABLE, BPF_F_RDONLY_PROG, ExternSpec, Ma
 
 KCONFIG = ".kconfig"
 MAX_DATA_SIZE = 1 << 30
+MAX_KCONFIG_SIZE = 1 << 20
 
 
 def is_data(section: Section) -> bool:
@@ -57,6 +58,9 @@ def _kconfig_layout(table: Type) -> list[tuple[int, int, int]]:
         start = end + -end % variable.target.alignment()
         rows.append((variable.id, start, variable.size))
         end = start + variable.size
+    if end > MAX_KCONFIG_SIZE:
+        cause = f"the limit is {MAX_KCONFIG_SIZE}"
+        raise FormatError(f"the __kconfig externs have {end} bytes", cause, "shorter arrays")
     return rows
 
 
@@ -71,8 +75,8 @@ def read_data(elf: ElfFile, btf: Btf | None) -> tuple[dict[str, MapSpec], dict[s
         types = {p.variable.name: p.variable.target for p in table.placements} if table else {}
         spec = _data_map(section.name, section.size, elf.contents(section), table)
         maps[section.name] = spec
-        for name, offset, size, kind, _, _, number in elf.symbols():
-            if number != section.number or kind != STT_OBJECT or not size or name.startswith(".L"):
+        for name, offset, size, kind, *_ in elf.symbols_in(section):
+            if kind != STT_OBJECT or not size or name.startswith(".L"):
                 continue
             if offset + size > section.size:
                 raise FormatError(f"variable {name} lies outside {section.name}", remedy="rebuild")

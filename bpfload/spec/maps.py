@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from bisect import bisect_left, bisect_right
 
 from bpfload.abi.bpf import MapType
 from bpfload.btf.table import Btf
@@ -40,7 +41,7 @@ def read_maps(elf: ElfFile, btf: Btf | None) -> Definitions:
 
 
 def _symbols_in(elf: ElfFile, section: Section) -> list[Symbol]:
-    inside = (s for s in elf.symbols() if s.section == section.number and s.type != STT_SECTION)
+    inside = (s for s in elf.symbols_in(section) if s.type != STT_SECTION)
     return sorted((symbol for symbol in inside if symbol.name), key=lambda symbol: symbol.value)
 
 
@@ -84,20 +85,20 @@ def _btf_maps(elf: ElfFile, section: Section, btf: Btf | None) -> Definitions:
         cause = "their definitions are types, and the object has no BTF for them"
         raise FormatError("cannot read the maps in .maps", cause, "compile with -g")
     found: Definitions = {}
-    relocations = elf.relocations(section)
+    relocations = sorted(elf.relocations(section))
+    starts = sorted([*(p.offset for p in table.placements), section.size])
     for variable, start, _ in table.placements:
         definition = variable.target.resolved
         with within(f"map {variable.name}"):
             spec = _definition(variable.name, definition, is_inner=False)
         if values := definition.member("values"):
             first = start + values.bit_offset // 8
-            end = min(
-                (p.offset for p in table.placements if p.offset > start), default=section.size
-            )
+            end = starts[min(bisect_right(starts, start), len(starts) - 1)]
+            inside = slice(bisect_left(relocations, (first,)), bisect_left(relocations, (end,)))
             slots = {
                 (relocation.offset - first) // POINTER_SIZE: symbols[relocation.symbol].name
-                for relocation in relocations
-                if first <= relocation.offset < end and relocation.symbol < len(symbols)
+                for relocation in relocations[inside]
+                if relocation.symbol < len(symbols)
             }
             spec = spec._replace(slots=slots)
         found[section.number, start] = spec

@@ -40,6 +40,7 @@ def _read(elf: ElfFile) -> ObjectSpec:
         )
         raise FormatError("not a BPF object", cause, _BUILD)
 
+    _check_sections(elf)
     if not elf.symbols():
         remedy = "rebuild it, and strip it only with llvm-strip -g"
         raise FormatError("the object has no symbols", "it has been stripped", remedy)
@@ -65,6 +66,15 @@ def _read(elf: ElfFile) -> ObjectSpec:
         byte_order=elf.byte_order,
         warnings=pointer_warnings(elf, variables),
     )
+
+
+def _check_sections(elf: ElfFile) -> None:
+    """Each is copied, so sections that overlap could fill the memory."""
+    size = len(elf.data)
+    stored = (s for s in elf.sections if s.type != "SHT_NOBITS" and s.offset + s.size <= size)
+    if sum(section.size for section in stored) > size:
+        cause = f"together they hold more than the file's {size} bytes"
+        raise FormatError("the object's sections overlap", cause, "rebuild it")
 
 
 def _programs(functions: Mapping[str, Function]) -> dict[str, ProgramSpec]:
