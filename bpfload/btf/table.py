@@ -117,20 +117,22 @@ class Btf:
                     ids += more if other.startswith(name + "___") else ()
         else:
             endings = (b"\0", b"___") if flavours else (b"\0",)
+            words = (struct.pack("=I", at) for at in self._strings_like(text.encode(name), endings))
             ids = [
                 self.first_id + at // 4
-                for ending in endings
-                for offset in self._strings_starting(text.encode(name) + ending)
-                for at in _occurrences(self._names, struct.pack("=I", offset))
-                if at % 4 == 0
+                for word in words
+                for at in _occurrences(self._names, word[:3])
+                if at % 4 == 0 and self._names.startswith(word, at)
             ]
         return sorted(ids)
 
-    def _strings_starting(self, prefix: bytes) -> list[int]:
-        starts = [0] if self.strings.startswith(prefix) else []
-        starts += [at + 1 for at in _occurrences(self.strings, b"\0" + prefix)]
-        inherited = self.base._strings_starting(prefix) if self.base else []
-        return inherited + [self._first_string + start for start in starts]
+    def _strings_like(self, name: bytes, endings: tuple[bytes, ...]) -> list[int]:
+        # bytes.find is several times slower for a needle that ends in NUL, the commonest byte.
+        starts = [0] if self.strings.startswith(name) else []
+        starts += [at + 1 for at in _occurrences(self.strings, b"\0" + name)] if name else []
+        inherited = self.base._strings_like(name, endings) if self.base else []
+        matching = (at for at in starts if self.strings.startswith(endings, at + len(name)))
+        return inherited + [self._first_string + at for at in matching]
 
     @cached_property
     def _ids_by_name(self) -> dict[str, list[int]]:

@@ -10,6 +10,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 
 from bpfload._version import VERSION
@@ -38,11 +39,13 @@ bpfload run count.bpf.c -- ./app
 bpfload probe -x ./app 'handle r->id r->path:string' -- ./app
 bpfload trace -e %file -- make
 bpfload COMMAND --help"""
+_HELP_WIDTH = 80
 
 
 def build_parser(chosen: Sequence[str] = tuple(COMMANDS)) -> argparse.ArgumentParser:
     """Only the `chosen` commands get their arguments, as that means importing them."""
-    layout = argparse.RawDescriptionHelpFormatter
+    # Left to find the width itself, argparse imports shutil and three compression libraries.
+    layout = partial(argparse.RawDescriptionHelpFormatter, width=_HELP_WIDTH)
     parser = argparse.ArgumentParser(
         prog="bpfload",
         description="Load BPF objects and manage their probes.",
