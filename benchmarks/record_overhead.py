@@ -12,7 +12,7 @@ SETTINGS = ("-F 999", "-F 999 --call-graph fp", "-F 999 --call-graph dwarf,8192"
 
 
 def rows(scale: int, scratch: Path) -> Iterator[Row]:
-    program = [compile_native("inputs/profiled.c"), str(20_000 * scale)]
+    program = [compile_native("inputs/profiled.c"), str(10_000 * scale)]
     cache = ["--buildid-dir", str(scratch / "cache")]
 
     def ran(outcome: Outcome) -> dict[str, float]:

@@ -17,7 +17,7 @@ def rows(scale: int, scratch: Path) -> Iterator[Row]:
     count, path = 1_000_000 * scale, scratch / "million.data"
     program = compile_native("inputs/profiled.c")
     record = [BPFLOAD, "record", "-qN", "-e", "cpu-clock", "-F", "5000", "-g", "-o", "seed.data"]
-    subprocess.run([*record, "--", program, "20000"], cwd=scratch, check=True, capture_output=True)
+    subprocess.run([*record, "--", program, "5000"], cwd=scratch, check=True, capture_output=True)
     repeat_samples(scratch / "seed.data", path, count)
 
     def folded_all(outcome: Outcome) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import mmap
+import os
 import struct
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -91,12 +92,18 @@ class Rings:
         """Whole records, from one CPU after another."""
         return (data for _, ring in self._rings.values() if (data := ring.take_raw()))
 
+    def lost(self) -> int:
+        """A LOST record comes only with the next one that fits. This counts the last losses too."""
+        counts = (os.read(event.fileno(), 16)[8:] for event in self.events)
+        return sum(int.from_bytes(count, "little") for count in counts)
+
     def close(self) -> None:
         self._owned.close()
 
     def _open(self, attr: Attr, target: int, cpu: int, flags: int, what: str) -> Fd:
         common = attr.flags | a.SAMPLE_ID_ALL | a.USE_CLOCKID | a.WATERMARK
         attr = attr._replace(flags=common, clockid=_CLOCK_MONOTONIC, wakeup=self.size // 4)
+        attr = attr._replace(read_format=perf.FORMAT_LOST)
         event = self._owned.enter_context(Fd(_open_somehow(attr, target, cpu, flags), what))
         self.events.append(event)
         if cpu in self._rings:
@@ -128,16 +135,22 @@ def split(data: bytes) -> Iterator[tuple[int, int, int]]:
 
 
 def _open_somehow(attr: Attr, target: int, cpu: int, flags: int) -> int:
-    """Before Linux 5.13 threads cannot inherit alone, and before 5.12 mappings have no build id."""
+    """Do without what an older kernel lacks, the newest first."""
     try:
         packed = bytearray(attr.pack(NATIVE))
         return syscall.invoke("perf_event_open", packed, target, cpu, -1, flags | _CLOEXEC)
     except OSError as error:
-        newer = a.INHERIT_THREAD if attr.flags & a.INHERIT_THREAD else attr.flags & a.BUILD_ID
-        if error.errno != errno.EINVAL or not newer:
+        if error.errno != errno.EINVAL:
             raise
-        dropped = newer | a.INHERIT * (newer == a.INHERIT_THREAD)
-        return _open_somehow(attr._replace(flags=attr.flags & ~dropped), target, cpu, flags)
+        if attr.read_format:  # Linux 6.0
+            older = attr._replace(read_format=0)
+        elif attr.flags & a.INHERIT_THREAD:  # 5.13
+            older = attr._replace(flags=attr.flags & ~(a.INHERIT_THREAD | a.INHERIT))
+        elif attr.flags & a.BUILD_ID:  # 5.12
+            older = attr._replace(flags=attr.flags & ~a.BUILD_ID)
+        else:
+            raise
+    return _open_somehow(older, target, cpu, flags)
 
 
 def _id_of(event: Fd) -> int:

@@ -77,7 +77,8 @@ class Task(NamedTuple):
 
 class Lost(NamedTuple):
     lost: int
-    id: int = 0  # 0 in a LOST_SAMPLES record
+    id: int = 0
+    type: int = LOST  # or LOST_SAMPLES
     time_ns: int = 0
 
 
@@ -159,7 +160,9 @@ _DECODERS: dict[int, Callable[[bytes, str, int], Sideband]] = {
         is_exit=True
     ),
     LOST: lambda body, order, _: Lost(*struct.unpack_from(order + "QQ", body)[::-1]),
-    LOST_SAMPLES: lambda body, order, _: Lost(*struct.unpack_from(order + "Q", body)),
+    LOST_SAMPLES: lambda body, order, _: Lost(
+        struct.unpack_from(order + "Q", body)[0], 0, LOST_SAMPLES
+    ),
     BPF_EVENT: lambda body, order, _: BpfEvent(
         *struct.unpack_from(order + "4xI8s", body), *struct.unpack_from(order + "H", body)
     ),

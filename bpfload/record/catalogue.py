@@ -55,6 +55,7 @@ class Catalogue:
         yield Mmap(KERNEL_PID, 0, start, end - start, start, KERNEL_DSO + "_text", build_id)
         rows = [line.split() for line in procfs.read("/proc/modules").decode().splitlines()]
         modules = sorted((int(row[5], 16), int(row[1]), row[0]) for row in rows if len(row) > 5)
+        kallsyms = kallsyms.beyond_image()
         for address, size, name in (module for module in modules if module[0]):
             # The size counts data too, which since Linux 6.4 lies elsewhere.
             other = kallsyms.after(address)

@@ -45,7 +45,7 @@ def _describe(record: Record) -> tuple[str, str]:
         tasks = f"({record.pid}:{record.tid}):({record.parent_pid}:{record.parent_tid})"
         return "EXIT" if record.is_exit else "FORK", tasks
     if isinstance(record, r.Lost):
-        return "LOST" if record.id else "LOST_SAMPLES", f": id:{record.id}: lost:{record.lost}"
+        return r.NAMES[record.type], f": id:{record.id}: lost:{record.lost}"
     if isinstance(record, r.Ksymbol):
         kind = f"type {record.kind} flags {record.removed:#x}"
         return (

@@ -13,7 +13,7 @@ from bpfload.host.processes import in_pid_namespace
 from bpfload.perfdata import attr as a
 from bpfload.perfdata import samples
 from bpfload.perfdata.records import MODE_USER, NATIVE
-from bpfload.perfdata.samples import CONTEXT_MAX, Sample
+from bpfload.perfdata.samples import CONTEXT_MAX, CONTEXT_USER, Sample
 from bpfload.record import conventions
 from bpfload.record import offcpu_program as program
 from bpfload.record.views import duration
@@ -22,6 +22,8 @@ from bpfload.symbols import procfs
 
 ATTR = a.Attr(a.SOFTWARE, a.BPF_OUTPUT, 1, samples.COMMON | a.ADDR | a.CALLCHAIN | a.WEIGHT)
 Chain = tuple[int, ...]
+# A task that is exiting has no user stack. An empty chain would mean that it was lost.
+_NO_STACK = (CONTEXT_USER, 0)
 
 
 class Waits:
@@ -37,7 +39,7 @@ class Waits:
 
     def began(self, raw: bytes, chain: Chain) -> None:
         _, tid, start = program.STACK_KEY.unpack_from(raw)
-        self._stacks[tid] = start, chain
+        self._stacks[tid] = start, chain or _NO_STACK
 
     def ended(self, outer: Sample, threshold_ns: int) -> Sample | None:
         """The sample to write now, unless the wait is short and has gone into a sum."""
@@ -99,7 +101,7 @@ class Waits:
 
     def _flat(self, embedded: bytes, end: int) -> Sample:
         wait = self._embedded.decode_body(embedded, 0, MODE_USER)
-        chain = wait.callchain
+        chain = wait.callchain or _NO_STACK
         if program.STACK_EVENTS in self._maps:
             start, chain = self._stacks.pop(wait.tid, (None, ()))
             if start != wait.time_ns:

@@ -168,7 +168,7 @@ class Profile:
     def _note(self, record: object) -> bool:
         """Returns whether the record may change the meaning of later samples."""
         # perf sums up the losses once more at the end, in records with no time.
-        if isinstance(record, r.Lost) and (record.id or record.time_ns):
+        if isinstance(record, r.Lost) and (record.type == r.LOST or record.time_ns):
             self.lost += record.lost
         self._symbolizer.apply(record)
         return isinstance(record, r.Mmap | r.Comm | r.Task | r.Ksymbol)

@@ -35,7 +35,7 @@ from bpfload.record.sources import Sources
 from bpfload.symbols import procfs
 from bpfload.symbols.kallsyms_index import KallsymsIndex
 from bpfload.symbols.symbolizer import Symbolizer
-from bpfload.symbols.unwind import Unwinder
+from bpfload.symbols.unwind import Unwinder, warm_up
 
 if TYPE_CHECKING:
     from bpfload.record.programs import Programs
@@ -90,6 +90,8 @@ class Recorder:
         for mapping in self._catalogue.kernel_mappings(kallsyms):
             self._out.append(r.encode(mapping, samples.trailer()))
         self._list_bpf_code(0, kallsyms)
+        if self.options.off_cpu and self.options.call_graph != "fp":
+            warm_up()  # switches can fill a ring sooner than the unwinder loads
         pids = list(running())
         for pid in pids:
             self._describe(pid)
@@ -128,6 +130,8 @@ class Recorder:
         for rings in self.sources.all:
             rings.enable(False)
         self._drain(1 << 64)
+        if (untold := sum(rings.lost() for rings in self.sources.all) - self.lost) > 0:
+            self._out.append(self._loss(untold, now))
         if self.programs:
             self.programs.write_unfinished(now)
         self._end_round(now)
@@ -201,10 +205,7 @@ class Recorder:
     def _handle_sideband(self, data: bytes) -> None:
         record = mappings.decode_sideband(data)
         if isinstance(record, r.Lost):
-            self.lost += record.lost
-            # The file may not know the event that lost them.
-            body = struct.pack("=QQ", 0, record.lost) + samples.trailer(record.time_ns)
-            data = r.framed(r.LOST, 0, body)
+            data = self._loss(record.lost, record.time_ns)
         elif isinstance(record, r.Mmap):
             known, record = record.build_id, self._catalogue.identified(record)
             if record.build_id != known:
@@ -215,6 +216,11 @@ class Recorder:
             self._bpf_code.add(record.program_id)
         self._symbolizer.apply(record)
         self._out.append(data)
+
+    def _loss(self, count: int, when: int) -> bytes:
+        """A LOST record with the id 0, as the file may not know the event that lost them."""
+        self.lost += count
+        return r.framed(r.LOST, 0, struct.pack("=QQ", 0, count) + samples.trailer(when))
 
     def _describe(self, pid: int) -> None:
         self._symbolizer.processes.space(pid)
@@ -235,7 +241,8 @@ class Recorder:
         found = list(bpf_symbols.programs(fresh))
         if self.options.kallsyms is not None:
             kallsyms = KallsymsIndex(self.options.kallsyms)
-        kallsyms = kallsyms or KallsymsIndex(procfs.read("/proc/kallsyms"))
+        else:
+            kallsyms = (kallsyms or KallsymsIndex(procfs.read("/proc/kallsyms"))).beyond_image()
         starts = [record.address for record in found if isinstance(record, r.Ksymbol)]
         images = [i for i in bpf_symbols.images(kallsyms, starts) if i not in self._bpf_code]
         self._bpf_code.update(fresh, images)

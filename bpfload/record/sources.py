@@ -24,7 +24,7 @@ from bpfload.symbols.unwind import MACHINES, Machine
 
 Handler = Callable[[Sample], None]
 
-_STACK_RING, _ALL_STACK_RINGS = 8 << 20, 256 << 20
+_SMALLEST_STACK_RING, _OFF_CPU_RING, _ALL_STACK_RINGS = 4 << 20, 32 << 20, 256 << 20
 _NO_PMU = (errno.ENOENT, errno.EOPNOTSUPP, errno.ENODEV, errno.EINVAL)
 _DENIED = (
     "kernel.perf_event_paranoid forbids it, or the process is another user's",
@@ -46,10 +46,9 @@ class Sources:
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        share = _ALL_STACK_RINGS >> (len(cpus.online()) - 1).bit_length()
         self.notes = Rings(max(options.ring_size, mappings.RING_SIZE))  # mappings, tasks and waits
         self.verbatim = Rings(options.ring_size or mappings.RING_SIZE)  # goes straight to the file
-        self.rewritten = Rings(options.ring_size or min(_STACK_RING, share))
+        self.rewritten = Rings(options.ring_size or _stack_ring_size(options))
         self.all = (self.verbatim, self.rewritten, self.notes)
         self.events: list[Event] = []  # as the file describes them
         self.routes: dict[int, Route] = {}  # by sample id
@@ -148,3 +147,11 @@ class Sources:
             warnings.warn(message, BpfWarning, 1)
             self._options = self._options._replace(frequency=most)
         return min(wanted, most)
+
+
+def _stack_ring_size(options: Options) -> int:
+    """Room for half a second of samples, as reading a new binary's tables takes a while."""
+    least = _OFF_CPU_RING if options.off_cpu else _SMALLEST_STACK_RING
+    wanted = max(least, options.frequency * options.stack_size // 2)
+    share = _ALL_STACK_RINGS >> (len(cpus.online()) - 1).bit_length()
+    return min(1 << (wanted - 1).bit_length(), share, 64 << 20)

@@ -77,7 +77,8 @@ class Finder:
             paths.append(f"/proc/{mapping.pid}/map_files/{span}")
         if build_id:
             paths += buildids.candidates(build_id, mapping.path)
-        for path in paths:
+        # A recording may name any path, and merely opening some devices has effects.
+        for path in filter(os.path.isfile, paths):
             try:
                 yield ElfFile.open(path)
             except BpfError:

@@ -39,6 +39,13 @@ class KallsymsIndex(Kallsyms):
     def after(self, address: int) -> KernelSymbol | None:
         return self._parsed(self._position(address))
 
+    def beyond_image(self) -> KallsymsIndex:
+        """The symbols of modules and BPF code. /proc/kallsyms has them last, and they are few."""
+        first = self.data.find(b"\t[")
+        return KallsymsIndex(
+            self.data[self.data.rfind(b"\n", 0, first) + 1 :] if first > 0 else b""
+        )
+
     def address(self, name: str) -> int:
         """0 if the symbol is absent or hidden."""
         return next((symbol.address for symbol in self.named(name)), 0)

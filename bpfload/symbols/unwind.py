@@ -11,8 +11,11 @@ import struct
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from bpfload.elf.file import ElfFile
 from bpfload.perfdata.records import PROT_EXEC
 from bpfload.perfdata.samples import CONTEXT_USER, Sample
+from bpfload.symbols import procfs
+from bpfload.symbols.binary import Binary
 from bpfload.symbols.expressions import evaluate
 from bpfload.symbols.processes import AddressSpace
 from bpfload.symbols.symbolizer import Symbolizer
@@ -216,6 +219,14 @@ class Unwinder:
             return _Step(row, _GENERAL)
         slots = (rule.offset if rule and rule.kind == "offset" else 0 for rule in (returns, fp))
         return _Step(row, _SHORT, cfa.register == machine.fp, cfa.offset, *slots)
+
+
+def warm_up() -> None:
+    """Import and prepare what the first unwinding would, by reading one of the vDSO's rules."""
+    if image := procfs.own_vdso():
+        file = ElfFile(image)
+        for symbol in [s for s in file.symbols("SHT_DYNSYM") if s.size][:1]:
+            Binary(file, "the vDSO").unwind_row(file.file_offset(symbol.value) or 0)
 
 
 class _Beyond(IndexError):

@@ -22,7 +22,7 @@ static __noinline int helper_with_a_long_name(int n) { return bpf_get_prandom_u3
 SEC("raw_tp/sys_enter") int loaded_before_recording(void *ctx)
 { return helper_with_a_long_name(1); }
 """
-FENTRY = 'SEC("fentry/__x64_sys_getppid") int on_getppid(void *ctx) { return 0; }'
+FENTRY = 'SEC("fentry/__task_pid_nr_ns") int on_getppid(void *ctx) { return 0; }'
 GETPPID = """
 #include <time.h>
 #include <unistd.h>

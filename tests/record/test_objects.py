@@ -128,9 +128,10 @@ def test_hits_samples_and_waits_go_in_one_file(cli, compile_bpf, naps):
 
 @pytest.mark.guest("6.1")
 def test_a_kernel_probe(cli, compile_bpf, caller):
-    source = (
-        'SEC("seek=ksys_lseek fd offset") int f(void *ctx, int err, int fd) { return fd == 99; }'
-    )
+    source = """
+        SEC("seek=ksys_lseek fd=%di:s32 offset=%si:s64")
+        int f(void *ctx, int err, int fd) { return fd == 99; }
+    """
     cli("record", "-e", compile_bpf(HEADERS + source), "--", caller)
     seen = observations()
     assert [o.sample.raw.rstrip(b"\0") for o in seen] == [b'{"fd": 99, "offset": -7}'] * 2

@@ -161,8 +161,9 @@ def test_a_full_disk_leaves_a_file_that_can_be_read(cli, busy):
     assert "cut short" in report.stderr and "spin" in leaves(report.rows("sample"))
 
 
-def test_lost_samples_are_counted(cli, busy):
-    result = cli("record", "-F", 5000, "-m", 8, "--call-graph", "dwarf,20000", "--", busy)
+@pytest.mark.parametrize("pages", [1, 8], ids=["all", "some"])
+def test_lost_samples_are_counted(cli, busy, pages):
+    result = cli("record", "-F", 20000, "-m", pages, "--call-graph", "dwarf,20000", "--", busy)
     count = int(re.search(r"(\d+) records were lost", result.stderr)[1])
     assert cli("report", "--json", "--no-inline").rows("lost") == [{"kind": "lost", "count": count}]
 
