@@ -65,6 +65,15 @@ class Code:
             if address in self.instructions:
                 yield instruction
 
+    def past_padding(self, address: int) -> int:
+        """The head of a loop, if nothing but its alignment lies from `address` to there."""
+        at = address
+        while (
+            at not in self.targets and (nop := self.instructions.get(at)) and nop.effect == "none"
+        ):
+            at = nop.end
+        return at if at in self.targets else address
+
     def reached(self, starts: Iterable[int], barriers: Collection[int]) -> set[int]:
         """The barriers that control can reach from `starts` without passing another."""
         seen: set[int] = set()

@@ -91,7 +91,11 @@ class LineTable:
         if number not in self._paths and 0 <= number < len(self._files):
             name, folder = self._decode(self._files[number], self._file_layout)
             folders = [self._decode(f, self._folder_layout)[0] for f in self._folders[folder:][:1]]
-            path = posixpath.join(self._unit.root.string("comp_dir"), *folders, name)
+            # Folder 0 is the compiler's own, which the others count from.
+            home = self._unit.root.string("comp_dir")
+            path = posixpath.join(
+                *folders if folder == 0 and any(folders) else [home, *folders], name
+            )
             self._paths[number] = posixpath.normpath(path)
         return self._paths.get(number)
 
@@ -129,12 +133,16 @@ class LineTable:
         """A path, and the number of its folder."""
         stream = io.BytesIO(record)
         with decoding("the line table"):
-            fields = {field: self._unit.read_value(stream, form) for field, form in layout}
+            fields = {
+                field: self._unit.read_value(stream, form, self._offset_size)
+                for field, form in layout
+            }
             folder = int(fields[_FOLDER].value) if _FOLDER in fields else 0
             return self._unit.string(fields[_PATH]), folder
 
     def _read_header(self, cursor: Cursor) -> None:
         end, offset_size = cursor.extent()
+        self._offset_size = offset_size
         version = cursor.number(2)
         cursor.take(2 if version >= 5 else 0)
         program = cursor.number(offset_size) + cursor.at

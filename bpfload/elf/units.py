@@ -172,7 +172,10 @@ class Unit:
             with decoding("the debug info"):
                 return self._decode(offset, self.end)
 
-    def read_value(self, stream: io.BytesIO, form: str) -> Attribute:
+    def read_value(self, stream: io.BytesIO, form: str, offset_size: int = 0) -> Attribute:
+        """`offset_size` is for a table that may differ in that from its unit."""
+        if offset_size and "strp" in form:
+            return Attribute(form, self._forms[f"data{offset_size}"].parse_stream(stream))
         if form == "indirect":
             form = _form_names()[self._forms["udata"].parse_stream(stream)]
         return Attribute(form, self._forms[form].parse_stream(stream))

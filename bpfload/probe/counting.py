@@ -15,11 +15,21 @@ def doubt(image: Image, spot: Spot, is_program: bool) -> str:
     if spot.instance is None or spot.position.view == LAST_VIEW:
         return ""
     function = instances.outermost(spot.instance)
-    if spot.is_entry and not spot.is_inlined:
-        # A kernel function starts with ftrace's hook, which no loop includes.
-        if is_program and spot.address in instances.code_of(function, image).targets:
-            return f"{spot.function} starts with a loop, so its probe fires on every pass"
-    elif not instances.is_from_gcc(function) and _is_unrolled(spot, spot.instance, function):
+    # A kernel function starts with ftrace's hook, which no loop includes.
+    if spot.is_entry and is_program:
+        code = instances.code_of(function, image).instructions.values()
+        jumps = (jump for jump in code if jump.target == spot.address and jump.effect != "call")
+        if any(
+            jump.address >= spot.address and lists.covers(spot.instance, jump.address)
+            for jump in jumps
+        ):
+            return f"{spot.function} starts with a loop, so its probe may fire on every pass"
+    is_within = spot.is_inlined or not spot.is_entry
+    if (
+        is_within
+        and not instances.is_from_gcc(function)
+        and _is_unrolled(spot, spot.instance, function)
+    ):
         return (
             f"a loop in {function.name} seems unrolled, and its compiler marks only the first"
             f" copy of {spot.function if spot.is_entry else f'line {spot.line}'}: hits may be missed"

@@ -168,6 +168,8 @@ class _Run:
             if name == "implicit_value":
                 return Literal(bytes(operands[0]))
             if name == "implicit_pointer":
+                if not operands[0]:
+                    return Absent()  # gcc leaves it so in split units
                 target = self._unit.dwarf.entry(operands[0])
                 return Pointing(self._machine.place_of(target), operands[1])
             value = self._run(0, [])

@@ -19,6 +19,7 @@ FUNCTIONS = ("subprogram", "inlined_subroutine")
 _TEMPLATE_ARGUMENTS = re.compile(r"(?<=\w)(?<!operator)<[^<>]*>")
 _OPTIMISATION = re.compile(r" -O(\w*)")
 _ASSEMBLY = 0x8001
+_ALIGNMENT = 16  # of a loop, whose padding clang counts to the call that is inlined at its head
 _ALL_CALLS = ("call_all_calls", "GNU_all_call_sites")
 
 
@@ -78,6 +79,8 @@ def entry_of(instance: Entry, image: Image) -> Position | None:
         address = next((at for at, s in names if s and ".cold" not in s[0].name), address)
     if not address or not image.is_code(address):
         return None
+    if instance.tag == "inlined_subroutine" and not is_from_gcc(instance) and address % _ALIGNMENT:
+        address = code_of(outermost(instance), image).past_padding(address)
     return Position(address, instance.own("GNU_entry_view") or 0)
 
 

@@ -46,7 +46,7 @@ def resolve(
         ):
             raise _nowhere(probe, sites, index, found)
         notes.warnings.extend(_gaps(sites, index))
-    return Resolution(tuple(sites), tuple(notes.warnings), tuple(notes.assumptions))
+    return Resolution(tuple(sites), tuple(dict.fromkeys(notes.warnings)), tuple(notes.assumptions))
 
 
 def _expanded(given: Sequence[Argument], found: Sequence[Candidate]) -> tuple[Argument, ...]:

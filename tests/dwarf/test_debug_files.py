@@ -103,7 +103,7 @@ def test_dwz(program, tmp_path, flags):
     other = shutil.copy(build("matrix.c", "gcc -O1"), tmp_path / "other")
     plain = summary(program)
     run("dwz", *flags, "-m", "shared", "-r", program.name, other.name, cwd=tmp_path)
-    assert b"other_half" not in program.read_bytes()
+    assert b"other_half" in (tmp_path / "shared").read_bytes()
     assert summary(program) == plain
     (tmp_path / "shared").unlink()
     with pytest.raises(BpfError, match="dwz moved it to shared"):
@@ -121,7 +121,7 @@ def test_split_dwarf_in_a_package(tmp_path, how, packer):
     loose = summary(tmp_path / "app")
     run(packer, "-o", "packed", "first.dwo", "matrix.dwo", cwd=tmp_path)
     (tmp_path / "matrix.dwo").unlink()
-    with pytest.raises(ResolveError, match="split debug info is missing.*matrix.dwo"):
+    with pytest.raises(ResolveError, match=r"split debug info is missing.*matrix.dwo"):
         sites(tmp_path / "app", "members r")
     (tmp_path / "packed").rename(tmp_path / "app.dwp")
     assert summary(tmp_path / "app") == loose

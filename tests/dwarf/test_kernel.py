@@ -74,8 +74,9 @@ def test_a_duplicated_name_is_attached_by_address(mini_kernel, changes):
 def test_dwarf_tells_namesakes_apart_and_btf_does_not_guess(mini_kernel):
     (site,) = sites(None, "cleanup@sched.c type", mini_kernel.target())
     assert site.fetches[0].type.enumerators[4] == "PIDTYPE_PID"
-    with pytest.raises(ResolveError, match="BTF does not tell them apart|no variable"):
-        sites(None, "cleanup $params type", mini_kernel.target(**NO_DWARF))
+    found = sites(None, "cleanup $params", mini_kernel.target(**NO_DWARF))
+    reasons = {fetch.reason for site in found for fetch in site.fetches}
+    assert reasons == {"several functions have that name, and BTF does not tell them apart"}
 
 
 def test_btf_does_not_guess_at_a_clone_or_an_offset(mini_kernel):
@@ -83,7 +84,7 @@ def test_btf_does_not_guess_at_a_clone_or_an_offset(mini_kernel):
     target = mini_kernel.target(kallsyms=Kallsyms(symbols + b"1 t vfs_read.cold\n"), **NO_DWARF)
     assert [site.symbol for site in sites(None, "vfs_read", target)] == ["vfs_read.isra.0"]
     for definition in ("vfs_read count", "vfs_write+4 count", "vfs_write:1", "advance"):
-        with pytest.raises(ResolveError, match="DWARF|debug package|vfs_"):
+        with pytest.raises(ResolveError, match=r"DWARF|inlined everywhere"):
             sites(None, definition, target)
 
 

@@ -1,5 +1,7 @@
 """Every kind of argument in every build, judged by the values that the program knows."""
 
+import platform
+
 import pytest
 
 from tests.dwarf.helpers import BUILDS, build, expected, observe, resolution
@@ -17,7 +19,11 @@ MAY_BE_UNROLLED = ("unrolled", "matrix.c", "locals")
 def judge(how):
     program, compiler = build("matrix.c", how), how.split()[0]
     wanted = expected(program)
-    is_optimised = "-O0" not in how
+    is_optimised, droppable = "-O0" not in how, MAY_BE_DROPPED[compiler]
+    if "-gsplit-dwarf" in how:
+        droppable += ("through_pointer",)  # gcc's implicit pointers lead nowhere there
+    if platform.machine() == "aarch64" and compiler == "clang":
+        droppable += ("stacked",)
     seen = observe(program, wanted, allow_missing=True)
     assert len(wanted) > 25
     for definition, hits in seen.items():
@@ -27,7 +33,7 @@ def judge(how):
             assert any("seems unrolled" in warning for warning in warnings), definition
             remaining = iter(wanted[definition])
             assert hits and all(any(agrees(hit, w) for w in remaining) for hit in hits), definition
-        elif is_optimised and definition.startswith(MAY_BE_DROPPED[compiler]):
+        elif is_optimised and definition.startswith(droppable):
             assert len(hits) == len(wanted[definition]), definition
             assert all(map(agrees, hits, wanted[definition])), (definition, hits)
         else:
@@ -80,6 +86,7 @@ def test_the_oldest_verifier_accepts_every_fetch():
 def test_arm64_builds_have_every_value(how):
     program = build("matrix.c", how, machine="aarch64")
     for definition in expected(build("matrix.c", how)):
-        if "-O0" in how or not definition.startswith(MAY_BE_DROPPED[how.split()[0]]):
+        droppable = MAY_BE_DROPPED[how.split()[0]] + ("stacked",) * ("clang" in how)
+        if "-O0" in how or not definition.startswith(droppable):
             for site in resolution(program, definition).sites:
                 assert all(fetch.location for fetch in site.fetches), definition

@@ -41,9 +41,9 @@ def test_clones_are_found_by_the_source_name_and_cold_parts_are_not():
             struct point at = {seed, seed};
             f(40, &at, seed + 1); at.y++; f(40, &at, -seed);
         }""")
-    assert re.search(r"f\.constprop\.0\.isra\.0\.cold", symbols(program))
+    assert re.search(r"f\.constprop\.0\.cold", symbols(program))
     assert observe(program, ["f times last"]) == {"f times last": [[40, 6], [40, -5]]}
-    assert [name for name, _ in function_offsets(str(program), "f")] == ["f.constprop.0.isra.0"]
+    assert [name for name, _ in function_offsets(str(program), "f")] == ["f.constprop.0"]
 
 
 @pytest.mark.root

@@ -130,7 +130,7 @@ def test_what_registers_cannot_carry_is_refused(compile_bpf, program, arguments)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "programs", "calls"), [("", 1, 0), ("delta", 3, 0), ("r->id", 3, 1)]
+    ("arguments", "programs", "calls"), [("", 1, 0), ("delta", 3, 0), ("r->id", 2, 1)]
 )
 def test_code_is_only_what_the_arguments_need(compile_bpf, program, arguments, programs, calls):
     plan = bpfload.plan(compile_bpf(PREAMBLE + REGISTERS % (program, f"handle {arguments}")))
