@@ -1,4 +1,4 @@
-# docs/testing.md describes the targets. ARGS goes to pytest, or to the benchmarks.
+# docs/testing.md describes the targets. ARGS goes to pytest, the benchmarks or the fuzzer.
 SHELL := /bin/bash
 .SHELLFLAGS := -o pipefail -c
 MAKEFLAGS += --no-print-directory
@@ -13,10 +13,10 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=CI,BPFLOAD_FIXTURES
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check \
 	--config-settings editable_mode=compat --editable
 
-.PHONY: help demo test test-host test-arm64 test-slow lint bench setup base extension clean
+.PHONY: help demo test test-host test-arm64 test-slow fuzz lint bench setup base extension clean
 
 help:
-	@echo "make demo | test | test-arm64 | test-slow | lint | bench | setup | extension | clean"
+	@echo "make demo | test | test-arm64 | test-slow | fuzz | lint | bench | setup | extension | clean"
 
 demo: base
 	@mkdir -p build
@@ -38,6 +38,11 @@ test-arm64: setup
 
 test-slow: setup
 	$(SUDO) $(BIN)/python -m pytest --slow -m slow $(ARGS)
+
+fuzz: setup
+	@scripts/install-packages scripts/packages-fuzz.txt
+	@$(PIP_INSTALL) '.[fuzz]'
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 fetch-%:
 	@$(SUDO) kernel-fixtures/run --kernel $* --fetch >/dev/null

@@ -1,0 +1,302 @@
+"""Everything that bpfload parses. Each target takes bytes, and returns or raises a BpfError.
+
+Damage often shows long after reading, so a target goes on to use what it read. None loads anything
+into the kernel.
+"""
+
+import contextlib
+import functools
+import io
+import json
+import mmap
+import os
+import struct
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import bpfload
+from bpfload import text
+from bpfload.btf import values
+from bpfload.btf.table import Btf
+from bpfload.cli.main import build_parser
+from bpfload.elf.file import ElfFile
+from bpfload.errors import BpfError
+from bpfload.events import arrays
+from bpfload.events.buffers import RingBuffer
+from bpfload.events.reader import Reader
+from bpfload.explain.dot import draw
+from bpfload.explain.text import explain
+from bpfload.kallsyms import Kallsyms
+from bpfload.linker import planner
+from bpfload.linker.model import Options
+from bpfload.linux.ring import map_ring
+from bpfload.listing.assembler import assemble_unit
+from bpfload.oneliner.expression import parse_expression
+from bpfload.probe import query
+from bpfload.probe.grammar import parse_definition
+from bpfload.probe.prologue import prologue
+from bpfload.probe.resolve import resolve
+from bpfload.spec.sections import parse_section
+from bpfload.symbols import expressions
+from bpfload.symbols.binary import Binary
+from bpfload.trace import events
+from bpfload.trace.tables import compile_tables
+from support import kernel
+from support.mini_kernel import MODULE, mini_kernel
+from tests.fuzz import mutation, seeds
+
+_SMALL_VALUE = 4096
+_NOPS = b"\x96" * 96
+
+
+class FuzzTarget(NamedTuple):
+    run: Callable[[bytes], object]
+    seeds: Callable[[], list[bytes]]
+    mutate: Callable
+    quick_runs: int  # how many inputs the tests try
+    is_native: bool = False  # it reaches the extension
+
+
+class Buffer(RingBuffer):
+    def __init__(self, *rings):
+        self.size, self.rings = seeds.RING_SIZE, rings
+
+
+def each(*steps):
+    """Take every step, though some are refused. Then raise the first refusal."""
+    refusals = []
+    for step in steps:
+        try:
+            step()
+        except BpfError as error:
+            refusals.append(error)
+            if isinstance(error.__cause__, MemoryError):
+                raise
+    if refusals:
+        raise refusals[0]
+
+
+def an_object(data):
+    path = _saved(data)
+    each(
+        lambda: _command("disasm", "--btf", path),
+        lambda: _command("inspect", path),
+        lambda: _explained(bpfload.plan(data, _target())),
+        lambda: _use_types(bpfload.read(data)),
+    )
+
+
+def kernel_types(data):
+    btf = Btf(data)
+    each(
+        lambda: _explained(bpfload.plan(_spec(), _target_with(btf=btf))),
+        lambda: _fetch("null_lseek file->f_inode->i_ino", _target_with(btf=btf, debug_files={})),
+        *(functools.partial(_convert, btf, number) for number in range(1, btf.end_id)),
+    )
+
+
+def a_program(data):
+    path = _saved(data)
+    usdt = {"by_name": f"usdt/{path}:shop:sold"}
+    each(
+        *(functools.partial(_fetch, probe, _target(), binary=path) for probe in seeds.PROBES),
+        lambda: query.lines(parse_definition("handle", binary=path), _target()),
+        lambda: bpfload.plan(_spec("probes.bpf.c"), _target(), only="by_name", attach=usdt),
+        lambda: _symbolize(ElfFile(data)),
+    )
+
+
+def a_module(data):
+    target = _target_with(debug_files={MODULE: _saved(data)})
+    _fetch("widget_ioctl widget->owner->f_mode command", target, module=MODULE)
+
+
+def a_location(data):
+    with contextlib.suppress(LookupError):
+        expressions.evaluate(data, [0], dict.fromkeys(range(17), 8), lambda address: address)
+    template = seeds.program("-g0", source="located.s").read_bytes()
+    path = _saved(template.replace(_NOPS, data[: len(_NOPS)].rjust(len(_NOPS), _NOPS[:1])))
+    _fetch("_start value", _target(), binary=path)
+
+
+def a_definition(data):
+    section = text.c_string(data).replace("PROGRAM", str(seeds.program()))
+    spec = _spec("probes.bpf.c")
+    program = spec.programs["by_name"]._replace(section=section, kind=parse_section(section))
+    _explained(bpfload.plan(spec._replace(programs={"by_name": program}), _target()))
+
+
+def a_condition(data):
+    parse_expression(text.c_string(data))
+
+
+def a_setting(data):
+    line = text.c_string(data)
+    name, _, value = line.partition("=")
+    options = Options(terms=line) if line.startswith("map:") else Options(constants={name: value})
+    planner.plan(_spec(), _target(), options)
+
+
+def a_listing(data):
+    unit = assemble_unit(text.decode(data))
+    if sum(len(section.data) for section in unit.sections.values()) < 1 << 16:
+        built = unit.to_elf()
+        each(lambda: an_object(built), lambda: _command("step", "--limit=100", _saved(data)))
+
+
+def a_symbol_list(data):
+    target = _target_with(kallsyms=Kallsyms(data))
+    each(
+        lambda: _fetch("cleanup @jiffies", target),
+        lambda: _explained(bpfload.plan(_spec(), target)),
+        lambda: _command("report", "-i", _saved(seeds.recordings()[0], "perf.data"),
+                         "--kallsyms", _saved(data)),
+    )  # fmt: skip
+
+
+def a_recording(data):
+    report = functools.partial(_command, "report", "-i", _saved(data))
+    views = ([], ["-D"], ["--json"], ["--folded"], ["--flamegraph", os.devnull])
+    each(*(functools.partial(report, *view) for view in (*views, ["--pprof", os.devnull])))
+
+
+def a_ring(data):
+    """A file stands in for the kernel's memory."""
+    flags, start = struct.unpack_from("=B7xQ", data.ljust(16, b"\0"))
+    is_perf, way, size, page = flags & 1, flags >> 1 & 3, seeds.RING_SIZE, mmap.PAGESIZE
+    records = data[16 : 16 + size]
+    head, split = struct.pack("=Q", (start + len(records)) % 2**64), size - start % size
+    content = records.ljust(size, b"\0")
+    if is_perf:
+        pages = (bytes(1024) + head + data[8:16]).ljust(page, b"\0")
+    else:
+        pages = data[8:16].ljust(page, b"\0") + head.ljust(page, b"\0")
+    with open(_saved(pages + content[split:] + content[:split]), "r+b") as file:
+        ring = map_ring(file.fileno(), size, is_perf=bool(is_perf))
+    buffer = Buffer(ring)
+    if way == 2:
+        buffer.take = lambda pad_to: ring.take_timed(pad_to, 2**63)[0]
+    event = _spec().btf.first("event")
+    with contextlib.closing(Reader("ring", buffer, None, event)) as reader:
+        while len(batch := reader.read_array() if way == 1 else reader.read()):
+            if way != 1:
+                json.dumps(values.to_json(batch))
+
+
+def a_trace(data):
+    from bpfload._native import TraceFormatter
+    from bpfload.trace import tracer
+
+    records, stream = [], io.BytesIO(data)
+    while size := int.from_bytes(stream.read(2), "little"):
+        records.append(stream.read(size))
+    for style in (tracer.TEXT, tracer.JSON, tracer._PYTHON):
+        formatter = TraceFormatter(_tables(), style, utf8=len(data) % 2, timeline=True)
+        try:
+            outputs = formatter.feed(records), formatter.idle(2**40, 0, 1), formatter.finish(0, 1)
+        except ValueError as error:  # as the tracer does
+            raise BpfError(str(error)) from None
+        rows = b"".join(rows for rows, _ in outputs)
+        if style == tracer._PYTHON:
+            list(events.parse(rows))
+        elif style == tracer.JSON:
+            list(map(json.loads, rows.splitlines()))
+        else:
+            assert not any(byte < 32 and byte != 10 for byte in rows), "a control character"
+
+
+TARGETS = {
+    "object": FuzzTarget(an_object, seeds.objects, mutation.elf, 150, True),
+    "btf": FuzzTarget(kernel_types, seeds.btf, mutation.binary, 200, True),
+    "program": FuzzTarget(a_program, seeds.programs, mutation.elf, 60, True),
+    "module": FuzzTarget(a_module, seeds.modules, mutation.elf, 100, True),
+    "location": FuzzTarget(a_location, seeds.locations, mutation.opcodes, 200),
+    "definition": FuzzTarget(a_definition, seeds.definitions, mutation.words, 300),
+    "condition": FuzzTarget(a_condition, seeds.conditions, mutation.words, 1000),
+    "setting": FuzzTarget(a_setting, seeds.settings, mutation.words, 400),
+    "listing": FuzzTarget(a_listing, seeds.listings, mutation.words, 200),
+    "kallsyms": FuzzTarget(a_symbol_list, seeds.symbol_lists, mutation.words, 40),
+    "recording": FuzzTarget(a_recording, seeds.recordings, mutation.binary, 120),
+    "ring": FuzzTarget(a_ring, seeds.rings, mutation.binary, 500, True),
+    "trace": FuzzTarget(a_trace, seeds.traces, mutation.binary, 1000, True),
+}
+
+
+def _command(*words):
+    arguments = _parser(words[0]).parse_args(words)
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
+        arguments.run_subcommand(arguments)
+    assert out.getvalue().replace("\n", "").replace("\t", "").isprintable(), "a control character"
+
+
+def _explained(plan):
+    return [*explain(plan, {}), *draw(plan)]
+
+
+def _fetch(definition, target, **place):
+    for site in resolve(parse_definition(definition, **place), target, allow_missing=True).sites:
+        for fetch in site.fetches:
+            assert f"{site} {fetch.type} {fetch.location}"
+            if fetch.type.is_scalar:
+                str(prologue(site._replace(fetches=(fetch,)), target.arch))
+
+
+def _symbolize(elf):
+    binary = Binary(elf, "subject")
+    text_section = elf.section(".text")
+    for offset in range(0, 256, 24) if text_section else ():
+        for ask in (binary.symbol, binary.inlined, binary.unwind_row):
+            ask(text_section.offset + offset)
+
+
+def _use_types(spec):
+    """As a session does with what it finds in maps and buffers."""
+    for found in spec.maps.values():
+        for declared in filter(None, (found.key_type, found.value_type)):
+            _convert(declared.btf, declared.id)
+    if event := spec.btf and spec.btf.first("event"):
+        Reader("events", Buffer(), None, event)
+        arrays.dtype(event)
+
+
+def _convert(btf, number):
+    declared = btf[number]
+    assert str(declared)
+    if 0 < declared.size <= _SMALL_VALUE:
+        value = values.decode(declared, bytes(n % 251 for n in range(declared.size)))
+        json.dumps(values.to_json(value))
+        values.encode(declared, values.decode(declared, bytes(declared.size)))
+
+
+def _saved(data, name="input"):
+    path = Path(_folder().name, name)
+    path.unlink(missing_ok=True)
+    path.write_bytes(data)
+    return str(path)
+
+
+def _target_with(**changes):
+    return mini_kernel().target(**changes)
+
+
+_folder = functools.cache(tempfile.TemporaryDirectory)
+_target = functools.cache(_target_with)
+
+
+@functools.cache
+def _parser(command):
+    return build_parser([command])
+
+
+@functools.cache
+def _spec(source="everything.bpf.c"):
+    return bpfload.read(seeds.bpf_object(source))
+
+
+@functools.cache
+def _tables():
+    elf = ElfFile.open(kernel("6.1").vmlinux)
+    btf = Btf(elf.contents(elf.section(".BTF")))
+    return compile_tables(seeds.TRACED_ABIS, btf, fd_paths=True).for_formatter()
