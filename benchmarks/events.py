@@ -21,7 +21,7 @@ int send(void *ctx) {
         return 0;
     struct event event = {(*count)++};
     events.ringbuf_output(&event, sizeof(event), 0);
-    return 2;
+    return 0;
 }
 """
 
@@ -73,7 +73,7 @@ def with_bcc(bursts):
         total += events.event(data).number
 
     total, module = 0, BPF(text=BCC_SOURCE)
-    program, events = module.load_func("send", BPF.XDP), module["events"]
+    program, events = module.load_func("send", BPF.SCHED_CLS), module["events"]
     events.open_ring_buffer(add)
     for _ in range(bursts):
         produce(program.fd, BURST)

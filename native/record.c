@@ -15,6 +15,12 @@ typedef struct {
 	int code;
 } Field;
 
+typedef struct {
+	PyObject_HEAD
+	PyObject *class, *items, *recent[2];
+	Py_ssize_t next;
+} Records;
+
 /* A class qualifies if its instances are one slot, and that slot is _data. */
 static int check_layout(PyObject *class)
 {
@@ -91,33 +97,60 @@ static PyObject *field_get(Field *field, PyObject *record, PyObject *class)
 	return PyErr_Format(PyExc_ValueError, "the record has no such field");
 }
 
-/* records(class, items) -> [class(item) for item in items] */
-static PyObject *records(PyObject *self, PyObject *args)
+/* Records(class, items): as map(class, items), for a list of bytes. */
+static PyObject *records_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
 	PyObject *class, *items;
 
 	if (!PyArg_ParseTuple(args, "OO!", &class, &PyList_Type, &items) || !check_layout(class))
 		return NULL;
-	Py_ssize_t count = PyList_Size(items);
-	PyObject *result = PyList_New(count);
-	/* Records hold only bytes, so the collector has nothing to find in them. */
-	int collecting = PyGC_Disable();
+	Records *records = (Records *)PyType_GenericAlloc(type, 0);
 
-	for (Py_ssize_t i = 0; result && i < count; i++) {
-		Record *record = (Record *)PyType_GenericAlloc((PyTypeObject *)class, 0);
-
-		if (!record) {
-			Py_CLEAR(result);
-			break;
-		}
-		if (PyType_IS_GC((PyTypeObject *)class))
-			PyObject_GC_UnTrack(record);
-		record->data = Py_NewRef(PyList_GetItem(items, i));
-		PyList_SetItem(result, i, (PyObject *)record);
+	if (records) {
+		records->class = Py_NewRef(class);
+		records->items = Py_NewRef(items);
 	}
-	if (collecting)
-		PyGC_Enable();
-	return result;
+	return (PyObject *)records;
+}
+
+/*
+ * As zip does with its tuples, use a Record again once nobody else refers to it. That takes two,
+ * since a loop's variable still holds the previous one.
+ */
+static PyObject *records_next(Records *records)
+{
+	if (records->next >= PyList_Size(records->items))
+		return NULL;
+	PyObject **recent = &records->recent[records->next & 1];
+
+	if (!*recent || Py_REFCNT(*recent) > 1) {
+		PyObject *fresh = PyType_GenericAlloc((PyTypeObject *)records->class, 0);
+
+		if (!fresh)
+			return NULL;
+		/* It holds only bytes, so the collector has nothing to find in it. */
+		if (PyType_IS_GC((PyTypeObject *)records->class))
+			PyObject_GC_UnTrack(fresh);
+		Py_XDECREF(*recent);
+		*recent = fresh;
+	}
+	Record *record = (Record *)*recent;
+
+	Py_XDECREF(record->data);
+	record->data = Py_XNewRef(PyList_GetItem(records->items, records->next++));
+	return record->data ? Py_NewRef(*recent) : NULL;
+}
+
+static void records_free(Records *records)
+{
+	PyTypeObject *type = Py_TYPE((PyObject *)records);
+
+	Py_XDECREF(records->recent[0]);
+	Py_XDECREF(records->recent[1]);
+	Py_DECREF(records->items);
+	Py_DECREF(records->class);
+	PyObject_Free(records);
+	Py_DECREF(type);
 }
 
 static PyType_Slot field_slots[] = {
@@ -126,20 +159,28 @@ static PyType_Slot field_slots[] = {
 	{Py_tp_descr_get, field_get},
 	{0},
 };
-static PyType_Spec field_spec = {"bpfload._native.Field", sizeof(Field), 0, Py_TPFLAGS_DEFAULT,
-				 field_slots};
-
-static PyMethodDef functions[] = {
-	{"records", records, METH_VARARGS, "Wrap each bytes object in a Record."},
+static PyType_Slot records_slots[] = {
+	{Py_tp_new, records_new},
+	{Py_tp_dealloc, records_free},
+	{Py_tp_iter, PyObject_SelfIter},
+	{Py_tp_iternext, records_next},
 	{0},
+};
+static PyType_Spec specs[] = {
+	{"bpfload._native.Field", sizeof(Field), 0, Py_TPFLAGS_DEFAULT, field_slots},
+	{"bpfload._native.Records", sizeof(Records), 0, Py_TPFLAGS_DEFAULT, records_slots},
 };
 
 static int add_records(PyObject *module)
 {
-	PyObject *type = PyType_FromSpec(&field_spec);
-	int status = type ? PyModule_AddObjectRef(module, "Field", type) : -1;
+	for (size_t i = 0; i < sizeof(specs) / sizeof(*specs); i++) {
+		PyObject *type = PyType_FromSpec(&specs[i]);
+		int status = type ? PyModule_AddType(module, (PyTypeObject *)type) : -1;
 
-	Py_XDECREF(type);
-	return status < 0 ? -1 : PyModule_AddFunctions(module, functions);
+		Py_XDECREF(type);
+		if (status < 0)
+			return -1;
+	}
+	return 0;
 }
 NATIVE_PART(add_records);

@@ -7,13 +7,13 @@ struct event *unused;
 struct { __uint(type, BPF_MAP_TYPE_RINGBUF); __uint(max_entries, 1 << 24); } events SEC(".maps");
 __u64 sent, dropped;
 
-SEC("xdp") int send(void *ctx)
+SEC("tc") int send(void *ctx)
 {
 	struct event event = {sent++};
 
 	if (bpf_ringbuf_output(&events, &event, sizeof(event), 0))
 		dropped++;
-	return XDP_PASS;
+	return 0;
 }
 
 char LICENSE[] SEC("license") = "GPL";

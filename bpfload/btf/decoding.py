@@ -94,14 +94,14 @@ def decoder(type_: Type, depth: int = 0) -> Decoder:
     return found
 
 
-def decode_each(type_: Type, items: list[bytes]) -> list[Any]:
+def decode_each(type_: Type, items: list[bytes]) -> Iterator[Any]:
     """Decode many values, each at least as long as the type."""
     decode = decoder(type_)
     if _native and isinstance(decode, type) and issubclass(decode, Record):
-        return _native.records(decode, items)
+        return _native.Records(decode, items)
     if is_record(beneath(type_)) or is_flexible(beneath(type_)):
-        return list(map(decode, items))
-    return [decode(item[: type_.size]) for item in items]
+        return map(decode, items)
+    return (decode(item[: type_.size]) for item in items)
 
 
 def decode_packed(type_: Type, data: bytes, stride: int) -> list[Any]:
@@ -110,7 +110,7 @@ def decode_packed(type_: Type, data: bytes, stride: int) -> list[Any]:
     if code and byte_order(type_) == sys.byteorder and not stride % type_.size:
         return numbers(code, data)[:: stride // type_.size]
     size = type_.size
-    return decode_each(type_, [data[at : at + size] for at in range(0, len(data), stride)])
+    return list(decode_each(type_, [data[at : at + size] for at in range(0, len(data), stride)]))
 
 
 def numbers(code: str, data: bytes) -> list[int]:

@@ -28,7 +28,7 @@ def decode(type_: Type | None, data: bytes) -> Any:
         return int.from_bytes(data, sys.byteorder) if len(data) in NUMBER_CODES else bytes(data)
     if len(data) < type_.size:
         raise FormatError(f"{type_} needs {type_.size} bytes, and there are only {len(data)}")
-    return decoding.decode_each(type_, [bytes(data)])[0]
+    return next(decoding.decode_each(type_, [bytes(data)]))
 
 
 def encode(type_: Type | None, value: object, size: int = 0) -> bytes:

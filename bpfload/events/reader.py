@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 import warnings
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -63,15 +63,7 @@ class Reader:
 
     def read(self) -> list[Any]:
         """The next batch of events, without waiting. It is empty if there are none."""
-        if (unread := list(self._unread)) or self.closed:
-            return unread
-        with self._reading():
-            items = self._buffer.take(self._size)
-        if self.type:
-            return decoding.decode_each(self.type, items)
-        if self._exact_size is not None:
-            items = [item[: self._exact_size] for item in items]
-        return items if self._convert is bytes else list(map(self._convert, items))
+        return list(self._unread) or list(self._decode(self._take()))
 
     def read_array(self) -> NDArray[Any]:
         """As `read`, but a NumPy array with a field for each member."""
@@ -91,7 +83,9 @@ class Reader:
         return (array for _, array in stream)
 
     def __iter__(self) -> Iterator[Any]:
-        return chain.from_iterable(map(self._remember, self.batches()))
+        stream = waiting.stream([self], Reader._take, self._lifetime)
+        batches = (self._remember(self._decode(items)) for _, items in stream)
+        return chain(self._unread, chain.from_iterable(batches))
 
     def __next__(self) -> Any:
         for event in self._unread:
@@ -110,7 +104,18 @@ class Reader:
     def __repr__(self) -> str:
         return f"<reader of {self.name!r}: {self.type or 'untyped'}>"
 
-    def _remember(self, batch: list[Any]) -> Iterator[Any]:
+    def _take(self) -> list[bytes]:
+        with self._reading():
+            return [] if self.closed else self._buffer.take(self._size)
+
+    def _decode(self, items: list[bytes]) -> Iterable[Any]:
+        if self.type:
+            return decoding.decode_each(self.type, items)
+        if self._exact_size is not None:
+            items = [item[: self._exact_size] for item in items]
+        return items if self._convert is bytes else map(self._convert, items)
+
+    def _remember(self, batch: Iterable[Any]) -> Iterator[Any]:
         """A loop that breaks off leaves the rest of its batch for the next."""
         self._unread = iter(batch)
         return self._unread

@@ -32,6 +32,7 @@ class Privileges(NamedTuple):
     lockdown: str = "none"
     memlock: int | None = None  # the limit, where the kernel charges BPF memory to it
     seccomp: bool = False
+    perf_paranoia: int = 2
 
     def has(self, capability: int) -> bool:
         return bool(self.capabilities & (1 << capability | 1 << CAP_SYS_ADMIN))
@@ -54,6 +55,7 @@ def privileges() -> Privileges:
         lockdown or "none",
         limit if charged else None,
         status.get("Seccomp", "0") != "0",
+        int(_text("/proc/sys/kernel/perf_event_paranoid") or 2),
     )
 
 
@@ -71,6 +73,9 @@ def why_denied(have: Privileges) -> tuple[str, str]:
     if have.memlock is not None:
         cause = f"this kernel charges BPF memory to the memlock limit, of {have.memlock} bytes"
         return cause, "ulimit -l unlimited"
+    if not have.has(CAP_SYS_ADMIN) and have.perf_paranoia > 2:
+        cause = f"with kernel.perf_event_paranoid={have.perf_paranoia}, CAP_PERFMON is not enough"
+        return cause, "run as root (sudo), or sysctl kernel.perf_event_paranoid=2"
     if not have.has(CAP_SYS_ADMIN):
         return "this step needs more than CAP_BPF and CAP_PERFMON", "run as root (sudo)"
     if have.seccomp:

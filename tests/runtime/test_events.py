@@ -48,6 +48,13 @@ def test_numbered_events_arrive_complete_in_order_and_typed(session, workload):
     assert (reader.lost, session.wait()) == (0, 0)
 
 
+def test_an_event_that_is_kept_never_changes(session):
+    reader = session.events()
+    send(session, range(20))
+    session.detach()
+    assert numbers([event for event in reader if event.number % 3 == 0]) == list(range(0, 20, 3))
+
+
 def test_order_holds_across_cpus(session, workload):
     reader = session.events()
     session.spawn([workload, "hop", "300"])

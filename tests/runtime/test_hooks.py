@@ -148,18 +148,18 @@ def test_kernel_function_hooks(build, compile_native):
 
 @pytest.mark.guest
 def test_lsm_and_fmod_ret(build):
-    source = f"""
+    source = """
     const volatile int pid;
-    static int ours(void) {{ return bpf_get_current_pid_tgid() >> 32 == pid; }}
-    SEC("lsm/task_getsid") int forbid(void *ctx) {{ return ours() ? -13 : 0; }}
-    SEC("fmod_ret/{SYSCALL}getpgid") int break_it(void *ctx) {{ return ours() ? -5 : 0; }}
+    static int ours(void) { return bpf_get_current_pid_tgid() >> 32 == pid; }
+    SEC("lsm/task_getsid") int forbid(void *ctx) { return ours() ? -13 : 0; }
+    SEC("fmod_ret/security_task_getpgid") int break_it(void *ctx) { return ours() ? -5 : 0; }
     """
     with bpfload.load(build(source), system_wide=True, constants={"pid": os.getpid()}) as session:
         session.attach()
         with pytest.raises(PermissionError):
             os.getsid(1)
         with pytest.raises(OSError, match="Input/output"):
-            os.getpgid(0)
+            os.getpgid(1)
     assert os.getsid(1) >= 0
 
 

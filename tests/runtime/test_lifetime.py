@@ -226,6 +226,7 @@ def test_the_memlock_limit_is_no_obstacle_on_this_kernel(plan, workload):
     [
         (refusals.Privileges(0, memlock=0), "lacks CAP_BPF and CAP_PERFMON"),
         (refusals.Privileges(1 << 39), "lacks CAP_PERFMON"),
+        (refusals.Privileges(3 << 38, perf_paranoia=3), "perf_event_paranoid=3"),
         (refusals.Privileges(1 << 21, memlock=0), "memlock limit"),
         (refusals.Privileges(1 << 21, in_user_namespace=True), "user namespace"),
         (refusals.Privileges(1 << 21, lockdown="confidentiality"), "lockdown"),

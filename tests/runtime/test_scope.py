@@ -3,6 +3,7 @@ import os
 import resource
 import signal
 import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 import bpfload
 from bpfload.host import target
 from bpfload.runtime.process import Command
+from support import CHECKOUT
 from tests.runtime.helpers import NEW_MOUNTS, NEW_PIDS, in_child, libc, mount
 
 pytestmark = pytest.mark.root
@@ -253,6 +255,22 @@ def test_cap_bpf_and_cap_perfmon_are_enough(counter):
             assert session.variables["hits"] == 3
 
     in_child(body)
+
+
+@pytest.mark.slow
+def test_under_lockdown(counter):
+    """In a guest of its own, as lockdown cannot be lifted."""
+    script = f"""
+import bpfload
+for path in {[str(counter(kind)) for kind in ("raw_tp/sched_process_exit", "kprobe/do_exit")]}:
+    with bpfload.load(path) as session:
+        session.spawn(["sh", "-c", "/bin/true; :"]).wait()
+        print("hits:", session.variables["hits"], flush=True)
+"""
+    guest = [CHECKOUT / "kernel-fixtures/run", "--kernel", "6.12"]
+    command = [*guest, "--append", "lockdown=confidentiality", "--", sys.executable, "-c", script]
+    output = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert "hits: 2" in output.stdout and "lockdown forbids" in output.stdout
 
 
 def test_no_privilege(counter):
