@@ -351,6 +351,15 @@ static bool holds(const Node *target, const Piece *piece)
 	return piece->bytes.size || (target->kind != NODE_STRUCT && target->kind != NODE_SOCKADDR);
 }
 
+/* JSON has null here, since a program would take the address for the value. */
+static void write_unfollowed(Writer *writer, u64 address)
+{
+	if (is_json(writer))
+		PUT(writer->out, "null");
+	else
+		write_plain_number(writer, NODE_ADDRESS, address);
+}
+
 static void write_target(Writer *writer, const Node *target, const Piece *piece, u64 address)
 {
 	if (piece->state == CAPTURE_UNREADABLE)
@@ -360,7 +369,7 @@ static void write_target(Writer *writer, const Node *target, const Piece *piece,
 	else if (piece->state == CAPTURE_OK && holds(target, piece))
 		write_data(writer, target, piece->bytes, piece->total > piece->bytes.size);
 	else
-		write_plain_number(writer, NODE_ADDRESS, address);
+		write_unfollowed(writer, address);
 }
 
 static void write_pointer(Writer *writer, const Node *node, u64 address)
@@ -370,10 +379,8 @@ static void write_pointer(Writer *writer, const Node *node, u64 address)
 	bool has_first = next_piece(writer->steps[node->step], &first);
 	bool has_later = next_piece(writer->steps[node->later_step], &later) && !later.state;
 
-	if (!address && is_json(writer)) {
-		PUT(writer->out, "null");
-	} else if (!address || (!has_first && !has_later)) {
-		write_plain_number(writer, NODE_ADDRESS, address);
+	if (!address || (!has_first && !has_later)) {
+		write_unfollowed(writer, address);
 	} else if (!has_later) {
 		write_target(writer, target, &first, address);
 	} else {

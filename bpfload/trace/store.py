@@ -8,7 +8,7 @@ import pickle
 import sys
 import zlib
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from bpfload import cache
 from bpfload.btf.table import Btf
@@ -51,7 +51,7 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, value: object) -> object:
         return "target" if isinstance(value, Target) else None
 
-    def reducer_override(self, value: object) -> object:
+    def reducer_override(self, value: object) -> Any:
         if isinstance(value, Btf):
             return Btf, (BtfWriter(value).to_bytes(),)
         if isinstance(value, Type):

@@ -222,6 +222,11 @@ static __always_inline void keep_pseudo_path(struct draft *draft, struct dentry 
 	char *to = (char *)(next_capture(draft) + 1);
 	long size;
 
+	if (magic == NSFS_MAGIC) {
+		struct ns_common *namespace = BPF_CORE_READ(dentry, d_inode, i_private);
+
+		type_and_inode[0] = (u64)BPF_CORE_READ(namespace, ops, name);
+	}
 	if (magic == PIPEFS_MAGIC)
 		size = bpf_snprintf(to, PATH_MAX, pipe, &type_and_inode[1], 8);
 	else if (magic == SOCKFS_MAGIC)

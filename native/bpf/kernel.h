@@ -19,6 +19,7 @@ enum { EINTR = 4, ERESTARTSYS = 512, ERESTART_RESTARTBLOCK = 516, MAX_ERRNO = 40
 enum { SIGKILL = 9, AT_FDCWD = -100, PF_KTHREAD = 0x200000, PATH_MAX = 4096 };
 enum { X86_TS_COMPAT = 2, ARM64_TIF_32BIT = 1 << 22, MAX_PID_NS_LEVEL = 32 };
 enum { PIPEFS_MAGIC = 0x50495045, SOCKFS_MAGIC = 0x534f434b, ANON_INODE_FS_MAGIC = 0x09041934 };
+enum { NSFS_MAGIC = 0x6e736673 };
 
 struct raw_context {
 	u64 args[3];
@@ -37,7 +38,11 @@ struct thread_info {
 	unsigned long flags;
 	u32 status;
 };
+struct proc_ns_operations {
+	const char *name;
+};
 struct ns_common {
+	const struct proc_ns_operations *ops;
 	u32 inum;
 };
 struct pid_namespace {
@@ -60,6 +65,7 @@ struct super_block {
 };
 struct inode {
 	unsigned long i_ino;
+	void *i_private;
 };
 struct qstr {
 	u32 len;

@@ -63,6 +63,8 @@ static void files(void)
 	epoll_ctl(waiter, EPOLL_CTL_ADD, ends[0], events);
 	epoll_pwait(waiter, events, 4, 0, NULL);
 	eventfd(0, 0);
+	fdatasync(syscall(SYS_openat2, -1, "/proc/self/ns/uts", &(struct open_how){0}, sizeof(how)));
+	waitpid(1, &(int){0}, 0);
 	memfd_create("memory", 0);
 	syscall(SYS_perf_event_open,
 		&(struct perf_event_attr){.type = 99, .size = 64, .exclude_hv = 1, .precise_ip = 2}, 0,

@@ -88,9 +88,15 @@ def test_output_structs(scene, folder):
     assert only(files, "epoll_pwait").args["events"] == [{"events": 1, "data": 0x1234}]
 
 
+def test_a_failed_call_has_no_output(scene):
+    call = only(scene["files"], "wait4")
+    assert (call.errno, call.args["stat_addr"], call.unreadable) == ("ECHILD", None, ())
+    assert "stat_addr: 0x" in str(call)
+
+
 def test_input_structs(scene):
     files = scene["files"]
-    assert "how: {flags: RDONLY, mode: 0, resolve: BENEATH}" in str(only(files, "openat2"))
+    assert "how: {flags: RDONLY, mode: 0, resolve: BENEATH}" in str(calls_in(files, "openat2")[0])
     lock = "cmd: SETLK, arg: {l_type: WRLCK, l_whence: SET, l_start: 3, l_len: 4}"
     assert lock in str(only(files, "fcntl"))
     attr = only(files, "perf_event_open").args["attr_uptr"]
@@ -104,6 +110,7 @@ def test_paths_behind_fds(scene, folder):
     files = scene["files"]
     assert only(files, "fsync").paths == {"fd": f"{folder}/made (deleted)"}
     assert only(files, "write").paths["fd"].startswith("pipe:[")
+    assert only(files, "fdatasync").paths == {"fd": os.readlink("/proc/self/ns/uts")}
     assert only(files, "eventfd2").paths == {"ret": "anon_inode:[eventfd]"}
     assert only(files, "memfd_create").paths == {"ret": "/memfd:memory (deleted)"}
     assert only(scene["sockets"], "listen").paths["fd"].startswith("socket:[")
@@ -212,7 +219,7 @@ def test_the_table_is_chosen_for_each_call(scene, has_32_bit_calls):
 def test_a_32_bit_program(compile_native, has_32_bit_calls):
     insist_on_32_bit_calls(has_32_bit_calls)
     flags = "-m32", "-nostdlib", "-static", "-fno-pie", "-fno-stack-protector"
-    events = trace([compile_native("i386.c", *flags)])[:9]
+    events = trace([compile_native("i386.c", *flags)], fd_paths=True)[:9]
     assert [part["iov_base"] for part in only(events, "writev").args["vec"]] == [b"ab", b"cde"]
     assert only(events, "ftruncate64").args["length"] == (1 << 32) + 5
     assert only(events, "fstat64").args["statbuf"]["st_size"] == (1 << 32) + 5

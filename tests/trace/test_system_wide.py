@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 import bpfload
+from bpfload.trace.feedback import carriers
 from support.cli import BPFLOAD
 
-pytestmark = pytest.mark.guest
 
-
+@pytest.mark.guest("6.1")
 def test_a_cgroup(program):
     group = Path("/sys/fs/cgroup/traced")
     group.mkdir()
@@ -28,6 +28,7 @@ def test_a_cgroup(program):
     group.rmdir()
 
 
+@pytest.mark.guest("6.12")
 def test_everyone_but_us_and_whoever_carries_our_output(program):
     """The pipeline's own calls would be traced, printed and carried, without end."""
     ours, theirs = os.pipe()
@@ -44,3 +45,21 @@ def test_everyone_but_us_and_whoever_carries_our_output(program):
     assert tracer.returncode == 0
     assert sum(row.get("name") == "getpgid" for row in rows) >= 300
     assert not {row["pid"] for row in rows} & {tracer.pid, carrier.pid, os.getpid()}
+
+
+@pytest.mark.guest("6.1")
+def test_finds_who_carries_a_terminal_and_a_pipeline():
+    master, terminal = os.openpty()
+    pipes = {"stdin": subprocess.PIPE, "stdout": terminal}
+    with (
+        subprocess.Popen(["sleep", "60"], stdin=master) as emulator,
+        subprocess.Popen(["cat"], **pipes) as reader,
+        subprocess.Popen(["sleep", "60"], stdout=reader.stdin) as fellow_writer,
+    ):
+        found = carriers([reader.stdin.fileno()])
+        emulator.kill()
+        fellow_writer.kill()
+    os.close(master)
+    os.close(terminal)
+    assert found >= {emulator.pid, reader.pid}
+    assert fellow_writer.pid not in found

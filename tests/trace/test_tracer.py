@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 import bpfload
+from bpfload.trace import setup
 from bpfload.trace.events import Exit, Lost, Syscall
 from tests.trace.helpers import calls_in, trace
 
@@ -86,6 +87,20 @@ def test_nothing_stays_open():
     assert os.listdir("/proc/self/fd") == before
 
 
+def test_sums_beyond_the_tables_room_are_kept_as_other_threads(program, monkeypatch):
+    filled = setup._filled_maps
+
+    def with_small_table(*arguments):
+        maps = filled(*arguments)
+        return {**maps, "sums": maps["sums"]._replace(max_entries=1)}
+
+    monkeypatch.setattr(setup, "_filled_maps", with_small_table)
+    with bpfload.Tracer("getpgid", events=False, summary=True) as tracer:
+        tracer.spawn([program, "threads"]).wait()
+        rows = tracer.summary()
+    assert (sum(row.calls for row in rows), rows[0].tid) == (300, 0)
+
+
 def test_misuse():
     with bpfload.Tracer() as tracer:
         for wrong in (tracer.summary, tracer.attach, lambda: tracer.follow(os.getpid())):
@@ -93,3 +108,7 @@ def test_misuse():
                 wrong()
         with pytest.raises(bpfload.UsageError, match="nothing is being traced"):
             list(tracer)
+        tracer.spawn(["true"])
+        assert list(tracer)
+        with pytest.raises(bpfload.UsageError, match="has stopped"):
+            tracer.spawn(["true"])
