@@ -105,7 +105,7 @@ class Code:
             if effect == "call" and is_first and self._is_ftrace_hook(target, address + size):
                 effect = "none"
             is_first &= effect == "none"
-            # In a module, a jump whose target awaits relocation seems to go to the next instruction.
+            # In a module, a jump that awaits relocation seems to go to the next instruction.
             is_known = effect != "none" and target != address + size
             yield Instruction(address, address + size, effect, target if is_known else None)
 

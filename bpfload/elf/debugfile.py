@@ -123,7 +123,7 @@ def _contents(elf: ElfFile, section: Section) -> Data:
             header = struct.Struct(elf.order + ("I4xQ8x" if elf.is_64_bit else "II4x"))
             codec, size = header.unpack_from(stored)
             return _decompress(section.name, codec, stored[header.size :], size)
-        if section.name.startswith(".zdebug") and stored[:4] == b"ZLIB":
+        if section.name.startswith(".zdebug") and bytes(stored[:4]) == b"ZLIB":
             return _decompress(
                 section.name, _ZLIB, stored[12:], int.from_bytes(stored[4:12], "big")
             )

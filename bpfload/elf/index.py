@@ -50,7 +50,7 @@ class DebugInfo:
         self.missing_parts: list[str] = []  # .dwo files
 
     def find(self, kind: Kind, name: str) -> Iterator[Entry]:
-        """The definitions with this unqualified name or glob. A template's arguments are optional."""
+        """The definitions of an unqualified name or glob, which may omit template arguments."""
         wanted = text.encode(name)[: scan.MAX_NAME]
         for dwarf in self._files(kind):
             records = self._index(kind, dwarf)
@@ -72,11 +72,9 @@ class DebugInfo:
         return [self._whole(self.dwarf.unit(offset)) for offset in self.dwarf.unit_offsets]
 
     def unit_at(self, address: int) -> Unit | None:
-        for spans in (lambda: self._listed_spans, lambda: self._root_spans):
-            at = bisect_right(spans(), (address, 1 << 65, 0)) - 1
-            if at >= 0 and address < spans()[at][1]:
-                return self._whole(self.dwarf.unit(spans()[at][2]))
-        return None
+        offset = _holder(self._listed_spans, address)
+        offset = _holder(self._root_spans, address) if offset is None else offset
+        return None if offset is None else self._whole(self.dwarf.unit(offset))
 
     def _whole(self, unit: Unit) -> Unit:
         if split := self._splits.get(unit.offset):
@@ -173,3 +171,8 @@ class DebugInfo:
             for start, end in lists.ranges(self.dwarf.unit(offset).root)
             if 0 < start < end
         )
+
+
+def _holder(spans: list[tuple[int, int, int]], address: int) -> int | None:
+    at = bisect_right(spans, address, key=lambda span: span[0]) - 1
+    return spans[at][2] if at >= 0 and address < spans[at][1] else None

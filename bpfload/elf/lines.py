@@ -51,7 +51,7 @@ def table_of(unit: Unit) -> LineTable:
 
 def file_of(entry: Entry, attribute: str = "decl_file") -> str | None:
     holder = entry.holder(attribute)
-    return holder and table_of(holder.unit).file(holder.own(attribute) or 0)
+    return table_of(holder.unit).file(holder.own(attribute) or 0) if holder else None
 
 
 def may_name(units: Iterable[Unit], base_name: str) -> Iterator[Unit]:

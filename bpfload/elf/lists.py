@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from bpfload.elf.cursor import Cursor, damaged
+from bpfload.elf.cursor import Cursor, Data, damaged
 from bpfload.elf.units import Entry, Unit
 
 # The operands of each kind of item: an Address, an indeX of one, an Offset from the base, a Length,
@@ -14,6 +14,7 @@ _RANGE_ITEMS = {1: "X", 2: "XX", 3: "XL", 4: "OO", 5: "A", 6: "AA", 7: "AL"}
 _LOCATION_ITEMS = {1: "X", 2: "XX", 3: "XL", 4: "OO", 5: "", 6: "A", 7: "AA", 8: "AL"}
 _SPLIT_4_ITEMS = {1: "X", 2: "XX", 3: "XW"}
 _EVERYWHERE = (0, 1 << 64)
+_LISTS_HEADER = 12
 
 
 class Position(NamedTuple):
@@ -73,27 +74,41 @@ def locations(entry: Entry, name: str = "location") -> list[Location]:
         spans = (
             _items(unit, cursor, _SPLIT_4_ITEMS) if unit.dwarf.skeleton else _pairs(unit, cursor)
         )
-    views_at = entry.own("GNU_locviews") if name == "location" else None
-    views = None if views_at is None else Cursor(cursor.data, views_at)
-    found = []
+    first, items = cursor.at, []
     for span in spans:
-        start, end = (Position(address, views.uleb() if views else 0) for address in span)
-        size = cursor.uleb() if unit.version == 5 else cursor.number(2)
-        found.append(Location(start, end, cursor.take(size)))
+        items.append((span, cursor.take(cursor.uleb() if unit.version == 5 else cursor.number(2))))
+    stated = entry.own("GNU_locviews") if name == "location" else None
+    views = iter(_views(cursor.data, stated, first, 2 * len(items)))
+    found = [
+        Location(Position(start, next(views, 0)), Position(end, next(views, 0)), expression)
+        for (start, end), expression in items
+    ]
     return sorted(found, key=lambda location: location.end.address == _EVERYWHERE[1])
 
 
 def location_at(entry: Entry, position: Position, name: str = "location") -> bytes | None:
     """The expression that holds at `position`, or else from a later view of the same address."""
     listed = [location for location in locations(entry, name) if location.expression]
+    # Without views, gcc marks a value on entry that changes at once by an empty range.
+    if listed and listed[0].start == listed[0].end == position and entry.unit.is_from_gcc:
+        return listed[0].expression
     for start, end, expression in listed:
         if start <= position < end:
             return expression
     for start, end, expression in sorted(listed):
-        # Without views, gcc marks a value on entry that changes at once by an empty range.
-        if start.address == position.address and position <= start <= end:
+        if start.address == position.address and position <= start < end:
             return expression
     return None
+
+
+def _views(data: Data, stated: int | None, end: int, count: int) -> list[int]:
+    """They lie just before their list. In a split unit, gcc counts from after the header."""
+    for start in () if stated is None else (stated, stated + _LISTS_HEADER):
+        cursor = Cursor(data, start)
+        views = [cursor.uleb() for _ in range(count) if cursor.at < end]
+        if cursor.at == end and len(views) == count:
+            return views
+    return []
 
 
 def _find(entry: Entry, name: str, section: str) -> Cursor:

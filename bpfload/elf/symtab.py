@@ -129,7 +129,7 @@ class _Table:
             yield from (at // width for at in hits if at % width == 0)
 
     def before(self, address: int) -> Iterator[Definition]:
-        """The code symbols before `address`, back to the nearest that has a size, and its aliases."""
+        """The code symbols before `address`, back to the nearest with a size and its aliases."""
         sized = None
         for rank in range(self._rank(address) - 1, -1, -1):
             symbol = self._symbol(self._order[rank])

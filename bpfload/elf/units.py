@@ -33,7 +33,7 @@ _NONZERO = rb"(?:[\x01-\x7f]|[\x80-\xff]+[\x00-\x7f])"
 _SPEC = _NONZERO + rb"(?:\x21" + _LEB + rb"|(?!\x21)" + _LEB + rb")"
 _ABBREVIATION = re.compile(rb"(%s)(%s[\0\1](?:%s)*\0\0)" % (_NONZERO, _LEB, _SPEC))
 _USUAL_ENTRY, _LONGEST_HEADER = 256, 40
-# By the size of offsets: a unit's length and version, and the rest of its header from version 5 or not.
+# By the size of offsets: a unit's length and version, and then the rest, in version 5 or before.
 _PREAMBLES = {4: struct.Struct("<IH"), 8: struct.Struct("<4xQH")}
 _HEADERS = {
     (size, is_5): struct.Struct(f"<BB{code}" if is_5 else f"<{code}B")
@@ -206,6 +206,10 @@ class Unit:
         return _expression_parser(self._structs).parse_expr(expression)
 
     @cached_property
+    def is_from_gcc(self) -> bool:
+        return self.root.string("producer").startswith("GNU ")
+
+    @cached_property
     def string_base(self) -> int:
         if self.dwarf.skeleton:
             return 2 * self.offset_size if self.version == 5 else 0
@@ -294,7 +298,7 @@ class Entry:
 
     def number(self, name: str) -> int | None:
         holder = self.holder(name)
-        return holder and holder.own(name)
+        return holder.own(name) if holder else None
 
     def string(self, name: str) -> str:
         holder = self.holder(name)

@@ -128,7 +128,7 @@ def refuse_go_return(elf: ElfFile) -> None:
     if any(section.name in _GO_SECTIONS for section in elf.sections):
         raise UnsupportedError(
             f"a return probe could crash {elf.path}",
-            "it is a Go program: Go moves its stacks, and a return probe changes the return address",
+            "it is a Go program: Go moves its stacks, and the probe changes a return address",
             "a probe on the line of the return statement, or force=yes; before a probe's name",
         )
 

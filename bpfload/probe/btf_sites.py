@@ -55,7 +55,7 @@ def find_sites(probe: Probe, target: Target, assumptions: list[str]) -> list[Sit
     else:
         running = kallsyms.symbols if is_glob(name) else kallsyms.named(name, clones=True)
     uses = Counter(symbol.name for symbol in running)
-    sites = {}
+    sites: dict[int | str, Site] = {}
     for symbol in running:
         is_wanted = probe.module is None or symbol.module == probe.module.replace("-", "_")
         if symbol.is_code and is_wanted and is_entry_of(symbol.name, name):
@@ -64,10 +64,16 @@ def find_sites(probe: Probe, target: Target, assumptions: list[str]) -> list[Sit
                 raise ResolveError(f"cannot tell where {symbol.name} is", cause, "running as root")
             offset = point.offset or 0
             address = symbol.address and symbol.address + offset
-            sites.setdefault(symbol.address or symbol.name, Site(
-                symbol.name.partition(".")[0], address, is_return=point.is_return, symbol=symbol.name,
-                symbol_offset=offset, kernel_address=address * (uses[symbol.name] > 1), module=symbol.module,
-            ))  # fmt: skip
+            site = Site(
+                symbol.name.partition(".")[0],
+                address,
+                is_return=point.is_return,
+                symbol=symbol.name,
+                symbol_offset=offset,
+                kernel_address=address if uses[symbol.name] > 1 else 0,
+                module=symbol.module,
+            )
+            sites.setdefault(symbol.address or symbol.name, site)
     if not sites:
         known = (s.name for s in (kallsyms.symbols if kallsyms else ()) if s.is_code)
         near = [other for other in known if other[:3] == name[:3] or other[-4:] == name[-4:]]

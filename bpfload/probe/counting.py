@@ -25,20 +25,17 @@ def doubt(image: Image, spot: Spot, is_program: bool) -> str:
         ):
             return f"{spot.function} starts with a loop, so its probe may fire on every pass"
     is_within = spot.is_inlined or not spot.is_entry
-    if (
-        is_within
-        and not instances.is_from_gcc(function)
-        and _is_unrolled(spot, spot.instance, function)
-    ):
+    if is_within and not function.unit.is_from_gcc and _is_unrolled(spot, spot.instance, function):
+        what = spot.function if spot.is_entry else f"line {spot.line}"
         return (
             f"a loop in {function.name} seems unrolled, and its compiler marks only the first"
-            f" copy of {spot.function if spot.is_entry else f'line {spot.line}'}: hits may be missed"
+            f" copy of {what}: hits may be missed"
         )
     return ""
 
 
 def _is_unrolled(spot: Spot, instance: Entry, function: Entry) -> bool:
-    """Whether a variable from outside takes one constant after another while the spot's code runs."""
+    """Whether a variable from outside takes several constants while the spot's code runs."""
     if spot.is_entry:
         spans = lists.ranges(instance)
     else:

@@ -150,9 +150,8 @@ class _Run:
             op.name == "constu" and op.operands[0] in (32, 0xFFFF_FFFF) for op in operations
         )
         may_be_narrow = is_narrowed or (0 < bits < 64 and "stack_value" in names)
-        is_from_gcc = unit.root.string("producer").startswith("GNU ")
         self._is_careless = (
-            may_be_narrow and is_from_gcc and not _SEES_HIGH_BITS.keys().isdisjoint(names)
+            may_be_narrow and unit.is_from_gcc and not _SEES_HIGH_BITS.keys().isdisjoint(names)
         )
 
     def place(self) -> Place:
@@ -232,7 +231,7 @@ class _Run:
             case "call_frame_cfa":
                 return _Item(machine.cfa())
             case "pick":
-                return stack[-1 - operands[0]]
+                return stack[-1 - int(operands[0])]
             case "plus_uconst":
                 return _combine("plus", _integer(stack.pop()), _Item(const(operands[0])))
             case "deref" | "deref_size" | "deref_type" if not operands or 0 < operands[0] <= 8:

@@ -116,20 +116,20 @@ class Fetcher:
         reads = any(
             argument.steps or argument.cast or argument.root[0] == "@" for argument in arguments
         )
-        address = start
-        for instruction in islice(
-            instances.code_of(self._function, self._image).straight_from(start), MAX_MOVE
-        ):
+        instance, address = self.spot.instance, start
+        last = max((end for _, end in lists.ranges(instance)), default=start)
+        run = instances.code_of(self._function, self._image).straight_from(start)
+        for instruction in islice(run, MAX_MOVE):
             if instruction.effect != "none" or address != start:
                 address = instruction.end
             is_changing = instruction.effect == "store" and (reads or self._strings)
-            if (
-                is_changing
-                or (is_pinned and address != start)
-                or not lists.covers(self.spot.instance, instruction.address)
-            ):
+            if is_changing or (is_pinned and address != start) or instruction.end > last:
                 return
-            yield address, Position(instruction.end), instruction.effect == "spill"
+            # The caller's instructions may lie between, and compute the very value that we lack.
+            if lists.covers(instance, instruction.end) or lists.covers(
+                instance, instruction.address
+            ):
+                yield address, Position(instruction.end), instruction.effect == "spill"
 
     def _move(self, address: int, position: Position) -> None:
         self.spot = self.spot._replace(position=position._replace(address=address))
@@ -144,7 +144,7 @@ class Fetcher:
         }
 
     def _is_spilled(self, parameter: Entry) -> bool:
-        """Whether an inlined parameter has a slot in the frame, which its first instructions fill."""
+        """Whether an inlined parameter has a frame slot, which its first instructions fill."""
         assert self._function
         frame = self._frame()
         is_single = lists.single_location(parameter) is not None
@@ -211,9 +211,8 @@ class Fetcher:
         if len(symbols) > 1:
             raise ResolveError(f"the name {name!r} is ambiguous", f"{len(symbols)} symbols have it")
         if not symbols:
-            return type_ and Object(
-                type_, Absent("another binary defines it, or it is thread-local")
-            )
+            elsewhere = Absent("another binary defines it, or it is thread-local")
+            return Object(type_, elsewhere) if type_ else None
         (symbol,) = symbols.values()
         type_ = type_ or integer(symbol.size if symbol.size in (1, 2, 4) else 8, is_hex=True)
         try:

@@ -37,7 +37,7 @@ class Frame:
         position: Position,
         address: int | None,
     ) -> None:
-        """The probe is at `address`, or None on return. Only padding lies from there to `position`."""
+        """`address` is the probe's, or None on return. Only padding parts it from `position`."""
         self._space, self._info, self._function = space, info, function
         self._image, self._arch = space.image, space.image.arch
         self._position, self._address = position, address
@@ -55,7 +55,7 @@ class Frame:
         place = self.place_of(entry)
         is_passed = self._is_at_entry and entry.parent is self._function
         # gcc's callers pass even what is never used. clang's may leave the register as it is.
-        if is_passed and place == Absent() and instances.is_from_gcc(self._function):
+        if is_passed and place == Absent() and self._function.unit.is_from_gcc:
             return self._passed.get(instances.origin_of(entry), place)
         if not self._is_too_early(entry, place):
             return place
@@ -187,9 +187,9 @@ class Frame:
             # Only gcc is exact about what the caller left on the stack.
             is_callers = all(r == self._arch.stack_pointer and offset >= 0 for r, offset in slots)
             return not (
-                is_callers and not self._base_is_register and instances.is_from_gcc(self._function)
+                is_callers and not self._base_is_register and self._function.unit.is_from_gcc
             )
-        is_exact = instances.is_from_gcc(self._function) and lists.single_location(variable) is None
+        is_exact = self._function.unit.is_from_gcc and lists.single_location(variable) is None
         return not is_exact and self._start < self._position.address < self._prologue_end
 
     @cached_property
@@ -207,7 +207,7 @@ class Frame:
         stated = {
             instances.origin_of(p): self.place_of(p) for p in function.children("formal_parameter")
         }
-        is_private = not instances.is_from_gcc(function) and not self._is_exported
+        is_private = not function.unit.is_from_gcc and not self._is_exported
         for parameter, expected in passed.items():
             place = stated.get(parameter, Absent())
             is_in_register = isinstance(place, Held) and isinstance(place.value, Reg)

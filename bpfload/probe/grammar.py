@@ -27,6 +27,7 @@ _NAME = r"[^\W\d]\w*"
 _NUMBER = r"0[xX][0-9a-fA-F]{1,16}|[0-9]{1,20}"
 _ROOT = rf"[%$]\w+|@[\w.]+|(?:::)?{_NAME}(?:::{_NAME})*"
 _STEP = rf"(->|\.)(\w+)|\[(-?(?:{_NUMBER}))\]"
+_LOOSE = r" ?(->|[=.[]|(?<!:):(?!:)) ?| (])"  # a space that does not end an argument
 _CAST = r"[usx](?:8|16|32|64)?|u?string|b([0-9]{1,2})@([0-9]{1,2})/(8|16|32|64)"
 _CASTS = "u8 to u64, s8 to s64, x8 to x64, string, ustring or bWIDTH@OFFSET/CONTAINER"
 _POINTS = "FUNC, FUNC+OFFSET, FUNC:LINE, FUNC%return, FUNC@FILE, FILE:LINE or 0xADDRESS"
@@ -99,6 +100,7 @@ def _parse(text: str, needs_name: bool) -> Probe:
     words = re.findall(r"(?:\\.|\S)+", definition)
     if not words:
         raise UsageError(f"bad probe {text!r}", "it does not say where to probe", _POINTS)
+    words[1:] = re.sub(_LOOSE, r"\1\2", " ".join(words[1:])).split()
     probe = Probe(
         name or words[0],
         _parse_point(words[0]),

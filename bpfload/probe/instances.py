@@ -79,7 +79,11 @@ def entry_of(instance: Entry, image: Image) -> Position | None:
         address = next((at for at, s in names if s and ".cold" not in s[0].name), address)
     if not address or not image.is_code(address):
         return None
-    if instance.tag == "inlined_subroutine" and not is_from_gcc(instance) and address % _ALIGNMENT:
+    if (
+        instance.tag == "inlined_subroutine"
+        and not instance.unit.is_from_gcc
+        and address % _ALIGNMENT
+    ):
         address = code_of(outermost(instance), image).past_padding(address)
     return Position(address, instance.own("GNU_entry_view") or 0)
 
@@ -95,7 +99,7 @@ def full_name(entry: Entry) -> str:
 
 
 def is_called(entry: Entry, wanted: str) -> bool:
-    """Whether a name fits. It may omit template arguments, and outer scopes unless it starts `::`."""
+    """Whether a name fits. It may omit template arguments, and without a first `::` scopes."""
     if "::" not in wanted:
         return True
     names = {full_name(entry)}
@@ -123,24 +127,20 @@ def last_component(name: str) -> str:
     return name
 
 
-def is_from_gcc(entry: Entry) -> bool:
-    return entry.unit.root.string("producer").startswith("GNU ")
-
-
 def is_assembly(entry: Entry) -> bool:
     return entry.unit.root.own("language") == _ASSEMBLY
 
 
 def is_unoptimised(function: Entry) -> bool:
     """Whether parameters live in the frame from the end of the prologue on, as at -O0."""
-    if any(function.own(flag) for flag in _ALL_CALLS) and not is_from_gcc(function):
+    if any(function.own(flag) for flag in _ALL_CALLS) and not function.unit.is_from_gcc:
         return False
     producer = function.unit.root.string("producer")
     variables = list(function.children("formal_parameter", "variable"))
     if any("location" in v.attributes and lists.single_location(v) is None for v in variables):
         return False
     if (
-        is_from_gcc(function)
+        function.unit.is_from_gcc
         and " -" in producer
         and _OPTIMISATION.findall(producer)[-1:] not in ([], ["0"])
     ):

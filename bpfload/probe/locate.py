@@ -1,4 +1,4 @@
-"""Opens the file that a probe is in, and finds the probe's sites there, as yet without arguments."""
+"""Opens the file that a probe is in, and finds its sites there, as yet without arguments."""
 
 from __future__ import annotations
 

@@ -82,7 +82,7 @@ def _in_struct(a: Listing, site: Site, arch: Arch, declared: Type, frame: int) -
     if -start > STACK_SIZE:
         raise UsageError(
             f"{struct} does not fit on the stack",
-            f"it has {struct.size} bytes, and the function leaves {STACK_SIZE - above} of {STACK_SIZE}",
+            f"it has {struct.size} bytes, and the function leaves {STACK_SIZE - above}",
             "shorter strings, fewer members, or fewer local variables",
         )
     members = [_member_for(fetch, struct) for fetch in site.fetches]
@@ -111,9 +111,10 @@ def _member_for(fetch: Fetch, struct: Type) -> Member:
         remedy = suggest(fetch.name, others, f"add it, or name one: MEMBER={fetch.expression}")
         raise ResolveError(f"{struct} has no member {fetch.name!r}", remedy=remedy)
     if need := _mismatch(fetch, member):
+        have = "a bitfield" if member.bit_size else member.type
         raise UsageError(
             f"member {member.name!r} of {struct} cannot hold {fetch.expression}",
-            f"the member is {'a bitfield' if member.bit_size else member.type}, and the argument is {fetch.type}",
+            f"the member is {have}, and the argument is {fetch.type}",
             need,
         )
     return member

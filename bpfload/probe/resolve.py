@@ -81,7 +81,8 @@ def _gaps(sites: Sequence[Site], index: int) -> list[str]:
             by_reason["it can be recovered on some hits only"].append(str(site))
     expression = sites[0].fetches[index].expression
     return [
-        f"{expression} is missing at {len(places)} of {len(sites)} sites ({listed(places)}): {reason}"
+        f"{expression} is missing at {len(places)} of {len(sites)} sites"
+        f" ({listed(places)}): {reason}"
         for reason, places in by_reason.items()
     ]
 

@@ -1,4 +1,4 @@
-"""What differs between a program and the kernel: where things lie at run time, and how to attach."""
+"""What differs between a program and the kernel: run-time addresses, and how to attach."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections import defaultdict
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
-from bpfload.elf.file import SHF_WRITE, Section
+from bpfload.elf.file import STT_OBJECT, Section
 from bpfload.elf.image import Image
 from bpfload.errors import ResolveError
 from bpfload.probe.model import Site
@@ -75,12 +75,13 @@ class Program:
         """A library's exported variable may live in the program, so its code asks the GOT."""
         elf, kind = self.image.elf, _GLOB_DAT[self.image.arch.name]
         symbols = elf.symbols("SHT_DYNSYM")
-        return [
-            (symbols[number].value, symbols[number].size, slot)
-            for slot, type_, number, _ in (elf.relocations(elf.section_at(0)) if symbols else ())
-            if type_ == kind and number < len(symbols) and symbols[number].section
-            and (section := self.image.section_of(symbols[number].value)) and section.flags & SHF_WRITE
-        ]  # fmt: skip
+        slots = elf.relocations(elf.section_at(0)) if symbols else []
+        named = [
+            (symbols[r.symbol], r.offset)
+            for r in slots
+            if r.type == kind and r.symbol < len(symbols)
+        ]
+        return [(s.value, s.size, slot) for s, slot in named if s.section and s.type == STT_OBJECT]
 
 
 class Kernel:

@@ -164,7 +164,7 @@ def _continues_a_call(instance: Entry) -> bool:
 def _duplicated_entries(
     function: Entry, described: dict[Entry, Position]
 ) -> Iterator[tuple[Entry, Position]]:
-    """Unrolling copies an inlined call. gcc describes one entry, but marks each in the line table."""
+    """Unrolling copies an inlined call. gcc describes one entry, but its line table marks each."""
     twins = [twin for twin in described if twin is not function]
     marked = next((twin for twin in twins if "GNU_entry_view" in twin.attributes), None)
     if marked is None:
@@ -239,7 +239,7 @@ def _of_symbol(image: Image, symbol: Definition) -> Spot:
 
 def _function_at(image: Image, address: int) -> Entry | None:
     unit = image.info.unit_at(address) if image.info else None
-    return unit and instances.function_at(unit, address)
+    return instances.function_at(unit, address) if unit else None
 
 
 def _inside(spot: Spot, address: int) -> Spot:

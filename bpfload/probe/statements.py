@@ -140,7 +140,7 @@ def _owner(function: Entry, row: Row, file: str | None) -> Entry | None:
         if its_file == file and declared <= row.line
         and (not _is_closure(instance) or lists.covers(instance, row.address))
     ]  # fmt: skip
-    if not before or not instances.is_from_gcc(function):
+    if not before or not function.unit.is_from_gcc:
         return instances.innermost(function, row.address)
     last = max(declared for declared, _ in before)
     twins = [instance for declared, instance in before if declared == last]
@@ -159,7 +159,7 @@ def _starts(image: Image, instance: Entry, rows: list[Row]) -> list[Row]:
     function = instances.outermost(instance)
     if len(rows) == 1 or instances.is_unoptimised(function):
         return rows[:1]
-    if not instances.is_from_gcc(function):
+    if not function.unit.is_from_gcc:
         return _undominated(image, function, rows)
     # gcc marks every copy of a statement, but a macro's statements all look like copies.
     column = min(row.column for row in rows)

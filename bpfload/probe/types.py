@@ -53,7 +53,7 @@ class SourceType:
         return self.kind in ("int", "bool", "enum", "float", "pointer") and 0 < self.size <= 8
 
     def visible_members(self) -> Iterator[Member]:
-        """Every member that a name can reach, nearest first, with offsets from this type's start."""
+        """Every member that a name can reach, nearest first, placed from this type's start."""
         pending: list[tuple[SourceType, int | None]] = [(self, 0)]
         for composite, start in pending:
             for member in composite.members:

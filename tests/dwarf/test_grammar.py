@@ -29,7 +29,8 @@ def test_points(text, fields):
 
 def test_a_whole_definition():
     probe = parse_probe(
-        "exec=/a b/é; inlines=no;args=struct;perf_bpf_probe:e = f \t p=a->b[0x2].c:string@user  %rax"
+        "exec=/a b/é; inlines=no;args=struct;"
+        "perf_bpf_probe:e = f \t p=a->b[0x2].c:string@user  %rax"
     )
     assert (probe.name, probe.binary, probe.inlines, probe.args_struct) == (
         "e",

@@ -20,6 +20,8 @@ from tests.dwarf.helpers import build, locations, observe, resolution, sites
 LIBC = f"/usr/lib/{os.uname().machine}-linux-gnu/libc.so.6"
 WORK = "volatile long total; __attribute__((noipa)) void work(int n) { total += n; }\n"
 CALLER = "void work(int); int main(void) { for (int i = 0; i < 3; i++) work(-i); }\n"
+WAITER = """#include <unistd.h>
+void work(int); int main(void) { char c = 0; work(1); write(1, &c, 1); read(0, &c, 1); }"""
 THREE_CALLS = {"work n": [[0], [-1], [-2]]}
 
 
@@ -111,9 +113,8 @@ def test_a_short_library_name(tmp_path, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
     with pytest.raises(ResolveError, match=r"(?s)ambiguous.*libx.so.1 and .*libx.so.2"):
         find_binary("x", live_target())
-    waiter = "#include <unistd.h>\nvoid work(int); int main(void) { char c; work(1); write(1, &c, 1); read(0, &c, 1); }"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([build(waiter, "gcc", library)], **pipes) as process:
+    with subprocess.Popen([build(WAITER, "gcc", library)], **pipes) as process:
         process.stdout.read(1)
         for name in ("x", "libx", "libx.so"):
             assert find_binary(name, live_target(pid=process.pid)) == str(tmp_path / "libx.so.2")
@@ -123,13 +124,10 @@ def test_a_short_library_name(tmp_path, monkeypatch):
 @pytest.mark.root
 def test_a_binary_and_its_debug_file_inside_a_container(tmp_path):
     require("unshare", "objcopy")
-    waiter = (
-        "#include <unistd.h>\nint main(void) { char c; work(1); write(1, &c, 1); read(0, &c, 1); }"
-    )
     for folder in ("opt", "bin", "usr/lib/debug/opt"):
         (tmp_path / folder).mkdir(parents=True)
     program, debug = tmp_path / "opt/app", tmp_path / "usr/lib/debug/opt/app.debug"
-    shutil.copy(build(WORK + waiter, "gcc -O2 -static"), program)
+    shutil.copy(build(WORK + WAITER, "gcc -O2 -static"), program)
     subprocess.run(["objcopy", "--only-keep-debug", program, debug], check=True)
     subprocess.run(["objcopy", "-S", f"--add-gnu-debuglink={debug}", program], check=True)
     (tmp_path / "bin/service").symlink_to("/opt/app")
@@ -172,15 +170,14 @@ def test_a_probe_moves_to_where_its_values_are():
         volatile long total, seed = 3;
         __attribute__((noinline)) void sink(long value) { total += value; }
         static inline __attribute__((always_inline)) void f(long early, long late) {
-            long scaled = early * early + 5;
-            sink(scaled ^ late);
+            sink(early * 1000 + 1);
             sink(late);
         }
         __attribute__((noinline)) void a(long n, long *p) { f(n, *p); }
         __attribute__((noinline)) void b(long n) { f(n, 9); }
         __attribute__((noinline)) void c(long n, long m) { f(m, n); }
         __attribute__((noinline)) void d(long n, long m) { f(n, m * 77); }
-        __attribute__((noinline)) void e(long n, long *p) { f(n, p[1] ^ p[2]); }
+        __attribute__((noinline)) void e(long n, long *p) { f(n, p[1] + n); }
         int main(void) {
             long p[] = {seed + 1, seed + 5, seed};
             a(seed, p); b(seed); c(seed, 2); d(1, seed); e(seed, p);
