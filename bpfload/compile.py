@@ -14,7 +14,7 @@ import tempfile
 
 from bpfload import cache, text
 from bpfload.abi.arch import Arch
-from bpfload.elf.file import read_file
+from bpfload.elf.file import absolute, read_file
 from bpfload.errors import FormatError, UnsupportedError, UsageError
 
 # For each architecture: libbpf's name for it, and the GNU one.
@@ -27,7 +27,7 @@ def compile_c(path: str, arch: Arch) -> bytes:
     """$CLANG names the compiler, and $BPFLOAD_CFLAGS adds flags."""
     source = bytes(read_file(path))
     # An absolute path cannot be taken for a flag.
-    command = [find_clang(), *_flags(arch, source), "-c", os.path.abspath(path)]
+    command = [find_clang(), *_flags(arch, source), "-c", absolute(path)]
     key = _digest(repr((command, os.getcwd(), os.stat(command[0]).st_mtime_ns)).encode() + source)
     if cached := _still_valid(cache.read(_KIND, key)):
         return cached
@@ -105,8 +105,8 @@ def _still_valid(entry: bytes | None) -> bytes | None:
 
 def _dependencies(listing: str) -> list[str]:
     """The files in a make rule, where a backslash escapes a space."""
-    rule = text.decode(bytes(read_file(listing))).replace("\\\n", " ").partition(":")[2]
-    words = re.findall(r"(?:\\[ #]|\S)+", rule)
+    rule = os.fsdecode(bytes(read_file(listing))).replace("\\\n", " ").partition(":")[2]
+    words = re.findall(r"(?:\\[ #]|\S)+", rule, re.ASCII)
     return [re.sub(r"\\([ #])", r"\1", word).replace("$$", "$") for word in words]
 
 

@@ -23,7 +23,7 @@ from bpfload.bcc import worker
 from bpfload.btf.table import Btf
 from bpfload.btf.types import Kind, Type
 from bpfload.btf.writer import BtfWriter
-from bpfload.elf.file import read_file
+from bpfload.elf.file import absolute, read_file
 from bpfload.errors import BpfError, BpfWarning, FormatError, UnsupportedError, UsageError, within
 from bpfload.linker.frame import frame_size
 from bpfload.probe.grammar import parse_probe
@@ -66,7 +66,7 @@ def compile_bcc(
     name = "<text>" if path is None else os.fspath(path)
     if source is None:
         source = text.decode(bytes(read_file(name)))
-        cflags = [*cflags, "-I" + os.path.dirname(os.path.abspath(name))]
+        cflags = [*cflags, "-I" + os.path.dirname(absolute(name))]
     source = source.removeprefix("\ufeff").replace("\r\n", "\n")
     with within(name):
         probes = {f: probe for f, hooks in attach.items() if (probe := _probe(source, f, hooks))}

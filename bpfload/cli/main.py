@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import gc
-import io
 import os
 import signal
 import sys
@@ -14,6 +13,7 @@ from functools import partial
 from importlib import import_module
 
 from bpfload._version import VERSION
+from bpfload.cli import locales
 from bpfload.cli.output import CommandLineError, report_error, warn
 from bpfload.errors import BpfError, BpfWarning
 
@@ -68,6 +68,7 @@ def build_parser(chosen: Sequence[str] = tuple(COMMANDS)) -> argparse.ArgumentPa
 
 
 def main() -> int:
+    locales.settle()
     # Imports make many objects and no garbage, and at exit there is no point in collecting.
     gc.set_threshold(50_000)
     try:
@@ -77,9 +78,6 @@ def main() -> int:
 
 
 def _run(words: list[str]) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
     args = _parse(words)
     try:
         with warnings.catch_warnings():

@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
         for rows, events in tracer._output(
             style,
             lambda: bool(interruption),
-            utf8=sys.getfilesystemencoding() == "utf-8",
+            utf8=sys.stdout.encoding == "utf-8",
             colour=_wants_colour(args.color, out),
             timeline=bool(timeline),
             absolute_time=args.time,
@@ -184,5 +184,5 @@ def _print_summary(tracer: Tracer, stream: BinaryIO, args: argparse.Namespace) -
     else:
         for line in table(rows, by_errno=args.errno_summary):
             out.line(line)
-    stream.write(written.getvalue().encode(sys.getfilesystemencoding(), "backslashreplace"))
+    stream.write(written.getvalue().encode(sys.stdout.encoding, "backslashreplace"))
     stream.flush()

@@ -97,6 +97,14 @@ def decoding(what: str) -> Iterator[None]:
         raise FormatError(f"{what} is truncated or damaged", cause, _REBUILD) from error
 
 
+def absolute(path: str) -> str:
+    """Unlike abspath, which takes `link/..` for `.` and so may name another file."""
+    folder, name = os.path.split(path)
+    if ".." in folder.split("/"):
+        return os.path.join(os.path.realpath(folder), name)
+    return os.path.abspath(path)
+
+
 def read_file(path: str | os.PathLike[str]) -> bytes | mmap.mmap:
     """The contents of a regular file, mapped if it is large."""
     try:

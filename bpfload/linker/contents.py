@@ -83,7 +83,10 @@ def _encode(variable: VariableSpec, value: object) -> bytes:
     if isinstance(value, bytes) and len(value) == variable.size:
         return value
     if isinstance(value, str):
-        value = {"true": 1, "false": 0}.get(value.lower(), value)
+        value = {"true": 1, "false": 0}.get(value.strip().lower(), value)
+    if isinstance(value, str) and value.strip()[:1].isalpha():
+        cause = "the object has no BTF for it, so it takes only a number"
+        raise UsageError(f"cannot store {value!r}", cause, "compile with -g")
     return _untyped(value, variable.size)
 
 

@@ -20,6 +20,7 @@ from bpfload.listing.parser import Parsed, parse_insn
 from bpfload.listing.tokens import AssemblyError, Cursor, Token, Value, statements
 from bpfload.listing.unit import Section, Symbol, Unit
 
+MAX_TEXT = 1 << 26
 MAX_BYTES = 1 << 28
 MAX_SECTIONS = 30_000
 SECTION_FLAGS = {"a": elf.SHF_ALLOC, "w": elf.SHF_WRITE, "x": elf.SHF_EXECINSTR}
@@ -42,9 +43,13 @@ def listing_name(path: str) -> str:
 
 
 def read_listing(path: str) -> str:
-    data = sys.stdin.buffer.read() if path == "-" else bytes(elf.read_file(path))
+    data = (
+        sys.stdin.buffer.read(MAX_TEXT + 1) if path == "-" else elf.read_file(path)[: MAX_TEXT + 1]
+    )
     if data.startswith(elf.MAGIC):
         raise UsageError(f"{path} is an object, not a listing", remedy=f"bpfload disasm {path}")
+    if len(data) > MAX_TEXT:
+        raise UsageError(f"{path} is too long for a listing", f"the limit is {MAX_TEXT} bytes")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16", "replace")
     return text.decode(data)

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 
 from bpfload import text
 from bpfload.elf.debugfile import find_debug_file, inside
-from bpfload.elf.file import SHF_EXECINSTR, STT_GNU_IFUNC, ElfFile, decoding
+from bpfload.elf.file import SHF_EXECINSTR, STT_GNU_IFUNC, ElfFile, absolute, decoding
 from bpfload.elf.symtab import Definition, SymbolTable, is_glob
 from bpfload.errors import BpfError, ResolveError, UnsupportedError, UsageError, suggest
 from bpfload.target import Target
@@ -48,7 +48,7 @@ def find_binary(name: str, target: Target) -> str:
         if not os.path.exists(path):
             where = f" in the container of process {target.pid}" if root and not is_ours else ""
             raise ResolveError(f"there is no file {name}{where}", remedy="check the path")
-        return os.path.abspath(path)
+        return absolute(path)
     is_named = re.compile(rf"(lib)?{re.escape(name)}(-[0-9.]+)?(\.so)?(\.[0-9]+)*").fullmatch
     if paths := [path for seen, path in mapped.items() if is_named(os.path.basename(seen))]:
         return _only(name, paths, f"process {target.pid} maps")
@@ -56,7 +56,7 @@ def find_binary(name: str, target: Target) -> str:
     commands = [inside(root, os.path.join(folder, name)) for folder in search_path.split(":")]
     for path in [*([] if root else [name]), *commands]:
         if os.path.isfile(path):
-            return os.path.abspath(path)
+            return absolute(path)
     for folder in _library_folders(target, root):
         files = (
             inside(root, f"{folder}/{file}")

@@ -22,7 +22,7 @@ class Incomplete(ValueError):
 
 
 def _pair(text: str, separator: str) -> tuple[str, str]:
-    first, _, second = text.partition(separator)
+    first, _, second = map(str.strip, text.partition(separator))
     if not first or not second:
         raise Incomplete(text)
     return first, second
@@ -34,13 +34,19 @@ def _with_offset(text: str) -> tuple[str, int]:
         return text, 0
     if not name or not 0 <= int(offset, 0) < 1 << 63:
         raise ValueError(text)
-    return name, int(offset, 0)
+    return name.strip(), int(offset, 0)
+
+
+def _address(text: str, bits: int) -> int:
+    if int(text, 16) >> bits:
+        raise ValueError(text)
+    return int(text, 16)
 
 
 def kprobe(is_return: bool, form: str = "") -> Place:
     def parse(text: str) -> Hook:
         if text.startswith("0x"):
-            return hooks.Kprobe(text, 0, is_return, int(text, 16) % (1 << 64))
+            return hooks.Kprobe(text, 0, is_return, _address(text, 64))
         symbol, offset = _with_offset(text)
         if offset and is_return:
             raise ValueError(text)
@@ -53,7 +59,7 @@ def uprobe(is_return: bool, form: str = "") -> Place:
     def parse(text: str) -> Hook:
         binary, function = _pair(text, ":")
         if function.startswith("0x"):
-            return hooks.Uprobe(binary, int(function, 16) % (1 << 63), is_return)
+            return hooks.Uprobe(binary, _address(function, 63), is_return)
         symbol, offset = _with_offset(function)
         if offset and is_return:
             raise ValueError(text)

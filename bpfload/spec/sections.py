@@ -99,7 +99,7 @@ def _split(name: str) -> tuple[str, Rule, int, str]:
 def _parse_place(rule: Rule, text: str, *, whole: bool) -> Hook | None:
     assert rule.place
     try:
-        return rule.place.parse(text)
+        return rule.place.parse(text.strip())
     except ValueError as error:
         if isinstance(error, Incomplete) and not whole:
             return None

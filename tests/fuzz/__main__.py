@@ -104,6 +104,8 @@ def _work(name, args):
             mutant = target.mutate(data, random.Random(seed)) if seed % 3 else None
             return atheris.Mutate(data, most) if mutant is None else mutant[:most]
 
+        # The first use imports and instruments much, which should not count as fuzzing.
+        attempt(target.seeds()[0])
         options = [f"-max_total_time={args.seconds}", f"-artifact_prefix={args.folder}/{name}-"]
         options += [
             "-max_len=32768",

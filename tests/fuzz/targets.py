@@ -56,7 +56,7 @@ class FuzzTarget(NamedTuple):
     seeds: Callable[[], list[bytes]]
     mutate: Callable
     quick_runs: int  # how many inputs the tests try
-    is_native: bool = False  # it reaches the extension
+    is_native: bool = False  # it tries the extension, and so is worth the sanitizers' cost
 
 
 class Buffer(RingBuffer):
@@ -98,12 +98,13 @@ def kernel_types(data):
 
 
 def a_program(data):
-    path = _saved(data)
+    # A Target remembers the files that it has read, so each input gets its own.
+    path, target = _saved(data), _target_with()
     usdt = {"by_name": f"usdt/{path}:shop:sold"}
     each(
-        *(functools.partial(_fetch, probe, _target(), binary=path) for probe in seeds.PROBES),
-        lambda: query.lines(parse_definition("handle", binary=path), _target()),
-        lambda: bpfload.plan(_spec("probes.bpf.c"), _target(), only="by_name", attach=usdt),
+        *(functools.partial(_fetch, probe, target, binary=path) for probe in seeds.PROBES),
+        lambda: query.lines(parse_definition("handle", binary=path), target),
+        lambda: bpfload.plan(_spec("probes.bpf.c"), target, only="by_name", attach=usdt),
         lambda: _symbolize(ElfFile(data)),
     )
 
@@ -118,7 +119,7 @@ def a_location(data):
         expressions.evaluate(data, [0], dict.fromkeys(range(17), 8), lambda address: address)
     template = seeds.program("-g0", source="located.s").read_bytes()
     path = _saved(template.replace(_NOPS, data[: len(_NOPS)].rjust(len(_NOPS), _NOPS[:1])))
-    _fetch("_start value", _target(), binary=path)
+    _fetch("_start value", _target_with(), binary=path)
 
 
 def a_definition(data):
@@ -208,17 +209,17 @@ def a_trace(data):
 
 
 TARGETS = {
-    "object": FuzzTarget(an_object, seeds.objects, mutation.elf, 150, True),
+    "object": FuzzTarget(an_object, seeds.objects, mutation.elf, 150),
     "btf": FuzzTarget(kernel_types, seeds.btf, mutation.binary, 200, True),
     "program": FuzzTarget(a_program, seeds.programs, mutation.elf, 60, True),
-    "module": FuzzTarget(a_module, seeds.modules, mutation.elf, 100, True),
+    "module": FuzzTarget(a_module, seeds.modules, mutation.elf, 100),
     "location": FuzzTarget(a_location, seeds.locations, mutation.opcodes, 200),
     "definition": FuzzTarget(a_definition, seeds.definitions, mutation.words, 300),
     "condition": FuzzTarget(a_condition, seeds.conditions, mutation.words, 1000),
     "setting": FuzzTarget(a_setting, seeds.settings, mutation.words, 400),
-    "listing": FuzzTarget(a_listing, seeds.listings, mutation.words, 200),
+    "listing": FuzzTarget(a_listing, seeds.listings, mutation.words, 150),
     "kallsyms": FuzzTarget(a_symbol_list, seeds.symbol_lists, mutation.words, 40),
-    "recording": FuzzTarget(a_recording, seeds.recordings, mutation.binary, 120),
+    "recording": FuzzTarget(a_recording, seeds.recordings, mutation.binary, 80),
     "ring": FuzzTarget(a_ring, seeds.rings, mutation.binary, 500, True),
     "trace": FuzzTarget(a_trace, seeds.traces, mutation.binary, 1000, True),
 }

@@ -1,6 +1,8 @@
 """Small inputs built to cost a great deal, which random damage would never hit upon."""
 
+import importlib
 import os
+import re
 import struct
 
 import pytest
@@ -17,7 +19,7 @@ from bpfload.events import arrays
 from bpfload.events.reader import Reader
 from bpfload.linker import planner
 from bpfload.listing.assembler import assemble_unit
-from support import require, run_bpfload
+from support import CHECKOUT, require, run_bpfload
 from support.cli import BPFLOAD
 from tests.fuzz import bounds, seeds, targets
 from tests.loader.helpers import HEAD
@@ -41,6 +43,24 @@ def last_type(writer):
 
 def as_json(declared):
     return values.to_json(values.decode(declared, b"\1" * declared.size))
+
+
+def test_the_documented_limits_are_those_in_force():
+    table = [
+        line for line in (CHECKOUT / "docs/limits.md").read_text().split("\n") if "` |" in line
+    ]
+    assert len(table) > 30
+    for line in table:
+        figure, unit, module, name = re.search(
+            r"([\d,]+) ?(.?)i?B? \| `(.*)\.(\w+)`", line
+        ).groups()
+        stated = int(figure.replace(",", "")) << {"": 0, "K": 10, "M": 20, "G": 30}[unit]
+        assert getattr(importlib.import_module(f"bpfload.{module}"), name) == stated, line
+
+
+def test_a_listing_that_never_ends(cli):
+    with open("/dev/zero") as endless:
+        assert "too long" in cli("asm", "-", stdin=endless, status=1).stderr
 
 
 def test_unions_that_double_at_each_level():
