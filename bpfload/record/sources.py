@@ -31,6 +31,11 @@ _DENIED = (
     "run as root (sudo), or with CAP_PERFMON",
 )
 _HINTS = {**counters.HINTS, errno.EACCES: _DENIED}
+_NO_CONTROLLER = (
+    "the cgroup lacks the perf_event controller, which comes with any other",
+    "write +pids to its parent's cgroup.subtree_control",
+)
+_TASK_HINTS = {errno.EACCES: _DENIED, errno.ENOENT: _NO_CONTROLLER}
 _USER_ONLY = a.EXCLUDE_KERNEL | a.EXCLUDE_HV | a.EXCLUDE_CALLCHAIN_KERNEL
 # Events that only bpfload writes to get ids that the kernel's never reach.
 _OWN_IDS = 1 << 62
@@ -92,7 +97,7 @@ class Sources:
 
     def follow_tasks(self, subject: Subject) -> list[int]:
         attr = mappings.SIDEBAND._replace(flags=mappings.SIDEBAND.flags | a.KSYMBOL | a.BPF_EVENT)
-        return self.notes.watch(attr, subject, "an event to follow tasks", _HINTS)
+        return self.notes.watch(attr, subject, "an event to follow tasks", _TASK_HINTS)
 
     def sample(self, name: str | None, subject: Subject, handle: Handler) -> None:
         """It starts disabled. `handle` gets the samples only if they must be unwound."""

@@ -1,12 +1,11 @@
 import re
-import subprocess
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
 import bpfload
-from bpfload.perfdata.records import BpfEvent, Ksymbol, Mmap
+from bpfload.perfdata.records import BpfEvent, Ksymbol
 from support.cli import BPFLOAD
 from tests.record.helpers import observations, perf, perf_script, records
 
@@ -76,16 +75,9 @@ def test_samples_in_an_earlier_trampoline_have_its_name(cli, compile_bpf, compil
     with bpfload.load(compile_bpf(HEADERS + FENTRY), system_wide=True) as session:
         session.attach()
         [(_, trampoline)] = in_kallsyms(r"bpf_trampoline_\w+")
-        with subprocess.Popen(["sleep", "1000"]) as bystander:
-            try:
-                cli("record", "-a", "-F", 500, "--", compile_native(GETPPID))
-            finally:
-                bystander.kill()
+        cli("record", "-N", "-F", 500, "--", compile_native(GETPPID, "-static"))
     seen = observations()
     ours = sum(o.stack[0].symbol == trampoline for o in seen)
     assert ours and ours == sum(sample[-1][0][0] == trampoline for sample in perf_script())
     spans = sorted((s.address, s.address + s.length) for s in records(Ksymbol) if not s.time_ns)
     assert all(end <= start for (_, end), (start, _) in pairwise(spans))
-    assert bystander.pid in {
-        m.pid for m in records(Mmap) if m.path.endswith("sleep") and m.build_id
-    }

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from bpfload.perfdata.records import Mmap
+from bpfload.perfdata.samples import Sample
 from support import require
 from support.cli import BPFLOAD
 from tests.record.helpers import (
@@ -196,13 +197,15 @@ def test_mistakes_are_named(cli, words, status, message):
 
 
 @pytest.mark.guest("6.12")
-def test_a_cgroup_is_recorded_and_nothing_else(cli, waits):
+def test_a_cgroup_is_recorded_and_nothing_else(cli, compile_native):
+    waits = compile_native("waits.c", "-pthread", "-static")
     group = Path("/sys/fs/cgroup/recorded")
     group.mkdir()
+    (group.parent / "cgroup.subtree_control").write_text("+pids")
     inside, outside = (subprocess.Popen([waits, "idle"], stdout=subprocess.PIPE) for _ in range(2))
     try:
         (group / "cgroup.procs").write_text(str(inside.pid))
-        cli("record", "--cgroup", group, "--off-cpu", "--duration", 0.2)
+        cli("record", "-N", "--cgroup", group, "--off-cpu", "--duration", 0.2)
     finally:
         for process in (inside, outside):
             process.kill()
@@ -210,3 +213,19 @@ def test_a_cgroup_is_recorded_and_nothing_else(cli, waits):
         group.rmdir()
     [wait] = observations("offcpu-time")
     assert wait.sample.pid == inside.pid and "wait_for_byte" in names(wait)
+
+
+@pytest.mark.guest("6.1")
+def test_the_whole_system_is_recorded(cli, compile_native):
+    program = compile_native("waits.c", "-pthread", "-static")
+    with subprocess.Popen([program, "busy"], stdout=subprocess.PIPE) as bystander:
+        try:
+            bystander.stdout.readline()
+            flags = ("-N", "-F", 20, "--call-graph", "fp", "--off-cpu")
+            cli("record", "-a", *flags, "--", program, "stacks")
+        finally:
+            bystander.kill()
+    mapped = {m.pid for m in records(Mmap) if m.path == str(program) and m.build_id}
+    events = {(s.pid == bystander.pid, s.event.name) for s in records(Sample) if s.pid in mapped}
+    assert {(True, "cpu-clock"), (False, "offcpu-time")} <= events
+    assert "[virtiofs]" in [m.path for m in records(Mmap) if m.pid == -1]

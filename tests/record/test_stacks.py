@@ -1,4 +1,3 @@
-import os
 import subprocess
 from pathlib import Path
 
@@ -24,7 +23,6 @@ def spinning():
     return found
 
 
-@pytest.mark.also_guest("arm64")
 @pytest.mark.parametrize(
     ("compiler", "flags"),
     [
@@ -36,8 +34,6 @@ def spinning():
     ],
 )
 def test_stacks_lead_through_libc_to_main(cli, compile_native, compiler, flags):
-    if compiler == "clang" and os.uname().machine != "x86_64":
-        pytest.skip("only gcc cross-compiles here")
     cli("record", "-g", "--", compile_native("busy.c", *flags, compiler=compiler))
     seen = observations()
     comparing = [o for o in seen if names(o)[0] == "compare"]
