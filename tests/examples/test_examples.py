@@ -11,6 +11,7 @@ import sys
 import pytest
 
 import bpfload
+from bpfload.host.target import live_target
 from bpfload.testing import Sandbox
 from support import CHECKOUT
 
@@ -114,8 +115,12 @@ def test_leaks(run, app):
 
 
 @pytest.mark.guest("6.12")
-def test_kernel_opens(compile_bpf, app):
-    with bpfload.load(compile_bpf(EXAMPLES / "kernel_opens.bpf.c")) as session:
+def test_kernel_opens(compile_bpf, app, monkeypatch):
+    target = live_target()
+    monkeypatch.setattr(target, "debug_file", lambda module=None: None)  # most users have only BTF
+    with bpfload.load(
+        bpfload.plan(compile_bpf(EXAMPLES / "kernel_opens.bpf.c"), target)
+    ) as session:
         session.spawn([app])
         session.wait()
         assert dict(session.maps["written"].items()) == {"/dev/null": 1}

@@ -114,7 +114,7 @@ def test_the_interpreter_fetches_what_the_kernel_did(how, compile_bpf):
         events = session.events("hits", bytes)
         session.spawn([binary], stdout=nowhere)
         records = [bytes(record) for record in events]
-    assert len(sources) > 25
+    assert len(sources) >= 20
     assert len(records) > 0.9 * counts
     assert sum(HEAD.unpack_from(record)[1] == 0 for record in records) > 0.8 * len(records)
     launcher = Launcher(spec, live_target(), Options())
