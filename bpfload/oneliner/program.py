@@ -45,8 +45,9 @@ class _Variant(NamedTuple):
 
 def generate(places: Sequence[Place], target: Target, scope: Scope, caller: Caller) -> Generated:
     request = places[0].request
-    # Stacks are captured by helpers that a sleepable program may not use alike.
-    if not request.stacks and sleeping.can_sleep(target, scope):
+    # A sleepable program may not ask the kernel to walk a stack.
+    walks = request.stacks and not request.stack_size
+    if not walks and sleeping.can_sleep(target, scope):
         places = [p._replace(site=p.site._replace(may_sleep=bool(p.site.binary))) for p in places]
     layouts = [lay_out(place) for place in places]
     key_size = max(layout.size for layout in layouts)

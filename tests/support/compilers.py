@@ -9,6 +9,7 @@ import json
 import os
 import platform
 import re
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -79,6 +80,27 @@ def _read(source, base, default_name):
 
 def _text(path):
     return Path(path).read_bytes().decode(errors="surrogateescape")
+
+
+def perf_definitions(vmlinux, definition):
+    """The kprobe events that `perf probe` compiles a definition to, one to a line."""
+    job = {"kind": "perf", "vmlinux": str(vmlinux), "definition": definition}
+    answer = _ask_host(job) if _HOST_PORT else _perf(**job)
+    if "missing" in answer:
+        unavailable("perf is not installed")
+    if "error" in answer:
+        raise CompileError(answer["error"])
+    return answer["text"]
+
+
+def _perf(kind, vmlinux, definition):
+    if (perf := find_tool("perf")) is None:
+        return {"missing": "perf"}
+    # perf mounts tracefs if it can.
+    private = ["unshare", "-m"] if os.geteuid() == 0 else []
+    command = [*private, perf, "probe", "-f", "--max-probes=9999", "-k", vmlinux, "-D", definition]
+    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    return {"error": done.stderr} if done.returncode else {"text": done.stdout}
 
 
 def _ask_host(job):
@@ -167,4 +189,5 @@ _COMMANDS = {"bpf": _bpf_command, "native": _native_command}
 def serve():
     """Answer a guest's jobs, one JSON line for each."""
     for line in sys.stdin:
-        print(json.dumps(_build(**json.loads(line))), flush=True)
+        job = json.loads(line)
+        print(json.dumps((_perf if job["kind"] == "perf" else _build)(**job)), flush=True)
