@@ -23,9 +23,9 @@ AUGMENTERS = (
     "copy_stack",
 )
 
-HEAD = struct.Struct("<BBHH5HII")
+_HEAD = struct.Struct("<BBHH5HII")
 _STEP = struct.Struct("<IHH" + "4BI" * 3)
-RULE_SIZE = HEAD.size + MAX_STEPS * _STEP.size
+RULE_SIZE = _HEAD.size + MAX_STEPS * _STEP.size
 
 
 class Operand(NamedTuple):
@@ -78,12 +78,28 @@ class Rule:
         ]
         packed = bytearray(RULE_SIZE)
         head = self.flags, self.selector, self.first_variant, self.variants
-        HEAD.pack_into(packed, 0, *head, *sets, self.mask, self.match)
+        _HEAD.pack_into(packed, 0, *head, *sets, self.mask, self.match)
         for index, step in self.steps.items():
             _STEP.pack_into(
                 packed,
-                HEAD.size + index * _STEP.size,
+                _HEAD.size + index * _STEP.size,
                 *(AUGMENTERS.index(step.augmenter), step.unit, step.limit),
                 *(*step.address, *step.items, *step.bound),
             )
         return bytes(packed)
+
+    @classmethod
+    def at(cls, table: bytes, slot: int) -> Rule:
+        """The reverse of `pack`, for the rule in one slot."""
+        start, rule = slot * RULE_SIZE, cls()
+        *head, rule.mask, rule.match = _HEAD.unpack_from(table, start)
+        rule.flags, rule.selector, rule.first_variant, rule.variants, *sets = head
+        steps = _STEP.iter_unpack(table[start + _HEAD.size : start + RULE_SIZE])
+        for index, (shape, unit, limit, *words) in enumerate(steps):
+            when = sum(m for m, members in zip(MOMENTS, sets, strict=True) if members >> index & 1)
+            address, items, bound = (Operand(*words[at : at + 5]) for at in (0, 5, 10))
+            if when:
+                rule.steps[index] = Step(
+                    AUGMENTERS[shape], when, address, items, bound, unit, limit
+                )
+        return rule

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from bpfload.abi import syscalls
@@ -45,8 +45,19 @@ class Tables(NamedTuple):
         return self[1:]
 
     def variants(self, slot: int) -> range:
-        _, _, first, count, *_ = rules.HEAD.unpack_from(self.rules, slot * rules.RULE_SIZE)
-        return range(first, first + count)
+        rule = rules.Rule.at(self.rules, slot)
+        return range(rule.first_variant, rule.first_variant + rule.variants)
+
+    def variant_for(self, slot: int, args: Sequence[int]) -> int:
+        rule = rules.Rule.at(self.rules, slot)
+        matches = {rules.Rule.at(self.rules, other).match: other for other in self.variants(slot)}
+        return matches.get(args[rule.selector] & rule.mask, slot)
+
+    def fd_path_steps(self, slot: int) -> Iterator[tuple[int, int]]:
+        """Each step that copies the path of an argument, and that argument's position."""
+        for index, step in rules.Rule.at(self.rules, slot).steps.items():
+            if step.augmenter == "copy_fd_path" and step.when & rules.ENTERING:
+                yield index, step.address.source
 
 
 def abis_of(target: Target) -> tuple[str, ...]:

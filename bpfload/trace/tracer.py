@@ -16,6 +16,7 @@ from bpfload.linker.guard import SCOPE_MAP
 from bpfload.linux.ring import map_ring
 from bpfload.session import Path, Session
 from bpfload.trace import setup
+from bpfload.trace.blocked import entry_records
 from bpfload.trace.selection import selected_slots
 from bpfload.trace.tables import abis_of, slots
 
@@ -92,6 +93,7 @@ class Tracer:
         self._tables, plan = setup.prepare(self._target, settings)
         self._max_calls, self._lost = max_calls, 0
         self._processes: list[Process] = []
+        self._threads, self._blocked = threads, list[bytes]()
         self._attached = self._stopped = False
         self._events: Iterator[Event] | None = None
         self._stacks: StackWriter | None = None
@@ -124,6 +126,7 @@ class Tracer:
         if pid == os.getpid():
             raise UsageError("a tracer cannot trace its own process", "it would never catch up")
         self._check_not_stopped()
+        self._blocked += entry_records(pid, self._threads, self._settings.selected, self._tables)
         process = self._session.follow(pid, inherit=inherit)
         self._started(process, inherit)
         self._session.variables["started"] = 1
@@ -210,6 +213,13 @@ class Tracer:
             stack_writer=self._stacks,
             **options,
         )
+        if self._blocked and not self._settings.filtered:
+            # Only text shows a call before it returns, and its exit will bring a whole line.
+            early = TraceFormatter(
+                self._tables.for_formatter(), style, stack_writer=None, **options
+            )
+            early.feed(self._blocked)
+            yield early.idle(time.monotonic_ns(), 0, 0)[0], b""
         nap = _SHORTEST_NAP
         while formatter.calls_left:
             if self._attached and interrupted():

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -162,8 +163,9 @@ def server(program):
         yield process
 
 
-def tracing(*arguments):
-    return subprocess.Popen([*BPFLOAD, "trace", *map(str, arguments)], stderr=subprocess.PIPE)
+def tracing(*arguments, **options):
+    argv = [*BPFLOAD, "trace", *map(str, arguments)]
+    return subprocess.Popen(argv, stderr=subprocess.PIPE, **options)
 
 
 def poke_until_seen(server, tracer):
@@ -189,24 +191,34 @@ def test_a_running_process_or_thread(server, flag):
     assert {row["pid"] for row in found} == {server.pid}
 
 
-def test_a_blocked_call_is_shown_meanwhile_and_ctrl_c_harms_nobody(server):
-    with tracing("-t", server.pid, "-e", "read") as tracer:
-        seen = poke_until_seen(server, tracer)
-        while not seen.endswith(b" ...\n"):
-            seen += tracer.stderr.readline()
+def test_ctrl_c_harms_nobody(server):
+    with tracing("-p", server.pid, "-e", "getsid") as tracer:
         poke_until_seen(server, tracer)
         tracer.send_signal(signal.SIGINT)
         tracer.stderr.read()
-    assert re.search(rb"\( {9}\): \S+ read\(fd: 0, buf: 0x\w+, count: 1\) +\.\.\.\n", seen)
     assert (tracer.returncode, server.poll()) == (0, None)
 
 
-def test_a_continued_call(cli):
-    with tracing(
-        "-e", "read", "--", "sh", "-c", "(sleep 1.5; echo late) | cat >/dev/null"
-    ) as tracer:
-        text = tracer.stderr.read().decode()
-    assert re.search(r'cat/\d+  \.\.\. \[continued\]: read\(fd: 0, buf: "late\\n".*= 5', text)
+def test_calls_that_were_blocked_before_we_came(server):
+    for tid in server.tids:
+        while not Path(f"/proc/{tid}/syscall").read_text().startswith("0 "):
+            time.sleep(0.01)
+    with tracing("-y", "-p", server.pid) as tracer:
+        lines = [LINE.match(tracer.stderr.readline().decode()) for _ in server.tids]
+        tracer.terminate()
+    pipe = os.readlink(f"/proc/{server.pid}/fd/0")
+    assert {int(line[4]) for line in lines} == server.tids
+    assert all(line[5].startswith(f"read(fd: 0<{pipe}>, buf: 0x") for line in lines)
+
+
+def test_a_call_that_blocks_is_shown_meanwhile_and_continued():
+    with tracing("-e", "read", "--", "sh", "-c", "read line", stdin=subprocess.PIPE) as tracer:
+        waiting = next(line for line in tracer.stderr if b"fd: 0," in line)
+        tracer.stdin.write(b"\n")
+        tracer.stdin.close()
+        continued = tracer.stderr.read()
+    assert re.search(rb"\( {9}\): \S+ read\(fd: 0, buf: 0x\w+, count: 1\) +\.\.\.\n", waiting)
+    assert b' ... [continued]: read(fd: 0, buf: "\\n", count: 1) = 1\n' in continued
 
 
 def test_a_closed_pipe_ends_quietly(program):

@@ -206,9 +206,10 @@ def test_each_threads_calls_come_in_order(scene):
 
 def insist_on_32_bit_calls(has_32_bit_calls):
     if not has_32_bit_calls:
-        (unavailable if GUEST and X86 else pytest.skip)("this kernel runs no i386 code")
+        (unavailable if GUEST else pytest.skip)("this kernel runs no i386 code")
 
 
+@pytest.mark.skipif(not X86, reason="i386 is decoded on x86-64")
 def test_the_table_is_chosen_for_each_call(scene, has_32_bit_calls):
     insist_on_32_bit_calls(has_32_bit_calls)
     call = only(scene["int80"], "read")
@@ -216,6 +217,7 @@ def test_the_table_is_chosen_for_each_call(scene, has_32_bit_calls):
     assert not calls_in(scene["int80"], "close")
 
 
+@pytest.mark.skipif(not X86, reason="i386 is decoded on x86-64")
 def test_a_32_bit_program(compile_native, has_32_bit_calls):
     insist_on_32_bit_calls(has_32_bit_calls)
     flags = "-m32", "-nostdlib", "-static", "-fno-pie", "-fno-stack-protector"

@@ -73,7 +73,7 @@ def test_arguments_have_the_kernels_names_and_order():
     for group, event in tracefs.events():
         if group != "syscalls" or not event.startswith("sys_enter_"):
             continue
-        name = event.removeprefix("sys_enter_")
+        name = event.removeprefix("sys_enter_").removeprefix("arm64_")
         name = {**syscalls.TRACEFS_NAMES, "fadvise64_64": "fadvise64"}.get(name, name)
         fields = tracefs.read(f"events/syscalls/{event}/format").partition("__syscall_nr;")[2]
         theirs = re.findall(r"field:.*?(\w+);", fields)

@@ -1,0 +1,63 @@
+"""The calls that a process is already blocked in, from /proc: BPF would see only their exits."""
+
+from __future__ import annotations
+
+import os
+import struct
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+from bpfload.trace.rules import ABI_SLOTS
+from bpfload.trace.tables import Tables
+
+# The layouts of native/trace_wire.h
+_HEADER = struct.Struct("<BxHI4xiQ")
+_THREAD = struct.Struct("<II8x16s")
+_CAPTURE = struct.Struct("<BxHI")
+_RECORD_ENTER, _RECORD_THREAD = 0, 2
+_ELF_64 = b"\x7fELF\x02"
+
+
+def entry_records(
+    pid: int, threads: Collection[int], selected: Collection[int], tables: Tables
+) -> list[bytes]:
+    """As the BPF programs would have sent them. Nothing, where /proc cannot say for certain."""
+    records: list[bytes] = []
+    with suppress(OSError):
+        # /proc may be another namespace's, and does not say whose numbers a call has.
+        if (
+            os.readlink("/proc/self") != str(os.getpid())
+            or _start(f"/proc/{pid}/exe", 5) != _ELF_64
+        ):
+            return []
+        for tid in map(int, os.listdir(f"/proc/{pid}/task")):
+            if not threads or tid in threads:
+                with suppress(OSError):
+                    records += _records(pid, tid, selected, tables)
+    return records
+
+
+def _records(pid: int, tid: int, selected: Collection[int], tables: Tables) -> Iterator[bytes]:
+    folder = f"/proc/{pid}/task/{tid}"
+    words = _start(f"{folder}/syscall", 256).split()
+    if len(words) != 9:  # it is running, or blocked outside any call
+        return
+    number, *args = (int(word, 0) for word in words[:7])
+    slot = number if 0 <= number < ABI_SLOTS else ABI_SLOTS - 1
+    if slot not in selected:
+        return
+    slot, comm = tables.variant_for(slot, args), _start(f"{folder}/comm", 16).removesuffix(b"\n")
+    entry = _HEADER.pack(_RECORD_ENTER, slot, tid, number, time.monotonic_ns())
+    entry += struct.pack("<6Q", *args)
+    for step, position in tables.fd_path_steps(slot):
+        with suppress(OSError):
+            path = os.readlink(f"{folder}/fd/{args[position] & 0xFFFFFFFF}".encode())
+            entry += _CAPTURE.pack(step, len(path), len(path)) + path + bytes(-len(path) % 8)
+    yield _HEADER.pack(_RECORD_THREAD, 0, tid, 0, 0) + _THREAD.pack(pid, tid, comm)
+    yield entry
+
+
+def _start(path: str, size: int) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read(size)
