@@ -15,7 +15,7 @@ from bpfload.linker.model import Options
 from bpfload.vm.launch import Launcher
 from tests.dwarf import helpers
 
-PAGE, PAGES = 4096, 10
+PAGE, PAGES = 4096, 12
 HEAD = struct.Struct("ii256s168s")
 COMMON = """
 #include <linux/bpf.h>
@@ -26,7 +26,7 @@ struct hit {
     int program, err;
     char values[256];
     struct pt_regs registers;
-    struct { long address; char data[4096]; } pages[10];
+    struct { long address; char data[4096]; } pages[12];
 };
 static __noinline int report(struct pt_regs *ctx, int program, int err, void *values, __u8 size)
 {
@@ -39,8 +39,8 @@ static __noinline int report(struct pt_regs *ctx, int program, int err, void *va
     bpf_probe_read_kernel(hit->values, size, values);
     bpf_probe_read_kernel(&hit->registers, sizeof(*ctx), ctx);
     long stack = ctx->rsp & -4096, code = ctx->rip & -4096;
-    for (int i = 0; i < 10; i++) {
-        long address = i < 3 ? stack + 4096 * (i - 1) : code + 4096 * (i - 4);
+    for (int i = 0; i < 12; i++) {
+        long address = i < 3 ? stack + 4096 * (i - 1) : code + 4096 * (i - 6);
         long failed = bpf_probe_read_user(hit->pages[i].data, 4096, (void *)address);
 
         hit->pages[i].address = failed ? 0 : address;
