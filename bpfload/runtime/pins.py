@@ -23,6 +23,7 @@ _NOT_BPFFS = (
 _HINTS = {
     errno.EPERM: _NOT_BPFFS,
     errno.ENOENT: _NOT_BPFFS,
+    errno.EINVAL: ("the kernel has no link for this hook", "keep the session open instead"),
     errno.EEXIST: ("something is pinned there already", "remove that file, or use another name"),
 }
 _SHAPE = ("type", "key_size", "value_size", "max_entries", "flags", "extra")

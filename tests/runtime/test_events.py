@@ -38,7 +38,7 @@ def numbers(events):
     return [event.number for event in events]
 
 
-@pytest.mark.also_guest
+@pytest.mark.also_guest("6.1", "6.12", "arm64")
 def test_numbered_events_arrive_complete_in_order_and_typed(session, workload):
     reader = session.events()
     session.spawn([workload, "call", "5000"])
@@ -243,3 +243,17 @@ def test_cpu_0_or_1_offline(plans, compile_bpf, workload):
             assert session.maps["per_cpu"][0] == [1, 2]
     finally:
         set_online("1")
+
+
+@pytest.mark.guest("6.12")
+def test_a_term_fills_an_array_with_counters(build):
+    path = build("""
+    struct { __uint(type, BPF_MAP_TYPE_PERF_EVENT_ARRAY); __type(key, int); __type(value, int); }
+    clocks SEC(".maps");
+    long now;
+    SEC("raw_tp") int sample(void *ctx) {
+        now = bpf_perf_event_read(&clocks, BPF_F_CURRENT_CPU); return 0; }
+    """)
+    with bpfload.load(f"{path}/map:clocks.event=cpu-clock/") as session:
+        assert session.programs["sample"].test_run().value == 0
+        assert session.variables["now"] > 0 and session.buffers == []

@@ -28,7 +28,7 @@ def test_raw_tracepoints(counter, workload, section):
     assert hits(counter(section), [workload, "fork", "4"]) == 5
 
 
-@pytest.mark.also_guest
+@pytest.mark.also_guest("6.1", "arm64")
 @pytest.mark.parametrize("kind", ["uprobe", "uretprobe.multi"])
 @pytest.mark.parametrize(("inherit", "expected"), [(True, 9), (False, 7)])
 def test_uprobes(counter, workload, kind, inherit, expected):
@@ -68,7 +68,7 @@ def many(compile_native, tmp_path_factory):
     return shutil.copy(built, tmp_path_factory.mktemp("bin") / "many")
 
 
-@pytest.mark.also_guest
+@pytest.mark.also_guest("6.12")
 def test_sites_list_their_fds_and_share_a_link_where_they_can(counter, many):
     before = resources()
     with bpfload.load(counter("uprobe.multi"), attach={"count": f"{many}:site*"}) as session:
@@ -122,7 +122,7 @@ def test_usdt_semaphores(counter, compile_native, tmp_path):
     assert hits(counter("usdt"), [program], attach={"count": f"{program}:app:tick"}) == 1
 
 
-@pytest.mark.guest
+@pytest.mark.guest("6.12")
 def test_sampling(counter, workload):
     hook = {"count": "cpu-clock:period=2000000"}
     assert 10 < hits(counter("perf_event"), [workload, "spin", "200"], attach=hook) < 200
@@ -146,7 +146,7 @@ def test_kernel_function_hooks(build, compile_native):
         assert file.read() == ""
 
 
-@pytest.mark.guest
+@pytest.mark.guest("6.12")
 def test_lsm_and_fmod_ret(build):
     source = """
     const volatile int pid;
@@ -163,7 +163,7 @@ def test_lsm_and_fmod_ret(build):
     assert os.getsid(1) >= 0
 
 
-@pytest.mark.guest
+@pytest.mark.guest("6.12")
 def test_freplace(build):
     host = build("""
     __noinline int verdict(struct __sk_buff *packet) { return packet->len; }
@@ -187,7 +187,7 @@ def test_a_function_in_a_module(counter):
         assert session.variables["hits"] == 1
 
 
-@pytest.mark.guest
+@pytest.mark.guest("6.12")
 def test_a_map_iterator(build):
     source = """
     struct { __uint(type, BPF_MAP_TYPE_ARRAY); __uint(max_entries, 20000);
@@ -220,7 +220,7 @@ def with_own_loopback(body):
     in_child(set_up_and_run, NEW_NETWORK)
 
 
-@pytest.mark.also_guest
+@pytest.mark.also_guest("6.1")
 @pytest.mark.parametrize(
     ("section", "verdict", "drops"),
     [("xdp", 1, True), ("tc", 2, True), ("tc/egress", 2, True), ("socket", 0, False)],
@@ -239,7 +239,7 @@ def test_network_hooks(counter, section, verdict, drops):
     with_own_loopback(body)
 
 
-@pytest.mark.guest
+@pytest.mark.guest("6.12")
 def test_a_cgroup_hook(counter):
     path = counter("cgroup_skb/egress")
     os.mkdir(group := "/sys/fs/cgroup/hook")

@@ -128,7 +128,6 @@ def test_libbpfs_adjustments(session):
     assert list(session.maps["odd_key"].items()) == [({"n": 0}, 0)]
 
 
-@pytest.mark.also_guest
 def test_maps_of_maps(session):
     outer = session.maps["outer"]
     session.maps["first"][0] = 11
@@ -185,7 +184,6 @@ def test_stack_traces(build, compile_native):
         assert dict(stacks.items()) == {variables["id"]: stack} and -14 not in stacks
 
 
-@pytest.mark.also_guest
 def test_pin_and_reopen(plan, tmp_path):
     def body():
         mount("bpf", tmp_path)

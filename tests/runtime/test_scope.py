@@ -48,7 +48,7 @@ def count_beside_a_bystander(plan, workload, steps, **options):
         return session.variables["hits"]
 
 
-@pytest.mark.also_guest
+@pytest.mark.also_guest("6.1", "6.12", "arm64")
 @pytest.mark.parametrize(("inherit", "expected"), [(True, 10 + 5 + 200), (False, 10 + 100)])
 def test_exactly_the_command_is_counted(plan, workload, inherit, expected):
     steps = "call 10 fork 5 child thread call 100"
@@ -78,7 +78,7 @@ def test_following_ourselves(plan):
     in_child(body)
 
 
-@pytest.mark.also_guest
+@pytest.mark.also_guest("6.1")
 @pytest.mark.parametrize("own_proc", [False, True])
 def test_inside_a_pid_namespace(plan, workload, waiting, own_proc):
     def body():
