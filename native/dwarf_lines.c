@@ -59,7 +59,8 @@ static bool run(struct bytes *program, const struct header *h, struct output *ou
 {
 	const struct row initial = {.file = 1, .line = 1, .flags = h->flags};
 	struct row state = initial;
-	bool has_room = true;
+	bool has_room = true, is_discarded = false;
+	size_t kept = 0;
 
 	while (has_room && program->at < program->size) {
 		unsigned code = fixed(program, 1);
@@ -107,10 +108,13 @@ static bool run(struct bytes *program, const struct header *h, struct output *ou
 			if (kind == SET_ADDRESS) {
 				state.address = fixed(&operands, length > 8 ? 8 : 4);
 				state.view = 0;
+				is_discarded |= state.address + 2 < 4;
 			} else if (kind == END_SEQUENCE) {
 				state.flags = END;
 				has_room = add_row(out, &state);
 				state = initial;
+				kept = out->size = is_discarded ? kept : out->size;
+				is_discarded = false;
 			}
 			break;
 		}
@@ -119,6 +123,7 @@ static bool run(struct bytes *program, const struct header *h, struct output *ou
 				leb(program);
 		}
 	}
+	out->size = kept;
 	if (has_room && overran(program))
 		PyErr_SetString(PyExc_ValueError, "a line program is cut short");
 	return has_room && !overran(program);

@@ -21,6 +21,11 @@ Effect = Literal[
 ]
 
 MAX_FUNCTION = 1 << 20  # bytes that are examined
+LONGEST_INSTRUCTION = 15
+
+_X86_JUMPS = re.compile(
+    rb"(?=[\x70-\x7f\xe0-\xe3\xeb](.)|(?:\x0f[\x80-\x8f]|\xe9)(....))", re.DOTALL
+)
 _X86_READS = re.compile(r"cmp$|test|bt$|v?u?comis|i?div|i?mul$|prefetch|fld|fild")
 _X86_HIDDEN_STORES = re.compile(r"stos|movs[bwdq]$|xchg|xadd")
 _X86_STACK = re.compile(r"\[r[sb]p[] ]")
@@ -64,6 +69,35 @@ class Code:
                 return
             if address in self.instructions:
                 yield instruction
+
+    def is_join(self, address: int) -> bool:
+        """Whether a jump leads to an address that control also reaches without one."""
+        if not self._may_be_target(address) or address not in self.targets:
+            return False
+        before = {instruction.end: instruction for instruction in self.instructions.values()}
+        while address in before and before[address].effect == "none":
+            address = before[address].address
+            if address in self.targets:
+                return True
+        return address not in before or before[address].effect not in ("jump", "stop")
+
+    def is_inside_instruction(self, address: int) -> bool:
+        known = self.instructions
+        starts = range(address - LONGEST_INSTRUCTION, address)
+        return any(start in known and address < known[start].end for start in starts)
+
+    def _may_be_target(self, address: int) -> bool:
+        """Looks for bytes that would be such a jump, as decoding hundreds of functions is slow."""
+        if "instructions" in vars(self) or self._image.arch.name != "x86_64":
+            return True
+        return any(
+            start
+            + jump.end(jump.lastindex or 0)
+            + int.from_bytes(jump[1] or jump[2], "little", signed=True)
+            == address
+            for start, end in self._ranges
+            for jump in _X86_JUMPS.finditer(self._image.read(start, min(end, start + MAX_FUNCTION)))
+        )
 
     def past_padding(self, address: int) -> int:
         """The head of a loop, if nothing but its alignment lies from `address` to there."""

@@ -27,7 +27,10 @@ class Header(NamedTuple):
 
 
 def run(program: bytes, header: Header) -> bytes:
-    """Packed rows, by address. One that ends a sequence goes before those that start the next."""
+    """Packed rows, by address. One that ends a sequence goes before those that start the next.
+
+    A sequence that starts within 2 of address 0 was discarded by the linker, and is left out.
+    """
     if scan.is_native:
         from bpfload._native import dwarf_lines
 
@@ -40,6 +43,8 @@ def _run_slowly(program: bytes, header: Header) -> Iterator[tuple[int, ...]]:
     cursor = Cursor(program)
     initial = 0, 0, 1, 1, 0, header.flags
     address, view, file, line, column, flags = initial
+    sequence: list[tuple[int, ...]] = []
+    is_discarded = False
     while cursor.at < len(program):
         code, steps = cursor.number(1), 0
         if code >= header.first_special:
@@ -66,11 +71,14 @@ def _run_slowly(program: bytes, header: Header) -> Iterator[tuple[int, ...]]:
                 cursor.uleb()
         elif (extended := cursor.take(cursor.uleb()))[0] == _SET_ADDRESS:
             address, view = int.from_bytes(extended[1:], "little"), 0
+            is_discarded |= (address + 2) % (1 << 64) < 4
         elif extended[0] == _END_SEQUENCE:
-            yield address, view, file, line, column, END
+            if not is_discarded:
+                yield from [*sequence, (address, view, file, line, column, END)]
+            sequence, is_discarded = [], False
             address, view, file, line, column, flags = initial
         if steps:
             address, view = (address + steps * header.step) % (1 << 64), 0
         if code >= header.first_special or code == _COPY:
-            yield address, view, file, line, column, flags
+            sequence.append((address, view, file, line, column, flags))
             view, flags = view + 1, flags & STATEMENT

@@ -16,6 +16,8 @@ _SPLIT_4_ITEMS = {1: "X", 2: "XX", 3: "XW"}
 _EVERYWHERE = (0, 1 << 64)
 _LISTS_HEADER = 12
 
+LAST_VIEW = 1 << 30  # just before the instruction runs
+
 
 class Position(NamedTuple):
     """Statements that need no code share an address, and gcc numbers them as its views."""
@@ -87,18 +89,21 @@ def locations(entry: Entry, name: str = "location") -> list[Location]:
 
 
 def location_at(entry: Entry, position: Position, name: str = "location") -> bytes | None:
-    """The expression that holds at `position`, or else from a later view of the same address."""
+    location = location_holding(entry, position, name)
+    return location.expression if location else None
+
+
+def location_holding(entry: Entry, position: Position, name: str = "location") -> Location | None:
+    """The one that holds at `position`, or else from a later view of the same address."""
     listed = [location for location in locations(entry, name) if location.expression]
     # Without views, gcc marks a value on entry that changes at once by an empty range.
     if listed and listed[0].start == listed[0].end == position and entry.unit.is_from_gcc:
-        return listed[0].expression
-    for start, end, expression in listed:
-        if start <= position < end:
-            return expression
-    for start, end, expression in sorted(listed):
-        if start.address == position.address and position <= start < end:
-            return expression
-    return None
+        return listed[0]
+    holding = (each for each in listed if each.start <= position < each.end)
+    later = (
+        e for e in listed if e.start.address == position.address and position < e.start < e.end
+    )
+    return next(holding, None) or min(later, default=None)
 
 
 def _views(data: Data, stated: int | None, end: int, count: int) -> list[int]:

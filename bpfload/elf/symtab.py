@@ -29,8 +29,9 @@ _FEW_SEARCHES = 24  # after these, sorting the table pays
 
 
 def is_glob(name: str) -> bool:
-    """C++'s `operator*` and `operator[]` are plain names."""
-    return any(mark in name for mark in "*?[") and not name.endswith(_OPERATORS)
+    """C++'s `operator*` and `operator[]` are plain names, and so is Rust's `f<[u8]>`."""
+    has_mark = "*" in name or "?" in name or "[" in name.partition("<")[0]
+    return has_mark and not name.endswith(_OPERATORS)
 
 
 class Definition(NamedTuple):

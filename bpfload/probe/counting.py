@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from bpfload.elf import lines, lists
 from bpfload.elf.image import Image
+from bpfload.elf.lists import LAST_VIEW
 from bpfload.elf.units import Entry
 from bpfload.probe import instances
-from bpfload.probe.spots import LAST_VIEW, Spot
+from bpfload.probe.spots import Spot
 
 _CONSTANTS = (b"\x10", b"\x11", *(bytes([lit]) for lit in range(0x30, 0x50)))  # constu, consts, lit
 
@@ -24,6 +25,13 @@ def doubt(image: Image, spot: Spot, is_program: bool) -> str:
             for jump in jumps
         ):
             return f"{spot.function} starts with a loop, so its probe may fire on every pass"
+    if (
+        spot.is_entry
+        and spot.is_inlined
+        and _has_no_code(spot.instance)
+        and instances.code_of(function, image).is_join(spot.address)
+    ):
+        return f"{spot.function} left no code in {function.name}, where its probe may fire on other paths too"
     is_within = spot.is_inlined or not spot.is_entry
     if is_within and not function.unit.is_from_gcc and _is_unrolled(spot, spot.instance, function):
         what = spot.function if spot.is_entry else f"line {spot.line}"
@@ -32,6 +40,10 @@ def doubt(image: Image, spot: Spot, is_program: bool) -> str:
             f" copy of {what}: hits may be missed"
         )
     return ""
+
+
+def _has_no_code(instance: Entry) -> bool:
+    return all(start == end for start, end in lists.ranges(instance))
 
 
 def _is_unrolled(spot: Spot, instance: Entry, function: Entry) -> bool:

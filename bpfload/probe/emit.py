@@ -35,6 +35,7 @@ READ_FAILED, NO_VALUE = 1, 2  # what `err` can be, besides 0
 # bpf_probe_read_kernel and _user, and their _str forms. abi.helpers is slow to import.
 _READ, _READ_STRING = (113, 112), (115, 114)
 _COPY_FROM_USER = 148  # as _READ, but it brings the page in
+_KERNEL_BIT = {"x86_64": 63, "arm64": 55}
 _ARITHMETIC = {
     "+": "add", "-": "sub", "*": "mul", "/": "div", "%": "mod", "&": "and_", "|": "or_",
     "^": "xor", "<<": "lsh", ">>": "rsh", "s>>": "arsh",
@@ -159,6 +160,15 @@ class Emitter:
             a.mov(R2, slot.size, why="all of it")
             self._call(_READ[False], base, slot.offset)
         self._aim_at_text(text, slot)
+        if not text.user:
+            # Few kernels' debug info tells a __user pointer from another. Its top bits do.
+            in_kernel = Label("in_kernel")
+            a.mov(R0, R3, why="whose memory is that?")
+            a.lsh(R0, 63 - _KERNEL_BIT[self._arch.name], why="one bit of the address tells")
+            a.jslt(R0, 0, in_kernel, why="set: the kernel's")
+            self._read(_READ_STRING[True], base, slot.offset)
+            a.goto(copied, why="it was the user's")
+            a.place(in_kernel)
         self._read(read, base, slot.offset)
         a.place(copied)
 

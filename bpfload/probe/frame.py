@@ -11,7 +11,7 @@ from functools import cached_property
 from bpfload.elf import lists
 from bpfload.elf.cfi import Rule
 from bpfload.elf.index import DebugInfo
-from bpfload.elf.lists import Position
+from bpfload.elf.lists import LAST_VIEW, Position
 from bpfload.elf.units import Entry
 from bpfload.probe import convention, instances, places, values
 from bpfload.probe.callers import value_on_entry
@@ -66,9 +66,15 @@ class Frame:
     def place_of(self, variable: Entry) -> Place:
         """As the debug info states it."""
         if holder := variable.holder("location"):
-            expression = lists.location_at(holder, self._position)
-            if expression is None:
+            location = lists.location_holding(holder, self._position)
+            if location is None:
                 return Absent()
+            # What holds only before this instruction may be true of just one of the paths to it.
+            expression, address = location.expression, self._position.address
+            if location.end.address == address and instances.code_of(
+                self._function, self._image
+            ).is_join(address):
+                return Absent("several paths meet here, and its location may hold for only one")
             size = type_of(variable, self._info).size if len(expression) > 2 else 0
             return self._evaluate(expression, holder, size)
         if holder := variable.holder("const_value"):
@@ -180,7 +186,9 @@ class Frame:
         return [(register, offset) for register, offset in found if register in stack]
 
     def _is_too_early(self, variable: Entry, place: Place) -> bool:
-        slots = self._frame_offsets(place)
+        slots, is_single = self._frame_offsets(place), lists.single_location(variable) is not None
+        if is_single and self._is_in_prologue(place):
+            return True
         if not slots:
             return False
         if self._is_at_entry:
@@ -189,8 +197,24 @@ class Frame:
             return not (
                 is_callers and not self._base_is_register and self._function.unit.is_from_gcc
             )
-        is_exact = self._function.unit.is_from_gcc and lists.single_location(variable) is None
+        is_exact = self._function.unit.is_from_gcc and not is_single
         return not is_exact and self._start < self._position.address < self._prologue_end
+
+    def _is_in_prologue(self, place: Place) -> bool:
+        """Whether a place rests on a register that only the prologue can have given its value."""
+        arch = self._arch
+        simple = (
+            p.place for p in places.spans(place, 0, 1 << 30) if isinstance(p.place, Memory | Held)
+        )
+        used = {
+            node.name for each in simple for node in values.nodes(each[0]) if isinstance(node, Reg)
+        }
+        if used <= {*arch.arguments, arch.stack_pointer, arch.instruction_pointer}:
+            return False
+        return self._is_at_entry or (
+            self._position.view == LAST_VIEW
+            and self._start < self._position.address < self._prologue_end
+        )
 
     @cached_property
     def _passed(self) -> dict[Entry, Place]:

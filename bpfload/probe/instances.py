@@ -50,10 +50,15 @@ def within(scope: Entry) -> Iterator[Entry]:
         yield from (entry for entry in inner if entry.tag == "inlined_subroutine")
 
 
+def spans_of(function: Entry) -> list[tuple[int, int]]:
+    """The linker leaves what it discards at address 0, from where it may overlap real code."""
+    return [span for span in lists.ranges(function) if span[0] > 1]
+
+
 def function_at(unit: Unit, address: int) -> Entry | None:
     if "functions" not in unit.memo:
         placed = unit.tagged("subprogram")
-        unit.memo["functions"] = [(*span, f) for f in placed for span in lists.ranges(f)]
+        unit.memo["functions"] = [(*span, f) for f in placed for span in spans_of(f)]
     return next((f for start, end, f in unit.memo["functions"] if start <= address < end), None)
 
 
@@ -84,7 +89,7 @@ def entry_of(instance: Entry, image: Image) -> Position | None:
         and not instance.unit.is_from_gcc
         and address % _ALIGNMENT
     ):
-        address = code_of(outermost(instance), image).past_padding(address)
+        address = code_of(function, image).past_padding(address)
     return Position(address, instance.own("GNU_entry_view") or 0)
 
 

@@ -26,7 +26,11 @@ def find_spots(space: Space, probe: Probe, warnings: list[str]) -> list[Spot]:
         found = _in_function(image, point, probe.inlines, warnings)
     if not probe.inlines:
         found = _out_of_line(found, point, "inlines=no leaves none", "inlines=yes")
-    refusals = {spot: reason for spot in found if (reason := space.refusal(spot.address))}
+    refusals = {
+        spot: reason
+        for spot in found
+        if (reason := space.refusal(spot.address) or _misplacement(space, spot))
+    }
     if refusals:
         reason = next(iter(refusals.values()))
         if len(refusals) == len(found):
@@ -35,12 +39,27 @@ def find_spots(space: Space, probe: Probe, warnings: list[str]) -> list[Spot]:
     return sorted({spot for spot in found if spot not in refusals}, key=lambda spot: spot.position)
 
 
+def _misplacement(space: Space, spot: Spot) -> str:
+    """The kernel checks a kprobe's address, but would let a uprobe corrupt an instruction."""
+    if space.user and spot.instance:
+        code = instances.code_of(instances.outermost(spot.instance), space.image)
+        if code.is_inside_instruction(spot.address):
+            return (
+                "the debug info points inside an instruction, so it is damaged or not this file's"
+            )
+    return ""
+
+
 def function_entries(image: Image, point: Point) -> list[Spot]:
     found = spots.entries(image, point)
     if not found:
         known = image.symbols.function_names() | (
             image.info.names("functions") if image.info else set()
         )
+        if image.info and point.function in image.info.names("functions"):
+            raise ResolveError(
+                f"cannot probe {point}", "the compiler or the linker left no code of it"
+            )
         error = binaries.no_such_function(
             image.elf, image.symbols, point.function or "", known, image.root
         )

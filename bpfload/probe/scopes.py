@@ -7,11 +7,12 @@ from functools import cached_property
 
 from bpfload.elf import lists
 from bpfload.elf.index import DebugInfo
+from bpfload.elf.lists import LAST_VIEW
 from bpfload.elf.units import Entry
 from bpfload.errors import ResolveError
 from bpfload.probe import instances
 from bpfload.probe.dwarf_types import scope_names
-from bpfload.probe.spots import LAST_VIEW, Spot
+from bpfload.probe.spots import Spot
 
 _VARIABLES = ("formal_parameter", "variable")
 

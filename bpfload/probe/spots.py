@@ -9,18 +9,15 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from bpfload.elf import lines, lists
-from bpfload.elf.code import Code
+from bpfload.elf.code import LONGEST_INSTRUCTION, Code
 from bpfload.elf.image import Image
-from bpfload.elf.lists import Position
+from bpfload.elf.lists import LAST_VIEW, Position
 from bpfload.elf.progress import tracked
 from bpfload.elf.symtab import Definition, is_glob
 from bpfload.elf.units import Entry
 from bpfload.errors import ResolveError
 from bpfload.probe import binaries, instances
 from bpfload.probe.model import Point
-
-LAST_VIEW = 1 << 30
-_LONGEST_INSTRUCTION = 15
 
 
 class Spot(NamedTuple):
@@ -257,7 +254,7 @@ def _check_boundary(
         function and address in instances.code_of(function, image).instructions
     ):
         return
-    known = Code(image, [(start, address + _LONGEST_INSTRUCTION)]).instructions
+    known = Code(image, [(start, address + LONGEST_INSTRUCTION)]).instructions
     if address in known or any(instruction.end == address for instruction in known.values()):
         return
     around = next((i for i in known.values() if i.address < address < i.end), None)

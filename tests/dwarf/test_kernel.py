@@ -144,21 +144,21 @@ def test_live(has_dwarf):
     }
     if has_dwarf:
         wanted["null_lseek init_task.pid init_task.comm:string"] = [[0, "swapper/0"]]
-    opens = "do_sys_openat2 dfd how->flags filename:ustring"
+    opens = "do_sys_openat2 dfd how->flags filename:ustring either=filename:string"
     seen = observe(None, [*wanted, opens], [build(SEEKER, "gcc -static")], target)
-    assert seen.pop(opens)[-1][::2] == [-100, "/dev/null"]
+    dfd, flags, *names = seen.pop(opens)[-1]
+    assert (dfd, flags & 0o777, names) == (-100, os.O_WRONLY | os.O_NOCTTY, ["/dev/null"] * 2)
     assert seen == wanted
 
 
 @pytest.mark.guest
 def test_live_module():
-    assert os.system("modprobe dummy") == 0
-    definition = "module=dummy;dummy_setup dev->name:string dummy_netdev_ops.ndo_init numdummies"
+    assert os.system("modprobe -r dummy; modprobe dummy numdummies=3") == 0
+    definition = "module=dummy;dummy_setup dev dummy_netdev_ops.ndo_init numdummies"
     command = ["ip", "link", "add", "probed0", "type", "dummy"]
-    (hit,) = observe(None, [definition], command)[definition]
-    assert hit[1] == live_target().kallsyms().named("dummy_dev_init")[0].address
-    with open("/proc/modules") as modules:
-        assert "dummy" in modules.read()
+    ((_, function, count),) = observe(None, [definition], command)[definition]
+    assert function == live_target().kallsyms().named("dummy_dev_init")[0].address
+    assert count == 3
 
 
 @pytest.mark.guest("6.12")

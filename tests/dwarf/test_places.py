@@ -284,3 +284,34 @@ def test_every_line_that_is_listed_can_be_probed(how):
         assert {s.line for s in sites(program, f"locals:{line - listed.declared}", target)} == {
             line
         }
+
+
+@pytest.mark.root
+def test_a_location_that_holds_for_one_path_is_not_used_for_another():
+    program = build("""
+        volatile long total, seed;
+        __attribute__((noipa)) long next(void) { return total += 10; }
+        static inline void note(long value) { long unused = value + 1; (void)unused; }
+        __attribute__((noipa)) void f(long c) {
+            if (__builtin_expect(c, 1)) note(next());
+            total++;
+        }
+        int main(void) { f(seed + 1); f(seed); }""")
+    assert observe(program, ["note value"], allow_missing=True) == {"note value": [[None], [None]]}
+    assert "other paths" in resolution(program, "note").warnings[0]
+
+
+@pytest.mark.parametrize("how", ["gcc -O2", "clang -O2", "clang -O2 -fuse-ld=lld"])
+def test_discarded_code_does_not_overlap_the_rest(how):
+    source = WORK + "static inline void step(int n) { total ^= n; work(n); }\n"
+    source += (
+        "void dead(int n) {"
+        + "step(n);" * 600
+        + "}\nint main(int n, char **v) { step(n); return 0; }"
+    )
+    flags = "-ffunction-sections", "-Wl,--gc-sections"
+    program = build(source, how, *flags)
+    assert [site.caller for site in sites(program, "step")] == ["main"]
+    assert [site.symbol for site in sites(program, "source.c:2")] == ["main"]
+    with pytest.raises(ResolveError, match="left no code"):
+        sites(program, "dead")
