@@ -84,6 +84,11 @@ def entry_of(instance: Entry, image: Image) -> Position | None:
         address = next((at for at, s in names if s and ".cold" not in s[0].name), address)
     if not address or not image.is_code(address):
         return None
+    function = outermost(instance)
+    if function is not instance and not any(
+        low <= address < end for low, end in spans_of(function)
+    ):
+        return None
     if (
         instance.tag == "inlined_subroutine"
         and not instance.unit.is_from_gcc

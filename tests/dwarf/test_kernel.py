@@ -1,7 +1,6 @@
 """Probes in the kernel and its modules, from DWARF and from BTF alone."""
 
 import os
-import sys
 
 import pytest
 
@@ -167,9 +166,9 @@ def test_a_refused_site_fails_all_or_only_itself(compile_bpf):
         #include "vmlinux.h"
         #include <bpf/bpf_helpers.h>
         char LICENSE[] SEC("license") = "GPL";
-        SEC("some=kprobe_[ib][nu][ts][3y]_[hb]*") int on_hit(void *ctx) { return 0; }""")
-    with bpfload.load(obj) as session, pytest.raises(BpfError, match="kprobe_int3_handler"):
-        session.spawn([sys.executable, "-V"])
+        SEC("some=notify_[dc][ih][ea]*") int on_hit(void *ctx) { return 0; }""")
+    with bpfload.load(obj) as session, pytest.raises(BpfError, match="notify_die"):
+        session.spawn(["true"])
     with bpfload.load(obj, partial=True) as session:
         session.spawn(["true"]).wait()
         assert {loaded.error is None for loaded in session.sites} == {True, False}
