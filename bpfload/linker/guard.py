@@ -9,10 +9,12 @@ from __future__ import annotations
 
 from bpfload.abi.bpf import AttachType, MapType, ProgType
 from bpfload.abi.helpers import Helper
+from bpfload.asm import opcodes as op
 from bpfload.asm.builder import R0, R1, R2, R6, U8, Listing
+from bpfload.asm.insn import Insn
 from bpfload.asm.refs import Label, MapRef, MapValueRef
 from bpfload.errors import UsageError
-from bpfload.linker.model import Scope
+from bpfload.linker.model import PlannedProgram, Scope
 from bpfload.spec.hooks import BtfHook, Kprobe, Point, RawTracepoint, Tracepoint
 from bpfload.spec.model import BPF_F_MMAPABLE, MapSpec, SectionKind
 
@@ -72,6 +74,13 @@ def fires_for_other_tasks(point: Point) -> bool:
         return point.event.startswith(_FOREIGN_PREFIXES)
     named = isinstance(point, RawTracepoint | BtfHook | Kprobe)
     return named and str(point).partition("/")[2].startswith(_FOREIGN_PREFIXES)
+
+
+def without_guard(program: PlannedProgram) -> PlannedProgram:
+    """The guard's slots do nothing instead, so that all function and line info stays right."""
+    nothing = Insn(op.JMP | op.JA)
+    parts = ([nothing] * insn.slots if insn.part == "guard" else [insn] for insn in program.insns)
+    return program._replace(insns=tuple(insn for part in parts for insn in part))
 
 
 def current_mark(a: Listing) -> None:

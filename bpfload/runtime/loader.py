@@ -64,7 +64,7 @@ class Loader:
                 from bpfload.diagnose.verifier import explain_rejection
 
                 raise explain_rejection(planned, self.plan, log, error.errno or 0) from None
-        return self._owned.enter_context(Program(planned, fd))
+        return self._owned.enter_context(Program(planned, fd, self.load))
 
     def verifier_log(self, planned: PlannedProgram, level: int = 1) -> str:
         """What the verifier says, whether or not it accepts the program."""

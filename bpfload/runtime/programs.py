@@ -6,10 +6,12 @@ import errno
 import mmap
 import os
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 from bpfload import text
 from bpfload.abi.bpf import Command, ProgType
+from bpfload.linker.guard import without_guard
 from bpfload.linker.model import PlannedProgram
 from bpfload.linux import bpf
 from bpfload.linux.fd import Fd
@@ -42,8 +44,11 @@ class RunResult(NamedTuple):
 
 
 class Program:
-    def __init__(self, planned: PlannedProgram, fd: Fd) -> None:
+    def __init__(
+        self, planned: PlannedProgram, fd: Fd, load: Callable[[PlannedProgram], Program]
+    ) -> None:
         self.planned, self.name, self._fd = planned, planned.name, fd
+        self._load = load
 
     def fileno(self) -> int:
         return self._fd.fileno()
@@ -72,13 +77,28 @@ class Program:
         context_in = bytearray(context)
         context_out = bytearray(len(context) + _PACKET_GROWTH if context and has_output else 0)
         fields = (
-            *(self.fd, 0, len(data), len(data_out), bytes(data) or None, data_out, repeat, 0),
+            *(
+                self._unguarded.fd,
+                0,
+                len(data),
+                len(data_out),
+                bytes(data) or None,
+                data_out,
+                repeat,
+                0,
+            ),
             *(len(context), len(context_out), context_in, context_out),
         )
         with explained(f"cannot test-run {self.name!r}", _RUN_HINTS):
             answer = bpf.call(Command.PROG_TEST_RUN, "IIIIQQIIIIQQ", *fields)[1]
         context = bytes(context_out[: answer[9]] if has_output else context_in)
         return RunResult(answer[1], bytes(data_out[: answer[3]]), context, answer[7])
+
+    @cached_property
+    def _unguarded(self) -> Program:
+        """The guard would turn away whoever asks for a test run."""
+        guarded = self.planned.insns[0].part == "guard" and self.planned.insns[-1].part == "body"
+        return self._load(without_guard(self.planned)) if guarded else self
 
     def pin(self, path: str | os.PathLike[str]) -> None:
         pins.pin(self.fd, path)

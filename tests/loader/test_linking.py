@@ -300,3 +300,8 @@ def test_an_address_in_a_variable_is_not_wrong_in_silence(compile_bpf):
     source = 'const char *name = "a"; SEC("raw_tp") int test(void *ctx) { return name != 0; }'
     with pytest.warns(bpfload.BpfWarning, match="name is initialised with an address"):
         result_of(compile_bpf(HEAD + source))
+
+
+def test_a_test_run_is_not_turned_away_by_the_guard(compile_bpf):
+    source, expected = CASES["a callback"]
+    assert result_of(compile_bpf(HEAD + source.replace("raw_tp", "raw_tp/sys_enter"))) == expected
