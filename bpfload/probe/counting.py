@@ -32,8 +32,11 @@ def doubt(image: Image, spot: Spot, is_program: bool) -> str:
         and instances.code_of(function, image).is_join(spot.address)
     ):
         return f"{spot.function} left no code in {function.name}, where its probe may fire on other paths too"
-    is_within = spot.is_inlined or not spot.is_entry
-    if is_within and not function.unit.is_from_gcc and _is_unrolled(spot, spot.instance, function):
+    if spot.is_entry:
+        is_marked = not spot.is_inlined or "GNU_entry_view" in spot.instance.attributes
+    else:
+        is_marked = function.unit.is_from_gcc
+    if not is_marked and _is_unrolled(spot, spot.instance, function):
         what = spot.function if spot.is_entry else f"line {spot.line}"
         return (
             f"a loop in {function.name} seems unrolled, and its compiler marks only the first"

@@ -29,7 +29,7 @@ BUILDS = [
     "clang -O2 -flto -fuse-ld=lld",
     "gcc -Os -no-pie",
     "gcc -O2 -static",
-    "gcc -O2 -mforce-drap -mstackrealign -gno-variable-location-views",
+    "gcc -O2 -mforce-drap -mstackrealign",
     "gcc -O2 -fno-omit-frame-pointer -fstack-protector-strong -fcf-protection",
     "clang-19 -O2 -fno-omit-frame-pointer",
 ]

@@ -5,10 +5,15 @@ import os
 import pytest
 
 import bpfload
+from bpfload.abi.arch import X86_64
+from bpfload.asm.builder import R0
+from bpfload.btf.table import Btf
+from bpfload.elf.file import ElfFile
 from bpfload.errors import BpfError, ResolveError
 from bpfload.host.target import live_target
 from bpfload.kallsyms import Kallsyms
 from bpfload.probe.prologue import prologue
+from bpfload.target import Target
 from bpfload.testing import run_listing
 from support import kernel
 from support.mini_kernel import SLIDE
@@ -24,7 +29,7 @@ def received(site, arch, arguments, memory):
     for name, value in zip(arch.arguments, arguments, strict=False):
         registers[arch.pt_regs[name] : arch.pt_regs[name] + 8] = value.to_bytes(8, "little")
     code = prologue(site, arch)
-    code.mov(bpfload.asm.builder.R0, 0)
+    code.mov(R0, 0)
     code.exit()
     return [v - (v >> 63 << 64) for v in run_listing(code, bytes(registers), memory=memory)[2:6]]
 
@@ -101,28 +106,13 @@ def test_debug_info_of_another_build_is_read_but_not_attached_with(mini_kernel):
 
 
 def test_btf_agrees_with_dwarf_on_a_real_kernel():
-    from bpfload.abi.arch import X86_64
-    from bpfload.btf.table import Btf
-    from bpfload.elf.file import ElfFile
-    from bpfload.target import Target
-
     elf = ElfFile.open(kernel("6.1").vmlinux)
     by_btf = Target(X86_64, btf=Btf(elf.contents(elf.section(".BTF"))))
     by_dwarf = Target(X86_64, debug_files={None: elf.path})
-    # These take more than six parameters, or structs by value.
-    for name in (
-        "do_mmap",
-        "kernel_fpu_begin_mask",
-        "tcp_setsockopt",
-        "from_kuid",
-        "ip_rcv",
-        "__ip_append_data",
-    ):
-        dwarf = sites(None, f"inlines=no;{name} $params", by_dwarf)
-        if dwarf[0].symbol == name:
-            assert locations(None, f"{name} $params", by_btf) == [
-                [f.location for f in dwarf[0].fetches]
-            ]
+    # Among these are parameters on the stack, and structs by value.
+    for name in ("do_mmap", "tcp_setsockopt", "from_kuid", "ip_append_data", "xfrm_state_find"):
+        definition = f"inlines=no;{name} $params"
+        assert locations(None, definition, by_btf) == locations(None, definition, by_dwarf)
 
 
 SEEKER = """

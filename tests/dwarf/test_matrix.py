@@ -71,6 +71,13 @@ def test_frames_come_from_debug_frame_too():
     judge("gcc -O2 -fno-asynchronous-unwind-tables")
 
 
+@pytest.mark.root
+def test_a_value_on_entry_without_views():
+    program = build("matrix.c", "gcc -O2 -gno-variable-location-views")
+    assert observe(program, ["changed_at_once n"]) == {"changed_at_once n": [[7], [8]]}
+    assert "seems unrolled" in resolution(program, "unrolled").warnings[0]
+
+
 @pytest.mark.guest("arm64")
 @pytest.mark.parametrize("how", ["gcc -O0", "gcc -O2", "clang -O0", "clang -O2"])
 def test_on_arm64(how):
