@@ -13,6 +13,7 @@ from benchmarks.harness import (
     compile_bpf,
     compile_native,
 )
+from benchmarks.peers import bcc_environment
 
 ASK_ONCE = "#include <sys/resource.h>\nint main(void) { getpriority(0, 0); return 0; }\n"
 BPFTRACE = """
@@ -43,8 +44,6 @@ def counted_one(outcome):
 
 
 def rows(scale, scratch):
-    import support
-
     command = compile_native(ASK_ONCE, name="ask_once")
     program, libbpf = (
         compile_bpf("inputs/startup.bpf.c"),
@@ -54,10 +53,7 @@ def rows(scale, scratch):
     for kind, folder in (("tracefs", "/sys/kernel/tracing"), ("debugfs", "/sys/kernel/debug")):
         if not os.path.ismount(folder):
             subprocess.run(["mount", "-t", kind, kind, folder], check=True)
-    # bcc wants one tree of headers, and Debian has two.
-    for tree in (support.kernel("6.1").common_headers, support.kernel("6.1").headers):
-        subprocess.run(["cp", "-rsf", tree / "include", tree / "arch", scratch], check=True)
-    headers = {"BCC_KERNEL_SOURCE": str(scratch)}
+    headers = bcc_environment(scratch)
     commands = {
         "bpfload": [BPFLOAD, "run", program, "--", command],
         "libbpf": [libbpf, "run", program, command],

@@ -2,15 +2,15 @@
 
 import os
 import shutil
-import subprocess
 import sys
 
 import pytest
 
 import bpfload
+from benchmarks.peers import bcc_environment
 from bpfload import bcc
 from bpfload.bcc import source, worker
-from support import CHECKOUT, GUEST, kernel
+from support import CHECKOUT, GUEST
 
 CALLER = """
     struct order { int id; const char *item; };
@@ -48,12 +48,7 @@ PROBES = """\ufeff#include <uapi/linux/ptrace.h>\r
 
 @pytest.fixture(scope="module")
 def merged_headers(tmp_path_factory):
-    """BCC_KERNEL_SOURCE names one tree, and Debian has two."""
-    merged = tmp_path_factory.mktemp("headers")
-    for tree in (kernel("6.1").common_headers, kernel("6.1").headers):
-        parts = [tree / "include", tree / "arch"]
-        subprocess.run(["cp", "-rsf", *parts, merged], check=True)
-    return merged
+    return bcc_environment(tmp_path_factory.mktemp("bcc"))["BCC_KERNEL_SOURCE"]
 
 
 @pytest.fixture
