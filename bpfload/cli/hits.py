@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from bpfload.btf.values import to_json
@@ -96,8 +97,7 @@ class HitPrinter:
         self._stack_lines(group.stack)
         if self._request.histogram is not None:
             known = [bucket for bucket in group.buckets if bucket is not None]
-            span = range(min(known), max(known) + 1) if known else ()
-            rows = [(_range_text(bucket), group.buckets.get(bucket, 0)) for bucket in span]
+            rows = [(_range_text(*span), group.buckets.get(span[0], 0)) for span in _spans(known)]
             rows += [(_MISSING, group.buckets[None])] if None in group.buckets else []
             self._output.bars(rows)
         self._output.line()
@@ -115,8 +115,17 @@ def _shown(value: object) -> str:
     return _MISSING if value is None else render(value)
 
 
-def _range_text(bucket: int) -> str:
-    low, high = bucket_range(bucket)
+def _spans(buckets: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """The first and last bucket of each row. Empty ones in a run share a row."""
+    ordered = sorted(buckets)
+    for bucket, following in zip_longest(ordered, ordered[1:]):
+        yield bucket, bucket
+        if following is not None and following > bucket + 1:
+            yield bucket + 1, following - 1
+
+
+def _range_text(first: int, last: int) -> str:
+    low, high = bucket_range(first)[0], bucket_range(last)[1]
     return f"{low}" if low == high else f"{low} .. {high}"
 
 

@@ -15,9 +15,12 @@ from bpfload.cli.output import (
     show_progress,
     warn,
 )
+from bpfload.errors import ResolveError
 
 if TYPE_CHECKING:
+    from bpfload.linker.model import Scope
     from bpfload.oneliner.request import Request
+    from bpfload.oneliner.watch import Watch
 
 EXAMPLES = """\
 bpfload probe -x ./app 'handle r->id r->path' -- ./app
@@ -58,15 +61,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from bpfload.cli.hits import HitPrinter
-    from bpfload.host.target import live_target
-    from bpfload.oneliner.watch import Watch
 
     common.require_target(args)
     scope, request = common.scope_of(args), _request(args)
     show_progress()
-    target = live_target(btf=args.btf, vmlinux=args.vmlinux, pid=args.pid)
     with (
-        Watch(request, target, scope, args.cgroup, args.partial) as watch,
+        _load(request, scope, args) as watch,
         open_output(args) as output,
         common.Interruption() as interruption,
     ):
@@ -88,6 +88,20 @@ def run(args: argparse.Namespace) -> int:
             printer.hits(hits, watch.lost())
         printer.finish(watch.groups(), watch.lost())
         return common.exit_status(process, interruption)
+
+
+def _load(request: Request, scope: Scope, args: argparse.Namespace) -> Watch:
+    from bpfload.host.target import live_target
+    from bpfload.oneliner.watch import Watch
+
+    target = live_target(btf=args.btf, vmlinux=args.vmlinux, pid=args.pid)
+    try:
+        return Watch(request, target, scope, args.cgroup, args.partial)
+    except ResolveError as error:
+        if error.what.startswith("no function") and not any(p.binary for p in request.probes):
+            program = args.command[0] if args.command else "BINARY"
+            error.remedy = f"-x {program} for a function of a program; or {error.remedy}"
+        raise
 
 
 def _request(args: argparse.Namespace) -> Request:

@@ -6,12 +6,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from bpfload.errors import ResolveError, UsageError, within
+from bpfload.errors import ResolveError, UsageError, suggest, within
 from bpfload.oneliner.expression import Binary, Name, Node, Not, Number, Text, names, walk
 from bpfload.oneliner.task import TASK_VALUES
 from bpfload.probe.grammar import distinct_names, parse_argument, parse_definition
 from bpfload.probe.model import Argument, Fetch, Probe, Resolution, Site
 from bpfload.probe.resolve import resolve
+from bpfload.probe.types import SourceType
 from bpfload.target import Target
 
 # Known from the site alone, or only after unwinding, so they serve only as keys to count by.
@@ -57,7 +58,7 @@ class Place(NamedTuple):
 
 def read_definition(text: str, binary: str | None, module: str | None) -> Probe:
     """A definition from the command line, where `*p` stands for `p[0]`."""
-    text = re.sub(r"(?<=[\s=])\*([\w.$@\[\]>-]+)(?!\S*\*)", _first_element, text)
+    text = re.sub(r"(?<=[\s=])\*([\w.$@\[\]>-]+)", _first_element, text)
     return parse_definition(text, binary=binary, module=module)
 
 
@@ -144,6 +145,7 @@ class _Binder:
             words = [name for name in names(side) if re.fullmatch(r"[^\W\d][\w:]*", name)]
             if not words or node.operator in ("&&", "||"):
                 continue
+            known: dict[str, SourceType] = {}
             for fetch in (fetch for name in names(other) for fetch in self._fetches(name)):
                 bits = 8 * fetch.type.size
                 for value, name in fetch.type.enumerators.items():
@@ -151,6 +153,11 @@ class _Binder:
                     number = Number((value & (1 << bits) - 1 ^ sign) - sign)
                     named = (word for word in words if word.rpartition("::")[2] == name)
                     self._meanings.update(dict.fromkeys(named, number))
+                    known[name] = fetch.type
+            for word in words if known else ():
+                if word not in (*self._meanings, *_BUILT_IN) and not self._fetches(word):
+                    what = f"{word!r} is neither a variable nor of {next(iter(known.values()))}"
+                    raise ResolveError(what, remedy=suggest(word, known))
 
     def _rewritten(self) -> Request:
         request = self._request

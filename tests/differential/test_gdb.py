@@ -129,6 +129,8 @@ def judge(theirs, ours, fetch, tally, differences, where):
         tally["neither has a value" if theirs in NO_VALUE else "only gdb has a value"] += 1
         if theirs not in NO_VALUE:
             tally[f"  {'the read failed' if fetch and fetch.location else outcome(fetch)}"] += 1
+    elif theirs == NO_VALUE[0] and fetch.location == str(ours):
+        tally["only bpfload has a value, a constant"] += 1
     elif theirs == as_number(ours, fetch.type):
         tally["equal"] += 1
     else:

@@ -1,6 +1,8 @@
 """`bpfload probe`, judged by the values that server.c is written to have."""
 
+import json
 import re
+import signal
 import subprocess
 import time
 from collections import Counter
@@ -23,8 +25,8 @@ def server(compile_native):
 
 @pytest.fixture(scope="module")
 def probe(cli, server):
-    def run(*arguments, requests=(8,), json=True, **options):
-        flags = ["--json"] if json else []
+    def run(*arguments, requests=(8,), as_json=True, **options):
+        flags = ["--json"] if as_json else []
         return cli("probe", *flags, "-x", server, *arguments, "--", server, *requests, **options)
 
     return run
@@ -60,7 +62,7 @@ def test_hits_are_typed(probe):
 
 
 def test_text_cannot_drive_the_terminal(probe):
-    text = probe("h=handle r->id r->method r->path name", "--string-size", 8, json=False).stdout
+    text = probe("h=handle r->id r->method r->path name", "--string-size", 8, as_json=False).stdout
     assert "\033" not in text
     assert 'id=2 method=BROKEN path="\\x1b[2J\\xff\\"" name="nn"' in text
     assert 'path="/index.h"... name=""' in text
@@ -142,11 +144,13 @@ def test_counts_and_histograms(probe):
 
 
 def test_counts_as_text(probe):
-    text = probe("handle", "--count-by", "r->method", json=False).stdout
+    text = probe("handle", "--count-by", "r->method", as_json=False).stdout
     assert re.search(r"3 +GET\n +3 +PUT\n +2 +BROKEN\n +1 +<missing>\n", text)
-    text = probe("handle", "--hist", "r->id", json=False).stdout
+    text = probe("handle", "--hist", "r->id", as_json=False).stdout
     assert re.search(r"4 \.\. 7 +4 ", text)
     assert re.search(r"<missing> +1 ", text)
+    text = probe("handle", "--hist", "r->size", as_json=False, requests=[2]).stdout
+    assert re.search(r"1 +1 +#+\n +2 \.\. 511 +0\n +512 \.\. 1023 +1 ", text)
 
 
 def test_a_full_table_counts_what_it_loses(probe):
@@ -216,6 +220,7 @@ def test_the_status_is_the_commands(cli, server):
     [
         (["handle delat"], "delta"),
         (["handle", "--if", "r->idd > 1"], "idd"),
+        (["handle", "--if", "r->method == PUTT"], "try: PUT"),
         (["handle", "--if", "r->id >"], "at its end"),
         (["handle", "--if", "r->id = 1"], "expected an operator"),
         (["handle", "--if", "r->weight > 1"], "only with integers"),
@@ -248,3 +253,31 @@ def test_kernel_probe_with_a_string_and_a_stack(cli):
     stack = hits[0]["stack"]
     assert stack[0]["symbol"] == "do_sys_openat2"
     assert any("libc" in frame["dso"] for frame in stack)
+
+
+def test_a_running_process_until_interrupted(server, tmp_path):
+    output = tmp_path / "counts"
+    with subprocess.Popen([server, "2000000000"], stdout=subprocess.DEVNULL) as busy:
+        command = [*BPFLOAD, "probe", "--json", "-x", server, "handle", "-p", str(busy.pid)]
+        try:
+            subprocess.run(
+                [*command, "--count-by", "$pid", "--duration", "0.2", "-o", output], check=True
+            )
+            with subprocess.Popen(
+                [*command, "--if", "delta % 999 == 0"], stdout=subprocess.PIPE
+            ) as watcher:
+                assert json.loads(watcher.stdout.readline())["pid"] == busy.pid
+                watcher.send_signal(signal.SIGINT)
+                assert all(json.loads(line)["kind"] == "hit" for line in watcher.stdout)
+            assert watcher.returncode == 0
+            assert busy.poll() is None
+        finally:
+            busy.kill()
+    assert json.loads(output.read_text())["key"] == {"$pid": busy.pid}
+
+
+@pytest.mark.guest("6.12")
+def test_system_wide_leaves_out_its_own_output(cli):
+    result = cli("probe", "--json", "ksys_write fd", "-a", "--", "sh", "-c", "echo >&2; sleep 1")
+    assert {hit["comm"] for hit in result.rows("hit")} >= {"sh"}
+    assert not any("python" in hit["comm"] for hit in result.rows("hit") if hit["args"]["fd"] == 1)
