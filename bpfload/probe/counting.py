@@ -31,7 +31,8 @@ def doubt(image: Image, spot: Spot, is_program: bool) -> str:
         and _has_no_code(spot.instance)
         and instances.code_of(function, image).is_join(spot.address)
     ):
-        return f"{spot.function} left no code in {function.name}, where its probe may fire on other paths too"
+        where = f"{spot.function} left no code in {function.name}"
+        return f"{where}, so its probe there may fire on other paths too"
     if spot.is_entry:
         is_marked = not spot.is_inlined or "GNU_entry_view" in spot.instance.attributes
     else:

@@ -168,14 +168,16 @@ class Fetcher:
             variable = scope.find(name)
             if variable and not variable.number("declaration"):
                 return argument, Object(type_of(variable, self._info), self._local(scope, variable))
-            if this := scope.variables.get("this"):
+            if not argument.is_local and (this := scope.variables.get("this")):
                 type_ = type_of(this, self._info)
                 if any(member.name == name for member in type_.target.visible_members()):
                     steps = (Step("->", name), *argument.steps)
                     return argument._replace(root="this", steps=steps), Object(
                         type_, self._local(scope, this)
                     )
-        if found := self._global(name.removeprefix("@"), name[0] == "@"):
+        if not argument.is_local and (
+            found := self._global(name.removeprefix("@"), name[0] == "@")
+        ):
             return argument, found
         raise self._unknown(name)
 
@@ -190,8 +192,10 @@ class Fetcher:
             return Absent("it is declared further on")
         return place
 
-    def _global(self, name: str, may_be_untyped: bool) -> Object | None:
-        variable = find_global(self._info, name, self.spot.instance) if self._info else None
+    def _global(self, name: str, anywhere: bool) -> Object | None:
+        variable = (
+            find_global(self._info, name, self.spot.instance, anywhere) if self._info else None
+        )
         type_ = type_of(variable, self._info) if variable and self._info else None
         if variable and type_ and not variable.own("declaration"):
             owner = self._function or variable
@@ -199,7 +203,7 @@ class Fetcher:
             here = None if self._is_return else self.spot.address
             place = Frame(self._space, self._info, owner, self._position, here).place_of(variable)
             return Object(type_, place)
-        if not variable and not may_be_untyped:
+        if not variable and not anywhere:
             return None
         label = (variable and variable.string("linkage_name")) or name
         named = self._image.symbols.named(label)
@@ -259,5 +263,5 @@ class Fetcher:
             s.name == name and s.section and not s.may_be_code
             for s in self._image.symbols.named(name)
         ):
-            return ResolveError(what, "a symbol has that name, but no known type", f"@{name}:TYPE")
+            return ResolveError(what, "a symbol has that name, but is not in scope", f"@{name}")
         return ResolveError(what, remedy=suggest(name, self.names()) or "a global, or a register")

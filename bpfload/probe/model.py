@@ -42,6 +42,7 @@ class Argument(NamedTuple):
     cast: str | None = None
     user: bool = False  # @user
     is_named: bool = False  # the user wrote NAME=
+    is_local: bool = False  # it comes from $params or $vars, and so never means a global
 
     @property
     def expression(self) -> str:

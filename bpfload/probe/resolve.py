@@ -57,7 +57,7 @@ def _expanded(given: Sequence[Argument], found: Sequence[Candidate]) -> tuple[Ar
             arguments.append(argument)
             continue
         names = dict.fromkeys(name for each in found for name in _names(each, argument.root))
-        arguments += [Argument(name, name) for name in names if name not in seen]
+        arguments += [Argument(name, name, is_local=True) for name in names if name not in seen]
         seen |= names.keys()
         if not names and (lack := found[0].lack_of_names()):
             raise ResolveError(f"cannot expand {argument.root}", lack, "naming registers instead")

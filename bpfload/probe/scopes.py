@@ -77,46 +77,45 @@ def _variables(scope: Entry) -> Iterator[Entry]:
     yield from own.values()
 
 
-def find_global(info: DebugInfo, name: str, user: Entry | None) -> Entry | None:
-    """The variable as the function `user` sees it. It is a declaration if no unit defines it."""
+def find_global(info: DebugInfo, name: str, user: Entry | None, anywhere: bool) -> Entry | None:
+    """The variable as the function `user` sees it. It is a declaration if no unit defines it.
+
+    Another file's static is found only with `anywhere`, so that a mistaken name finds nothing.
+    """
     last = instances.last_component(name)
-    defined = [
-        v for v in info.find("variables", last) if v.name == last and instances.is_called(v, name)
-    ]
+    named = (variable for variable in info.find("variables", last) if variable.name == last)
+    defined = [variable for variable in named if instances.is_called(variable, name)]
     if user is not None and "::" not in name:
-        around = scope_names(user)
-        visible = [v for v in defined if around[: len(scope_names(v))] == scope_names(v)]
-        depth = max((len(scope_names(variable)) for variable in visible), default=0)
-        defined = [v for v in visible if len(scope_names(v)) == depth] or defined
+        defined = _nearest(defined, scope_names(user)) or (defined if anywhere else [])
     home = instances.origin_of(user).unit if user else None
-    if local := [
-        v
-        for v in defined
-        if instances.origin_of(v).unit is home
-        or (user and v.unit is user.unit and "abstract_origin" not in v.attributes)
-    ]:
-        defined = local
-    else:
-        declared = (
-            next((v for v in home.root.children("variable") if v.name == name), None)
-            if home
-            else None
-        )
-        exported = [variable for variable in defined if variable.number("external")]
+    own = [v for v in defined if instances.origin_of(v).unit is home or _is_beside(v, user)]
+    exported = [variable for variable in defined if variable.number("external")]
+    if not own and home:
+        declared = next((v for v in home.root.children("variable") if v.name == name), None)
         if declared and not (declared.number("external") and exported):
             return declared
-        defined = exported or defined
-    places = {
-        lists.single_location(variable) or str(variable.own("const_value")) for variable in defined
-    }
-    if len(places) > 1 and not all(
-        v.number("external") and scope_names(v) == scope_names(defined[0]) for v in defined
-    ):
-        names = sorted(
-            {
-                f"{instances.full_name(v)} in {instances.origin_of(v).unit.root.name}"
-                for v in defined
-            }
-        )
-        raise ResolveError(f"the name {name!r} is ambiguous", f"it may be {' or '.join(names[:4])}")
-    return next(iter(defined), None)
+    found = own or exported or (defined if anywhere or "::" in name else [])
+    # The linker makes one of all the external definitions of a name.
+    distinct = {instances.full_name(v) if v in exported else _described(v) for v in found}
+    if len(distinct) > 1:
+        cause = f"it may be {' or '.join(sorted(distinct)[:4])}"
+        raise ResolveError(f"the name {name!r} is ambiguous", cause)
+    return next(iter(found), None)
+
+
+def _nearest(variables: list[Entry], around: list[str]) -> list[Entry]:
+    """Those in the innermost of the namespaces `around` that has any."""
+    for depth in range(len(around), -1, -1):
+        if found := [variable for variable in variables if scope_names(variable) == around[:depth]]:
+            return found
+    return []
+
+
+def _is_beside(variable: Entry, user: Entry | None) -> bool:
+    """After link-time optimisation, one unit holds the variables of many files."""
+    is_original = "abstract_origin" not in variable.attributes
+    return user is not None and variable.unit is user.unit and is_original
+
+
+def _described(variable: Entry) -> str:
+    return f"{instances.full_name(variable)} in {instances.origin_of(variable).unit.root.name}"

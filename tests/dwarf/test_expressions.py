@@ -54,7 +54,8 @@ int main(void) {
 def program():
     every = EXPRESSIONS | {name: code for name, (code, _) in REFUSED.items()}
     variables = "".join(
-        f'.byte 4; .asciz "{name}"; .long .Llong - .Lunit; .uleb128 {code.count(",") + 1}; .byte {code}\n'
+        f'.byte 4; .asciz "{name}"; .long .Llong - .Lunit\n'
+        f".uleb128 {code.count(',') + 1}; .byte {code}\n"
         for name, code in every.items()
     )
     subject = f"""
@@ -110,7 +111,10 @@ def test_what_cannot_be_compiled_is_named(program, name):
 def test_an_overwritten_parameter_comes_from_its_caller_or_is_missing(compiler):
     source = """
         volatile long total, seed = 5;
-        __attribute__((noinline)) void sink(long value) { total += value; __asm__ volatile("" ::: "rdi", "rsi"); }
+        __attribute__((noinline)) void sink(long value) {
+            total += value;
+            __asm__ volatile("" ::: "rdi", "rsi");
+        }
         __attribute__((noinline)) void f(long gone) {
             sink(gone);
             sink(1);

@@ -39,7 +39,7 @@ def test_a_whole_definition():
         True,
     )
     steps = Step("->", "b"), Step("[", 2), Step(".", "c")
-    assert probe.args[0] == ("p", "a", steps, "string", True, True)
+    assert probe.args[0][:6] == ("p", "a", steps, "string", True, True)
     assert parse_probe(str(probe)) == probe
 
 

@@ -315,3 +315,24 @@ def test_discarded_code_does_not_overlap_the_rest(how):
     assert [site.symbol for site in sites(program, "source.c:2")] == ["main"]
     with pytest.raises(ResolveError, match="left no code"):
         sites(program, "dead")
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("how", ["gcc -O2", "gcc -O2 -flto", "clang -O2"])
+def test_a_name_never_means_another_files_variable(how):
+    unit = """static volatile int level = %d, %s = 5;
+              __attribute__((noinline, used)) int %s(int %s) { return level++ + %s++; }"""
+    sources = [
+        unit % (1, "only_a", "get_a", "shared", "only_a"),
+        unit % (2, "only_b", "get_b", "other", "only_b"),
+        """volatile int shared = 9; int get_a(int), get_b(int);
+           int main(void) { return get_a(shared + 1) + get_b(shared) - 13; }""",
+    ]
+    program = build(sources, how)
+    wanted = {"get_? level": [[1], [2]], "get_a @only_b": [[5]], "get_b shared": [[9]]}
+    seen = observe(program, wanted)
+    assert {definition: sorted(hits) for definition, hits in seen.items()} == wanted
+    with pytest.raises(ResolveError, match="@only_b"):
+        sites(program, "get_a only_b")
+    (site,) = (s for s in sites(program, "get_? $params") if s.function == "get_b")
+    assert [fetch.location for fetch in site.fetches if fetch.name == "shared"] == [None]
