@@ -9,7 +9,7 @@ import bpfload
 from support import require
 
 _HEAD = re.compile(r"\s*(.*?) +(-?\d+)/(-?\d+) +(\d+)\.(\d{9}): +(\d+) +(\S+): ?(.*)")
-_FRAME = re.compile(r"\s*[0-9a-f]+ (.*?) \(([/\[].*)\)$")
+_FRAME = re.compile(r"\s*[0-9a-f]+ (.*?) \(([/\[].*|bpf_\w+)\)$")
 
 
 def perf(*arguments, quiet=True, **options):

@@ -126,6 +126,7 @@ def test_hits_samples_and_waits_go_in_one_file(cli, compile_bpf, naps):
     assert events.count("perf_bpf_probe:naps") == 21 and len(set(events)) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.guest("6.1")
 def test_a_kernel_probe(cli, compile_bpf, caller):
     source = """

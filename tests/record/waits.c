@@ -89,7 +89,7 @@ int main(int argc, char **argv)
 	} else {
 		/* One thread waits for ever, and with "busy" another runs. */
 		if (!strcmp(argv[1], "busy"))
-			pthread_create(&thread, NULL, burn, (void *)(60 * CLOCKS_PER_SEC));
+			pthread_create(&thread, NULL, burn, (void *)(600L * CLOCKS_PER_SEC));
 		puts("ready");
 		fflush(stdout);
 		wait_for_byte();
