@@ -216,7 +216,7 @@ static struct bytes name_at(const struct unit *u, const struct strings *s, uint6
 		struct bytes specs = {u->table.data, u->table.size, a->specs};
 
 		offset = 0;
-		while (next_spec(&specs, &attribute, &form)) {
+		while (!offset && next_spec(&specs, &attribute, &form)) {
 			form = form == INDIRECT ? leb(&entry) : form;
 			uint64_t value = pass_value(u, &entry, form);
 

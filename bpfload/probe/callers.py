@@ -6,15 +6,17 @@ time, the return address tells which call this is. From any other there is no va
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from bpfload.elf import lists
 from bpfload.elf.cfi import Row
+from bpfload.elf.image import Image
 from bpfload.elf.lists import Position
-from bpfload.elf.units import Entry
+from bpfload.elf.units import Entry, Unit
 from bpfload.probe import instances
 from bpfload.probe.expressions import Machine, evaluate, register_location, value_of
-from bpfload.probe.places import Absent, Place
+from bpfload.probe.places import Absent, Held, Place
 from bpfload.probe.spaces import Space
 from bpfload.probe.values import Choice, Load, Unavailable, Unknown, Value, binary
 
@@ -31,59 +33,57 @@ _DW_OP_STACK_VALUE = b"\x9f"
 def value_on_entry(
     callee: Machine, space: Space, function: Entry, position: Position, number: int
 ) -> Value:
-    row = space.image.frames.row(position.address)
-    calls = list(function.unit.tagged(*_CALLS))
-    # After a tail call the function could be entered again, under the first call's return address.
-    if row is None or any(
-        _is_tail(call) and instances.outermost(call) is function for call in calls
-    ):
+    calls = list(_calls_that_tell(function, space.image, number))
+    row = space.image.frames.row(position.address) if calls else None
+    if row is None:
         raise Unavailable(_GONE)
+    return_address = _restored(callee, row, row.return_register)
     value: Value = Unknown()
-    for count, (returns_to, passed) in enumerate(
-        _passed(calls, callee, space, row, function, number)
-    ):
-        if count == MAX_CALLERS:
-            break
-        return_address = _restored(callee, row, row.return_register)
-        value = Choice(binary("==", return_address, callee.static(returns_to)), passed, value)
+    for call, returns_to, expression in calls[:MAX_CALLERS]:
+        caller = _Caller(callee, space, row, instances.outermost(call), returns_to)
+        # The parameter's size is not stated, so it may be a narrow one.
+        place = evaluate(expression + _DW_OP_STACK_VALUE, call.unit, caller, size=4)
+        if isinstance(place, Held):
+            is_this_call = binary("==", return_address, callee.static(returns_to))
+            value = Choice(is_this_call, place.value, value)
     if isinstance(value, Unknown):
         raise Unavailable(_GONE)
     return value
 
 
-def _passed(
-    calls: list[Entry], callee: Machine, space: Space, row: Row, function: Entry, number: int
-) -> Iterator[tuple[int, Value]]:
-    start = instances.entry_of(function, space.image)
-    for call in calls:
-        called = call.follow("call_origin") or call.follow("abstract_origin")
+def _calls_that_tell(
+    function: Entry, image: Image, number: int
+) -> Iterator[tuple[Entry, int, bytes]]:
+    """Each call with its return address, and the expression for what it put in a register."""
+    # After a tail call the function could be entered again, under the first call's return address.
+    scopes = [function]
+    for scope in scopes:
+        if any(map(_is_tail, scope.children(*_CALLS))):
+            return
+        scopes += scope.children("lexical_block", "inlined_subroutine")
+    start = instances.entry_of(function, image)
+    for call in _calls_by_name(function.unit).get(function.name, ()):
         returns_to = call.address("call_return_pc") or call.address("low_pc")
-        if (
-            not called
-            or not returns_to
-            or not start
-            or _is_tail(call)
-            or called.name != function.name
-        ):
-            continue
-        caller = instances.outermost(call)
-        # Clones share a name, and differ in their registers.
-        if instances.code_of(caller, space.image).callee(returns_to) != start.address:
+        if not returns_to or not start or _is_tail(call):
             continue
         for parameter in call.children("call_site_parameter", "GNU_call_site_parameter"):
-            passed = lists.single_location(parameter, "call_value") or lists.single_location(
-                parameter, "GNU_call_site_value"
-            )
+            passed = lists.single_location(parameter, "call_value")
+            passed = passed or lists.single_location(parameter, "GNU_call_site_value")
             if passed and lists.single_location(parameter) == register_location(number):
-                try:
-                    machine = _Caller(callee, space, row, caller, returns_to)
-                    # The parameter's size is not stated, so it may be a narrow one.
-                    yield (
-                        returns_to,
-                        value_of(evaluate(passed + _DW_OP_STACK_VALUE, call.unit, machine, size=4)),
-                    )
-                except Unavailable:
-                    continue
+                # Clones share a name, and differ in their registers.
+                code = instances.code_of(instances.outermost(call), image)
+                if code.callee(returns_to) == start.address:
+                    yield call, returns_to, passed
+
+
+def _calls_by_name(unit: Unit) -> dict[str, list[Entry]]:
+    if "calls" not in unit.memo:
+        unit.memo["calls"] = defaultdict(list)
+        for call in unit.tagged(*_CALLS):
+            if called := call.follow("call_origin") or call.follow("abstract_origin"):
+                unit.memo["calls"][called.name].append(call)
+    calls: dict[str, list[Entry]] = unit.memo["calls"]
+    return calls
 
 
 def _is_tail(call: Entry) -> bool:
