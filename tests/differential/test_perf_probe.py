@@ -46,7 +46,11 @@ def our_fetches(place, names, target):
     Inside a function, perf's variables are those of an inlined call, and bpfload's, at
     FUNCTION+OFFSET, first the function's own. Names that both have are left out.
     """
-    (_, own), *namesakes = variables(parse_definition(place), target)
+    try:
+        (_, own), *namesakes = variables(parse_definition(place), target)
+    except ResolveError as error:
+        assert "after start-up" in error.cause
+        return {}
     if namesakes:  # perf does not say which of them it means
         return {}
     if place.endswith("+0"):
