@@ -15,7 +15,7 @@ from bpfload.elf import lists, scan
 from bpfload.elf.cursor import Cursor
 from bpfload.elf.progress import Progress, tracked
 from bpfload.elf.split import SplitFiles, split_name
-from bpfload.elf.symtab import is_glob
+from bpfload.elf.symtab import is_glob, longest_literal, occurrences
 from bpfload.elf.units import Dwarf, Entry, Unit
 
 Kind = Literal["functions", "variables", "types"]
@@ -55,9 +55,7 @@ class DebugInfo:
         for dwarf in self._files(kind):
             records = self._index(kind, dwarf)
             if is_glob(name):
-                names = set(filter_glob(list(set(_NAME.findall(records))), wanted))
-                found = (r.rpartition(b"\1") for r in records.split(b"\0"))
-                offsets = [offset for each, _, offset in found if each in names]
+                offsets = _matching(records, name)
             else:
                 pattern = re.escape(b"\0" + wanted) + rb"(?:<[^\0\1]*)?\x01([0-9a-f]{8})"
                 offsets = re.findall(pattern, records)
@@ -171,6 +169,17 @@ class DebugInfo:
             for start, end in lists.ranges(self.dwarf.unit(offset).root)
             if 0 < start < end
         )
+
+
+def _matching(records: bytes, glob: str) -> list[bytes]:
+    """The offsets in the records whose name fits."""
+    if literal := longest_literal(glob):
+        starts = dict.fromkeys(records.rfind(0, 0, at) for at in occurrences(records, literal))
+        found = [records[start + 1 : records.find(1, start) + 9] for start in starts]
+    else:
+        found = records.split(b"\0")
+    names = set(filter_glob(list({record[:-9] for record in found if record}), text.encode(glob)))
+    return [record[-8:] for record in found if record and record[:-9] in names]
 
 
 def _holder(spans: list[tuple[int, int, int]], address: int) -> int | None:

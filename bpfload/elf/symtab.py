@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 import sys
 from array import array
@@ -32,6 +33,12 @@ def is_glob(name: str) -> bool:
     """C++'s `operator*` and `operator[]` are plain names, and so is Rust's `f<[u8]>`."""
     has_mark = "*" in name or "?" in name or "[" in name.partition("<")[0]
     return has_mark and not name.endswith(_OPERATORS)
+
+
+def longest_literal(glob: str) -> bytes:
+    """Bytes that every match holds, to search for first. Empty if too few to be worth that."""
+    longest = max(re.split(r"\[.[^]]*\]|[*?]", glob.replace("[!", "[")), key=len)
+    return text.encode(longest) if len(longest) > 2 else b""
 
 
 class Definition(NamedTuple):
@@ -104,11 +111,22 @@ class _Table:
         self._searches = 0
 
     def named(self, name: str) -> Iterator[Definition]:
+        strings = self._strings
         if is_glob(name):
-            symbols = map(self._symbol, range(1, self._count))
-            return (s for s in symbols if _matches(s.name, name))
-        wanted, strings = text.encode(name), self._strings
-        hits = _occurrences(strings, wanted)
+            hits = occurrences(strings, longest_literal(name))
+            starts = (
+                {s for at in hits for s in range(strings.rfind(0, 0, at) + 1, at + 1)}
+                if longest_literal(name)
+                else set(self._name_offsets)
+            )
+            symbols = (
+                self._symbol(n)
+                for n, start in enumerate(self._name_offsets)
+                if n and start in starts
+            )
+            return (symbol for symbol in symbols if _matches(symbol.name, name))
+        wanted = text.encode(name)
+        hits = occurrences(strings, wanted)
         starts = {at for at in hits if strings[at + len(wanted) : at + len(wanted) + 1] in b"\0.@"}
         if len(starts) > _FEW_SEARCHES:
             numbers = [n for n, start in enumerate(self._name_offsets) if start in starts]
@@ -126,7 +144,7 @@ class _Table:
     def _search(column: array[int], value: int) -> Iterator[int]:
         width = column.itemsize
         if 0 <= value < 1 << 8 * width:
-            hits = _occurrences(column.tobytes(), value.to_bytes(width, sys.byteorder))
+            hits = occurrences(column.tobytes(), value.to_bytes(width, sys.byteorder))
             yield from (at // width for at in hits if at % width == 0)
 
     def before(self, address: int) -> Iterator[Definition]:
@@ -204,7 +222,7 @@ class _Table:
             ]
 
 
-def _occurrences(data: bytes, needle: bytes) -> Iterator[int]:
+def occurrences(data: bytes, needle: bytes) -> Iterator[int]:
     at = -1
     while (at := data.find(needle, at + 1)) >= 0:
         yield at

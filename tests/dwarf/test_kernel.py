@@ -157,8 +157,11 @@ def test_a_refused_site_fails_all_or_only_itself(compile_bpf):
         #include <bpf/bpf_helpers.h>
         char LICENSE[] SEC("license") = "GPL";
         SEC("some=notify_[dc][ih][ea]*") int on_hit(void *ctx) { return 0; }""")
-    with bpfload.load(obj) as session, pytest.raises(BpfError, match="notify_die"):
+    target = live_target()
+    target.debug_file = lambda module=None: None
+    plan = bpfload.plan(obj, target)
+    with bpfload.load(plan) as session, pytest.raises(BpfError, match="notify_die"):
         session.spawn(["true"])
-    with bpfload.load(obj, partial=True) as session:
+    with bpfload.load(plan, partial=True) as session:
         session.spawn(["true"]).wait()
         assert {loaded.error is None for loaded in session.sites} == {True, False}
