@@ -7,7 +7,7 @@ import pytest
 import bpfload
 from bpfload.perfdata.records import BpfEvent, Ksymbol
 from support.cli import BPFLOAD
-from tests.record.helpers import observations, perf, perf_script, records
+from tests.record.helpers import names, observations, perf, perf_script, records
 
 pytestmark = pytest.mark.root
 
@@ -75,9 +75,10 @@ def test_samples_in_an_earlier_trampoline_have_its_name(cli, compile_bpf, compil
     with bpfload.load(compile_bpf(HEADERS + FENTRY), system_wide=True) as session:
         session.attach()
         [(_, trampoline)] = in_kallsyms(r"bpf_trampoline_\w+")
-        cli("record", "-N", "-F", 500, "--", compile_native(GETPPID, "-static"))
-    seen = observations()
-    ours = sum(o.stack[0].symbol == trampoline for o in seen)
-    assert ours and ours == sum(sample[-1][0][0] == trampoline for sample in perf_script())
+        program = compile_native(GETPPID, "-static")
+        cli("record", "-N", "-F", 200, "--call-graph", "fp", "--", program)
+    # Few samples fall in so little code, so those in the functions that it calls count too.
+    ours = [trampoline in names(seen) for seen in observations()]
+    assert any(ours) and ours == [trampoline in dict(sample[-1]) for sample in perf_script()]
     spans = sorted((s.address, s.address + s.length) for s in records(Ksymbol) if not s.time_ns)
     assert all(end <= start for (_, end), (start, _) in pairwise(spans))
