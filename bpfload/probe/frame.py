@@ -57,6 +57,9 @@ class Frame:
         # gcc's callers pass even what is never used. clang's may leave the register as it is.
         if is_passed and place == Absent() and self._function.unit.is_from_gcc:
             return self._passed.get(instances.origin_of(entry), place)
+        if self._is_passed_by_address(entry, place):
+            stale = Absent("the register with its address may have been reused")
+            return self._passed.get(instances.origin_of(entry), stale) if is_passed else stale
         if not self._is_too_early(entry, place):
             return place
         if is_passed:
@@ -184,6 +187,18 @@ class Frame:
                 addresses += [piece.place.address] if isinstance(piece.place, Memory) else []
         found = filter(None, map(values.register_offset, addresses))
         return [(register, offset) for register, offset in found if register in stack]
+
+    def _is_passed_by_address(self, variable: Entry, place: Place) -> bool:
+        """For a large struct on arm64, gcc names a register that holds its address only a while."""
+        function, arch = self._function, self._arch
+        if (
+            arch.name != "arm64"
+            or variable.tag != "formal_parameter"
+            or not function.unit.is_from_gcc
+        ):
+            return False
+        is_single = isinstance(place, Memory) and lists.single_location(variable) is not None
+        return is_single and not self.is_in_frame(place) and not instances.is_unoptimised(function)
 
     def _is_too_early(self, variable: Entry, place: Place) -> bool:
         slots, is_single = self._frame_offsets(place), lists.single_location(variable) is not None

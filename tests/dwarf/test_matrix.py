@@ -4,7 +4,7 @@ import platform
 
 import pytest
 
-from tests.dwarf.helpers import BUILDS, build, expected, observe, resolution
+from tests.dwarf.helpers import BUILDS, build, expected, locations, observe, resolution
 
 # Optimisers may drop these values, so they may be missing. None may be wrong, here or elsewhere.
 MAY_BE_DROPPED = {
@@ -76,6 +76,11 @@ def test_a_value_on_entry_without_views():
     program = build("matrix.c", "gcc -O2 -gno-variable-location-views")
     assert observe(program, ["changed_at_once n"]) == {"changed_at_once n": [[7], [8]]}
     assert "seems unrolled" in resolution(program, "unrolled").warnings[0]
+
+
+def test_a_large_struct_on_arm64_is_where_its_caller_put_it():
+    program = build("matrix.c", machine="aarch64")
+    assert locations(program, "by_value b.last") == [["*(u64 *)(%x3 + 32)"]]
 
 
 @pytest.mark.guest("arm64")
