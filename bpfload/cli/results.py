@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from bpfload import text
@@ -91,7 +92,7 @@ class Results:
             self._out.bars(bars)
         else:
             if all(type(value) is int for _, value in entries) and found.spec.type != MapType.ARRAY:
-                entries.sort(key=lambda entry: entry[1], reverse=True)
+                entries.sort(key=itemgetter(1), reverse=True)
             self._rows([_columns(key, value, name) for key, value in entries], name)
         self._out.line()
 

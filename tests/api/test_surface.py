@@ -86,12 +86,12 @@ def test_json_rows(compile_bpf, compile_native, cli, tmp_path):
     (tmp_path / "one.s").write_text("r0 = 1\nexit\n")
     busy = ["sh", "-c", "i=0; while [ $i -lt 50000 ]; do i=$((i + 1)); done"]
     cli("record", "-g", "--", *busy, cwd=tmp_path)
+    sale = f"on_sale=args=struct;exec={shop};e=charge item=order->item:string order->price"
     lines = []
     for command, *arguments in (
         ("run", opens, "--sites", "--", shop),
         ("run", sizes, "--interval", "0.01", "--", "sleep", "0.1"),
-        ("run", compile_bpf(examples / "demo/sales.bpf.c"), "--attach",
-         f"on_sale=args=struct;exec={shop};e=charge item=order->item:string order->price", "--", shop),
+        ("run", compile_bpf(examples / "demo/sales.bpf.c"), "--attach", sale, "--", shop),
         ("check", opens),
         ("inspect", opens),
         ("probe", "-x", shop, "charge order->price", "--", shop),
