@@ -233,9 +233,10 @@ class Evaluator:
             a.mov(R4, R0, why="compare without a branch, to spare the verifier:")
             a.xor(R4, byte, why="zero if equal,")
             a.sub(R4, 1, why="so negative if equal,")
-            a.arsh(R4, 63, why="so all ones if equal")
+            # Not a mask of all ones: some verifiers follow each of its two values on its own.
+            a.rsh(R4, 63, why="so 1 if equal")
             a.mov(R5, mask, why="the places of that character")
-            a.and_(R4, R5, why="count only if equal")
+            a.mul(R4, R5, why="count only if equal")
             a.or_(R1, R4, why="add them")
         a.and_(R1, R2, why="the matches that it continues")
         a.lsh(R1, 1, why="are one longer")

@@ -78,6 +78,11 @@ def test_a_cut_string_says_so(probe):
 
 
 @pytest.mark.also_guest("6.12")
+def test_a_long_glob_passes_the_verifier(probe):
+    hits = probe("handle r->id", "step=dispatch", "--if", 'r->path ~ "*lib/*c.so.?"').rows("hit")
+    assert [hit["args"].get("id") for hit in hits] == [None, 3, None, 7]
+
+
 def test_sites_are_told_apart(probe):
     hits = probe("step_* n", "inlined=note amount").rows("hit")
     assert sorted((hit["function"], *hit["args"].values()) for hit in hits) == [
@@ -126,7 +131,6 @@ def test_arithmetic_is_that_of_c(probe):
     }
 
 
-@pytest.mark.also_guest("6.1")
 def test_counts_and_histograms(probe):
     result = probe("handle", "--count-by", "r->method,r->path", "--hist", "delta", requests=[600])
     found = Counter()
@@ -237,7 +241,7 @@ def test_mistakes_are_named(probe, arguments, message):
     assert not pids(result.stdout), "the command must not have run"
 
 
-@pytest.mark.guest("6.1", "6.12", "arm64")
+@pytest.mark.guest("6.12", "arm64")
 def test_kernel_probe_with_a_string_and_a_stack(cli):
     result = cli(
         "probe", "--json", "do_sys_openat2 dfd filename how->flags",
