@@ -12,7 +12,7 @@ from benchmarks.harness import BPFLOAD, Contestant, Goal, Outcome, Row
 # A definition, the fewest sites that it has, and our share of perf's time with no cache.
 _CASES = (
     ("null_lseek file->f_mode offset", 1, 0.6),
-    ("do_sys_open dfd", 2, 0.6),
+    ("new_sync_read len", 1, 0.6),
     ("file_inode", 400, 1.0),
 )
 
