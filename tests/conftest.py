@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,8 @@ _GUEST_FILES = os.environ.get("BPFLOAD_GUEST_FILES", "").splitlines()
 # Else every `bpfload` that a test starts would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 keep_mounts_private()
+# A background job inherits an ignored SIGINT, and would pass that on to what the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

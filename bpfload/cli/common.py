@@ -114,8 +114,9 @@ class Interruption:
         return bool(self.signal)
 
     def __enter__(self) -> Interruption:
-        # An ignored signal stays ignored, for us and for the command, as nohup wants.
-        caught = [n for n in self._SIGNALS if signal.getsignal(n) != signal.SIG_IGN]
+        # nohup is respected. But a script's `bpfload ... &` ignores SIGINT, and then sends it.
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        caught = [n for n in self._SIGNALS if not (under_nohup and n == signal.SIGHUP)]
         self._previous = {number: signal.signal(number, self._note) for number in caught}
         return self
 

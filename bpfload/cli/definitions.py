@@ -27,6 +27,6 @@ def add_definition_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def probes_of(args: argparse.Namespace) -> list[Probe]:
-    from bpfload.oneliner.request import read_definition
+    from bpfload.oneliner.definition import read_definition
 
     return [read_definition(text, args.binary, args.module) for text in args.definitions]

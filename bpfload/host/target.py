@@ -1,4 +1,4 @@
-"""The running kernel as a Target. Each fact is read when first asked for."""
+"""The running kernel as a Target. Each fact is read, and its module imported, on first use."""
 
 from __future__ import annotations
 
@@ -10,13 +10,11 @@ from functools import cached_property
 
 from bpfload import text
 from bpfload.abi.arch import Arch, by_name
-from bpfload.abi.bpf import Command
 from bpfload.btf.table import Btf
 from bpfload.btf.types import Kind
 from bpfload.errors import FormatError, KernelError, UsageError, within
-from bpfload.host import cpus, features, tracefs
+from bpfload.host import cpus
 from bpfload.kallsyms import Kallsyms
-from bpfload.linux import bpf
 from bpfload.target import Feature, Target
 
 Path = str | os.PathLike[str]
@@ -88,6 +86,9 @@ class LiveTarget(Target):
         return self._module_btf.get(module)
 
     def program_btf(self, program_id: int) -> Btf | None:
+        from bpfload.abi.bpf import Command
+        from bpfload.linux import bpf
+
         try:
             with bpf.open_by_id(Command.PROG_GET_FD_BY_ID, program_id) as program:
                 btf_id = bpf.program_info(program.fileno()).btf_id
@@ -111,6 +112,8 @@ class LiveTarget(Target):
         return self._config
 
     def tracepoints(self, group: str = "*", event: str = "*") -> list[tuple[str, str]] | None:
+        from bpfload.host import tracefs
+
         try:
             if not set(group + event) & set("*?[/\0"):
                 with tracefs.root() as folder:
@@ -123,6 +126,8 @@ class LiveTarget(Target):
         return sorted((g, e) for g, e in known if fnmatchcase(g, group) and fnmatchcase(e, event))
 
     def has(self, feature: Feature) -> bool | None:
+        from bpfload.host import features
+
         if feature != "syscall_wrapper":
             return features.has(feature)
         name = self.arch.syscall_prefix + "bpf"
@@ -174,6 +179,8 @@ class LiveTarget(Target):
 
     @cached_property
     def _traceable(self) -> Collection[str] | None:
+        from bpfload.host import tracefs
+
         try:
             lines = tracefs.read("available_filter_functions").splitlines()
         except KernelError:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from bpfload.errors import ResolveError, UsageError, suggest, within
 from bpfload.oneliner.expression import Binary, Name, Node, Not, Number, Text, names, walk
 from bpfload.oneliner.task import TASK_VALUES
-from bpfload.probe.grammar import distinct_names, parse_argument, parse_definition
+from bpfload.probe.grammar import distinct_names, parse_argument
 from bpfload.probe.model import Argument, Fetch, Probe, Resolution, Site
 from bpfload.probe.resolve import resolve
 from bpfload.probe.types import SourceType
@@ -54,17 +54,6 @@ class Place(NamedTuple):
     site: Site  # its fetches are the definition's own arguments
     request: Request
     operands: Mapping[str, Fetch]
-
-
-def read_definition(text: str, binary: str | None, module: str | None) -> Probe:
-    """A definition from the command line, where `*p` stands for `p[0]`."""
-    text = re.sub(r"(?<=[\s=])\*([\w.$@\[\]>-]+)", _first_element, text)
-    return parse_definition(text, binary=binary, module=module)
-
-
-def _first_element(match: re.Match[str]) -> str:
-    is_point = not re.search(r"\S\s", match.string[: match.start()])
-    return match[0] if is_point else f"{match[1]}[0]"
 
 
 def find_places(request: Request, target: Target) -> tuple[list[Place], list[str]]:

@@ -98,7 +98,8 @@ def test_follows_a_running_process(compile_bpf, caller, bystander):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_prints_the_results_and_spares_the_process(compile_bpf, bystander, number):
-    command = [*BPFLOAD, "run", "--sites", compile_bpf(HEAD + COUNT), "-p", str(bystander.pid)]
+    command = ["sh", "-c", 'trap "" INT; exec "$@"', "as in a background job", *BPFLOAD, "run"]
+    command += ["--sites", compile_bpf(HEAD + COUNT), "-p", str(bystander.pid)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as ours:
         ours.stdout.readline()
         ours.send_signal(number)
