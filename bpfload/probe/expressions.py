@@ -309,6 +309,12 @@ def _integer(item: _Item) -> _Item:
 
 
 def _limited(value: Value) -> Value:
-    if any(True for _ in islice(values.nodes(value), MAX_NODES, None)):
+    if any(True for _ in islice(values.nodes(value), MAX_NODES, None)) or _cost(value) > MAX_NODES:
         raise Unavailable(f"its location takes more than {MAX_NODES} operations")
     return value
+
+
+def _cost(node: tuple[Any, ...]) -> int:
+    """Signed division is compiled from several copies of its operands, and nesting multiplies."""
+    copies = 4 if isinstance(node, values.Binary) and node[0] in ("s/", "s%") else 1
+    return 1 + copies * sum(_cost(part) for part in node if isinstance(part, tuple))

@@ -76,6 +76,7 @@ def _work(name, args):
     if "asan" in os.environ.get("LD_PRELOAD", ""):
         _load_extension(_extension(args))
         del os.environ["LD_PRELOAD"]
+        os.RTLD_DEEPBIND = 0  # capstone asks for it, and ASan forbids it
     # The hook stays on, as bpfload imports much on first use.
     with atheris.instrument_imports(include=["bpfload"], enable_loader_override=False):
         from tests.fuzz import bounds

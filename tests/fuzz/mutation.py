@@ -32,12 +32,15 @@ def binary(data, random, start=0, end=None):
         return bytes(data) + random.randbytes(8)
     for _ in range(random.choice((1, 1, 2, 4))):
         width = random.choice((1, 1, 2, 4, 4, 8))
-        at, other = (start + random.randrange((end - start) // width) * width for _ in range(2))
+        alignment = random.choice((width, width, 1))
+        at, other = (random.randrange(start, end - width + 1, alignment) for _ in range(2))
         value = random.choice(
             (
                 random.choice(_EDGES),
                 random.randrange(48),
                 random.getrandbits(64),
+                random.randrange(end - start),
+                at - start - random.randrange(12),  # a reference to the entry that holds it
                 -random.randrange(1, 9),
                 int.from_bytes(data[at : at + width], "little") + random.randint(-8, 8),
                 int.from_bytes(data[other : other + width], "little"),

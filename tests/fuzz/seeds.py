@@ -62,6 +62,23 @@ def programs():
     return [path.read_bytes() for path in builds]
 
 
+@functools.cache
+def debug_sections(compiler):
+    elf = ElfFile.open(program("-gdwarf-5", compiler=compiler))
+    return {s.name.removeprefix(".debug_"): elf.contents(s) for s in elf.sections}
+
+
+def entries():
+    """The size of .debug_abbrev, a letter for the compiler, .debug_abbrev and .debug_info."""
+    built = {name[0].encode(): debug_sections(name) for name in ("gcc", "clang")}
+    return [
+        struct.pack("<Hc5x", len(sections["abbrev"]), letter)
+        + sections["abbrev"]
+        + sections["info"]
+        for letter, sections in built.items()
+    ]
+
+
 def modules():
     return [mini_kernel().module.read_bytes()]
 

@@ -22,6 +22,9 @@ from bpfload.btf import values
 from bpfload.btf.table import Btf
 from bpfload.cli.main import build_parser
 from bpfload.elf.file import ElfFile
+from bpfload.elf.index import DebugInfo
+from bpfload.elf.split import SplitFiles
+from bpfload.elf.units import Dwarf
 from bpfload.errors import BpfError
 from bpfload.events import arrays
 from bpfload.events.buffers import RingBuffer
@@ -106,6 +109,19 @@ def a_program(data):
         lambda: query.lines(parse_definition("handle", binary=path), target),
         lambda: bpfload.plan(_spec("probes.bpf.c"), target, only="by_name", attach=usdt),
         lambda: _symbolize(ElfFile(data)),
+    )
+
+
+def debug_entries(data):
+    """Only what the extension scans, and so far more inputs than whole programs allow."""
+    end = 8 + int.from_bytes(data[:2], "little")
+    sections = seeds.debug_sections("clang" if data[2:3] == b"c" else "gcc")
+    sections = sections | {"abbrev": data[8:end], "info": data[end:]}
+    info = DebugInfo(Dwarf(lambda name: sections.get(name, b"")), SplitFiles([], ""), None, bool)
+    kinds = "functions", "variables", "types"
+    each(
+        lambda: [unit.outline for unit in info.units()],
+        *(lambda kind=kind: next(info.find(kind, "*"), None) for kind in kinds),
     )
 
 
@@ -212,6 +228,7 @@ TARGETS = {
     "object": FuzzTarget(an_object, seeds.objects, mutation.elf, 150),
     "btf": FuzzTarget(kernel_types, seeds.btf, mutation.binary, 200, True),
     "program": FuzzTarget(a_program, seeds.programs, mutation.elf, 60, True),
+    "entries": FuzzTarget(debug_entries, seeds.entries, mutation.binary, 300, True),
     "module": FuzzTarget(a_module, seeds.modules, mutation.elf, 100),
     "location": FuzzTarget(a_location, seeds.locations, mutation.opcodes, 200),
     "definition": FuzzTarget(a_definition, seeds.definitions, mutation.words, 300),

@@ -148,6 +148,11 @@ def test_programs_that_each_take_a_copy_of_a_function(monkeypatch, mini_kernel):
     assert "2000 instructions" in refusal(lambda: bpfload.plan(data, mini_kernel.target()))
 
 
+def test_signed_remainders_within_each_other():
+    with bounds.bounded():
+        targets.a_location(bytes.fromhex("a5051d" + "a5041d 1d" * 12 + "9f"))
+
+
 def test_a_close_match_for_a_long_name():
     name = "".join(chr(0x100 + number * number % 997) for number in range(200_000))
     with bounds.bounded():
