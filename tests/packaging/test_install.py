@@ -106,7 +106,7 @@ def test_it_starts_and_every_module_imports(scripts, tmp_path):
     walk = """if True:
         import bpfload, bpfload._native, importlib, pkgutil
         for module in pkgutil.walk_packages(bpfload.__path__, "bpfload."):
-            if not module.name.endswith("__main__"):
+            if not module.name.endswith(("__main__", "events.arrays")):  # NumPy is optional
                 importlib.import_module(module.name)
         print(bpfload.__file__)
     """
