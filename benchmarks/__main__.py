@@ -23,6 +23,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help="run only the modules whose names contain one")
     parser.add_argument("--scale", type=int, default=1, help="run again with N times the work")
     parser.add_argument("--turns", type=int, help="runs of each contestant")
+    parser.add_argument("--alone", action="store_true", help="leave out the peers and the goals")
     options = parser.parse_args()
     sys.path += [str(HERE.parent / "tests"), str(HERE.parent / "kernel-fixtures")]
     importlib.import_module("support.machine").keep_mounts_private()
@@ -40,7 +41,7 @@ def main() -> int:
     failed = []
     for module in modules:
         try:
-            _run_module(module, options.scale, options.turns, hits)
+            _run_module(module, options, hits)
         except WrongAnswer as error:
             print(f"  FAILED: {error}")
             failed.append(module.__name__)
@@ -55,13 +56,15 @@ def _discover(wanted: list[str]) -> list[ModuleType]:
     return [module for module in modules if hasattr(module, "rows")]
 
 
-def _run_module(module: ModuleType, largest: int, turns: int | None, hits: list[bool]) -> None:
+def _run_module(module: ModuleType, options: argparse.Namespace, hits: list[bool]) -> None:
     unscaled: dict[int, Figures] = {}
-    for scale in sorted({1, largest}):
+    for scale in sorted({1, options.scale}):
         with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
             for number, row in enumerate(module.rows(scale, Path(scratch))):
                 print(f"\n{row.title}  [{module.__name__.rpartition('.')[2]}]", flush=True)
-                runs = measure(row, Path(scratch), turns)
+                if options.alone:
+                    row = row._replace(contestants=row.contestants[:1], goals=(), warm_up=False)
+                runs = measure(row, Path(scratch), options.turns)
                 print(report.table(runs))
                 middle = {name: medians(figures) for name, figures in runs.items()}
                 subject = row.contestants[0].name
