@@ -19,6 +19,8 @@ from bpfload.errors import ResolveError
 from bpfload.probe import binaries, instances
 from bpfload.probe.model import Point
 
+_MOST_PADDING = 16
+
 
 class Spot(NamedTuple):
     position: Position
@@ -59,8 +61,17 @@ def entries(image: Image, point: Point) -> list[Spot]:
         elif spot.address not in passed_over:
             found.setdefault((spot.position, ""), spot)
     for symbol in symbols:
-        if (Position(symbol.address), "") not in found and not _is_deleting(symbol.name, name):
-            found[Position(symbol.address), ""] = _of_symbol(image, symbol)
+        start = Position(symbol.address)
+        if (start, "") in found or _is_deleting(symbol.name, name):
+            continue
+        spot = _of_symbol(image, symbol)
+        # gcc's debug info may start a function after the NOPs that ftrace patches, as on arm64.
+        skips = range(1, min(symbol.size, _MOST_PADDING + 1)) if spot.instance is None else ()
+        padded = [key for skip in skips if (key := (Position(start.address + skip), "")) in found]
+        if not padded:
+            found[start, ""] = spot
+        elif point.is_return or point.offset is not None:
+            found[start, ""] = found.pop(padded[0])._replace(position=start)
     spots = list(found.values()) or fragments
     if file and not version:
         files = sorted({spot.file for spot in spots if spot.file})
