@@ -139,6 +139,6 @@ def exit_status(process: Process | None, interruption: Interruption) -> int:
     if interruption:
         warn(f"process {process.pid} runs on, untraced")
         return 128 + interruption.signal
-    process.send_signal(signal.SIGTERM)  # --duration has passed
+    process.send_signal(signal.SIGTERM)  # --duration or --max-events is reached
     process.wait(_GRACE_SECONDS)
     return 0

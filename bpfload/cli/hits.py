@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
@@ -10,6 +9,8 @@ from typing import Any
 
 from bpfload.btf.values import to_json
 from bpfload.cli.output import Output, warn
+from bpfload.cli.render import frame_line, frame_row
+from bpfload.oneliner.evaluate import PATTERN_TEXT
 from bpfload.oneliner.request import Place, Request
 from bpfload.oneliner.results import Group, Hit, bucket_range
 from bpfload.oneliner.stacks import Stack
@@ -34,7 +35,7 @@ class HitPrinter:
             self._report_lost(lost)
         self._output.flush()
 
-    def finish(self, groups: Sequence[Group], lost: int) -> None:
+    def finish(self, groups: Sequence[Group], lost: int, undecided: int) -> None:
         request = self._request
         if self._output.json:
             for group in groups:
@@ -51,6 +52,11 @@ class HitPrinter:
             remedies = ["--max-keys"] * request.counts
             remedies += ["--buffer-size"] * (not request.counts_in_kernel)
             warn(f"{lost} hits found no room; try --if, or a larger {' or '.join(remedies)}")
+        if undecided:
+            warn(
+                f"a pattern was neither true nor false {undecided} time{'s' * (undecided != 1)}, "
+                f"as it sees only {PATTERN_TEXT} bytes of a text"
+            )
 
     def _report_lost(self, total: int) -> None:
         count, self._lost = total - self._lost, total
@@ -63,7 +69,7 @@ class HitPrinter:
         site = hit.place.site
         self._output.row(
             "hit", probe=hit.place.probe, pid=hit.pid, tid=hit.tid, time_ns=hit.time_ns,
-            args=to_json(hit.values), comm=to_json(hit.comm), function=to_json(site.function),
+            args=to_json(hit.values), comm=hit.comm, function=site.function,
             address=site.address, **_extras(hit.values, hit.stack),
         )  # fmt: skip
 
@@ -106,7 +112,7 @@ class HitPrinter:
         if stack is None:
             return
         for frame in stack.frames:
-            self._output.line(f"    {frame}  {os.path.basename(frame.dso or '')}".rstrip())
+            self._output.line(f"    {frame_line(frame)}")
         if not stack.complete:
             self._output.line("    ... (may be incomplete)")
 
@@ -134,6 +140,5 @@ def _extras(values: dict[str, Any], stack: Stack | None) -> dict[str, Any]:
     if cut := [name for name, value in values.items() if isinstance(value, Cut)]:
         fields["truncated"] = cut
     if stack is not None:
-        frames = [{"symbol": frame.symbol, "dso": frame.dso} for frame in stack.frames]
-        fields |= {"stack": to_json(frames), "stack_complete": stack.complete}
+        fields |= {"stack": list(map(frame_row, stack.frames)), "stack_complete": stack.complete}
     return fields

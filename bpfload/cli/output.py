@@ -29,7 +29,12 @@ class Output:
             self._encode = json.JSONEncoder().encode
 
     def row(self, kind: str, /, **fields: object) -> None:
-        self.stream.write(self._encode({"kind": kind, **fields}) + "\n")
+        line = self._encode({"kind": kind, **fields})
+        if "\\udc" in line:  # perhaps a byte that is not UTF-8, which JSON cannot hold
+            from bpfload.btf.values import to_json
+
+            line = self._encode(to_json({"kind": kind, **fields}))
+        self.stream.write(line + "\n")
 
     def line(self, text: str = "") -> None:
         self.stream.write(printable(text) + "\n")

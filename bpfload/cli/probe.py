@@ -15,12 +15,13 @@ from bpfload.cli.output import (
     show_progress,
     warn,
 )
-from bpfload.errors import ResolveError
+from bpfload.errors import KernelError, ResolveError
 
 if TYPE_CHECKING:
     from bpfload.linker.model import Scope
     from bpfload.oneliner.request import Request
     from bpfload.oneliner.watch import Watch
+    from bpfload.runtime.process import Process
 
 EXAMPLES = """\
 bpfload probe -x ./app 'handle r->id r->path' -- ./app
@@ -44,6 +45,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
     parser.add_argument("--hist", metavar="EXPRESSION", help="count hits by its power of two")
     parser.add_argument("-g", "--stack", action="store_true", help="show each hit's callers")
+    text = "stop after N hits, and end the command if there is one"
+    parser.add_argument("--max-events", type=common.positive(int), metavar="N", help=text)
     text = "go on without the sites that the kernel refuses"
     parser.add_argument("--partial", action="store_true", help=text)
     limits = parser.add_argument_group("limits")
@@ -73,20 +76,14 @@ def run(args: argparse.Namespace) -> int:
         for warning in watch.warnings:
             warn(warning)
         printer = HitPrinter(output, request, watch.places)
-        if scope != "process":
-            watch.watch_mappings(None)
-        prepare = watch.watch_mappings if scope == "process" else None
-        process = common.start(watch.session, args, prepare)
-        for site in watch.session.sites:
-            if site.error:
-                warn(f"skipped {site.point}: {site.error.cause or site.error.what}")
+        process = _start(watch, scope, args)
         for hits in watch.batches(args.duration):
             printer.hits(hits, watch.lost())
-            if interruption:
+            if interruption or watch.has_enough:
                 break
         for hits in watch.finish():
             printer.hits(hits, watch.lost())
-        printer.finish(watch.groups(), watch.lost())
+        printer.finish(watch.groups(), watch.lost(), watch.undecided())
         return common.exit_status(process, interruption)
 
 
@@ -104,27 +101,52 @@ def _load(request: Request, scope: Scope, args: argparse.Namespace) -> Watch:
         raise
 
 
+def _start(watch: Watch, scope: Scope, args: argparse.Namespace) -> Process | None:
+    if scope != "process":
+        watch.watch_mappings(None)
+    prepare = watch.watch_mappings if scope == "process" else None
+    try:
+        process = common.start(watch.session, args, prepare)
+    except KernelError as error:
+        error.where.clear()  # the generated program's names mean nothing to the user
+        if (named := watch.with_site_names(error.what)) != error.what:
+            error.what = named
+            if len(watch.places) > 1 and not args.partial:
+                error.remedy = "; or ".join(filter(None, (error.remedy, "--partial")))
+        raise
+    for site in watch.session.sites:
+        if site.error:
+            place = watch.with_site_names(str(site.point))
+            warn(f"skipped {place}: {site.error.cause or site.error.what}")
+    return process
+
+
 def _request(args: argparse.Namespace) -> Request:
-    from bpfload.oneliner.expression import Binary, parse_expression
+    from bpfload.oneliner.expression import Binary, Name, parse_expression
     from bpfload.oneliner.request import Request
 
     condition = None
     for node in map(parse_expression, args.conditions):
         condition = node if condition is None else Binary("&&", condition, node)
     labels = [label.strip() for words in args.count_by for label in words.split(",")]
-    stacks = args.stack or "$stack" in labels
+    keys = {label: parse_expression(label) for label in labels}
+    stacks = args.stack or Name("$stack") in keys.values()
+    if args.max_events and (keys or args.hist is not None):
+        cause = "it limits the hits that are printed, and --count-by and --hist print none"
+        raise CommandLineError("--max-events cannot end a count", cause, "--duration S")
     size = (64 if stacks else 8) << 20 if args.buffer_size is None else args.buffer_size
     size = _within("--buffer-size", size, 1, _MAX_BUFFER)
     return Request(
         probes_of(args),
         condition,
-        keys={label: parse_expression(label) for label in labels},
+        keys=keys,
         histogram=None if args.hist is None else parse_expression(args.hist),
         stacks=stacks,
         stack_size=_within("--stack-size", args.stack_size, 0, _MAX_STACK),
         string_size=_within("--string-size", args.string_size, 1, _MAX_STRING),
         max_keys=_within("--max-keys", args.max_keys, 1, 1 << 24),
         buffer_size=max(mmap.PAGESIZE, 1 << (size - 1).bit_length()),
+        max_hits=args.max_events,
     )
 
 

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from bpfload.btf.records import Enumerator
 
-_HISTOGRAM_NAME = re.compile(r"hist|log2|^slots$")
+if TYPE_CHECKING:
+    from bpfload.symbols.symbolizer import Frame
+
+_HISTOGRAM_NAME = re.compile(r"hist(?!or)|log2|^slots$")
 _MOST_BUCKETS = 65
 _LIKELY_ADDRESS = 1 << 63
 
@@ -20,7 +25,7 @@ def render(value: object, *, nested: bool = False) -> str:
     if isinstance(value, int):
         return hex(value) if value >= _LIKELY_ADDRESS else str(value)
     if isinstance(value, str):
-        return f'"{value}"' if nested else value
+        return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"' if nested else value
     if isinstance(value, bytes):
         return value.hex()
     if isinstance(value, Mapping):
@@ -38,6 +43,14 @@ def cell(value: object) -> object:
 def fields(value: object, name: str) -> dict[str, object]:
     """A struct's members, or any other value under `name`."""
     return {key: value[key] for key in value} if isinstance(value, Mapping) else {name: value}
+
+
+def frame_line(frame: Frame) -> str:
+    return f"{frame}  {os.path.basename(frame.dso or '')}".rstrip()
+
+
+def frame_row(frame: Frame) -> dict[str, str | None]:
+    return {"symbol": frame.symbol, "dso": frame.dso}
 
 
 def histogram(name: str, counts: object) -> list[tuple[str, int]] | None:

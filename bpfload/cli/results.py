@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,7 @@ from bpfload import text
 from bpfload.abi.bpf import MapType
 from bpfload.btf.values import to_json
 from bpfload.cli.output import Output, warn
-from bpfload.cli.render import cell, fields, histogram, render
+from bpfload.cli.render import cell, fields, frame_line, frame_row, histogram, render
 
 if TYPE_CHECKING:
     from bpfload.cli.stacks import Stacks
@@ -127,14 +126,14 @@ class Results:
         for name, frames in self._stacks.among(row).items() if self._stacks else ():
             self._out.line(f"    {name}:" + ("" if frames else " no stack"))
             for frame in frames:
-                self._out.line(f"      {frame}  {os.path.basename(frame.dso or '')}".rstrip())
+                self._out.line(f"      {frame_line(frame)}")
 
     def _stacks_json(self, row: _Row) -> dict[str, object]:
         stacks = {
-            name: [{"symbol": frame.symbol, "dso": frame.dso} for frame in frames]
+            name: list(map(frame_row, frames))
             for name, frames in (self._stacks.among(row) if self._stacks else {}).items()
         }
-        return {"stacks": to_json(stacks)} if stacks else {}
+        return {"stacks": stacks} if stacks else {}
 
 
 def _columns(key: object, value: object, map_name: str) -> _Row:

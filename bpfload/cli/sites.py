@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from bpfload.cli.common import positive
 from bpfload.cli.definitions import add_definition_arguments, probes_of
 from bpfload.cli.output import Output, add_output_arguments, note, open_output, show_progress, warn
+from bpfload.errors import UsageError
 
 if TYPE_CHECKING:
     from bpfload.probe.model import Fetch, Probe, Site
@@ -115,10 +116,10 @@ def _lines(output: Output, probe: Probe, target: Target) -> None:
 
 def _source(path: str) -> list[str]:
     """The file's lines, if it is at hand."""
+    from bpfload.elf.file import read_file
+
     try:
-        if not os.path.isfile(path):
-            return []
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            return file.read(_MAX_SOURCE).split("\n")
-    except OSError:
+        data = read_file(path)[:_MAX_SOURCE]
+    except UsageError:
         return []
+    return [line.decode("utf-8-sig", "replace") for line in data.splitlines()]

@@ -13,7 +13,7 @@ from bpfload.asm.builder import FP, R0, R1, R2, R3, R4, R6, R7, R9, U32, U64, Li
 from bpfload.asm.opcodes import STACK_SIZE
 from bpfload.asm.refs import Label, MapRef, MapValueRef
 from bpfload.errors import UsageError
-from bpfload.oneliner.evaluate import Cell, Evaluator
+from bpfload.oneliner.evaluate import PATTERN_TEXT, Cell, Evaluator
 from bpfload.oneliner.expression import Binary, Name, Node, Text, names, walk
 from bpfload.oneliner.layout import HEADER, Layout, aligned
 from bpfload.oneliner.request import Place
@@ -25,7 +25,6 @@ from bpfload.probe.model import Fetch
 
 HITS, COUNTS, LOST = "hits", "counts", "lost"
 SITE = FP[min(cell.offset for cell in TASK_VALUES.values()) - 8]  # the site's number
-PATTERN_TEXT = 256  # bytes that a pattern with a star inside looks at
 _BPF_NOEXIST = 1
 
 
@@ -174,7 +173,7 @@ def _cell_sizes(used: Mapping[str, Fetch], nodes: Sequence[Node]) -> dict[str, i
         for word, literal in (part[1:], part[:0:-1]):
             if isinstance(word, Name) and isinstance(literal, Text) and word.text in used:
                 is_open = part.operator == "~" and b"*" in literal.value.rstrip(b"*")
-                needed = PATTERN_TEXT if is_open else len(literal.value) + 2
+                needed = (PATTERN_TEXT if is_open else len(literal.value)) + 2
                 sizes[word.text] = max(sizes[word.text], needed)
     for name, fetch in used.items():
         if fetch.type.kind == "array" and is_text(fetch.type) and fetch.type.size:

@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from bpfload.asm.builder import FP, R0, R1, R2, R3, R4, R5, R7, U8, U64, Listing
-from bpfload.asm.refs import Label
+from bpfload.asm.refs import Label, MapValueRef
 from bpfload.errors import UsageError
+from bpfload.oneliner.constants import for_equality
 from bpfload.oneliner.expression import COMPARISONS, Binary, Name, Node, Not, Number, Text, names
 from bpfload.oneliner.values import is_integer, is_text
 from bpfload.probe.types import SourceType
@@ -18,6 +19,8 @@ from bpfload.probe.types import SourceType
 MAX_DEPTH = 8
 RESERVED = 8 * MAX_DEPTH  # the top of the stack, for partial results
 MAX_PATTERN = 62  # one bit of a register for each character
+PATTERN_TEXT = 255  # bytes that a pattern with a star inside looks at
+UNDECIDED = "undecided"  # the map that counts the texts that were too long for a pattern
 
 _ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "&": "and_", "|": "or_", "^": "xor", "<<": "lsh"}
 _OPPOSITE = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
@@ -44,7 +47,7 @@ def is_unsigned(node: Node, types: Mapping[str, SourceType]) -> bool:
     if isinstance(node, Binary):
         sides = [node.left] if node.operator in ("<<", ">>") else [node.left, node.right]
         return any(is_unsigned(side, types) for side in sides)
-    return isinstance(node, Number) and node.value >= 1 << 63
+    return isinstance(node, Number) and node.is_unsigned
 
 
 class Evaluator:
@@ -136,7 +139,7 @@ class Evaluator:
             elif node.operator == ">>":
                 (a.rsh if left else a.arsh)(R0, R1, why=node.operator)
             else:
-                self._divide(node.operator, left, right)
+                self._divide(node.operator, unsigned=left or right)
 
     def _operands(self, node: Binary, depth: int) -> tuple[bool, bool]:
         """Leave the left one in r0 and the right one in r1, and tell which are unsigned."""
@@ -150,18 +153,17 @@ class Evaluator:
         a.load(U64, R0, slot, why="the left operand")
         return is_unsigned(node.left, self._types), is_unsigned(node.right, self._types)
 
-    def _divide(self, operator: str, *unsigned: bool) -> None:
+    def _divide(self, operator: str, *, unsigned: bool) -> None:
         """By magnitudes, as signed division needs Linux 6.6."""
         a = self._a
         a.mov(R2, 0, why="the result's sign")
-        for register, is_unsigned in zip((R0, R1), unsigned, strict=True):
-            if not is_unsigned:
-                positive = Label("positive")
-                a.jsge(register, 0, positive, why="divide magnitudes")
-                a.neg(register, why="its magnitude")
-                if operator == "/" or register is R0:
-                    a.xor(R2, -1, why="which flips the result's sign")
-                a.place(positive)
+        for register in () if unsigned else (R0, R1):
+            positive = Label("positive")
+            a.jsge(register, 0, positive, why="divide magnitudes")
+            a.neg(register, why="its magnitude")
+            if operator == "/" or register is R0:
+                a.xor(R2, -1, why="which flips the result's sign")
+            a.place(positive)
         (a.div if operator == "/" else a.mod)(R0, R1, why=operator)
         a.xor(R0, R2, why="negate the result,")
         a.sub(R0, R2, why="if its sign says so")
@@ -169,8 +171,14 @@ class Evaluator:
     def _compare(self, node: Binary, target: Label, operator: str) -> None:
         """Jump to `target` if `operator` holds between the operands."""
         a, onward = self._a, Label("compared")
+        is_equality = operator in ("==", "!=")
+        for name, constant in ((node.left, node.right), (node.right, node.left)):
+            if is_equality and isinstance(name, Name) and isinstance(constant, Number):
+                type_ = self._types[name.text]
+                if is_integer(type_):
+                    node = Binary(operator, name, for_equality(constant, type_))
         left, right = self._operands(node, 0)
-        if left != right and operator not in ("==", "!="):
+        if left != right and not is_equality:
             holds = operator.startswith(">" if left else "<")
             place = target if holds else onward
             a.jslt(R1 if left else R0, 0, place, why="negative is less than any unsigned number")
@@ -191,8 +199,10 @@ class Evaluator:
                 remedy="NAME:string, which reads the text that a pointer points to",
             )
         a, other, wanted = self._a, Label("other"), truth != (node.operator == "!=")
-        match = self._match if node.operator == "~" else self._equal
-        match(cell, literal.value, fail if wanted else other)
+        if node.operator == "~":
+            self._match(cell, literal.value, fail if wanted else other, unknown=fail)
+        else:
+            self._equal(cell, literal.value, fail if wanted else other)
         if not wanted:
             a.goto(fail, why="the text matches, and should not")
             a.place(other)
@@ -206,7 +216,7 @@ class Evaluator:
             a.or_(R1, R0, why="gather the differences")
         a.jne(R1, 0, differs, why="another text")
 
-    def _match(self, cell: Cell, pattern: bytes, differs: Label) -> None:
+    def _match(self, cell: Cell, pattern: bytes, differs: Label, unknown: Label) -> None:
         """A glob, by shift-and: bit i of r2 says that the text so far matches i characters."""
         stars, length = 0, 0
         places: dict[int, int] = {}
@@ -246,5 +256,17 @@ class Evaluator:
         a.add(R3, 1, why="onward")
         a.jlt(R3, cell.size, step, why="while there is room for more")
         a.place(ended)
+        if cell.size > PATTERN_TEXT + 1:
+            decided = Label("decided")
+            a.jle(R3, PATTERN_TEXT, decided, why="that was the whole text")
+            a.jeq(R2, 0, decided, why="it cannot match, however it goes on")
+            if pattern.endswith(b"*"):
+                a.mov(R0, 1 << length, why="all of the pattern")
+                a.jset(R2, R0, decided, why="has matched, however it goes on")
+            a.load_wide(R1, MapValueRef(UNDECIDED), why="the number of texts that were too long")
+            a.mov(R0, 1, why="one more")
+            a.atomic_add(U64, R1[0], R0, why="other CPUs count too")
+            a.goto(unknown, why="so there is no answer")
+            a.place(decided)
         a.rsh(R2, length, why="has all of the pattern matched?")
         a.jeq(R2, 0, differs, why="no")

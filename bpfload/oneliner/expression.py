@@ -24,11 +24,19 @@ _NUMBER = re.compile(r"\d[\w.]*")
 _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
 _OPERATOR = re.compile(r"\|\||&&|<<|>>|[=!<>]=|[-+*/%&|^~<>!()]")
 # An argument as a definition spells it: a name or register, its members, and perhaps a type.
-_NAME = re.compile(r"[$%@]?[^\W\d]\w*(?:::\w+|->\w+|\.\w+|\[\w+\])*(?::\w+)?(?:@user)?")
+_PATH = r"[$%@]?[^\W\d]\w*(?:::\w+|->\w+|\.\w+|\[\w+\])*"
+_NAME = re.compile(rf"\*?{_PATH}(?::\w+)?(?:@user)?")
 
 
 class Number(NamedTuple):
     value: int
+    unsigned_bits: int = 0  # 32 or 64 if it is written as C's unsigned int or long, such as 1UL
+    is_character: bool = False
+
+    @property
+    def is_unsigned(self) -> bool:
+        """Whether it makes 64-bit arithmetic unsigned."""
+        return self.unsigned_bits == 64 or self.value >= 1 << 63
 
 
 class Text(NamedTuple):
@@ -85,7 +93,7 @@ class _Parser:
             if level < loosest:
                 break
             self._take(_OPERATOR)
-            left = Binary(match[0], left, self.expression(level + 1))
+            left = _combined(match[0], left, self.expression(level + 1))
         return left
 
     def error(self, expected: str) -> UsageError:
@@ -98,12 +106,15 @@ class _Parser:
 
     def _operand(self) -> Node:
         if name := self._take(_NAME):
+            name = re.sub(rf"^\*({_PATH})", r"\1[0]", name)
             return Number(_WORDS[name]) if name in _WORDS else Name(name)
         if _NUMBER.match(self._source, self.at):
             return self._number()
         if quoted := self._take(_QUOTED):
             value = text.encode(re.sub(r"\\(x[0-9a-fA-F]{2}|.)", _unescape, quoted[1:-1]))
-            return Number(value[0]) if quoted[0] == "'" and len(value) == 1 else Text(value)
+            if quoted[0] == "'" and len(value) == 1:
+                return Number(value[0], is_character=True)
+            return Text(value.partition(b"\0")[0])
         if not self._source.startswith(("(", "!", "-", "~"), self.at):
             raise self.error("a variable, a number or a string")
         prefix = self._take(re.compile("."))
@@ -116,19 +127,26 @@ class _Parser:
         if prefix == "!":
             return Not(operand)
         if isinstance(operand, Number):
-            return _fitting(-operand.value if prefix == "-" else ~operand.value)
+            result = -operand.value if prefix == "-" else ~operand.value
+            bits = operand.unsigned_bits or (64 if result < -(1 << 63) else 0)
+            return Number(result % (1 << bits) if bits else result, bits)
         return (
             Binary("-", Number(0), operand) if prefix == "-" else Binary("^", operand, Number(-1))
         )
 
     def _number(self) -> Number:
         start = self.at
-        digits = self._take(_NUMBER).rstrip("uUlL")
+        word = self._take(_NUMBER).lower()
+        digits = word.rstrip("ul")
         try:
-            return _fitting(int(digits, 8 if re.fullmatch(r"0\d+", digits) else 0))
+            value = int(digits, 8 if re.fullmatch(r"0\d+", digits) else 0)
         except ValueError:
             self.at = start
             raise self.error("a whole number") from None
+        if value >> 64:
+            raise UsageError(f"{word} does not fit in 64 bits")
+        bits = 64 if "l" in word or value >> 32 else 32
+        return Number(value, bits if "u" in word else 0)
 
     def _take(self, pattern: re.Pattern[str]) -> str:
         match = pattern.match(self._source, self.at)
@@ -141,10 +159,16 @@ class _Parser:
         return match[0]
 
 
-def _fitting(value: int) -> Number:
-    if not -(1 << 63) <= value < 1 << 64:
-        raise UsageError(f"{value} does not fit in 64 bits")
-    return Number(value)
+def _combined(operator: str, left: Node, right: Node) -> Node:
+    if operator in ("<<", ">>") and isinstance(right, Number):
+        if not 0 <= right.value < 64:
+            raise UsageError(f"cannot shift by {right.value}", remedy="a count from 0 to 63")
+        # Worked out here, 1 << 63 is a large number and not a negative one.
+        if operator == "<<" and isinstance(left, Number) and not left.value << right.value >> 64:
+            value = left.value << right.value
+            outgrown = left.unsigned_bits == 32 and value >> 32
+            return Number(value, 0 if outgrown else left.unsigned_bits)
+    return Binary(operator, left, right)
 
 
 def _unescape(match: re.Match[str]) -> str:

@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from bpfload.errors import UsageError
 from bpfload.oneliner.evaluate import is_unsigned
-from bpfload.oneliner.expression import Name, Node, names
+from bpfload.oneliner.expression import Name, Node
 from bpfload.oneliner.request import LABELS, Place
-from bpfload.oneliner.task import TASK_VALUES
 from bpfload.probe.model import Fetch
 from bpfload.probe.types import SourceType, integer
 
@@ -88,13 +87,8 @@ def _keys(place: Place) -> list[Field]:
         if name in place.operands:
             fields.append(_fetched(label, place.operands[name]))
         elif name not in LABELS:
-            type_ = TASK_VALUES[name].type if name else _result_type(node, place)
+            type_ = place.types[name] if name else integer(8, not is_unsigned(node, place.types))
             fields.append(Field(label, type_, 0, 0, node=node))
     if (measured := place.request.histogram) is not None:
         fields.append(Field("", integer(8, signed=True), 0, 0, node=measured, is_bucket=True))
     return fields
-
-
-def _result_type(node: Node, place: Place) -> SourceType:
-    types = {name: (place.operands.get(name) or TASK_VALUES[name]).type for name in names(node)}
-    return integer(8, signed=not is_unsigned(node, types))

@@ -19,6 +19,7 @@ from bpfload.linker.model import Options, Plan, Scope
 from bpfload.linker.planner import plan
 from bpfload.linker.points import point_of
 from bpfload.oneliner.code import COUNTS, HITS, LOST, SITE, SiteCode
+from bpfload.oneliner.evaluate import UNDECIDED
 from bpfload.oneliner.expression import names
 from bpfload.oneliner.layout import Layout, lay_out
 from bpfload.oneliner.request import Place, Request
@@ -93,7 +94,8 @@ def _maps(request: Request, key_size: int) -> dict[str, MapSpec]:
     results = MapSpec(HITS, MapType.RINGBUF, max_entries=request.buffer_size)
     if request.counts_in_kernel:
         results = MapSpec(COUNTS, MapType.HASH, key_size, 8, request.max_keys)
-    return {results.name: results, LOST: MapSpec(LOST, MapType.ARRAY, 4, 8, 1)}
+    counters = (MapSpec(name, MapType.ARRAY, 4, 8, 1) for name in (LOST, UNDECIDED))
+    return {spec.name: spec for spec in (results, *counters)}
 
 
 def _task_values(places: Sequence[Place], scope: Scope) -> set[str]:

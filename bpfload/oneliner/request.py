@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from bpfload.errors import ResolveError, UsageError, suggest, within
+from bpfload.oneliner.constants import as_held_by, foregone_comparisons
 from bpfload.oneliner.expression import Binary, Name, Node, Not, Number, Text, names, walk
 from bpfload.oneliner.task import TASK_VALUES
+from bpfload.oneliner.values import is_text
 from bpfload.probe.grammar import distinct_names, parse_argument
 from bpfload.probe.model import Argument, Fetch, Probe, Resolution, Site
 from bpfload.probe.resolve import resolve
@@ -31,6 +33,7 @@ class Request(NamedTuple):
     string_size: int = 256
     max_keys: int = 32768
     buffer_size: int = 8 << 20
+    max_hits: int | None = None
 
     @property
     def counts(self) -> bool:
@@ -55,6 +58,12 @@ class Place(NamedTuple):
     request: Request
     operands: Mapping[str, Fetch]
 
+    @property
+    def types(self) -> dict[str, SourceType]:
+        """Of every name that an expression may compute with."""
+        known = {name: cell.type for name, cell in TASK_VALUES.items()}
+        return known | {name: fetch.type for name, fetch in self.operands.items()}
+
 
 def find_places(request: Request, target: Target) -> tuple[list[Place], list[str]]:
     """Resolve every probe. The second list holds the warnings."""
@@ -65,6 +74,9 @@ def find_places(request: Request, target: Target) -> tuple[list[Place], list[str
             found, resolution = _Binder(probe, request, target).places()
         places += found
         warnings += (warning.replace(_HIDDEN, "") for warning in resolution.warnings)
+    for place in places:
+        if place.request.condition is not None:
+            warnings += foregone_comparisons(place.request.condition, place.types)
     return places, list(dict.fromkeys(warnings))
 
 
@@ -75,7 +87,8 @@ class _Binder:
 
     def places(self) -> tuple[list[Place], Resolution]:
         for name in dict.fromkeys(name for node in self._request.nodes for name in names(node)):
-            if f"${name}" in _BUILT_IN and not self._fetches(name):
+            # Whether stacks are taken is settled before any variable is known.
+            if f"${name}" in _BUILT_IN and name != "stack" and not self._fetches(name):
                 self._meanings[name] = Name(f"${name}")
         for part in (part for node in self._request.nodes for part in walk(node)):
             if isinstance(part, Binary):
@@ -136,17 +149,24 @@ class _Binder:
                 continue
             known: dict[str, SourceType] = {}
             for fetch in (fetch for name in names(other) for fetch in self._fetches(name)):
-                bits = 8 * fetch.type.size
                 for value, name in fetch.type.enumerators.items():
-                    sign = 1 << bits - 1 if fetch.type.signed else 0
-                    number = Number((value & (1 << bits) - 1 ^ sign) - sign)
-                    named = (word for word in words if word.rpartition("::")[2] == name)
-                    self._meanings.update(dict.fromkeys(named, number))
+                    for word in words:
+                        if word.rpartition("::")[2] == name:
+                            self._define(word, Number(as_held_by(fetch.type, value)))
                     known[name] = fetch.type
             for word in words if known else ():
                 if word not in (*self._meanings, *_BUILT_IN) and not self._fetches(word):
                     what = f"{word!r} is neither a variable nor of {next(iter(known.values()))}"
                     raise ResolveError(what, remedy=suggest(word, known))
+
+    def _define(self, word: str, number: Number) -> None:
+        earlier = self._meanings.get(word)
+        if isinstance(earlier, Number) and earlier != number:
+            raise UsageError(
+                f"{word} is {earlier.value} in one enum and {number.value} in another",
+                remedy=f"a number, or each enum's name in front of its own: NAME::{word}",
+            )
+        self._meanings[word] = number
 
     def _rewritten(self) -> Request:
         request = self._request
@@ -164,8 +184,9 @@ class _Binder:
         if isinstance(node, Not):
             return Not(self._rewrite(node.operand, numeric=True))
         if isinstance(node, Binary):
-            numeric = Text not in (type(node.left), type(node.right))
-            left, right = (self._rewrite(side, numeric=numeric) for side in (node.left, node.right))
+            sides = self._beside(node.left, node.right), self._beside(node.right, node.left)
+            numeric = Text not in map(type, sides)
+            left, right = (self._rewrite(side, numeric=numeric) for side in sides)
             self._check_operands(left, right)
             return Binary(node.operator, left, right)
         if not isinstance(node, Name):
@@ -176,6 +197,15 @@ class _Binder:
             if any(fetch.type.kind == "string" for fetch in self._fetches(node.text)):
                 return Name(f"{node.text} as x64")  # as in `name != NULL`
         return meaning
+
+    def _beside(self, node: Node, other: Node) -> Node:
+        """'a' is text beside text, as 'ab' is. C would compare it with an address."""
+        if not (isinstance(node, Number) and node.is_character and isinstance(other, Name)):
+            return node
+        is_comm = self._meanings.get(other.text, other) == Name("$comm")
+        if is_comm or any(is_text(fetch.type) for fetch in self._fetches(other.text)):
+            return Text(bytes([node.value]).rstrip(b"\0"))
+        return node
 
     @staticmethod
     def _check_operands(*nodes: Node) -> None:

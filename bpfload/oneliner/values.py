@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bpfload import text
+from bpfload.asm.encoding import signed
 from bpfload.probe.types import Member, SourceType
 
 Decoder = Callable[[bytes], Any]
@@ -83,10 +84,10 @@ class _Decoders:
         self._members = 0
 
     def of(self, type_: SourceType, depth: int) -> Decoder:
-        size, signed = type_.size, type_.signed
+        size = type_.size
         if type_.kind in ("int", "bool", "enum", "pointer"):
-            meaning = _meaning(type_)
-            return lambda data: meaning(int.from_bytes(data[:size], sys.byteorder, signed=signed))
+            meaning, sign = _meaning(type_), type_.signed
+            return lambda data: meaning(int.from_bytes(data[:size], sys.byteorder, signed=sign))
         if type_.kind == "float" and size in _FLOAT_CODES:
             unpack = struct.Struct(_FLOAT_CODES[size]).unpack_from
             return lambda data: unpack(data)[0]
@@ -121,10 +122,10 @@ class _Decoders:
             read, end = self.of(member.type, depth), first + member.type.size
             return lambda data: read(data[first:end]) if end <= len(data) else None
         bits = min(member.bit_size, 128)
-        meaning, sign = _meaning(member.type), 1 << bits - 1 if member.type.signed else 0
+        meaning = _meaning(member.type)
 
         def bitfield(data: bytes) -> Any:
-            word = int.from_bytes(data[first : first + 17], "little")
-            return meaning((word >> shift & (1 << bits) - 1 ^ sign) - sign)
+            word = int.from_bytes(data[first : first + 17], "little") >> shift
+            return meaning(signed(word, bits) if member.type.signed else word % (1 << bits))
 
         return bitfield

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from bpfload.linker.model import Scope
+from bpfload.linker.points import point_of
 from bpfload.oneliner.code import COUNTS, HITS, LOST
+from bpfload.oneliner.evaluate import UNDECIDED
 from bpfload.oneliner.program import generate
 from bpfload.oneliner.request import Request, find_places
 from bpfload.oneliner.results import Group, Hit, Results, Tally
@@ -37,6 +40,7 @@ class Watch:
         self._stacks = StackReader(request, target.arch) if request.stacks else None
         self._results = Results(self.places, layouts, self._stacks)
         self._mappings: MappingWatcher | None = None
+        self._hits_left = request.max_hits
         with ExitStack() as owned:
             self.session = owned.enter_context(Session(plan, cgroup=cgroup, partial=partial))
             in_kernel = request.counts_in_kernel
@@ -48,6 +52,19 @@ class Watch:
 
     def __exit__(self, *exception: object) -> None:
         self._owned.close()
+
+    @property
+    def has_enough(self) -> bool:
+        """Whether it has given as many hits as were asked for."""
+        return self._hits_left == 0
+
+    def with_site_names(self, message: str) -> str:
+        """The session knows a site only as an offset in a file; the user knows its function."""
+        for place in self.places:
+            point = re.escape(str(point_of(place.site))) + r"(?![\w+])"
+            if found := re.search(point, message):
+                return message.replace(found[0], f"{place.site} ({found[0]})")
+        return message
 
     def watch_mappings(self, pid: int | None) -> None:
         """So that stacks keep their names after a process has exited. None stands for all."""
@@ -66,7 +83,7 @@ class Watch:
         """Detach, and give what the buffer still holds."""
         self.session.detach()
         for reader in self._readers:
-            while records := reader.read():
+            while not self.has_enough and (records := reader.read()):
                 yield self._take(records)
 
     def groups(self) -> list[Group]:
@@ -78,10 +95,16 @@ class Watch:
         """The hits so far that found no room in the buffer or the table."""
         return int(self.session.maps[LOST][0]) + self._tally.lost
 
+    def undecided(self) -> int:
+        """How often a text was too long for a pattern to say whether it matches."""
+        return int(self.session.maps[UNDECIDED][0])
+
     def _take(self, records: list[bytes]) -> list[Hit]:
         if self._stacks and self._mappings:
             self._stacks.expect(self._mappings.take())
-        hits = list(map(self._results.hit, records))
+        hits = list(map(self._results.hit, records[: self._hits_left]))
+        if self._hits_left is not None:
+            self._hits_left -= len(hits)
         if not self._request.counts:
             return hits
         for hit in hits:

@@ -1,11 +1,13 @@
 """`bpfload probe`, judged by the values that server.c is written to have."""
 
 import json
+import platform
 import re
 import signal
 import subprocess
 import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +18,14 @@ pytestmark = pytest.mark.root
 
 PATHS = ["/index.html", "/lib/libc.so", '\033[2J\\xff"', "/lib/libc.so.6"]
 METHODS = ["GET", "PUT", "BROKEN"]
+UNPROBEABLE = "hlt" if platform.machine() == "x86_64" else "ldxr x0, [sp]"
+HALF_PROBEABLE = f"""
+#include <stdio.h>
+#include <unistd.h>
+__attribute__((noipa)) void site_good(void) {{}}
+asm(".text; .type site_bad, %function; site_bad: {UNPROBEABLE}; ret; .size site_bad, . - site_bad");
+int main(void) {{ puts("ready"); fclose(stdout); for (;;) {{ site_good(); usleep(1000); }} }}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -104,11 +114,23 @@ def test_sites_are_told_apart(probe):
         ('r->path == "/lib/libc.so" || r->tag == "fullx"', [1, 5]),
         ('r->path ~ "*lib*.s?" && r->tag == "full"', [1, 5]),
         ('!(r->path ~ "/l*") && name != "nn" && $comm ~ "*"', [0, 4, 6]),
+        ("name == 'n' || r->tag[0] != 'a' && comm != 'x' && id > 5", [1, 7]),
     ],
 )
 def test_conditions(probe, condition, ids):
     hits = probe("handle r->id", "--if", condition).rows("hit")
     assert [hit["args"]["id"] for hit in hits] == ids
+
+
+@pytest.mark.also_guest("6.1")
+def test_a_text_too_long_for_a_pattern_is_reported(probe):
+    """Request 7 has a name of 599 bytes."""
+    result = probe("handle r->id", "--if", 'id > 5 && (name ~ "*n" || !(name ~ "*x"))')
+    assert [hit["args"]["id"] for hit in result.rows("hit")] == [6]
+    assert "neither true nor false 2 times" in result.stderr
+    result = probe("handle r->id", "--if", 'id > 5 && name ~ "*nn*" && !(name ~ "x*n")')
+    assert [hit["args"]["id"] for hit in result.rows("hit")] == [6, 7]
+    assert not result.stderr
 
 
 def test_conditions_run_in_the_kernel(probe):
@@ -230,6 +252,8 @@ def test_the_status_is_the_commands(cli, server):
         (["handle", "--if", "r->weight > 1"], "only with integers"),
         (["handle", "--if", 'delta == "x"'], "cannot compare long"),
         (["handle", "--if", "$stack > 1"], "--count-by"),
+        (["handle", "--count-by", "stack"], "'stack'"),
+        (["handle", "--count-by", "delta << 64"], "from 0 to 63"),
         (["handle", "--hist", "(" * 300], "at most 200 parts"),
         (["handle%return", "--hist", "delta"], "return probe"),
     ],
@@ -278,6 +302,44 @@ def test_a_running_process_until_interrupted(server, tmp_path):
         finally:
             busy.kill()
     assert json.loads(output.read_text())["key"] == {"$pid": busy.pid}
+
+
+def test_it_stops_after_as_many_hits_as_were_asked_for(probe):
+    result = probe("handle r->id", "--max-events", 3, requests=[2_000_000_000], timeout=60)
+    assert [hit["args"]["id"] for hit in result.rows("hit")] == [0, 1, 2]
+    assert not Path(f"/proc/{pids(result.stdout)[0]}").exists()
+
+
+def test_a_refused_site_stops_everything_unless_partial(cli, compile_native):
+    program = compile_native(HALF_PROBEABLE, "-g0")
+    with subprocess.Popen([program], stdout=subprocess.PIPE) as running:
+        arguments = ["probe", "--json", "-x", program, "site_*", "-p", running.pid]
+        try:
+            running.stdout.readline()
+            whole = cli(*arguments, "--max-events", 2, status=1)
+            partial = cli(*arguments, "--max-events", 2, "--partial")
+        finally:
+            running.kill()
+    assert not whole.stdout
+    assert re.match(r"(?s)bpfload: cannot attach to site_bad .*--partial", whole.stderr)
+    assert [hit["function"] for hit in partial.rows("hit")] == ["site_good"] * 2
+    assert "skipped site_bad" in partial.stderr
+
+
+@pytest.mark.guest("6.12")
+def test_a_cgroup_and_those_below_it(cli, server):
+    group = Path("/sys/fs/cgroup/probed")
+    (group / "below").mkdir(parents=True)
+    script = '"$0" 1; echo $$ >$1/cgroup.procs; "$0" 2; echo $$ >$1/below/cgroup.procs; "$0" 3'
+    arguments = ["--json", "-x", server, "serve count", "--cgroup", group]
+    result = cli("probe", *arguments, "--", "sh", "-c", script, server, group)
+    (group / "below").rmdir()
+    group.rmdir()
+    _, inside, below = pids(result.stdout)
+    assert [(hit["pid"], hit["args"]["count"]) for hit in result.rows("hit")] == [
+        (inside, 2),
+        (below, 3),
+    ]
 
 
 @pytest.mark.guest("6.12")
