@@ -125,14 +125,22 @@ void put_escaped(Out *out, Bytes bytes, bool utf8);
 void put_json_string(Out *out, Bytes bytes);
 void put_hex_bytes(Out *out, Bytes bytes);
 
+/* trace_tables.c */
+int read_tables(Tables *tables, PyObject *tuple);
+
+/* trace_numbers.c */
+const Name *name_of(const Tables *tables, const Node *node, u64 value);
+u64 number_of(const Node *node, Bytes parent);
+bool is_omitted(const Node *node, Bytes parent);
+void write_plain_number(Writer *writer, u32 kind, u64 value);
+void write_number(Writer *writer, const Node *node, u64 value);
+void write_signal_name(Writer *writer, u64 number);
+
 /* trace_values.c */
 bool next_piece(Bytes from, Piece *piece);
 void index_captures(Writer *writer, Bytes captures);
-const Name *name_of(const Tables *tables, const Node *node, u64 value);
-void write_signal_name(Writer *writer, u64 number);
 void write_string(Writer *writer, Bytes bytes);
 void write_value(Writer *writer, const Node *node, Bytes parent);
-bool is_omitted(const Node *node, Bytes parent);
 void write_augmented(Writer *writer, const Node *node, const Piece *piece);
 
 /* trace_sockaddr.c */
@@ -217,7 +225,7 @@ static inline u64 number_at(Bytes bytes, size_t offset, size_t size)
 	return value;
 }
 
-/* trace_rows.c writes the rows that trace.c has put together. */
+/* trace.c puts rows together from these. */
 
 typedef struct Thread {
 	struct Thread *next;
@@ -240,7 +248,16 @@ typedef struct {
 	Out rows, timeline, scratch;
 } Printer;
 
+#define NO_DURATION (~0ull)
+
+/* trace_calls.c */
 void print_call(Printer *printer, const Thread *thread, Ending ending, Bytes exit, u64 time);
+
+/* trace_rows.c */
+Writer writer_for(Printer *printer, Out *out, Style style);
+void write_line_head(Writer *writer, u64 origin, const Thread *thread, u64 time, u64 duration);
+void write_row_head(Writer *writer, const Thread *thread, u64 time);
+Writer begin_event(Printer *printer, const char *phase, const Thread *thread, u64 time);
 void print_signal(Printer *printer, const Thread *thread, const struct signal_record *record);
 void print_gone(Printer *printer, const Thread *thread, const struct header *record);
 void print_thread(Printer *printer, const Thread *thread);

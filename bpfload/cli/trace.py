@@ -75,7 +75,8 @@ def run(args: argparse.Namespace) -> int:
         if timeline:
             timeline.write(_TIMELINE_START)
             stack.callback(timeline.write, b"\n]\n")
-        for rows, events in tracer._output(
+        for rows, events in tracing.formatted(
+            tracer,
             style,
             lambda: bool(interruption),
             utf8=sys.stdout.encoding == "utf-8",

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from bpfload.trace.stacks import StackWriter
     from bpfload.trace.summary import Summary
 
-NO_ROWS, TEXT, JSON, _PYTHON = range(4)
+NO_ROWS, TEXT, JSON, PYTHON = range(4)
 _IGNORED_PROCESS, _CHOSEN_THREAD = 1, 2
 _BATCH = 2048  # records; their text then stays in the CPU's cache
 _SHORTEST_NAP, _LONGEST_NAP = 1, 16  # milliseconds
@@ -162,7 +162,7 @@ class Tracer:
         if self._events is None:
             if not (self._attached or self._stopped):
                 raise UsageError("nothing is being traced", remedy="spawn, follow or attach first")
-            self._events = (event for rows, _ in self._output(_PYTHON) for event in parse(rows))
+            self._events = (event for rows, _ in self._output(PYTHON) for event in parse(rows))
         # Not `yield from`, which would close the source when a caller breaks off.
         for event in self._events:  # noqa: UP028
             yield event
@@ -302,3 +302,10 @@ class Tracer:
                 BpfWarning,
                 stacklevel=2,
             )
+
+
+def formatted(
+    tracer: Tracer, style: int, interrupted: Callable[[], bool], **options: bool
+) -> Iterator[tuple[bytes, bytes]]:
+    """The rows and timeline events that the command writes. As a method it would be public."""
+    return tracer._output(style, interrupted, **options)

@@ -133,6 +133,19 @@ struct {
 		clamped;                   \
 	})
 
+static __always_inline int lose(void)
+{
+	__sync_fetch_and_add(&lost, 1);
+	return 0;
+}
+
+/* The reader polls, since waking it for each record would cost more than all the rest. */
+static __always_inline long send(void *record, u64 size)
+{
+	((struct header *)record)->lost = lost;
+	return bpf_ringbuf_output(&records, record, size, NO_WAKEUP);
+}
+
 static __always_inline struct rule *rule_at(u64 slot)
 {
 	return &rules[clamp(slot, SLOTS - 1)];

@@ -5,144 +5,14 @@
  * the scope guard in front of each.
  */
 #include "augmenters.h"
+#include "registers.h"
+#include "sums.h"
+#include "threads.h"
 
 #define FILTERED (only_failures || min_duration)
 
 char LICENSE[] SEC("license") = "GPL";
 const char source_digest[] SEC(".source") = SOURCE_DIGEST;
-
-static __always_inline int lose(void)
-{
-	__sync_fetch_and_add(&lost, 1);
-	return 0;
-}
-
-/* The reader polls, since waking it for each record would cost more than all the rest. */
-static __always_inline long send(void *record, u64 size)
-{
-	((struct header *)record)->lost = lost;
-	return bpf_ringbuf_output(&records, record, size, NO_WAKEUP);
-}
-
-struct id_search {
-	struct pid *pid;
-	u32 found;
-};
-
-static long try_level(u32 level, struct id_search *search)
-{
-	struct pid *pid = search->pid;
-	struct upid *upid = (void *)&pid->numbers + level * bpf_core_type_size(struct upid);
-
-	if (BPF_CORE_READ(upid, ns, ns.inum) != pid_namespace)
-		return 0;
-	search->found = BPF_CORE_READ(upid, nr);
-	return 1;
-}
-
-/* The task's id in the tracer's namespace, or 0 if it has none there. */
-static __always_inline u32 local_id(struct task_struct *task)
-{
-	struct pid *pid = BPF_CORE_READ(task, thread_pid);
-	struct id_search search = {pid};
-
-	bpf_loop(clamp(BPF_CORE_READ(pid, level), MAX_PID_NS_LEVEL) + 1, try_level, &search, 0);
-	return search.found;
-}
-
-static __always_inline u32 role(u32 id)
-{
-	u32 *found = bpf_map_lookup_elem(&listed, &id);
-
-	return found ? *found : 0;
-}
-
-/* Global, so that the verifier goes through it only once. */
-__noinline int identify(void)
-{
-	struct task_struct *task = bpf_get_current_task_btf();
-	struct thread *thread = bpf_task_storage_get(&threads, task, NULL, 0);
-
-	if (!thread)
-		return 0;
-	thread->tid = local_id(task);
-	thread->pid = local_id(BPF_CORE_READ(task, group_leader));
-	if (!thread->identified_as)
-		thread->ignored = !thread->tid || task->flags & PF_KTHREAD ||
-				  role(thread->pid) & IGNORED_PROCESS ||
-				  (only_listed_threads && !(role(thread->tid) & CHOSEN_THREAD));
-	thread->identified_as = task->pid;
-	return 0;
-}
-
-/* The state of the current thread, or NULL if it is not traced. */
-static __always_inline struct thread *traced_thread(struct task_struct *task)
-{
-	struct thread *thread = bpf_task_storage_get(&threads, task, NULL, CREATE_STORAGE);
-
-	if (!thread) {
-		lose();
-		return NULL;
-	}
-	/* A thread that calls execve takes over its leader's id. */
-	if (thread->identified_as != task->pid)
-		identify();
-	return thread->ignored ? NULL : thread;
-}
-
-/* See that the reader knows the thread's ids and name. Fails if the ring is full. */
-static __always_inline long introduce(struct thread *thread, struct task_struct *task)
-{
-	u64 *comm = (u64 *)task->comm, first = comm[0], second = comm[1];
-
-	if (thread->introduced_as == thread->identified_as && thread->comm[0] == first &&
-	    thread->comm[1] == second)
-		return 0;
-	struct thread_record record = {{RECORD_THREAD, .thread = thread->identified_as},
-				       thread->pid, thread->tid, thread->introduced_as};
-
-	((u64 *)record.comm)[0] = first;
-	((u64 *)record.comm)[1] = second;
-	if (send(&record, sizeof(record)))
-		return -1;
-	thread->introduced_as = thread->identified_as;
-	thread->comm[0] = first;
-	thread->comm[1] = second;
-	return 0;
-}
-
-static __always_inline u32 in_32_bit_call(struct task_struct *task)
-{
-	if (on_arm64)
-		return !!(task->thread_info.flags & ARM64_TIF_32BIT);
-	return !!(task->thread_info.status & X86_TS_COMPAT);
-}
-
-static __always_inline u32 slot_of(u32 number, u32 compat)
-{
-	return compat * ABI_SLOTS + (number < ABI_SLOTS ? number : ABI_SLOTS - 1);
-}
-
-static __always_inline void read_arguments(u64 *args, struct task_struct *task, u32 compat)
-{
-	struct pt_regs___arm64 *arm64 = (void *)bpf_task_pt_regs(task);
-	struct pt_regs___x86 *x86 = (void *)arm64;
-
-	/* The barriers stop the compiler from merging the loads into one with a variable offset. */
-	if (on_arm64) {
-		args[0] = arm64->orig_x0, args[1] = arm64->regs[1], args[2] = arm64->regs[2];
-		args[3] = arm64->regs[3], args[4] = arm64->regs[4], args[5] = arm64->regs[5];
-		asm volatile("/* arm64 */" ::: "memory");
-	} else if (compat) {
-		args[0] = (u32)x86->bx, args[1] = (u32)x86->cx, args[2] = (u32)x86->dx;
-		args[3] = (u32)x86->si, args[4] = (u32)x86->di, args[5] = (u32)x86->bp;
-		asm volatile("/* i386 */" ::: "memory");
-	} else {
-		args[0] = x86->di, args[1] = x86->si, args[2] = x86->dx;
-		args[3] = x86->r10, args[4] = x86->r8, args[5] = x86->r9;
-		asm volatile("/* x86-64 */" ::: "memory");
-	}
-}
 
 __noinline int variant_of(u32 slot, u32 selector)
 {
@@ -182,6 +52,13 @@ static __always_inline int augment(void *ctx, struct draft *draft, struct thread
 	return proceed(ctx, draft);
 }
 
+/* Its exit will not be sent either. */
+static __always_inline int lose_entry(struct thread *thread)
+{
+	thread->place = UNSENT;
+	return lose();
+}
+
 SEC("raw_tp/sys_enter")
 int sys_enter(struct raw_context *ctx)
 {
@@ -208,74 +85,11 @@ int sys_enter(struct raw_context *ctx)
 		return 0;
 	struct draft *draft = draft_for(0);
 
-	if (!draft || introduce(thread, task)) {
-		thread->place = UNSENT;
-		return lose();
-	}
+	if (!draft || introduce(thread, task))
+		return lose_entry(thread);
 	begin(draft, thread, task, number, thread->since);
 	draft->owner = bpf_get_current_task();
 	return augment(ctx, draft, thread, sizeof(draft->enter), rule_at(thread->slot)->entering);
-}
-
-static __always_inline struct sum *sum_in(void *map, struct sum_key *key)
-{
-	struct sum *sum = bpf_map_lookup_elem(map, key);
-
-	if (sum)
-		return sum;
-	struct sum empty = {.least = ~0ull};
-
-	bpf_map_update_elem(map, key, &empty, ONLY_IF_NEW);
-	return bpf_map_lookup_elem(map, key);
-}
-
-static __always_inline void add_up(struct thread *thread, struct task_struct *task, u32 error,
-				   u64 now, u32 timed)
-{
-	struct sum_key key = {thread->identified_as, thread->base_slot, error};
-	struct sum *sum = sum_in(&sums, &key);
-	u64 spent = now - thread->since, high = spent >> 32, low = (u32)spent;
-
-	if (sum) {
-		sum->pid = thread->pid, sum->tid = thread->tid, sum->last = now;
-		sum->comm[0] = ((u64 *)task->comm)[0], sum->comm[1] = ((u64 *)task->comm)[1];
-	} else {
-		/* With too many threads, the rest are summed by CPU, which also needs no lock. */
-		key.thread = bpf_get_smp_processor_id();
-		sum = sum_in(&spilled_sums, &key);
-		if (!sum) {
-			__sync_fetch_and_add(&unsummed, 1);
-			return;
-		}
-	}
-	sum->calls++;
-	if (!timed)
-		return;
-	sum->timed++;
-	sum->total += spent;
-	if (spent < sum->least)
-		sum->least = spent;
-	if (spent > sum->most)
-		sum->most = spent;
-	/* The sum of squares has 128 bits, as one call of five seconds would overflow 64. */
-	sum->squares_low += spent * spent;
-	sum->squares_high += high * high + ((2 * high * low + (low * low >> 32)) >> 32) +
-			     (sum->squares_low < spent * spent);
-}
-
-static __always_inline u32 number_at_exit(struct task_struct *task)
-{
-	void *regs = (void *)bpf_task_pt_regs(task);
-	u32 number;
-
-	if (on_arm64) {
-		number = ((struct pt_regs___arm64 *)regs)->syscallno;
-		asm volatile("/* arm64 */" : "+r"(number));
-	} else {
-		number = ((struct pt_regs___x86 *)regs)->orig_ax;
-		asm volatile("/* x86 */" : "+r"(number));
-	}
-	return number;
 }
 
 SEC("raw_tp/sys_exit")
@@ -372,8 +186,7 @@ int unaugmented(void *ctx)
 		bpf_probe_read_kernel(thread->held, clamp(size, HELD_MAX), draft->bytes);
 		thread->held_size = size;
 	} else if (unsent) {
-		thread->place = UNSENT;
-		lose();
+		lose_entry(thread);
 	}
 	return 0;
 }

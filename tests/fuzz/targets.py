@@ -209,14 +209,14 @@ def a_trace(data):
     records, stream = [], io.BytesIO(data)
     while size := int.from_bytes(stream.read(2), "little"):
         records.append(stream.read(size))
-    for style in (tracer.TEXT, tracer.JSON, tracer._PYTHON):
+    for style in (tracer.TEXT, tracer.JSON, tracer.PYTHON):
         formatter = TraceFormatter(_tables(), style, utf8=len(data) % 2, timeline=True)
         try:
             outputs = formatter.feed(records), formatter.idle(2**40, 0, 1), formatter.finish(0, 1)
         except ValueError as error:  # as the tracer does
             raise BpfError(str(error)) from None
         rows = b"".join(rows for rows, _ in outputs)
-        if style == tracer._PYTHON:
+        if style == tracer.PYTHON:
             list(events.parse(rows))
         elif style == tracer.JSON:
             list(map(json.loads, rows.splitlines()))

@@ -1,0 +1,120 @@
+/* Writes a number by the names of its values and flags. */
+#include "trace.h"
+
+const Name *name_of(const Tables *tables, const Node *node, u64 value)
+{
+	for (const Name *name = tables->names + node->first, *end = name + node->count; name < end;
+	     name++)
+		if ((value & name->mask) == name->value)
+			return name;
+	return NULL;
+}
+
+void write_signal_name(Writer *writer, u64 number)
+{
+	const Name *name = name_of(writer->tables, &writer->tables->nodes[writer->tables->signals],
+				   number);
+
+	PUT(writer->out, "SIG");
+	if (name)
+		put_word(writer, name->word);
+	else
+		put_unsigned(writer->out, number);
+}
+
+u64 number_of(const Node *node, Bytes parent)
+{
+	u64 value = number_at(parent, node->offset, node->size);
+	u32 bits = node->bits ? node->bits : 8 * node->size;
+
+	if (node->options & SPLIT)
+		return (u32)value | number_at(parent, (size_t)node->offset + 8, 4) << 32;
+	if (node->bits)
+		value >>= node->detail;
+	if (node->kind == NODE_SIGNED || node->kind == NODE_FD)
+		return (s64)(value << (64 - bits)) >> (64 - bits);
+	return value << (64 - bits) >> (64 - bits);
+}
+
+bool is_omitted(const Node *node, Bytes parent)
+{
+	return node->options & OMIT_ZERO && node->kind <= NODE_POINTER && !number_of(node, parent);
+}
+
+void write_plain_number(Writer *writer, u32 kind, u64 value)
+{
+	if (kind == NODE_SIGNED || kind == NODE_FD)
+		put_signed(writer->out, value);
+	else if (kind == NODE_UNSIGNED || is_json(writer))
+		put_unsigned(writer->out, value);
+	else if (kind == NODE_OCTAL)
+		put_octal(writer->out, value);
+	else if (value || kind == NODE_HEX)
+		put_hex(writer->out, value);
+	else
+		PUT(writer->out, "NULL");
+}
+
+/* Each name that applies claims its bits. What no name claims is shown as a number. */
+static void write_named_number(Writer *writer, const Node *node, u64 value)
+{
+	const Name *name = writer->tables->names + node->first, *end = name + node->count;
+	u64 claimed = 0;
+
+	for (; !is_json(writer) && name < end && ~claimed; name++) {
+		if ((value & name->mask) != name->value || claimed & name->mask)
+			continue;
+		if (claimed)
+			PUT(writer->out, "|");
+		put_word(writer, name->word);
+		claimed |= name->mask;
+	}
+	if (claimed && !(value & ~claimed))
+		return;
+	if (claimed)
+		PUT(writer->out, "|");
+	write_plain_number(writer, node->kind, value & ~claimed);
+}
+
+static void write_fd_path(Writer *writer, const Node *node)
+{
+	Piece path;
+
+	if (is_json(writer) || !next_piece(writer->steps[node->step], &path) || path.state)
+		return;
+	PUT(writer->out, "<");
+	put_escaped(writer->out, path.bytes, writer->utf8);
+	if (path.total > path.bytes.size)
+		PUT(writer->out, "...");
+	PUT(writer->out, ">");
+}
+
+static void write_wait_status(Writer *writer, u64 status)
+{
+	if (is_json(writer)) {
+		put_unsigned(writer->out, status);
+	} else if (status == 0xffff) {
+		PUT(writer->out, "continued");
+	} else if (!(status & 0x7f)) {
+		PUT(writer->out, "exited with ");
+		put_unsigned(writer->out, status >> 8 & 0xff);
+	} else if ((status & 0xff) == 0x7f) {
+		PUT(writer->out, "stopped by ");
+		write_signal_name(writer, status >> 8 & 0x7f);
+	} else {
+		PUT(writer->out, "killed by ");
+		write_signal_name(writer, status & 0x7f);
+		if (status & 0x80)
+			PUT(writer->out, " (core dumped)");
+	}
+}
+
+void write_number(Writer *writer, const Node *node, u64 value)
+{
+	if (node->kind == NODE_WAIT_STATUS)
+		write_wait_status(writer, value);
+	else
+		write_named_number(writer, node, value);
+	if (node->kind == NODE_FD)
+		write_fd_path(writer, node);
+}
