@@ -1,7 +1,6 @@
 """An ELF file: its sections, segments, symbols, relocations and notes.
 
-pyelftools decodes the headers. Symbols and relocations come in hundreds of thousands, so they
-are unpacked in bulk.
+Symbols and relocations come in hundreds of thousands, so they are unpacked in bulk.
 """
 
 from __future__ import annotations
@@ -13,15 +12,17 @@ import stat
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, cached_property
-from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, cast
+from functools import cached_property
+from typing import IO, TYPE_CHECKING, Literal, NamedTuple, cast
 
 from bpfload import text
+from bpfload.elf.headers import REBUILD, Headers, names_at
+from bpfload.elf.headers import Section as Section
+from bpfload.elf.headers import Segment as Segment
 from bpfload.errors import BpfError, FormatError, UsageError
 
 if TYPE_CHECKING:
     from elftools.elf.elffile import ELFFile
-    from elftools.elf.structs import ELFStructs
 
 MAGIC = b"\x7fELF"
 SHF_WRITE, SHF_ALLOC, SHF_EXECINSTR, SHF_COMPRESSED = 1, 2, 4, 0x800
@@ -33,33 +34,8 @@ STV_DEFAULT, STV_INTERNAL, STV_HIDDEN = range(3)
 SHN_UNDEF, SHN_LORESERVE, SHN_ABS, SHN_COMMON = 0, 0xFF00, 0xFFF1, 0xFFF2
 
 _NT_GNU_BUILD_ID = 3
-_ESCAPE = 0xFFFF
 # A smaller file is read whole, so that nobody can change it under us.
 _MAP_FROM = 1 << 20
-# Names may share their bytes, but not so much that a small file fills the memory.
-MAX_NAME_SHARING = 32
-_REBUILD = "rebuild the file, or fetch it again"
-
-
-class Section(NamedTuple):
-    number: int
-    name: str
-    type: str  # "SHT_PROGBITS"
-    flags: int
-    address: int
-    offset: int
-    size: int
-    link: int
-    info: int
-
-
-class Segment(NamedTuple):
-    type: str  # "PT_LOAD"
-    flags: int
-    address: int
-    offset: int
-    file_size: int
-    memory_size: int
 
 
 class Symbol(NamedTuple):
@@ -94,7 +70,7 @@ def decoding(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = text.printable(str(error)[:200]) or type(error).__name__
-        raise FormatError(f"{what} is truncated or damaged", cause, _REBUILD) from error
+        raise FormatError(f"{what} is truncated or damaged", cause, REBUILD) from error
 
 
 def absolute(path: str) -> str:
@@ -154,52 +130,28 @@ class ElfFile:
             return ELFFile(cast(IO[bytes], stream))
 
     @cached_property
-    def header(self) -> Any:
-        """pyelftools' Elf_Ehdr."""
-        with decoding("the ELF header"):
-            return self._layouts.Elf_Ehdr.parse(self.data[:64])
+    def headers(self) -> Headers:
+        return Headers(self.data, self.order, self.is_64_bit)
 
     @property
     def type(self) -> str:
         """ET_REL, ET_EXEC or ET_DYN."""
-        return str(self.header.e_type)
+        return self.headers.type
 
     @cached_property
     def sections(self) -> list[Section]:
-        header, layout = self.header, self._layouts.Elf_Shdr
-        if not header.e_shoff:
-            return []
-        # Counts too large for the header are kept in section 0.
-        [first] = self._table("section", layout, header.e_shoff, 1, header.e_shentsize)
-        count = header.e_shnum or first.sh_size
-        headers = self._table("section", layout, header.e_shoff, count, header.e_shentsize)
-        with decoding("the ELF section table"):
-            table = headers[first.sh_link if header.e_shstrndx == _ESCAPE else header.e_shstrndx]
-        strings = self.data[table.sh_offset : table.sh_offset + table.sh_size]
-        names = _strings(strings, [h.sh_name for h in headers])
-        return [
-            Section(
-                number, names[number], str(h.sh_type), h.sh_flags, h.sh_addr,
-                h.sh_offset, h.sh_size, h.sh_link, h.sh_info,
-            )
-            for number, h in enumerate(headers)
-        ]  # fmt: skip
+        return self.headers.sections()
 
     @cached_property
     def segments(self) -> list[Segment]:
-        header, layout = self.header, self._layouts.Elf_Phdr
-        count = self.section_at(0).info if header.e_phnum == _ESCAPE else header.e_phnum
-        return [
-            Segment(str(h.p_type), h.p_flags, h.p_vaddr, h.p_offset, h.p_filesz, h.p_memsz)
-            for h in self._table("segment", layout, header.e_phoff, count, header.e_phentsize)
-        ]
+        return self.headers.segments()
 
     def section(self, name: str) -> Section | None:
         return self._sections_by_name.get(name)
 
     def section_at(self, number: int) -> Section:
         if number >= len(self.sections):
-            raise FormatError(f"the file refers to section {number}", "it has none", _REBUILD)
+            raise FormatError(f"the file refers to section {number}", "it has none", REBUILD)
         return self.sections[number]
 
     def contents(self, section: Section) -> bytes:
@@ -208,7 +160,7 @@ class ElfFile:
             return b""
         if section.offset + section.size > len(self.data):
             cause = f"section {section.name} ends beyond the file's {len(self.data)} bytes"
-            raise FormatError("the file is truncated", cause, _REBUILD)
+            raise FormatError("the file is truncated", cause, REBUILD)
         return self.data[section.offset : section.offset + section.size]
 
     def symbols(self, section_type: str = "SHT_SYMTAB") -> list[Symbol]:
@@ -263,7 +215,7 @@ class ElfFile:
             rows = self._rows(table, "IBBHQQ")
         else:
             rows = [(r[0], *r[3:], *r[1:3]) for r in self._rows(table, "IIIBBH")]
-        names = _strings(self.contents(self.section_at(table.link)), [row[0] for row in rows])
+        names = names_at(self.contents(self.section_at(table.link)), [row[0] for row in rows])
         return [
             Symbol(name, value, size, info & 15, info >> 4, other & 3, section)
             for name, (_, info, other, section, value, size) in zip(names, rows, strict=True)
@@ -291,33 +243,8 @@ class ElfFile:
     def _rows(self, section: Section, layout: str) -> list[tuple[int, ...]]:
         data = self.contents(section)
         if len(data) % struct.calcsize(self.order + layout):
-            raise FormatError(f"section {section.name} ends in part of an entry", remedy=_REBUILD)
+            raise FormatError(f"section {section.name} ends in part of an entry", remedy=REBUILD)
         return list(struct.iter_unpack(self.order + layout, data))
-
-    @property
-    def _layouts(self) -> ELFStructs:
-        return _layouts(self.byte_order == "little", 64 if self.is_64_bit else 32)
-
-    def _table(self, kind: str, layout: Any, offset: int, count: int, size: int) -> list[Any]:
-        if count and (size < layout.sizeof() or offset + count * size > len(self.data)):
-            cause = f"its {kind} table does not fit in its {len(self.data)} bytes"
-            raise FormatError("the file is truncated or damaged", cause, _REBUILD)
-        with decoding(f"the ELF {kind} table"):
-            return [
-                layout.parse(self.data[offset + n * size : offset + (n + 1) * size])
-                for n in range(count)
-            ]
-
-
-@cache
-def _layouts(little_endian: bool, bits: int) -> ELFStructs:
-    # ELFFile would also import all of pyelftools' DWARF support, which doubles the time.
-    from elftools.elf.structs import ELFStructs
-
-    layouts = ELFStructs(little_endian, bits)
-    layouts.create_basic_structs()
-    layouts.create_advanced_structs()
-    return layouts
 
 
 def parse_notes(data: bytes, order: str = "=") -> Iterator[Note]:
@@ -329,16 +256,3 @@ def parse_notes(data: bytes, order: str = "=") -> Iterator[Note]:
             return
         yield Note(text.c_string(data[at + 12 : start]), note_type, data[start : start + data_size])
         at = start + (data_size + 3 & ~3)
-
-
-def _strings(table: bytes, offsets: list[int]) -> list[str]:
-    names, room = [], MAX_NAME_SHARING * (len(table) + 8 * len(offsets))
-    table += b"\0"
-    for offset in offsets:
-        name = table[offset : table.find(b"\0", offset)]
-        room -= len(name)
-        if room < 0:
-            cause = f"they come to over {MAX_NAME_SHARING} times the size of their table"
-            raise FormatError("the file's names are damaged", cause, _REBUILD)
-        names.append(name.decode("utf-8", "surrogateescape"))
-    return names

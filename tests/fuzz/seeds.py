@@ -145,7 +145,7 @@ def _recording(order):
     rich = plain | 1 << 4 | 1 << 11 | 1 << 12 | 1 << 13 | 1 << 14
     events = ("cpu-clock", 1, 0, plain), ("a:b", 2, 7, raw), ("offcpu-time", 1, 10, raw)
     file = handmade.File(order, (*events, ("cycles", 0, 0, rich)))
-    code = 0x10000 + ElfFile.open(program()).header.e_entry
+    code = 0x10000 + ElfFile.open(program()).headers.entry
     file.comm(5, 5, "subject", misc=0x2000)
     file.mmap2(5, 0x10000, 0x1000, 0, str(program()))
     file.mmap3(5, 0x20000, 0x1000, 0, "[vdso]", bytes(range(20)))

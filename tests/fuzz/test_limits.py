@@ -126,7 +126,7 @@ def test_sections_that_all_hold_the_whole_file():
     elf = ElfFile(bytes(data))
     for section in elf.sections:
         if section.name.startswith(".data."):
-            at = elf.header.e_shoff + 64 * section.number
+            at = elf.headers.sections_at + 64 * section.number
             struct.pack_into("<QQ", data, at + 24, 1, len(data) - 1)
     assert "overlap" in refusal(lambda: bpfload.read(bytes(data)))
 
@@ -172,7 +172,7 @@ def test_a_compressed_section_that_is_all_zeros():
     zeros = zstandard.compress(bytes(1 << 20)) * 1024
     data = bytearray(seeds.program("-gz").read_bytes())
     elf = ElfFile(bytes(data))
-    at = elf.header.e_shoff + 64 * elf.section(".debug_info").number
+    at = elf.headers.sections_at + 64 * elf.section(".debug_info").number
     struct.pack_into("<QQ", data, at + 24, len(data), 24 + len(zeros))
     data += struct.pack("<IIQQ", 2, 0, 1 << 30, 1) + zeros
     assert ".debug_info" in refusal(lambda: targets.a_program(bytes(data)))
