@@ -40,7 +40,11 @@ def write(kind: str, key: str, data: bytes) -> None:
 
 def directory(kind: str) -> str | None:
     """The folder for one kind of entry, or None where another user could write to it."""
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(base):
+        base = os.path.expanduser("~/.cache")
+    if not os.path.isabs(base):  # this user has no home
+        return None
     folder = os.path.realpath(os.path.join(base, "bpfload", kind))
     try:
         return folder if make_private(folder) else None

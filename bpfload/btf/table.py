@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import struct
 import sys
 from array import array
@@ -28,7 +29,7 @@ _LAYOUT = bytes(
 _REBUILD = "rebuild the file, or fetch it again"
 
 
-def byte_order_of(data: bytes, what: str) -> Literal["little", "big"]:
+def byte_order_of(data: bytes | mmap.mmap, what: str) -> Literal["little", "big"]:
     """Read from the magic number, which .BTF and .BTF.ext share."""
     if data[:2] == MAGIC.to_bytes(2, "little"):
         return "little"
@@ -40,7 +41,7 @@ def byte_order_of(data: bytes, what: str) -> Literal["little", "big"]:
 class Btf:
     """With `base`, this is split BTF: a module's, whose ids and strings go on from vmlinux's."""
 
-    def __init__(self, data: bytes, base: Btf | None = None) -> None:
+    def __init__(self, data: bytes | mmap.mmap, base: Btf | None = None) -> None:
         self.base = base
         self.byte_order = byte_order_of(data, "BTF")
         self._types, self.strings = _split(data, self.byte_order)
@@ -150,7 +151,7 @@ def _occurrences(data: bytes, needle: bytes) -> Iterator[int]:
         at = data.find(needle, at + 1)
 
 
-def _split(data: bytes, byte_order: str) -> tuple[bytes, bytes]:
+def _split(data: bytes | mmap.mmap, byte_order: str) -> tuple[bytes, bytes]:
     """The type records, in this machine's byte order, and the strings."""
     if len(data) < HEADER_SIZE:
         raise FormatError("BTF is truncated", f"it has only {len(data)} bytes", _REBUILD)

@@ -194,11 +194,10 @@ class Type:
         """Find a member, also inside anonymous ones. Its offset counts from this type's start."""
         pending, seen = [(self.resolved, 0)], {self.resolved.id}
         for composite, start in pending:
-            for member in composite.members:
-                if member.name == name:
-                    return member._replace(bit_offset=start + member.bit_offset)
-                inner = None if member.name else member.type.resolved
-                if inner and inner.id not in seen:
+            if found := composite._members_named(name):
+                return found[0]._replace(bit_offset=start + found[0].bit_offset)
+            for member in composite._members_named(""):
+                if (inner := member.type.resolved).id not in seen:
                     seen.add(inner.id)
                     pending.append((inner, start + member.bit_offset))
         return None
@@ -241,6 +240,17 @@ class Type:
     def _items(self, words: int, *kinds: Kind) -> list[tuple[int, ...]]:
         tail = self.words[3:] if self.kind in kinds else ()
         return [tail[at : at + words] for at in range(0, len(tail), words)]
+
+    @cached_property
+    def _items_by_name(self) -> dict[str, list[tuple[int, ...]]]:
+        by_name: dict[str, list[tuple[int, ...]]] = {}
+        for item in self._items(3, *COMPOSITES):
+            by_name.setdefault(self.btf.string(item[0]), []).append(item)
+        return by_name
+
+    def _members_named(self, name: str) -> list[Member]:
+        """Without decoding the types of all the others: task_struct has hundreds."""
+        return [self._member(*item) for item in self._items_by_name.get(name, ())]
 
     def _member(self, name: int, type_id: int, place: int) -> Member:
         member_type, bits = self.btf[type_id], 0

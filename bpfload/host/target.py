@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import sys
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cached_property
 
@@ -170,7 +172,15 @@ class LiveTarget(Target):
 
     @cached_property
     def _own_btf(self) -> Btf | None:
-        data = _contents(f"{BTF_FOLDER}/vmlinux")
+        path = f"{BTF_FOLDER}/vmlinux"
+        # sysfs reads a page at a time. Since Linux 6.16 the file can be mapped instead.
+        with (
+            suppress(OSError, ValueError),
+            open(path, "rb") as file,
+            mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as mapped,
+        ):
+            return Btf(mapped)
+        data = _contents(path)
         return Btf(data) if data else None
 
     @cached_property
