@@ -24,10 +24,11 @@ def perf_record(*arguments):
     return perf("record", "-q", "--no-bpf-event", "-o", "perf.data", *arguments, quiet=False)
 
 
-def perf_script(path="perf.data", *arguments):
+def perf_script(path="perf.data", *arguments, quiet=True):
     """(comm, pid, tid, time, period, event, [(symbol, dso)]) for each sample."""
     fields = "comm,pid,tid,time,period,event,ip,sym,dso"
-    text = perf("script", "-i", path, "--ns", "--no-inline", "-F", fields, *arguments).decode()
+    flags = ("-i", path, "--ns", "--no-inline", "-F", fields, *arguments)
+    text = perf("script", *flags, quiet=quiet).decode()
     samples = []
     for line in text.splitlines():
         if head := not line.startswith("\t") and _HEAD.match(line):
