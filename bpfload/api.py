@@ -8,9 +8,9 @@ import warnings
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-from bpfload.abi import arch as architectures
 from bpfload.errors import BpfWarning, UsageError
 from bpfload.linker.model import Options, Plan, Scope
+from bpfload.source import object_bytes
 from bpfload.spec.model import ObjectSpec
 from bpfload.spec.reader import read_object
 from bpfload.target import Target
@@ -30,15 +30,7 @@ def read(source: Source, *, arch: str | None = None) -> ObjectSpec:
     if isinstance(source, bytes):
         return read_object(source)
     path, _ = _split_terms(source)
-    if path.endswith(".s"):
-        from bpfload.listing.assembler import assemble_unit, read_listing
-
-        return read_object(assemble_unit(read_listing(path), path).to_elf(), path)
-    if not path.endswith(".c"):
-        return read_object(path)
-    from bpfload.compile import compile_c
-
-    return read_object(compile_c(path, architectures.by_name(arch or os.uname().machine)), path)
+    return read_object(object_bytes(path, arch), path)
 
 
 def plan(

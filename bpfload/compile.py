@@ -21,28 +21,35 @@ from bpfload.errors import FormatError, UnsupportedError, UsageError
 _NAMES = {"x86_64": ("x86", "x86_64"), "arm64": ("arm64", "aarch64")}
 _KERNEL_BTF = "/sys/kernel/btf/vmlinux"
 _KIND = "objects"
+_SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH")  # variables that clang reads
+_NO_KERNEL_TYPES = "vmlinux.h' file not found"
 
 
 def compile_c(path: str, arch: Arch) -> bytes:
     """$CLANG names the compiler, and $BPFLOAD_CFLAGS adds flags."""
     source = bytes(read_file(path))
     # An absolute path cannot be taken for a flag.
-    command = [find_clang(), *_flags(arch, source), "-c", absolute(path)]
-    key = _digest(repr((command, os.getcwd(), os.stat(command[0]).st_mtime_ns)).encode() + source)
+    whole_path = absolute(path)
+    command = [find_clang(), "-xc", *_flags(arch), "-c", whole_path]
+    setting = os.getcwd(), os.stat(command[0]).st_mtime_ns, [*map(os.environ.get, _SEARCH_PATHS)]
+    key = _digest(repr((command, setting)).encode() + source)
     if cached := _still_valid(cache.read(_KIND, key)):
         return cached
     with tempfile.TemporaryDirectory(prefix="bpfload-") as scratch:
-        product, listing = os.path.join(scratch, "out.o"), os.path.join(scratch, "out.d")
-        done = subprocess.run(
-            [*command, "-o", product, "-MD", "-MT", "out", "-MF", listing],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            check=False,
-        )
+        product, rule, header = (os.path.join(scratch, n) for n in ("o", "d", "vmlinux.h"))
+        command += [f"-idirafter{scratch}", "-o", product, "-MD", "-MT", "out", "-MF", rule]
+        if b"vmlinux.h" in source:
+            _write_kernel_types(header)
+        done = _run(command)
+        if _NO_KERNEL_TYPES in text.decode(done.stderr) and _write_kernel_types(header):
+            done = _run(command)  # a header has asked for it
         if done.returncode:
             raise _failure(path, text.decode(done.stderr))
-        inputs = {name: _file_digest(name) for name in _dependencies(listing)}
-        data = bytes(read_file(product))
+        used, data = _dependencies(rule), bytes(read_file(product))
+    # A header that is put beside the source later would be found first.
+    rivals = [os.path.join(os.path.dirname(whole_path), os.path.basename(name)) for name in used]
+    sources = [_KERNEL_BTF if name == header else name for name in used]
+    inputs = {name: _file_digest(name) for name in sources + rivals}
     cache.write(_KIND, key, json.dumps(inputs).encode() + b"\n" + data)
     return data
 
@@ -58,7 +65,7 @@ def find_clang() -> str:
     raise UnsupportedError("cannot compile C", cause, "apt install clang libbpf-dev, or name a .o")
 
 
-def _flags(arch: Arch, source: bytes) -> list[str]:
+def _flags(arch: Arch) -> list[str]:
     libbpf_name, gnu_name = _NAMES[arch.name]
     flags = ["-O2", "-g", "-target", "bpfel", "-fno-stack-protector", "-fno-color-diagnostics"]
     flags += [
@@ -70,29 +77,27 @@ def _flags(arch: Arch, source: bytes) -> list[str]:
     except ValueError as error:
         raise UsageError("cannot read $BPFLOAD_CFLAGS", str(error)) from None
     folders = [f"/usr/include/{gnu_name}-linux-gnu", f"/usr/{gnu_name}-linux-gnu/include"]
-    if b"vmlinux.h" in source and (generated := _vmlinux_folder()):
-        folders.append(generated)
     return flags + [f"-idirafter{folder}" for folder in folders]
 
 
-def _vmlinux_folder() -> str | None:
+def _run(command: list[str]) -> subprocess.CompletedProcess[bytes]:
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+
+
+def _write_kernel_types(header: str) -> bool:
     """A vmlinux.h of the running kernel, for sources that bring none."""
-    folder, bpftool = cache.directory("include"), shutil.which("bpftool")
-    bpftool = bpftool or shutil.which("bpftool", path="/usr/sbin")
-    if not (folder and bpftool and os.path.exists(_KERNEL_BTF)):
-        return None
-    folder = os.path.join(folder, _file_digest(_KERNEL_BTF))
-    header = os.path.join(folder, "vmlinux.h")
-    if not os.path.exists(header):
-        dump = [bpftool, "btf", "dump", "file", _KERNEL_BTF, "format", "c"]
-        done = subprocess.run(dump, capture_output=True, check=False)
+    bpftool = shutil.which("bpftool") or shutil.which("bpftool", path="/usr/sbin")
+    if not (bpftool and os.path.exists(_KERNEL_BTF)):
+        return False
+    key = "vmlinux-" + _file_digest(_KERNEL_BTF)
+    if (types := cache.read(_KIND, key)) is None:
+        done = _run([bpftool, "btf", "dump", "file", _KERNEL_BTF, "format", "c"])
         if done.returncode:
-            return None
-        os.makedirs(folder, 0o700, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as partial:
-            partial.write(done.stdout)
-        os.replace(partial.name, header)
-    return folder
+            return False
+        cache.write(_KIND, key, types := done.stdout)
+    with open(header, "wb") as file:
+        file.write(types)
+    return True
 
 
 def _still_valid(entry: bytes | None) -> bytes | None:
@@ -114,6 +119,8 @@ def _file_digest(path: str) -> str:
     try:
         with open(path, "rb") as file:
             return _digest(file.read())
+    except (FileNotFoundError, IsADirectoryError):
+        return "absent"
     except OSError:
         return os.urandom(8).hex()  # matches nothing
 
@@ -125,7 +132,7 @@ def _digest(data: bytes) -> str:
 def _failure(path: str, messages: str) -> FormatError:
     remedies = {
         "'bpf/": "apt install libbpf-dev",
-        "vmlinux.h' file not found": "apt install bpftool, or put a vmlinux.h beside the source",
+        _NO_KERNEL_TYPES: "apt install bpftool, or put a vmlinux.h beside the source",
         "file not found": "BPFLOAD_CFLAGS='-I DIR', to name the folder with that header",
     }
     remedy = next((fix for sign, fix in remedies.items() if sign in messages), "")

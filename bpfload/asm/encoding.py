@@ -91,7 +91,13 @@ def lay_out(functions: Sequence[Function]) -> list[Insn]:
     starts = positions(insns)
     firsts = accumulate((len(function.insns) for function in functions), initial=0)
     entries = {f.name: starts[first] for f, first in zip(functions, firsts, strict=False)}
-    places = {label: starts[i] for i, insn in enumerate(insns) for label in insn.labels}
+    placed = [(label, starts[i]) for i, insn in enumerate(insns) for label in insn.labels]
+    places = dict(placed)
+    for label, start in placed:
+        if places[label] != start:
+            raise RelocationError(
+                f"label {label.name!r} is placed twice", remedy="a new Label for each place"
+            )
     for index, insn in enumerate(insns):
         ref = insn.ref
         if isinstance(ref, Label):

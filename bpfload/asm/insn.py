@@ -16,6 +16,11 @@ class SourceLine(NamedTuple):
     column: int = 0
     text: str = ""
 
+    @property
+    def place(self) -> str:
+        """Such as `open.c:12`."""
+        return f"{self.file.rpartition('/')[2]}:{self.line}"
+
 
 class Insn(NamedTuple):
     """`imm` is a signed 32-bit number, except in a wide load, where it is unsigned and 64-bit."""

@@ -67,6 +67,8 @@ def verify(planned: Plan) -> Iterator[Verdict]:
     """Load each program on its own. One with several prologues passes only if all of them do."""
     for warning in planned.warnings:
         warn(warning)
+    if not planned.spec.programs:
+        warn(f"{planned.spec.path} has no program")
     with ExitStack() as stack:
         failures = dict(planned.failures)
         tags: dict[str, str] = {}

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import os
 from collections.abc import Mapping
 
-from bpfload.abi import arch
 from bpfload.asm.insn import Function
 from bpfload.cli.output import open_output
-from bpfload.elf.file import ElfFile, read_file
+from bpfload.elf.file import ElfFile
 from bpfload.errors import BpfError, within
 from bpfload.listing.disassembler import disassemble_file
+from bpfload.source import object_bytes
 from bpfload.spec.reader import read_object
 
 EXAMPLES = """\
@@ -28,12 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.object.endswith(".c"):
-        from bpfload.compile import compile_c
-
-        data = compile_c(args.object, arch.by_name(os.uname().machine))
-    else:
-        data = bytes(read_file(args.object))
+    data = object_bytes(args.object)
     file = ElfFile(data, args.object)
     with within(args.object):
         lines = list(disassemble_file(file, btf=args.btf, functions=_functions(data)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import mmap
+import shlex
 from typing import TYPE_CHECKING
 
 from bpfload.cli import common
@@ -96,7 +97,7 @@ def _load(request: Request, scope: Scope, args: argparse.Namespace) -> Watch:
         return Watch(request, target, scope, args.cgroup, args.partial)
     except ResolveError as error:
         if error.what.startswith("no function") and not any(p.binary for p in request.probes):
-            program = args.command[0] if args.command else "BINARY"
+            program = shlex.quote(args.command[0]) if args.command else "BINARY"
             error.remedy = f"-x {program} for a function of a program; or {error.remedy}"
         raise
 

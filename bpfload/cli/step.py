@@ -16,6 +16,7 @@ from bpfload.elf.file import MAGIC, read_file
 from bpfload.errors import UsageError, within
 from bpfload.listing.assembler import listing_name, read_listing
 from bpfload.listing.runnable import code_or_object
+from bpfload.source import is_c
 from bpfload.vm import display
 from bpfload.vm.contexts import pt_regs
 from bpfload.vm.helpers import Helpers
@@ -74,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _read(path: str) -> list[Insn] | bytes | str:
     """Plain code, an object's bytes, or the path of an object."""
-    if path.endswith((".c", ".o")) or (path != "-" and read_file(path)[:4] == MAGIC):
+    if is_c(path) or path.endswith(".o") or (path != "-" and read_file(path)[:4] == MAGIC):
         return path
     return code_or_object(read_listing(path), listing_name(path))
 
@@ -100,15 +101,13 @@ def _start_object(source: bytes | str, args: argparse.Namespace) -> Launcher:
     from bpfload.spec.reader import read_object
     from bpfload.vm.launch import Launcher, choose
 
-    target, options = (
-        live_target(btf=args.btf, vmlinux=args.vmlinux, arch=args.arch),
-        plan_options(args),
-    )
+    target = live_target(btf=args.btf, vmlinux=args.vmlinux, arch=args.arch)
+    options = plan_options(args)
     if isinstance(source, bytes):
         spec = read_object(source, listing_name(args.file))
     else:
         spec = api.read(source, arch=target.arch.name)
-    program = choose(spec, args.program or next(iter(options.pop("only")), None))
+    program = choose(spec, args.program or next(iter(args.only), None))
     if program.name in args.skip:
         raise CommandLineError(f"{program.name} is both to run and to be skipped")
     launcher = Launcher(spec, target, Options(**options)._replace(only=()))

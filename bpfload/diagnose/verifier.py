@@ -7,10 +7,10 @@ import os
 import re
 from collections.abc import Sequence
 
-from bpfload.abi.helpers import Helper
 from bpfload.asm import opcodes as op
 from bpfload.asm.encoding import positions
 from bpfload.asm.insn import Insn, SourceLine
+from bpfload.asm.printer import helper_name
 from bpfload.asm.refs import FunctionRef, KernelRef, MapRef, Poison
 from bpfload.diagnose.log import origin, read_log
 from bpfload.diagnose.rejections import REJECTIONS
@@ -125,5 +125,4 @@ def _callee(path: Sequence[Insn]) -> str:
     call = path[-1]
     if isinstance(call.ref, (FunctionRef, KernelRef)):
         return call.ref.name
-    names = {helper.value: f"bpf_{helper.name}" for helper in Helper}
-    return names.get(call.imm, f"helper {call.imm}")
+    return helper_name(call.imm) or f"helper {call.imm}"

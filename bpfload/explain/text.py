@@ -41,7 +41,7 @@ def reason(insn: Insn) -> str:
 
 
 def source_text(source: SourceLine) -> str:
-    return f"{source.file.rpartition('/')[2]}:{source.line}  {' '.join(source.text.split())}"
+    return f"{source.place}  {' '.join(source.text.split())}"
 
 
 def _listing(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import re
+import shlex
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -47,7 +48,8 @@ def read_listing(path: str) -> str:
         sys.stdin.buffer.read(MAX_TEXT + 1) if path == "-" else elf.read_file(path)[: MAX_TEXT + 1]
     )
     if data.startswith(elf.MAGIC):
-        raise UsageError(f"{path} is an object, not a listing", remedy=f"bpfload disasm {path}")
+        remedy = f"bpfload disasm {shlex.quote(path)}"
+        raise UsageError(f"{path} is an object, not a listing", remedy=remedy)
     if len(data) > MAX_TEXT:
         raise UsageError(f"{path} is too long for a listing", f"the limit is {MAX_TEXT} bytes")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

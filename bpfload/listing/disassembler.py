@@ -109,7 +109,7 @@ class _Disassembler:
             line = format_insn(insn, target, self._file.byte_order)
             line = f"    {line:<34} # {comment}" if comment else f"    {line}"
             if source := sources.get(offset):
-                said = f"{source.file.rpartition('/')[2]}:{source.line}  {source.text.strip()}"
+                said = f"{source.place}  {source.text.strip()}"
                 line = f"    # {text.printable(said.expandtabs(1))}\n{line}"
             body[offset] = (op.SLOT * insn.slots, line)
         return body

@@ -14,9 +14,10 @@ from bpfload.abi.bpf import MapType
 from bpfload.asm.encoding import signed
 from bpfload.vm.machine import HelperFunction, Machine
 from bpfload.vm.maps import EXIST, Map
-from bpfload.vm.memory import Fault, Region
+from bpfload.vm.memory import BYTE_ORDER, Fault, Region
 
 _CONVERSION = re.compile(r"%([-+ 0]*\d{0,3})(l{0,2})([diuxXcs%]|p\w*)")
+_ADDRESS_SIZES = {"pi4": 4, "pi6": 16}
 _MAX_LOOPS = 1 << 23
 
 
@@ -94,24 +95,24 @@ class Helpers:
         _fill(m, 1, size, text.encode(self.world.comm)[: min(15, max(size - 1, 0))])
         return 0
 
-    def _frames(self, m: Machine, size: int) -> bytes:
-        return b"".join(ip.to_bytes(8, m.byte_order) for ip in self.world.stack[: size // 8])
+    def _frames(self, size: int) -> bytes:
+        return b"".join(ip.to_bytes(8, BYTE_ORDER) for ip in self.world.stack[: size // 8])
 
     def _stack(self, m: Machine) -> int:
-        frames = self._frames(m, _size(m, 3))
+        frames = self._frames(_size(m, 3))
         _fill(m, 2, _size(m, 3), frames)
         return len(frames) or -EFAULT
 
     def _stack_id(self, m: Machine) -> int:
         stacks = m.map_in(2)
-        value = self._frames(m, stacks.spec.value_size).ljust(stacks.spec.value_size, b"\0")
+        value = self._frames(stacks.spec.value_size).ljust(stacks.spec.value_size, b"\0")
         if not self.world.stack:
             return -EFAULT
         for key, region in stacks.values.items():
             if region.data == value:
-                return int.from_bytes(key, m.byte_order)
+                return int.from_bytes(key, BYTE_ORDER)
         stack_id = len(stacks.values)
-        return stacks.update(stack_id.to_bytes(4, m.byte_order), value) or stack_id
+        return stacks.update(stack_id.to_bytes(4, BYTE_ORDER), value) or stack_id
 
     def _printk(self, m: Machine) -> int:
         registers = iter((3, 4, 5))
@@ -119,7 +120,7 @@ class Helpers:
 
     def _vprintk(self, m: Machine) -> int:
         data = _bytes(m, 3, 4)
-        words = (int.from_bytes(data[at : at + 8], m.byte_order) for at in range(0, len(data), 8))
+        words = (int.from_bytes(data[at : at + 8], BYTE_ORDER) for at in range(0, len(data), 8))
         return self._print(m, words.__next__)
 
     def _print(self, m: Machine, argument: Callable[[], int]) -> int:
@@ -130,10 +131,12 @@ class Helpers:
             value, bits = argument(), 64 if long else 32
             if kind in ("s", "pks", "pus"):
                 return f"%{flags}s" % text.c_string(m.memory.peek(value, 512))
+            if kind.lower() in _ADDRESS_SIZES:
+                return _network_address(m, kind, value)
             if kind[0] == "p":
                 return f"{value:016x}"
             if kind == "c":
-                return chr(value & 0xFF)
+                return f"%{flags}s" % text.decode(bytes([value & 0xFF]))
             return f"%{flags}{kind}" % (
                 signed(value, bits) if kind in "di" else value % (1 << bits)
             )
@@ -184,6 +187,15 @@ def _fill(m: Machine, pointer: int, size: int, data: bytes) -> None:
     if size:
         m.memory.read(m.get(pointer), size, padded=True)  # refuses a wild size before it is padded
         m.memory.write(m.get(pointer), data.ljust(size, b"\0"))
+
+
+def _network_address(m: Machine, kind: str, pointer: int) -> str:
+    """As the kernel prints it: with a small i, IPv4 has leading zeros and IPv6 no colons."""
+    size = _ADDRESS_SIZES[kind.lower()]
+    data = m.memory.peek(pointer, size).ljust(size, b"\0")
+    if size == 16:
+        return data.hex(":", 2) if kind == "pI6" else data.hex()
+    return ".".join(f"{byte:03}" if kind == "pi4" else str(byte) for byte in data)
 
 
 def _key(m: Machine) -> bytes:

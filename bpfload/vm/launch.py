@@ -46,17 +46,13 @@ class Launcher:
     def __init__(self, spec: ObjectSpec, target: Target, options: Options) -> None:
         if target.btf() is None and not target.debug_file():
             target = Target(target.arch, btf=spec.btf)  # so CO-RE leaves each member where it is
-        self.spec, self.target, self._options = (
-            spec,
-            target,
-            options._replace(scope="all", attaching=False),
-        )
+        self.spec, self.target = spec, target
+        self._options = options._replace(scope="all", attaching=False)
         self.plan = plan = planner.plan(_unhooked(spec), target, self._options._replace(attach={}))
         self.helpers = Helpers()
         self.machine = Machine(self.helpers.table(), plan.maps)
         self._plans: dict[str, Plan] = {}
         self._codes: dict[int, Code] = {}  # by the id of a program that a plan keeps alive
-        self._traced: list[Region] = []
         self._borrowed: list[Region] = []  # what lasts until the next run starts
         for slot, index in plan.tail_calls.items():
             self.machine.tail_calls[slot] = self._code(plan.programs[index])
@@ -105,7 +101,6 @@ class Launcher:
         memory = self.machine.memory
         region = memory.allocate("", data) if at is None else memory.place("", at, data)
         region.writable = False
-        self._traced.append(region)
         return region.start
 
     def registers(self, values: Mapping[str, int]) -> bytes:
@@ -153,11 +148,9 @@ class Launcher:
         region = machine.memory.allocate("ctx", context)
         self._borrowed.append(region)
         region.writable = kind.prog_type not in _READ_ONLY
-        typed = kind.prog_type in _TYPED or any(
+        machine.memory.typed = kind.prog_type in _TYPED or any(
             insn.is_call and insn.imm == Helper.get_current_task_btf for insn in program.insns
         )
-        for traced in self._traced:
-            traced.direct = typed
         words = [value & MASK for value in arguments]
         machine.start(self._code(program), region.start, *words)
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from bpfload.asm import opcodes as op
-from bpfload.asm.encoding import ByteOrder, positions, signed
+from bpfload.asm.encoding import positions, signed
 from bpfload.asm.insn import Insn, SourceLine
 from bpfload.asm.printer import format_insn, helper_name
 from bpfload.asm.refs import ExternRef, KernelRef, MapRef, MapValueRef, Poison
 from bpfload.asm.table import Form, form_of
 from bpfload.spec.model import MapSpec
 from bpfload.vm.maps import Map
-from bpfload.vm.memory import Fault, Memory, Region
+from bpfload.vm.memory import BYTE_ORDER, Fault, Memory, Region
 
 DEFAULT_LIMIT = 1_000_000
 MAX_FRAMES, MAX_TAIL_CALLS = 8, 33
@@ -60,13 +60,10 @@ class Machine:
     """Maps last from one run to the next. `helpers` go by name, such as "bpf_tail_call"."""
 
     def __init__(
-        self,
-        helpers: Mapping[str, HelperFunction],
-        maps: Mapping[str, MapSpec] = {},
-        byte_order: ByteOrder = "little",
+        self, helpers: Mapping[str, HelperFunction], maps: Mapping[str, MapSpec] = {}
     ) -> None:
-        self.helpers, self.byte_order, self.memory = dict(helpers), byte_order, Memory()
-        self.maps = {name: Map(spec, self.memory, byte_order) for name, spec in maps.items()}
+        self.helpers, self.memory = dict(helpers), Memory()
+        self.maps = {name: Map(spec, self.memory) for name, spec in maps.items()}
         self.tail_calls: dict[tuple[str, int], Code] = {}
         self.packet = b""
         self.registers: list[int | None] = [None] * 11
@@ -118,7 +115,7 @@ class Machine:
                 raise Fault(*(past if self._next == pc + insn.slots else wild))
         except Fault as fault:
             source = code.source_of(pc)
-            place = f" ({source.file.rpartition('/')[2]}:{source.line})" if source else ""
+            place = f" ({source.place})" if source else ""
             fault.where.insert(0, f"instruction {pc}, `{format_insn(insn)}`{place}")
             raise
         self.pc = self._next
@@ -205,8 +202,7 @@ class Machine:
         self._set(insn.dst, self._compute(insn, form, left), form.width)
 
     def _swap(self, insn: Insn, form: Form) -> None:
-        wanted = "big" if insn.opcode & op.X else "little"
-        swaps = insn.opcode & op.CLASS_MASK == op.ALU64 or wanted != self.byte_order
+        swaps = insn.opcode != op.ALU | op.END | op.K  # all but le16, le32 and le64
         value = self.get(insn.dst)
         self._set(insn.dst, form.compute(value, form.width) if swaps else value, form.width)
 
@@ -226,10 +222,10 @@ class Machine:
 
     def _read(self, address: int, form: Form) -> int:
         data = self.memory.read(address & MASK, form.width // 8)
-        return int.from_bytes(data, self.byte_order, signed=form.signed)
+        return int.from_bytes(data, BYTE_ORDER, signed=form.signed)
 
     def _write(self, address: int, form: Form, value: int) -> None:
-        data = (value % (1 << form.width)).to_bytes(form.width // 8, self.byte_order)
+        data = (value % (1 << form.width)).to_bytes(form.width // 8, BYTE_ORDER)
         self.memory.write(address & MASK, data)
 
     def _load(self, insn: Insn, form: Form) -> None:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from errno import E2BIG, EEXIST, EINVAL, ENOENT
 
 from bpfload.abi.bpf import MapType
-from bpfload.asm.encoding import ByteOrder
 from bpfload.spec.model import BPF_F_RDONLY_PROG, MapSpec
-from bpfload.vm.memory import Fault, Memory, Region
+from bpfload.vm.memory import BYTE_ORDER, Fault, Memory, Region
 
 ANY, NOEXIST, EXIST = range(3)
 ARRAYS = (MapType.ARRAY, MapType.PERCPU_ARRAY)
@@ -18,8 +17,8 @@ _KEYED = (*ARRAYS, *_LRU, MapType.HASH, MapType.PERCPU_HASH, MapType.STACK_TRACE
 class Map:
     """Methods that stand for helpers return 0 or a negative errno, as those do."""
 
-    def __init__(self, spec: MapSpec, memory: Memory, byte_order: ByteOrder) -> None:
-        self.spec, self._memory, self._byte_order = spec, memory, byte_order
+    def __init__(self, spec: MapSpec, memory: Memory) -> None:
+        self.spec, self._memory = spec, memory
         self.values: dict[bytes, Region] = {}  # an array has only the entries used so far
         self.queue: list[bytes] = []  # of a queue or a stack; or the events sent
         handle = memory.allocate(f"map {spec.name}", b"")
@@ -59,12 +58,12 @@ class Map:
         return -ENOENT if self.values.pop(key, None) is None else 0
 
     def _has_index(self, key: bytes) -> bool:
-        return int.from_bytes(key, self._byte_order) < self.spec.max_entries
+        return int.from_bytes(key, BYTE_ORDER) < self.spec.max_entries
 
     def _create(self, key: bytes) -> Region:
         spec, data = self.spec, self._memory.zeros(self.spec.value_size)
         data[: len(spec.data or b"")] = spec.data or b""
-        shown = int.from_bytes(key, self._byte_order) if len(key) <= 8 else key.hex()
+        shown = int.from_bytes(key, BYTE_ORDER) if len(key) <= 8 else key.hex()
         name = spec.name if spec.data is not None else f"{spec.name}[{shown}]"
         writable = not spec.flags & BPF_F_RDONLY_PROG
         self.values[key] = self._memory.allocate(name, data, writable)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from bisect import bisect_right, insort
+from typing import Final
 
 from bpfload.errors import BpfError, UsageError
 
+BYTE_ORDER: Final = "little"
 MAX_BYTES = 1 << 30
 _FIRST, _SPACING = 0x1000_0000, 0x1_0000
 
@@ -15,11 +17,10 @@ class Fault(BpfError):
 
 
 class Region:
-    """The traced code's memory has no name. Unless `direct`, only helpers may read it."""
+    """The traced code's memory has no name."""
 
-    def __init__(self, name: str, start: int, data: bytearray, writable: bool = True) -> None:
-        self.name, self.start, self.data = name, start, data
-        self.writable, self.direct = writable, bool(name)
+    def __init__(self, name: str, start: int, data: bytearray) -> None:
+        self.name, self.start, self.data, self.writable = name, start, data, True
         self.origin = start  # what offsets count from
         self.written: bytearray | None = None  # a flag for each byte, where that is tracked
         self.gone = ""  # why it may no longer be used
@@ -40,6 +41,7 @@ class Memory:
         self._starts: list[int] = []
         self._regions: dict[int, Region] = {}
         self._free, self._size = _FIRST, 0
+        self.typed = False  # plain loads may read the traced code's memory, as helpers may
         self.writes: list[tuple[int, bytes]] = []  # since the machine last cleared it
 
     def allocate(self, name: str, data: bytes | bytearray, writable: bool = True) -> Region:
@@ -138,7 +140,7 @@ class Memory:
             remedy = "read other memory with bpf_probe_read_kernel or bpf_probe_read_user"
         elif region.gone:
             cause = region.gone
-        elif not region.direct:
+        elif not (region.name or self.typed):
             cause = "that memory belongs to the traced code"
             remedy = "bpf_probe_read_kernel or bpf_probe_read_user"
         elif not region.start <= address <= region.end - size:

@@ -69,9 +69,9 @@ def test_says_where_why_and_what_to_try(loader, plan, name):
     message = str(error)
     assert [text for text in EXPECTED[name] if text not in message] == [], message
     assert error.cause and error.remedy and error.log and error.errno
-    for number, line in enumerate(SOURCE, 1):
-        if line.endswith(f"// {name}"):
-            assert f"rejected.bpf.c:{number}: {line.strip()}" in message
+    if name != "recursion":  # some kernels name no instruction for it
+        [(number, line)] = [p for p in enumerate(SOURCE, 1) if p[1].endswith(f"// {name}")]
+        assert f"rejected.bpf.c:{number}: {line.strip()}" in message
 
 
 @pytest.mark.guest("6.1")

@@ -36,6 +36,26 @@ def test_helpers_give_the_kernels_results(compile_bpf):
         assert dict(box.maps["small"]) == dict(session.maps["small"].items())
 
 
+def test_printk_formats_as_the_kernel_does(compile_bpf):
+    """bpf_snprintf shares bpf_printk's formatter, and leaves the trace buffer alone."""
+    source = r"""
+        #include <linux/bpf.h>
+        #include <bpf/bpf_helpers.h>
+        #define FORMAT "%pI4 %pi4 %pI6 %pi6 [%3c] %-4d|%05x %llu %s"
+        #define VALUES address, address, address, address, 'a', -7, 255, -1L, "text"
+        char address[16] = {10, 0, 200, 1, 0xab}, line[200];
+        SEC("raw_tp") int theirs(void *ctx) { return BPF_SNPRINTF(line, 200, FORMAT, VALUES); }
+        SEC("raw_tp") int ours(void *ctx) { return bpf_printk(FORMAT, VALUES); }
+        char LICENSE[] SEC("license") = "GPL";
+    """
+    path = compile_bpf(source)
+    box = Sandbox(path)
+    box.call("ours")
+    with bpfload.load(path, skip=["ours"]) as session:
+        session.programs["theirs"].test_run()
+        assert box.printed == [session.variables["line"]]
+
+
 def test_libbpf_loads_and_runs_what_we_assemble(tmp_path):
     path = tmp_path / "x.o"
     source = """

@@ -1,6 +1,7 @@
 import pytest
 
 from bpfload.asm import FP, R0, R1, R2, S8, U64, W0, Label, Listing
+from bpfload.errors import RelocationError
 from bpfload.testing import Fault, run_listing
 
 
@@ -44,6 +45,16 @@ def test_a_built_listing_and_its_text_agree():
     a.exit()
     assert "# a signed byte" in str(a)
     assert run_listing(a, b"\xfb")[0] == run_listing(str(a), b"\xfb")[0] == 5
+
+
+def test_a_label_has_one_place():
+    a, twice = Listing(), Label("twice")
+    a.goto(twice)
+    for _ in range(2):
+        a.place(twice)
+        a.exit()
+    with pytest.raises(RelocationError, match="placed twice"):
+        a.to_bytes()
 
 
 def test_json_has_each_step_and_then_the_result(cli):
