@@ -1,24 +1,11 @@
-"""The README's examples run, and the manual's links lead somewhere."""
+"""The manual's links lead somewhere."""
 
 import re
 
 import pytest
 
 from support import CHECKOUT
-from tests.examples import pages
-
-PAGES = [CHECKOUT / "README.md", CHECKOUT / "examples/README.md", *CHECKOUT.glob("docs/*.md")]
-
-
-@pytest.mark.root
-def test_the_readmes_commands_give_the_output_shown(tmp_path):
-    (tmp_path / "examples").symlink_to(CHECKOUT / "examples")
-    ran = 0
-    for command, expected in pages.commands(CHECKOUT / "README.md", tmp_path):
-        output = pages.run(command, tmp_path)
-        assert pages.matches(expected, output), f"$ {command}\n{output}"
-        ran += 1
-    assert ran == 3
+from tests.examples.pages import PAGES
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

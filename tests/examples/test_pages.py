@@ -1,22 +1,87 @@
-import os
+"""Every example in the manual runs, and prints what its page shows."""
+
 import platform
+import re
 
 import pytest
 
-from support import CHECKOUT, require, unavailable
+from benchmarks.peers import bcc_environment
+from support import require, unavailable
 from tests.examples import pages
 
 
-@pytest.mark.parametrize("name", ["tutorial", "assembly", "step", "unit-tests"])
-def test_commands_give_the_output_shown(name, tmp_path):
+def named(chosen):
+    return [pytest.param(page, id=str(page.relative_to(pages.CHECKOUT))) for page in chosen]
+
+
+@pytest.fixture
+def follow(compile_native, tmp_path):
+    def follow_page(page, in_guest):
+        steps = pages.steps(page.read_text())
+        if platform.machine() != "x86_64":
+            unavailable("the outputs shown are those of x86-64")
+        pages.prepare(tmp_path, compile_native(pages.APP))
+        for step in steps:
+            if isinstance(step, pages.File):
+                (tmp_path / step.name).write_text(step.text)
+            elif step.in_guest == in_guest:
+                require(root=step.needs_root)
+                result = pages.run(step, tmp_path)
+                said = f"{page.name}:{step.line}: {step.text}\nstatus {result.returncode}"
+                assert pages.went_as_shown(step, result), f"{said}\n{result.stdout}"
+
+    return follow_page
+
+
+@pytest.mark.parametrize(
+    "page", named(p for p in pages.PAGES if re.search("```|~~~", p.read_text()))
+)
+def test_on_the_host(page, follow, monkeypatch, tmp_path_factory):
     require("gcc", "clang")
-    if platform.machine() != "x86_64":
-        unavailable("the outputs shown are those of x86-64")
-    ran = 0
-    for command, expected in pages.commands(CHECKOUT / "docs" / f"{name}.md", tmp_path):
-        if command.startswith("sudo ") and os.geteuid():
-            continue
-        output = pages.run(command, tmp_path)
-        assert pages.matches(expected, output), f"$ {command}\n{output}"
-        ran += 1
-    assert ran
+    if page.name == "bcc.md":
+        for name, value in bcc_environment(tmp_path_factory.mktemp("bcc")).items():
+            monkeypatch.setenv(name, value)
+    follow(page, in_guest=False)
+
+
+@pytest.mark.guest("6.12")
+@pytest.mark.parametrize(
+    "page", named(p for p in pages.PAGES if f"<!-- {pages.GUEST_MARK} -->\n" in p.read_text())
+)
+def test_in_a_guest(page, follow):
+    follow(page, in_guest=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("```\nbpfload run x.o\n```\n", "nothing runs"),
+        ("```c\nint x;\n```\n", "nothing runs"),
+        ("```console\nbpfload run x.o\n```\n", "nothing runs"),
+        ("`x.c`:\n```c\nint x;\n```\n", "no later block"),
+        ("- item\n  ```sh\n  false\n  ```\n", "indented"),
+        ("<!-- skip -->\n```sh\nfalse\n```\n", "the marks are"),
+        ("```sh\nsudo bpfload trace -a\n```\n", "in a guest"),
+    ],
+)
+def test_no_block_goes_untested_in_silence(text, complaint):
+    with pytest.raises(pages.PageError, match=complaint):
+        pages.steps(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "passes"),
+    [
+        ("```console\n$ echo 12.5000 \\\n  a[7]\n   0.000 a[4242]\n```\n", True),
+        ("```console\n$ echo 12.5000 b[7]\n   0.000 a[4242]\n```\n", False),
+        ("```console\n$ echo more\n```\n", False),
+        ("```console\n$ false\n```\n", False),
+        ("```sh\nfalse | cat\ntrue\n```\n", False),
+        ("```python\nprint(1)\n```\n```output\n1\n```\n", True),
+        ("```python\nprint(2)\n```\n```output\n1\n```\n", False),
+        ("```python\nundefined\n```\n", False),
+    ],
+)
+def test_a_wrong_example_fails(text, passes, tmp_path):
+    [command] = pages.steps(text)
+    assert pages.went_as_shown(command, pages.run(command, tmp_path)) == passes
