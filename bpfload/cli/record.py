@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from bpfload.cli import common, objects
 from bpfload.cli.output import CommandLineError, note, show_progress
+from bpfload.linux.fd import make_room
 from bpfload.record.options import (
     DEFAULT_FREQUENCY,
     DEFAULT_STACK_SIZE,
@@ -75,11 +76,14 @@ def run(args: argparse.Namespace) -> int:
     if not sampled and (args.freq or args.count or not source):
         sampled = [None]
     options = _options(args, sampled)
+    make_room(sys.maxsize)  # each large binary is mapped, and holds a descriptor
     with ExitStack() as owned:
         recorder = owned.enter_context(closing(Recorder(options)))
         session = None
         if source or options.off_cpu:
             session = _load(recorder, source, outputs, args, owned)
+        else:
+            recorder.sources.map_rings(with_programs=False)
         with common.Interruption() as interruption:
             process = _start(recorder, session, args, owned)
             recorder.run(
@@ -168,6 +172,7 @@ def _load(
         cause = "none of its programs is attached to a probe or a tracepoint, and none has output"
         raise CommandLineError(f"{source} has nothing to record", cause, "add -F to sample as well")
     session = owned.enter_context(api.load(planned.plan, cgroup=cgroup))
+    recorder.sources.map_rings(with_programs=True)
     recorder.programs = Programs(recorder, session, planned)
     return session
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from bpfload.cli.output import CommandLineError, Output, open_output, warn
 from bpfload.errors import UsageError, suggest
+from bpfload.linux.fd import make_room
 from bpfload.perfdata.reader import PerfData
 from bpfload.record.profile import Profile
 from bpfload.symbols.kallsyms_index import read_listing
@@ -18,6 +19,8 @@ bpfload report
 bpfload report --flamegraph profile.html
 perf record -g -o - ./app | bpfload report -i - --folded"""
 
+_TOP = 25
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -26,6 +29,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-e", "--event", action="append", metavar="NAME", help="only this event's samples")
     add("--kallsyms", metavar="FILE", help="the recorded kernel's symbols")
     add("--no-inline", dest="inlines", action="store_false", help="leave out inlined functions")
+    text = f"rows in each table; 0 is all (default: {_TOP} on a terminal, else all)"
+    add("--top", type=int, metavar="N", help=text)
     add = (
         parser.add_argument_group("instead of a table").add_mutually_exclusive_group().add_argument
     )
@@ -45,6 +50,7 @@ def run(args: argparse.Namespace) -> int:
         ):
             raise CommandLineError(f"{path} is the recording itself", remedy="another name")
     kallsyms = read_listing(args.kallsyms)
+    make_room(sys.maxsize)  # each large binary is mapped, and holds a descriptor
     with PerfData(sys.stdin.buffer if args.input == "-" else args.input) as data:
         profile = Profile(data, kallsyms=kallsyms, inlines=args.inlines)
         with open_output(args) as output:
@@ -94,7 +100,8 @@ def _summarise(profile: Profile, args: argparse.Namespace, output: Output) -> No
     elif args.folded:
         _print(output, views.folded(views.views(profile, totals)))
     else:
-        _print(output, table.tables(profile, totals))
+        top = _TOP * output.stream.isatty() if args.top is None else args.top
+        _print(output, table.tables(profile, totals, top if top > 0 else None))
 
 
 def _is_chosen(event: str, chosen: list[str] | None) -> bool:

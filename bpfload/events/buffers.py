@@ -20,6 +20,7 @@ from bpfload.linux import perf
 from bpfload.linux.fd import Fd
 from bpfload.linux.refusals import explained
 from bpfload.linux.ring import map_ring
+from bpfload.perfdata import attr as a
 from bpfload.runtime.maps import Map
 
 if TYPE_CHECKING:
@@ -31,12 +32,12 @@ _PACKED_BYTES = 1 << 20
 # bound is what the kernel lets any user lock.
 _PERF_BYTES, _LEAST_PERF_BYTES, _MOST_PERF_BYTES = 32 << 20, 512 << 10, 4 << 20
 _ANY_TIME = (1 << 64) - 1
-_OUTPUT = perf.Attr(
-    perf.SOFTWARE,
-    perf.BPF_OUTPUT,
+_OUTPUT = a.Attr(
+    a.SOFTWARE,
+    a.BPF_OUTPUT,
     period=1,
-    sample_type=perf.SAMPLE_TIME | perf.SAMPLE_RAW,
-    flags=perf.USE_CLOCKID,
+    sample_type=a.TIME | a.RAW,
+    flags=a.USE_CLOCKID,
     wakeup=1,
     clockid=time.CLOCK_MONOTONIC,
 )
@@ -84,8 +85,7 @@ class PerfBuffer:
     @property
     def lost(self) -> int:
         # A ring tells of a loss only with the next record that fits, so ask the events too.
-        counts = (os.read(event.fileno(), 16) for event in self._counting if not event.closed)
-        counted = sum(struct.unpack("=QQ", count)[1] for count in counts)
+        counted = sum(perf.lost(event) for event in self._counting if not event.closed)
         self._lost = max(self._lost, counted, sum(ring.lost for ring in self.rings))
         return self._lost
 
@@ -124,18 +124,18 @@ class PerfBuffer:
 
     def _open(self, cpu: int) -> Fd:
         try:
-            event = perf.open_event(_OUTPUT._replace(read_format=perf.FORMAT_LOST).pack(), -1, cpu)
+            event = perf.open_event(_OUTPUT._replace(read_format=a.FORMAT_LOST), -1, cpu)
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise
-            return perf.open_event(_OUTPUT.pack(), -1, cpu)  # before Linux 6.0
+            return perf.open_event(_OUTPUT, -1, cpu)  # before Linux 6.0
         self._counting.append(event)
         return event
 
 
 def open_counters(source: Map, event: str, owner: ExitStack) -> None:
     """Fill a PERF_EVENT_ARRAY with one counter for each CPU, for programs to read."""
-    attr = counters.attr(event).pack()
+    attr = counters.attr(event)
     with explained(f"cannot open event {event!r} for map {source.name!r}", counters.HINTS):
         for cpu in _cpus_of(source):
             _store(source, cpu, owner.enter_context(perf.open_event(attr, -1, cpu)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from operator import attrgetter
 
-from bpfload.events.sampling import Rings, Subject, split
+from bpfload.events.sampling import Rings, Subject, map_together, split
 from bpfload.perfdata import attr as a
 from bpfload.perfdata import records, samples
 from bpfload.symbols.symbolizer import Symbolizer
@@ -17,7 +17,7 @@ RING_SIZE = 1 << 19
 
 def decode_sideband(record: bytes) -> records.Sideband:
     time_ns = samples.trailer_time(record)
-    return records.decode(record, records.NATIVE, samples.TRAILER_SIZE, time_ns)
+    return records.decode(record, a.NATIVE, samples.TRAILER_SIZE, time_ns)
 
 
 class MappingWatcher:
@@ -27,6 +27,7 @@ class MappingWatcher:
         self._symbolizer, self._rings = symbolizer, Rings(RING_SIZE)
         subject = Subject(pid, inherit)
         try:
+            map_together([self._rings])
             self._rings.watch(SIDEBAND, subject, "an event to follow mappings")
             for running in subject.running_processes():
                 symbolizer.capture(running)

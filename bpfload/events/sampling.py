@@ -4,30 +4,31 @@ from __future__ import annotations
 
 import errno
 import mmap
-import os
 import struct
-from collections.abc import Iterator
-from contextlib import ExitStack
+import time
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from bpfload.errors import FormatError, KernelError
+from bpfload.errors import BpfWarning, FormatError, KernelError
 from bpfload.host import cpus, processes
-from bpfload.linux import perf, syscall
+from bpfload.linux import perf
 from bpfload.linux.fd import Fd
 from bpfload.linux.refusals import Hints, explained
 from bpfload.linux.ring import map_ring
 from bpfload.perfdata import attr as a
 from bpfload.perfdata.attr import Attr
-from bpfload.perfdata.records import NATIVE
 from bpfload.symbols import procfs
 
 if TYPE_CHECKING:
     from bpfload._native import Ring
 
-_SET_OUTPUT, _GET_ID = 0x2405, 0x8008_2407
-_BY_CGROUP, _CLOEXEC = 4, 8
-_CLOCK_MONOTONIC = 1  # as bpf_ktime_get_ns
+# Rings are not shrunk below this, which holds a few of the default copies of a stack.
 _SMALLEST_RING = 1 << 16
+_MOST_ATTEMPTS = 4
+# A ring belongs to an idle event of our own, so it outlasts every event that writes to it.
+_HOLDER = Attr(a.SOFTWARE, a.DUMMY, flags=a.DISABLED | a.EXCLUDE_KERNEL | a.WATERMARK)
 _header = struct.Struct("=I2xH").unpack_from
 
 
@@ -44,83 +45,117 @@ class Subject(NamedTuple):
             return []
         return [self.pid, *(processes.descendants(self.pid) if self.inherit else ())]
 
+    def running_threads(self) -> set[int]:
+        return {tid for pid in self.running_processes() for tid in procfs.threads(pid)}
+
 
 class Rings:
-    """`size` is each ring's, in bytes. Rings are made smaller where locked memory is limited."""
+    """A ring of `size` bytes for each online CPU, and the events that write there."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.events: list[Fd] = []
-        self._rings: dict[int, tuple[Fd, Ring]] = {}
+        self.holders: dict[int, Fd] = {}  # by CPU; readable when its ring is a quarter full
+        self.doubtful: set[int] = set()  # tasks that began while `watch` ran, and may lack events
+        self._rings: list[Ring] = []
+        self._events: list[Fd] = []
         self._owned = ExitStack()
+
+    def map(self, hints: Hints | None = None) -> None:
+        holder = _HOLDER._replace(wakeup=self.size // 4)
+        with explained("cannot open a perf event", hints):
+            for cpu in cpus.online():
+                event = self.holders[cpu] = self._owned.enter_context(_open(holder, 0, cpu))
+                ring = map_ring(event.fileno(), self.size, is_perf=True)
+                self._rings.append(self._owned.enter_context(closing(ring)))
 
     def watch(
         self, attr: Attr, subject: Subject, what: str, hints: Hints | None = None
     ) -> list[int]:
-        """Open `attr` for all of the subject, and give the events' ids."""
-        if subject.pid is None:
-            by_cgroup = subject.cgroup_fd is not None
-            targets, flags = [subject.cgroup_fd or -1], _BY_CGROUP * by_cgroup
-        else:
-            threads = (tid for pid in subject.running_processes() for tid in procfs.threads(pid))
-            targets, flags = list(threads) or [subject.pid], 0
-            extra = a.INHERIT | a.INHERIT_THREAD * (not subject.inherit)
-            extra |= (a.DISABLED | a.ENABLE_ON_EXEC) * subject.held
-            attr = attr._replace(flags=attr.flags | extra)
-        ids = []
+        """Open `attr` for all of the subject, and give the ids that its records may have."""
         with explained(f"cannot open {what}", hints):
-            for target in targets:
-                try:
-                    for cpu in cpus.online():
-                        ids.append(_id_of(self._open(attr, target, cpu, flags, what)))
-                except ProcessLookupError:
-                    if not ids and target == targets[-1]:
-                        raise
-        return ids
+            if subject.pid is None:
+                target = -1 if subject.cgroup_fd is None else subject.cgroup_fd
+                return self._keep(self._open_on_each_cpu(attr, target, by_cgroup=target >= 0))
+            flags = a.INHERIT | a.INHERIT_THREAD * (not subject.inherit)
+            flags |= (a.DISABLED | a.ENABLE_ON_EXEC) * subject.held
+            return self._watch_threads(attr._replace(flags=attr.flags | flags), subject)
 
     def outputs(self, attr: Attr, what: str) -> dict[int, tuple[Fd, int]]:
         """For each CPU, an event that BPF programs can write to, and its id."""
         with explained(f"cannot open {what}"):
-            events = {cpu: self._open(attr, -1, cpu, 0, what) for cpu in cpus.online()}
-            return {cpu: (event, _id_of(event)) for cpu, event in events.items()}
+            events = self._open_on_each_cpu(attr, -1)
+            described = zip(events, self._keep(events), strict=True)
+            return dict(zip(self.holders, described, strict=True))
 
     def enable(self, on: bool) -> None:
-        for event in self.events:
+        for event in self._events:
             perf.control(event, perf.ENABLE if on else perf.DISABLE)
 
     def take(self) -> Iterator[bytes]:
         """Whole records, from one CPU after another."""
-        return (data for _, ring in self._rings.values() if (data := ring.take_raw()))
+        return (data for ring in self._rings if (data := ring.take_raw()))
 
     def lost(self) -> int:
         """A LOST record comes only with the next one that fits. This counts the last losses too."""
-        counts = (os.read(event.fileno(), 16)[8:] for event in self.events)
-        return sum(int.from_bytes(count, "little") for count in counts)
+        return sum(map(perf.lost, self._events))
 
     def close(self) -> None:
         self._owned.close()
+        self.holders, self._rings, self._events = {}, [], []
 
-    def _open(self, attr: Attr, target: int, cpu: int, flags: int, what: str) -> Fd:
-        common = attr.flags | a.SAMPLE_ID_ALL | a.USE_CLOCKID | a.WATERMARK
-        attr = attr._replace(flags=common, clockid=_CLOCK_MONOTONIC, wakeup=self.size // 4)
-        attr = attr._replace(read_format=perf.FORMAT_LOST)
-        event = self._owned.enter_context(Fd(_open_somehow(attr, target, cpu, flags), what))
-        self.events.append(event)
-        if cpu in self._rings:
-            perf.control(event, _SET_OUTPUT, self._rings[cpu][0].fileno())
-        else:
-            self._rings[cpu] = event, self._map(event)
-            self._owned.callback(self._rings[cpu][1].close)
-        return event
+    def _watch_threads(self, attr: Attr, subject: Subject) -> list[int]:
+        # A task that begins meanwhile may have inherited its events or not, and nothing tells
+        # which. More events could count it twice, so the only cure is to start again.
+        assert subject.pid
+        ids, threads = [], subject.running_threads()
+        for attempts_left in reversed(range(_MOST_ATTEMPTS)):
+            with ExitStack() as undo:
+                events = []
+                for tid in sorted(threads) or [subject.pid]:
+                    with suppress(ProcessLookupError):
+                        events += map(undo.enter_context, self._open_on_each_cpu(attr, tid))
+                before, threads = threads, subject.running_threads()
+                if threads <= before or not attempts_left:
+                    undo.pop_all()
+                    break
+                ids += map(perf.event_id, events)
+        if not events:
+            raise ProcessLookupError(errno.ESRCH, "the process has exited")
+        self.doubtful |= threads - before
+        return ids + self._keep(events)
 
-    def _map(self, event: Fd) -> Ring:
-        while True:
-            try:
-                return map_ring(event.fileno(), max(self.size, mmap.PAGESIZE), is_perf=True)
-            except KernelError as error:
-                if error.errno not in (errno.EPERM, errno.ENOMEM) or self.size <= _SMALLEST_RING:
-                    raise
-                self.size //= 2
+    def _open_on_each_cpu(self, attr: Attr, target: int, *, by_cgroup: bool = False) -> list[Fd]:
+        attr = attr._replace(flags=attr.flags | a.SAMPLE_ID_ALL, read_format=a.FORMAT_LOST)
+        with ExitStack() as undo:
+            events = []
+            for cpu, holder in self.holders.items():
+                events.append(undo.enter_context(_open(attr, target, cpu, by_cgroup)))
+                perf.control(events[-1], perf.SET_OUTPUT, holder.fileno())
+            undo.pop_all()
+        return events
+
+    def _keep(self, events: Iterable[Fd]) -> list[int]:
+        kept = list(map(self._owned.enter_context, events))
+        self._events += kept
+        return list(map(perf.event_id, kept))
+
+
+def map_together(sets: Sequence[Rings], hints: Hints | None = None) -> bool:
+    """Halve the largest until all fit in locked memory. Returns whether that was necessary."""
+    shrunk = False
+    while True:
+        try:
+            for rings in sets:
+                rings.map(hints)
+            return shrunk
+        except KernelError as error:
+            largest = max(sets, key=lambda rings: rings.size)
+            least = max(_SMALLEST_RING, mmap.PAGESIZE)
+            if error.errno not in (errno.EPERM, errno.ENOMEM) or largest.size <= least:
+                raise
+        for rings in sets:
+            rings.close()
+        largest.size, shrunk = largest.size // 2, True
 
 
 def split(data: bytes) -> Iterator[tuple[int, int, int]]:
@@ -134,11 +169,11 @@ def split(data: bytes) -> Iterator[tuple[int, int, int]]:
         at += size
 
 
-def _open_somehow(attr: Attr, target: int, cpu: int, flags: int) -> int:
-    """Do without what an older kernel lacks, the newest first."""
+def _open(attr: Attr, target: int, cpu: int, by_cgroup: bool = False) -> Fd:
+    """On the clock of bpf_ktime_get_ns, and without what an older kernel lacks, newest first."""
+    attr = attr._replace(flags=attr.flags | a.USE_CLOCKID, clockid=time.CLOCK_MONOTONIC)
     try:
-        packed = bytearray(attr.pack(NATIVE))
-        return syscall.invoke("perf_event_open", packed, target, cpu, -1, flags | _CLOEXEC)
+        return perf.open_event(attr, target, cpu, by_cgroup=by_cgroup)
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
@@ -150,10 +185,8 @@ def _open_somehow(attr: Attr, target: int, cpu: int, flags: int) -> int:
             older = attr._replace(flags=attr.flags & ~a.BUILD_ID)
         else:
             raise
-    return _open_somehow(older, target, cpu, flags)
-
-
-def _id_of(event: Fd) -> int:
-    answer = bytearray(8)
-    syscall.invoke("ioctl", event.fileno(), _GET_ID, answer)
-    return int.from_bytes(answer, "little")
+    event = _open(older, target, cpu, by_cgroup)
+    if attr.flags & ~older.flags & a.INHERIT and cpu == cpus.online()[0]:
+        message = f"before Linux 5.13, --no-inherit leaves out threads that {target} starts too"
+        warnings.warn(message, BpfWarning, 1)
+    return event

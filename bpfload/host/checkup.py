@@ -18,6 +18,7 @@ from bpfload.host import features, tracefs
 from bpfload.host.target import live_target
 from bpfload.linux import bpf, perf
 from bpfload.linux.refusals import privileges, refusal
+from bpfload.perfdata.attr import CPU_CLOCK, DISABLED, SOFTWARE, Attr
 from bpfload.target import Target
 
 LOADING = "loading programs"
@@ -128,8 +129,8 @@ def _lsm(target: Target) -> str:
 
 
 def _sampling(target: Target) -> str:
-    clock = perf.Attr(perf.SOFTWARE, 0, period=10**9, flags=perf.DISABLED)
-    perf.open_event(clock.pack(), 0, -1).close()
+    clock = Attr(SOFTWARE, CPU_CLOCK, period=10**9, flags=DISABLED)
+    perf.open_event(clock, 0, -1).close()
     return ""
 
 

@@ -6,24 +6,17 @@ import errno
 import re
 
 from bpfload.errors import ResolveError, suggest
-from bpfload.linux import perf
 from bpfload.linux.refusals import Hints
+from bpfload.perfdata.attr import GENERIC_EVENTS, RAW_COUNTER, Attr
 
-# In the order of their numbers; "|" parts other spellings.
-_NAMES = {
-    perf.HARDWARE: "cycles|cpu-cycles instructions cache-references cache-misses "
-    "branches|branch-instructions branch-misses bus-cycles stalled-cycles-frontend "
-    "stalled-cycles-backend ref-cycles",
-    perf.SOFTWARE: "cpu-clock task-clock page-faults|faults context-switches|cs "
-    "cpu-migrations|migrations minor-faults major-faults alignment-faults emulation-faults "
-    "dummy bpf-output",
+_SPELLINGS = {
+    "cpu-cycles": "cycles",
+    "branch-instructions": "branches",
+    "faults": "page-faults",
+    "cs": "context-switches",
+    "migrations": "cpu-migrations",
 }
-EVENTS = {
-    name: (kind, number)
-    for kind, names in _NAMES.items()
-    for number, spellings in enumerate(names.split())
-    for name in spellings.split("|")
-}
+EVENTS = GENERIC_EVENTS | {other: GENERIC_EVENTS[name] for other, name in _SPELLINGS.items()}
 _NO_COUNTER = ("this machine has no such counter, as is usual in a VM", "cpu-clock")
 HINTS: Hints = {
     errno.ENOENT: _NO_COUNTER,
@@ -32,9 +25,9 @@ HINTS: Hints = {
 }
 
 
-def attr(name: str) -> perf.Attr:
+def attr(name: str) -> Attr:
     if name in EVENTS:
-        return perf.Attr(*EVENTS[name])
+        return Attr(*EVENTS[name])
     if re.fullmatch(r"r[0-9a-fA-F]{1,16}", name):
-        return perf.Attr(perf.RAW, int(name[1:], 16))
+        return Attr(RAW_COUNTER, int(name[1:], 16))
     raise ResolveError(f"there is no event named {name!r}", remedy=suggest(name, EVENTS))

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import struct
+import sys
 from typing import NamedTuple
 
-HARDWARE, SOFTWARE, TRACEPOINT = range(3)
+NATIVE = "<" if sys.byteorder == "little" else ">"
+
+HARDWARE, SOFTWARE, TRACEPOINT, RAW_COUNTER = 0, 1, 2, 4
 CYCLES = 0
 CPU_CLOCK, TASK_CLOCK, DUMMY, BPF_OUTPUT = 0, 1, 9, 10
 
@@ -21,15 +24,16 @@ DISABLED, INHERIT, EXCLUDE_KERNEL, EXCLUDE_HV = 1, 1 << 1, 1 << 5, 1 << 6
 MMAP, COMM, FREQ, ENABLE_ON_EXEC, TASK, WATERMARK = (1 << bit for bit in (8, 9, 10, 12, 13, 14))
 SAMPLE_ID_ALL, EXCLUDE_CALLCHAIN_USER, MMAP2 = 1 << 18, 1 << 22, 1 << 23
 COMM_EXEC, USE_CLOCKID, KSYMBOL, BPF_EVENT, BUILD_ID = (1 << bit for bit in (24, 25, 29, 30, 34))
-
 EXCLUDE_CALLCHAIN_KERNEL, INHERIT_THREAD = 1 << 21, 1 << 35
+
+# The bits of read_format.
+FORMAT_TIMES, FORMAT_ID, FORMAT_GROUP, FORMAT_LOST = 1 | 2, 4, 8, 16
 
 # perf 6.1 refuses an attr that is longer than its own.
 SIZE = 128
 OFF_CPU = "offcpu-time"
 
 _LAYOUT = "IIQQQQ8sIIQQQQIi32x"
-_REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _GENERIC_NAMES = {
     HARDWARE: "cycles instructions cache-references cache-misses branches branch-misses "
     "bus-cycles stalled-cycles-frontend stalled-cycles-backend ref-cycles",
@@ -59,9 +63,9 @@ class Attr(NamedTuple):
     stack_user: int = 0
     clockid: int = 0
 
-    def pack(self, order: str) -> bytes:
-        flags = _flag_bytes(self.flags.to_bytes(8, "little"), order)
-        return struct.pack(order + _LAYOUT, self.type, SIZE, *self[1:5], flags, *self[6:])
+    def pack(self) -> bytes:
+        flags = _flag_bytes(self.flags.to_bytes(8, "little"), NATIVE)
+        return struct.pack(NATIVE + _LAYOUT, self.type, SIZE, *self[1:5], flags, *self[6:])
 
     @classmethod
     def unpack(cls, data: bytes, order: str) -> Attr:
@@ -70,6 +74,10 @@ class Attr(NamedTuple):
         kind, _, *fields = struct.unpack_from(order + _LAYOUT, padded)
         fields[4] = int.from_bytes(_flag_bytes(fields[4], order), "little")
         return cls(kind, *fields)
+
+    @property
+    def is_clock(self) -> bool:
+        return self.type == SOFTWARE and self.config in (CPU_CLOCK, TASK_CLOCK)
 
     @property
     def generic_name(self) -> str:
@@ -90,9 +98,9 @@ class Event(NamedTuple):
     @property
     def counts_time(self) -> bool:
         """Whether a sample's period is in nanoseconds."""
-        return self.is_off_cpu or self.attr[:2] in ((SOFTWARE, CPU_CLOCK), (SOFTWARE, TASK_CLOCK))
+        return self.is_off_cpu or self.attr.is_clock
 
 
 def _flag_bytes(flags: bytes, order: str) -> bytes:
     # The flags are C bit-fields, which a big-endian compiler lays out from the top of each byte.
-    return flags if order == "<" else flags.translate(_REVERSED_BITS)
+    return flags if order == "<" else bytes(int(f"{byte:08b}"[::-1], 2) for byte in flags)

@@ -77,6 +77,6 @@ def build_ids(files: Iterable[FileId]) -> bytes:
 def event_names(events: Sequence[Event]) -> bytes:
     parts = [struct.pack("=II", len(events), attr.SIZE)]
     for event in events:
-        parts += [event.attr.pack(records.NATIVE), struct.pack("=I", len(event.ids))]
+        parts += [event.attr.pack(), struct.pack("=I", len(event.ids))]
         parts += [string(event.name), struct.pack(f"={len(event.ids)}Q", *event.ids)]
     return b"".join(parts)

@@ -42,6 +42,7 @@ class PerfData:
         self._formats: list[SampleFormat] = []
         self._numbers: dict[int, int] = {}  # sample id -> index in events
         self._id_count = 0
+        self._time_offsets: set[int] = set()  # in the events' samples; 0 for none
         self._warned: set[str] = set()
         self._start, self._consumed = _PIPE_HEADER_SIZE, False
         self._end: int | None = None
@@ -126,13 +127,12 @@ class PerfData:
     def event_with_id(self, sample_id: int) -> Event | None:
         return self.events[self._numbers[sample_id]] if sample_id in self._numbers else None
 
-    def _common_offset(self, field: int) -> int | None:
-        """Where every event's samples have a field, if they agree."""
-        offsets = {layout.offsets.get(field) for layout in self._formats}
-        return offsets.pop() if len(offsets) == 1 else None
-
     def _timed(self, run: Run) -> list[Timed]:
-        if run.type == r.SAMPLE and (at := self._common_offset(a.TIME)):
+        if (
+            run.type == r.SAMPLE
+            and len(self._time_offsets) == 1
+            and (at := min(self._time_offsets))
+        ):
             u64 = self._u64
             if min(map(len, run.records)) >= at + 8:
                 times = [u64(data, at)[0] for data in run.records]
@@ -167,6 +167,7 @@ class PerfData:
         self._consumed = True
         if self._is_pipe:
             self.events, self._formats, self._numbers, self._id_count = [], [], {}, 0
+            self._time_offsets.clear()
         for run in RecordStream(self._file, self.order, self._start, self._end, self._warn):
             if run.type not in r.NAMES:
                 self._warn(f"records of the unknown type {run.type} are skipped")
@@ -270,10 +271,11 @@ class PerfData:
         self._numbers.update(dict.fromkeys(event.ids, len(self.events)))
         self.events.append(event)
         self._formats.append(SampleFormat(event, self.order))
+        self._time_offsets.add(self._formats[-1].offsets.get(a.TIME, 0))
 
     def _rename(self, number: int | None, name: str) -> None:
         if number is not None and number < len(self.events):
-            self.events[number] = self.events[number]._replace(name=name)
+            self.events[number] = self.events[number]._replace(name=name[: r.LONGEST_NAME])
             self._formats[number] = SampleFormat(self.events[number], self.order)
 
     def _section(self, offset: int, size: int, named_at: int) -> bytes:

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import struct
-import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
 from bpfload import text
 
-NATIVE = "<" if sys.byteorder == "little" else ">"
-
 MMAP, LOST, COMM, EXIT, FORK, SAMPLE, MMAP2, LOST_SAMPLES = 1, 2, 3, 4, 7, 9, 10, 13
-KSYMBOL, BPF_EVENT, AUX_OUTPUT_HW_ID = 17, 18, 21
+THROTTLE, KSYMBOL, BPF_EVENT, AUX_OUTPUT_HW_ID = 5, 17, 18, 21
 # From here on, records are perf's own and have no trailer.
 HEADER_ATTR, TRACING_DATA, BUILD_ID, FINISHED_ROUND, AUXTRACE = 64, 66, 67, 68, 71
 EVENT_UPDATE, HEADER_FEATURE, COMPRESSED, COMPRESSED2 = 78, 80, 81, 83
@@ -32,6 +29,9 @@ PROT_EXEC = 4
 BUILD_ID_SIZE = 20
 KERNEL_PID = -1
 KERNEL_DSO = "[kernel.kallsyms]"
+
+# A report repeats names for each frame, so those that no kernel would write are cut.
+LONGEST_NAME, LONGEST_PATH = 512, 4200
 
 _MMAP3_LEAST = 104
 _EVENT_UPDATE_NAME = 2
@@ -122,12 +122,12 @@ def decode(data: bytes, order: str, trailer: int, time_ns: int) -> Sideband:
 def _mmap(body: bytes, order: str, misc: int) -> Mmap:
     pid, tid, address, length, offset = struct.unpack_from(order + "iiQQQ", body)
     prot = 1 if misc & MISC_DATA else 5
-    return Mmap(pid, tid, address, length, offset, text.c_string(body[32:]), prot=prot, version=1)
+    return Mmap(pid, tid, address, length, offset, _path(body, 32), prot=prot, version=1)
 
 
 def _mmap2(body: bytes, order: str, misc: int) -> Mmap:
     major, minor, inode, generation, prot, flags = struct.unpack_from(order + "IIQQII", body, 32)
-    path = text.c_string(body[64:])
+    path = _path(body, 64)
     base = _mmap(body[:32], order, misc)._replace(path=path, prot=prot, flags=flags, version=2)
     if misc & MISC_BUILD_ID:
         return base._replace(build_id=_present(body[36 : 36 + min(body[32], BUILD_ID_SIZE)]))
@@ -136,17 +136,17 @@ def _mmap2(body: bytes, order: str, misc: int) -> Mmap:
 
 def _mmap3(body: bytes, order: str, misc: int) -> Mmap:
     base = _mmap2(body[:64], order, misc & ~MISC_BUILD_ID)
-    return base._replace(build_id=_present(body[68:88]), path=text.c_string(body[88:]), version=3)
+    return base._replace(build_id=_present(body[68:88]), path=_path(body, 88), version=3)
 
 
 def _comm(body: bytes, order: str, misc: int) -> Comm:
     pid, tid = struct.unpack_from(order + "ii", body)
-    return Comm(pid, tid, text.c_string(body[8:]), bool(misc & MISC_EXEC))
+    return Comm(pid, tid, _name(body, 8), bool(misc & MISC_EXEC))
 
 
 def _ksymbol(body: bytes, order: str, misc: int) -> Ksymbol:
     address, length, kind, flags = struct.unpack_from(order + "QIHH", body)
-    return Ksymbol(address, length, text.c_string(body[16:]), kind, bool(flags & 1))
+    return Ksymbol(address, length, _name(body, 16), kind, bool(flags & 1))
 
 
 _DECODERS: dict[int, Callable[[bytes, str, int], Sideband]] = {
@@ -167,6 +167,14 @@ _DECODERS: dict[int, Callable[[bytes, str, int], Sideband]] = {
         *struct.unpack_from(order + "4xI8s", body), *struct.unpack_from(order + "H", body)
     ),
 }
+
+
+def _name(body: bytes, at: int) -> str:
+    return text.c_string(body[at : at + LONGEST_NAME])
+
+
+def _path(body: bytes, at: int) -> str:
+    return text.c_string(body[at : at + LONGEST_PATH])
 
 
 def _present(build_id: bytes) -> bytes | None:

@@ -14,6 +14,9 @@ from bpfload.perfdata.records import MODE_MASK, MODE_USER, SAMPLE, framed
 # In a call chain, values from CONTEXT_MAX up say whose addresses follow.
 CONTEXT_KERNEL, CONTEXT_USER, CONTEXT_MAX = 2**64 - 128, 2**64 - 512, 2**64 - 4095
 
+# Each event of a group gets the stack of their common sample.
+MOST_GROUP_FRAMES = 1 << 15
+
 # The fields of fixed size, in their order in a sample.
 _FIXED = (
     (a.IDENTIFIER, "Q", ("identifier",)),
@@ -27,7 +30,6 @@ _FIXED = (
     (a.PERIOD, "Q", ("period",)),
 )
 _TRAILER = (a.TID, a.TIME, a.ID, a.STREAM_ID, a.CPU, a.IDENTIFIER)
-_FORMAT_TIMES, _FORMAT_ID, _FORMAT_GROUP, _FORMAT_LOST = 3, 4, 8, 16
 _BRANCH_HW_INDEX, _BRANCH_COUNTERS = 1 << 17, 1 << 19
 
 # What perf's off-CPU programs put in an event's raw data, by the event's name.
@@ -109,6 +111,8 @@ class SampleFormat:
         if kind & a.CALLCHAIN:
             (count,) = u64(data, at)
             end = _within(data, at + 8 + 8 * count)
+            if count * len(counters) > MOST_GROUP_FRAMES:
+                raise struct.error(f"{len(counters)} events share a stack of {count} frames")
             chain, at = struct.unpack_from(f"{order}{count}Q", data, at + 8), end
         if kind & a.RAW:
             end = _within(data, at + 4 + struct.unpack_from(order + "I", data, at)[0])
@@ -134,15 +138,15 @@ class SampleFormat:
 
     def _counters(self, data: bytes, at: int) -> tuple[dict[int, int], int]:
         layout = self.event.attr.read_format
-        times = 8 * (layout & _FORMAT_TIMES).bit_count()
-        width = 8 + 8 * (layout & (_FORMAT_ID | _FORMAT_LOST)).bit_count()
-        if layout & _FORMAT_GROUP:
+        times = 8 * (layout & a.FORMAT_TIMES).bit_count()
+        width = 8 + 8 * (layout & (a.FORMAT_ID | a.FORMAT_LOST)).bit_count()
+        if layout & a.FORMAT_GROUP:
             first, gap = at + 8 + times, 0
             end = _within(data, first + width * self._u64.unpack_from(data, at)[0])
         else:
             first, gap = at, times
             end = _within(data, at + width + times)
-        if not layout & _FORMAT_ID:
+        if not layout & a.FORMAT_ID:
             return {}, end
         entry = struct.Struct(f"{self._order}Q{gap}xQ")
         pairs = (entry.unpack_from(data, place) for place in range(first, end, width + gap))

@@ -16,6 +16,9 @@ _CHUNK = 1 << 20
 # zstd can turn 4 bytes into 128 KiB, so it is fed a little at a time.
 _COMPRESSED_STEP = 512
 _MOST_TRACING_DATA = 1 << 28
+# What one compressed byte may stand for, with _CREDIT bytes counted on top of the real ones. Equal
+# copies of a stack shrink over a thousand times, but each record's time takes a byte or more.
+MOST_BYTES_PER_BYTE, MOST_RECORDS_PER_BYTE, _CREDIT = 8192, 16, 4096
 
 
 def damaged(offset: int, cause: str) -> FormatError:
@@ -49,6 +52,7 @@ class RecordStream:
         self._header = struct.Struct(order + "I2xH").unpack_from
         self._zstd: ZstdDecompressionObj | None = None
         self._inflated = b""
+        self._stored, self._bytes_out, self._records_out = _CREDIT, 0, 0
 
     def __iter__(self) -> Iterator[Run]:
         data = b""
@@ -123,12 +127,25 @@ class RecordStream:
         if self._zstd is None:
             self._zstd = zstandard.ZstdDecompressor().decompressobj(read_across_frames=True)
         for start in range(0, len(payload), _COMPRESSED_STEP):
+            piece = payload[start : start + _COMPRESSED_STEP]
             try:
-                more = self._zstd.decompress(payload[start : start + _COMPRESSED_STEP])
+                more = self._zstd.decompress(piece)
             except zstandard.ZstdError as error:
                 raise damaged(outer.offset, str(error)) from None
+            self._stored += len(piece)
+            self._bytes_out += len(more)
             data, at = self._inflated + more, 0
             while run := self._next_run(data, at, outer.offset, compressed=True):
                 at += sum(map(len, run.records))
+                self._records_out += len(run.records)
+                self._check_expansion(outer.offset)
                 yield run
             self._inflated = data[at:]
+
+    def _check_expansion(self, offset: int) -> None:
+        if (
+            self._bytes_out > MOST_BYTES_PER_BYTE * self._stored
+            or self._records_out > MOST_RECORDS_PER_BYTE * self._stored
+        ):
+            most = f"{MOST_BYTES_PER_BYTE} bytes or {MOST_RECORDS_PER_BYTE} records"
+            raise damaged(offset, f"it expands to over {most} for each compressed byte")

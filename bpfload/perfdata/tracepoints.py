@@ -7,8 +7,9 @@ from typing import Literal, NamedTuple
 
 from bpfload import text
 
-_NAME_AND_ID = re.compile(rb"name: (\w{1,200})\nID: (\d{1,9})\nformat:\n((?:\t[^\n]*\n|\n)*)")
-_FIELD = re.compile(r"\tfield:([^;\n]+);\toffset:(\d{1,5});\tsize:(\d{1,5});\tsigned:(\d)")
+_NAME_AND_ID = re.compile(rb"name: (\w{1,200})\nID: (\d{1,9})\nformat:\n((?:\t.*\n|\n){0,999})")
+_FIELD = re.compile(r"\tfield:([^;\t\n]{1,400});\toffset:(\d{1,5});\tsize:(\d{1,5});\tsigned:(\d)")
+MOST_FIELDS = 256
 
 
 class Field(NamedTuple):
@@ -40,7 +41,7 @@ def read_formats(data: bytes) -> dict[int, list[Field]]:
 
 def fields_of(description: str) -> list[Field]:
     fields = []
-    for declaration, offset, size, signed in _FIELD.findall(description):
+    for declaration, offset, size, signed in _FIELD.findall(description)[:MOST_FIELDS]:
         kind, _, declarator = declaration.rpartition(" ")
         name, bracket, _ = declarator.partition("[")
         if not name.startswith("common_"):

@@ -23,7 +23,7 @@ class Writer:
         self._fd = _create(path)
         ids, entries = b"", b""
         for event in events:
-            entries += event.attr.pack(r.NATIVE)
+            entries += event.attr.pack()
             entries += struct.pack("=QQ", _HEADER.size + len(ids), 8 * len(event.ids))
             ids += struct.pack(f"={len(event.ids)}Q", *event.ids)
         self._attrs = (_HEADER.size + len(ids), len(entries))

@@ -39,20 +39,21 @@ class Catalogue:
                     self._kept.add(mapping.build_id)
                     self._keep(mapping)
 
-    def kernel_mappings(self, kallsyms: KallsymsIndex) -> Iterator[Mmap]:
-        start, end = kallsyms.address("_text"), kallsyms.address("_etext")
+    def kernel_mappings(self, kallsyms: KallsymsIndex, sampled: bool) -> Iterator[Mmap]:
+        """`sampled` says whether any sample can have an address in the kernel."""
+        # Some kernels list no _text.
+        first = "_text" if kallsyms.named("_text") else "_stext"
+        start, end = kallsyms.address(first), kallsyms.address("_etext")
         if not start:
-            remedy = "record as root, with kernel.kptr_restrict below 2"
-            warnings.warn(
-                f"kernel addresses are hidden, so will have no names: {remedy}", BpfWarning, 1
-            )
+            if sampled:
+                warnings.warn(f"kernel code will have no names: {_why_hidden()}", BpfWarning, 1)
             return
         build_id = procfs.kernel_build_id()
         if build_id:
             self.files[FileId(KERNEL_DSO, build_id, is_kernel=True)] = None
             if self._use_cache and not buildids.has(build_id, KERNEL_DSO):
                 self._store(build_id, KERNEL_DSO, kallsyms.data)
-        yield Mmap(KERNEL_PID, 0, start, end - start, start, KERNEL_DSO + "_text", build_id)
+        yield Mmap(KERNEL_PID, 0, start, end - start, start, KERNEL_DSO + first, build_id)
         rows = [line.split() for line in procfs.read("/proc/modules").decode().splitlines()]
         modules = sorted((int(row[5], 16), int(row[1]), row[0]) for row in rows if len(row) > 5)
         kallsyms = kallsyms.beyond_image()
@@ -87,7 +88,16 @@ class Catalogue:
     def _store(
         self, build_id: bytes, dso: str, data: bytes | mmap.mmap, source: str | None = None
     ) -> None:
-        if not buildids.store(build_id, dso, data, source):
+        try:
+            buildids.store(build_id, dso, data, source)
+        except OSError as error:
             self._use_cache = False
-            message = f"cannot keep copies in {buildids.root()}, which must be writable by us alone"
+            message = f"cannot keep copies in {buildids.root()}: {error.strerror}"
             warnings.warn(f"{message}; files that change will lose their symbols", BpfWarning, 1)
+
+
+def _why_hidden() -> str:
+    level = int(procfs.read("/proc/sys/kernel/kptr_restrict") or 0)
+    if level >= 2:
+        return f"kernel.kptr_restrict={level} hides its addresses even from root; set that to 1"
+    return "its addresses are hidden without CAP_SYSLOG; record as root, or with that too"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Sequence
 from importlib import resources
 
@@ -59,5 +58,5 @@ def _path(stack: Stack, view: View) -> list[_Frame]:
 
 
 def _frame(function: Function) -> _Frame:
-    remark = os.path.basename(function.dso or "") + ", inlined" * function.inlined
+    remark = function.file_name + ", inlined" * function.inlined
     return function.label, "kernel" if function.is_kernel else "user", remark

@@ -12,7 +12,7 @@ from bpfload.errors import BpfWarning
 from bpfload.host.processes import in_pid_namespace
 from bpfload.perfdata import attr as a
 from bpfload.perfdata import samples
-from bpfload.perfdata.records import MODE_USER, NATIVE
+from bpfload.perfdata.records import MODE_USER
 from bpfload.perfdata.samples import CONTEXT_MAX, CONTEXT_USER, Sample
 from bpfload.record import conventions
 from bpfload.record import offcpu_program as program
@@ -31,7 +31,7 @@ class Waits:
 
     def __init__(self, event: a.Event, maps: Mapping[str, Map]) -> None:
         self._event, self._maps = event, maps
-        self._embedded = samples.embedded_format(event, program.EMBEDDED, NATIVE)
+        self._embedded = samples.embedded_format(event, program.EMBEDDED, a.NATIVE)
         self._stacks: dict[int, tuple[int, Chain]] = {}  # tid -> when its wait began, and where
         self._unwound_sums: dict[tuple[object, ...], Sample] = {}
         self._written: dict[bytes, int] = {}  # how much of each of the kernel's sums

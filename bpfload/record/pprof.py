@@ -7,10 +7,13 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Generic, TypeVar
 
 from bpfload import text
+from bpfload.errors import UnsupportedError
 from bpfload.record.profile import Function, Profile, Stack, Total
+from bpfload.record.views import by_event
 
 T = TypeVar("T", bound=Hashable)
 
+MOST_EVENTS = 1024
 # The fields of the Profile message.
 _SAMPLE_TYPE, _SAMPLE, _MAPPING, _LOCATION, _FUNCTION, _STRING, _DEFAULT_TYPE = 1, 2, 3, 4, 5, 6, 14
 
@@ -26,12 +29,15 @@ class _Numbering(dict[T, int], Generic[T]):
 def encode(profile: Profile, totals: Mapping[Stack, Total]) -> bytes:
     """Each sample has a count, and then a value for each event."""
     strings = _Numbering[str](0)
-    strings[""]
+    strings[""] = 0
     functions, files = _Numbering[Function](1), _Numbering[tuple[str | None, bytes | None]](1)
     locations = _Numbering[tuple[Function, ...]](1)
-    present = {stack.event for stack in totals}
-    events = list(dict.fromkeys([e.name for e in profile.data.events if e.name in present]))
-    events += sorted(present.difference(events))
+    events = list(by_event(profile, totals))
+    if len(events) > MOST_EVENTS:
+        cause = f"each stack has a value for each of {len(events)} events"
+        raise UnsupportedError(
+            "cannot write a profile for pprof", cause, f"-e, for {MOST_EVENTS} at most"
+        )
 
     parts = [_message(_SAMPLE_TYPE, _numbers(strings["samples"], strings["count"]))]
     for name in events:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from bpfload import text
-from bpfload.errors import BpfWarning
+from bpfload.errors import BpfWarning, UnsupportedError
 from bpfload.perfdata import attr as a
 from bpfload.perfdata import records as r
 from bpfload.perfdata.attr import Event
@@ -23,7 +23,9 @@ from bpfload.symbols.unwind import MACHINES, Unwinder
 
 # With any of these, two samples of one stack differ in more than their time and period.
 _VARYING = a.READ | a.RAW | a.BRANCH_STACK | a.REGS_USER | a.STACK_USER | a.ADDR
-_MOST_REMEMBERED = 1 << 15
+_MOST_REMEMBERED, _LONGEST_REMEMBERED = 1 << 15, 4096
+# In all the distinct stacks. A stack itself takes as much memory as _FRAMES_PER_STACK do.
+MOST_FRAMES_HELD, _FRAMES_PER_STACK = 1 << 28, 32
 
 
 class Waker(NamedTuple):
@@ -51,8 +53,11 @@ class Function(NamedTuple):
 
     @property
     def label(self) -> str:
-        name = os.path.basename(self.dso or "").strip("[]") or "unknown"
-        return self.symbol or f"[{name}]"
+        return self.symbol or f"[{self.file_name.strip('[]') or 'unknown'}]"
+
+    @property
+    def file_name(self) -> str:
+        return os.path.basename(self.dso or "")[: r.LONGEST_NAME]
 
 
 class Stack(NamedTuple):
@@ -102,7 +107,7 @@ class Profile:
         functions: dict[Frame, Function] = {}
         sample_type = struct.pack(data.order + "I", r.SAMPLE)
         u64 = struct.Struct(data.order + "Q").unpack_from
-        layout: SampleFormat | None = None
+        room = MOST_FRAMES_HELD
         for batch in data.batches():
             several, layout = len(data.events) != 1, None
             for entry in batch:
@@ -125,11 +130,15 @@ class Profile:
                 record = data.decode(entry)
                 for sample in self._split(record) if isinstance(record, Sample) else ():
                     stack = _stack_of(self._observe(sample), functions)
-                    total = totals.get(stack) or totals.setdefault(stack, Total())
+                    if not (total := totals.get(stack)):
+                        total = totals[stack] = Total()
+                        if (room := room - len(stack.functions) - _FRAMES_PER_STACK) < 0:
+                            raise self._too_many_stacks()
                     total.samples += 1
                     total.period += sample.period
-                    if key:
+                    if key and len(raw) <= _LONGEST_REMEMBERED:
                         seen[key] = total
+        self._events = _by_name(data.events)
         return totals
 
     def arguments(self, sample: Sample) -> Mapping[str, object] | None:
@@ -147,11 +156,14 @@ class Profile:
 
     def event(self, name: str) -> Event:
         """The event of a Stack. One that a later record renamed is known by its name alone."""
-        known = (event for event in self.data.events if event.name == name)
-        return next(known, Event(name, a.Attr(a.SOFTWARE, a.DUMMY)))
+        return self._events.get(name) or Event(name, a.Attr(a.SOFTWARE, a.DUMMY))
+
+    def _too_many_stacks(self) -> UnsupportedError:
+        cause = f"its distinct stacks have over {MOST_FRAMES_HELD} frames"
+        return UnsupportedError(f"cannot sum {self.data.name}", cause, "report --json")
 
     def _restart(self) -> None:
-        self.lost = 0
+        self.lost, self._events = 0, _by_name(self.data.events)
         written = None
         with suppress(OSError):
             written = os.stat(self.data.name).st_mtime if os.path.isfile(self.data.name) else None
@@ -162,7 +174,7 @@ class Profile:
             kallsyms=self._kallsyms,
             inlines=self._inlines,
         )
-        self._unwinder: Unwinder | None = None
+        self._unwinders: dict[str, Unwinder | None] = {}  # by architecture
         self._counts: dict[int, int] = {}
 
     def _note(self, record: object) -> bool:
@@ -205,13 +217,14 @@ class Profile:
     def _unwound(self, sample: Sample) -> tuple[int, ...]:
         if not sample.user_stack:
             return sample.callchain
-        if self._unwinder is None:
-            arch = self.data.machine.get("arch") or os.uname().machine
-            if arch not in MACHINES:
+        arch = self.data.machine.get("arch") or os.uname().machine
+        if arch not in self._unwinders:
+            machine = MACHINES.get(arch)
+            self._unwinders[arch] = Unwinder(self._symbolizer, machine) if machine else None
+            if not machine:
                 warnings.warn(f"cannot unwind the stacks of {arch} programs", BpfWarning, 1)
-                return sample.callchain
-            self._unwinder = Unwinder(self._symbolizer, MACHINES[arch])
-        return self._unwinder.call_chain(sample)[0]
+        unwinder = self._unwinders[arch]
+        return unwinder.call_chain(sample)[0] if unwinder else sample.callchain
 
     def _unswapped(self, sample: Sample) -> Sample:
         """Some releases of perf exchange the pid and the tid in an embedded sample."""
@@ -225,6 +238,10 @@ class Profile:
             return Waker(None, None, conventions.WAKERS[code])
         pid, tid = divmod(code, 1 << 32)
         return Waker(pid, tid, self._symbolizer.processes.name(tid)) if code else None
+
+
+def _by_name(events: list[Event]) -> dict[str, Event]:
+    return {event.name: event for event in reversed(events)}
 
 
 def _key_places(layout: SampleFormat) -> tuple[int, int, int, int]:

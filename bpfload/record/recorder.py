@@ -11,7 +11,6 @@ import os
 import select
 import struct
 import time
-import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -19,7 +18,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from bpfload._version import VERSION
-from bpfload.errors import BpfWarning, UnsupportedError
+from bpfload.errors import UnsupportedError
 from bpfload.events import mappings
 from bpfload.events.sampling import Subject, split
 from bpfload.host import cpus
@@ -30,7 +29,8 @@ from bpfload.perfdata.samples import Sample
 from bpfload.perfdata.writer import Writer
 from bpfload.record import bpf_symbols
 from bpfload.record.catalogue import Catalogue
-from bpfload.record.options import LARGEST_STACK_SIZE, Options
+from bpfload.record.caveats import Caveats
+from bpfload.record.options import Options
 from bpfload.record.sources import Sources
 from bpfload.symbols import procfs
 from bpfload.symbols.kallsyms_index import KallsymsIndex
@@ -66,7 +66,7 @@ class Recorder:
         self._sampled: set[int] = set()  # pids, since the last pass
         self._bpf_code: set[int | r.Ksymbol] = set()  # the program ids and images written so far
         self._round_began, self._round_size = time.monotonic_ns(), 0
-        self._unwound = self._too_deep = 0
+        self._caveats = Caveats()
 
     def start(self, subject: Subject, running: Callable[[], Iterable[int]]) -> None:
         """`running` lists the subject's processes, once their changes are being followed."""
@@ -78,6 +78,7 @@ class Recorder:
         task_ids = sources.follow_tasks(subject)
         for name in self.options.sampled:
             sources.sample(name, subject, self.write_sample)
+        self._caveats.about_start(subject, sources)
         first, *rest = sources.events + others
         # What the event that follows tasks writes passes as the first event's, as in perf.
         flags = (
@@ -87,7 +88,8 @@ class Recorder:
         self._writer = Writer(self.options.output, [first, *rest])
 
         kallsyms = KallsymsIndex(procfs.read("/proc/kallsyms"))
-        for mapping in self._catalogue.kernel_mappings(kallsyms):
+        in_kernel = any(not event.attr.flags & a.EXCLUDE_KERNEL for event in (first, *rest))
+        for mapping in self._catalogue.kernel_mappings(kallsyms, in_kernel):
             self._out.append(r.encode(mapping, samples.trailer()))
         self._list_bpf_code(0, kallsyms)
         if self.options.off_cpu and self.options.call_graph != "fp":
@@ -105,8 +107,8 @@ class Recorder:
     def run(self, stop: Callable[[], bool], exit_fd: int | None, seconds: float | None) -> None:
         """Until `stop()`, until `exit_fd` is readable, or for `seconds`."""
         waiter = select.poll()
-        for event in (event for rings in self.sources.all for event in rings.events):
-            waiter.register(event, select.POLLIN)
+        for holder in (holder for rings in self.sources.all for holder in rings.holders.values()):
+            waiter.register(holder, select.POLLIN)
         if exit_fd is not None:
             waiter.register(exit_fd, select.POLLIN)
         end = time.monotonic() + (seconds or math.inf)
@@ -114,8 +116,6 @@ class Recorder:
             ready = dict(waiter.poll(1000 * min(left, _POLL_SECONDS)))
             if exit_fd in ready:
                 return
-            for fd in (fd for fd, state in ready.items() if state & select.POLLHUP):
-                waiter.unregister(fd)  # its tasks have exited
             now = time.monotonic_ns() - _SETTLING_NS
             self._drain(now)
             if now - self._round_began > _ROUND_NS or self.size - self._round_size > _ROUND_BYTES:
@@ -137,14 +137,7 @@ class Recorder:
         self._end_round(now)
         self._writer.finish(self._features())
         self.size = self._writer.size
-        if self.lost:
-            warnings.warn(
-                f"{self.lost} records were lost: raise --mmap-pages, or lower -F", BpfWarning, 1
-            )
-        if self._too_deep > self._unwound // 100:
-            remedy = f"--call-graph dwarf,{min(2 * self.options.stack_size, LARGEST_STACK_SIZE)}"
-            message = f"{self._too_deep} of {self._unwound} stacks lack their outermost frames"
-            warnings.warn(f"{message}, which lay beyond the copy: try {remedy}", BpfWarning, 1)
+        self._caveats.about_end(self.lost, self.sources, self.options)
 
     def close(self) -> None:
         self.sources.close()
@@ -159,11 +152,10 @@ class Recorder:
         if not sample.registers:
             return sample.callchain
         chain, user = self.unwinder.call_chain(sample)
-        self._unwound += 1
+        self._caveats.unwound += 1
         # A shorter copy reached the end of the stack, or a page that was not in memory.
-        self._too_deep += (
-            user.out_of_stack and len(sample.user_stack) >= self.options.stack_size // 2
-        )
+        if user.out_of_stack and len(sample.user_stack) >= self.options.stack_size // 2:
+            self._caveats.too_deep += 1
         return chain
 
     def write_sample(self, sample: Sample) -> None:
@@ -185,6 +177,8 @@ class Recorder:
                     self.sample_count += 1
                 elif isinstance(lost := mappings.decode_sideband(data[start:end]), r.Lost):
                     self.lost += lost.lost
+                elif kind == r.THROTTLE:
+                    self._caveats.throttled += 1
             self._out.append(data)
         for data in (*self.sources.rewritten.take(), *self.sources.notes.take()):
             for kind, start, end in split(data):
@@ -204,7 +198,11 @@ class Recorder:
 
     def _handle_sideband(self, data: bytes) -> None:
         record = mappings.decode_sideband(data)
-        if isinstance(record, r.Lost):
+        if isinstance(record, r.Mmap | r.Comm | r.Task) and not record.pid:
+            return  # all tasks outside our pid namespace have the pid 0
+        if isinstance(record, r.Other) and record.type == r.THROTTLE:
+            self._caveats.throttled += 1
+        elif isinstance(record, r.Lost):
             data = self._loss(record.lost, record.time_ns)
         elif isinstance(record, r.Mmap):
             known, record = record.build_id, self._catalogue.identified(record)
@@ -253,6 +251,7 @@ class Recorder:
         if self.programs:
             self.programs.write_sums()
         self._list_bpf_code(self._round_began)
+        self._caveats.check_cpus()
         self._flush()
         self._writer.finish_round()
         self._round_began, self._round_size = now, self.size

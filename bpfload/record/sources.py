@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import errno
 import os
+import time
 import warnings
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 from bpfload.errors import BpfWarning, KernelError, UnsupportedError
 from bpfload.events import mappings
-from bpfload.events.sampling import Rings, Subject
+from bpfload.events.sampling import Rings, Subject, map_together
 from bpfload.host import counters, cpus
+from bpfload.linux.refusals import CAP_PERFMON, Hints, privileges
 from bpfload.perfdata import attr as a
 from bpfload.perfdata import samples
 from bpfload.perfdata.attr import Attr, Event
-from bpfload.perfdata.records import NATIVE
 from bpfload.perfdata.samples import Sample, SampleFormat
 from bpfload.record.options import Options
 from bpfload.runtime.maps import Map
@@ -26,16 +28,11 @@ Handler = Callable[[Sample], None]
 
 _SMALLEST_STACK_RING, _OFF_CPU_RING, _ALL_STACK_RINGS = 4 << 20, 32 << 20, 256 << 20
 _NO_PMU = (errno.ENOENT, errno.EOPNOTSUPP, errno.ENODEV, errno.EINVAL)
-_DENIED = (
-    "kernel.perf_event_paranoid forbids it, or the process is another user's",
-    "run as root (sudo), or with CAP_PERFMON",
-)
-_HINTS = {**counters.HINTS, errno.EACCES: _DENIED}
+_SHORTEST_CLOCK_PERIOD = 10_000  # the kernel's timer keeps to it, but reports what was asked
 _NO_CONTROLLER = (
     "the cgroup lacks the perf_event controller, which comes with any other",
     "write +pids to its parent's cgroup.subtree_control",
 )
-_TASK_HINTS = {errno.EACCES: _DENIED, errno.ENOENT: _NO_CONTROLLER}
 _USER_ONLY = a.EXCLUDE_KERNEL | a.EXCLUDE_HV | a.EXCLUDE_CALLCHAIN_KERNEL
 # Events that only bpfload writes to get ids that the kernel's never reach.
 _OWN_IDS = 1 << 62
@@ -55,8 +52,15 @@ class Sources:
         self.verbatim = Rings(options.ring_size or mappings.RING_SIZE)  # goes straight to the file
         self.rewritten = Rings(options.ring_size or _stack_ring_size(options))
         self.all = (self.verbatim, self.rewritten, self.notes)
+        self.cramped = False  # whether the limit on locked memory has made the rings smaller
         self.events: list[Event] = []  # as the file describes them
         self.routes: dict[int, Route] = {}  # by sample id
+
+    def map_rings(self, with_programs: bool) -> None:
+        """Only those that will be used, and all at once, since they share the locked memory."""
+        used = [self._rings_for(counters.attr(name or "cycles")) for name in self._options.sampled]
+        used += [self.notes, *[self.rewritten] * with_programs]
+        self.cramped = map_together(list(dict.fromkeys(used)), self._denial)
 
     @property
     def machine(self) -> Machine:
@@ -68,11 +72,11 @@ class Sources:
         """Add an event to the file, whose samples have their call chains and no copy of a stack."""
         flags = attr.flags & ~(a.EXCLUDE_CALLCHAIN_USER | a.DISABLED)
         attr = attr._replace(
-            sample_type=attr.sample_type & ~(a.REGS_USER | a.STACK_USER),
+            sample_type=attr.sample_type & ~(a.REGS_USER | a.STACK_USER) | samples.COMMON,
             flags=flags | a.SAMPLE_ID_ALL | a.USE_CLOCKID,
             regs_user=0,
             stack_user=0,
-            clockid=1,
+            clockid=time.CLOCK_MONOTONIC,
         )
         self.events.append(Event(name, attr, tuple(ids or [_OWN_IDS + len(self.events)])))
         return self.events[-1]
@@ -90,6 +94,9 @@ class Sources:
         for cpu, (event, _) in opened.items():
             if cpu < table.spec.max_entries:
                 table[cpu] = event.fileno()
+        if max(opened) >= table.spec.max_entries:
+            message = f"{table.name} has no entry for CPU {max(opened)}, whose events will be lost"
+            warnings.warn(f"{message}: leave out its max_entries", BpfWarning, 1)
         ids = [event_id for _, event_id in opened.values()]
         self._route(Event(name, attr, tuple(ids)), handle)
         if name:
@@ -97,10 +104,11 @@ class Sources:
 
     def follow_tasks(self, subject: Subject) -> list[int]:
         attr = mappings.SIDEBAND._replace(flags=mappings.SIDEBAND.flags | a.KSYMBOL | a.BPF_EVENT)
-        return self.notes.watch(attr, subject, "an event to follow tasks", _TASK_HINTS)
+        hints = {**self._denial, errno.ENOENT: _NO_CONTROLLER}
+        return self.notes.watch(attr, subject, "an event to follow tasks", hints)
 
     def sample(self, name: str | None, subject: Subject, handle: Handler) -> None:
-        """It starts disabled. `handle` gets the samples only if they must be unwound."""
+        """It starts disabled. `handle` gets the samples only if they must be rewritten."""
         if name is None:
             try:
                 return self.sample("cycles", subject, handle)
@@ -108,18 +116,19 @@ class Sources:
                 if error.errno not in _NO_PMU:
                     raise
                 return self.sample("cpu-clock", subject, handle)
-        options = self._options
-        period, flags = (options.period, 0) if options.period else (self._frequency(), a.FREQ)
-        attr = Attr(*counters.attr(name)[:2], period, samples.COMMON, flags=flags | a.DISABLED)
-        attr = self._with_stacks(attr, options.call_graph)
-        rings = self.rewritten if attr.stack_user else self.verbatim
+        counter, hints = counters.attr(name), {**counters.HINTS, **self._denial}
+        period, flags = self._rate(counter)
+        attr = counter._replace(period=period, sample_type=samples.COMMON, flags=flags | a.DISABLED)
+        attr, rings = self._with_stacks(attr, self._options.call_graph), self._rings_for(counter)
+        if self._must_omit_period(counter):
+            attr = attr._replace(sample_type=attr.sample_type & ~a.PERIOD)
         try:
-            ids = rings.watch(attr, subject, name, _HINTS)
+            ids = rings.watch(attr, subject, name, hints)
         except KernelError as error:
             if error.errno != errno.EACCES:
                 raise
             attr = attr._replace(flags=attr.flags | _USER_ONLY)
-            ids, name = rings.watch(attr, subject, name, _HINTS), name + ":u"
+            ids, name = rings.watch(attr, subject, name, hints), name + ":u"
             warnings.warn(
                 "only user code is sampled: the kernel's takes CAP_PERFMON", BpfWarning, 1
             )
@@ -131,8 +140,28 @@ class Sources:
         for rings in self.all:
             rings.close()
 
+    @cached_property
+    def _denial(self) -> Hints:
+        """Where the process has CAP_PERFMON, the general explanation of EACCES serves."""
+        have = privileges()
+        if have.has(CAP_PERFMON):
+            return {}
+        cause = f"kernel.perf_event_paranoid={have.perf_paranoia} forbids it"
+        if have.perf_paranoia > 2:
+            return {errno.EACCES: (cause, "run as root (sudo), or set that to 2")}
+        cause += ", or the process is another user's"
+        return {errno.EACCES: (cause, "run as root (sudo), or with CAP_PERFMON")}
+
+    def _rings_for(self, counter: Attr) -> Rings:
+        complete = self._options.call_graph != "dwarf" and not self._must_omit_period(counter)
+        return self.verbatim if complete else self.rewritten
+
+    def _must_omit_period(self, counter: Attr) -> bool:
+        """Asked for the period of a software count, the kernel samples every single event."""
+        return self._options.period > 1 and counter.type == a.SOFTWARE and not counter.is_clock
+
     def _route(self, event: Event, handle: Handler) -> None:
-        self.routes.update(dict.fromkeys(event.ids, Route(SampleFormat(event, NATIVE), handle)))
+        self.routes.update(dict.fromkeys(event.ids, Route(SampleFormat(event, a.NATIVE), handle)))
 
     def _with_stacks(self, attr: Attr, call_graph: str | None) -> Attr:
         if call_graph != "dwarf":
@@ -144,14 +173,20 @@ class Sources:
             stack_user=self._options.stack_size,
         )
 
-    def _frequency(self) -> int:
-        wanted = self._options.frequency
+    def _rate(self, counter: Attr) -> tuple[int, int]:
+        """The attr's period, and its flag if that is a frequency."""
+        period, wanted = self._options.period, self._options.frequency
+        if counter.is_clock and 0 < period < _SHORTEST_CLOCK_PERIOD:
+            period = _SHORTEST_CLOCK_PERIOD
+            warnings.warn(f"sampling every {period} ns, the kernel's fastest", BpfWarning, 1)
+        if period:
+            return period, 0
         most = int(procfs.read("/proc/sys/kernel/perf_event_max_sample_rate") or wanted)
         if wanted > most:
             message = f"sampling at {most} Hz, which is kernel.perf_event_max_sample_rate"
             warnings.warn(message, BpfWarning, 1)
             self._options = self._options._replace(frequency=most)
-        return min(wanted, most)
+        return min(wanted, most), a.FREQ
 
 
 def _stack_ring_size(options: Options) -> int:

@@ -2,36 +2,38 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 
 from bpfload import text
 from bpfload.perfdata import attr as a
 from bpfload.perfdata.attr import Event
 from bpfload.record.profile import Function, Profile, Stack, Total
-from bpfload.record.views import duration
+from bpfload.record.views import by_event, duration, views
 from bpfload.symbols.symbolizer import UNKNOWN
 
-_WAITS_SHOWN = 10
+_WAITS_SHOWN, _NOTABLE_SHARE = 10, 0.05
 _Place = tuple[str, str, str]
 
 
-def tables(profile: Profile, totals: Mapping[Stack, Total]) -> Iterator[str]:
-    by_event: dict[str, dict[Stack, Total]] = {event.name: {} for event in profile.data.events}
-    for stack, total in totals.items():
-        by_event.setdefault(stack.event, {})[stack] = total
+def tables(
+    profile: Profile, totals: Mapping[Stack, Total], top: int | None = None
+) -> Iterator[str]:
+    """`top` limits the rows of each table of functions."""
     yield f"# Total Lost Samples: {profile.lost}"
-    for name, stacks in by_event.items():
-        if stacks:
-            event = profile.event(name)
-            yield from map(text.printable, _functions(event, stacks))
-            if event.is_off_cpu:
-                yield from map(text.printable, _waits(stacks))
-            yield ""
+    for view in views(profile, totals):
+        off = sum(weight for stack, weight in view.weights.items() if stack.event in view.waits)
+        if off and (on := sum(view.weights.values()) - off):
+            yield f"# Time on the CPU: {duration(on)}; off it: {duration(off)}"
+    for name, stacks in by_event(profile, totals).items():
+        event = profile.event(name)
+        yield from map(text.printable, _functions(event, stacks, top))
+        yield from map(text.printable, _waits(stacks) if event.is_off_cpu else _nameless(stacks))
+        yield ""
 
 
-def _functions(event: Event, stacks: Mapping[Stack, Total]) -> Iterator[str]:
+def _functions(event: Event, stacks: Mapping[Stack, Total], top: int | None) -> Iterator[str]:
     own: dict[_Place, Total] = defaultdict(Total)
     beneath: Counter[_Place] = Counter()
     for stack, total in stacks.items():
@@ -46,12 +48,27 @@ def _functions(event: Event, stacks: Mapping[Stack, Total]) -> Iterator[str]:
     yield "#"
     with_callers = bool(event.attr.sample_type & a.CALLCHAIN) or event.is_off_cpu
     rows = []
-    for place in sorted(beneath, key=lambda p: (-own[p].period, -beneath[p], p)):
+    for place in sorted(beneath, key=lambda p: (-own[p].period, -beneath[p], p))[:top]:
         shares = [own[place].period, *[beneath[place]] * with_callers]
         percents = [f"{100 * share / (whole or 1):.2f}%" for share in shares]
         rows.append([*percents, str(own[place].samples), *place])
     numbers = ["Overhead", *["Children"] * with_callers, "Samples"]
     yield from _columns([*numbers, "Command", "Shared Object", "Symbol"], rows, len(numbers))
+    if len(rows) < len(beneath):
+        yield f"# {len(beneath) - len(rows)} more rows: --top 0 shows all"
+
+
+def _nameless(stacks: Mapping[Stack, Total]) -> Iterator[str]:
+    """Names the files whose missing symbols hide much of the profile."""
+    hidden: Counter[str] = Counter()
+    for stack, total in stacks.items():
+        leaf = stack.functions[0]
+        if leaf.symbol is None and leaf.build_id and leaf.dso and leaf.dso.startswith("/"):
+            hidden[leaf.dso] += total.period
+    whole = sum(total.period for total in stacks.values()) or 1
+    for path, period in hidden.most_common():
+        if period / whole >= _NOTABLE_SHARE:
+            yield f"# {period / whole:.0%} has no symbol in {path}: install its debug package"
 
 
 def _waits(stacks: Mapping[Stack, Total]) -> Iterator[str]:
@@ -59,7 +76,7 @@ def _waits(stacks: Mapping[Stack, Total]) -> Iterator[str]:
     rows = [
         [
             duration(total.period), stack.reason or "-", stack.waker or "-", stack.comm,
-            " < ".join(function.label for function in stack.functions if not function.inlined),
+            " < ".join(_callers(stack)),
         ]
         for stack, total in longest
     ]  # fmt: skip
@@ -67,18 +84,24 @@ def _waits(stacks: Mapping[Stack, Total]) -> Iterator[str]:
     yield from _columns(["Time", "Reason", "Woken by", "Command", "Stack"], rows, 1)
 
 
+def _callers(stack: Stack) -> Iterator[str]:
+    """Nameless frames of one file that follow each other are shown once."""
+    for function, run in groupby(f for f in stack.functions if not f.inlined):
+        yield from [function.label] * (len(list(run)) if function.symbol else 1)
+
+
 def _place(comm: str, function: Function) -> _Place:
     symbol = f"[{'k' if function.is_kernel else '.'}] {function.symbol or UNKNOWN}"
-    return comm, os.path.basename(function.dso or UNKNOWN), symbol
+    return comm, function.file_name or UNKNOWN, symbol
 
 
 def _columns(titles: list[str], rows: Sequence[list[str]], numbers: int) -> Iterator[str]:
     """The first `numbers` columns are aligned to the right."""
     widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
     widths[-1] = len(titles[-1])
-    for prefix, row in [("# ", titles), ("# ", ["." * w for w in widths])] + [
-        ("  ", r) for r in rows
-    ]:
+    heading = [titles, ["." * width for width in widths]]
+    for number, row in enumerate([*heading, *rows]):
+        prefix = "# " if number < len(heading) else "  "
         cells = (
             c.rjust(widths[n]) if n < numbers else c.ljust(widths[n]) for n, c in enumerate(row)
         )

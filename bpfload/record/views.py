@@ -20,16 +20,24 @@ class View(NamedTuple):
     waits: frozenset[str] = frozenset()  # the events that are off-CPU time
 
 
+def by_event(profile: Profile, totals: Mapping[Stack, Total]) -> dict[str, dict[Stack, Total]]:
+    """The events that have samples, in the recording's order."""
+    found: dict[str, dict[Stack, Total]] = {event.name: {} for event in profile.data.events}
+    for stack, total in totals.items():
+        found.setdefault(stack.event, {})[stack] = total
+    return {name: stacks for name, stacks in found.items() if stacks}
+
+
 def views(profile: Profile, totals: Mapping[Stack, Total]) -> list[View]:
     """One for each event; but time off the CPU joins the first event that tells time on it."""
-    events = [profile.event(name) for name in dict.fromkeys(stack.event for stack in totals)]
-    events.sort(key=lambda e: profile.data.events.index(e) if e in profile.data.events else -1)
+    stacks = by_event(profile, totals)
+    events = list(map(profile.event, stacks))
     # Where perf wrote a second off-CPU event, its waits are among the totals of the first.
     off = min((e for e in events if e.is_off_cpu), key=lambda e: e.name, default=None)
     on = next((e for e in events if not e.is_off_cpu and _tells_time(e)), None)
     groups = [[on, off]] if on and off else [[off]] if off else []
     groups += [[e] for e in events if not e.is_off_cpu and not (off and e is on)]
-    return [_view(group, totals) for group in groups]
+    return [_view(group, stacks) for group in groups]
 
 
 def _tells_time(event: Event) -> bool:
@@ -37,14 +45,13 @@ def _tells_time(event: Event) -> bool:
     return event.counts_time or bool(sampled_evenly and event.attr[:2] == (a.HARDWARE, a.CYCLES))
 
 
-def _view(group: list[Event], totals: Mapping[Stack, Total]) -> View:
+def _view(group: list[Event], stacks: Mapping[str, Mapping[Stack, Total]]) -> View:
     weights = {}
     for event in group:
         estimate = len(group) > 1 and not event.counts_time
-        for stack, total in totals.items():
-            if stack.event == event.name:
-                weight = total.samples * _SECOND // event.attr.period if estimate else total.period
-                weights[stack] = weight
+        for stack, total in stacks[event.name].items():
+            weight = total.samples * _SECOND // event.attr.period if estimate else total.period
+            weights[stack] = weight
     title = " and ".join(event.name for event in group)
     waits = frozenset(event.name for event in group if event.is_off_cpu)
     return View(title, group[-1].counts_time, weights, waits)

@@ -6,6 +6,7 @@
 
 from __future__ import annotations
 
+import errno
 import mmap
 import os
 import stat
@@ -17,6 +18,7 @@ from bpfload.perfdata.records import BUILD_ID_SIZE, KERNEL_DSO
 
 VDSO = "[vdso]"
 _FILE_NAMES = {KERNEL_DSO: "kallsyms", VDSO: "vdso"}
+_PACKAGED = ("/usr/", "/lib", "/bin/", "/sbin/")
 
 
 def root() -> str:
@@ -35,8 +37,8 @@ def has(build_id: bytes, dso: str) -> bool:
     return os.path.exists(next(candidates(build_id, dso)))
 
 
-def store(build_id: bytes, dso: str, data: bytes | mmap.mmap, source: str | None = None) -> bool:
-    """Keep `data`, replacing any older copy. Returns whether that worked.
+def store(build_id: bytes, dso: str, data: bytes | mmap.mmap, source: str | None = None) -> None:
+    """Keep `data`, replacing any older copy. Raises OSError.
 
     `source` is a file with the same content, which saves the copying if it can be linked.
     """
@@ -46,7 +48,7 @@ def store(build_id: bytes, dso: str, data: bytes | mmap.mmap, source: str | None
     scratch = os.path.join(folder, f".{os.urandom(8).hex()}")
     try:
         if not (cache.make_private(folder) and cache.make_private(os.path.dirname(link))):
-            return False
+            raise PermissionError(errno.EACCES, "others can write there")
         if source is None or not _hard_link(source, scratch):
             with open(scratch, "xb", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
                 file.write(data)
@@ -56,16 +58,13 @@ def store(build_id: bytes, dso: str, data: bytes | mmap.mmap, source: str | None
         os.replace(scratch, link)
     except OSError:
         _remove(scratch)
-        return False
-    return True
+        raise
 
 
 def _hard_link(source: str, destination: str) -> bool:
     # A package manager replaces a file, but a user may write over one, and so over its links.
     # A link would also keep an outdated set-user-id program usable.
-    if not source.startswith(("/usr/", "/lib", "/bin/", "/sbin/")) or source.startswith(
-        "/usr/local"
-    ):
+    if not source.startswith(_PACKAGED) or source.startswith("/usr/local"):
         return False
     try:
         if os.stat(source).st_mode & (stat.S_ISUID | stat.S_ISGID):

@@ -6,15 +6,8 @@ import operator
 from collections.abc import Callable, Mapping
 
 _MASK = (1 << 64) - 1
-_DEREF, _CONSTU, _CONSTS, _DUP, _DROP, _SWAP, _PLUS_UCONST = (
-    0x06,
-    0x10,
-    0x11,
-    0x12,
-    0x13,
-    0x16,
-    0x23,
-)
+_DEREF, _CONSTU, _CONSTS, _PLUS_UCONST = 0x06, 0x10, 0x11, 0x23
+_DUP, _DROP, _SWAP = 0x12, 0x13, 0x16
 _FIXED_CONSTANTS, _LITERALS, _REGISTERS = range(0x08, 0x10), range(0x30, 0x50), range(0x70, 0x90)
 _BINARY: dict[int, Callable[[int, int], int]] = {
     0x1A: operator.and_,

@@ -27,6 +27,8 @@ class Finder:
         """
         self._live, self._build_ids, self._not_after = live, build_ids, not_after
         self._found: dict[tuple[object, ...], Binary | None] = {}
+        self._opened: dict[tuple[int, ...], Binary] = {}
+        self._missed: set[str] = set()
 
     def build_id(self, mapping: Mmap) -> bytes | None:
         return mapping.build_id or self._build_ids.get(mapping.path)
@@ -42,34 +44,48 @@ class Finder:
         return self._found[key]
 
     def _search(self, mapping: Mmap, build_id: bytes | None) -> Binary | None:
-        root = f"/proc/{mapping.pid}/root" if self._live else ""
-        changed = False
-        for file in self._files(mapping, build_id):
+        fate = "it cannot be read"
+        for path in self._paths(mapping, build_id):
             try:
-                if same_build_id(file.build_id, build_id) or (
-                    not build_id and self._is_unchanged(file, mapping)
+                binary = self._open(path, mapping)
+                if same_build_id(binary.file.build_id, build_id) or (
+                    not build_id and self._is_unchanged(path, mapping)
                 ):
-                    return Binary(file, mapping.path, root if os.path.isdir(root) else "")
-                changed = True
-            except (BpfError, OSError):
+                    return binary
+                fate = "it has changed since it was recorded"
+            except BpfError as error:
+                fate = f"{error.what}: {error.cause}" if error.cause else error.what
+            except OSError:
                 continue
-        if not self._live and mapping.path != buildids.VDSO:
-            fate = "has changed since it was recorded" if changed else "cannot be read"
+        if not self._live and mapping.path != buildids.VDSO and mapping.path not in self._missed:
+            self._missed.add(mapping.path)
             copy = f", and no copy has its build id {build_id.hex()}" if build_id else ""
-            warnings.warn(f"no symbols for {mapping.path}: it {fate}{copy}", BpfWarning, 1)
+            warnings.warn(f"no symbols for {mapping.path}: {fate}{copy}", BpfWarning, 1)
         return None
 
-    def _is_unchanged(self, file: ElfFile, mapping: Mmap) -> bool:
+    def _open(self, path: str, mapping: Mmap) -> Binary:
+        """A file is read once, under however many names and ids a recording has it."""
+        key: tuple[int, ...] = ()
+        if path != buildids.VDSO:
+            status = os.stat(path)
+            key = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+        if key not in self._opened:
+            root = f"/proc/{mapping.pid}/root" if self._live else ""
+            file = ElfFile.open(path) if key else ElfFile(procfs.own_vdso())
+            self._opened[key] = Binary(file, mapping.path, root if os.path.isdir(root) else "")
+        return self._opened[key]
+
+    def _is_unchanged(self, path: str, mapping: Mmap) -> bool:
         if mapping.path == buildids.VDSO:
             # Without an id, only the running kernel's can be known to be the right one.
             return self._live and mapping.address >> 32 != 0
-        if file.path.startswith(f"/proc/{mapping.pid}/map_files/"):
-            return os.readlink(file.path).startswith(mapping.path)
-        status = os.stat(file.path)
+        if path.startswith(f"/proc/{mapping.pid}/map_files/"):
+            return os.readlink(path).startswith(mapping.path)
+        status = os.stat(path)
         in_time = self._not_after is None or status.st_mtime <= self._not_after
         return in_time and mapping.inode in (0, status.st_ino)
 
-    def _files(self, mapping: Mmap, build_id: bytes | None) -> Iterator[ElfFile]:
+    def _paths(self, mapping: Mmap, build_id: bytes | None) -> Iterator[str]:
         paths = [] if mapping.path == buildids.VDSO else [mapping.path.removesuffix(procfs.DELETED)]
         if self._live and paths:
             span = f"{mapping.address:x}-{mapping.address + mapping.length:x}"
@@ -78,10 +94,6 @@ class Finder:
         if build_id:
             paths += buildids.candidates(build_id, mapping.path)
         # A recording may name any path, and merely opening some devices has effects.
-        for path in filter(os.path.isfile, paths):
-            try:
-                yield ElfFile.open(path)
-            except BpfError:
-                continue
-        if mapping.path == buildids.VDSO and (image := procfs.own_vdso()):
-            yield ElfFile(image)
+        yield from filter(os.path.isfile, paths)
+        if mapping.path == buildids.VDSO:
+            yield buildids.VDSO

@@ -10,9 +10,13 @@ from bpfload.symbols.ranges import Ranges
 
 # Stacks still arrive after a task's exit has been recorded.
 _EXITS_REMEMBERED = 8192
+# The idle task has this pid, and so has every task outside the recorder's pid namespace.
+_OUTSIDERS = 0
 
 
 class AddressSpace:
+    __slots__ = ("frames", "mappings", "steps", "threads")
+
     def __init__(self, mappings: Ranges[Mmap] | None = None) -> None:
         self.mappings: Ranges[Mmap] = mappings or Ranges()
         self.threads: set[int] = set()
@@ -37,6 +41,8 @@ class Processes:
         return self.names.get(tid) or f":{tid}"
 
     def apply(self, record: Mmap | Comm | Task) -> None:
+        if record.pid == _OUTSIDERS:
+            return
         if isinstance(record, Mmap):
             space = self.space(record.pid)
             space.mappings.put(record.address, record.address + record.length, record)
@@ -55,7 +61,7 @@ class Processes:
             self.space(record.pid).threads.add(record.tid)
 
     def _fork(self, task: Task) -> None:
-        self.names[task.tid] = self.names.get(task.parent_tid, "")
+        self.names[task.tid] = self.names.get(task.parent_tid, "") if task.parent_tid else ""
         if task.pid != task.parent_pid:
             # A record made up for a running process does not mean that it shares anything.
             parent = self.spaces.get(task.parent_pid) if task.time_ns else None

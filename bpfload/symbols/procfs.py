@@ -47,7 +47,8 @@ def threads(pid: int) -> list[int]:
 
 
 def thread_name(tid: int) -> str | None:
-    return text.decode(read(f"/proc/{tid}/comm").removesuffix(b"\n")) * is_ours() or None
+    name = read(f"/proc/{tid}/comm") if is_ours() else b""
+    return text.decode(name.removesuffix(b"\n")) or None
 
 
 def describe(pid: int) -> Iterator[Task | Comm | Mmap]:
@@ -95,6 +96,6 @@ def kernel_build_id(module: str | None = None) -> bytes | None:
 
 def _numbered(folder: str) -> list[int]:
     try:
-        return [int(name) for name in os.listdir(folder) if name.isdecimal()] * is_ours()
+        return [int(name) for name in os.listdir(folder) if name.isdecimal()] if is_ours() else []
     except OSError:
         return []

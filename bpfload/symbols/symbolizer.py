@@ -24,6 +24,7 @@ from bpfload.symbols.ranges import Ranges
 
 UNKNOWN = "[unknown]"
 _MODES = {CONTEXT_KERNEL: MODE_KERNEL, CONTEXT_USER: MODE_USER}
+_ENTRIES = ("asm_sysvec_", "asm_exc_", "asm_common_interrupt", "asm_spurious_", "el1h_64_")
 _MOST_REMEMBERED = 1 << 17
 
 
@@ -106,7 +107,9 @@ class Symbolizer:
                         memo.clear()
                     found = memo[key] = self._resolve(pid, address, back, mode)
                 frames += found
-                back = 1
+                # After an interrupt's or a fault's entry comes the very address that it stopped.
+                stopped = mode == MODE_KERNEL and (found[-1].symbol or "").startswith(_ENTRIES)
+                back = 0 if stopped else 1
         return frames
 
     def _resolve(self, pid: int, address: int, back: int, mode: int) -> tuple[Frame, ...]:
