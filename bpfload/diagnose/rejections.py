@@ -23,6 +23,12 @@ _BOUND = (
 
 REJECTIONS = (
     Rejection(
+        r"invalid mem access '\w*ptr_or_null_",
+        "a pointer that may be NULL is used",
+        "the kernel may pass NULL here, and a test holds only for the copy that it looked at",
+        "read it into a local variable, and test and use that: if (!pointer) return 0;",
+    ),
+    Rejection(
         r"invalid mem access '\w+_or_null'|type=\w+_or_null expected|Possibly NULL pointer passed"
         r"|pointer arithmetic on \w+_or_null",
         "a pointer that may be NULL is used",

@@ -225,6 +225,25 @@ def test_a_source_is_compiled_again_when_its_header_changes(cli, caller, tmp_pat
     assert len(list((tmp_path / "bpfload/objects").iterdir())) == 1
 
 
+@pytest.mark.guest("6.12")
+def test_an_iterator_runs_at_once_without_a_target(compile_bpf, cli):
+    source = r"""
+    #include "vmlinux.h"
+    #include <bpf/bpf_helpers.h>
+    SEC("iter/task") int first(struct bpf_iter__task *ctx) {
+        struct task_struct *task = ctx->task;
+        if (task && task->pid == 1)
+            bpf_seq_write(ctx->meta->seq, "one\033\n", 5);
+        return 0;
+    }
+    char LICENSE[] SEC("license") = "GPL";
+    """
+    path = compile_bpf(source)
+    row = {"kind": "iterator", "program": "first", "text": "one\033\n"}
+    assert cli("run", "--json", path).rows() == [row]
+    assert cli("run", path).stdout == "one\\x1b\n"
+
+
 def test_a_scheduler_hook_warns_about_the_guard(compile_bpf, cli):
     source = COUNT.replace("syscalls:sys_enter_getpriority", "sched:sched_switch")
     assert "--no-guard" in cli("run", compile_bpf(HEAD + source), "--", "true").stderr

@@ -197,3 +197,8 @@ SEC("raw_tp/sys_enter") int missing_member(void *ctx)
 {
 	return bpf_core_field_size(struct task_struct___future, no_such_member); // missing_member
 }
+
+SEC("iter/task") int unchecked_context(struct bpf_iter__task *ctx)
+{
+	return ctx->task->pid == 1; // unchecked_context
+}

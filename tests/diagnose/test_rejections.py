@@ -22,6 +22,7 @@ EXPECTED = {
     "unchecked_lookup": ["may be NULL", "map 'counts'", "if (!pointer)"],
     "unchecked_reserve": ["may be NULL", "map 'events'"],
     "unchecked_argument": ["may be NULL", "map 'pairs'"],
+    "unchecked_context": ["may be NULL", "local variable"],
     "direct_read": ["used as a pointer", "BPF_CORE_READ"],
     "past_value": ["outside map 'counts'", "8 bytes at offset 16"],
     "unbounded_index": ["variable 'table'", "no known limit"],
