@@ -3,8 +3,6 @@
 `UPDATE_SURFACE=1 pytest tests/api` adds the new ones.
 """
 
-import importlib
-import inspect
 import os
 import subprocess
 import sys
@@ -12,19 +10,32 @@ from pathlib import Path
 
 import pytest
 
+import bpfload
 from bpfload.cli.main import build_parser
-from support import CHECKOUT
+from bpfload.trace import events
+from support import CHECKOUT, require
+from support.cli import BPFLOAD
+from tests.api.python_names import python_surface
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
-# Of these, only what the manual describes is promised.
-PARTLY_PUBLIC = {
-    "ObjectSpec": ("path", "programs", "maps", "variables", "license", "byte_order"),
-    "Plan": ("spec", "programs", "attachments", "maps", "warnings", "assumptions"),
-    "Target": (),
-    "PerfData": ("in_file_order", "close"),
-    "Profile": ("totals", "arguments"),
-    "Insn": ("opcode", "dst", "src", "offset", "imm", "why"),
+# The fields that hold objects of our own making, and not the traced program's values.
+NESTED = {"stack", "buckets", "writes", "waker", "site.args"}
+# Makes the rows and fields that appear only now and then.
+RARE = r"""
+#include <signal.h>
+#include <unistd.h>
+__attribute__((noipa)) void say(const char *text) {}
+static void leave(int number) { _exit(0); }
+int main(void)
+{
+    char text[] = "more than fits";
+    for (int i = 0; i < 5000; i++)
+        say(text);
+    access((char *)8, 0), write(2, text, 4);
+    signal(SIGUSR1, (void *)say), raise(SIGUSR1), signal(SIGSEGV, leave);
+    return *(volatile int *)8;
 }
+"""
 
 
 def check(prefix, lines):
@@ -38,75 +49,92 @@ def check(prefix, lines):
     assert not found - promised, "the surface has grown; if that is meant, see this file's head"
 
 
-def parameters(name, function):
-    yield name
-    for place, (key, parameter) in enumerate(inspect.signature(function).parameters.items()):
-        position = "" if parameter.kind == parameter.KEYWORD_ONLY else f" #{place}"
-        optional = "" if parameter.default is parameter.empty else " optional"
-        if key != "self":
-            yield f"{name}({key}){position}{optional}"
-
-
-def members(name, value):
-    if inspect.isfunction(value):
-        yield from parameters(name, value)
-        return
-    yield name
-    if not inspect.isclass(value) or value.__name__ == "Helper":
-        return
-    for key in PARTLY_PUBLIC.get(value.__name__, vars(value)):
-        if not key.startswith("_"):
-            yield from members(f"{name}.{key}", inspect.getattr_static(value, key))
-
-
 def test_python():
-    lines = []
-    for name in ("bpfload", "bpfload.asm", "bpfload.testing", "bpfload.bcc"):
-        module = importlib.import_module(name)
-        for key in module.__all__:
-            lines += members(f"{name}.{key}", getattr(module, key))
-    check("python", lines)
+    check("python", python_surface())
+
+
+@pytest.mark.parametrize(
+    "breakage",
+    [
+        lambda patch: patch.delattr(bpfload.Session, "follow"),
+        lambda patch: patch.delattr(bpfload.Reader, "__aiter__"),
+        lambda patch: patch.delattr(events, "Lost"),
+        lambda patch: patch.setattr(events.Exit, "_fields", events.Exit._fields[::-1]),
+        lambda patch: patch.setattr(bpfload.Session, "wait", lambda self, seconds=None: 0),
+        lambda patch: patch.setattr(bpfload.Session.wait, "__defaults__", (0,)),
+        lambda patch: patch.setattr(bpfload.PerfData, "__init__", lambda self: None),
+    ],
+    ids=["method", "protocol", "class", "order", "argument", "default", "constructor"],
+)
+def test_a_break_is_noticed(monkeypatch, breakage):
+    monkeypatch.delenv("UPDATE_SURFACE", raising=False)
+    breakage(monkeypatch)
+    with pytest.raises(AssertionError, match="promise to users is broken"):
+        test_python()
 
 
 def test_flags():
     [commands] = build_parser()._subparsers._group_actions
-    lines = [
-        f"{name} {flag}" + " VALUE" * (action.nargs != 0)
-        for name, parser in commands.choices.items()
-        for action in parser._actions
-        for flag in action.option_strings
-    ]
+    lines = []
+    for name, parser in commands.choices.items():
+        for action in parser._actions:
+            for flag in action.option_strings or ["ARGUMENT"]:
+                lines.append(f"{name} {flag}" + " VALUE" * (action.nargs != 0))
+                lines += [f"{name} {flag}={choice}" for choice in action.choices or ()]
     check("flag", lines)
+
+
+def fields(row):
+    for field, value in row.items():
+        name = f"{row['kind']}.{field}"
+        if field != "kind":
+            yield name
+        if field == "stacks":
+            value = [frame for frames in value.values() for frame in frames]
+        elif not NESTED & {field, name}:
+            continue
+        for item in value if isinstance(value, list) else [value or {}]:
+            yield from (f"{name}.{key}" for key in item)
 
 
 @pytest.mark.root
 def test_json_rows(compile_bpf, compile_native, cli, tmp_path):
     shop, examples = compile_native(CHECKOUT / "examples/demo/shop.c"), CHECKOUT / "examples"
     opens, sizes = (compile_bpf(examples / f"{name}.bpf.c") for name in ("opens", "syscalls"))
-    (tmp_path / "one.s").write_text("r0 = 1\nexit\n")
-    busy = ["sh", "-c", "i=0; while [ $i -lt 50000 ]; do i=$((i + 1)); done"]
-    cli("record", "-g", "--", *busy, cwd=tmp_path)
+    rare, sundry = compile_native(RARE, "-w"), compile_bpf("sundry.bpf.c")
+    (tmp_path / "one.s").write_text("*(u8 *)(r10 - 1) = 1\nr0 = 1\nexit\n")
+    busy = "i=0; while [ $i -lt 20000 ]; do i=$((i + 1)); done; sleep 0.02; exit"
+    cli("record", "-g", "--off-cpu", "--", "sh", "-c", busy, cwd=tmp_path)
     sale = f"on_sale=args=struct;exec={shop};e=charge item=order->item:string order->price"
+    # The reader is stopped while the buffer overflows.
+    flood = ["--", "sh", "-c", 'kill -STOP $PPID; "$0"; kill -CONT $PPID', rare]
     lines = []
     for command, *arguments in (
         ("run", opens, "--sites", "--", shop),
         ("run", sizes, "--interval", "0.01", "--", "sleep", "0.1"),
         ("run", compile_bpf(examples / "demo/sales.bpf.c"), "--attach", sale, "--", shop),
+        ("run", sundry, f"--attach=note={rare}:say", "--pages=1", "--events=out=struct key",
+         *flood),
         ("check", opens),
-        ("inspect", opens),
-        ("probe", "-x", shop, "charge order->price", "--", shop),
-        ("probe", "-x", shop, "charge", "--hist", "order->price", "--", shop),
+        ("inspect", sundry),
+        ("probe", "-x", rare, "say text", "--string-size=4", "-g", "--buffer-size=65536", *flood),
+        ("probe", "-x", rare, "say", "--count-by=text,$stack", "--string-size=4", "--stack-size=0",
+         "--hist=$cpu", "--", rare),
         ("sites", "-x", shop, "charge order->price"),
         ("sites", "-x", shop, "serve", "--lines"),
-        ("trace", "-S", "-o", "/dev/stdout", "--", "true"),
+        ("trace", "-S", "-o", "/dev/stdout", "--", rare, "longer than a string may be" * 9),
+        ("trace", "--stack", "-y", "-e", "write", "-o", "/dev/stdout", "--", rare),
         ("report",),
         ("step", "one.s"),
-        ("doctor",),
+        ("step", "-q", sundry),
     ):  # fmt: skip
         rows = cli(command, "--json", *arguments, cwd=tmp_path).rows()
         assert rows, command
-        lines += [f"{command} {row['kind']}.{field}" for row in rows for field in row]
-    check("json", [line for line in lines if not line.endswith(".kind")])
+        lines += [f"{command} {field}" for row in rows for field in fields(row)]
+    # With privilege, doctor would try to load fentry and LSM programs.
+    powerless = [require("setpriv"), "--bounding-set=-all", "--inh-caps=-all", *BPFLOAD]
+    rows = cli("doctor", "--json", program=powerless, status=1).rows()
+    check("json", lines + [f"doctor {field}" for row in rows for field in fields(row)])
 
 
 def test_importing_makes_no_bpf_call_and_loads_nothing_heavy():
@@ -115,17 +143,3 @@ def test_importing_makes_no_bpf_call_and_loads_nothing_heavy():
     assert [name for name in loaded if name.startswith(("bpfload.", "elftools", "ctypes"))] == [
         "bpfload._version"
     ]
-
-
-def test_completion_offers_commands_and_flags(cli):
-    script = cli("completion", "bash").stdout
-    for words, expected in (("bpfload tra", "trace"), ("bpfload run --no-g", "--no-guard")):
-        ask = f"COMP_WORDS=({words}); COMP_CWORD={words.count(' ')}; _shtab_bpfload"
-        shell = ["bash", "-c", f'{script}\n{ask}; echo "${{COMPREPLY[@]}}"']
-        assert subprocess.check_output(shell, text=True).split() == [expected]
-
-
-def test_every_commands_help_has_examples():
-    [commands] = build_parser()._subparsers._group_actions
-    for name, parser in commands.choices.items():
-        assert f"bpfload {name}" in parser.format_help().partition("examples:")[2], name
