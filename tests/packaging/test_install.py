@@ -100,9 +100,19 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(repository, dist):
     assert "-cp310-abi3-" in dist[".whl"].name
 
 
+def test_the_wheel_needs_only_libc_and_promises_no_more_than_it_keeps(dist, tmp_path):
+    with zipfile.ZipFile(dist[".whl"]) as wheel:
+        extension = wheel.extract("bpfload/_native.abi3.so", tmp_path)
+    dynamic = run(require("readelf"), "--dynamic", extension)
+    assert re.findall(r"\((?:NEEDED|RUNPATH|RPATH)\).*\[(.*)\]", dynamic) == ["libc.so.6"]
+    # A manylinux tag would name a version of glibc, and only auditwheel may give one.
+    assert dist[".whl"].name.endswith(f"-linux_{os.uname().machine}.whl")
+
+
 def test_it_starts_and_every_module_imports(scripts, tmp_path):
     assert VERSION in run(scripts / "bpfload", "--version", cwd=tmp_path)
     assert VERSION in run(scripts / "python", "-m", "bpfload", "--version", cwd=tmp_path)
+    assert "--no-guard" in run(scripts / "bpfload", "completion", "bash", cwd=tmp_path)
     walk = """if True:
         import bpfload, bpfload._native, importlib, pkgutil
         for module in pkgutil.walk_packages(bpfload.__path__, "bpfload."):
