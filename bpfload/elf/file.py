@@ -19,6 +19,7 @@ from bpfload import text
 from bpfload.elf.headers import REBUILD, Headers, names_at
 from bpfload.elf.headers import Section as Section
 from bpfload.elf.headers import Segment as Segment
+from bpfload.elf.notes import build_id_in, parse_notes
 from bpfload.errors import BpfError, FormatError, UsageError
 
 if TYPE_CHECKING:
@@ -33,7 +34,6 @@ STB_LOCAL, STB_GLOBAL, STB_WEAK = range(3)
 STV_DEFAULT, STV_INTERNAL, STV_HIDDEN = range(3)
 SHN_UNDEF, SHN_LORESERVE, SHN_ABS, SHN_COMMON = 0, 0xFF00, 0xFFF1, 0xFFF2
 
-_NT_GNU_BUILD_ID = 3
 # A smaller file is read whole, so that nobody can change it under us.
 _MAP_FROM = 1 << 20
 
@@ -53,12 +53,6 @@ class Relocation(NamedTuple):
     type: int
     symbol: int
     addend: int
-
-
-class Note(NamedTuple):
-    owner: str
-    type: int
-    data: bytes
 
 
 @contextmanager
@@ -184,18 +178,15 @@ class ElfFile:
             ]
         return found
 
-    def notes(self, section: Section | Segment) -> Iterator[Note]:
-        size = section.size if isinstance(section, Section) else section.file_size
-        return parse_notes(self.data[section.offset : section.offset + size], self.order)
+    def notes(self, section: Section) -> Iterator[tuple[str, int, bytes]]:
+        return parse_notes(self.data[section.offset : section.offset + section.size], self.order)
 
     @cached_property
     def build_id(self) -> bytes | None:
-        holders: list[Section | Segment] = [s for s in self.sections if s.type == "SHT_NOTE"]
-        for holder in holders or [s for s in self.segments if s.type == "PT_NOTE"]:
-            for note in self.notes(holder):
-                if (note.owner, note.type) == ("GNU", _NT_GNU_BUILD_ID):
-                    return note.data
-        return None
+        spans = [(s.offset, s.size) for s in self.sections if s.type == "SHT_NOTE"]
+        spans = spans or [(s.offset, s.file_size) for s in self.segments if s.type == "PT_NOTE"]
+        found = (build_id_in(self.data[start : start + size], self.order) for start, size in spans)
+        return next(filter(None, found), None)
 
     def file_offset(self, address: int) -> int | None:
         """Where a virtual address lies in the file, through the PT_LOAD that holds it."""
@@ -245,14 +236,3 @@ class ElfFile:
         if len(data) % struct.calcsize(self.order + layout):
             raise FormatError(f"section {section.name} ends in part of an entry", remedy=REBUILD)
         return list(struct.iter_unpack(self.order + layout, data))
-
-
-def parse_notes(data: bytes, order: str = "=") -> Iterator[Note]:
-    at = 0
-    while at + 12 <= len(data):
-        name_size, data_size, note_type = struct.unpack_from(order + "III", data, at)
-        start = at + 12 + (name_size + 3 & ~3)
-        if start + data_size > len(data):
-            return
-        yield Note(text.c_string(data[at + 12 : start]), note_type, data[start : start + data_size])
-        at = start + (data_size + 3 & ~3)

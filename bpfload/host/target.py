@@ -14,6 +14,7 @@ from bpfload import text
 from bpfload.abi.arch import Arch, by_name
 from bpfload.btf.table import Btf
 from bpfload.btf.types import Kind
+from bpfload.elf.notes import build_id_in
 from bpfload.errors import FormatError, KernelError, UsageError, within
 from bpfload.host import cpus
 from bpfload.kallsyms import Kallsyms
@@ -30,7 +31,6 @@ _VMLINUX_PLACES = (
     "/boot/vmlinux-{}",
 )
 _MODULE_PLACES = ("/usr/lib/debug/lib/modules/{}", "/lib/modules/{}")
-_BUILD_ID_NOTE = 3
 
 
 def live_target(
@@ -154,15 +154,10 @@ class LiveTarget(Target):
         return next((place for place in places if os.access(place, os.R_OK)), None)
 
     def build_id(self, module: str | None = None) -> bytes | None:
-        from bpfload.elf.file import parse_notes
-
         path = "/sys/kernel/notes"
         if module:
             path = f"/sys/module/{module.replace('-', '_')}/notes/.note.gnu.build-id"
-        for name, kind, content in parse_notes(_contents(path) or b""):
-            if (name, kind) == ("GNU", _BUILD_ID_NOTE):
-                return content
-        return None
+        return build_id_in(_contents(path) or b"")
 
     def version(self) -> int:
         # Debian and Ubuntu keep the release's third number at 0, and give the real one elsewhere.
@@ -196,7 +191,7 @@ class LiveTarget(Target):
         except KernelError:
             return None
         names = (line.partition(" ")[0] for line in lines)
-        return {name for name in names if not name.startswith("__ftrace_invalid_address__")}
+        return [name for name in names if not name.startswith("__ftrace_invalid_address__")]
 
     def _config_file(self) -> bytes | None:
         if plain := _contents(f"/boot/config-{self.release}"):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from bpfload import text
-from bpfload.elf.file import parse_notes
+from bpfload.elf.notes import build_id_in
 from bpfload.perfdata.records import BUILD_ID_SIZE, Comm, Mmap, Task
 
 DELETED = " (deleted)"
@@ -90,8 +90,7 @@ def vdso_build_id() -> bytes | None:
 
 def kernel_build_id(module: str | None = None) -> bytes | None:
     path = f"/sys/module/{module}/notes/.note.gnu.build-id" if module else "/sys/kernel/notes"
-    notes = parse_notes(read(path))
-    return next((n.data for n in notes if (n.owner, n.type) == ("GNU", _NT_GNU_BUILD_ID)), None)
+    return build_id_in(read(path))
 
 
 def _numbered(folder: str) -> list[int]:
