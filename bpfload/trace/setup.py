@@ -48,7 +48,7 @@ def prepare(target: Target, settings: Settings) -> tuple[Tables, Plan]:
         raise UnsupportedError("cannot trace system calls", "this kernel has no BTF", remedy)
     # Where the exit decides whether a call is wanted, most stacks need never be copied.
     moments = rules.EXITING if settings.filtered else rules.ENTERING | rules.REPEATABLE
-    stacks, store = moments if settings.stacks else 0, Store(target, btf)
+    stacks, store = moments if settings.stacks else 0, Store(target)
     tables = store.get(
         f"tables-{settings.fd_paths:d}-{stacks}",
         lambda: compile_tables(abis_of(target), btf, fd_paths=settings.fd_paths, stacks=stacks),

@@ -8,6 +8,7 @@ import pickle
 import sys
 import zlib
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 from bpfload import cache
@@ -18,22 +19,16 @@ from bpfload.target import Target
 
 T = TypeVar("T")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_INPUTS = ("abi", "asm", "btf", "linker", "spec", "trace")
+# The packages that decide what an entry holds.
+_INPUTS = ("abi", "asm", "btf", "host", "linker", "spec", "trace")
 
 
 class Store:
     """An entry holds for one kernel and one copy of bpfload. The cache is this user's alone."""
 
-    def __init__(self, target: Target, kernel_btf: Btf) -> None:
+    def __init__(self, target: Target) -> None:
         self._target = target
-        # Our files count by size and time, as they do for Python's own cache of bytecode.
-        files = sorted(
-            (entry.path, entry.stat().st_size, entry.stat().st_mtime_ns)
-            for folder in _INPUTS
-            for entry in os.scandir(os.path.join(_PACKAGE, folder))
-            if entry.is_file()
-        )
-        facts = os.uname()[2:], zlib.crc32(kernel_btf.strings), sys.version, files
+        facts = os.uname()[2:], target.build_id(), sys.version, _checksum_of_sources()
         self._stamp = ascii(facts).encode()
         self._owner = f"{zlib.crc32(ascii((os.uname().release, _PACKAGE)).encode()):08x}"
 
@@ -45,6 +40,16 @@ class Store:
         _Pickler(file).dump(made)
         cache.write("trace", f"{self._owner}-{name}", self._stamp + file.getvalue())
         return made
+
+
+def _checksum_of_sources() -> int:
+    checksum = 0
+    for folder in _INPUTS:
+        for entry in sorted(os.scandir(os.path.join(_PACKAGE, folder)), key=attrgetter("name")):
+            if entry.is_file():
+                with open(entry, "rb", buffering=0) as file:
+                    checksum = zlib.crc32(file.read(), checksum)
+    return checksum
 
 
 class _Pickler(pickle.Pickler):
