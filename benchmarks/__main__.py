@@ -10,20 +10,22 @@ import pkgutil
 import platform
 import sys
 import tempfile
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
 from benchmarks import report
-from benchmarks.harness import HERE
-from benchmarks.measure import Figures, WrongAnswer, measure, medians
+from benchmarks.harness import HERE, Row
+from benchmarks.measure import WrongAnswer, measure, medians
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help="run only the modules whose names contain one")
-    parser.add_argument("--scale", type=int, default=1, help="run again with N times the work")
+    about = "compare bpfload with itself on N times the work, and not with its peers"
+    parser.add_argument("--scale", type=int, metavar="N", help=about)
     parser.add_argument("--turns", type=int, help="runs of each contestant")
-    parser.add_argument("--alone", action="store_true", help="leave out the peers and the goals")
     options = parser.parse_args()
     sys.path += [str(HERE.parent / "tests"), str(HERE.parent / "kernel-fixtures")]
     importlib.import_module("support.machine").keep_mounts_private()
@@ -37,15 +39,18 @@ def main() -> int:
     print(f"Linux {platform.release()}, {os.cpu_count()} x {_cpu_model()}, ", end="")
     print(f"Python {platform.python_version()}. Figures are medians.")
 
-    hits: list[bool] = []
-    failed = []
+    tally, failed = Counter[str](), []
     for module in modules:
         try:
-            _run_module(module, options, hits)
+            for word, text in (_growth if options.scale else _contest)(module, options):
+                print(f"  {word:4}  {text}", flush=True)
+                tally[word] += 1
         except WrongAnswer as error:
             print(f"  FAILED: {error}")
             failed.append(module.__name__)
-    print(f"\n{sum(hits)} hit, {len(hits) - sum(hits)} missed, {len(failed)} failed", *failed)
+    print("", *(f"{count} {word}" for word, count in tally.items()), sep="\n")
+    if failed:
+        print("FAILED:", *failed)
     return 1 if failed else 0
 
 
@@ -56,26 +61,30 @@ def _discover(wanted: list[str]) -> list[ModuleType]:
     return [module for module in modules if hasattr(module, "rows")]
 
 
-def _run_module(module: ModuleType, options: argparse.Namespace, hits: list[bool]) -> None:
-    unscaled: dict[int, Figures] = {}
-    for scale in sorted({1, options.scale}):
-        with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
-            for number, row in enumerate(module.rows(scale, Path(scratch))):
-                print(f"\n{row.title}  [{module.__name__.rpartition('.')[2]}]", flush=True)
-                if options.alone:
-                    row = row._replace(contestants=row.contestants[:1], goals=(), warm_up=False)
-                runs = measure(row, Path(scratch), options.turns)
-                print(report.table(runs))
-                middle = {name: medians(figures) for name, figures in runs.items()}
-                subject = row.contestants[0].name
-                if scale == 1:
-                    unscaled[number] = middle[subject]
-                    verdicts = [report.verdict(goal, middle) for goal in row.goals]
-                else:
-                    verdicts = [report.growth(subject, unscaled[number], middle[subject], scale)]
-                for hit, text in verdicts:
-                    print(f"  {'hit ' if hit else 'MISS'}  {text}", flush=True)
-                    hits.append(hit)
+def _contest(module: ModuleType, options: argparse.Namespace) -> Iterator[report.Verdict]:
+    with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
+        for row in module.rows(1, Path(scratch)):
+            _announce(row, module)
+            [runs] = measure([(row, Path(scratch))], options.turns)
+            print(report.table(runs))
+            middle = {name: medians(figures) for name, figures in runs.items()}
+            yield from (report.verdict(goal, middle) for goal in row.goals)
+
+
+def _growth(module: ModuleType, options: argparse.Namespace) -> Iterator[report.Verdict]:
+    with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
+        folders = [Path(tempfile.mkdtemp(dir=scratch)) for _ in range(2)]
+        sizes = module.rows(1, folders[0]), module.rows(options.scale, folders[1])
+        for pair in zip(*sizes, strict=True):
+            _announce(pair[1], module)
+            ours = [row._replace(contestants=row.ours) for row in pair]
+            small, large = measure(list(zip(ours, folders, strict=True)), options.turns)
+            print(report.table(small | {f"{n} x{options.scale}": r for n, r in large.items()}))
+            yield from (report.growth(n, small[n], large[n], options.scale) for n in small)
+
+
+def _announce(row: Row, module: ModuleType) -> None:
+    print(f"\n{row.title}  [{module.__name__.rpartition('.')[2]}]", flush=True)
 
 
 def _cpu_model() -> str:

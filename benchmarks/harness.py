@@ -82,6 +82,10 @@ class Row(NamedTuple):
     # One run of each that is not counted, to fill the page cache and bpfload's own.
     warm_up: bool = True
 
+    @property
+    def ours(self) -> list[Contestant]:
+        return [found for found in self.contestants if found.name.startswith("bpfload")]
+
 
 def call(function: Callable[..., Any], *arguments: Any, python: str = sys.executable) -> list[str]:
     """A command that calls a benchmark's top-level `function`, and prints the result as JSON."""

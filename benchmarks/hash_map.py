@@ -10,7 +10,12 @@ SOURCE = """
 #include <bpf/bpf_helpers.h>
 struct { __uint(type, BPF_MAP_TYPE_HASH); __uint(max_entries, 1);
          __type(key, __u32); __type(value, __u64); } table SEC(".maps");
-SEC("socket") int nothing(void *ctx) { return 0; }
+__u32 filled;
+SEC("tc") int add(void *ctx) {
+    __u32 key = filled++;
+    __u64 value = 2ull * key;
+    return bpf_map_update_elem(&table, &key, &value, BPF_ANY);
+}
 """
 
 
@@ -19,8 +24,7 @@ def with_bpfload(path, count):
 
     with bpfload.load(path, map_sizes={"table": count}) as session:
         table = session.maps["table"]
-        for start in range(0, count, 10_000):
-            table.update({key: 2 * key for key in range(start, start + 10_000)})
+        session.programs["add"].test_run(bytes(64), repeat=count)
         with timed():
             return sum(key + value for key, value in table.items())
 

@@ -8,11 +8,13 @@ import statistics
 import subprocess
 import tempfile
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.harness import SECTION_VARIABLE, Contestant, Outcome, Row, compile_native
 
 Figures = dict[str, float]
+Runs = dict[str, list[Figures]]  # each contestant's figures at each turn
 _SHOWN_CHARACTERS = 2000
 
 
@@ -20,17 +22,18 @@ class WrongAnswer(Exception):
     pass
 
 
-def measure(row: Row, scratch: Path, turns: int | None = None) -> dict[str, list[Figures]]:
-    """Each contestant's figures at each turn. Alternating spreads the machine's noise evenly."""
-    turns = turns or row.turns
-    runs: dict[str, list[Figures]] = {contestant.name: [] for contestant in row.contestants}
-    for contestant in row.contestants:
-        if row.warm_up and contestant.turns is None:
-            _run(contestant, scratch)
-    for turn in range(turns):
+def measure(rows: Sequence[tuple[Row, Path]], turns: int | None = None) -> list[Runs]:
+    """Each row runs in its folder. Alternating spreads the machine's noise evenly."""
+    runs: list[Runs] = [{contestant.name: [] for contestant in row.contestants} for row, _ in rows]
+    for row, scratch in rows:
         for contestant in row.contestants:
-            if turn < (contestant.turns or turns):
-                runs[contestant.name].append(_run(contestant, scratch))
+            if row.warm_up and contestant.turns is None:
+                _run(contestant, scratch)
+    for turn in range(turns or rows[0][0].turns):
+        for (row, scratch), own in zip(rows, runs, strict=True):
+            for contestant in row.contestants:
+                if contestant.turns is None or turn < contestant.turns:
+                    own[contestant.name].append(_run(contestant, scratch))
     return runs
 
 

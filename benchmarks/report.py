@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from benchmarks.harness import Goal
-from benchmarks.measure import Figures, medians
+from benchmarks.measure import Figures, Runs, medians
+
+Verdict = tuple[str, str]  # "hit", "tie" or "MISS", and why
 
 _GROWING = ("wall", "cpu", "memory")
 
 
-def table(runs: dict[str, list[Figures]]) -> str:
+def table(runs: Runs) -> str:
     middle = {name: medians(turns) for name, turns in runs.items()}
     columns = list(dict.fromkeys(figure for figures in middle.values() for figure in figures))
     lines = [["", *columns, "wall, least to most", "turns"]]
@@ -24,7 +26,7 @@ def table(runs: dict[str, list[Figures]]) -> str:
     )
 
 
-def verdict(goal: Goal, middle: dict[str, Figures]) -> tuple[bool, str]:
+def verdict(goal: Goal, middle: dict[str, Figures]) -> Verdict:
     subject = goal.subject or next(iter(middle))
     value = middle[subject][goal.figure]
     if goal.peer is None:
@@ -32,13 +34,23 @@ def verdict(goal: Goal, middle: dict[str, Figures]) -> tuple[bool, str]:
     else:
         value /= middle[goal.peer][goal.figure]
         found, limit = f"{_ratio(value)} of {goal.peer}'s", _ratio(goal.at_most)
-    return value <= goal.at_most, f"{subject}'s {goal.figure} is {found}; at most {limit}"
+    word = "hit" if value <= goal.at_most else "MISS"
+    return word, f"{subject}'s {goal.figure} is {found}; at most {limit}"
 
 
-def growth(name: str, small: Figures, large: Figures, scale: int) -> tuple[bool, str]:
-    factors = {figure: large[figure] / small[figure] for figure in _GROWING}
+def growth(name: str, small: list[Figures], large: list[Figures], scale: int) -> Verdict:
+    """Work without a fixed cost grows by just `scale`, so that noise alone would decide.
+
+    It is a tie where the median grows by more, but the turns of the two sizes overlap.
+    """
+    factors = {figure: medians(large)[figure] / medians(small)[figure] for figure in _GROWING}
     found = ", ".join(f"{figure} x{factor:.1f}" for figure, factor in factors.items())
-    return max(factors.values()) <= scale, f"{name} grows by {found}; at most x{scale}"
+    overlap = all(
+        min(turn[figure] for turn in large) <= scale * max(turn[figure] for turn in small)
+        for figure in _GROWING
+    )
+    word = "hit" if max(factors.values()) <= scale else "tie" if overlap else "MISS"
+    return word, f"{name} grows by {found}; at most x{scale}"
 
 
 def _ratio(value: float) -> str:

@@ -5,6 +5,7 @@ import subprocess
 
 from benchmarks.harness import (
     BPFLOAD,
+    HERE,
     SYSTEM_PYTHON,
     Contestant,
     Goal,
@@ -39,16 +40,15 @@ def with_bcc(command):
     print(f"calls = {program['calls'][0].value}")
 
 
-def counted_one(outcome):
-    assert outcome.stdout.split()[-1] == "1", outcome
-
-
 def rows(scale, scratch):
     command = compile_native(ASK_ONCE, name="ask_once")
-    program, libbpf = (
-        compile_bpf("inputs/startup.bpf.c"),
-        compile_native("inputs/with_libbpf.c", "-lbpf"),
-    )
+    counters = "".join(f"COUNTER(count_{number})\n" for number in range(scale))
+    program = compile_bpf((HERE / "inputs/startup.bpf.c").read_text() + counters)
+    libbpf = compile_native("inputs/with_libbpf.c", "-lbpf")
+
+    def counted(outcome):
+        assert outcome.stdout.split()[-1] == str(scale), outcome
+
     # The peers need these. The benchmarks run in a mount namespace of their own.
     for kind, folder in (("tracefs", "/sys/kernel/tracing"), ("debugfs", "/sys/kernel/debug")):
         if not os.path.ismount(folder):
@@ -63,7 +63,7 @@ def rows(scale, scratch):
     yield Row(
         "Start, load a small CO-RE object, attach, exit",
         [
-            Contestant(name, words, counted_one, environment=headers if name == "bcc" else {})
+            Contestant(name, words, counted, environment=headers if name == "bcc" else {})
             for name, words in commands.items()
         ],
         [

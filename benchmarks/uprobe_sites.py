@@ -44,14 +44,11 @@ def rows(scale, scratch):
     contestants = [
         Contestant("bpfload run", [BPFLOAD, "run", "--json", ours, "--", program], summed),
         Contestant("bpfload probe", probe, printed),
+        Contestant("libbpf", [libbpf, theirs, program, *names], summed, turns=1),
+        Contestant("bpftrace", ["bpftrace", "-e", script, "-c", program], summed, turns=1),
     ]
-    if scale == 1:  # the peers remove one probe at a time, which would take minutes
-        contestants += [
-            Contestant("libbpf", [libbpf, theirs, program, *names], summed, turns=1),
-            Contestant("bpftrace", ["bpftrace", "-e", script, "-c", program], summed, turns=1),
-        ]
     yield Row(
         f"{sites:,} uprobe sites, attach and detach",
         contestants,
-        [Goal("wall", None, 2.0 * scale, subject) for subject in ("bpfload run", "bpfload probe")],
+        [Goal("wall", None, 2.0, subject) for subject in ("bpfload run", "bpfload probe")],
     )

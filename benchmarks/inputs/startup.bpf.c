@@ -9,8 +9,7 @@ struct task_struct {
 
 long calls;
 
-SEC("tracepoint/syscalls/sys_enter_getpriority")
-int count(void *ctx)
+static __always_inline int count(void)
 {
 	struct task_struct *task = (void *)bpf_get_current_task();
 	__u64 name = 0;
@@ -20,5 +19,9 @@ int count(void *ctx)
 		__sync_fetch_and_add(&calls, 1);
 	return 1;
 }
+
+/* The benchmark adds as many of these as it wants. */
+#define COUNTER(name) \
+	SEC("tracepoint/syscalls/sys_enter_getpriority") int name(void *ctx) { return count(); }
 
 char LICENSE[] SEC("license") = "GPL";
