@@ -12,6 +12,7 @@ from bpfload.errors import UsageError, suggest
 _MEMBER = re.compile(
     r"(?P<base>[\w ]*?)(?P<pointer>[ *]+)(?P<name>\w+) ?(?P<lengths>(\[ ?\w+ ?\])*)"
 )
+_LENGTH = re.compile(r"0|[1-9][0-9]{0,6}")  # to C, a leading 0 means octal
 _TAGS = {"struct": (Kind.STRUCT,), "union": (Kind.UNION,), "enum": ENUMS}
 _C_SIZES = {"char": 1, "short": 2, "int": 4, "long": 8, "long long": 8}
 # name -> (size, signed)
@@ -24,7 +25,7 @@ _INTEGERS = {
         for sign in "su"
         for size in (1, 2, 4, 8)
     },
-    "unsigned": (4, False),
+    "signed char": (1, True),
     "bool": (1, False),
     "pid_t": (4, True),
     "uid_t": (4, False),
@@ -52,13 +53,22 @@ def declare(source: str, known: Btf | None) -> Type:
     return Btf(writer.to_bytes())[type_id]
 
 
+def _usual_spelling(words: list[str]) -> str:
+    """`const long unsigned int` is `unsigned long`."""
+    words = [word for word in words if word not in ("const", "volatile")]
+    if not words or not set(words) <= {"signed", "unsigned", "short", "long", "int"}:
+        return " ".join(words)
+    size = [word for word in words if word in ("short", "long")] or ["int"]
+    return " ".join(["unsigned"] * ("unsigned" in words) + size)
+
+
 def _member(text: str, writer: BtfWriter, known: Btf | None) -> tuple[str, int, int, int]:
     """Its name, type id, size and alignment."""
     match = _MEMBER.fullmatch(text) if len(text) < 256 else None
     lengths = re.findall(r"\w+", match["lengths"]) if match else []
-    if match is None or not all(length.isdecimal() and len(length) < 8 for length in lengths):
+    if match is None or not all(map(_LENGTH.fullmatch, lengths)):
         raise UsageError(f"cannot read the member {text!r}", remedy=_EXAMPLE)
-    base = " ".join(word for word in match["base"].split() if word not in ("const", "volatile"))
+    base = _usual_spelling(match["base"].split())
     if "*" in match["pointer"]:
         type_id, size, alignment = writer.pointer(0), 8, 8
     elif base in _INTEGERS:

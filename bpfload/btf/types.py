@@ -98,7 +98,7 @@ class Type:
         self.kind: Kind = _KINDS[info >> 24 & 31]
         self.vlen: int = info & 0xFFFF
         self.flag = bool(info >> 31)
-        self._data, self._at = data, at
+        self._data, self._at, self._alignment = data, at, 0
 
     @cached_property
     def words(self) -> tuple[int, ...]:
@@ -135,15 +135,13 @@ class Type:
             part = part.target.resolved
         raise self.too_deep()
 
-    def alignment(self) -> int:
-        """That of its widest part, or 1 where its size shows it to be packed."""
-        pending, seen, widest = [self.resolved], {self.resolved.id}, 1
-        for part in pending:
-            inner = [part.target] if part.kind == Kind.ARRAY else [m.type for m in part.members]
-            widest = widest if inner else max(widest, min(part.size, 8))
-            pending += {found.resolved for found in inner if found.resolved.id not in seen}
-            seen.update(found.resolved.id for found in inner)
-        return 1 if self.size % widest else widest
+    def alignment(self, depth: int = 0) -> int:
+        """That of its widest part, or 1 where its layout shows it to be packed."""
+        if depth > MAX_DEPTH:
+            raise self.too_deep()
+        if not self._alignment:
+            self._alignment = self.resolved._find_alignment(depth + 1)
+        return self._alignment
 
     @property
     def length(self) -> int:
@@ -233,6 +231,16 @@ class Type:
         if self.kind in _KEYWORDS:
             return f"{_KEYWORDS[self.kind]} {self.name or '{...}'}"
         return self.name or ("function" if self.kind == Kind.FUNC_PROTO else "void")
+
+    def _find_alignment(self, depth: int) -> int:
+        if self.kind == Kind.ARRAY:
+            return self.target.alignment(depth)
+        if self.kind not in COMPOSITES:
+            return min(self.size, 8) or 1
+        wanted = [(member, member.type.alignment(depth)) for member in self.members]
+        widest = max((alignment for _, alignment in wanted), default=1)
+        misplaced = any(m.bit_offset % (8 * a) for m, a in wanted if not m.bit_size)
+        return 1 if misplaced or self.size % widest else widest
 
     def _int_has(self, bit: int) -> bool:
         return self.kind == Kind.INT and bool(self.words[3] & bit)

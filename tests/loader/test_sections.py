@@ -60,13 +60,18 @@ def test_a_buffer_that_only_a_helper_touches_counts_as_stack(compile_bpf, compil
 
 def test_a_declared_struct_is_laid_out_as_clang_does(compile_bpf):
     members = "char a; long long b; short c[3]; struct inner d; bool e; void *f; __u16 g[2][3];"
-    source = f"struct inner {{ char x; int y; }}; struct all {{ {members} }} instance;"
+    members += "char h; struct tight i; char j; struct holder k; long unsigned int l; signed m;"
+    source = f"""
+    struct inner {{ char x; int y; }};
+    struct __attribute__((packed)) tight {{ char x; int y; char z[3]; }};
+    struct holder {{ short x; struct tight y; short z; }};
+    struct all {{ {members} }} instance;"""
     btf = bpfload.read(compile_bpf(HEAD + source)).btf
 
     def layout(found):
-        return found.size, [(m.name, m.bit_offset, m.type.size) for m in found.members]
+        return found.size, [(m.bit_offset, m.type.size, m.type.signed) for m in found.members]
 
     assert layout(declare(f"struct {{ {members} }}", btf)) == layout(btf.first("all"))
-    for wrong in ("{ int a:3; }", "{ char a[SIZE]; }", "{ nope a; }", "{ int a, b; }", "{ }"):
+    for wrong in ("{ int a:3; }", "{ char a[010]; }", "{ nope a; }", "{ int a, b; }", "{ }"):
         with pytest.raises(bpfload.UsageError):
             declare(wrong, btf)
