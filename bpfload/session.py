@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from bpfload.abi.bpf import AttachType, MapType
 from bpfload.attach import tracing
-from bpfload.attach.link import Link, close_all
+from bpfload.attach.attached import Attachments
 from bpfload.attach.scope import ProcessScope
 from bpfload.attach.sites import LoadedSite, attach_all
 from bpfload.btf.types import Type
@@ -29,7 +29,6 @@ from bpfload.runtime.nested import ProgramArray
 from bpfload.runtime.process import Command, Process
 from bpfload.runtime.programs import Program
 from bpfload.runtime.variables import Named, Variables
-from bpfload.spec.hooks import Uprobe
 
 if TYPE_CHECKING:
     from builtins import type as Class
@@ -65,15 +64,14 @@ class Session:
     ) -> None:
         if (plan.scope == "cgroup") != (cgroup is not None):
             raise UsageError('a cgroup needs a plan with scope="cgroup", and such a plan a cgroup')
-        self.plan, self._partial = plan, partial
-        self._life, self._links = _Life(), list[Link]()
+        self.plan, self._life = plan, _Life()
         self._readers: dict[str, Reader] = {}
         self._scope: ProcessScope | None = None
-        self._bound_pid: int | None = None
+        self._binds = False  # are uprobes bound to the traced processes?
         self._owned = ExitStack()
         with self._owned, within(plan.spec.path):
             self._loader = self._owned.enter_context(Loader(plan, pin=pin))
-            self._load()
+            self._load(partial)
             self._fill_maps(cgroup)
             self._loader.keep_pins()
             self._owned = self._owned.pop_all()
@@ -160,16 +158,18 @@ class Session:
     def hold(self, argv: Sequence[Path], *, inherit: bool = True, **options: Any) -> Command:
         """As `spawn`, but the command waits before its execve until its `release()`."""
         self._check_open()
-        command = Command(argv, marker=self._scope, **options)
-        with self._adopting(command, inherit):
-            return command
+        with self._attachments.binaries_mapped():
+            command = Command(argv, marker=self._scope, **options)
+            with self._adopting(command, inherit):
+                return command
 
     def follow(self, pid: int, *, inherit: bool = True) -> Process:
         """Attach, for a running process, its threads and, with `inherit`, its descendants."""
         self._check_open()
         process = Process(pid)
-        with self._adopting(process, inherit):
-            if self._scope:
+        with self._attachments.binaries_mapped(), self._adopting(process, inherit):
+            # Attaching takes time, in which its pid may have passed to a stranger.
+            if self._scope and process.poll() is None:
                 self._scope.follow(pid)
             return process
 
@@ -182,13 +182,13 @@ class Session:
                 "the programs are guarded, and no process is in scope",
                 "spawn(command) or follow(pid); or load(..., system_wide=True)",
             )
-        self._attach(self._bound_pid)
+        with self._attachments.binaries_mapped():
+            self._attach(self._life.processes if self._binds else [])
 
     def detach(self) -> None:
         """Stop every program. The maps stay, and readers end once they are drained."""
-        links, self._links = self._links, []
         self._life.attached, self._life.stopped = False, True
-        close_all(links)
+        self._attachments.detach()
 
     def wait(self, timeout: float | None = None) -> int | None:
         """Wait for every spawned or followed process, and give the last one's exit status.
@@ -217,7 +217,7 @@ class Session:
     def pin(self, folder: Path) -> None:
         """Pin the links and maps, so that the programs run on until the folder is removed."""
         self._check_open()
-        links = [*self._links, *(self._scope.links if self._scope else ())]
+        links = [*self._attachments.links, *(self._scope.links if self._scope else ())]
         fds = [fd for link in links if not link.closed for fd in link.fds]
         with ExitStack() as undo:
             for name, found in self.maps.items():
@@ -239,7 +239,7 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _load(self) -> None:
+    def _load(self, partial: bool) -> None:
         plan, loader = self.plan, self._loader
         maps: Named[Map] = Named("map")
         maps.update({name: found for name, found in loader.maps.items() if name != SCOPE_MAP})
@@ -256,6 +256,7 @@ class Session:
         self.sites = [
             LoadedSite(self._programs[a.program], a.point, a.site) for a in plan.attachments
         ]
+        self._attachments = Attachments(self.sites, self.maps, partial=partial)
 
     def _fill_maps(self, cgroup: Path | None) -> None:
         for found in self.maps.values():
@@ -285,23 +286,21 @@ class Session:
                 undo.callback(self.detach)
             if self._scope:
                 self._scope.track(inherit)
-            self._attach(None if inherit or self.plan.scope == "cgroup" else process.pid)
+            self._binds = not inherit and self.plan.scope != "cgroup"
+            self._attach([*self._life.processes, process] if self._binds else [])
             yield
             undo.pop_all()
             self._owned.callback(process.close)
             self._life.processes.append(process)
 
-    def _attach(self, pid: int | None) -> None:
-        if not self._life.attached:
-            self.sites = fresh = attach_all(self.sites, self.maps, pid, partial=self._partial)
-        elif self._bound_pid and pid != self._bound_pid:
-            # Uprobes that are bound to one process must be opened again for the next.
-            uprobes = [site for site in self.sites if isinstance(site.point, Uprobe)]
-            fresh = attach_all(uprobes, self.maps, pid, partial=self._partial)
-        else:
-            return
-        self._links += dict.fromkeys(site.link for site in fresh if site.link)
-        self._bound_pid, self._life.attached, self._life.stopped = pid, True, False
+    def _attach(self, bound_to: Sequence[Process]) -> None:
+        running: dict[int, Process] = {}
+        for process in bound_to:
+            if process.poll() is None:
+                running.setdefault(process.pid, process)
+        self._attachments.attach([*running.values()] or bound_to[-1:])
+        self.sites = self._attachments.sites
+        self._life.attached, self._life.stopped = True, False
 
     def _buffer(self, name: str | None) -> Map:
         names = self.buffers
@@ -319,6 +318,11 @@ class Session:
     def _check_open(self) -> None:
         if self not in _OPEN:
             raise UsageError("the session is closed")
+
+
+def scope_map(session: Session) -> Map | None:
+    """The guard's map, for programs of another plan that are to trace the same tasks."""
+    return session._loader.maps.get(SCOPE_MAP)
 
 
 class _Life:

@@ -69,7 +69,7 @@ class Target:
         return self._kallsyms
 
     def traceable_functions(self) -> Collection[str] | None:
-        """What ftrace, and so a kprobe multi link, can hook."""
+        """What ftrace, and so a kprobe multi link, can hook. Namesakes are each listed."""
         return None
 
     def config(self) -> Mapping[str, str] | None:

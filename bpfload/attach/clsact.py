@@ -1,57 +1,135 @@
-"""tc on kernels before 6.6, which have no link for it: a filter, added through netlink."""
+"""tc on kernels before 6.6, which have no link for it: a filter, added through netlink.
+
+No descriptor owns a filter, so two things stand in for that when this process is killed. The filter
+is a stub that tail-calls the program through an array, which the kernel empties once we no longer
+hold it. And a watcher process removes the stub, unless it is killed too.
+"""
 
 from __future__ import annotations
 
+import errno
 import os
 import socket
 import struct
-import warnings
+import subprocess
 from contextlib import ExitStack, suppress
 
+from bpfload.abi.bpf import Command, MapType, ProgType
+from bpfload.abi.helpers import Helper
+from bpfload.asm import opcodes as op
+from bpfload.asm.builder import R0, R2, R3, Listing
+from bpfload.asm.insn import Insn
 from bpfload.attach.link import Link
-from bpfload.errors import BpfWarning
+from bpfload.errors import KernelError
 from bpfload.linux import bpf
 from bpfload.linux.fd import Fd
+from bpfload.runtime import mapfile
 from bpfload.spec.hooks import Tc
+from bpfload.spec.model import MapSpec
 
 _NEW_QDISC, _NEW_FILTER, _DELETE_FILTER = 36, 44, 45
-_REQUEST_AND_ACK, _CREATE_NEW = 0x5, 0x600
+_REQUEST_AND_ACK, _EXCLUSIVE, _CREATE = 0x5, 0x200, 0x400
 _KIND, _OPTIONS, _BPF_FD, _BPF_FLAGS, _DIRECT_ACTION = 1, 2, 6, 8, 1
 _QDISC_HANDLE, _CLSACT, _INGRESS, _EGRESS = 0xFFFF_0000, 0xFFFF_FFF1, 0xFFFF_FFF2, 0xFFFF_FFF3
 _PRIORITY, _ETH_P_ALL = 0xBF00, 3
+_NEXT_FILTER = -1  # TC_ACT_UNSPEC
+_HEADER = struct.Struct("=IHHII")
+_SLOT = MapSpec("bpfload.tc", MapType.PROG_ARRAY, 4, 4, 1)
 
 
 class _FilterLink(Link):
     """It keeps the netlink socket, and with that the right network namespace."""
 
-    def __init__(self, netlink: Fd, place: bytes) -> None:
-        super().__init__(netlink)
-        self._place = place
+    def __init__(self, netlink: Fd, slot: Fd, removal: bytes) -> None:
+        super().__init__(netlink, slot)
+        self._removal, self._owner = removal, os.getpid()
+        self._watcher = _watch(netlink, removal)
 
     def close(self) -> None:
-        if not self.closed:
-            with suppress(OSError):  # the interface has gone
-                _request(self.fds[0], _DELETE_FILTER, 0, self._place + _attribute(_KIND, b"bpf\0"))
-        super().close()
+        if self.closed:
+            return
+        with ExitStack() as last:
+            last.callback(super().close)
+            if self._watcher:
+                last.enter_context(self._watcher)
+            if self._owner == os.getpid():  # as with a real link, a forked copy only lets go
+                if self._watcher:
+                    last.callback(self._watcher.kill)
+                with suppress(OSError):  # the interface has gone
+                    _request(self.fds[0], self._removal)
 
 
 def attach(program: int, index: int, point: Tc) -> Link:
-    message = f"this kernel has no tc links, so {point} stays attached if this process is killed"
-    warnings.warn(message, BpfWarning, stacklevel=2)
     with ExitStack() as undo:
         opened = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
         netlink = undo.enter_context(Fd(opened.detach(), str(point)))
-        with suppress(FileExistsError):
-            qdisc = _place(index, _QDISC_HANDLE, _CLSACT, 0) + _attribute(_KIND, b"clsact\0")
-            _request(netlink, _NEW_QDISC, _CREATE_NEW, qdisc)
-        handle, parent = bpf.program_info(program).id, _EGRESS if point.egress else _INGRESS
-        place = _place(index, handle, parent, _PRIORITY << 16 | socket.htons(_ETH_P_ALL))
-        options = _attribute(_BPF_FD, struct.pack("=I", program))
-        options += _attribute(_BPF_FLAGS, struct.pack("=I", _DIRECT_ACTION))
-        body = place + _attribute(_KIND, b"bpf\0") + _attribute(_OPTIONS, options)
-        _request(netlink, _NEW_FILTER, _CREATE_NEW, body)
+        _add_qdisc(netlink, index, point)
+        slot = undo.enter_context(mapfile.create(_SLOT, None))
+        bpf.element(Command.MAP_UPDATE_ELEM, slot.fileno(), bytes(4), struct.pack("=I", program))
+        with _stub(slot) as stub:
+            handle = bpf.program_info(stub.fileno()).id
+            parent = _EGRESS if point.egress else _INGRESS
+            place = _place(index, handle, parent, _PRIORITY << 16 | socket.htons(_ETH_P_ALL))
+            place += _attribute(_KIND, b"bpf\0")
+            link = _FilterLink(netlink, slot, _message(_DELETE_FILTER, 0, place))
+            undo.callback(link.close)
+            options = _attribute(_BPF_FD, struct.pack("=I", stub.fileno()))
+            options += _attribute(_BPF_FLAGS, struct.pack("=I", _DIRECT_ACTION))
+            body = place + _attribute(_OPTIONS, options)
+            _request(netlink, _message(_NEW_FILTER, _CREATE | _EXCLUSIVE, body))
         undo.pop_all()
-    return _FilterLink(netlink, place)
+    return link
+
+
+def _add_qdisc(netlink: Fd, index: int, point: Tc) -> None:
+    qdisc = _place(index, _QDISC_HANDLE, _CLSACT, 0) + _attribute(_KIND, b"clsact\0")
+    try:
+        _request(netlink, _message(_NEW_QDISC, _CREATE, qdisc))
+    except OSError as error:
+        # EINVAL: the older ingress qdisc is there. It would take an egress filter as its own.
+        if error.errno != errno.EINVAL:
+            raise
+        if point.egress:
+            raise KernelError(
+                f"cannot attach to {point}",
+                "the interface has an ingress qdisc, which sees no outgoing packets",
+                "replace it with a clsact qdisc",
+                errno=error.errno,
+            ) from None
+
+
+def _stub(slot: Fd) -> Fd:
+    a = Listing()
+    a.emit(Insn(op.LOAD_WIDE, R2.number, op.PSEUDO_MAP_FD, imm=slot.fileno()))
+    a.mov(R3, 0)
+    a.call(Helper.tail_call)
+    a.mov(R0, _NEXT_FILTER)
+    a.exit()
+    return bpf.load_program("bpfload_tc", ProgType.SCHED_CLS, a.to_bytes())
+
+
+def _watch(netlink: Fd, removal: bytes) -> subprocess.Popen[bytes] | None:
+    """Start a process that sends `removal` once our end of its pipe is closed, however that is.
+
+    dd does just that: it keeps what is less than a block until its input ends.
+    """
+    try:
+        watcher = subprocess.Popen(
+            ["dd", "obs=4096"],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=netlink.fileno(),
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            env={"PATH": os.defpath},
+            start_new_session=True,
+        )
+    except OSError:
+        return None  # at worst the stub stays, which does nothing
+    assert watcher.stdin
+    with suppress(BrokenPipeError):
+        watcher.stdin.write(removal)
+    return watcher
 
 
 def _place(index: int, handle: int, parent: int, info: int) -> bytes:
@@ -63,8 +141,11 @@ def _attribute(kind: int, value: bytes) -> bytes:
     return struct.pack("=HH", 4 + len(value), kind) + value + bytes(-len(value) % 4)
 
 
-def _request(netlink: Fd, kind: int, flags: int, body: bytes) -> None:
-    header = struct.pack("=IHHII", 16 + len(body), kind, _REQUEST_AND_ACK | flags, 0, 0)
-    os.write(netlink.fileno(), header + body)
-    if code := -struct.unpack_from("=i", os.read(netlink.fileno(), 8192), len(header))[0]:
+def _message(kind: int, flags: int, body: bytes) -> bytes:
+    return _HEADER.pack(_HEADER.size + len(body), kind, _REQUEST_AND_ACK | flags, 0, 0) + body
+
+
+def _request(netlink: Fd, message: bytes) -> None:
+    os.write(netlink.fileno(), message)
+    if code := -struct.unpack_from("=i", os.read(netlink.fileno(), 8192), _HEADER.size)[0]:
         raise OSError(code, os.strerror(code))

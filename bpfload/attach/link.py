@@ -13,8 +13,9 @@ _CLOSING_THREADS = 64
 class Link:
     """Closing it detaches the program. A sampled event has one descriptor for each CPU."""
 
-    def __init__(self, *fds: Fd, slow: bool = False) -> None:
-        self.fds = fds
+    def __init__(self, *fds: Fd, slow: bool = False, bound: bool = False) -> None:
+        self.fds, self.what = fds, fds[0].what
+        self.bound = bound  # is it a uprobe in one process only?
         self.slow = slow  # does closing wait for the kernel's grace periods?
 
     def fileno(self) -> int:
@@ -29,7 +30,7 @@ class Link:
             fd.close()
 
     def __repr__(self) -> str:
-        return f"<link to {self.fds[0].what}{', closed' if self.closed else ''}>"
+        return f"<link to {self.what}{', closed' if self.closed else ''}>"
 
 
 def close_all(links: Sequence[Link]) -> None:

@@ -51,7 +51,8 @@ def uprobes(program: int, points: Sequence[Uprobe], pid: int | None) -> Link:
     )
     kind = AttachType.TRACE_UPROBE_MULTI
     with explained(f"cannot attach to {what}", UPROBE_HINTS):
-        return Link(bpf.create_link(what, program, 0, kind, "QQQQIII", *fields), slow=True)
+        fd = bpf.create_link(what, program, 0, kind, "QQQQIII", *fields)
+    return Link(fd, slow=True, bound=bool(pid))
 
 
 def _require(feature: str, what: str, kernel: str) -> None:

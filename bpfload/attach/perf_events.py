@@ -15,6 +15,7 @@ from bpfload.linux import bpf, perf
 from bpfload.linux.fd import Fd
 from bpfload.linux.refusals import ENOTSUPP, Hints, explained
 from bpfload.linux.syscall import word
+from bpfload.perfdata.attr import FREQ, TRACEPOINT, Attr
 from bpfload.spec.hooks import Kprobe, PerfEvent, Tracepoint, Uprobe
 
 DEFAULT_FREQUENCY = 99
@@ -45,29 +46,29 @@ _READS_TOO_FAR = {
 
 
 def tracepoint(program: int, point: Tracepoint) -> Link:
-    attr = perf.Attr(perf.TRACEPOINT, tracefs.event_id(point.group, point.event))
+    attr = Attr(TRACEPOINT, tracefs.event_id(point.group, point.event))
     return Link(_bind(program, attr, str(point), link_hints=_READS_TOO_FAR), slow=True)
 
 
 def kprobe(program: int, point: Kprobe) -> Link:
     symbol = None if point.address else text.encode(point.symbol)
     place = point.address or point.offset
-    attr = perf.Attr(pmu("kprobe"), _RETURN * point.is_return, config1=word(symbol), config2=place)
+    attr = Attr(pmu("kprobe"), _RETURN * point.is_return, config1=word(symbol), config2=place)
     return Link(_bind(program, attr, str(point), KPROBE_HINTS, cookie=point.cookie), slow=True)
 
 
 def uprobe(program: int, point: Uprobe, pid: int | None) -> Link:
     path = os.fsencode(point.path)
     config = _RETURN * point.is_return | point.semaphore << _SEMAPHORE_SHIFT
-    attr = perf.Attr(pmu("uprobe"), config, config1=word(path), config2=point.file_offset)
+    attr = Attr(pmu("uprobe"), config, config1=word(path), config2=point.file_offset)
     fd = _bind(program, attr, str(point), UPROBE_HINTS, pid=pid, cookie=point.cookie)
-    return Link(fd, slow=True)
+    return Link(fd, slow=True, bound=bool(pid))
 
 
 def sampling(program: int, point: PerfEvent) -> Link:
     attr = counters.attr(point.event)._replace(
         period=point.period or point.frequency or DEFAULT_FREQUENCY,
-        flags=0 if point.period else perf.FREQUENCY,
+        flags=0 if point.period else FREQ,
     )
     with ExitStack() as undo:
         fds = [
@@ -92,7 +93,7 @@ def pmu(name: str) -> int:
 
 def _bind(
     program: int,
-    attr: perf.Attr,
+    attr: Attr,
     what: str,
     hints: Hints | None = None,
     *,
@@ -107,7 +108,7 @@ def _bind(
         cpu = -1 if pid else cpus.online()[0]
     failure = f"cannot attach to {what}"
     with explained(failure, hints):
-        event = perf.open_event(attr.pack(), pid or -1, cpu, what=what)
+        event = perf.open_event(attr, pid or -1, cpu, what=what)
     with ExitStack() as stack, explained(failure, {**_TOO_MANY, **(link_hints or {})}):
         stack.enter_context(event)
         if features.has("perf_link") is not False:

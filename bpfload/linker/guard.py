@@ -29,7 +29,6 @@ MAPS = {
     "cgroup": MapSpec(SCOPE_MAP, MapType.CGROUP_ARRAY, 4, 4, 1),
 }
 
-MULTI = (AttachType.TRACE_KPROBE_MULTI, AttachType.TRACE_UPROBE_MULTI)
 # What to return for a task out of scope. On a perf event, 0 would hide it from other tracers.
 _VERDICTS: dict[tuple[ProgType, AttachType | None], int] = {
     (ProgType.TRACEPOINT, None): 1,

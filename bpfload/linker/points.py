@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
@@ -16,6 +17,7 @@ from bpfload.spec.model import ObjectSpec
 from bpfload.target import Target
 
 if TYPE_CHECKING:
+    from bpfload.kallsyms import Kallsyms
     from bpfload.linker.usdt import UsdtSpecs
 
 Located = tuple[Point, Site | None]
@@ -80,16 +82,29 @@ class Locator:
         if any(character in hook.symbol for character in "*?["):
             known = self._target.traceable_functions() or self._function_names()
             # These name padding or a function's cold half, not its entry.
-            names = {n for n in fnmatch.filter(known, hook.symbol) if not _NO_ENTRY.search(n)}
-            if names:
-                return [hook._replace(symbol=name) for name in sorted(names)]
+            uses = Counter(n for n in fnmatch.filter(known, hook.symbol) if not _NO_ENTRY.search(n))
+            points: list[Point] = []
+            for name, count in sorted(uses.items()):
+                match = hook._replace(symbol=name)
+                points += [match] if count == 1 else self._namesakes(match, kallsyms)
+            if points:
+                return points
+        return self._namesakes(hook, kallsyms)
+
+    def _namesakes(self, hook: Kprobe, kallsyms: Kallsyms) -> list[Point]:
+        """By a name that is not unique, the kernel takes none of the functions, or the first."""
         module, _, name = hook.symbol.rpartition(":")
         found = [s for s in kallsyms.named(name) if s.is_code and module in ("", s.module)]
         if not found:
             raise self._no_function(name)
-        if len(found) == 1 or not found[0].address:
+        if len(found) == 1:
             return [hook]
-        # The kernel refuses a name that is not unique.
+        if not found[0].address:
+            self._notes.warn(
+                f"{len(found)} functions are named {name}, and at most one can be probed, as"
+                " /proc/kallsyms hides their addresses; try root, and kernel.kptr_restrict < 2"
+            )
+            return [hook]
         return [hook._replace(address=symbol.address + hook.offset) for symbol in found]
 
     def _function_names(self) -> list[str]:

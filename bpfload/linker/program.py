@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from bpfload.abi.bpf import AttachType, ProgType
 from bpfload.asm.builder import Listing
-from bpfload.asm.encoding import lay_out, positions
+from bpfload.asm.encoding import encode, lay_out, positions
 from bpfload.asm.insn import Function, Insn
 from bpfload.btf.ext import line_and_column
 from bpfload.btf.writer import BtfWriter
@@ -21,6 +21,13 @@ def prepend(function: Function, *parts: Listing) -> Function:
         code.include(part)
     code.include(function.insns)
     return function._replace(insns=tuple(code))
+
+
+def fingerprint(*parts: Listing) -> bytes:
+    """Equal for equal code, whatever its reasons say."""
+    end = Listing()
+    end.exit()  # for a label at the very end to sit on
+    return encode(lay_out([prepend(end.function(), *parts)]))
 
 
 def finish(

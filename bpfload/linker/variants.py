@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from bpfload.abi.bpf import AttachType, MapType
 from bpfload.asm.builder import Listing
-from bpfload.asm.encoding import encode, lay_out
 from bpfload.asm.insn import Function
 from bpfload.asm.refs import MapRef
 from bpfload.btf.types import Kind, Type
@@ -18,7 +17,7 @@ from bpfload.linker.kernel_types import hook_type
 from bpfload.linker.model import Options, PlannedProgram
 from bpfload.linker.notes import Notes
 from bpfload.linker.points import Located, Locator
-from bpfload.linker.program import finish, prepend
+from bpfload.linker.program import fingerprint, finish, prepend
 from bpfload.probe.model import Probe, Site
 from bpfload.spec.hooks import BtfHook, Point, Uprobe
 from bpfload.spec.model import BPF_F_SLEEPABLE, ObjectSpec, ProgramSpec, SectionKind
@@ -58,7 +57,7 @@ class Specialiser:
         variants: dict[object, Variant] = {}
         for kind, located, parts in self._sites(program, kinds, functions):
             hook = kind.hook if isinstance(kind.hook, BtfHook) else None
-            key = (_fingerprint(parts), kind.attach_type, kind.flags, hook)
+            key = (fingerprint(*parts), kind.attach_type, kind.flags, hook)
             if key not in variants:
                 entry = prepend(functions[0], *parts)
                 variants[key] = Variant(self._finish(program, kind, (entry, *functions[1:])), [])
@@ -163,11 +162,3 @@ class Specialiser:
 
 def _in_user_code(located: Sequence[tuple[Point, Site | None]]) -> bool:
     return bool(located) and isinstance(located[0][0], Uprobe)
-
-
-def _fingerprint(parts: Sequence[Listing]) -> bytes:
-    """Sites share a program if their generated code is equal, whatever its reasons say."""
-    # A prologue may end in a label, which needs an instruction to sit on.
-    end = Listing()
-    end.exit()
-    return encode(lay_out([prepend(end.function(), *parts)]))

@@ -17,6 +17,7 @@ from bpfload.linux.syscall import Argument
 
 _ATTR_SIZE = 192  # the kernel writes some results beyond the fields that we fill in
 _VERIFIER_TRIES = 5
+_PERF_LINK, _KPROBE_MULTI_LINK = 7, 8
 
 
 class Name(NamedTuple):
@@ -164,6 +165,12 @@ def map_info(fd: int) -> MapInfo:
 def program_info(fd: int) -> ProgramInfo:
     found = _info(fd, "II8s112xI60xQQQI4x")
     return ProgramInfo._make((*found[:2], found[2].hex(), *found[3:]))
+
+
+def kprobe_misses(link: int) -> int:
+    """How many hits the kernel could not handle. It says from Linux 6.7; before, this gives 0."""
+    kind, of_multi, of_event = _info(link, "I28xQ8xQ")
+    return int({_KPROBE_MULTI_LINK: of_multi, _PERF_LINK: of_event}.get(kind, 0))
 
 
 def btf_data(fd: int) -> bytes:

@@ -23,10 +23,11 @@ _NUMBERS = {
 
 def invoke(name: str, *arguments: Argument) -> int:
     """Make a system call, and raise OSError if it fails."""
-    words = [ctypes.c_long(word(argument)) for argument in (_number(name), *arguments)]
+    words = [ctypes.c_long(word(argument)) for argument in (_numbers()[name], *arguments)]
     while (result := int(_libc().syscall(*words))) < 0:
         code = ctypes.get_errno()
-        if code != errno.EINTR:
+        # bpf(2) says EINTR of work that it has partly done: a test run, or a batch of look-ups.
+        if code != errno.EINTR or name == "bpf":
             raise OSError(code, os.strerror(code))
     return result
 
@@ -38,10 +39,6 @@ def word(argument: Argument) -> int:
     if isinstance(argument, bytes):
         return ctypes.cast(ctypes.c_char_p(argument), ctypes.c_void_p).value or 0
     return ctypes.addressof(ctypes.c_char.from_buffer(argument)) if len(argument) else 0
-
-
-def _number(name: str) -> int:
-    return _numbers()[name]
 
 
 @cache

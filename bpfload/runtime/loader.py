@@ -111,21 +111,24 @@ class Loader:
         return None
 
     def _create(self, spec: MapSpec) -> None:
-        path = self._pin_path(spec)
-        fd = pins.reuse(spec, path) if path else None
-        made = self._owned.enter_context(nested.wrap(spec, fd or mapfile.create(spec, self._btf)))
-        self.maps[spec.name], self.files[spec.name] = made, made._file
+        create = partial(mapfile.create, spec, self._btf)
+        if path := self._pin_path(spec):
+            fd, was_there = pins.reuse_or_pin(spec, path, create, self._new_pins)
+            if was_there:
+                self._reused.add(spec.name)
+        else:
+            fd = create()
+        file = self.files[spec.name] = MapFile(spec, fd)
+        made = self.maps[spec.name] = self._owned.enter_context(nested.wrap(file))
         if isinstance(made, nested.MapOfMaps):
             made.btf = self._btf
-        if fd:
-            self._reused.add(spec.name)
-        elif path:
-            pins.pin(made.fileno(), path, self._new_pins)
 
     def _pin_path(self, spec: MapSpec) -> str | None:
-        # A dot marks data sections and our own maps. A buffer serves one reader only.
+        # A dot marks data sections and our own maps. A buffer serves one reader only,
+        # and what libbpf's usdt.bpf.h declares describes the sites of one run.
         is_buffer = spec.type in (MapType.RINGBUF, MapType.PERF_EVENT_ARRAY)
-        is_state = "." not in spec.name and spec.data is None and not is_buffer
+        is_ours = "." in spec.name or spec.name.startswith("__bpf_usdt_")
+        is_state = not (is_ours or is_buffer) and spec.data is None
         if spec.pinned or (self._pin_folder and is_state):
             return pins.path_in(self._pin_folder or pins.DEFAULT_FOLDER, spec.name)
         return None

@@ -28,6 +28,12 @@ _UNTYPED = (
     *(MapType.SOCKMAP, MapType.SOCKHASH, MapType.QUEUE, MapType.STACK, MapType.ARENA),
 )
 _NO_BATCHES = (errno.EINVAL, errno.EOPNOTSUPP, ENOTSUPP)
+_MEMORY_HINTS = {
+    ENOTSUPP: (
+        "the section holds a lock, timer or kernel pointer",
+        'give that a section of its own, such as SEC(".data.locks")',
+    )
+}
 _BATCH_BYTES = 1 << 20
 _BATCH = "QQQQIIQQ"
 
@@ -84,9 +90,15 @@ def _create(spec: MapSpec, btf: Fd | None, inner: int) -> Fd:
 
 
 class MapFile:
+    """It takes over `fd`."""
+
     def __init__(self, spec: MapSpec, fd: Fd) -> None:
         self.spec, self.fd = spec, fd
-        self.cpus = len(cpus.possible()) if spec.type in _PER_CPU else 0
+        try:
+            self.cpus = len(cpus.possible()) if spec.type in _PER_CPU else 0
+        except BaseException:
+            fd.close()
+            raise
         # Each CPU's value is padded to 8 bytes.
         self.stride = -(-spec.value_size // 8) * 8 if self.cpus else spec.value_size
         self.value_size = self.stride * (self.cpus or 1)
@@ -136,7 +148,8 @@ class MapFile:
                     if error.errno == errno.ENOSPC:  # one hash bucket holds more than that
                         room *= 2
                         continue
-                    if start or error.errno not in _NO_BATCHES:
+                    # EINTR: some kernels give up at an empty slot of an array of maps.
+                    if start or error.errno not in (*_NO_BATCHES, errno.EINTR):
                         raise
                     yield from self._one_by_one(delete)
                     return
@@ -163,7 +176,7 @@ class MapFile:
         """The value of a one-entry array with BPF_F_MMAPABLE."""
         if self._memory is None:
             access = mmap.PROT_READ | (0 if self.spec.frozen else mmap.PROT_WRITE)
-            with explained(f"cannot map {self.spec.name!r} into memory"):
+            with explained(f"cannot map {self.spec.name!r} into memory", _MEMORY_HINTS):
                 self._memory = mmap.mmap(self.fd.fileno(), self.spec.value_size, prot=access)
         return self._memory
 

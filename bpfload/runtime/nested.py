@@ -56,7 +56,7 @@ class MapOfMaps(_Holder):
         if self.spec.inner is None:
             raise UsageError(f"the shape of the maps in {self!r} is not known")
         spec = mapfile.sized(self.spec.inner)
-        inner = wrap(spec, mapfile.create(spec, self.btf))
+        inner = wrap(MapFile(spec, mapfile.create(spec, self.btf)))
         try:
             self[key] = inner
             self._opened[inner.id] = inner
@@ -95,12 +95,12 @@ _CLASSES: dict[int, type[Map]] = {
 }
 
 
-def wrap(spec: MapSpec, fd: Fd) -> Map:
-    """The map takes over `fd`."""
+def wrap(file: MapFile) -> Map:
+    """The map takes over `file`."""
     try:
-        return _CLASSES.get(spec.type, Unlisted)(MapFile(spec, fd))
+        return _CLASSES.get(file.spec.type, Unlisted)(file)
     except BaseException:
-        fd.close()
+        file.close()
         raise
 
 
@@ -122,7 +122,7 @@ def _adopt(fd: Fd, like: MapSpec | None) -> Map:
     except BaseException:
         fd.close()
         raise
-    return wrap(spec, fd)
+    return wrap(MapFile(spec, fd))
 
 
 def _kernel_copy(btf_id: int) -> Btf | None:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import errno
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from bpfload.errors import UsageError
+from bpfload.abi.bpf import MapType
+from bpfload.errors import KernelError, UsageError
 from bpfload.linux import bpf
 from bpfload.linux.fd import Fd
 from bpfload.linux.refusals import explained
 from bpfload.runtime.mapfile import is_map
-from bpfload.spec.model import MapSpec
+from bpfload.spec.model import BPF_F_RDONLY_PROG, MapSpec
 
 Path = str | os.PathLike[str]
 
@@ -26,6 +28,7 @@ _HINTS = {
     errno.EINVAL: ("the kernel has no link for this hook", "keep the session open instead"),
     errno.EEXIST: ("something is pinned there already", "remove that file, or use another name"),
 }
+_DESCRIPTOR_FLAGS = 1 << 3 | 1 << 4  # BPF_F_RDONLY and BPF_F_WRONLY
 _SHAPE = ("type", "key_size", "value_size", "max_entries", "flags", "extra")
 
 
@@ -58,10 +61,31 @@ def open_map(path: Path) -> Fd:
         return fd
 
 
-def reuse(spec: MapSpec, path: str) -> Fd | None:
-    """The map pinned at `path`, if there is one. It must have the shape of `spec`."""
+def reuse_or_pin(
+    spec: MapSpec, path: str, create: Callable[[], Fd], undo: ExitStack
+) -> tuple[Fd, bool]:
+    """The map at `path`, and whether it was there already."""
     if not os.path.exists(path):
-        return None
+        with ExitStack() as ours:
+            fd = ours.enter_context(create())
+            try:
+                pin(fd.fileno(), path, undo)
+            except KernelError as error:
+                if error.errno != errno.EEXIST:  # otherwise another run has just pinned its own
+                    raise
+            else:
+                ours.pop_all()
+                return fd, False
+    return _reuse(spec._replace(flags=_lasting_flags(spec)), path), True
+
+
+def _lasting_flags(spec: MapSpec) -> int:
+    """The flags that the kernel reports for a map which was created with those of `spec`."""
+    is_devmap = spec.type in (MapType.DEVMAP, MapType.DEVMAP_HASH)
+    return spec.flags & ~_DESCRIPTOR_FLAGS | (BPF_F_RDONLY_PROG if is_devmap else 0)
+
+
+def _reuse(spec: MapSpec, path: str) -> Fd:
     with explained(f"cannot ask about {path}"), ExitStack() as undo:
         fd = undo.enter_context(open_map(path))
         info = bpf.map_info(fd.fileno())
@@ -80,7 +104,10 @@ def reuse(spec: MapSpec, path: str) -> Fd | None:
 def _make_folder(folder: str, undo: ExitStack) -> None:
     if not os.path.isdir(folder):
         _make_folder(os.path.dirname(folder), undo)
-        os.mkdir(folder, 0o700)
+        try:
+            os.mkdir(folder, 0o700)
+        except FileExistsError:
+            return  # another run has just made it; if it is a file, pinning says so
         undo.callback(_remove, folder)
 
 

@@ -29,6 +29,7 @@ _CANNOT_RUN = (
 _RUN_HINTS = {
     ENOTSUPP: _CANNOT_RUN,
     errno.EOPNOTSUPP: _CANNOT_RUN,
+    errno.EINTR: ("a signal came before the last of the runs", "fewer repeats"),
     errno.EINVAL: (
         "the data or context does not suit this type of program",
         "at least 14 bytes of data for a packet, or a context with every field that is read",
@@ -76,19 +77,9 @@ class Program:
         data_out = bytearray(len(data) + _PACKET_GROWTH if data else 0)
         context_in = bytearray(context)
         context_out = bytearray(len(context) + _PACKET_GROWTH if context and has_output else 0)
-        fields = (
-            *(
-                self._unguarded.fd,
-                0,
-                len(data),
-                len(data_out),
-                bytes(data) or None,
-                data_out,
-                repeat,
-                0,
-            ),
-            *(len(context), len(context_out), context_in, context_out),
-        )
+        packets = (len(data), len(data_out), bytes(data) or None, data_out)
+        contexts = (len(context), len(context_out), context_in, context_out)
+        fields = (self._unguarded.fd, 0, *packets, repeat, 0, *contexts)
         with explained(f"cannot test-run {self.name!r}", _RUN_HINTS):
             answer = bpf.call(Command.PROG_TEST_RUN, "IIIIQQIIIIQQ", *fields)[1]
         context = bytes(context_out[: answer[9]] if has_output else context_in)

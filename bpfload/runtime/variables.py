@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from bpfload.btf import values
-from bpfload.errors import UsageError, suggest, within
+from bpfload.errors import KernelError, UsageError, suggest, within
+from bpfload.linux.refusals import ENOTSUPP
 from bpfload.runtime.mapfile import MapFile
-from bpfload.spec.model import BPF_F_MMAPABLE, VariableSpec
+from bpfload.spec.model import VariableSpec
 
 T = TypeVar("T")
 _ONLY_KEY = bytes(4)
@@ -40,9 +41,14 @@ class Variables(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         spec = self._specs[name]
-        file = self._files[spec.map]
-        data = file.memory() if file.spec.flags & BPF_F_MMAPABLE else file.lookup(_ONLY_KEY) or b""
-        return values.decode(spec.type, data[spec.offset : spec.offset + spec.size])
+        file, span = self._files[spec.map], slice(spec.offset, spec.offset + spec.size)
+        try:
+            data = file.memory()[span]
+        except KernelError as error:
+            if error.errno != ENOTSUPP:
+                raise
+            data = (file.lookup(_ONLY_KEY) or b"")[span]  # the section holds a lock, or the like
+        return values.decode(spec.type, data)
 
     def __setitem__(self, name: str, value: Any) -> None:
         spec = self._specs[name]
@@ -55,13 +61,8 @@ class Variables(Mapping[str, Any]):
             )
         with within(name):
             data = values.encode(spec.type, value, spec.size)
-        span = slice(spec.offset, spec.offset + len(data))
-        if file.spec.flags & BPF_F_MMAPABLE:
-            file.memory()[span] = data
-        else:
-            section = bytearray(file.lookup(_ONLY_KEY) or b"")
-            section[span] = data
-            file.update(_ONLY_KEY, bytes(section))
+            # Storing the whole section instead would undo what programs write meanwhile.
+            file.memory()[spec.offset : spec.offset + len(data)] = data
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._specs)

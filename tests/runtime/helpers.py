@@ -46,7 +46,7 @@ def mount(kind, path):
 
 def bpftool(*arguments):
     command = [require("bpftool"), "--json", *map(str, arguments)]
-    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout or "null")
 
 
 def fdinfo(fd):

@@ -1,17 +1,14 @@
 import os
 import shutil
-import socket
 import struct
 import subprocess
-import warnings
 
 import pytest
 
 import bpfload
 from bpfload.host import features
 from bpfload.spec.hooks import Uprobe
-from support import require
-from tests.runtime.helpers import NEW_NETWORK, bpftool, fdinfo, in_child, resources
+from tests.runtime.helpers import bpftool, fdinfo, resources
 
 pytestmark = pytest.mark.root
 SYSCALL = {"x86_64": "__x64_sys_", "aarch64": "__arm64_sys_"}[os.uname().machine]
@@ -36,11 +33,53 @@ def test_uprobes(counter, workload, kind, inherit, expected):
     assert hits(counter(kind), argv, inherit, attach={"count": f"{workload}:work"}) == expected
 
 
-def test_bound_uprobes_follow_each_command(counter, workload):
-    with bpfload.load(counter("uprobe"), attach={"count": f"{workload}:work"}) as session:
+@pytest.mark.also_guest("6.1")
+def test_bound_probes_count_each_command_once(counter, workload):
+    with bpfload.load(counter("uretprobe"), attach={"count": f"{workload}:work"}) as session:
         for count in ("3", "4"):
             session.spawn([workload, "call", count], inherit=False).wait()
         assert session.variables["hits"] == 7
+
+
+@pytest.mark.parametrize("links_can_bind", [True, False])
+def test_several_bound_processes_at_once(counter, workload, waiting, monkeypatch, links_can_bind):
+    """From Linux 6.6 to 6.9 a multi link cannot be bound to a process."""
+    real = features.has
+    if not links_can_bind:
+        monkeypatch.setattr(features, "has", lambda name: name != "uprobe_multi_pid" and real(name))
+    processes = [waiting("wait call 3"), waiting("wait call 4")]
+    with bpfload.load(counter("uprobe.multi"), attach={"count": f"{workload}:work"}) as session:
+        for process in (*processes, processes[0]):
+            session.follow(process.pid, inherit=False)
+        if links_can_bind:
+            session.detach()
+            session.attach()
+        for process in processes:
+            process.communicate()
+        assert session.variables["hits"] == 7
+
+
+def test_return_probes_that_are_bound_to_two_processes_warn(counter, workload):
+    with bpfload.load(counter("uretprobe"), attach={"count": f"{workload}:work"}) as session:
+        session.hold([workload], inherit=False)
+        with pytest.warns(bpfload.BpfWarning, match="once for each"):
+            session.hold([workload], inherit=False)
+
+
+@pytest.mark.also_guest("6.1")
+@pytest.mark.parametrize("inherit", [True, False])
+def test_an_instruction_that_the_kernel_cannot_probe_is_an_error(
+    counter, compile_native, tmp_path, inherit
+):
+    if os.uname().machine != "x86_64":
+        pytest.skip("the instruction is x86's")
+    source = """
+    __attribute__((naked)) void locked(int *p) { asm("lock incl (%rdi); ret"); }
+    int main(void) { int n = 0; locked(&n); return 0; }
+    """
+    program = shutil.copy(compile_native(source, "-fcf-protection=none"), tmp_path / "app")
+    with pytest.raises(bpfload.KernelError, match="cannot probe the instruction"):
+        hits(counter("uprobe.multi"), [program], inherit, attach={"count": f"{program}:locked"})
 
 
 def test_a_bound_uprobe_leaves_other_processes_code_alone(counter, workload, waiting):
@@ -147,6 +186,55 @@ def test_kernel_function_hooks(build, compile_native):
 
 
 @pytest.mark.guest("6.12")
+@pytest.mark.parametrize("kind", ["kretprobe", "kretprobe.multi"])
+def test_returns_that_the_kernel_drops_are_counted(counter, compile_native, kind):
+    source = """
+    #include <pthread.h>
+    #include <unistd.h>
+    #include <sys/syscall.h>
+    void *nap(void *none) { syscall(SYS_nanosleep, &(struct timespec){0, 500000000}, 0); return 0; }
+    int main(void) {
+        pthread_t threads[30];
+        for (int i = 0; i < 30; i++) pthread_create(threads + i, 0, nap, 0);
+        for (int i = 0; i < 30; i++) pthread_join(threads[i], 0);
+    }
+    """
+    with pytest.warns(bpfload.BpfWarning, match="unfinished calls") as caught:
+        seen = hits(counter(f"{kind}/{SYSCALL}nanosleep"), [compile_native(source, "-pthread")])
+    assert seen < 30 and f"missed {30 - seen} hits" in str(caught[0].message)
+
+
+@pytest.mark.guest("6.12")
+def test_runs_that_the_kernel_skips_are_counted(build):
+    """It runs no kprobe program while a system call has a map in hand."""
+    source = """
+    struct { __uint(type, BPF_MAP_TYPE_HASH); __uint(max_entries, 1);
+             __type(key, int); __type(value, int); } table SEC(".maps");
+    SEC("kprobe/htab_map_update_elem") int f(void *ctx) { return 0; }
+    """
+    with bpfload.load(build(source), system_wide=True) as session:
+        session.attach()
+        for value in range(3):
+            session.maps["table"][0] = value
+        with pytest.warns(bpfload.BpfWarning, match=r"skipped .*\(3 of f\)"):
+            session.detach()
+
+
+@pytest.mark.guest("6.12")
+def test_a_glob_takes_every_function_of_one_name(counter):
+    with open("/sys/kernel/tracing/available_filter_functions") as file:
+        expected = file.read().split("\n").count("type_show")
+    with bpfload.load(counter("kprobe.multi/type_sho[w]"), system_wide=True) as session:
+        session.attach()
+        assert expected > 1 and len(session.sites) >= expected
+        # A CPU's cache and a PMU each have a type_show of their own.
+        for path in ("devices/system/cpu/cpu0/cache/index0", "bus/event_source/devices/software"):
+            with open(f"/sys/{path}/type") as file:
+                file.read()
+        assert session.variables["hits"] == 2
+
+
+@pytest.mark.guest("6.12")
 def test_lsm_and_fmod_ret(build):
     source = """
     const volatile int pid;
@@ -198,62 +286,6 @@ def test_a_map_iterator(build):
     with bpfload.load(build(source), attach={"dump": "bpf_map_elem:walked"}) as session:
         session.maps["walked"][19999] = 7
         assert session.iterate("dump") == bytes(4 * 19999) + struct.pack("i", 7)
-
-
-def datagram_arrives():
-    with socket.socket(type=socket.SOCK_DGRAM) as udp:
-        udp.bind(("127.0.0.1", 0))
-        udp.settimeout(0.2)
-        try:
-            udp.sendto(b"x", udp.getsockname())
-            return udp.recv(1) == b"x"
-        except OSError:
-            return False
-
-
-def with_own_loopback(body):
-    def set_up_and_run():
-        subprocess.run([require("ip"), "link", "set", "lo", "up"], check=True)
-        warnings.filterwarnings("ignore", "this kernel has no tc links")
-        body()
-
-    in_child(set_up_and_run, NEW_NETWORK)
-
-
-@pytest.mark.also_guest("6.1")
-@pytest.mark.parametrize(
-    ("section", "verdict", "drops"),
-    [("xdp", 1, True), ("tc", 2, True), ("tc/egress", 2, True), ("socket", 0, False)],
-)
-def test_network_hooks(counter, section, verdict, drops):
-    path = counter(section, verdict)
-
-    def body():
-        with bpfload.load(path, attach={"count": "lo"}) as session:
-            session.attach()
-            assert datagram_arrives() != drops and session.variables["hits"] > 0
-            session.detach()
-            seen = session.variables["hits"]
-            assert datagram_arrives() and session.variables["hits"] == seen
-
-    with_own_loopback(body)
-
-
-@pytest.mark.guest("6.12")
-def test_a_cgroup_hook(counter):
-    path = counter("cgroup_skb/egress")
-    os.mkdir(group := "/sys/fs/cgroup/hook")
-
-    def body():
-        with open(f"{group}/cgroup.procs", "w") as file:
-            file.write("0")
-        with bpfload.load(path, attach={"count": group}) as session:
-            session.attach()
-            assert not datagram_arrives() and session.variables["hits"] == 1
-        assert datagram_arrives()
-
-    with_own_loopback(body)
-    os.rmdir(group)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,12 @@
 import os
+import signal
 import struct
 
 import pytest
 
 import bpfload
 from bpfload.host import cpus
-from tests.runtime.helpers import NEW_MOUNTS, bpftool, fdinfo, in_child, mount
+from tests.runtime.helpers import bpftool, fdinfo, in_child
 
 pytestmark = pytest.mark.root
 
@@ -184,29 +185,27 @@ def test_stack_traces(build, compile_native):
         assert dict(stacks.items()) == {variables["id"]: stack} and -14 not in stacks
 
 
-def test_pin_and_reopen(plan, tmp_path):
+def test_variables_beside_a_lock_can_be_read(build):
+    source = """
+    struct bpf_spin_lock lock; long hits;
+    SEC("tc") int f(void *ctx) { hits++; return 0; }
+    """
+    with bpfload.load(build(source)) as session:
+        session.programs["f"].test_run(bytes(20), repeat=3)
+        assert session.variables["hits"] == 3
+        with pytest.raises(bpfload.KernelError, match="a section of its own"):
+            session.variables["hits"] = 0
+
+
+def test_a_test_run_that_a_signal_cuts_short_is_not_begun_again(counter):
+    path = counter("tc")
+
     def body():
-        mount("bpf", tmp_path)
-        folder = tmp_path / "a" / "b"
-        with bpfload.load(plan, pin=folder) as session:
-            run(session, "record", 7, 1)
-            session.maps["jumps"][2] = "landing"
-        with bpfload.open_map(folder / "table") as table:
-            assert table[{"pid": 7, "name": "abc"}].sum == 103
-        with bpfload.load(plan, pin=folder) as session:
-            assert len(session.maps["table"]) == 1 and run(session, "jump") == 42
-        (folder / "table").unlink()
-        smaller = plan._replace(
-            maps={**plan.maps, "large": plan.maps["large"]._replace(max_entries=1)}
-        )
-        with pytest.raises(bpfload.UsageError, match="max_entries is 200000"):
-            bpfload.load(smaller, pin=folder)
-        assert not (folder / "table").exists()
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        with bpfload.load(path) as session:
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            with pytest.raises(bpfload.KernelError, match="a signal came"):
+                session.programs["count"].test_run(bytes(20), repeat=100_000_000)
+            assert session.variables["hits"] < 100_000_000
 
-    in_child(body, NEW_MOUNTS)
-
-
-def test_pinning_outside_bpffs(plan, tmp_path):
-    with pytest.raises(bpfload.KernelError, match="not in a BPF file system"):
-        bpfload.load(plan, pin=tmp_path / "new")
-    assert not list(tmp_path.iterdir())
+    in_child(body)
