@@ -18,6 +18,7 @@ from bpfload.linker import sleeping
 from bpfload.linker.model import Options, Plan, Scope
 from bpfload.linker.planner import plan
 from bpfload.linker.points import point_of
+from bpfload.linker.program import fingerprint
 from bpfload.oneliner.code import COUNTS, HITS, LOST, SITE, SiteCode
 from bpfload.oneliner.evaluate import UNDECIDED
 from bpfload.oneliner.expression import names
@@ -59,7 +60,7 @@ def generate(places: Sequence[Place], target: Target, scope: Scope, caller: Call
         code = SiteCode(place, layout, key_size, target.arch).generate()
         family = (place.site.binary, place.site.is_return) if has_cookies else number
         variants = families.setdefault(family, {})
-        variants.setdefault(_fingerprint(code), _Variant(code, [])).sites.append(number)
+        variants.setdefault(fingerprint(code), _Variant(code, [])).sites.append(number)
 
     wanted = _task_values(places, scope)
     functions: dict[str, Function] = {}
@@ -81,13 +82,6 @@ def generate(places: Sequence[Place], target: Target, scope: Scope, caller: Call
 
     spec = ObjectSpec("probe", programs, functions, _maps(request, key_size), license="GPL")
     return Generated(plan(spec, target, Options(scope=scope, attach=hooks)), places, layouts)
-
-
-def _fingerprint(code: Listing) -> bytes:
-    whole = Listing()
-    whole.include(code)
-    whole.exit()  # for the labels at its end
-    return whole.to_bytes()
 
 
 def _maps(request: Request, key_size: int) -> dict[str, MapSpec]:

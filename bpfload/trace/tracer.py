@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from bpfload.errors import BpfWarning, FormatError, UsageError
 from bpfload.host.target import live_target
-from bpfload.linker.guard import SCOPE_MAP
 from bpfload.linux.ring import map_ring
-from bpfload.session import Path, Session
+from bpfload.session import Path, Session, scope_map
 from bpfload.trace import setup
 from bpfload.trace.blocked import entry_records
 from bpfload.trace.selection import selected_slots
@@ -250,7 +249,6 @@ class Tracer:
         output = formatter.finish(time.monotonic_ns(), self._session.variables["lost"])
         self._lost = formatter.lost
         yield output
-        self._warn_of_misses()
 
     def _check_not_stopped(self) -> None:
         if self._stopped:
@@ -289,19 +287,8 @@ class Tracer:
         augmenter = Augmenter(source, self._target, self._settings.scope, self._settings.selected)
         for warning in augmenter.plan.warnings:
             warnings.warn(warning, BpfWarning, stacklevel=3)
-        scope = self._session._loader.maps.get(SCOPE_MAP)
-        augmenter.attach(self._session.maps["records"], scope, self._augmenting)
+        augmenter.attach(self._session.maps["records"], scope_map(self._session), self._augmenting)
         self._tables = augmenter.extend(self._tables)
-
-    def _warn_of_misses(self) -> None:
-        programs = {site.program for site in self._session.sites}
-        if missed := sum(program.info().recursion_misses for program in programs):
-            warnings.warn(
-                f"the kernel skipped the tracer {missed} times, as it was preempted on the same "
-                "CPU; that many entries or exits, of any process, were not seen",
-                BpfWarning,
-                stacklevel=2,
-            )
 
 
 def formatted(
