@@ -10,12 +10,24 @@ struct made {
 BPF_PERF_OUTPUT(events);
 BPF_HASH(by_mode, u32);
 
+static int report(void *ctx, const char *path, u32 mode)
+{
+	struct made made = { .mode = mode };
+
+	bpf_probe_read_user_str(made.path, sizeof(made.path), path);
+	events.perf_submit(ctx, &made, sizeof(made));
+	by_mode.increment(mode);
+	return 1; /* 0 would hide the event from other tracers */
+}
+
 TRACEPOINT_PROBE(syscalls, sys_enter_mkdirat)
 {
-	struct made made = { .mode = args->mode };
-
-	bpf_probe_read_user_str(made.path, sizeof(made.path), args->pathname);
-	events.perf_submit(args, &made, sizeof(made));
-	by_mode.increment(made.mode);
-	return 1;
+	return report(args, args->pathname, args->mode);
 }
+
+#ifdef __x86_64__ /* arm64 has only mkdirat */
+TRACEPOINT_PROBE(syscalls, sys_enter_mkdir)
+{
+	return report(args, args->pathname, args->mode);
+}
+#endif

@@ -2,57 +2,34 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
-import subprocess
-import sys
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from bpfload import text
 from bpfload.abi.bpf import MapType
+from bpfload.abi.helpers import Helper
 from bpfload.asm import opcodes as op
 from bpfload.asm.builder import FP, U64, Listing, Register
 from bpfload.asm.encoding import decode, label_jumps
 from bpfload.asm.insn import Function, Insn
 from bpfload.asm.refs import MapRef
 from bpfload.bcc import source as rewriting
-from bpfload.bcc import worker
+from bpfload.bcc.compiler import run_compiler
+from bpfload.bcc.hooks import fetching_probe, misread_parameters, section_of
 from bpfload.btf.table import Btf
 from bpfload.btf.types import Kind, Type
 from bpfload.btf.writer import BtfWriter
 from bpfload.elf.file import absolute, read_file
-from bpfload.errors import BpfError, BpfWarning, FormatError, UnsupportedError, UsageError, within
+from bpfload.errors import UnsupportedError, UsageError, within
 from bpfload.linker.frame import frame_size
-from bpfload.probe.grammar import parse_probe
 from bpfload.probe.model import Probe
 from bpfload.spec.model import MapSpec, ObjectSpec, ProgramSpec
 from bpfload.spec.sections import parse_section
 
-# A function's name, and the section that means the same. The first match wins.
-CONVENTIONS = (
-    (r"kprobe__(?:__x64_|__arm64_)?sys_(\w+)", r"ksyscall/\1"),
-    (r"kretprobe__(?:__x64_|__arm64_)?sys_(\w+)", r"kretsyscall/\1"),
-    (r"(kprobe|kretprobe|raw_tracepoint|lsm)__(\w+)", r"\1/\2"),
-    (r"tracepoint__(\w+?)__(\w+)", r"tracepoint/\1/\2"),
-    (r"kfunc__(?!vmlinux__)([a-z]\w*?)__(\w+)", r"fentry/\1:\2"),
-    (r"kretfunc__(?!vmlinux__)([a-z]\w*?)__(\w+)", r"fexit/\1:\2"),
-    (r"kfunc__(?:vmlinux__)?(\w+)", r"fentry/\1"),
-    (r"kretfunc__(?:vmlinux__)?(\w+)", r"fexit/\1"),
-    (r"kmod_ret__(\w+)", r"fmod_ret/\1"),
-    (r"bpf_iter__(\w+)", r"iter/\1"),
-    (r"syscall__\w+", "ksyscall"),
-)
-_BY_CONTEXT = {"__sk_buff": "socket", "xdp_md": "xdp", "bpf_perf_event_data": "perf_event"}
+_TRACE_PIPE = "/sys/kernel/tracing/trace_pipe"
 _MAPS_OF_MAPS = (MapType.ARRAY_OF_MAPS, MapType.HASH_OF_MAPS)
-_INSTALL = "apt install python3-bpfcc, or dnf install python3-bcc; PyPI's bcc is another project"
-# Words in bcc's output, and what to try.
-_REMEDIES = {
-    "Unable to find kernel headers": "apt install linux-headers-$(uname -r), or BCC_KERNEL_SOURCE",
-    "Operation not permitted": "run as root: bcc creates the maps while it compiles",
-}
 
 
 def compile_bcc(
@@ -69,65 +46,36 @@ def compile_bcc(
         cflags = [*cflags, "-I" + os.path.dirname(absolute(name))]
     source = source.removeprefix("\ufeff").replace("\r\n", "\n")
     with within(name):
-        probes = {f: probe for f, hooks in attach.items() if (probe := _probe(source, f, hooks))}
+        probes = {
+            f: probe for f, hooks in attach.items() if (probe := fetching_probe(source, f, hooks))
+        }
         for function in probes:
             source = rewriting.take_fetched_arguments(source, function)
-        compiled = _run_worker(rewriting.keep_types(source), cflags, name)
+        compiled = run_compiler(rewriting.keep_types(source), cflags, name)
         btf, prototypes = _types(compiled["btf"], source, probes)
         tables = [t for t in compiled["tables"] if not t["name"].startswith(rewriting.TYPE_TABLE)]
         names = {table["fd"]: table["name"] for table in tables}
         programs, functions = {}, {}
         for function, code in compiled["functions"].items():
-            section = _section(source, function, attach.get(function, ()))
+            section = section_of(source, function, attach.get(function, ()))
             programs[function] = ProgramSpec(function, section, parse_section(section))
             insns = _link(label_jumps(decode(bytes.fromhex(code))), names)
             made = Function(function, tuple(insns), prototypes.get(function, 0), section, True)
             functions[function] = _receive_arguments(made) if function in probes else made
         maps = {table["name"]: _map(table, btf) for table in tables}
-        return ObjectSpec(name, programs, functions, maps, license=compiled["license"], btf=btf)
+        return ObjectSpec(
+            name, programs, functions, _with_inner_maps(maps, source),
+            license=compiled["license"], btf=btf, histograms=_histograms(maps, source),
+            warnings=tuple(_surprises(source, functions.values())),
+        )  # fmt: skip
 
 
-def _is_definition(hook: str) -> bool:
-    return bool(re.match(r"\s*\w+\s*=", hook))
-
-
-def _probe(source: str, function: str, hooks: Sequence[str]) -> Probe | None:
-    """The function's probe, if that has arguments for its parameters."""
-    probes = [parse_probe(hook) if _is_definition(hook) else None for hook in hooks]
-    fetching = [probe for probe in probes if probe and probe.args]
-    if not fetching:
-        return None
-    if len(fetching) != len(hooks):
-        raise UsageError(f"either all of {function}'s hooks must name arguments, or none")
-    found = rewriting.definitions(source, function)
-    if not found:
-        raise UsageError(f"cannot find the definition of {function}", remedy="write it out in full")
-    for probe in fetching:
-        wanted = ["struct args *a"] if probe.args_struct else [f"long {a.name}" for a in probe.args]
-        if any(len(definition.parameters) != 2 + len(wanted) for definition in found):
-            raise UsageError(
-                f"{function}'s parameters do not fit {probe}",
-                "a probe passes ctx, an error code, and then its arguments",
-                f"int {function}(struct pt_regs *ctx, int err, {', '.join(wanted)})",
-            )
-    return fetching[0]
-
-
-def _run_worker(source: str, cflags: Sequence[str], name: str) -> Any:
-    request = {"library": worker.LIBRARY, "source": source, "cflags": list(cflags)}
-    command = [sys.executable, "-I", "-S", worker.__file__]
-    done = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True)
-    said = text.printable(text.decode(done.stderr).strip(), keep="\n\t")
-    said = said.replace("/virtual/main.c", name)
-    if done.returncode == worker.NO_LIBRARY:
-        raise UnsupportedError("bcc is not installed", said, _INSTALL)
-    if done.returncode:
-        remedy = next((remedy for words, remedy in _REMEDIES.items() if words in said), "")
-        kind = FormatError if done.returncode == worker.NOT_COMPILED and not remedy else BpfError
-        raise kind("bcc cannot compile it", said or f"it ended with {done.returncode}", remedy)
-    if "warning:" in said:
-        warnings.warn(f"bcc: {said}", BpfWarning, stacklevel=4)
-    return json.loads(done.stdout)
+def _surprises(source: str, functions: Iterable[Function]) -> Iterator[str]:
+    for function in functions:
+        if warning := misread_parameters(source, function.name, function.section):
+            yield warning
+        if any(i.is_call and i.imm == Helper.trace_printk for i in function.insns):
+            yield f"{function.name} prints to the kernel's log of traces: read {_TRACE_PIPE}"
 
 
 def _types(raw: str, source: str, probes: Mapping[str, Probe]) -> tuple[Btf | None, dict[str, int]]:
@@ -146,29 +94,6 @@ def _types(raw: str, source: str, probes: Mapping[str, Probe]) -> tuple[Btf | No
             prototype = writer.prototype(number, parameters.items())
             prototypes[function] = writer.add(Kind.FUNC, function, prototype)
     return Btf(writer.to_bytes()), prototypes
-
-
-def _section(source: str, function: str, hooks: Sequence[str]) -> str:
-    for hook in hooks:
-        if _is_definition(hook):
-            return "kprobe"
-        if re.fullmatch(r"[\w*]+:[\w*]+", hook):
-            return "tracepoint"
-        if re.match(r"\.{0,2}/.*:", hook):
-            return "uprobe"
-        if match := re.match(r"([a-z_.]+)/", hook):
-            try:
-                parse_section(match[1])
-            except BpfError:
-                continue
-            return match[1]
-    for pattern, template in CONVENTIONS:
-        if match := re.fullmatch(pattern, function):
-            return match.expand(template)
-    contexts = " ".join(
-        p for d in rewriting.definitions(source, function) for p in d.parameters[:1]
-    )
-    return next((kind for struct, kind in _BY_CONTEXT.items() if struct in contexts), "kprobe")
 
 
 def _link(insns: list[Insn], tables: Mapping[int, str]) -> list[Insn]:
@@ -210,11 +135,31 @@ def _receive_arguments(function: Function) -> Function:
 def _map(table: Mapping[str, Any], btf: Btf | None) -> MapSpec:
     key, value = (btf[type_id] if btf and type_id else None for type_id in table["types"])
     spec = MapSpec(table["name"], *table["shape"])
-    if spec.type in _MAPS_OF_MAPS:
-        raise UnsupportedError(f"bcc does not say what the maps in {spec.name} look like")
     if table["fields"] and btf:
         value = _event_type(table["fields"], btf)
     return spec._replace(key_type=key, value_type=value)
+
+
+def _with_inner_maps(maps: dict[str, MapSpec], source: str) -> dict[str, MapSpec]:
+    """The kernel does not tell what a map of maps holds, so the source must."""
+    for name, spec in maps.items():
+        if spec.type in _MAPS_OF_MAPS:
+            inner = maps.get(rewriting.inner_table(source, name))
+            if inner is None:
+                remedy = f'write out BPF_HASH_OF_MAPS({name}, KEY, "INNER", SIZE), or the array'
+                raise UnsupportedError(f"cannot tell what the maps in {name} look like", "", remedy)
+            maps[name] = spec._replace(inner=inner)
+    return maps
+
+
+def _histograms(maps: Mapping[str, MapSpec], source: str) -> dict[str, str]:
+    found = {}
+    for name, spec in maps.items():
+        key = spec.key_type and spec.key_type.resolved
+        members = [member.name for member in key.members] if key and key.kind == Kind.STRUCT else []
+        if (slot := rewriting.logarithm_in_key(source, name, members)) is not None:
+            found[name] = slot
+    return found
 
 
 def _event_type(fields: list[str], btf: Btf) -> Type | None:

@@ -1,4 +1,4 @@
-"""The two additions that bpfload makes to a source before bcc sees it. No line moves.
+"""What bpfload reads in a source, and the two additions that it makes. No line moves.
 
 bcc rewrites a function's parameters into reads of the calling convention's registers. For a
 probe with arguments, each is then assigned again from a marked load, which `front` points at the
@@ -9,6 +9,7 @@ gets a table, which `front` drops.
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 ARGUMENT_MARK = 9  # the src of a wide load whose immediate is a register's number
@@ -29,7 +30,7 @@ class Definition(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        return [re.findall(r"\w+", declaration)[-1] for declaration in self.parameters]
+        return [re.findall(r"\w+", declared.split("[")[0])[-1] for declared in self.parameters]
 
 
 def definitions(source: str, function: str) -> list[Definition]:
@@ -57,6 +58,55 @@ def keep_types(source: str) -> str:
         for number, name in enumerate(["int", *_structs(source)])
     )
     return source + "\n" + "".join(tables)
+
+
+def inner_table(source: str, table: str) -> str:
+    pattern = rf'\bBPF_(?:ARRAY|HASH)_OF_MAPS\s*\(\s*{table}\s*,[^;"]*"(\w+)"'
+    code = _code_only(source)
+    found = {m[1] for m in re.finditer(pattern, source) if code[m.start()] != " "}
+    return found.pop() if len(found) == 1 else ""
+
+
+def logarithm_in_key(source: str, table: str, members: Sequence[str]) -> str | None:
+    """The member of the key that always comes from bpf_log2l, or "" if the whole key does.
+
+    BPF_HISTOGRAM does not tell: tools use it for linear counts and for sums too.
+    """
+    code = _code_only(source)
+    keys = _expressions_after(rf"\b{table}\s*\.\s*(?:atomic_)?increment\s*\(", code)
+
+    def holds_logarithm(target: str) -> bool:
+        values = set(_expressions_after(rf"{target}\s*=(?!=)", code)) - {"0"}
+        changed = re.search(rf"{target}\s*(?:\+\+|--|(?:[-+*/%|&^]|<<|>>)=)", code)
+        return bool(values) and not changed and all(map(_is_logarithm, values))
+
+    if not keys:
+        return None
+    if members:
+        return next((name for name in members if holds_logarithm(rf"\.\s*{name}")), None)
+    logarithms = (
+        holds_logarithm(rf"\b{key}") if key.isidentifier() else _is_logarithm(key) for key in keys
+    )
+    return "" if all(logarithms) else None
+
+
+def _is_logarithm(expression: str) -> bool:
+    return expression == "bpf_log2l()"
+
+
+def _expressions_after(pattern: str, code: str) -> list[str]:
+    """Each without its spaces, and without what is inside its brackets."""
+    found = []
+    for match in re.finditer(pattern, code):
+        outline, depth = "", 0
+        for char in code[match.end() :]:
+            if not depth and char in ",;)}":
+                break
+            depth -= char == ")"
+            outline += "" if depth else char.strip()
+            depth += char == "("
+        found.append(outline)
+    return found
 
 
 def _structs(source: str) -> list[str]:

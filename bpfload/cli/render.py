@@ -59,6 +59,10 @@ def histogram(name: str, counts: object) -> list[tuple[str, int]] | None:
         return None
     if len(counts) > _MOST_BUCKETS or not all(type(n) is int and n >= 0 for n in counts):
         return None
-    used = [slot for slot, count in enumerate(counts) if count]
-    slots = range(used[0], used[-1] + 1) if used else ()
-    return [(f"{1 << slot if slot else 0} .. {(2 << slot) - 1}", counts[slot]) for slot in slots]
+    return log2_bars(dict(enumerate(counts)))
+
+
+def log2_bars(counts: Mapping[int, int]) -> list[tuple[str, int]]:
+    used = [slot for slot, count in counts.items() if count and slot < _MOST_BUCKETS]
+    slots = range(min(used), max(used) + 1) if used else ()
+    return [(f"{1 << n if n else 0} .. {(2 << n) - 1}", counts.get(n, 0)) for n in slots]

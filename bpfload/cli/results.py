@@ -10,7 +10,7 @@ from bpfload import text
 from bpfload.abi.bpf import MapType
 from bpfload.btf.values import to_json
 from bpfload.cli.output import Output, warn
-from bpfload.cli.render import cell, fields, frame_line, frame_row, histogram, render
+from bpfload.cli.render import cell, fields, frame_line, frame_row, histogram, log2_bars, render
 
 if TYPE_CHECKING:
     from bpfload.cli.stacks import Stacks
@@ -87,13 +87,30 @@ class Results:
         if found.per_cpu:
             entries = [(key, _summed(value)) for key, value in entries]
         self._out.line(f"{name}:")
-        if bars := histogram(name, _slots(entries)):
+        declared = self._session.plan.spec.histograms
+        if declared and name in declared and all(type(value) is int for _, value in entries):
+            self._bcc_histograms(entries, declared[name])
+        elif declared is None and (bars := histogram(name, _slots(entries))):
             self._out.bars(bars)
         else:
             if all(type(value) is int for _, value in entries) and found.spec.type != MapType.ARRAY:
                 entries.sort(key=itemgetter(1), reverse=True)
             self._rows([_columns(key, value, name) for key, value in entries], name)
         self._out.line()
+
+    def _bcc_histograms(self, entries: Sequence[tuple[Any, Any]], slot_member: str) -> None:
+        """One for each value of the key's other members. bcc's slot n + 1 is libbpf-tools' n."""
+        groups: dict[str, dict[int, int]] = {}
+        for key, count in entries:
+            rest: dict[str, Any] = fields(key, "")
+            slot = max(rest.pop(slot_member) - 1, 0)
+            title = "  ".join(f"{member}={render(value)}" for member, value in rest.items())
+            counts = groups.setdefault(title, {})
+            counts[slot] = counts.get(slot, 0) + count
+        for title, counts in sorted(groups.items()):
+            if title:
+                self._out.line("  " + title)
+            self._out.bars(log2_bars(counts), indent="    " if title else "  ")
 
     def _rows(self, rows: Sequence[_Row], name: str) -> None:
         """A table, or a block for each row where rows hold histograms or stacks."""

@@ -80,3 +80,6 @@ class ObjectSpec(NamedTuple):
     btf: Btf | None = None
     byte_order: Literal["little", "big"] = "little"
     warnings: tuple[str, ...] = ()
+    # For bcc's dialect: the maps that count by its bpf_log2l, each with the member of the key that
+    # holds the slot, or "" for the whole key. With None, names say which maps are histograms.
+    histograms: Mapping[str, str] | None = None

@@ -9,7 +9,7 @@ import pytest
 import bpfload
 from benchmarks.peers import bcc_environment
 from bpfload import bcc
-from bpfload.bcc import source, worker
+from bpfload.bcc import compiler, source, worker
 from support import CHECKOUT, GUEST
 
 CALLER = """
@@ -83,6 +83,106 @@ def test_the_example_sees_only_its_command(headers, cli, tmp_path):
     )
     assert [row["value"] for row in result.rows("event")] == [{"mode": 0o700, "path": "made"}]
     assert [(row["key"], row["value"]) for row in result.rows("entry")] == [(0o700, 1)]
+
+
+HISTOGRAMS = """
+    #include <uapi/linux/ptrace.h>
+    struct by_parity { int odd; u64 slot; };
+    BPF_HISTOGRAM(hist);
+    BPF_HISTOGRAM(split, struct by_parity);
+    BPF_HISTOGRAM(linear_hist);
+    int on_value(struct pt_regs *ctx, u64 value) {
+        struct by_parity key;
+        __builtin_memset(&key, 0, sizeof(key));
+        key.odd = value & 1;
+        key.slot = bpf_log2l(value);
+        split.increment(key);
+        hist.atomic_increment(bpf_log2l((value)));
+        linear_hist.increment(value / 100);
+        return 0;
+    }
+"""
+
+
+@pytest.mark.root
+def test_histograms_are_labelled_with_the_values_counted(headers, cli, compile_native, tmp_path):
+    app = compile_native(
+        "__attribute__((noipa)) void f(long v) {} int main(void) { f(256); f(511); f(512); }"
+    )
+    (tmp_path / "x.c").write_text(HISTOGRAMS)
+    said = cli("run", "--bcc", tmp_path / "x.c", "--attach", f"on_value={app}:f", "--", app).stdout
+    tables = dict(" ".join(t.replace("#", "").split()).split(": ") for t in said.split("\n\n") if t)
+    assert tables == {
+        "hist": "256 .. 511 2 512 .. 1023 1",
+        "split": "odd=0 256 .. 511 1 512 .. 1023 1 odd=1 256 .. 511 1",
+        "linear_hist": "KEY VALUE 2 1 5 2",
+    }
+
+
+@pytest.mark.parametrize(
+    ("code", "members", "expected"),
+    [
+        ("int s = 0; s = bpf_log2l(a / (b + 1)); t.increment(s, a);", [], ""),
+        ("s = bpf_log2l(a); s -= 1; t.increment(s);", [], None),
+        ("s = bpf_log2l(a); s++; t.increment(s);", [], None),
+        ("t.increment(bpf_log2l(a) - 1);", [], None),
+        ("t.increment(bpf_log2l(a)); t.increment(7);", [], None),
+        ("other_t.increment(bpf_log2l(a)); // t.increment(bpf_log2l(a));", [], None),
+        ("key_t k = { .id = 1, .slot = bpf_log2l(a) }; t.increment(k);", ["id", "slot"], "slot"),
+        ("key_t k = { .slot = 0 }; t.increment(k, a);", ["slot"], None),
+    ],
+)
+def test_only_a_sure_logarithm_makes_a_histogram(code, members, expected):
+    assert source.logarithm_in_key(code, "t", members) == expected
+
+
+@pytest.mark.root
+def test_a_map_of_maps(headers, compile_native):
+    text = """
+        BPF_ARRAY(first, long, 1);
+        BPF_ARRAY(second, long, 1);
+        // BPF_ARRAY_OF_MAPS(both, "none", 2);
+        BPF_ARRAY_OF_MAPS(both, "first", 2);
+        int on_main(void *ctx) {
+            int zero = 0;
+            void *inner = both.lookup(&zero);
+            long *value = inner ? bpf_map_lookup_elem(inner, &zero) : 0;
+            if (value) *value = 7;
+            return 0;
+        }
+    """
+    app = compile_native(CALLER)
+    with bcc.load(text=text, attach={"on_main": f"{app}:main"}) as session:
+        session.maps["both"][0] = session.maps["second"]
+        session.spawn([app]).wait()
+        assert (session.maps["first"][0], session.maps["second"][0]) == (0, 7)
+
+
+@pytest.mark.root
+def test_what_would_surprise_gets_a_warning(headers):
+    text = """
+        #include <uapi/linux/ptrace.h>
+        int kprobe__sys_kill(struct pt_regs *ctx, int pid) { return pid; }
+        int syscall__kill(struct pt_regs *ctx, int pid) { return pid; }
+        int kprobe__sys_sync(void *ctx) { bpf_trace_printk("sync"); return 0; }
+    """
+    wrong, printing = sorted(
+        bcc.read(text=text, attach={"syscall__kill": "ksyscall/kill"}).warnings
+    )
+    assert wrong.startswith("kprobe__sys_kill gets wrong parameters")
+    assert printing.startswith("kprobe__sys_sync")
+    assert "trace_pipe" in printing
+
+
+def test_warnings_about_the_kernels_headers_are_dropped():
+    ours = "/virtual/main.c:5:2: warning: unused\n  int x;\n"
+    theirs = (
+        "In file included from /virtual/main.c:3:\narch/x86/a.h:545:10: warning: spaces\n  code\n"
+        "arch/x86/b.h:577:36: note: expanded from macro\n"
+    )
+    error, last = "include/c.h:1:1: error: unknown type\n", "could not open bpf map\n"
+    said = theirs + ours + error + theirs + "3 warnings and 1 error generated.\n" + last
+    assert compiler.without_header_warnings(said) == ours + error + last
 
 
 @pytest.mark.root
