@@ -7,6 +7,8 @@ import socket
 import struct
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 
@@ -76,6 +78,39 @@ def test_missing_files(app):
 def test_execs(run, app):
     result = run("execs.bpf.c", command=["/bin/sh", "-c", '"$0"; "$0"; :', app])
     assert dict(entries(result)) == {"/bin/sh": 1, str(app): 2}
+
+
+@root
+def test_exits(run):
+    script = "sleep 0.1; sh -c 'kill -9 $$'; sh -c 'exit 3'; :"
+    events = [
+        row["value"] for row in run("exits.bpf.c", command=["sh", "-c", script]).rows("event")
+    ]
+    ends = [(event["command"], event["status"], event["signal"]) for event in events]
+    assert ends == [("sleep", 0, 0), ("sh", 0, 9), ("sh", 3, 0), ("sh", 0, 0)]
+    assert 100 <= events[0]["age_ms"] <= events[-1]["age_ms"] < 60_000
+
+
+@pytest.mark.guest("6.12")
+def test_run_queue_counts_as_the_scheduler_does(compile_bpf):
+    def turns_once_asleep(process):
+        folder = Path(f"/proc/{process.pid}")
+        while "pipe_read" not in (folder / "wchan").read_text():
+            time.sleep(0.01)
+        return sum(map(int, re.findall(r"ctxt_switches:\s*(\d+)", (folder / "status").read_text())))
+
+    built = compile_bpf(EXAMPLES / "run_queue.bpf.c")
+    with (
+        subprocess.Popen("cat", stdin=subprocess.PIPE, stdout=subprocess.PIPE) as cat,
+        bpfload.load(built, constants={"process": cat.pid}, system_wide=True) as session,
+    ):
+        before = turns_once_asleep(cat)
+        session.attach()
+        for _ in range(10):
+            os.write(cat.stdin.fileno(), b"x")
+            cat.stdout.read(1)
+            turns = turns_once_asleep(cat) - before
+        assert sum(session.variables["log2_microseconds"]) == turns >= 10
 
 
 @root
