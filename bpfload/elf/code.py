@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -32,6 +32,20 @@ _X86_STACK = re.compile(r"\[r[sb]p[] ]")
 _ARM64_STORES = re.compile(r"st|cas|swp|ld(add|clr|eor|set|[su]m)")
 _ARM64_STACK = re.compile(r"\[(sp|x29)\b")
 _TARGET = re.compile(r"(?:^|#)(0x[0-9a-f]+|[0-9]+)$")
+_MOST_PADDING = 63
+_NOPS = {
+    "x86_64": rb"(?:\x66*\x2e?(?:\x90|\x0f\x1f(?:\0|\x40\0|\x44\0\0|\x80\0{4}|\x84\0{5})))+",
+    "arm64": rb"(?:\x1f\x20\x03\xd5)+",
+}
+# From capstone's name for a part of a register to ours for the whole.
+_WHOLE_REGISTERS = (
+    (r"[re]?([abcd])[xlh]", r"\1x"),
+    (r"[rew]?(si|di|bp|sp)l?", r"\1"),
+    (r"(r[0-9]+)[dwb]", r"\1"),
+    (r"w([0-9]+)", r"x\1"),
+    ("fp", "x29"),
+    ("lr", "x30"),
+)
 
 
 class Instruction(NamedTuple):
@@ -61,6 +75,13 @@ class Code:
         calls = (i for i in self.instructions.values() if i.effect == "call")
         return next((call.target for call in calls if call.end == returns_to), None)
 
+    def written_by(self, instruction: Instruction) -> set[str]:
+        """The registers that it changes."""
+        decoder = _decoder(self._image.arch.name, with_details=True)
+        code = self._image.read(instruction.address, instruction.end)
+        written = (n for decoded in decoder.disasm(code, 0) for n in decoded.regs_access()[1])
+        return {_whole_register(decoder.reg_name(number)) for number in written}
+
     def straight_from(self, address: int) -> Iterator[Instruction]:
         """The instructions after each of which a probe fires just as often as one at `address`."""
         while (instruction := self.instructions.get(address)) is not None:
@@ -70,9 +91,12 @@ class Code:
             if address in self.instructions:
                 yield instruction
 
+    def is_target(self, address: int) -> bool:
+        return self._may_be_target(address) and address in self.targets
+
     def is_join(self, address: int) -> bool:
         """Whether a jump leads to an address that control also reaches without one."""
-        if not self._may_be_target(address) or address not in self.targets:
+        if not self.is_target(address):
             return False
         before = {instruction.end: instruction for instruction in self.instructions.values()}
         while address in before and before[address].effect == "none":
@@ -132,7 +156,9 @@ class Code:
             return
         classify = _CLASSIFIERS[self._image.arch.name]
         is_first = True
-        for address, size, mnemonic, operands in _decoder(self._image.arch.name)(code, start):
+        for address, size, mnemonic, operands in _decoder(self._image.arch.name).disasm_lite(
+            code, start
+        ):
             effect = classify(mnemonic, operands)
             found = _TARGET.search(operands) if effect in ("branch", "jump", "call") else None
             target = int(found[1], 0) if found else None
@@ -148,6 +174,20 @@ class Code:
             return target == following and bool(self._image.symbols.named("__fentry__"))
         names = self._image.symbols.starting_at(target) if target else []
         return any(symbol.name == "__fentry__" for symbol in names)
+
+
+def padding_around(image: Image, address: int, starts: Iterable[int]) -> tuple[int, int] | None:
+    """NOPs that align a label, if they start at one of `starts`, and start or end at `address`."""
+    for start in sorted(s for s in starts if 0 <= address - s <= _MOST_PADDING):
+        nops = re.match(_NOPS[image.arch.name], image.read(start, start + _MOST_PADDING))
+        if nops and (end := start + nops.end()) % 8 == 0 and address in (start, end):
+            return start, end
+    return None
+
+
+def _whole_register(name: str) -> str:
+    found = ((re.fullmatch(part, name), whole) for part, whole in _WHOLE_REGISTERS)
+    return next((match.expand(whole) for match, whole in found if match), name)
 
 
 def _x86_effect(mnemonic: str, operands: str) -> Effect:
@@ -186,7 +226,7 @@ _CLASSIFIERS = {"x86_64": _x86_effect, "arm64": _arm64_effect}
 
 
 @cache
-def _decoder(arch: str) -> Callable[[bytes, int], Iterator[tuple[int, int, str, str]]]:
+def _decoder(arch: str, with_details: bool = False) -> Any:
     import capstone  # type: ignore[import-untyped,unused-ignore]
 
     modes: dict[str, Any] = {
@@ -195,4 +235,5 @@ def _decoder(arch: str) -> Callable[[bytes, int], Iterator[tuple[int, int, str, 
     }
     disassembler = capstone.Cs(*modes[arch])
     disassembler.skipdata = arch == "arm64"  # where every instruction has four bytes
-    return disassembler.disasm_lite  # type: ignore[no-any-return]
+    disassembler.detail = with_details
+    return disassembler

@@ -35,6 +35,8 @@ _FORMAT = 1
 _CACHE_FROM = 4 << 20  # bytes of debug info; less is scanned as quickly as the cache is read
 _RELEASE_EVERY = 8 << 20
 _UNNAMED = re.compile(rb"\0\x01([0-9a-f]{8})")
+# Template arguments, which gcc parts from `operator<` by a space, and then the offset.
+_AFTER_NAME = rb"(?: ?<(?![<=\1])[^\0\1]*)?\x01([0-9a-f]{8})"
 _NAME = re.compile(rb"\0([^\0\1]+)\x01")
 
 
@@ -57,8 +59,7 @@ class DebugInfo:
             if is_glob(name):
                 offsets = _matching(records, name)
             else:
-                pattern = re.escape(b"\0" + wanted) + rb"(?:<[^\0\1]*)?\x01([0-9a-f]{8})"
-                offsets = re.findall(pattern, records)
+                offsets = re.findall(re.escape(b"\0" + wanted) + _AFTER_NAME, records)
             yield from (dwarf.entry(int(offset, 16)) for offset in offsets)
 
     def names(self, kind: Kind) -> set[str]:

@@ -63,7 +63,13 @@ def single_location(entry: Entry, name: str = "location") -> bytes | None:
     return bytes(value) if isinstance(value, list) else None
 
 
-def locations(entry: Entry, name: str = "location") -> list[Location]:
+def locations(entry: Entry) -> list[Location]:
+    if entry.locations is None:
+        entry.locations = _read_locations(entry, "location")
+    return entry.locations
+
+
+def _read_locations(entry: Entry, name: str) -> list[Location]:
     if (expression := single_location(entry, name)) is not None:
         return [Location(Position(_EVERYWHERE[0]), Position(_EVERYWHERE[1]), expression)]
     if name not in entry.attributes:
@@ -89,21 +95,8 @@ def locations(entry: Entry, name: str = "location") -> list[Location]:
 
 
 def location_at(entry: Entry, position: Position, name: str = "location") -> bytes | None:
-    location = location_holding(entry, position, name)
-    return location.expression if location else None
-
-
-def location_holding(entry: Entry, position: Position, name: str = "location") -> Location | None:
-    """The one that holds at `position`, or else from a later view of the same address."""
-    listed = [location for location in locations(entry, name) if location.expression]
-    # Without views, gcc marks a value on entry that changes at once by an empty range.
-    if listed and listed[0].start == listed[0].end == position and entry.unit.is_from_gcc:
-        return listed[0]
-    holding = (each for each in listed if each.start <= position < each.end)
-    later = (
-        e for e in listed if e.start.address == position.address and position < e.start < e.end
-    )
-    return next(holding, None) or min(later, default=None)
+    listed = locations(entry) if name == "location" else _read_locations(entry, name)
+    return next((e.expression for e in listed if e.start <= position < e.end), None) or None
 
 
 def _views(data: Data, stated: int | None, end: int, count: int) -> list[int]:

@@ -7,7 +7,7 @@ import struct
 import sys
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import NamedTuple
@@ -62,7 +62,7 @@ class Definition(NamedTuple):
 class SymbolTable:
     """The symbols of a binary and its debug file. `base` gives a section's address to add."""
 
-    def __init__(self, files: Iterable[ElfFile], base: Callable[[int], int] = lambda _: 0) -> None:
+    def __init__(self, files: Sequence[ElfFile], base: Callable[[int], int] = lambda _: 0) -> None:
         self._named: dict[str, list[Definition]] = {}
         self._tables = [
             _Table(elf, section, base)
@@ -71,6 +71,7 @@ class SymbolTable:
             for section in elf.sections
             if section.type == kind
         ]
+        self.is_complete = any(s.type == "SHT_SYMTAB" for elf in files for s in elf.sections)
 
     def named(self, name: str) -> list[Definition]:
         """Those of this name or glob, with the compiler's clones such as `name.isra.0`."""
@@ -92,9 +93,13 @@ class SymbolTable:
         found = [symbol for table in self._tables for symbol in table.at(address)]
         return sorted((symbol for symbol in found if symbol.may_be_code), key=_preference)
 
-    def containing(self, address: int) -> Definition | None:
+    def containing(self, address: int, likely: int | None = None) -> Definition | None:
+        """Knowing where it is `likely` to start saves sorting the table."""
         if exact := self.starting_at(address):
             return exact[0]
+        for symbol in self.starting_at(likely) if likely else ():
+            if symbol.address <= address < symbol.address + symbol.size:
+                return symbol
         before = [symbol for table in self._tables for symbol in table.before(address)]
         fitting = [s for s in before if address < s.address + s.size or not s.size]
         return min(fitting, key=lambda s: (not s.size, -s.address, _preference(s)), default=None)
@@ -184,7 +189,6 @@ class _Table:
         return sorted(range(self._count), key=self._addresses.__getitem__)
 
     def _column(self, code: str, index: int) -> array[int]:
-
         words = array(code, self._data)
         if self._elf.byte_order != "little":
             words.byteswap()

@@ -210,6 +210,16 @@ class Unit:
         return self.root.string("producer").startswith("GNU ")
 
     @cached_property
+    def is_from_llvm(self) -> bool:
+        return "clang" in self.root.string("producer")  # rustc says so too
+
+    @cached_property
+    def has_views(self) -> bool:
+        """Whether gcc marks each statement and inlined call, as it does when it optimises."""
+        entries = self.tagged("inlined_subroutine", "formal_parameter") if self.is_from_gcc else ()
+        return any(e.attributes.keys() & {"GNU_entry_view", "GNU_locviews"} for e in entries)
+
+    @cached_property
     def string_base(self) -> int:
         if self.dwarf.skeleton:
             return 2 * self.offset_size if self.version == 5 else 0
@@ -268,14 +278,16 @@ class Entry:
     `own`, `address` and `attributes` see only this entry; the other methods also what it inherits.
     """
 
-    __slots__ = ("attributes", "has_children", "offset", "ranges", "tag", "unit")
+    __slots__ = ("attributes", "has_children", "locations", "offset", "ranges", "tag", "unit")
 
     def __init__(
         self, unit: Unit, offset: int, shape: Abbreviation, attributes: dict[str, Attribute]
     ) -> None:
         self.unit, self.offset, self.attributes = unit, offset, attributes
         self.tag, self.has_children = shape.tag, shape.has_children
-        self.ranges: list[tuple[int, int]] | None = None  # kept here by `lists.ranges`
+        # Kept here by the functions of these names in `lists`.
+        self.ranges: list[tuple[int, int]] | None = None
+        self.locations: list[Any] | None = None
 
     def lineage(self) -> Iterator[Entry]:
         """This entry, and then those that it completes."""
@@ -370,11 +382,16 @@ def _abbreviation(declaration: bytes, structs: DWARFStructs) -> Abbreviation:
     """Most units declare the same ones, under other codes."""
     parsed = structs.Dwarf_abbrev_declaration.parse(declaration)
     specs = tuple(
-        (str(spec.name).removeprefix("DW_AT_"), str(spec.form).removeprefix("DW_FORM_"), spec.value)
+        (_attribute_name(spec.name), str(spec.form).removeprefix("DW_FORM_"), spec.value)
         for spec in parsed.attr_spec
     )
     tag = str(parsed.tag).removeprefix("DW_TAG_")
     return Abbreviation(tag, parsed.children_flag == "DW_CHILDREN_yes", specs)
+
+
+def _attribute_name(name: str | int) -> str:
+    """Before DWARF 4, the linkage name was an extension."""
+    return str(name).removeprefix("DW_AT_").replace("MIPS_linkage_name", "linkage_name")
 
 
 @cache

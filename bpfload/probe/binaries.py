@@ -145,7 +145,7 @@ def no_such_function(
     # Comparing with all of a kernel's names would take seconds.
     near = [other for other in known if other[:2] == name[:2] or other[-3:] == name[-3:]]
     remedy = suggest(name, known if len(known) < 5000 else near, "another name, or a glob")
-    cause = "" if elf.section(".symtab") else "the file is stripped"
+    cause = "" if symbols.is_complete else "the file is stripped"
     return ResolveError(f"no function {name!r} in {elf.path}", cause, remedy)
 
 

@@ -90,6 +90,7 @@ class BtfFetcher:
         self._target, self._site, self._strings = target, site, strings
         self._btf = target.module_btf(site.module) if site.module else target.btf()
         self._described = self._btf.find(site.function, Kind.FUNC) if self._btf else []
+        self._warnings: list[str] = []
         self.errors: dict[str, ResolveError] = {}
 
     def names(self, parameters_only: bool = False) -> list[str]:
@@ -110,7 +111,7 @@ class BtfFetcher:
         return self._site
 
     def warnings(self) -> list[str]:
-        return []
+        return self._warnings
 
     def lack_of_names(self) -> str:
         return "" if self._prototype else "neither DWARF nor BTF describes the function"
@@ -138,7 +139,7 @@ class BtfFetcher:
         if name[0] == "%":
             return access.register(name, arch)
         if name[0] == "@":
-            return self._global(name[1:])
+            return self._global(name[1:], argument.cast)
         if name == "$retval" and prototype is None:
             return Object(integer(8, is_hex=True), Held(Reg(arch.result)))
         if prototype is None:
@@ -172,7 +173,7 @@ class BtfFetcher:
             Absent(doubt) if doubt else convention.parameter_places(arch, types, result, False)[at],
         )
 
-    def _global(self, name: str) -> Object:
+    def _global(self, name: str, cast: str | None) -> Object:
         kallsyms = self._target.kallsyms()
         symbols = kallsyms.named(name) if kallsyms else []
         if len(symbols) != 1:
@@ -180,6 +181,10 @@ class BtfFetcher:
             raise ResolveError(f"cannot find the global {name!r}", cause, GET_DWARF)
         variable = self._btf.first(name, Kind.VAR) if self._btf else None
         type_ = BtfType(variable.target) if variable else integer(8, is_hex=True)
+        if not variable and not cast:
+            self._warnings.append(
+                f"the type of @{name} is unknown, so 8 bytes are read; try @{name}:u32"
+            )
         start, end = (
             next(iter(kallsyms.named(f"__per_cpu_{e}")), None) if kallsyms else None
             for e in ("start", "end")

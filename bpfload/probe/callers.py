@@ -16,6 +16,7 @@ from bpfload.elf.lists import Position
 from bpfload.elf.units import Entry, Unit
 from bpfload.probe import instances
 from bpfload.probe.expressions import Machine, evaluate, register_location, value_of
+from bpfload.probe.operands import Type
 from bpfload.probe.places import Absent, Held, Place
 from bpfload.probe.spaces import Space
 from bpfload.probe.values import Choice, Load, Unavailable, Unknown, Value, binary
@@ -133,7 +134,7 @@ class _Caller:
     def on_entry(self, number: int) -> Value:
         raise Unavailable(_GONE)
 
-    def width(self, number: int, on_entry: bool) -> int | None:
+    def type_in(self, number: int, on_entry: bool) -> Type | None:
         return None
 
     def place_of(self, variable: Entry) -> Place:

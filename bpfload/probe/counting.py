@@ -6,7 +6,8 @@ from bpfload.elf import lines, lists
 from bpfload.elf.image import Image
 from bpfload.elf.lists import LAST_VIEW
 from bpfload.elf.units import Entry
-from bpfload.probe import instances
+from bpfload.probe import folding, instances
+from bpfload.probe.model import listed
 from bpfload.probe.spots import Spot
 
 _CONSTANTS = (b"\x10", b"\x11", *(bytes([lit]) for lit in range(0x30, 0x50)))  # constu, consts, lit
@@ -16,10 +17,14 @@ def doubt(image: Image, spot: Spot, is_program: bool) -> str:
     if spot.instance is None or spot.position.view == LAST_VIEW:
         return ""
     function = instances.outermost(spot.instance)
+    if spot.is_entry and instances.has_lost_mark(spot.instance):
+        where = f"gcc left no mark where {spot.function} starts in {function.name}"
+        return f"{where}, so its probe there is at its first statement, and may miss or repeat hits"
     # A kernel function starts with ftrace's hook, which no loop includes.
-    if spot.is_entry and is_program:
-        code = instances.code_of(function, image).instructions.values()
-        jumps = (jump for jump in code if jump.target == spot.address and jump.effect != "call")
+    code = instances.code_of(function, image)
+    if spot.is_entry and (is_program or spot.is_inlined) and code.is_target(spot.address):
+        every = code.instructions.values()
+        jumps = (jump for jump in every if jump.target == spot.address and jump.effect != "call")
         if any(
             jump.address >= spot.address and lists.covers(spot.instance, jump.address)
             for jump in jumps
@@ -29,7 +34,7 @@ def doubt(image: Image, spot: Spot, is_program: bool) -> str:
         spot.is_entry
         and spot.is_inlined
         and _has_no_code(spot.instance)
-        and instances.code_of(function, image).is_join(spot.address)
+        and code.is_join(spot.address)
     ):
         where = f"{spot.function} left no code in {function.name}"
         return f"{where}, so its probe there may fire on other paths too"
@@ -44,6 +49,17 @@ def doubt(image: Image, spot: Spot, is_program: bool) -> str:
             f" copy of {what}: hits may be missed"
         )
     return ""
+
+
+def sharing(image: Image, spot: Spot) -> str:
+    function = instances.outermost(spot.instance) if spot.instance else None
+    function = function or instances.described_at(image, spot.address)
+    start = instances.entry_of(function, image) if function else None
+    if not function or not start:
+        return ""
+    others = folding.folded_into(function, start.address, image)
+    names = listed([instances.full_name(function), *others])
+    return f"{names} share their code, so a probe in one fires for all" if others else ""
 
 
 def _has_no_code(instance: Entry) -> bool:

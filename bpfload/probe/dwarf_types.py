@@ -123,7 +123,7 @@ class _DwarfType(SourceType):
     @cached_property
     def is_plain(self) -> bool:  # type: ignore[override]
         entry, language = self._entry, language_of(self._entry)
-        if (entry.own("alignment") or 0) > 8:
+        if (entry.own("alignment") or 0) > 8 or entry.own("GNU_vector"):
             return False
         if self.kind not in ("struct", "union") or language in C_LANGUAGES:
             return True

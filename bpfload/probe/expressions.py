@@ -11,6 +11,7 @@ from bpfload.elf.file import decoding
 from bpfload.elf.units import Entry, Unit
 from bpfload.probe import places, values
 from bpfload.probe.dwarf_types import FLOAT_ENCODINGS, SIGNED_ENCODINGS
+from bpfload.probe.operands import Operand, Reading, Type, typed
 from bpfload.probe.places import Absent, Held, Literal, Memory, Piece, Pieces, Place, Pointing
 from bpfload.probe.values import Choice, Const, Load, Unavailable, Value, binary, const, extend
 
@@ -21,10 +22,12 @@ _DW_OP_REG0 = 0x50
 
 _NUMBERED = re.compile(r"(lit|reg|breg)([0-9]+)")
 _CONSTANT = re.compile(r"const[1248]?[us]")
+_LLVM_TYPE = re.compile(r"DW_ATE_(?:un)?signed_([0-9]{1,4})")
 _SYNONYMS = {"addr_index": "addrx", "const_index": "constx", "push_tls_address": "form_tls_address"}
 _WHY_NOT = {
     "form_tls_address": "it is thread-local",
     "parameter_ref": "only the caller has its value",
+    "variable_value": "it depends on another variable",  # pyelftools misreads its operand
     "uninit": "it is not initialised here",
 }
 # Each operator for unsigned and for signed operands.
@@ -41,8 +44,6 @@ _ARITHMETIC = {
     "shr": (">>", ">>"),
     "shra": ("s>>", "s>>"),
 }
-# The operations whose low bits depend on an operand's high ones, and whether they are signed.
-_SEES_HIGH_BITS = {"div": True, "shra": True, "abs": True, "mod": False, "shr": False}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "neg": lambda x: binary("-", Const(0), x),
@@ -71,20 +72,8 @@ class Machine(Protocol):
     def frame_base(self) -> Value: ...
     def on_entry(self, number: int) -> Value: ...
     def place_of(self, variable: Entry) -> Place: ...
-    def width(self, number: int, on_entry: bool) -> int | None:
-        """How many bits the variable has that a register holds, if one does."""
-
-
-class _Type(NamedTuple):
-    bits: int = 64
-    signed: bool | None = None  # DWARF's generic type is signed or not as the operation likes
-    is_float: bool = False
-
-
-class _Item(NamedTuple):
-    value: Value  # extended as its type says
-    type: _Type = _Type()
-    width: int | None = None  # of the narrow variable that an untyped value comes from
+    def type_in(self, number: int, on_entry: bool) -> Type | None:
+        """That of the variable that a register holds, if one does."""
 
 
 class _Operation(NamedTuple):
@@ -144,15 +133,11 @@ class _Run:
             end: len(operations)
         }
         self._steps = 0
-        # gcc divides and shifts a 32-bit value as if the rest of its register were clean.
         names = [operation.name for operation in operations]
-        is_narrowed = any(
-            op.name == "constu" and op.operands[0] in (32, 0xFFFF_FFFF) for op in operations
-        )
-        may_be_narrow = is_narrowed or (0 < bits < 64 and "stack_value" in names)
-        self._is_careless = (
-            may_be_narrow and unit.is_from_gcc and not _SEES_HIGH_BITS.keys().isdisjoint(names)
-        )
+        constants = (op.operands[0] for op in operations if op.name == "constu")
+        self._bits = bits = bits if "stack_value" in names else 0
+        is_careless = unit.is_from_gcc or unit.is_from_llvm
+        self._reading = Reading(names, constants, bits, unit.is_from_llvm) if is_careless else None
 
     def place(self) -> Place:
         if not self._operations:
@@ -178,7 +163,7 @@ class _Run:
             return Absent("its location expression is malformed")
         return Held(value) if name == "stack_value" else Memory(value, self._machine.user)
 
-    def _run(self, at: int, stack: list[_Item]) -> Value:
+    def _run(self, at: int, stack: list[Operand]) -> Value:
         while at < len(self._operations):
             name, operands, offset = self._operations[at]
             at += 1
@@ -197,112 +182,106 @@ class _Run:
                 taken = [stack.pop() for _ in range(count)]
                 stack += [taken[depth] for depth in order]
             elif name != "stack_value" or at < len(self._operations):
-                item = self._item(name, operands, stack)
+                item = self._item(name, operands, stack, at)
                 stack.append(item._replace(value=_limited(item.value)))
             if self._steps > MAX_STEPS:
                 raise Unavailable("its location expression loops")
         return stack[-1].value
 
-    def _item(self, name: str, operands: Sequence[Any], stack: list[_Item]) -> _Item:
+    def _item(
+        self, name: str, operands: Sequence[Any], stack: list[Operand], following: int
+    ) -> Operand:
         """What an operation pushes, once it has popped its inputs."""
         machine = self._machine
         if name in _ARITHMETIC or name in _COMPARISONS:
-            right, left = _integer(stack.pop()), _integer(stack.pop())
-            if self._is_careless and name in _SEES_HIGH_BITS and not _is_extension(name, right):
-                left = _cleaned(left, _SEES_HIGH_BITS[name])
-                right = _cleaned(right, _SEES_HIGH_BITS[name]) if name in ("div", "mod") else right
-            return _combine(name, left, right)
+            return _combine(name, *self._take(name, 2, stack, following))
         if name in _UNARY:
-            item = _integer(stack.pop())
-            item = _cleaned(item, True) if self._is_careless and name == "abs" else item
-            return _typed(_UNARY[name](item.value), item.type)._replace(width=item.width)
+            (item,) = self._take(name, 1, stack, following)
+            return typed(_UNARY[name](item.value), item.type)._replace(origin=item.origin)
         match name:
             case "constu":
-                return _Item(const(operands[0]))
+                return Operand(const(operands[0]))
             case "addr":
-                return _Item(machine.static(operands[0]))
+                return Operand(machine.static(operands[0]))
             case "addrx":
-                return _Item(machine.static(self._unit.address(operands[0])))
+                return Operand(machine.static(self._unit.address(operands[0])))
             case "bregx":
-                width = machine.width(operands[0], False) if self._is_careless else None
-                return _Item(binary("+", machine.register(operands[0]), operands[1]), width=width)
+                origin = self._origin(operands[0], False)
+                return Operand(
+                    binary("+", machine.register(operands[0]), operands[1]), origin=origin
+                )
             case "fbreg":
-                return _Item(binary("+", machine.frame_base(), operands[0]))
+                return Operand(binary("+", machine.frame_base(), operands[0]))
             case "call_frame_cfa":
-                return _Item(machine.cfa())
+                return Operand(machine.cfa())
             case "pick":
                 return stack[-1 - int(operands[0])]
             case "plus_uconst":
-                return _combine("plus", _integer(stack.pop()), _Item(const(operands[0])))
+                return _combine("plus", _integer(stack.pop()), Operand(const(operands[0])))
             case "deref" | "deref_size" | "deref_type" if not operands or 0 < operands[0] <= 8:
                 loaded = Load(stack.pop().value, operands[0] if operands else 8, machine.user)
-                return _typed(loaded, self._type(operands[1] if operands[1:] else 0))
+                return typed(loaded, self._type(operands[1] if operands[1:] else 0))
             case "regval_type":
-                return _typed(machine.register(operands[0]), self._type(operands[1]))
+                return typed(machine.register(operands[0]), self._type(operands[1]))
             case "const_type":
                 number = int.from_bytes(bytes(operands[1]), "little")
-                return _typed(const(number), self._type(operands[0]))
+                return typed(const(number), self._type(operands[0]))
             case "convert":
-                converted = _Item(_integer(stack.pop()).value, self._type(operands[0]))
-                return _typed(_integer(converted).value, converted.type)
+                converted = Operand(_integer(stack.pop()).value, self._type(operands[0]))
+                return typed(_integer(converted).value, converted.type)
             case "entry_value" if len(operands[0]) == 1:
                 inner = _normalised(operands[0][0])
                 if inner.name == "regx":
-                    width = machine.width(inner.operands[0], True) if self._is_careless else None
-                    return _Item(machine.on_entry(inner.operands[0]), width=width)
+                    origin = self._origin(inner.operands[0], True)
+                    return Operand(machine.on_entry(inner.operands[0]), origin=origin)
                 if inner.name == "regval_type":
-                    return _typed(
-                        machine.on_entry(inner.operands[0]), self._type(inner.operands[1])
-                    )
+                    return typed(machine.on_entry(inner.operands[0]), self._type(inner.operands[1]))
         raise Unavailable(f"bpfload cannot compile DW_OP_{name}")
 
-    def _type(self, offset: int) -> _Type:
+    def _take(self, name: str, count: int, stack: list[Operand], following: int) -> list[Operand]:
+        taken = [_integer(stack.pop()) for _ in range(count)][::-1]
+        return self._reading.of(name, taken, self._bits_used(following)) if self._reading else taken
+
+    def _bits_used(self, at: int) -> int:
+        """How much of the top of the stack matters to the operations from `at` on."""
+        rest = [operation for operation in self._operations[at:] if operation.name != "convert"]
+        names = [operation.name for operation in rest[:2]]
+        if names == ["constu", "and"] and rest[0].operands[0] >= 0:
+            return int(rest[0].operands[0]).bit_length()
+        return (self._bits or 64) if names == ["stack_value"] else 64
+
+    def _origin(self, register: int, on_entry: bool) -> Type | None:
+        is_needed = self._reading and self._reading.needs_origins
+        return self._machine.type_in(register, on_entry) if is_needed else None
+
+    def _type(self, offset: int) -> Type:
         if not offset:
-            return _Type()
+            return Type()
         entry = self._unit.entry(self._unit.offset + offset)
-        bits, encoding = (
-            entry.own("bit_size") or 8 * (entry.own("byte_size") or 0),
-            entry.own("encoding"),
-        )
+        bits, encoding = 8 * (entry.own("byte_size") or 0), entry.own("encoding")
+        # LLVM rounds a size such as one bit to bytes, and keeps it only in the name.
+        named = _LLVM_TYPE.fullmatch(entry.name)
+        bits = int(named[1]) if named else entry.own("bit_size") or bits
         if not 0 < bits <= 64:
             raise Unavailable(f"bpfload cannot compile {bits}-bit arithmetic")
-        return _Type(bits, encoding in SIGNED_ENCODINGS, encoding in FLOAT_ENCODINGS)
+        return Type(bits, encoding in SIGNED_ENCODINGS, encoding in FLOAT_ENCODINGS)
 
 
-def _combine(name: str, left: _Item, right: _Item) -> _Item:
+def _combine(name: str, left: Operand, right: Operand) -> Operand:
     type_, value = left.type, left.value
     is_signed = name != "mod" if type_.signed is None else type_.signed
     if name in _COMPARISONS:
         sign = "s" if is_signed and name not in ("eq", "ne") else ""
-        return _Item(binary(sign + _COMPARISONS[name], value, right.value))
+        return Operand(binary(sign + _COMPARISONS[name], value, right.value))
     if name in ("shr", "shra"):
         value = extend(value, type_.bits, name == "shra")
-    result = _typed(binary(_ARITHMETIC[name][is_signed], value, right.value), type_)
-    is_alike = isinstance(right.value, Const) or right.width == left.width
-    return result._replace(width=left.width) if is_alike and name not in ("shl", "and") else result
+    result = typed(binary(_ARITHMETIC[name][is_signed], value, right.value), type_)
+    is_alike = isinstance(right.value, Const) or right.origin == left.origin
+    is_kept = is_alike and name not in ("shl", "and")
+    return result._replace(origin=left.origin) if is_kept else result
 
 
-def _is_extension(name: str, right: _Item) -> bool:
-    """Whether a shift is one of 64 bits for certain, as when it extends a sign."""
-    return name in ("shr", "shra") and isinstance(right.value, Const) and right.value.value >= 32
-
-
-def _cleaned(item: _Item, is_signed: bool) -> _Item:
-    """Extend an operand that is narrow. One of unknown width must be the same either way."""
-    value = item.value
-    if item.type.signed is not None or isinstance(value, Const):
-        return item
-    if item.width == 32:
-        return item._replace(value=extend(value, 32, is_signed))
-    is_same = binary("==", extend(value, 32, is_signed), value)
-    return item._replace(value=Choice(is_same, value, values.Unknown()))
-
-
-def _typed(value: Value, type_: _Type) -> _Item:
-    return _Item(extend(value, type_.bits, bool(type_.signed)), type_)
-
-
-def _integer(item: _Item) -> _Item:
+def _integer(item: Operand) -> Operand:
     if item.type.is_float:
         raise Unavailable("it takes floating-point arithmetic, which BPF lacks")
     return item

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from typing import NamedTuple
 
 from bpfload.elf import lines, lists
 from bpfload.elf.file import STT_OBJECT
@@ -13,16 +14,22 @@ from bpfload.errors import ResolveError, suggest
 from bpfload.probe import access, convention, counting, instances, values
 from bpfload.probe.access import Object
 from bpfload.probe.dwarf_types import C_LANGUAGES, CPP_LANGUAGES, language_of, type_of
-from bpfload.probe.frame import Frame
+from bpfload.probe.frame import Frame, may_drop_result
 from bpfload.probe.model import Argument, Fetch, Site, Step
 from bpfload.probe.places import Absent, Held, Memory, Place
 from bpfload.probe.scopes import Scope, find_global
 from bpfload.probe.spaces import Space
 from bpfload.probe.spots import Spot
 from bpfload.probe.types import SourceType, integer
-from bpfload.probe.values import Reg, Unavailable
+from bpfload.probe.values import Load, Reg, Unavailable, Value
 
 MAX_MOVE = 16  # instructions
+
+
+class _Stop(NamedTuple):
+    address: int
+    position: Position
+    has_spilled: bool  # the instruction before it wrote to the stack
 
 
 class Fetcher:
@@ -31,10 +38,12 @@ class Fetcher:
     ) -> None:
         self._space, self._image, self._info = space, space.image, space.image.info
         self._is_return, self._strings = is_return, strings
-        self.spot = spot
+        self.spot = self._unmoved = spot
         self._position = spot.position  # where locations are looked up
         self._scope = Scope(spot, spot.instance) if spot.instance else None
         self._function = instances.outermost(spot.instance) if spot.instance else None
+        self._kept: dict[str, Fetch] = {}
+        self._result_doubt = ""
         self.errors: dict[str, ResolveError] = {}
 
     def names(self, parameters_only: bool = False) -> list[str]:
@@ -65,21 +74,26 @@ class Fetcher:
             if not is_pinned and address not in instances.code_of(function, self._image).targets:
                 self._move(address, Position(address))
             return
-        start, best = self.spot.address, self._available(wanted)
-        is_spilling = self.spot.is_inlined and any(
-            self._is_spilled(scope.variables[a.root]) for a in wanted
-        )
-        if len(best) == len(wanted) and not is_spilling:
+        if any(self._is_spilled(scope.variables[a.root]) for a in wanted):
+            self._keep([a for a in wanted if not self._is_spilled(scope.variables[a.root])])
+            spills = [stop for stop in self._onward(arguments, is_pinned) if stop.has_spilled]
+            if spills:
+                self._move(spills[-1].address, spills[-1].position)
             return
-        chosen = self.spot.address, self._position
-        for address, position, has_spilled in self._onward(start, arguments, is_pinned):
+        self._keep(wanted)
+        best, chosen = set(self._kept), (self.spot.address, self._position)
+        # With views, gcc places a parameter as soon as it can. A later place is a later value.
+        if len(best) == len(wanted) or function.unit.has_views:
+            return
+        for address, position, _ in self._onward(arguments, is_pinned):
             self._move(address, position)
-            now = self._available(wanted)
-            if now > best or (is_spilling and has_spilled):
-                chosen, best = (address, position), now
+            if (now := self._available(wanted).keys()) > best:
+                chosen, best = (address, position), set(now)
         self._move(*chosen)
 
     def fetch(self, argument: Argument) -> Fetch:
+        if (kept := self._kept.get(argument.name)) and kept.expression == argument.expression:
+            return kept
         try:
             reached, root = self._root(argument)
             fetch = access.fetch(reached, root, self._space.user, self._strings)
@@ -93,7 +107,9 @@ class Fetcher:
         site = Site(
             spot.function, image.stated(spot.address), spot.file, spot.line, self._is_return
         )
-        if symbol := image.symbols.containing(spot.address):
+        spans = lists.ranges(self._function) if self._function else []
+        start = next((start for start, end in spans if start <= spot.address < end), None)
+        if symbol := image.symbols.containing(spot.address, start):
             site = site._replace(symbol=symbol.name, symbol_offset=spot.address - symbol.address)
         if spot.instance and spot.is_inlined:
             caller = instances.full_name(next(instances.enclosing(spot.instance), spot.instance))
@@ -102,46 +118,50 @@ class Fetcher:
         return self._space.placed(site, spot.address)
 
     def warnings(self) -> list[str]:
-        doubt = "" if self._is_return else counting.doubt(self._image, self.spot, self._space.user)
-        return [doubt] if doubt else []
+        image, spot = self._image, self._unmoved
+        doubt = "" if self._is_return else counting.doubt(image, spot, self._space.user)
+        return list(filter(None, [doubt, counting.sharing(image, spot), self._result_doubt]))
 
     def lack_of_names(self) -> str:
         return "" if self._scope else self._image.why_no_debug_info()
 
-    def _onward(
-        self, start: int, arguments: Sequence[Argument], is_pinned: bool
-    ) -> Iterator[tuple[int, Position, bool]]:
-        """Where the probe could go: its address, its position, and whether a spill just ran."""
+    def _keep(self, arguments: Sequence[Argument]) -> None:
+        """What is within reach at the entry is read from there, as the function may change it."""
+        self._kept = self._available(arguments)
+
+    def _onward(self, arguments: Sequence[Argument], is_pinned: bool) -> Iterator[_Stop]:
+        """Where the probe could go, and still fire as often, and read the same values."""
         assert self._function and self.spot.instance
-        reads = any(
-            argument.steps or argument.cast or argument.root[0] == "@" for argument in arguments
-        )
-        instance, address = self.spot.instance, start
-        last = max((end for _, end in lists.ranges(instance)), default=start)
-        run = instances.code_of(self._function, self._image).straight_from(start)
-        for instruction in islice(run, MAX_MOVE):
+        reads = self._strings or any(a.steps or a.cast or a.root[0] == "@" for a in arguments)
+        nodes = [n for f in self._kept.values() if f.source for n in values.nodes(f.source)]
+        held = {node.name for node in nodes if isinstance(node, Reg)}
+        loads = any(not isinstance(node, Value) or isinstance(node, Load) for node in nodes)
+        unsafe = ["store"] if reads or loads else []
+        unsafe += ["spill"] if loads and self.spot.is_inlined else []  # it may point into the frame
+        is_pinned |= self._image.arch.instruction_pointer in held
+        instance, start = self.spot.instance, self._unmoved.address
+        address, last = start, max((end for _, end in lists.ranges(instance)), default=start)
+        code = instances.code_of(self._function, self._image)
+        for instruction in islice(code.straight_from(start), MAX_MOVE):
             if instruction.effect != "none" or address != start:
                 address = instruction.end
-            is_changing = instruction.effect == "store" and (reads or self._strings)
-            if is_changing or (is_pinned and address != start) or instruction.end > last:
+            # The kernel turns some of its NOPs into jumps.
+            is_pinned |= instruction.effect == "none" and not self._space.user
+            if instruction.effect in unsafe or (is_pinned and address != start):
+                return
+            if instruction.end > last or (held and held & code.written_by(instruction)):
                 return
             # The caller's instructions may lie between, and compute the very value that we lack.
-            if lists.covers(instance, instruction.end) or lists.covers(
-                instance, instruction.address
-            ):
-                yield address, Position(instruction.end), instruction.effect == "spill"
+            if any(lists.covers(instance, at) for at in (instruction.address, instruction.end)):
+                yield _Stop(address, Position(instruction.end), instruction.effect == "spill")
 
     def _move(self, address: int, position: Position) -> None:
         self.spot = self.spot._replace(position=position._replace(address=address))
         self._position = position
 
-    def _available(self, arguments: Sequence[Argument]) -> set[str]:
-        sources = {argument.name: self.fetch(argument).source for argument in arguments}
-        return {
-            name
-            for name, source in sources.items()
-            if source is not None and values.is_certain(source)
-        }
+    def _available(self, arguments: Sequence[Argument]) -> dict[str, Fetch]:
+        fetches = map(self.fetch, arguments)
+        return {f.name: f for f in fetches if f.source is not None and values.is_certain(f.source)}
 
     def _is_spilled(self, parameter: Entry) -> bool:
         """Whether an inlined parameter has a frame slot, which its first instructions fill."""
@@ -149,14 +169,18 @@ class Fetcher:
         frame = self._frame()
         is_single = lists.single_location(parameter) is not None
         return (
-            is_single
+            self.spot.is_inlined
+            and is_single
             and frame.is_in_frame(frame.place_of(parameter))
             and not instances.is_unoptimised(self._function)
         )
 
     def _frame(self) -> Frame:
         assert self._info and self._function
-        return Frame(self._space, self._info, self._function, self._position, self.spot.address)
+        is_call = self.spot.is_entry and self._position == self._unmoved.position
+        return Frame(
+            self._space, self._info, self._function, self._position, self.spot.address, is_call
+        )
 
     def _root(self, argument: Argument) -> tuple[Argument, Object]:
         name, scope = argument.root, self._scope
@@ -240,6 +264,11 @@ class Fetcher:
         if is_clone or function.number("calling_convention") not in (None, 1):
             return Object(
                 type_, Absent(f"the optimiser may have dropped the result (see %{arch.result})")
+            )
+        if may_drop_result(function, self._image, self.spot.address):
+            self._result_doubt = (
+                f"$retval of {self.spot.function} means nothing if no caller needs it, or it is"
+                " always the same: clang before 15 does not say when it drops a result"
             )
         if not type_.is_scalar and language_of(function) not in (*C_LANGUAGES, *CPP_LANGUAGES):
             return Object(type_, Absent("its language does not say how a struct is returned"))

@@ -6,17 +6,21 @@ is neither there nor filled until the prologue has run. Such a slot is never rea
 
 from __future__ import annotations
 
+import re
 from functools import cached_property
+from itertools import takewhile
 
 from bpfload.elf import lists
 from bpfload.elf.cfi import Rule
+from bpfload.elf.image import Image
 from bpfload.elf.index import DebugInfo
 from bpfload.elf.lists import LAST_VIEW, Position
 from bpfload.elf.units import Entry
-from bpfload.probe import convention, instances, places, values
+from bpfload.probe import convention, instances, places, values, views
 from bpfload.probe.callers import value_on_entry
 from bpfload.probe.dwarf_types import C_LANGUAGES, CPP_LANGUAGES, language_of, type_of
 from bpfload.probe.expressions import evaluate, register_location, value_of
+from bpfload.probe.operands import Type
 from bpfload.probe.places import Absent, Held, Literal, Memory, Place
 from bpfload.probe.spaces import Space
 from bpfload.probe.values import Reg, Unavailable, Value, binary
@@ -26,6 +30,7 @@ NOT_SET_UP = "it lives in the function's frame, which is not set up yet"
 _FIRST_VECTOR = {"x86_64": 17, "arm64": 64}
 _FRAME_POINTERS = {"x86_64": "bp", "arm64": "x29"}
 _MAX_INDIRECTION = 8
+_PACK = "GNU_formal_parameter_pack"
 
 
 class Frame:
@@ -36,8 +41,13 @@ class Frame:
         function: Entry,
         position: Position,
         address: int | None,
+        is_call: bool = False,
     ) -> None:
-        """`address` is the probe's, or None on return. Only padding parts it from `position`."""
+        """`address` is the probe's, or None on return. Only padding parts it from `position`.
+
+        `is_call` says that a call, which may be an inlined one, starts at `position`.
+        """
+        self._is_call = is_call
         self._space, self._info, self._function = space, info, function
         self._image, self._arch = space.image, space.image.arch
         self._position, self._address = position, address
@@ -57,6 +67,8 @@ class Frame:
         # gcc's callers pass even what is never used. clang's may leave the register as it is.
         if is_passed and place == Absent() and self._function.unit.is_from_gcc:
             return self._passed.get(instances.origin_of(entry), place)
+        if is_passed and isinstance(place, Held | Literal) and self._function.unit.is_from_llvm:
+            return self._before_assignment(entry, place)
         if self._is_passed_by_address(entry, place):
             stale = Absent("the register with its address may have been reused")
             return self._passed.get(instances.origin_of(entry), stale) if is_passed else stale
@@ -69,7 +81,7 @@ class Frame:
     def place_of(self, variable: Entry) -> Place:
         """As the debug info states it."""
         if holder := variable.holder("location"):
-            location = lists.location_holding(holder, self._position)
+            location = views.location_at(holder, self._position, self._image, self._is_call)
             if location is None:
                 return Absent()
             # What holds only before this instruction may be true of just one of the paths to it.
@@ -95,13 +107,14 @@ class Frame:
             raise Unavailable(f"it is in DWARF register {number}, which a probe does not see")
         return Reg(names[number])
 
-    def width(self, number: int, on_entry: bool) -> int | None:
+    def type_in(self, number: int, on_entry: bool) -> Type | None:
         position = Position(self._start) if on_entry else self._position
         scopes = [self._function]
         for scope in scopes:
             for variable in scope.children("formal_parameter", "variable"):
                 if lists.location_at(variable, position) == register_location(number):
-                    return 8 * type_of(variable, self._info).size
+                    held = type_of(variable, self._info)
+                    return Type(8 * held.size, held.signed)
             inner = scope.children("lexical_block", "inlined_subroutine")
             scopes += (block for block in inner if lists.covers(block, position.address))
         return None
@@ -188,6 +201,20 @@ class Frame:
         found = filter(None, map(values.register_offset, addresses))
         return [(register, offset) for register, offset in found if register in stack]
 
+    def _before_assignment(self, parameter: Entry, place: Held | Literal) -> Place:
+        """LLVM's location at the entry reflects assignments that come before any instruction."""
+        passed = self._by_convention.get(instances.origin_of(parameter))
+        # A private function may not keep to the convention, but no register brings two values.
+        others = (p for p in self._function.children("formal_parameter") if p is not parameter)
+        is_shared = any(_registers(self.place_of(other)) & _registers(place) for other in others)
+        if not (isinstance(passed, Held) and (is_shared or _is_exported(self._image, self._start))):
+            if is_shared:
+                return Absent("its register is another parameter's too, so one has been assigned")
+            return Absent(NOT_SET_UP) if self._is_too_early(parameter, place) else place
+        # Callers need not pass a value that the function never reads.
+        is_read = isinstance(place, Held) and passed.value in values.nodes(place.value)
+        return passed if is_read else Absent("the function assigns to it before it reads it")
+
     def _is_passed_by_address(self, variable: Entry, place: Place) -> bool:
         """For a large struct on arm64, gcc names a register that holds its address only a while."""
         function, arch = self._function, self._arch
@@ -232,21 +259,26 @@ class Frame:
         )
 
     @cached_property
-    def _passed(self) -> dict[Entry, Place]:
-        """Each parameter's place by the calling convention, if the function keeps to it."""
+    def _by_convention(self) -> dict[Entry, Place]:
         function = self._function
-        if not follows_convention(function, self._space, self._start):
+        if not _follows_convention(function, self._image, self._start):
             return {}
-        declared = list(instances.origin_of(function).children("formal_parameter"))
+        listed = instances.origin_of(function).children("formal_parameter", _PACK)
+        declared = list(takewhile(lambda parameter: parameter.tag != _PACK, listed))
         types = [type_of(parameter, self._info) for parameter in declared]
         found = convention.parameter_places(
             self._arch, types, type_of(function, self._info), self.user
         )
-        passed = dict(zip(declared, found, strict=True))
+        return dict(zip(declared, found, strict=True))
+
+    @cached_property
+    def _passed(self) -> dict[Entry, Place]:
+        """Each parameter's place by the calling convention, if the function keeps to it."""
+        function, passed = self._function, self._by_convention
         stated = {
             instances.origin_of(p): self.place_of(p) for p in function.children("formal_parameter")
         }
-        is_private = not function.unit.is_from_gcc and not self._is_exported
+        is_private = not function.unit.is_from_gcc and not _is_exported(self._image, self._start)
         for parameter, expected in passed.items():
             place = stated.get(parameter, Absent())
             is_in_register = isinstance(place, Held) and isinstance(place.value, Reg)
@@ -261,9 +293,21 @@ class Frame:
                 return {}
         return passed
 
-    @property
-    def _is_exported(self) -> bool:
-        return any(not symbol.is_local for symbol in self._image.symbols.starting_at(self._start))
+
+def may_drop_result(function: Entry, image: Image, start: int) -> bool:
+    """Whether its compiler could have made a function return nothing, without saying so."""
+    version = re.search("clang version ([0-9]+)", function.unit.root.string("producer"))
+    is_old = version is not None and int(version[1][:4]) < 15
+    return is_old and not _is_exported(image, start) and not instances.is_unoptimised(function)
+
+
+def _is_exported(image: Image, start: int) -> bool:
+    return any(not symbol.is_local for symbol in image.symbols.starting_at(start))
+
+
+def _registers(place: Place) -> set[str]:
+    nodes = values.nodes(place.value) if isinstance(place, Held) else ()
+    return {node.name for node in nodes if isinstance(node, Reg)}
 
 
 def _is_passed(place: Place) -> bool:
@@ -271,9 +315,9 @@ def _is_passed(place: Place) -> bool:
     return not is_constant and not isinstance(place, Literal)
 
 
-def follows_convention(function: Entry, space: Space, start: int) -> bool:
+def _follows_convention(function: Entry, image: Image, start: int) -> bool:
     """Whether a function is called as C would: a clone's parameters have been rearranged."""
-    names = [symbol.name for symbol in space.image.symbols.starting_at(start)]
+    names = [symbol.name for symbol in image.symbols.starting_at(start)]
     is_clone = any(
         f".{mark}" in name
         for name in names

@@ -62,6 +62,11 @@ def function_at(unit: Unit, address: int) -> Entry | None:
     return next((f for start, end, f in unit.memo["functions"] if start <= address < end), None)
 
 
+def described_at(image: Image, address: int) -> Entry | None:
+    unit = image.info.unit_at(address) if image.info else None
+    return function_at(unit, address) if unit else None
+
+
 def innermost(function: Entry, address: int) -> Entry:
     found, pending = function, [function]
     for scope in pending:
@@ -96,6 +101,12 @@ def entry_of(instance: Entry, image: Image) -> Position | None:
     ):
         address = code_of(function, image).past_padding(address)
     return Position(address, instance.own("GNU_entry_view") or 0)
+
+
+def has_lost_mark(instance: Entry) -> bool:
+    """gcc may drop the mark of a call's start, mostly where the function starts with a loop."""
+    is_unmarked = instance.tag == "inlined_subroutine" and "entry_pc" not in instance.attributes
+    return is_unmarked and instance.unit.has_views
 
 
 def code_of(function: Entry, image: Image) -> Code:

@@ -71,7 +71,7 @@ def open_space(probe: Probe, target: Target, notes: Notes, attaching: bool) -> S
     if path is None:
         return None
     image, running = _image(path, target), target.build_id(module)
-    if running and image.elf.build_id and running != image.elf.build_id:
+    if running and image.elf.build_id and _is_foreign(image, running):
         what = f"{path} is not the debug info of the running {module or 'kernel'}"
         if attaching:
             cause = f"its build id is {image.elf.build_id.hex()}, not {running.hex()}"
@@ -111,10 +111,16 @@ def _program(probe: Probe, path: str, target: Target, attaching: bool) -> Progra
 def _module_holding(probe: Probe, target: Target, vmlinux: Image) -> str | None:
     """A function of a loaded module needs no `module=`."""
     name = probe.point.function
-    if not name or vmlinux.symbols.named(name) or not (kallsyms := target.kallsyms()):
+    if not name or _is_foreign(vmlinux, target.build_id(None)) or vmlinux.symbols.named(name):
+        return None
+    if not (kallsyms := target.kallsyms()):
         return None
     modules = {symbol.module for symbol in kallsyms.named(name)}
     return modules.pop() if len(modules) == 1 else None
+
+
+def _is_foreign(image: Image, running: bytes | None) -> bool:
+    return bool(running and image.elf.build_id and running != image.elf.build_id)
 
 
 def _image(path: str, target: Target, root: str = "") -> Image:

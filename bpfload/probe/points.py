@@ -24,6 +24,11 @@ def find_spots(space: Space, probe: Probe, warnings: list[str]) -> list[Spot]:
         found = statements.in_file(image, point.file or "", point.line or 0)
     else:
         found = _in_function(image, point, probe.inlines, warnings)
+    if point.line and probe.inlines and (lacking := statements.copies_without(image, found)):
+        warnings.append(
+            f"{point} is not marked in the copies in {_holders(lacking)}: it cannot run there,"
+            " or it was merged with other code and its hits are missed"
+        )
     if not probe.inlines:
         found = _out_of_line(found, point, "inlines=no leaves none", "inlines=yes")
     refusals = {
@@ -83,7 +88,12 @@ def _in_function(image: Image, point: Point, inlines: bool, warnings: list[str])
             warnings.append(f"{point} misses the calls that are inlined in {_holders(inlined)}")
     if point.offset is not None:
         return [spots.at_offset(image, spot, point.offset) for spot in found]
-    return found
+    return [spot for entry in found for spot in _marked(image, entry)]
+
+
+def _marked(image: Image, entry: Spot) -> list[Spot]:
+    is_lost = entry.instance and instances.has_lost_mark(entry.instance)
+    return statements.at_first_statement(image, entry) if is_lost else [entry]
 
 
 def _out_of_line(found: list[Spot], point: Point, cause: str, remedy: str) -> list[Spot]:

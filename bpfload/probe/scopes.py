@@ -44,8 +44,7 @@ class Scope:
         found: dict[str, Entry] = {}
         blocks = [instance]
         for block in blocks:
-            for variable in _variables(block):
-                name = variable.name
+            for name, variable in _named(list(_variables(block))):
                 if name and not (name in found and self.is_before(variable)):
                     found[name] = variable
             blocks += filter(self._is_open, block.children("lexical_block"))
@@ -67,6 +66,14 @@ class Scope:
         return is_live and (
             not spans or any(start <= position.address <= end for start, end in spans)
         )
+
+
+def _named(variables: list[Entry]) -> Iterator[tuple[str, Entry]]:
+    """clang gives all the members of a parameter pack its name, so they are numbered."""
+    names = [v.name if v.tag == "formal_parameter" else "" for v in variables]
+    for at, (name, variable) in enumerate(zip(names, variables, strict=True)):
+        is_packed = name and names.count(name) > 1
+        yield f"{name}_{names[:at].count(name)}" if is_packed else variable.name, variable
 
 
 def _variables(scope: Entry) -> Iterator[Entry]:

@@ -137,8 +137,10 @@ class Kernel:
     def _closed_spans(self) -> list[tuple[int, int]]:
         if self._module:
             return []
-        names = [f"__{span}_text_{edge}" for span in _CLOSED_SPANS for edge in ("start", "end")]
-        edges = [self._address_of(name) for name in names]
+        known = {symbol.name: symbol.address for symbol in self.image.symbols.named("__*_text_*")}
+        edges = [
+            known.get(f"__{s}_text_{edge}") for s in _CLOSED_SPANS for edge in ("start", "end")
+        ]
         return [(s, e) for s, e in zip(edges[::2], edges[1::2], strict=True) if s and e]
 
     def _address_of(self, name: str) -> int | None:

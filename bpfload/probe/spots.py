@@ -16,7 +16,7 @@ from bpfload.elf.progress import tracked
 from bpfload.elf.symtab import Definition, is_glob
 from bpfload.elf.units import Entry
 from bpfload.errors import ResolveError
-from bpfload.probe import binaries, instances
+from bpfload.probe import binaries, folding, instances
 from bpfload.probe.model import Point
 
 _MOST_PADDING = 16
@@ -53,7 +53,7 @@ def entries(image: Image, point: Point) -> list[Spot]:
     passed_over = {s.address for s in named} - {s.address for s in symbols}
     found: dict[tuple[Position, str], Spot] = {}
     fragments = []
-    for spot in () if version else _described(image, name):
+    for spot in () if version else described(image, name):
         if spot.is_inlined:
             found.setdefault((spot.position, spot.function), spot)
         elif any(binaries.is_fragment(s.name) for s in image.symbols.starting_at(spot.address)):
@@ -62,7 +62,7 @@ def entries(image: Image, point: Point) -> list[Spot]:
             found.setdefault((spot.position, ""), spot)
     for symbol in symbols:
         start = Position(symbol.address)
-        if (start, "") in found or _is_deleting(symbol.name, name):
+        if (start, "") in found or _delegates(symbol.name, name):
             continue
         spot = _of_symbol(image, symbol)
         # gcc's debug info may start a function after the NOPs that ftrace patches, as on arm64.
@@ -95,7 +95,7 @@ def at_offset(image: Image, entry: Spot, offset: int) -> Spot:
 
 
 def at_address(image: Image, address: int) -> Spot:
-    symbol, function = image.symbols.containing(address), _function_at(image, address)
+    symbol, function = image.symbols.containing(address), instances.described_at(image, address)
     starts = (
         [start for start, end in lists.ranges(function) if start <= address < end]
         if function
@@ -135,7 +135,8 @@ def is_file(path: str, wanted: str) -> bool:
     )
 
 
-def _described(image: Image, name: str) -> Iterator[Spot]:
+def described(image: Image, name: str) -> Iterator[Spot]:
+    """The entries that the debug info gives a name."""
     if image.info is None:
         return
     found = list(image.info.find("functions", instances.last_component(name)))
@@ -149,15 +150,16 @@ def _described(image: Image, name: str) -> Iterator[Spot]:
         for instance, position in [*positions.items(), *_duplicated_entries(function, positions)]:
             is_out_of_line = instance is function
             if not (
-                _is_deleting(instance.string("linkage_name"), name)
+                _delegates(instance.string("linkage_name"), name, instance.unit.is_from_llvm)
                 or (not is_out_of_line and _continues_a_call(instance))
             ):
                 yield of_instance(instance, position)
 
 
-def _is_deleting(symbol: str, wanted: str) -> bool:
-    """The destructor that `delete` calls goes on to call the plain one."""
-    return symbol.startswith("_Z") and symbol.endswith("D0Ev") and symbol != wanted
+def _delegates(symbol: str, wanted: str, is_llvm: bool = False) -> bool:
+    """The destructor that `delete` calls goes on to another. So does clang's for a whole object."""
+    endings = ("D0Ev", "D1Ev") if is_llvm else "D0Ev"
+    return symbol.startswith("_Z") and symbol.endswith(endings) and symbol != wanted
 
 
 def _continues_a_call(instance: Entry) -> bool:
@@ -170,14 +172,14 @@ def _continues_a_call(instance: Entry) -> bool:
 
 
 def _duplicated_entries(
-    function: Entry, described: dict[Entry, Position]
+    function: Entry, stated: dict[Entry, Position]
 ) -> Iterator[tuple[Entry, Position]]:
     """Unrolling copies an inlined call. gcc describes one entry, but its line table marks each."""
-    twins = [twin for twin in described if twin is not function]
+    twins = [twin for twin in stated if twin is not function]
     marked = next((twin for twin in twins if "GNU_entry_view" in twin.attributes), None)
     if marked is None:
         return
-    table, first = lines.table_of(function.unit), described[marked]
+    table, first = lines.table_of(function.unit), stated[marked]
     here = [
         row
         for row in table.between(first.address, first.address + 1)
@@ -193,8 +195,8 @@ def _duplicated_entries(
             is_entry = (
                 row.flags & lines.STATEMENT and (row.file, row.line, row.column) == sources[0]
             )
-            if is_entry and mark not in described.values():
-                instance = owner(list(described), mark)
+            if is_entry and mark not in stated.values():
+                instance = owner(list(stated), mark)
                 if instance and instance is not function:
                     yield instance, mark
 
@@ -236,18 +238,13 @@ def owner(twins: list[Entry], position: Position) -> Entry | None:
 
 def _of_symbol(image: Image, symbol: Definition) -> Spot:
     """An alias, or code that has no debug info."""
-    position, function = Position(symbol.address), _function_at(image, symbol.address)
-    if function is None:
+    position, function = Position(symbol.address), instances.described_at(image, symbol.address)
+    if function is None or symbol.name in folding.folded_into(function, symbol.address, image):
         return Spot(position, symbol.name, None, is_entry=True)
     spot = of_instance(function, position)._replace(
         is_entry=instances.entry_of(function, image) == position
     )
     return spot if symbol.name.startswith(("_Z", "_R")) else spot._replace(function=symbol.name)
-
-
-def _function_at(image: Image, address: int) -> Entry | None:
-    unit = image.info.unit_at(address) if image.info else None
-    return instances.function_at(unit, address) if unit else None
 
 
 def _inside(spot: Spot, address: int) -> Spot:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 from bpfload.elf import lines, lists
 from bpfload.elf.image import Image
@@ -50,6 +51,35 @@ def in_function(image: Image, entries: list[Spot], offset: int) -> list[Spot]:
         known = [line - (first.line or 0) for line in lines_of_function(image, entries)]
         raise _no_code(f"{first.function}:{offset}", offset, known, f"{first.function}:")
     return found
+
+
+def at_first_statement(image: Image, entry: Spot) -> list[Spot]:
+    """In place of an entry that is not marked, as its lowest address may be on another path."""
+    assert entry.instance
+    function = instances.outermost(entry.instance)
+    marks: dict[int, Position] = {}
+    numbers = _numbers(function.unit, entry.file) if entry.file else set()
+    for row in _statements(function.unit, lists.ranges(function)):
+        if row.file in numbers and _owner(function, row, entry.file) is entry.instance:
+            marks.setdefault(row.address, Position(row.address, row.view))
+    start, code = instances.entry_of(function, image), instances.code_of(function, image)
+    first = code.reached([start.address] if start else [], marks)
+    onward = {address: code.reached(code.successors(address), marks) for address in first}
+    # One that leads straight to another would count its calls twice.
+    kept = (at for at in first if all(at in onward[other] for other in onward[at] & first))
+    return [entry._replace(position=marks[address]) for address in kept] or [entry]
+
+
+def copies_without(image: Image, found: list[Spot]) -> list[Spot]:
+    """The entries of the inlined copies and clones in which a line has no spot."""
+    having = {spot.instance for spot in found}
+    defined = {(i.name, lines.file_of(i), i.number("decl_line")) for i in having if i}
+    return [
+        entry
+        for name in {name for name, _, _ in defined}
+        for entry in spots.described(image, name)
+        if entry.instance not in having and (name, entry.file, entry.line) in defined
+    ]
 
 
 def lines_of_file(image: Image, file: str) -> list[int]:
@@ -130,6 +160,14 @@ def _spots(image: Image, unit: Unit, numbers: set[int], line: int) -> Iterator[S
 
 def _owner(function: Entry, row: Row, file: str | None) -> Entry | None:
     """The instance whose source holds a row. Ranges cannot tell: a statement may have no code."""
+    owners = function.unit.memo.setdefault(f"owners {function.offset}", {})
+    if row not in owners:
+        owners[row] = _find_owner(function, row, file)
+    owner: Entry | None = owners[row]
+    return owner
+
+
+def _find_owner(function: Entry, row: Row, file: str | None) -> Entry | None:
     key = f"instances {function.offset}"
     if key not in function.unit.memo:
         every = [function, *instances.within(function)]
@@ -137,7 +175,7 @@ def _owner(function: Entry, row: Row, file: str | None) -> Entry | None:
     before = [
         (declared, instance)
         for instance, its_file, declared in function.unit.memo[key]
-        if its_file == file and declared <= row.line
+        if _is_same_file(its_file, file) and declared <= row.line
         and (not _is_closure(instance) or lists.covers(instance, row.address))
     ]  # fmt: skip
     if not before or not function.unit.is_from_gcc:
@@ -145,6 +183,12 @@ def _owner(function: Entry, row: Row, file: str | None) -> Entry | None:
     last = max(declared for declared, _ in before)
     twins = [instance for declared, instance in before if declared == last]
     return spots.owner(twins, Position(row.address, row.view))
+
+
+@lru_cache(maxsize=1024)
+def _is_same_file(one: str | None, other: str | None) -> bool:
+    """After link-time optimisation, one unit may spell in full what another leaves relative."""
+    return bool(one and other and (spots.is_file(one, other) or spots.is_file(other, one)))
 
 
 def _is_closure(instance: Entry) -> bool:
