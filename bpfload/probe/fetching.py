@@ -14,7 +14,7 @@ from bpfload.errors import ResolveError, suggest
 from bpfload.probe import access, convention, counting, instances, values
 from bpfload.probe.access import Object
 from bpfload.probe.dwarf_types import C_LANGUAGES, CPP_LANGUAGES, language_of, type_of
-from bpfload.probe.frame import Frame, may_drop_result
+from bpfload.probe.frame import ASSIGNED, Frame, may_drop_result
 from bpfload.probe.model import Argument, Fetch, Site, Step
 from bpfload.probe.places import Absent, Held, Memory, Place
 from bpfload.probe.scopes import Scope, find_global
@@ -81,9 +81,9 @@ class Fetcher:
                 self._move(spills[-1].address, spills[-1].position)
             return
         self._keep(wanted)
-        best, chosen = set(self._kept), (self.spot.address, self._position)
+        best, chosen = set(self._available(wanted)), (self.spot.address, self._position)
         # With views, gcc places a parameter as soon as it can. A later place is a later value.
-        if len(best) == len(wanted) or function.unit.has_views:
+        if len(self._kept) == len(wanted) or function.unit.has_views:
             return
         for address, position, _ in self._onward(arguments, is_pinned):
             self._move(address, position)
@@ -127,7 +127,8 @@ class Fetcher:
 
     def _keep(self, arguments: Sequence[Argument]) -> None:
         """What is within reach at the entry is read from there, as the function may change it."""
-        self._kept = self._available(arguments)
+        assigned = {f.name: f for f in map(self.fetch, arguments) if f.reason == ASSIGNED}
+        self._kept = self._available(arguments) | assigned
 
     def _onward(self, arguments: Sequence[Argument], is_pinned: bool) -> Iterator[_Stop]:
         """Where the probe could go, and still fire as often, and read the same values."""

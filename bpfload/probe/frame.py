@@ -26,6 +26,7 @@ from bpfload.probe.spaces import Space
 from bpfload.probe.values import Reg, Unavailable, Value, binary
 
 NOT_SET_UP = "it lives in the function's frame, which is not set up yet"
+ASSIGNED = "its location already reflects an assignment, to it or from it"
 
 _FIRST_VECTOR = {"x86_64": 17, "arm64": 64}
 _FRAME_POINTERS = {"x86_64": "bp", "arm64": "x29"}
@@ -209,11 +210,11 @@ class Frame:
         is_shared = any(_registers(self.place_of(other)) & _registers(place) for other in others)
         if not (isinstance(passed, Held) and (is_shared or _is_exported(self._image, self._start))):
             if is_shared:
-                return Absent("its register is another parameter's too, so one has been assigned")
+                return Absent(ASSIGNED)
             return Absent(NOT_SET_UP) if self._is_too_early(parameter, place) else place
         # Callers need not pass a value that the function never reads.
         is_read = isinstance(place, Held) and passed.value in values.nodes(place.value)
-        return passed if is_read else Absent("the function assigns to it before it reads it")
+        return passed if is_read else Absent(ASSIGNED)
 
     def _is_passed_by_address(self, variable: Entry, place: Place) -> bool:
         """For a large struct on arm64, gcc names a register that holds its address only a while."""
