@@ -1,4 +1,5 @@
 import re
+import shutil
 from itertools import pairwise
 from pathlib import Path
 
@@ -79,6 +80,8 @@ def test_samples_in_an_earlier_trampoline_have_its_name(cli, compile_bpf, compil
         cli("record", "-N", "-F", 200, "--call-graph", "fp", "--", program)
     # Few samples fall in so little code, so those in the functions that it calls count too.
     ours = [trampoline in names(seen) for seen in observations()]
-    assert any(ours) and ours == [trampoline in dict(sample[-1]) for sample in perf_script()]
+    # Left to itself, perf may take /proc/kcore, and then forgets the trampolines that have gone.
+    theirs = perf_script("perf.data", "--kallsyms", shutil.copyfile("/proc/kallsyms", "symbols"))
+    assert any(ours) and ours == [trampoline in dict(sample[-1]) for sample in theirs]
     spans = sorted((s.address, s.address + s.length) for s in records(Ksymbol) if not s.time_ns)
     assert all(end <= start for (_, end), (start, _) in pairwise(spans))

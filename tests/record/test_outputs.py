@@ -44,6 +44,24 @@ def test_folded(cli):
     assert "try: offcpu-time" in cli("report", "-e", "offcpu", status=1).stderr
 
 
+def test_the_tables_start_with_the_time_and_can_be_cut(cli):
+    whole, cut = cli("report").stdout, cli("report", "--top", 1).stdout
+    assert "on the CPU: 40.000 ms; off it: 60.000 ms" in whole.splitlines()[1]
+    assert "[.] main" in whole and "more rows" not in whole
+    assert "[.] work" in cut and "[.] main" not in cut and "2 more rows" in cut
+
+
+def test_a_file_without_symbols_is_named_once(cli):
+    file = File(events=[("cpu-clock", 1, 0, PLAIN), ("offcpu-time", 1, 10, PLAIN)])
+    file.mmap3(1, 0x100, 0x1000, 0, "/absent/libx.so", b"1" * 20)
+    for event in (1, 2):
+        file.sample(1, 1, 1, 1, [0x200, 0x300, 0x400, 0x9000], event)
+    file.save()
+    table = cli("report").stdout
+    assert "100% has no symbol in /absent/libx.so" in table and " [libx.so] < [unknown]" in table
+    assert "[libx.so] < [libx.so]" not in table
+
+
 @pytest.mark.parametrize("flags", [(), ("-D",), ("--json",)])
 def test_names_cannot_drive_a_terminal(cli, flags):
     assert "\x1b" not in cli("report", *flags).stdout

@@ -55,7 +55,15 @@ def test_the_rate_and_the_period_follow_the_flags(cli, busy):
     assert {o.sample.period for o in observations("cpu-clock")} == {5_000_000}
     assert total(observations()) == pytest.approx(300e6, rel=0.5)
     cli("record", "-e", "page-faults", "-c", 1, "--", busy, 1)
-    assert len(observations("page-faults")) > 20
+    faults = len(observations("page-faults"))
+    cli("record", "-e", "page-faults", "-c", 5, "--", busy, 1)
+    assert faults > 20 and {sample[4] for sample in perf_script()} == {5}
+    assert total(observations()) == pytest.approx(faults, abs=15)
+
+
+def test_a_clock_cannot_tick_faster_than_the_kernels_timer(cli, busy):
+    assert "fastest" in cli("record", "-e", "cpu-clock", "-c", 1, "--", busy, 5).stderr
+    assert min(o.sample.period for o in observations()) == 10_000
 
 
 def test_every_mapping_has_its_build_id(cli, busy):

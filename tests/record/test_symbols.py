@@ -67,11 +67,14 @@ def test_plt_entries_are_named_as_objdump_names_them(compile_native, machine, fl
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30), st.none() | st.integers())))
 def test_ranges_behave_as_a_table_of_addresses(changes):
-    ranges, table = Ranges(), {}
+    ranges, table, copies = Ranges(), {}, []
     for start, end, value in changes:
         ranges.put(start, end, value)
         table.update(dict.fromkeys(range(start, end), value))
-    assert [ranges.at(n) for n in range(32)] == [table.get(n) for n in range(32)]
+        copies.append((ranges.copy(), table.copy()))
+    for ranges, table in copies:
+        assert [ranges.at(n) for n in range(32)] == [table.get(n) for n in range(32)]
+        assert set(ranges.values()) == set(table.values()) - {None}
 
 
 @pytest.mark.parametrize("listing", ["%016x T %s\n", "\t%X  T  %s\r\n"])
@@ -82,6 +85,15 @@ def test_kernel_symbols_move_with_the_recorded_kernel(listing):
     symbolizer.apply(Mmap(-1, 0, base, 0x300, base, "[kernel.kallsyms]_text"))
     frames = symbolizer.kernel_stack([base + 0x200, base + 0x200, base + 0x400])
     assert [frame.symbol for frame in frames] == ["rest", "work", None]
+
+
+def test_a_function_that_is_interrupted_at_its_start_keeps_its_name():
+    symbols = ["before", "stopped", "asm_exc_page_fault", "exc_page_fault"]
+    base = 0xFFFFFFFF81000000
+    text = "".join(f"{base + 0x100 * n:x} T {name}\n" for n, name in enumerate(symbols))
+    symbolizer = Symbolizer(live=False, kallsyms=text.encode())
+    frames = symbolizer.kernel_stack([base + 0x310, base + 0x210, base + 0x100, base + 0x100])
+    assert [frame.symbol for frame in frames] == symbols[::-1]
 
 
 def test_another_kernels_addresses_get_no_names():
