@@ -216,8 +216,9 @@ class Unit:
     @cached_property
     def has_views(self) -> bool:
         """Whether gcc marks each statement and inlined call, as it does when it optimises."""
-        entries = self.tagged("inlined_subroutine", "formal_parameter") if self.is_from_gcc else ()
-        return any(e.attributes.keys() & {"GNU_entry_view", "GNU_locviews"} for e in entries)
+        signs = {"inlined_subroutine": "GNU_entry_view", "formal_parameter": "GNU_locviews"}
+        found = (sign in e.attributes for tag, sign in signs.items() for e in self.tagged(tag))
+        return self.is_from_gcc and any(found)
 
     @cached_property
     def string_base(self) -> int:

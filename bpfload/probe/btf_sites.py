@@ -13,7 +13,7 @@ from bpfload.probe import access, convention
 from bpfload.probe.access import Object
 from bpfload.probe.binaries import is_entry_of
 from bpfload.probe.btf_types import BtfType
-from bpfload.probe.model import Argument, Fetch, Probe, Site
+from bpfload.probe.model import Argument, Doubt, Fetch, Probe, Site
 from bpfload.probe.places import Absent, Held, Memory
 from bpfload.probe.types import integer
 from bpfload.probe.values import Reg, const
@@ -90,7 +90,7 @@ class BtfFetcher:
         self._target, self._site, self._strings = target, site, strings
         self._btf = target.module_btf(site.module) if site.module else target.btf()
         self._described = self._btf.find(site.function, Kind.FUNC) if self._btf else []
-        self._warnings: list[str] = []
+        self._doubts: list[Doubt] = []
         self.errors: dict[str, ResolveError] = {}
 
     def names(self, parameters_only: bool = False) -> list[str]:
@@ -110,8 +110,8 @@ class BtfFetcher:
     def site(self) -> Site:
         return self._site
 
-    def warnings(self) -> list[str]:
-        return self._warnings
+    def doubts(self) -> list[Doubt]:
+        return self._doubts
 
     def lack_of_names(self) -> str:
         return "" if self._prototype else "neither DWARF nor BTF describes the function"
@@ -182,9 +182,8 @@ class BtfFetcher:
         variable = self._btf.first(name, Kind.VAR) if self._btf else None
         type_ = BtfType(variable.target) if variable else integer(8, is_hex=True)
         if not variable and not cast:
-            self._warnings.append(
-                f"the type of @{name} is unknown, so 8 bytes are read; try @{name}:u32"
-            )
+            what = f"the type of @{name} is unknown, so 8 bytes are read; try @{name}:u32"
+            self._doubts.append(Doubt(what))
         start, end = (
             next(iter(kallsyms.named(f"__per_cpu_{e}")), None) if kallsyms else None
             for e in ("start", "end")

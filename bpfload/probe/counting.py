@@ -2,64 +2,61 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from bpfload.elf import lines, lists
+from bpfload.elf.code import Code
 from bpfload.elf.image import Image
 from bpfload.elf.lists import LAST_VIEW
 from bpfload.elf.units import Entry
 from bpfload.probe import folding, instances
-from bpfload.probe.model import listed
+from bpfload.probe.model import Doubt, listed
 from bpfload.probe.spots import Spot
 
 _CONSTANTS = (b"\x10", b"\x11", *(bytes([lit]) for lit in range(0x30, 0x50)))  # constu, consts, lit
 
 
-def doubt(image: Image, spot: Spot, is_program: bool) -> str:
-    if spot.instance is None or spot.position.view == LAST_VIEW:
+def doubts(image: Image, spot: Spot, is_return: bool, is_program: bool) -> Iterator[Doubt]:
+    function = instances.outermost(spot.instance) if spot.instance else None
+    if function and not is_return and (what := _miscount(image, spot, function, is_program)):
+        yield Doubt(what, function.name if spot.is_inlined else "")
+    function = function or instances.described_at(image, spot.address)
+    start = instances.entry_of(function, image) if function else None
+    if function and start and (others := folding.folded_into(function, start.address, image)):
+        names = listed([instances.full_name(function), *others])
+        yield Doubt(f"{names} share their code, so a probe in one fires for all")
+
+
+def _miscount(image: Image, spot: Spot, function: Entry, is_program: bool) -> str:
+    instance, name, code = spot.instance, spot.function, instances.code_of(function, image)
+    if instance is None or spot.position.view == LAST_VIEW:
         return ""
-    function = instances.outermost(spot.instance)
-    if spot.is_entry and instances.has_lost_mark(spot.instance):
-        where = f"gcc left no mark where {spot.function} starts in {function.name}"
-        return f"{where}, so its probe there is at its first statement, and may miss or repeat hits"
+    if spot.is_entry and instances.has_lost_mark(instance):
+        return f"gcc left no mark where {name} starts, so its probe may miss or repeat hits"
     # A kernel function starts with ftrace's hook, which no loop includes.
-    code = instances.code_of(function, image)
-    if spot.is_entry and (is_program or spot.is_inlined) and code.is_target(spot.address):
-        every = code.instructions.values()
-        jumps = (jump for jump in every if jump.target == spot.address and jump.effect != "call")
-        if any(
-            jump.address >= spot.address and lists.covers(spot.instance, jump.address)
-            for jump in jumps
-        ):
-            return f"{spot.function} starts with a loop, so its probe may fire on every pass"
-    if (
-        spot.is_entry
-        and spot.is_inlined
-        and _has_no_code(spot.instance)
-        and code.is_join(spot.address)
-    ):
-        where = f"{spot.function} left no code in {function.name}"
-        return f"{where}, so its probe there may fire on other paths too"
+    if spot.is_entry and (is_program or spot.is_inlined) and _is_loop(code, spot.address, instance):
+        return f"{name} starts with a loop, so its probe may fire on every pass"
+    if spot.is_entry and spot.is_inlined and _has_no_code(instance) and code.is_join(spot.address):
+        return f"{name} left no code, so its probe may fire on other paths too"
     if spot.is_entry:
-        is_marked = not spot.is_inlined or "GNU_entry_view" in spot.instance.attributes
+        is_marked = not spot.is_inlined or "GNU_entry_view" in instance.attributes
     else:
         is_marked = function.unit.is_from_gcc
-    if not is_marked and _is_unrolled(spot, spot.instance, function):
-        what = spot.function if spot.is_entry else f"line {spot.line}"
+    if not is_marked and _is_unrolled(spot, instance, function):
+        what = name if spot.is_entry else f"line {spot.line}"
         return (
-            f"a loop in {function.name} seems unrolled, and its compiler marks only the first"
-            f" copy of {what}: hits may be missed"
+            f"a loop seems unrolled, and its compiler marks only the first copy of {what}:"
+            " hits may be missed"
         )
     return ""
 
 
-def sharing(image: Image, spot: Spot) -> str:
-    function = instances.outermost(spot.instance) if spot.instance else None
-    function = function or instances.described_at(image, spot.address)
-    start = instances.entry_of(function, image) if function else None
-    if not function or not start:
-        return ""
-    others = folding.folded_into(function, start.address, image)
-    names = listed([instances.full_name(function), *others])
-    return f"{names} share their code, so a probe in one fires for all" if others else ""
+def _is_loop(code: Code, head: int, instance: Entry) -> bool:
+    """Whether the instance's own code jumps back there."""
+    every = code.instructions.values() if code.is_target(head) else ()
+    jumps = (jump.address for jump in every if jump.target == head and jump.effect != "call")
+    own = [address for address in jumps if address >= head and lists.covers(instance, address)]
+    return bool(own and code.reached([head], own))
 
 
 def _has_no_code(instance: Entry) -> bool:

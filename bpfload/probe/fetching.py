@@ -15,7 +15,7 @@ from bpfload.probe import access, convention, counting, instances, values
 from bpfload.probe.access import Object
 from bpfload.probe.dwarf_types import C_LANGUAGES, CPP_LANGUAGES, language_of, type_of
 from bpfload.probe.frame import ASSIGNED, Frame, may_drop_result
-from bpfload.probe.model import Argument, Fetch, Site, Step
+from bpfload.probe.model import Argument, Doubt, Fetch, Site, Step
 from bpfload.probe.places import Absent, Held, Memory, Place
 from bpfload.probe.scopes import Scope, find_global
 from bpfload.probe.spaces import Space
@@ -43,7 +43,7 @@ class Fetcher:
         self._scope = Scope(spot, spot.instance) if spot.instance else None
         self._function = instances.outermost(spot.instance) if spot.instance else None
         self._kept: dict[str, Fetch] = {}
-        self._result_doubt = ""
+        self._doubts: list[Doubt] = []
         self.errors: dict[str, ResolveError] = {}
 
     def names(self, parameters_only: bool = False) -> list[str]:
@@ -117,10 +117,9 @@ class Fetcher:
             site = site._replace(caller=caller, call_file=call[0], call_line=call[1])
         return self._space.placed(site, spot.address)
 
-    def warnings(self) -> list[str]:
-        image, spot = self._image, self._unmoved
-        doubt = "" if self._is_return else counting.doubt(image, spot, self._space.user)
-        return list(filter(None, [doubt, counting.sharing(image, spot), self._result_doubt]))
+    def doubts(self) -> list[Doubt]:
+        found = counting.doubts(self._image, self._unmoved, self._is_return, self._space.user)
+        return [*found, *self._doubts]
 
     def lack_of_names(self) -> str:
         return "" if self._scope else self._image.why_no_debug_info()
@@ -267,10 +266,11 @@ class Fetcher:
                 type_, Absent(f"the optimiser may have dropped the result (see %{arch.result})")
             )
         if may_drop_result(function, self._image, self.spot.address):
-            self._result_doubt = (
+            what = (
                 f"$retval of {self.spot.function} means nothing if no caller needs it, or it is"
                 " always the same: clang before 15 does not say when it drops a result"
             )
+            self._doubts.append(Doubt(what))
         if not type_.is_scalar and language_of(function) not in (*C_LANGUAGES, *CPP_LANGUAGES):
             return Object(type_, Absent("its language does not say how a struct is returned"))
         return Object(type_, convention.result_place(arch, type_, self._space.user))

@@ -10,7 +10,7 @@ from bpfload.elf.file import ElfFile
 from bpfload.elf.image import Image
 from bpfload.errors import ResolveError, UsageError
 from bpfload.probe import binaries
-from bpfload.probe.model import Argument, Fetch, Probe, Site
+from bpfload.probe.model import Argument, Doubt, Fetch, Probe, Site
 from bpfload.probe.spaces import Kernel, Program, Space
 from bpfload.target import Target
 
@@ -30,7 +30,7 @@ class Candidate(Protocol):
     def settle(self, arguments: Sequence[Argument]) -> None: ...
     def fetch(self, argument: Argument) -> Fetch: ...
     def site(self) -> Site: ...
-    def warnings(self) -> list[str]: ...
+    def doubts(self) -> list[Doubt]: ...
     def lack_of_names(self) -> str:
         """Why no variable is known, unless the function simply has none."""
 

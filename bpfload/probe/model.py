@@ -124,6 +124,13 @@ class Site(NamedTuple):
         return f"{self.function} (inlined at {place})" if self.caller else place
 
 
+class Doubt(NamedTuple):
+    """A warning about one site. Those that differ only in `where` are given as one."""
+
+    what: str
+    where: str = ""  # the function that holds an inlined copy
+
+
 class Resolution(NamedTuple):
     """Every site has the same arguments in the same order, though their types may differ."""
 

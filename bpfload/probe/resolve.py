@@ -34,7 +34,7 @@ def resolve(
     for candidate in tracked(found, f"placing the arguments of {probe.point}"):
         candidate.settle(arguments)
         sites.append(candidate.site()._replace(fetches=tuple(map(candidate.fetch, arguments))))
-        notes.warnings.extend(candidate.warnings())
+    notes.warnings.extend(_doubts(found))
     for index, argument in enumerate(arguments):
         is_asked_for = any(argument.root == given.root for given in probe.args)
         if is_asked_for and all(argument.name in candidate.errors for candidate in found):
@@ -69,6 +69,16 @@ def _names(candidate: Candidate, root: str) -> list[str]:
     parameters = candidate.names(parameters_only=True)
     others = [name for name in candidate.names() if name not in parameters and root == "$vars"]
     return parameters + [n for n in others if candidate.fetch(Argument(n, n)).source is not None]
+
+
+def _doubts(found: Sequence[Candidate]) -> list[str]:
+    places: dict[str, set[str]] = defaultdict(set)
+    for what, where in (doubt for candidate in found for doubt in candidate.doubts()):
+        places[what].update([where] if where else [])
+    return [
+        f"{what} (inlined in {listed(sorted(names))})" if names else what
+        for what, names in places.items()
+    ]
 
 
 def _gaps(sites: Sequence[Site], index: int) -> list[str]:

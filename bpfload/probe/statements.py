@@ -58,9 +58,10 @@ def at_first_statement(image: Image, entry: Spot) -> list[Spot]:
     assert entry.instance
     function = instances.outermost(entry.instance)
     marks: dict[int, Position] = {}
-    numbers = _numbers(function.unit, entry.file) if entry.file else set()
+    table = lines.table_of(function.unit)
     for row in _statements(function.unit, lists.ranges(function)):
-        if row.file in numbers and _owner(function, row, entry.file) is entry.instance:
+        file = table.file(row.file)
+        if _is_same_file(file, entry.file) and _owner(function, row, file) is entry.instance:
             marks.setdefault(row.address, Position(row.address, row.view))
     start, code = instances.entry_of(function, image), instances.code_of(function, image)
     first = code.reached([start.address] if start else [], marks)
