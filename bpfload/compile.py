@@ -50,7 +50,8 @@ def compile_c(path: str, arch: Arch) -> bytes:
     rivals = [os.path.join(os.path.dirname(whole_path), os.path.basename(name)) for name in used]
     sources = [_KERNEL_BTF if name == header else name for name in used]
     inputs = {name: _file_digest(name) for name in sources + rivals}
-    cache.write(_KIND, key, json.dumps(inputs).encode() + b"\n" + data)
+    if all(map(os.path.exists, sources)):  # a make rule cannot spell every name
+        cache.write(_KIND, key, json.dumps(inputs).encode() + b"\n" + data)
     return data
 
 

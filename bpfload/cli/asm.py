@@ -7,6 +7,7 @@ import os
 import sys
 
 from bpfload.asm.encoding import ByteOrder
+from bpfload.cli.output import warn
 from bpfload.errors import UsageError
 from bpfload.listing.assembler import assemble_unit, listing_name, read_listing
 
@@ -23,7 +24,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     order: ByteOrder = "big" if args.big_endian else "little"
-    data = assemble_unit(read_listing(args.listing), listing_name(args.listing), order).to_elf()
+    unit = assemble_unit(read_listing(args.listing), listing_name(args.listing), order)
+    if not any(section.data for section in unit.sections.values()):
+        warn(f"{listing_name(args.listing)} has no code and no data")
+    data = unit.to_elf()
     path = args.output or ("-" if args.listing == "-" else os.path.splitext(args.listing)[0] + ".o")
     if path == "-":
         if sys.stdout.isatty():

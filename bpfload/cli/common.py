@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 import os
 import signal
+import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from bpfload.cli.output import CommandLineError, warn
+from bpfload.cli.output import CommandLineError, note, warn
 
 if TYPE_CHECKING:
     from bpfload.linker.model import Scope
@@ -73,6 +74,9 @@ def scope_of(args: argparse.Namespace) -> Scope:
 
 
 def command_user(args: argparse.Namespace) -> str | None:
+    caller = os.environ.get("SUDO_USER", "root")
+    if not args.user and caller != "root" and os.geteuid() == 0 and sys.stderr.isatty():
+        note(f"the command runs as root; --user caller runs it as {caller}")
     if args.user != "caller":
         return args.user or None
     if "SUDO_USER" not in os.environ:

@@ -96,7 +96,13 @@ def _load(request: Request, scope: Scope, args: argparse.Namespace) -> Watch:
     try:
         return Watch(request, target, scope, args.cgroup, args.partial)
     except ResolveError as error:
-        if error.what.startswith("no function") and not any(p.binary for p in request.probes):
+        if not error.what.startswith("no function"):
+            raise
+        first, *others = args.definitions
+        if " " not in first and error.where[0] in others:
+            together = shlex.quote(" ".join(args.definitions))
+            error.remedy = f"{together}, in quotes, for a point's arguments; or {error.remedy}"
+        elif not any(probe.binary for probe in request.probes):
             program = shlex.quote(args.command[0]) if args.command else "BINARY"
             error.remedy = f"-x {program} for a function of a program; or {error.remedy}"
         raise

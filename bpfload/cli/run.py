@@ -108,10 +108,12 @@ def _load(planned: Plan, args: argparse.Namespace) -> Session:
 
 def _readers(session: Session, args: argparse.Namespace) -> list[Reader]:
     types: dict[str, str | type[bytes]] = {STDOUT_MAP: bytes}
+    if not args.json:
+        types |= session.plan.spec.shown_as
     for name, type_name in pairs(args.events, "--events MAP=TYPE"):
         if name not in session.buffers:
             raise UsageError(f"there is no buffer {name!r}", remedy=suggest(name, session.buffers))
-        types[name] = bytes if type_name == "bytes" else type_name
+        types[name] = bytes if type_name.strip() == "bytes" else type_name
     return [session.events(name, types.get(name), pages=args.pages) for name in session.buffers]
 
 

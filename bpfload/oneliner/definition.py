@@ -15,5 +15,6 @@ def read_definition(text: str, binary: str | None, module: str | None) -> Probe:
 
 
 def _first_element(match: re.Match[str]) -> str:
-    is_point = not re.search(r"\S\s", match.string[: match.start()])
+    before = match.string[: match.start()].rpartition(";")[2]
+    is_point = re.fullmatch(r"\s*(?:[^\s=]+\s*=\s*)?", before)  # a glob, such as *_read
     return match[0] if is_point else f"{match[1]}[0]"

@@ -23,8 +23,9 @@ _SPACE = re.compile(r"\s*")
 _NUMBER = re.compile(r"\d[\w.]*")
 _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
 _OPERATOR = re.compile(r"\|\||&&|<<|>>|[=!<>]=|[-+*/%&|^~<>!()]")
+_C_CAST = re.compile(r"\([\w\s*]+\)\s*[\w$(]")
 # An argument as a definition spells it: a name or register, its members, and perhaps a type.
-_PATH = r"[$%@]?[^\W\d]\w*(?:::\w+|->\w+|\.\w+|\[\w+\])*"
+_PATH = r"[$%@]?[^\W\d]\w*(?:\s*(?:(?:::|->|\.)\s*\w+|\[\s*\w+\s*\]))*"
 _NAME = re.compile(rf"\*?{_PATH}(?::\w+)?(?:@user)?")
 
 
@@ -98,15 +99,18 @@ class _Parser:
 
     def error(self, expected: str) -> UsageError:
         rest = self._source[self.at :]
+        remedy = """a form such as 'r->id > 100 && name == "x"'"""
+        if _C_CAST.search(self._source):
+            remedy = "a cast after the name, such as n:s32 or p:u64"
         return UsageError(
             f"cannot read the expression {self._source!r}",
             f"expected {expected} " + (f"at {rest!r}" if rest else "at its end"),
-            """a form such as 'r->id > 100 && name == "x"'""",
+            remedy,
         )
 
     def _operand(self) -> Node:
         if name := self._take(_NAME):
-            name = re.sub(rf"^\*({_PATH})", r"\1[0]", name)
+            name = re.sub(rf"^\*({_PATH})", r"\1[0]", "".join(name.split()))
             return Number(_WORDS[name]) if name in _WORDS else Name(name)
         if _NUMBER.match(self._source, self.at):
             return self._number()

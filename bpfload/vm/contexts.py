@@ -19,7 +19,8 @@ _XDP_SIZE, _SKB_SIZE, _SKB_DATA = 24, 192, 76
 def pt_regs(arch: Arch, values: Mapping[str, int]) -> bytes:
     context = bytearray(arch.pt_regs_size)
     for spelling, value in values.items():
-        name = arch.aliases.get(spelling.lstrip("%"), spelling.lstrip("%"))
+        bare = spelling.lstrip("%").lower()
+        name = arch.aliases.get(bare, bare)
         if name not in arch.pt_regs:
             remedy = "one of " + ", ".join(arch.pt_regs)
             raise UsageError(f"{arch.name} has no register {spelling!r}", remedy=remedy)

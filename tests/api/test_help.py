@@ -79,14 +79,15 @@ def every_example():
 @pytest.mark.parametrize("line", list(every_example()))
 def test_it_works(folder, line):
     """In order: `report` reads what `record` wrote."""
-    line = line.removeprefix("sudo ").replace("--duration 10", "--duration 1")
-    line = line.replace("--interval 1", "--interval 1 --duration 1")
-    line = re.sub(r"-p \d+(?: --duration 1)?", "-p $! --duration 1", line)
-    if "$!" in line:
-        line = f"sleep 60 >/dev/null 2>&1 & trap 'kill $!' EXIT; {line}"
+    line, is_trace = line.removeprefix("sudo "), "bpfload trace" in line
+    if re.search(r" -p \d| -a\b", line):  # these need something to trace, and an end
+        line = re.sub(r"-p \d+", "-p $!", line) + (
+            " --max-events 1" if is_trace else " --duration 1"
+        )
+        line = f"while sleep 0.1; do :; done >/dev/null 2>&1 & trap 'kill $!' EXIT; {line}"
     done = subprocess.run(
         ["bash", "-o", "pipefail", "-c", line],
-        cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True,
+        cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=100,
         env=os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"},
     )  # fmt: skip
     assert done.returncode == 0, done.stderr

@@ -11,6 +11,7 @@ import bpfload
 from bpfload.abi import arch
 from bpfload.errors import BpfError
 from bpfload.kallsyms import Kallsyms
+from bpfload.oneliner.definition import read_definition
 from bpfload.probe.grammar import parse_definition
 from bpfload.probe.resolve import resolve
 from bpfload.spec.sections import parse_section
@@ -205,6 +206,11 @@ def test_spaces_and_tabs_in_a_definition(mini_kernel):
         assert places(loose, target) == clean
 
 
+def test_a_star_is_a_glob_in_the_point_and_follows_a_pointer_after_it():
+    loose = read_definition("inlines = no ; e = *_lseek *file f = *file", None, None)
+    assert loose == parse_definition("inlines=no;e=*_lseek file[0] f=file[0]")
+
+
 @pytest.mark.parametrize(
     ("loose", "clean"),
     [
@@ -231,6 +237,40 @@ def test_either_name_of_a_register(mini_kernel):
         "aarch64": ("%x0 %x29 %x30", "%X0 %fp %lr"),
     }[mini_kernel.machine]
     assert places(f"null_lseek {long}", target) == places(f"null_lseek {short}", target)
+
+
+@pytest.mark.parametrize("name", ["ax", "rax", "%RAX"])
+def test_either_name_of_a_register_to_step_with(cli, name):
+    listing = "r0 = *(u64 *)(r1 + 80); exit"
+    result = cli("step", "-q", "--arch=x86_64", f"--reg={name}=7", "-", input=listing)
+    assert "result: 7" in result.stdout
+
+
+@pytest.mark.root
+def test_values_and_conditions_in_any_locale(cli, compile_bpf, compile_native, locale):
+    """What is typed reaches the kernel as the same bytes."""
+    program = compile_native(
+        "__attribute__((noipa)) void say(char *text) {} int main(int n, char **v) { say(v[1]); }"
+    )
+    arguments = ["-x", program, "say text", "--if", 'text == "é日"', "--", program, "é日"]
+    hits = cli("probe", "--json", *arguments, env=locale).rows("hit")
+    assert [hit["args"] for hit in hits] == [{"text": "é日"}]
+    settings = ["--set", " name =é", "--set", "colour= GREEN", "--set", "number=0x10"]
+    result = cli("step", "-q", compile_bpf(HEAD + SETTINGS), *settings, env=locale)
+    assert f"result: {0xA9 + 7 + 16} " in result.stdout
+
+
+def test_the_lines_of_a_source(cli, resave, tmp_path):
+    lines = ["int main(int n)", "{", "\treturn n + 1;", "}"]
+    source = tmp_path / "x.c"
+    source.write_bytes(resave("\n".join([*lines, ""]).encode()))
+    subprocess.run([require("gcc"), "-g", source, "-o", tmp_path / "x"], check=True)
+    rows = cli("sites", "--json", "--lines", "-x", tmp_path / "x", "main").rows("line")
+    assert {row["line"]: row["text"] for row in rows}[3] == lines[2]
+
+
+def test_an_empty_listing_is_pointed_out(cli, tmp_path):
+    assert "no code" in cli("asm", "-", "-o", tmp_path / "x.o", input="").stderr
 
 
 def test_a_listing(cli, resave, tmp_path):

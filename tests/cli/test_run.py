@@ -1,5 +1,7 @@
 """`bpfload run`, end to end."""
 
+import os
+import pty
 import signal
 import subprocess
 
@@ -110,6 +112,18 @@ def test_a_signal_prints_the_results_and_spares_the_process(compile_bpf, bystand
 @pytest.mark.parametrize(("script", "status"), [("exit 7", 7), ("kill -9 $$", 137)])
 def test_the_commands_status_becomes_ours(compile_bpf, cli, script, status):
     assert cli("run", compile_bpf(HEAD + COUNT), "--", "sh", "-c", script, status=status).stdout
+
+
+@pytest.mark.parametrize(("flags", "offers"), [([], True), (["--user", "root"], False)])
+def test_under_sudo_a_terminal_is_offered_the_callers_identity(compile_bpf, flags, offers):
+    terminal, inside = pty.openpty()
+    command = [*BPFLOAD, "run", compile_bpf(HEAD + COUNT), *flags, "--", "echo", "ran"]
+    environment = os.environ | {"SUDO_USER": "nobody"}
+    subprocess.run(command, stdout=inside, stderr=inside, env=environment, check=True)
+    said = os.read(terminal, 4096)
+    os.close(terminal)
+    os.close(inside)
+    assert (b"--user caller runs it as nobody" in said) == offers
 
 
 def test_a_bang_program_runs_only_through_a_tail_call(compile_bpf, cli, caller):

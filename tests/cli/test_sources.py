@@ -87,6 +87,13 @@ def test_clang_runs_again_only_when_another_header_would_be_read(source, tmp_pat
     assert [outcome(), outcome()] == [(3, 3), (3, 3)]
 
 
+@pytest.mark.parametrize("name", ["a b#$:é", "back\\slash", "new\nline"])
+def test_a_changed_header_is_seen_in_any_folder(source, tmp_path, monkeypatch, name):
+    for value in (1, 2):
+        monkeypatch.setenv("BPFLOAD_CFLAGS", f"-I'{header(tmp_path / name, value)}'")
+        assert answer(source) == value
+
+
 def test_a_header_gets_the_kernels_types_even_with_no_cache(source, tmp_path, monkeypatch):
     require("bpftool", "/sys/kernel/btf/vmlinux")
     (tmp_path / "answer.h").write_text(

@@ -114,6 +114,7 @@ def test_sites_are_told_apart(probe):
         ('r->path == "/lib/libc.so" || r->tag == "fullx"', [1, 5]),
         ('r->path ~ "*lib*.s?" && r->tag == "full"', [1, 5]),
         ('!(r->path ~ "/l*") && name != "nn" && $comm ~ "*"', [0, 4, 6]),
+        ("\t r -> id  ==\t3 && r -> codes [ 1 ] < 0 \r\n", [3]),
         ("name == 'n' || r->tag[0] != 'a' && comm != 'x' && id > 5", [1, 7]),
     ],
 )
@@ -252,6 +253,8 @@ def test_the_status_is_the_commands(cli, server):
         (["handle", "--if", "r->weight > 1"], "only with integers"),
         (["handle", "--if", 'delta == "x"'], "cannot compare long"),
         (["handle", "--if", "$stack > 1"], "--count-by"),
+        (["handle", "delta"], "'handle delta', in quotes"),
+        (["handle", "--if", "(int)delta < 0"], "n:s32"),
         (["handle", "--count-by", "stack"], "'stack'"),
         (["handle", "--count-by", "delta << 64"], "from 0 to 63"),
         (["handle", "--hist", "(" * 300], "at most 200 parts"),
@@ -312,6 +315,8 @@ def test_it_stops_after_as_many_hits_as_were_asked_for(probe):
 
 def test_a_refused_site_stops_everything_unless_partial(cli, compile_native):
     program = compile_native(HALF_PROBEABLE, "-g0")
+    held = cli("probe", "-x", program, "site_*", "--max-events", 1, "--", program, status=1)
+    assert "cannot attach to site_bad" in held.stderr
     with subprocess.Popen([program], stdout=subprocess.PIPE) as running:
         arguments = ["probe", "--json", "-x", program, "site_*", "-p", running.pid]
         try:
