@@ -66,6 +66,7 @@ def compile_bcc(
         return ObjectSpec(
             name, programs, functions, _with_inner_maps(maps, source),
             license=compiled["license"], btf=btf, histograms=_histograms(maps, source),
+            shown_as=_shown_as(tables, btf, source),
             warnings=tuple(_surprises(source, functions.values())),
         )  # fmt: skip
 
@@ -135,8 +136,8 @@ def _receive_arguments(function: Function) -> Function:
 def _map(table: Mapping[str, Any], btf: Btf | None) -> MapSpec:
     key, value = (btf[type_id] if btf and type_id else None for type_id in table["types"])
     spec = MapSpec(table["name"], *table["shape"])
-    if table["fields"] and btf:
-        value = _event_type(table["fields"], btf)
+    if len(candidates := _event_types(table, btf)) == 1:
+        [value] = candidates
     return spec._replace(key_type=key, value_type=value)
 
 
@@ -162,7 +163,19 @@ def _histograms(maps: Mapping[str, MapSpec], source: str) -> dict[str, str]:
     return found
 
 
-def _event_type(fields: list[str], btf: Btf) -> Type | None:
-    """The one struct with the members that bcc saw submitted."""
-    found = [s for s in btf.of_kind(Kind.STRUCT) if [m.name for m in s.members] == fields]
-    return found[0] if len(found) == 1 else None
+def _shown_as(tables: Iterable[Mapping[str, Any]], btf: Btf | None, source: str) -> dict[str, str]:
+    """Where the members' names fit several structs, as for IPv4 and IPv6, the source decides."""
+    found = {}
+    for table in tables:
+        candidates = {struct.name for struct in _event_types(table, btf)}
+        sent = rewriting.submitted_structs(source, table["name"])
+        if len(candidates) > 1 and len(sent) == 1 and sent <= candidates:
+            found[table["name"]] = f"struct {sent.pop()}"
+    return found
+
+
+def _event_types(table: Mapping[str, Any], btf: Btf | None) -> list[Type]:
+    """The structs with the members that bcc saw submitted."""
+    if not (btf and table["fields"]):
+        return []
+    return [s for s in btf.of_kind(Kind.STRUCT) if [m.name for m in s.members] == table["fields"]]

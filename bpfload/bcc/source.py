@@ -67,6 +67,16 @@ def inner_table(source: str, table: str) -> str:
     return found.pop() if len(found) == 1 else ""
 
 
+def submitted_structs(source: str, table: str) -> set[str]:
+    """For each variable that is sent to the table, the tag in its last declaration before that."""
+    code, tags = _code_only(source), set()
+    call = rf"\b{table}\s*\.\s*(?:perf_submit\s*\([^,;]*,|ringbuf_(?:output|submit)\s*\()"
+    for sent in re.finditer(call + r"\s*&?\s*(\w+)\s*,", code):
+        declared = re.findall(rf"\bstruct\s+(\w+)[\s*]+{sent[1]}\b", code[: sent.start()])
+        tags.add(declared[-1] if declared else "")
+    return tags
+
+
 def logarithm_in_key(source: str, table: str, members: Sequence[str]) -> str | None:
     """The member of the key that always comes from bpf_log2l, or "" if the whole key does.
 

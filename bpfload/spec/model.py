@@ -83,3 +83,5 @@ class ObjectSpec(NamedTuple):
     # For bcc's dialect: the maps that count by its bpf_log2l, each with the member of the key that
     # holds the slot, or "" for the whole key. With None, names say which maps are histograms.
     histograms: Mapping[str, str] | None = None
+    # The C type that text output gives a buffer's events, though programs and JSON get bytes.
+    shown_as: Mapping[str, str] = {}

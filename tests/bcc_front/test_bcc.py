@@ -137,6 +137,24 @@ def test_only_a_sure_logarithm_makes_a_histogram(code, members, expected):
 
 
 @pytest.mark.root
+def test_structs_with_the_same_members_are_told_apart(headers, cli, compile_native, tmp_path):
+    (tmp_path / "x.c").write_text("""
+        struct narrow { u32 a, b; };
+        struct wide { u64 a, b; };
+        BPF_PERF_OUTPUT(narrows);
+        BPF_PERF_OUTPUT(wides);
+        int on_main(void *ctx) {
+            { struct narrow data = { 1, 2 }; narrows.perf_submit(ctx, &data, sizeof(data)); }
+            { struct wide data = { 3, 4 }; wides.perf_submit(ctx, &data, sizeof(data)); }
+            return 0;
+        }
+    """)
+    app = compile_native(CALLER)
+    said = cli("run", "--bcc", tmp_path / "x.c", "--attach", f"on_main={app}:main", "--", app)
+    assert {("1", "2"), ("3", "4")} < {tuple(line.split()) for line in said.stdout.splitlines()}
+
+
+@pytest.mark.root
 def test_a_map_of_maps(headers, compile_native):
     text = """
         BPF_ARRAY(first, long, 1);
