@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 # Rings are not shrunk below this, which holds a few of the default copies of a stack.
 _SMALLEST_RING = 1 << 16
+_LONGEST_RECORD = 1 << 16
 _MOST_ATTEMPTS = 4
 # A ring belongs to an idle event of our own, so it outlasts every event that writes to it.
 _HOLDER = Attr(a.SOFTWARE, a.DUMMY, flags=a.DISABLED | a.EXCLUDE_KERNEL | a.WATERMARK)
@@ -58,6 +59,7 @@ class Rings:
         self.doubtful: set[int] = set()  # tasks that began while `watch` ran, and may lack events
         self._rings: list[Ring] = []
         self._events: list[Fd] = []
+        self._crowded = False  # whether a ring may ever have been full
         self._owned = ExitStack()
 
     def map(self, hints: Hints | None = None) -> None:
@@ -93,11 +95,17 @@ class Rings:
 
     def take(self) -> Iterator[bytes]:
         """Whole records, from one CPU after another."""
-        return (data for ring in self._rings if (data := ring.take_raw()))
+        for ring in self._rings:
+            data = ring.take_raw()
+            # What filled a ring may be split between two takings.
+            self._crowded |= 2 * len(data) + _LONGEST_RECORD >= self.size
+            if data:
+                yield data
 
     def lost(self) -> int:
         """A LOST record comes only with the next one that fits. This counts the last losses too."""
-        return sum(map(perf.lost, self._events))
+        # Linux 7.3 also counts a clock's missed ticks, whose time is in the next sample's period.
+        return sum(map(perf.lost, self._events)) if self._crowded else 0
 
     def close(self) -> None:
         self._owned.close()
@@ -107,10 +115,10 @@ class Rings:
         # A task that begins meanwhile may have inherited its events or not, and nothing tells
         # which. More events could count it twice, so the only cure is to start again.
         assert subject.pid
-        ids, threads = [], subject.running_threads()
+        ids, threads = list[int](), subject.running_threads()
         for attempts_left in reversed(range(_MOST_ATTEMPTS)):
             with ExitStack() as undo:
-                events = []
+                events: list[Fd] = []
                 for tid in sorted(threads) or [subject.pid]:
                     with suppress(ProcessLookupError):
                         events += map(undo.enter_context, self._open_on_each_cpu(attr, tid))

@@ -131,11 +131,11 @@ class PerfData:
         if (
             run.type == r.SAMPLE
             and len(self._time_offsets) == 1
-            and (at := min(self._time_offsets))
+            and (common := min(self._time_offsets))
         ):
             u64 = self._u64
-            if min(map(len, run.records)) >= at + 8:
-                times = [u64(data, at)[0] for data in run.records]
+            if min(map(len, run.records)) >= common + 8:
+                times = [u64(data, common)[0] for data in run.records]
                 return list(zip(times, run.records, run.offsets(), strict=True))
         timed = []
         for data, offset in zip(run.records, run.offsets(), strict=True):

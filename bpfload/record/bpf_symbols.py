@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from bpfload import text
-from bpfload.abi.bpf import Command
+from bpfload.abi.bpf import Command, ProgType
 from bpfload.btf.table import Btf
 from bpfload.errors import BpfError
 from bpfload.linux import bpf, syscall
@@ -20,9 +20,10 @@ from bpfload.symbols.kallsyms_index import KallsymsIndex
 _IMAGE = re.compile(
     rb"([0-9a-fA-F]+)[ \t]+\S[ \t]+(bpf_(?:trampoline|dispatcher)_\S+)[ \t]+\[bpf\]"
 )
-# Of bpf_prog_info: the tag and name; the count of functions, twice, and where their addresses and
-# lengths go; the BTF id; and the same for their types and their tags.
-_INFO = struct.Struct("=8x8s48x16s24xIIQQIIQI32xIQ")
+_RUN_FROM_IMAGES = (ProgType.TRACING, ProgType.EXT, ProgType.LSM, ProgType.STRUCT_OPS, ProgType.XDP)
+# Of bpf_prog_info: the type, tag and name; the count of functions, twice, and where their addresses
+# and lengths go; the BTF id; and the same for their types and their tags.
+_INFO = struct.Struct("=I4x8s48x16s24xIIQQIIQI32xIQ")
 
 
 def program_ids() -> list[int]:
@@ -38,6 +39,15 @@ def programs(ids: Iterable[int]) -> Iterator[Ksymbol | BpfEvent]:
         # A program may vanish while the others are read.
         with suppress(OSError), bpf.open_by_id(Command.PROG_GET_FD_BY_ID, program_id) as program:
             yield from _describe(program.fileno(), program_id)
+
+
+def may_have_images(ids: Iterable[int]) -> bool:
+    """Whether any is of a type that runs from a trampoline or a dispatcher."""
+    for program_id in ids:
+        with suppress(OSError), bpf.open_by_id(Command.PROG_GET_FD_BY_ID, program_id) as program:
+            if _info(program.fileno(), bytes(_INFO.size))[0] in _RUN_FROM_IMAGES:
+                return True
+    return False
 
 
 def images(kallsyms: KallsymsIndex, others: Iterable[int] = ()) -> Iterator[Ksymbol]:
@@ -57,13 +67,12 @@ def images(kallsyms: KallsymsIndex, others: Iterable[int] = ()) -> Iterator[Ksym
 
 
 def _describe(fd: int, program_id: int) -> list[Ksymbol | BpfEvent]:
-    tag, name, count, _, _, _, btf_id, _, _, typed, _, _ = _info(fd, bytes(_INFO.size))
+    _, tag, name, count, _, _, _, btf_id, _, _, typed, _, _ = _info(fd, bytes(_INFO.size))
     addresses, lengths, tags = bytearray(8 * count), bytearray(4 * count), bytearray(8 * count)
     types = bytearray(8 * typed)
     where = [syscall.word(buffer) for buffer in (addresses, lengths, types, tags)]
-    _info(
-        fd, _INFO.pack(b"", b"", count, count, *where[:2], 0, 8, where[2], typed, count, where[3])
-    )
+    request = (count, count, *where[:2], 0, 8, where[2], typed, count, where[3])
+    _info(fd, _INFO.pack(0, b"", b"", *request))
     names = _function_names(btf_id, types) if typed == count else []
     found: list[Ksymbol | BpfEvent] = []
     spans = zip(memoryview(addresses).cast("Q"), memoryview(lengths).cast("I"), strict=True)

@@ -12,6 +12,7 @@ from bpfload.perfdata.records import KERNEL_DSO, KERNEL_PID, Mmap
 from bpfload.symbols import buildids, procfs
 from bpfload.symbols.finder import is_file
 from bpfload.symbols.kallsyms_index import KallsymsIndex
+from bpfload.symbols.kernel import warn_of_hidden_addresses
 from bpfload.symbols.symbolizer import Symbolizer
 
 
@@ -42,18 +43,18 @@ class Catalogue:
     def kernel_mappings(self, kallsyms: KallsymsIndex, sampled: bool) -> Iterator[Mmap]:
         """`sampled` says whether any sample can have an address in the kernel."""
         # Some kernels list no _text.
-        first = "_text" if kallsyms.named("_text") else "_stext"
-        start, end = kallsyms.address(first), kallsyms.address("_etext")
-        if not start:
+        first = kallsyms.named("_text") or kallsyms.named("_stext")
+        if not first or not first[0].address:
             if sampled:
-                warnings.warn(f"kernel code will have no names: {_why_hidden()}", BpfWarning, 1)
+                warn_of_hidden_addresses()
             return
+        start, end = first[0].address, kallsyms.address("_etext")
         build_id = procfs.kernel_build_id()
         if build_id:
             self.files[FileId(KERNEL_DSO, build_id, is_kernel=True)] = None
             if self._use_cache and not buildids.has(build_id, KERNEL_DSO):
                 self._store(build_id, KERNEL_DSO, kallsyms.data)
-        yield Mmap(KERNEL_PID, 0, start, end - start, start, KERNEL_DSO + first, build_id)
+        yield Mmap(KERNEL_PID, 0, start, end - start, start, KERNEL_DSO + first[0].name, build_id)
         rows = [line.split() for line in procfs.read("/proc/modules").decode().splitlines()]
         modules = sorted((int(row[5], 16), int(row[1]), row[0]) for row in rows if len(row) > 5)
         kallsyms = kallsyms.beyond_image()
@@ -94,10 +95,3 @@ class Catalogue:
             self._use_cache = False
             message = f"cannot keep copies in {buildids.root()}: {error.strerror}"
             warnings.warn(f"{message}; files that change will lose their symbols", BpfWarning, 1)
-
-
-def _why_hidden() -> str:
-    level = int(procfs.read("/proc/sys/kernel/kptr_restrict") or 0)
-    if level >= 2:
-        return f"kernel.kptr_restrict={level} hides its addresses even from root; set that to 1"
-    return "its addresses are hidden without CAP_SYSLOG; record as root, or with that too"

@@ -240,7 +240,10 @@ class Recorder:
         if self.options.kallsyms is not None:
             kallsyms = KallsymsIndex(self.options.kallsyms)
         else:
-            kallsyms = (kallsyms or KallsymsIndex(procfs.read("/proc/kallsyms"))).beyond_image()
+            # The kernel takes a tenth of a second to list its symbols, while the rings fill.
+            listed = kallsyms is None and bpf_symbols.may_have_images(fresh)
+            kallsyms = kallsyms or KallsymsIndex(procfs.read("/proc/kallsyms") if listed else b"")
+            kallsyms = kallsyms.beyond_image()
         starts = [record.address for record in found if isinstance(record, r.Ksymbol)]
         images = [i for i in bpf_symbols.images(kallsyms, starts) if i not in self._bpf_code]
         self._bpf_code.update(fresh, images)

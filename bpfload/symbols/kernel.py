@@ -20,6 +20,13 @@ _LARGEST_FUNCTION = 1 << 18
 _ENDS = ("_etext", "_einittext")
 
 
+def warn_of_hidden_addresses() -> None:
+    cause = "its addresses are hidden without CAP_SYSLOG; run as root, or with that too"
+    if (level := int(procfs.read("/proc/sys/kernel/kptr_restrict") or 0)) >= 2:
+        cause = f"kernel.kptr_restrict={level} hides its addresses even from root; set that to 1"
+    warnings.warn(f"kernel code will have no names: {cause}", BpfWarning, 2)
+
+
 class KernelNames:
     def __init__(self, live: bool, build_ids: Mapping[str, bytes], given: bytes | None) -> None:
         self._live, self._build_ids = live, build_ids
@@ -66,7 +73,10 @@ class KernelNames:
     def _table(self) -> tuple[KallsymsIndex, int]:
         """The symbols, and how far the recorded kernel lay from them."""
         if self._live:
-            return self._given or KallsymsIndex(procfs.read("/proc/kallsyms")), 0
+            kallsyms = self._given or KallsymsIndex(procfs.read("/proc/kallsyms"))
+            if not kallsyms.containing((1 << 64) - 1):
+                warn_of_hidden_addresses()
+            return kallsyms, 0
         image = self._image
         build_id = (image and image.build_id) or self._build_ids.get(KERNEL_DSO)
         moved = None

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
@@ -23,11 +24,11 @@ pytestmark = pytest.mark.root
 FAULTS = ("-N", "-e", "page-faults", "-c", "1")
 
 
-def as_user(*capabilities, limits=()):
+def as_user(*capabilities, limits=(), program=BPFLOAD):
     """bpfload for a user with no other perf buffers, who can still reach the checkout."""
     held = ",".join(f"+{name}" for name in ("dac_override", *capabilities))
     user = [f"--reuid={2_000_000 + os.getpid()}", f"--inh-caps={held}", f"--ambient-caps={held}"]
-    return ["env", "PYTHONDONTWRITEBYTECODE=1", "prlimit", *limits, "setpriv", *user, *BPFLOAD]
+    return ["env", "PYTHONDONTWRITEBYTECODE=1", "prlimit", *limits, "setpriv", *user, *program]
 
 
 def needs_default_paranoia():
@@ -69,7 +70,11 @@ def touches():
     return Counter(o.sample.tid for o in observations() if names(o)[0] == "touch")
 
 
-def test_threads_that_begin_while_attaching_count_once(crowd, monkeypatch):
+@pytest.mark.parametrize(("attempts", "counted"), [(2, 320), (1, 300)])
+def test_threads_that_begin_while_attaching_count_once(
+    crowd, monkeypatch, recwarn, attempts, counted
+):
+    monkeypatch.setattr(sampling, "_MOST_ATTEMPTS", attempts)
     real, late = sampling.Subject.running_threads, iter([False, False, True])
 
     def list_and_then_spawn(subject):
@@ -88,8 +93,9 @@ def test_threads_that_begin_while_attaching_count_once(crowd, monkeypatch):
         crowd.stdin.write(b"2")
         recorder.run(lambda: crowd.poll() is not None, None, 60)
         recorder.finish()
-    assert list(touches().values()) == [1] * 320
-    assert sum(sample[-1][0][0] == "touch" for sample in perf_script()) == 320
+    assert list(touches().values()) == [1] * counted
+    assert sum(sample[-1][0][0] == "touch" for sample in perf_script()) == counted
+    assert any("20 tasks began" in str(seen.message) for seen in recwarn) == (counted < 320)
 
 
 def test_a_low_limit_on_descriptors_is_lifted_or_named(cli, crowd):
@@ -126,6 +132,12 @@ def test_capabilities_serve_without_root(cli, naps):
     result = cli("record", "-N", "-g", "--off-cpu", "--", naps, program=as_user("perfmon", "bpf"))
     assert ";main;long_wait;nap;" in cli("report", "--folded", "--no-inline").stdout
     assert "CAP_SYSLOG" in result.stderr and "only user code" not in result.stderr
+
+
+def test_live_stacks_say_why_the_kernel_has_no_names(cli):
+    needs_default_paranoia()
+    script = "from bpfload.symbols.symbolizer import *; Symbolizer().kernel_stack([1 << 63])"
+    assert "CAP_SYSLOG" in cli("-c", script, program=as_user(program=[sys.executable])).stderr
 
 
 def test_another_users_process_is_refused(cli, crowd):
@@ -220,3 +232,11 @@ def test_tasks_outside_our_pid_namespace_borrow_no_names(cli, crowds):
     assert "outside this pid namespace" in result.stderr
     assert 0 in {sample.pid for sample in records(Sample)}
     assert all(record.pid for record in records(Mmap | Comm))
+
+
+@pytest.mark.slow
+@pytest.mark.guest("6.12")
+def test_throttling_is_reported(cli, busy, setting):
+    setting("perf_event_max_sample_rate", 250)
+    result = cli("record", "-N", "-e", "cpu-clock", "-c", 200_000, "--", busy)
+    assert "totals are too low" in result.stderr

@@ -62,7 +62,8 @@ def test_the_rate_and_the_period_follow_the_flags(cli, busy):
 
 
 def test_a_clock_cannot_tick_faster_than_the_kernels_timer(cli, busy):
-    assert "fastest" in cli("record", "-e", "cpu-clock", "-c", 1, "--", busy, 5).stderr
+    warnings = cli("record", "-e", "cpu-clock", "-c", 1, "--", busy, 5).stderr
+    assert "fastest" in warnings and "lost" not in warnings, "a missed tick is no lost record"
     assert min(o.sample.period for o in observations()) == 10_000
 
 
