@@ -32,6 +32,9 @@ _X86_STACK = re.compile(r"\[r[sb]p[] ]")
 _ARM64_STORES = re.compile(r"st|cas|swp|ld(add|clr|eor|set|[su]m)")
 _ARM64_STACK = re.compile(r"\[(sp|x29)\b")
 _TARGET = re.compile(r"(?:^|#)(0x[0-9a-f]+|[0-9]+)$")
+_SLOT = re.compile(r"\[(\w+)(?:(?:, #| )([-+ ]*(?:0x[0-9a-f]+|[0-9])))?\](?!!)")
+# By x86's word for a size, or the first letter of arm64's register. The rest have eight bytes.
+_STORE_SIZES = {"byte": 1, "word": 2, "dword": 4, "xmmword": 16, "w": 4, "s": 4, "q": 16}
 _MOST_PADDING = 63
 _NOPS = {
     "x86_64": rb"(?:\x66*\x2e?(?:\x90|\x0f\x1f(?:\0|\x40\0|\x44\0\0|\x80\0{4}|\x84\0{5})))+",
@@ -81,6 +84,26 @@ class Code:
         code = self._image.read(instruction.address, instruction.end)
         written = (n for decoded in decoder.disasm(code, 0) for n in decoded.regs_access()[1])
         return {_whole_register(decoder.reg_name(number)) for number in written}
+
+    def stores_to(self, instruction: Instruction, register: str, offset: int) -> bool:
+        """Whether it writes the byte of the stack at a register plus an offset."""
+        if instruction.effect != "spill":
+            return False
+        code = self._image.read(instruction.address, instruction.end)
+        _, _, name, operands = next(_decoder(self._image.arch.name).disasm_lite(code, 0))
+        slot = _SLOT.search(operands)
+        if not slot or _whole_register(slot[1]) != register:
+            return False
+        size = _STORE_SIZES.get(operands.split()[0] if " ptr " in operands else operands[0], 8)
+        size = {"strb": 1, "sturb": 1, "strh": 2, "sturh": 2, "stp": 2 * size}.get(name, size)
+        return 0 <= offset - int((slot[2] or "0").replace(" ", ""), 0) < size
+
+    def straight_before(self, address: int) -> Iterator[Instruction]:
+        """The instructions that have run whenever `address` is reached, the last one first."""
+        before = {instruction.end: instruction for instruction in self.instructions.values()}
+        while address not in self.targets and address in before:
+            yield before[address]
+            address = before[address].address
 
     def straight_from(self, address: int) -> Iterator[Instruction]:
         """The instructions after each of which a probe fires just as often as one at `address`."""

@@ -48,6 +48,8 @@ def _miscount(image: Image, spot: Spot, function: Entry, is_program: bool) -> st
             f"a loop seems unrolled, and its compiler marks only the first copy of {what}:"
             " hits may be missed"
         )
+    if spot.is_entry and not is_marked and is_program and _is_bypassed(image, spot, instance):
+        return f"{name} has code that is reached without its first address, so hits may be missed"
     return ""
 
 
@@ -57,6 +59,13 @@ def _is_loop(code: Code, head: int, instance: Entry) -> bool:
     jumps = (jump.address for jump in every if jump.target == head and jump.effect != "call")
     own = [address for address in jumps if address >= head and lists.covers(instance, address)]
     return bool(own and code.reached([head], own))
+
+
+def _is_bypassed(image: Image, spot: Spot, instance: Entry) -> bool:
+    function = instances.outermost(instance)
+    code, start = instances.code_of(function, image), instances.entry_of(function, image)
+    own = {at for at in code.instructions if at > spot.address and lists.covers(instance, at)}
+    return bool(start and code.reached([start.address], {spot.address, *own}) - {spot.address})
 
 
 def _has_no_code(instance: Entry) -> bool:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
-from typing import NamedTuple
 
 from bpfload.elf import lines, lists
 from bpfload.elf.file import STT_OBJECT
 from bpfload.elf.lists import Position
 from bpfload.elf.units import Entry
 from bpfload.errors import ResolveError, suggest
-from bpfload.probe import access, convention, counting, instances, values
+from bpfload.probe import access, convention, counting, instances, moving, values
 from bpfload.probe.access import Object
 from bpfload.probe.dwarf_types import C_LANGUAGES, CPP_LANGUAGES, language_of, type_of
 from bpfload.probe.frame import ASSIGNED, Frame, may_drop_result
@@ -21,15 +19,9 @@ from bpfload.probe.scopes import Scope, find_global
 from bpfload.probe.spaces import Space
 from bpfload.probe.spots import Spot
 from bpfload.probe.types import SourceType, integer
-from bpfload.probe.values import Load, Reg, Unavailable, Value
+from bpfload.probe.values import Reg, Unavailable, register_offset
 
-MAX_MOVE = 16  # instructions
-
-
-class _Stop(NamedTuple):
-    address: int
-    position: Position
-    has_spilled: bool  # the instruction before it wrote to the stack
+UNFILLED = "its slot in the frame may not have been filled yet"
 
 
 class Fetcher:
@@ -74,22 +66,11 @@ class Fetcher:
             if not is_pinned and address not in instances.code_of(function, self._image).targets:
                 self._move(address, Position(address))
             return
-        if any(self._is_spilled(scope.variables[a.root]) for a in wanted):
-            self._keep([a for a in wanted if not self._is_spilled(scope.variables[a.root])])
-            spills = [stop for stop in self._onward(arguments, is_pinned) if stop.has_spilled]
-            if spills:
-                self._move(spills[-1].address, spills[-1].position)
-            return
-        self._keep(wanted)
-        best, chosen = set(self._available(wanted)), (self.spot.address, self._position)
+        if homes := {a.name: home for a in wanted if (home := self._home(scope.variables[a.root]))}:
+            self._await_stores(homes, arguments, wanted, is_pinned)
         # With views, gcc places a parameter as soon as it can. A later place is a later value.
-        if len(self._kept) == len(wanted) or function.unit.has_views:
-            return
-        for address, position, _ in self._onward(arguments, is_pinned):
-            self._move(address, position)
-            if (now := self._available(wanted).keys()) > best:
-                chosen, best = (address, position), set(now)
-        self._move(*chosen)
+        elif len(self._available(wanted)) < len(wanted) and not function.unit.has_views:
+            self._await_locations(scope, arguments, wanted, is_pinned)
 
     def fetch(self, argument: Argument) -> Fetch:
         if (kept := self._kept.get(argument.name)) and kept.expression == argument.expression:
@@ -124,36 +105,70 @@ class Fetcher:
     def lack_of_names(self) -> str:
         return "" if self._scope else self._image.why_no_debug_info()
 
+    def _await_locations(
+        self, scope: Scope, every: Sequence[Argument], wanted: list[Argument], is_pinned: bool
+    ) -> None:
+        assert self.spot.instance
+        self._keep(wanted)
+        best, chosen = set(self._available(wanted)), (self.spot.address, self._position)
+        for address, position, passed in self._onward(every, is_pinned):
+            before = {a.name: self.fetch(a) for a in wanted}
+            self._move(address, position)
+            if moving.is_in_body(self.spot.instance, passed):
+                for name in self._available(wanted).keys() - best:
+                    root = next(a.root for a in wanted if a.name == name)
+                    type_ = self._type_of(scope.variables[root])
+                    # clang places a bool only once it has masked it.
+                    if type_.is_scalar and type_.kind != "bool":
+                        self._kept[name] = before[name]
+            if (now := set(self._available(wanted))) > best:
+                chosen, best = (address, position), now
+        self._move(*chosen)
+
+    def _await_stores(
+        self,
+        homes: dict[str, tuple[str, int]],
+        every: Sequence[Argument],
+        wanted: list[Argument],
+        is_pinned: bool,
+    ) -> None:
+        """A parameter whose address is taken has a slot, which holds nothing until it is filled."""
+        assert self._function and self._scope
+        code = instances.code_of(self._function, self._image)
+        self._keep([argument for argument in wanted if argument.name not in homes])
+        stops, filled = list(self._onward(every, is_pinned)), []
+        for argument in (argument for argument in wanted if argument.name in homes):
+            home, variable = homes[argument.name], self._scope.variables[argument.root]
+            store = next((stop for stop in stops if code.stores_to(stop.passed, *home)), None)
+            if lists.single_location(variable) is None:
+                is_ready = store is None  # as where the caller merely keeps the value there
+            elif self._type_of(variable).is_scalar:
+                earlier = code.straight_before(self.spot.address)
+                is_ready = any(code.stores_to(instruction, *home) for instruction in earlier)
+            else:
+                store = next((s for s in reversed(stops) if s.passed.effect == "spill"), None)
+                is_ready = store is None
+            fetch = self.fetch(argument)
+            if is_ready:
+                self._kept[fetch.name] = fetch
+            elif store and self._home(variable, store.position) == home:
+                filled.append(store)
+            else:
+                self._kept[fetch.name] = fetch._replace(source=None, reason=UNFILLED)
+        if filled:
+            self._move(*max(filled)[:2])
+
     def _keep(self, arguments: Sequence[Argument]) -> None:
         """What is within reach at the entry is read from there, as the function may change it."""
         assigned = {f.name: f for f in map(self.fetch, arguments) if f.reason == ASSIGNED}
         self._kept = self._available(arguments) | assigned
 
-    def _onward(self, arguments: Sequence[Argument], is_pinned: bool) -> Iterator[_Stop]:
-        """Where the probe could go, and still fire as often, and read the same values."""
-        assert self._function and self.spot.instance
+    def _onward(self, arguments: Sequence[Argument], is_pinned: bool) -> Iterator[moving.Stop]:
+        assert self.spot.instance
         reads = self._strings or any(a.steps or a.cast or a.root[0] == "@" for a in arguments)
-        nodes = [n for f in self._kept.values() if f.source for n in values.nodes(f.source)]
-        held = {node.name for node in nodes if isinstance(node, Reg)}
-        loads = any(not isinstance(node, Value) or isinstance(node, Load) for node in nodes)
-        unsafe = ["store"] if reads or loads else []
-        unsafe += ["spill"] if loads and self.spot.is_inlined else []  # it may point into the frame
-        is_pinned |= self._image.arch.instruction_pointer in held
-        instance, start = self.spot.instance, self._unmoved.address
-        address, last = start, max((end for _, end in lists.ranges(instance)), default=start)
-        code = instances.code_of(self._function, self._image)
-        for instruction in islice(code.straight_from(start), MAX_MOVE):
-            if instruction.effect != "none" or address != start:
-                address = instruction.end
-            # The kernel turns some of its NOPs into jumps.
-            is_pinned |= instruction.effect == "none" and not self._space.user
-            if instruction.effect in unsafe or (is_pinned and address != start):
-                return
-            if instruction.end > last or (held and held & code.written_by(instruction)):
-                return
-            # The caller's instructions may lie between, and compute the very value that we lack.
-            if any(lists.covers(instance, at) for at in (instruction.address, instruction.end)):
-                yield _Stop(address, Position(instruction.end), instruction.effect == "spill")
+        kept = [fetch.source for fetch in self._kept.values() if fetch.source is not None]
+        start = self._unmoved.address
+        return moving.onward(self._space, self.spot.instance, start, kept, reads, is_pinned)
 
     def _move(self, address: int, position: Position) -> None:
         self.spot = self.spot._replace(position=position._replace(address=address))
@@ -163,17 +178,22 @@ class Fetcher:
         fetches = map(self.fetch, arguments)
         return {f.name: f for f in fetches if f.source is not None and values.is_certain(f.source)}
 
-    def _is_spilled(self, parameter: Entry) -> bool:
-        """Whether an inlined parameter has a frame slot, which its first instructions fill."""
-        assert self._function
+    def _home(self, parameter: Entry, position: Position | None = None) -> tuple[str, int] | None:
+        """The slot in the frame that an inlined parameter has, in optimised code."""
+        assert self._function and self._info
+        if not self.spot.is_inlined:
+            return None
         frame = self._frame()
-        is_single = lists.single_location(parameter) is not None
-        return (
-            self.spot.is_inlined
-            and is_single
-            and frame.is_in_frame(frame.place_of(parameter))
-            and not instances.is_unoptimised(self._function)
-        )
+        if position:
+            frame = Frame(self._space, self._info, self._function, position, position.address)
+        place = frame.place_of(parameter)
+        if not isinstance(place, Memory) or not frame.is_in_frame(place):
+            return None
+        return None if instances.is_unoptimised(self._function) else register_offset(place.address)
+
+    def _type_of(self, variable: Entry) -> SourceType:
+        assert self._info
+        return type_of(variable, self._info)
 
     def _frame(self) -> Frame:
         assert self._info and self._function

@@ -41,6 +41,18 @@ KEPT void copies(long from, long to)
 	total = to;
 }
 
+/* Its slot in the frame is filled, and then changed. */
+INLINE void escapes(long n)
+{
+	EXPECT("escapes n", "%ld", n)
+	__asm__ volatile("" : : "r"(&n) : "memory");
+	n += 5;
+	__asm__ volatile("" : : "r"(&n) : "memory");
+	sink(n);
+}
+
+KEPT void escaping(long n) { sink(0); escapes(n); }
+
 /* Narrow arithmetic, on registers that hold more. */
 INLINE void narrow(signed char c) { EXPECT("narrow c", "%d", c) sink(0); }
 INLINE void wide(int n) { EXPECT("wide n", "%d", n) sink(0); }
@@ -92,6 +104,7 @@ int main(void)
 		overwrites(input[i], input[6 - i] * 3L);
 		reuses(input[i], input[6 - i]);
 		copies(input[i], input[6 - i]);
+		escaping(input[i]);
 		halves(input[i]), shifts(input[i]), divides(input[i]), signs(input[i]);
 		aligned(input[6 - i], input[i]);
 		clear_both(lists[i & 1], i & 2);
