@@ -7,7 +7,7 @@ from benchmarks.harness import BPFLOAD, Contestant, Goal, Row, compile_bpf, comp
 
 
 def rows(scale, scratch):
-    hits = 500_000 * scale
+    hits = 200_000 * scale
     program = compile_native("inputs/hit_loop.c", f"-DHITS={hits}")
     section = f"exec={program};hit=handle r->id r->owner->uid delta"
     generated = compile_bpf("inputs/hit_cost.bpf.c", f'-DSECTION="{section}"')
@@ -24,7 +24,7 @@ def rows(scale, scratch):
     yield Row(
         f"{hits:,} uprobe hits, each with three reads of memory",
         [
-            Contestant("generated", [*run, generated, "--", program], check),
+            Contestant("bpfload, generated", [*run, generated, "--", program], check),
             Contestant("by hand", [*run, by_hand, *attach, "--", program], check),
             Contestant("by hand, libbpf", [libbpf, by_hand, program, "handle"], check),
         ],
