@@ -16,6 +16,7 @@ from bpfload._version import VERSION
 from bpfload.cli import locales
 from bpfload.cli.output import CommandLineError, report_error, warn
 from bpfload.errors import BpfError, BpfWarning
+from bpfload.text import printable
 
 # Each is a module here, with configure(parser), run(args) and EXAMPLES. Only one is imported.
 COMMANDS = {
@@ -40,6 +41,7 @@ bpfload probe -x ./app 'handle r->id r->path:string' -- ./app
 bpfload trace -e %file -- make
 bpfload COMMAND --help"""
 _HELP_WIDTH = 80
+_TAKE_A_COMMAND = ("run", "probe", "trace", "record")
 
 
 def build_parser(chosen: Sequence[str] = tuple(COMMANDS)) -> argparse.ArgumentParser:
@@ -106,13 +108,13 @@ def _run(words: list[str]) -> int:
 
 def _parse(words: list[str]) -> argparse.Namespace:
     parser = build_parser([word for word in words[:1] if word in COMMANDS])
-    if "--" not in words:
-        return parser.parse_args(words)
     # argparse would hand the command's words to our own positional arguments.
-    split = words.index("--")
-    takes_command = words[0] in ("run", "probe", "trace", "record")
-    args = parser.parse_args(words[:split] if takes_command else words)
-    if takes_command:
+    split = words.index("--") if "--" in words and words[0] in _TAKE_A_COMMAND else len(words)
+    args, unknown = parser.parse_known_args(words[:split])
+    if unknown:  # argparse would show bpfload's usage, and not the subcommand's
+        complaint = f"unrecognized arguments: {printable(' '.join(unknown))}"
+        getattr(args, "subparser", parser).error(complaint)
+    if split < len(words):
         args.command = words[split + 1 :]
     return args
 

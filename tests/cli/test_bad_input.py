@@ -96,6 +96,11 @@ def test_usage_errors_have_status_2(compile_bpf, cli, flags):
     assert "usage:" in refusal(cli, "run", compile_bpf(HEAD + GOOD), *flags, status=2)
 
 
+def test_an_unknown_flag_shows_the_usage_of_its_own_command(cli):
+    assert "usage: bpfload inspect" in cli("inspect", "--bogus", "x.o", status=2).stderr
+    assert "--bogus" in cli("--bogus", "inspect", "x.o", status=2).stderr
+
+
 @pytest.mark.root
 def test_without_privilege(compile_bpf, cli):
     from support.cli import BPFLOAD
