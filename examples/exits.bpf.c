@@ -22,7 +22,7 @@ struct {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);
 	__uint(max_entries, 1 << 18);
 } events SEC(".maps");
-const struct exit_event *keep_the_type;
+struct exit_event *const keep_the_type = 0; /* in BTF, so that events are decoded */
 
 SEC("tp_btf/sched_process_exit")
 int BPF_PROG(on_exit, struct task_struct *task)

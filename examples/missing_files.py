@@ -10,6 +10,9 @@ from pathlib import Path
 
 import bpfload
 
+if len(sys.argv) < 2:
+    sys.exit(__doc__)
+
 source = Path(__file__).with_name("opens.bpf.c")
 with bpfload.load(source, constants={"failed_only": True}) as session:
     events = session.events("events", type="struct open_event")

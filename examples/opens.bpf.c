@@ -18,7 +18,7 @@ struct {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);
 	__uint(max_entries, 1 << 20);
 } events SEC(".maps");
-const struct open_event *keep_the_type;
+struct open_event *const keep_the_type = 0; /* in BTF, so that events are decoded */
 
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);

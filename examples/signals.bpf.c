@@ -18,7 +18,7 @@ struct {
 	__uint(key_size, 4);
 	__uint(value_size, 4);
 } events SEC(".maps");
-const struct kill *keep_the_type;
+struct kill *const keep_the_type = 0; /* in BTF, so that events are decoded */
 
 SEC("syscalls:sys_enter_kill")
 int on_kill(struct syscall_enter *ctx)
