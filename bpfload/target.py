@@ -18,6 +18,7 @@ Feature = Literal[
     "sleepable_uprobes",
     "bpf_cookie",
     "perf_link",
+    "sys_admin",  # the caller has that capability
     "syscall_wrapper",  # system calls are named as in Arch.syscall_prefix
 ]
 

@@ -151,11 +151,8 @@ def _kernel_dwarf(target: Target) -> str:
     package = f"linux-image-{target.release}-dbg (Debian), its -dbgsym (Ubuntu) or kernel-debuginfo"
     remedy = f"install {package}, or give --vmlinux FILE"
     if path is None:
-        raise _Lacking("no vmlinux was found", remedy)
-    elf = ElfFile.open(path)
-    if not (elf.section(".debug_info") or elf.section(".zdebug_info")):
-        raise _Lacking(f"{path} has no DWARF", remedy)
-    if target.build_id() not in (None, elf.build_id):
+        raise _Lacking("no vmlinux with DWARF was found", remedy)
+    if target.build_id() not in (None, ElfFile.open(path).build_id):
         raise _Lacking(f"{path} is of another build", remedy)
     return path
 

@@ -5,20 +5,25 @@ from __future__ import annotations
 import mmap
 import os
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from bpfload import text
 from bpfload.abi.arch import Arch, by_name
 from bpfload.btf.table import Btf
 from bpfload.btf.types import Kind
 from bpfload.elf.notes import build_id_in
-from bpfload.errors import FormatError, KernelError, UsageError, within
+from bpfload.errors import BpfError, FormatError, KernelError, UsageError, within
 from bpfload.host import cpus
 from bpfload.kallsyms import Kallsyms
+from bpfload.linux.refusals import CAP_SYS_ADMIN, privileges
 from bpfload.target import Feature, Target
+
+if TYPE_CHECKING:
+    from bpfload.elf.file import ElfFile
 
 Path = str | os.PathLike[str]
 
@@ -130,6 +135,8 @@ class LiveTarget(Target):
     def has(self, feature: Feature) -> bool | None:
         from bpfload.host import features
 
+        if feature == "sys_admin":
+            return privileges().has(CAP_SYS_ADMIN)
         if feature != "syscall_wrapper":
             return features.has(feature)
         name = self.arch.syscall_prefix + "bpf"
@@ -144,14 +151,10 @@ class LiveTarget(Target):
     def debug_file(self, module: str | None = None) -> str | None:
         if given := self._debug_files.get(module):
             return given
-        places = []
-        if build_id := self.build_id(module):
-            places += [f"/usr/lib/debug/.build-id/{build_id[:1].hex()}/{build_id[1:].hex()}.debug"]
-        if module:
-            places += self._module_files(module)
-        else:
-            places += [place.format(self.release) for place in _VMLINUX_PLACES]
-        return next((place for place in places if os.access(place, os.R_OK)), None)
+        # Debian's headers bring a vmlinux that has nothing but BTF.
+        files = self._installed(module)
+        found = (elf for elf in files if elf.section(".debug_info") or elf.section(".zdebug_info"))
+        return next((elf.path for elf in found), None)
 
     def build_id(self, module: str | None = None) -> bytes | None:
         path = "/sys/kernel/notes"
@@ -180,7 +183,14 @@ class LiveTarget(Target):
 
     @cached_property
     def _debug_btf(self) -> Btf | None:
-        return _embedded_btf(self.debug_file())
+        if given := self._debug_files.get(None):
+            return _embedded_btf(given)
+        running = self.build_id()
+        # A tree that has been built again since would give wrong offsets.
+        ours = (
+            elf for elf in self._installed(None) if not running or elf.build_id in (None, running)
+        )
+        return next(filter(None, (_embedded_btf(elf.path) for elf in ours)), None)
 
     @cached_property
     def _traceable(self) -> Collection[str] | None:
@@ -200,6 +210,24 @@ class LiveTarget(Target):
 
         packed = _contents("/proc/config.gz")
         return zlib.decompress(packed, wbits=31) if packed else None
+
+    def _installed(self, module: str | None) -> Iterator[ElfFile]:
+        """The ELF files that lie where packages and builds put this kernel or module."""
+        from bpfload.elf.file import ElfFile
+
+        places = []
+        if build_id := self.build_id(module):
+            places += [f"/usr/lib/debug/.build-id/{build_id[:1].hex()}/{build_id[1:].hex()}.debug"]
+        if module:
+            places += self._module_files(module)
+        else:
+            places += [place.format(self.release) for place in _VMLINUX_PLACES]
+        for place in filter(os.path.isfile, places):
+            try:
+                elf = ElfFile.open(place)
+            except BpfError:  # not for this user, or a boot image
+                continue
+            yield elf
 
     def _module_files(self, module: str) -> list[str]:
         wanted = module.replace("-", "_") + ".ko"

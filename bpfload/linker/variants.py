@@ -94,9 +94,11 @@ class Specialiser:
     ) -> AttachType | None:
         """Use a multi link where the kernel has it, and one event for each site where not."""
         wish = kind.attach_type
-        if wish is None and many and self._options.multi and _in_user_code(located):
-            wish = None if self._tail_calls(functions) else AttachType.TRACE_UPROBE_MULTI
-            return wish if wish and self._target.has("uprobe_multi") else None
+        if wish is None and self._options.multi and _in_user_code(located):
+            # A uprobe's event can need CAP_SYS_ADMIN, where a link does not.
+            helps = many or self._target.has("sys_admin") is False
+            if helps and not self._tail_calls(functions) and self._target.has("uprobe_multi"):
+                return AttachType.TRACE_UPROBE_MULTI
         if wish in _MULTI_FEATURES and self._target.has(_MULTI_FEATURES[wish]) is False:
             return None
         return wish

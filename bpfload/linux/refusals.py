@@ -15,6 +15,7 @@ Hints = Mapping[int, tuple[str, str]]  # errno -> cause, remedy
 
 ENOTSUPP = 524  # the kernel's own, which leaks out of bpf(2)
 CAP_NET_ADMIN, CAP_SYS_ADMIN, CAP_PERFMON, CAP_BPF = 12, 21, 38, 39
+LOCKED_DOWN = ("kernel lockdown forbids tracing the kernel", "boot with lockdown=integrity")
 _FIRST_USER_NAMESPACE = 0xEFFF_FFFD
 _NEWER_KERNEL = ("this kernel does not support it", "`bpfload doctor`, to see what it offers")
 _COMMON: Hints = {
@@ -69,7 +70,7 @@ def why_denied(have: Privileges) -> tuple[str, str]:
         cause = "capabilities inside a user namespace do not count for BPF"
         return cause, "run as the machine's own root, or in a privileged container"
     if have.lockdown == "confidentiality":
-        return "kernel lockdown forbids tracing the kernel", "boot with lockdown=integrity"
+        return LOCKED_DOWN
     if have.memlock is not None:
         cause = f"this kernel charges BPF memory to the memlock limit, of {have.memlock} bytes"
         return cause, "ulimit -l unlimited"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import struct
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from bpfload.errors import BpfWarning, ResolveError, UnsupportedError, UsageErro
 from bpfload.linker.model import Plan, PlannedProgram
 from bpfload.linux import bpf
 from bpfload.linux.fd import Fd, make_room
-from bpfload.linux.refusals import explained, refusal
+from bpfload.linux.refusals import LOCKED_DOWN, explained, privileges, refusal
 from bpfload.runtime import mapfile, nested, pins
 from bpfload.runtime.mapfile import MapFile
 from bpfload.runtime.maps import Map
@@ -26,6 +27,7 @@ from bpfload.spec.model import MapSpec
 
 _NOT_THE_VERIFIER = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSYS)
 _BTF_LOG_SIZE = 1 << 22
+_NO_KERNEL_READS = r"(unknown func|cannot use helper) bpf_probe_read(?!_user)"
 
 
 class Loader:
@@ -63,7 +65,10 @@ class Loader:
                     raise refusal(f"cannot load program {planned.name!r}", error) from None
                 from bpfload.diagnose.verifier import explain_rejection
 
-                raise explain_rejection(planned, self.plan, log, error.errno or 0) from None
+                rejection = explain_rejection(planned, self.plan, log, error.errno or 0)
+                if re.search(_NO_KERNEL_READS, log) and privileges().lockdown == "confidentiality":
+                    rejection.cause, rejection.remedy = LOCKED_DOWN
+                raise rejection from None
         return self._owned.enter_context(Program(planned, fd, self.load))
 
     def verifier_log(self, planned: PlannedProgram, level: int = 1) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import select
 import selectors
 import signal
 import socket
@@ -11,6 +12,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from types import FrameType
 
+from guests.store import GuestError
+
+_BOOT_SECONDS = 240
 _CHUNK = 1 << 16
 _STATUS_DIGITS = 3
 
@@ -39,6 +43,8 @@ class Stream:
 
 def relay(ports: Mapping[str, socket.socket], end_mark: bytes, *, stdin: bool) -> int | None:
     """The command's exit status, or None if the guest ended first."""
+    if not _has_booted(ports["signals"]):
+        return None
     _forward_signals(ports["signals"])
     if stdin:
         threading.Thread(target=_forward_stdin, args=[ports["stdin"]], daemon=True).start()
@@ -60,6 +66,14 @@ def relay(ports: Mapping[str, socket.socket], end_mark: bytes, *, stdin: bool) -
                     selector.unregister(key.fileobj)
     status: int = stream.status
     return status
+
+
+def _has_booted(port: socket.socket) -> bool:
+    """Wait until the guest says so. Until then there is no command, so a signal ends the guest."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if not select.select([port], [], [], _BOOT_SECONDS)[0]:
+        raise GuestError(f"the guest has not booted after {_BOOT_SECONDS} s\n  try: without --kvm")
+    return bool(port.recv(_CHUNK))
 
 
 def _forward_stdin(port: socket.socket) -> None:

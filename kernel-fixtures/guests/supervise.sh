@@ -19,7 +19,7 @@ done
 
 # A port can be opened only once, so the command gets pipes, which /dev/stdout can reopen.
 mkfifo stdin stdout stderr
-exec 3>ports/stdout 4>ports/stderr
+exec 3>ports/stdout 4>ports/stderr 5<>ports/signals
 cat ports/stdin >stdin &
 { cat stdout; touch stdout.drained; } >&3 &
 { cat stderr; touch stderr.drained; } >&4 &
@@ -29,9 +29,10 @@ forward_signals() {
 		kill "-$signal" "-$(cat pid)"
 	done
 }
-forward_signals <ports/signals &
+forward_signals <&5 &
+echo up >&5
 
-(exec setsid sh -c 'echo $$ >pid; . ./command.sh' <stdin >stdout 2>stderr 3>&- 4>&-)
+(exec setsid sh -c 'echo $$ >pid; . ./command.sh' <stdin >stdout 2>stderr 3>&- 4>&- 5>&-)
 status=$?
 kill -KILL "-$(cat pid)" 2>/dev/null
 # A daemon could hold the pipes open for ever.

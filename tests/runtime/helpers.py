@@ -11,6 +11,7 @@ import traceback
 from support import require
 
 NEW_MOUNTS, NEW_PIDS, NEW_NETWORK = 0x20000, 0x20000000, 0x40000000
+READ_ANY_FILE, PERFMON, BPF = 2, 38, 39  # the first, for a checkout in root's home
 HEADER = """
 #include "vmlinux.h"
 #include <bpf/bpf_helpers.h>
@@ -80,3 +81,15 @@ def eventually(condition, seconds=30):
     while not condition():
         assert time.monotonic() < deadline, "it never came true"
         time.sleep(0.01)
+
+
+def keep_only(*capabilities):
+    """Become an ordinary user with these capabilities."""
+    mask = sum(1 << bit for bit in capabilities)
+    assert libc.prctl(8, 1, 0, 0, 0) == 0  # PR_SET_KEEPCAPS
+    os.setuid(65534)
+    sets = (ctypes.c_uint32 * 6)(
+        *(word % 2**32 for word in (mask, mask, 0, mask >> 32, mask >> 32, 0))
+    )
+    assert libc.capset((ctypes.c_uint32 * 2)(0x20080522, 0), sets) == 0
+    assert libc.prctl(4, 1, 0, 0, 0) == 0  # PR_SET_DUMPABLE, or /proc/self stays root's

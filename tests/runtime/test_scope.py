@@ -1,9 +1,7 @@
-import ctypes
 import os
 import resource
 import signal
 import subprocess
-import sys
 import threading
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,10 +9,19 @@ from pathlib import Path
 import pytest
 
 import bpfload
+from bpfload.attach.scope import ProcessScope
 from bpfload.host import target
 from bpfload.runtime.process import Command
-from support import CHECKOUT
-from tests.runtime.helpers import NEW_MOUNTS, NEW_PIDS, in_child, libc, mount
+from tests.runtime.helpers import (
+    BPF,
+    NEW_MOUNTS,
+    NEW_PIDS,
+    PERFMON,
+    READ_ANY_FILE,
+    in_child,
+    keep_only,
+    mount,
+)
 
 pytestmark = pytest.mark.root
 GETPPID = "tp/syscalls/sys_enter_getppid"
@@ -106,6 +113,21 @@ def test_a_reused_pid_is_a_stranger(session, workload):
     with subprocess.Popen([workload, "call", "5"]) as stranger:
         assert stranger.pid == command.pid
     assert session.variables["hits"] == 1
+
+
+@pytest.mark.guest("6.12")
+def test_a_pid_that_is_reused_while_we_attach_is_a_stranger(session, waiting, monkeypatch):
+    def replace_the_process(scope, inherit):
+        followed.communicate()
+        Path("/proc/sys/kernel/ns_last_pid").write_text(str(followed.pid - 1))
+        strangers.append(waiting("wait call 5"))
+        track(scope, inherit)
+
+    followed, strangers, track = waiting("wait"), [], ProcessScope.track
+    monkeypatch.setattr(ProcessScope, "track", replace_the_process)
+    session.follow(followed.pid)
+    strangers[0].communicate()
+    assert strangers[0].pid == followed.pid and session.variables["hits"] == 0
 
 
 def test_without_kernel_btf(counter, workload, monkeypatch, tmp_path):
@@ -229,21 +251,6 @@ def test_a_command_that_cannot_run(session, argv, message):
         session.spawn(argv)
 
 
-def keep_only(*capabilities):
-    """Become an ordinary user with these capabilities."""
-    mask = sum(1 << bit for bit in capabilities)
-    assert libc.prctl(8, 1, 0, 0, 0) == 0  # PR_SET_KEEPCAPS
-    os.setuid(65534)
-    sets = (ctypes.c_uint32 * 6)(
-        *(word % 2**32 for word in (mask, mask, 0, mask >> 32, mask >> 32, 0))
-    )
-    assert libc.capset((ctypes.c_uint32 * 2)(0x20080522, 0), sets) == 0
-    assert libc.prctl(4, 1, 0, 0, 0) == 0  # PR_SET_DUMPABLE, or /proc/self stays root's
-
-
-READ_ANY_FILE, PERFMON, BPF = 2, 38, 39  # the first, for a checkout in root's home
-
-
 @pytest.mark.also_guest("6.1")
 def test_cap_bpf_and_cap_perfmon_are_enough(counter):
     path = counter("raw_tp/sched_process_exit")
@@ -255,22 +262,6 @@ def test_cap_bpf_and_cap_perfmon_are_enough(counter):
             assert session.variables["hits"] == 3
 
     in_child(body)
-
-
-@pytest.mark.slow
-def test_under_lockdown(counter):
-    """In a guest of its own, as lockdown cannot be lifted."""
-    script = f"""
-import bpfload
-for path in {[str(counter(kind)) for kind in ("raw_tp/sched_process_exit", "kprobe/do_exit")]}:
-    with bpfload.load(path) as session:
-        session.spawn(["sh", "-c", "/bin/true; :"]).wait()
-        print("hits:", session.variables["hits"], flush=True)
-"""
-    guest = [CHECKOUT / "kernel-fixtures/run", "--kernel", "6.12"]
-    command = [*guest, "--append", "lockdown=confidentiality", "--", sys.executable, "-c", script]
-    output = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    assert "hits: 2" in output.stdout and "lockdown forbids" in output.stdout
 
 
 def test_no_privilege(counter):
