@@ -1,12 +1,11 @@
 import re
-import shutil
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
 import bpfload
-from bpfload.perfdata.records import BpfEvent, Ksymbol
+from bpfload.perfdata.records import BpfEvent, Ksymbol, Mmap
 from support.cli import BPFLOAD
 from tests.record.helpers import names, observations, perf, perf_script, records
 
@@ -31,7 +30,7 @@ int main(void) { while (clock() < CLOCKS_PER_SEC) for (int i = 0; i < 1000; i++)
 
 
 def in_kallsyms(pattern):
-    found = re.findall(rf"(\w+) . ({pattern})\t\[bpf\]", Path("/proc/kallsyms").read_text())
+    found = re.findall(rf"\n(\w+) . ({pattern})\t\[bpf\]", Path("/proc/kallsyms").read_text())
     return {(int(address, 16), name) for address, name in found}
 
 
@@ -81,7 +80,9 @@ def test_samples_in_an_earlier_trampoline_have_its_name(cli, compile_bpf, compil
     # Few samples fall in so little code, so those in the functions that it calls count too.
     ours = [trampoline in names(seen) for seen in observations()]
     # Left to itself, perf may take /proc/kcore, and then forgets the trampolines that have gone.
-    theirs = perf_script("perf.data", "--kallsyms", shutil.copyfile("/proc/kallsyms", "symbols"))
+    [image] = (m for m in records(Mmap) if m.path.startswith("[kernel.kallsyms]"))
+    Path("symbols").write_text(f"{image.address:x} T _text\n")
+    theirs = perf_script("perf.data", "--kallsyms", "symbols")
     assert any(ours) and ours == [trampoline in dict(sample[-1]) for sample in theirs]
     spans = sorted((s.address, s.address + s.length) for s in records(Ksymbol) if not s.time_ns)
     assert all(end <= start for (_, end), (start, _) in pairwise(spans))
