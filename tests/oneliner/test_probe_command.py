@@ -123,7 +123,6 @@ def test_conditions(probe, condition, ids):
     assert [hit["args"]["id"] for hit in hits] == ids
 
 
-@pytest.mark.also_guest("6.1")
 def test_a_text_too_long_for_a_pattern_is_reported(probe):
     """Request 7 has a name of 599 bytes."""
     result = probe("handle r->id", "--if", 'id > 5 && (name ~ "*n" || !(name ~ "*x"))')
