@@ -23,7 +23,7 @@ _INLINED = (
 )  # fmt: skip
 _WIDELY_INLINED = (
     "file_inode", "kref_put", "kfree_skb", "find_first_bit", "lowmem_page_address",
-    "check_copy_size", "ERR_PTR", "test_tsk_thread_flag", "folio_test_large", "_cond_resched",
+    "check_copy_size", "ERR_PTR", "folio_test_head", "folio_test_large", "_cond_resched",
 )  # fmt: skip
 # Definitions of like cost, the fewest sites of each, and our share of perf's time with no cache.
 _CASES = ((_PLAIN, 1, 0.6), (_INLINED, 1, 0.6), (_WIDELY_INLINED, 300, 1.0))

@@ -14,17 +14,17 @@ from typing import NamedTuple
 from bpfload import text
 from bpfload.elf.cursor import Cursor, Data
 from bpfload.elf.file import decoding
+from bpfload.elf.forms import LEB, form_name
 from bpfload.elf.line_program import END, PROLOGUE_END, ROW, STATEMENT, Header, run
-from bpfload.elf.units import Entry, Unit, form_name
+from bpfload.elf.units import Entry, Unit
 
 __all__ = ["PROLOGUE_END", "STATEMENT", "LineTable", "Row", "file_of", "may_name", "table_of"]
 
 _PATH, _FOLDER = 1, 2
 _LINE_WORD = 4  # of a packed row
-_LEB = rb"[\x80-\xff]*[\x00-\x7f]"
 _PATTERNS = {
     "string": rb"[^\0]*\0",
-    "udata": _LEB,
+    "udata": LEB,
     "data1": b".",
     "data2": b"..",
     "data16": b".{16}",
@@ -160,7 +160,7 @@ class LineTable:
             self._file_layout = [(_PATH, "string"), (_FOLDER, "udata")]
             self._folders = [b"\0", *_records(cursor, rb"[^\0]+\0")]
             cursor.take(1)
-            self._files = [b"\0\0", *_records(cursor, rb"[^\0]+\0" + 3 * _LEB)]
+            self._files = [b"\0\0", *_records(cursor, rb"[^\0]+\0" + 3 * LEB)]
 
 
 def _read_list(cursor: Cursor, offset_size: int) -> tuple[list[tuple[int, str]], list[bytes]]:

@@ -8,19 +8,18 @@ split units. Tags and attributes go by their names without `DW_TAG_` and `DW_AT_
 from __future__ import annotations
 
 import io
-import re
 import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
-from elftools.dwarf.dwarf_expr import DWARFExprOp, DWARFExprParser
+from elftools.dwarf.dwarf_expr import DWARFExprOp
 from elftools.dwarf.enums import ENUM_DW_TAG
 from elftools.dwarf.structs import DWARFStructs
 
 from bpfload import text
-from bpfload.elf import scan
+from bpfload.elf import forms, scan
 from bpfload.elf.cursor import Cursor, Data, damaged
 from bpfload.elf.file import decoding
 from bpfload.errors import UnsupportedError
@@ -28,10 +27,6 @@ from bpfload.errors import UnsupportedError
 COMPILE, TYPE, PARTIAL, SKELETON, SPLIT, SPLIT_TYPE = range(1, 7)  # kinds of unit
 MAX_HOPS = 8  # from an entry to those that it completes
 
-_LEB = rb"[\x80-\xff]*[\x00-\x7f]"
-_NONZERO = rb"(?:[\x01-\x7f]|[\x80-\xff]+[\x00-\x7f])"
-_SPEC = _NONZERO + rb"(?:\x21" + _LEB + rb"|(?!\x21)" + _LEB + rb")"
-_ABBREVIATION = re.compile(rb"(%s)(%s[\0\1](?:%s)*\0\0)" % (_NONZERO, _LEB, _SPEC))
 _USUAL_ENTRY, _LONGEST_HEADER = 256, 40
 # By the size of offsets: a unit's length and version, and then the rest, in version 5 or before.
 _PREAMBLES = {4: struct.Struct("<IH"), 8: struct.Struct("<4xQH")}
@@ -47,12 +42,6 @@ _STRING_INDEXES = frozenset(("strx", "strx1", "strx2", "strx3", "strx4", "GNU_st
 class Attribute(NamedTuple):
     form: str
     value: Any
-
-
-class Abbreviation(NamedTuple):
-    tag: str
-    has_children: bool
-    specs: tuple[tuple[str, str, int | None], ...]  # attribute, form, implicit constant
 
 
 class Dwarf:
@@ -177,7 +166,7 @@ class Unit:
         if offset_size and "strp" in form:
             return Attribute(form, self._forms[f"data{offset_size}"].parse_stream(stream))
         if form == "indirect":
-            form = _form_names()[self._forms["udata"].parse_stream(stream)]
+            form = forms.form_name(self._forms["udata"].parse_stream(stream))
         return Attribute(form, self._forms[form].parse_stream(stream))
 
     def string(self, attribute: Attribute) -> str:
@@ -203,7 +192,7 @@ class Unit:
 
     def operations(self, expression: bytes) -> list[DWARFExprOp]:
         """Raises KeyError, with the opcode, for an operation that pyelftools does not know."""
-        return _expression_parser(self._structs).parse_expr(expression)
+        return forms.expression_parser(self._structs).parse_expr(expression)
 
     @cached_property
     def is_from_gcc(self) -> bool:
@@ -248,14 +237,16 @@ class Unit:
 
     @cached_property
     def _forms(self) -> dict[str, Any]:
-        return _form_parsers(self._structs)
+        return forms.form_parsers(self._structs)
 
     def _decode(self, offset: int, end: int) -> tuple[Entry | None, int]:
         cursor = Cursor(self.dwarf.info, offset)
         code = cursor.uleb()
         if not code:
             return None, cursor.at
-        abbreviation = _abbreviation(self._codes.get(code) or self._find_code(code), self._structs)
+        abbreviation = forms.abbreviation_of(
+            self._codes.get(code) or self._find_code(code), self._structs
+        )
         stream = io.BytesIO(self.dwarf.info[cursor.at : end])
         attributes = {
             name: self.read_value(stream, form) if constant is None else Attribute(form, constant)
@@ -265,7 +256,7 @@ class Unit:
 
     def _find_code(self, code: int) -> bytes:
         while code not in self._codes:
-            found = _ABBREVIATION.match(self.dwarf.abbreviations, self._table_read)
+            found = forms.ABBREVIATION.match(self.dwarf.abbreviations, self._table_read)
             if not found:
                 raise damaged(f"abbreviation {code} is missing")
             number = found[1][0] if len(found[1]) == 1 else Cursor(found[1]).uleb()
@@ -282,7 +273,7 @@ class Entry:
     __slots__ = ("attributes", "has_children", "locations", "offset", "ranges", "tag", "unit")
 
     def __init__(
-        self, unit: Unit, offset: int, shape: Abbreviation, attributes: dict[str, Attribute]
+        self, unit: Unit, offset: int, shape: forms.Abbreviation, attributes: dict[str, Attribute]
     ) -> None:
         self.unit, self.offset, self.attributes = unit, offset, attributes
         self.tag, self.has_children = shape.tag, shape.has_children
@@ -376,44 +367,3 @@ class Entry:
 
     def __repr__(self) -> str:
         return f"<{self.tag} at {self.offset:#x}>"
-
-
-@lru_cache(maxsize=4096)
-def _abbreviation(declaration: bytes, structs: DWARFStructs) -> Abbreviation:
-    """Most units declare the same ones, under other codes."""
-    parsed = structs.Dwarf_abbrev_declaration.parse(declaration)
-    specs = tuple(
-        (_attribute_name(spec.name), str(spec.form).removeprefix("DW_FORM_"), spec.value)
-        for spec in parsed.attr_spec
-    )
-    tag = str(parsed.tag).removeprefix("DW_TAG_")
-    return Abbreviation(tag, parsed.children_flag == "DW_CHILDREN_yes", specs)
-
-
-def _attribute_name(name: str | int) -> str:
-    """Before DWARF 4, the linkage name was an extension."""
-    return str(name).removeprefix("DW_AT_").replace("MIPS_linkage_name", "linkage_name")
-
-
-@cache
-def _form_parsers(structs: DWARFStructs) -> dict[str, Any]:
-    forms = {name.removeprefix("DW_FORM_"): form for name, form in structs.Dwarf_dw_form.items()}
-    # pyelftools 0.33 lacks the first two, and reads eight bytes for the third.
-    missing = dict.fromkeys(("GNU_addr_index", "GNU_str_index"), forms["udata"])
-    return forms | missing | {"strx4": forms["data4"]}
-
-
-@cache
-def _form_names() -> dict[Any, str]:
-    from elftools.dwarf.enums import ENUM_DW_FORM
-
-    return {number: name.removeprefix("DW_FORM_") for name, number in ENUM_DW_FORM.items()}
-
-
-def form_name(number: int) -> str:
-    return _form_names()[number]
-
-
-@cache
-def _expression_parser(structs: DWARFStructs) -> DWARFExprParser:
-    return DWARFExprParser(structs)

@@ -15,8 +15,9 @@ from bpfload.probe.binaries import is_entry_of
 from bpfload.probe.btf_types import BtfType
 from bpfload.probe.model import Argument, Doubt, Fetch, Probe, Site
 from bpfload.probe.places import Absent, Held, Memory
+from bpfload.probe.spaces import ROOT_SEES_ADDRESSES
 from bpfload.probe.types import integer
-from bpfload.probe.values import Reg, const
+from bpfload.probe.values import Reg, const, on_this_cpu
 from bpfload.target import Target
 
 GET_DWARF = "the kernel's debug package (on Debian, linux-image-RELEASE-dbg), or --vmlinux FILE"
@@ -61,7 +62,9 @@ def find_sites(probe: Probe, target: Target, assumptions: list[str]) -> list[Sit
         if symbol.is_code and is_wanted and is_entry_of(symbol.name, name):
             if uses[symbol.name] > 1 and not symbol.address:
                 cause = "several functions have that name, and kallsyms hides their addresses"
-                raise ResolveError(f"cannot tell where {symbol.name} is", cause, "running as root")
+                raise ResolveError(
+                    f"cannot tell where {symbol.name} is", cause, ROOT_SEES_ADDRESSES
+                )
             offset = point.offset or 0
             address = symbol.address and symbol.address + offset
             site = Site(
@@ -98,6 +101,9 @@ class BtfFetcher:
         return [] if self._site.is_return else [p.name for p in parameters if p.name]
 
     def fetch(self, argument: Argument) -> Fetch:
+        kallsyms = self._target.kallsyms() if "." in argument.root else None
+        known = (r for r in argument.readings() if kallsyms and kallsyms.named(r.root[1:]))
+        argument = next(known, argument)
         try:
             return access.fetch(argument, self._root(argument), False, self._strings)
         except ResolveError as error:
@@ -184,14 +190,15 @@ class BtfFetcher:
         if not variable and not cast:
             what = f"the type of @{name} is unknown, so 8 bytes are read; try @{name}:u32"
             self._doubts.append(Doubt(what))
-        start, end = (
-            next(iter(kallsyms.named(f"__per_cpu_{e}")), None) if kallsyms else None
-            for e in ("start", "end")
+        start, end, offsets = (
+            next((s.address for s in kallsyms.named(f"__per_cpu_{part}")), 0) if kallsyms else 0
+            for part in ("start", "end", "offset")
         )
         address = symbols[0].address
-        if symbols[0].type in "aA" or (start and end and start.address <= address < end.address):
-            return Object(type_, Absent("it is a per-CPU variable"))
-        return Object(
-            type_,
-            Memory(const(address), False) if address else Absent("kallsyms hides its address"),
-        )
+        if not address:
+            return Object(type_, Absent("kallsyms hides its address"))
+        if start <= address < end and offsets:
+            return Object(type_, Memory(on_this_cpu(const(address), const(offsets)), False))
+        if symbols[0].type in "aA" or start <= address < end:
+            return Object(type_, Absent("it is a module's per-CPU variable, or only a number"))
+        return Object(type_, Memory(const(address), False))

@@ -110,7 +110,7 @@ class _Caller:
     ) -> None:
         self._callee, self._image, self._row = callee, space.image, row
         self._function, self._call = function, returns_to - 1
-        self.user, self.static = callee.user, callee.static
+        self.user, self.static, self.thread_local = callee.user, callee.static, callee.thread_local
 
     def register(self, number: int) -> Value:
         if number == _STACK_POINTER[self._image.arch.name]:

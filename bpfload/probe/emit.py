@@ -15,6 +15,7 @@ from bpfload.asm.refs import Label
 from bpfload.probe import values
 from bpfload.probe.model import Fetch, Site
 from bpfload.probe.values import (
+    Asked,
     Binary,
     Choice,
     Const,
@@ -76,8 +77,9 @@ def scratch_size(site: Site, arch: Arch) -> int:
 
 
 def cannot_fail(source: Source) -> bool:
+    """Nor does it call a helper."""
     return not any(
-        isinstance(node, Load | Copy | Text | Unknown) or _may_divide_by_zero(node)
+        isinstance(node, Asked | Load | Copy | Text | Unknown) or _may_divide_by_zero(node)
         for node in values.nodes(source)
     )
 
@@ -231,6 +233,10 @@ class Emitter:
         elif isinstance(value, Reg):
             saved = self._context[self._arch.pt_regs[value.name]]
             a.load(U64, dst, saved, why=f"{name}: {value}, as the probe saved it")
+        elif isinstance(value, Asked):
+            a.mov(R1, self._context, why="ctx")
+            a.call(value.helper, why=f"{name}: ask for {value}")
+            a.mov(dst, R0, why="the answer")
         elif isinstance(value, Extend):
             self._value(value.value, dst)
             self._extend(dst, value.bits, value.signed)

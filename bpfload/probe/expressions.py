@@ -25,7 +25,6 @@ _CONSTANT = re.compile(r"const[1248]?[us]")
 _LLVM_TYPE = re.compile(r"DW_ATE_(?:un)?signed_([0-9]{1,4})")
 _SYNONYMS = {"addr_index": "addrx", "const_index": "constx", "push_tls_address": "form_tls_address"}
 _WHY_NOT = {
-    "form_tls_address": "it is thread-local",
     "parameter_ref": "only the caller has its value",
     "variable_value": "it depends on another variable",  # pyelftools misreads its operand
     "uninit": "it is not initialised here",
@@ -67,7 +66,8 @@ class Machine(Protocol):
     @property
     def user(self) -> bool: ...
     def register(self, number: int) -> Value: ...
-    def static(self, address: int) -> Value: ...
+    def static(self, address: int, is_storage: bool = False) -> Value: ...
+    def thread_local(self, offset: int) -> Value: ...
     def cfa(self) -> Value: ...
     def frame_base(self) -> Value: ...
     def on_entry(self, number: int) -> Value: ...
@@ -201,10 +201,13 @@ class _Run:
         match name:
             case "constu":
                 return Operand(const(operands[0]))
-            case "addr":
-                return Operand(machine.static(operands[0]))
-            case "addrx":
-                return Operand(machine.static(self._unit.address(operands[0])))
+            case "constx":
+                return Operand(const(self._unit.address(operands[0])))
+            case "addr" | "addrx":
+                address = operands[0] if name == "addr" else self._unit.address(operands[0])
+                return Operand(machine.static(address, is_storage=len(self._operations) == 1))
+            case "form_tls_address" if isinstance(offset := stack.pop().value, Const):
+                return Operand(machine.thread_local(offset.value))
             case "bregx":
                 origin = self._origin(operands[0], False)
                 return Operand(

@@ -16,7 +16,7 @@ from bpfload.probe.frame import ASSIGNED, Frame, may_drop_result
 from bpfload.probe.model import Argument, Doubt, Fetch, Site, Step
 from bpfload.probe.places import Absent, Held, Memory, Place
 from bpfload.probe.scopes import Scope, find_global
-from bpfload.probe.spaces import Space
+from bpfload.probe.spaces import Here, Space
 from bpfload.probe.spots import Spot
 from bpfload.probe.types import SourceType, integer
 from bpfload.probe.values import Reg, Unavailable, register_offset
@@ -185,7 +185,7 @@ class Fetcher:
             return None
         frame = self._frame()
         if position:
-            frame = Frame(self._space, self._info, self._function, position, position.address)
+            frame = Frame(self._space, self._info, self._function, position, Here(position.address))
         place = frame.place_of(parameter)
         if not isinstance(place, Memory) or not frame.is_in_frame(place):
             return None
@@ -195,12 +195,14 @@ class Fetcher:
         assert self._info
         return type_of(variable, self._info)
 
+    @property
+    def _here(self) -> Here:
+        return Here(self.spot.address, self._is_return)
+
     def _frame(self) -> Frame:
         assert self._info and self._function
         is_call = self.spot.is_entry and self._position == self._unmoved.position
-        return Frame(
-            self._space, self._info, self._function, self._position, self.spot.address, is_call
-        )
+        return Frame(self._space, self._info, self._function, self._position, self._here, is_call)
 
     def _root(self, argument: Argument) -> tuple[Argument, Object]:
         name, scope = argument.root, self._scope
@@ -219,10 +221,9 @@ class Fetcher:
                     return argument._replace(root="this", steps=steps), Object(
                         type_, self._local(scope, this)
                     )
-        if not argument.is_local and (
-            found := self._global(name.removeprefix("@"), name[0] == "@")
-        ):
-            return argument, found
+        for reading in () if argument.is_local else argument.readings():
+            if found := self._global(reading.root.removeprefix("@"), name[0] == "@"):
+                return reading, found
         raise self._unknown(name)
 
     def _local(self, scope: Scope, variable: Entry) -> Place:
@@ -244,9 +245,8 @@ class Fetcher:
         if variable and type_ and not variable.own("declaration"):
             owner = self._function or variable
             assert self._info
-            here = None if self._is_return else self.spot.address
-            place = Frame(self._space, self._info, owner, self._position, here).place_of(variable)
-            return Object(type_, place)
+            frame = Frame(self._space, self._info, owner, self._position, self._here)
+            return Object(type_, frame.place_of(variable))
         if not variable and not anywhere:
             return None
         label = (variable and variable.string("linkage_name")) or name
@@ -264,9 +264,7 @@ class Fetcher:
         (symbol,) = symbols.values()
         type_ = type_ or integer(symbol.size if symbol.size in (1, 2, 4) else 8, is_hex=True)
         try:
-            address = self._space.static(
-                symbol.address, None if self._is_return else self.spot.address
-            )
+            address = self._space.static(symbol.address, self._here, is_storage=True)
         except Unavailable as lack:
             return Object(type_, Absent(str(lack)))
         return Object(type_, Memory(address, self._space.user))

@@ -22,7 +22,7 @@ from bpfload.probe.dwarf_types import C_LANGUAGES, CPP_LANGUAGES, language_of, t
 from bpfload.probe.expressions import evaluate, register_location, value_of
 from bpfload.probe.operands import Type
 from bpfload.probe.places import Absent, Held, Literal, Memory, Place
-from bpfload.probe.spaces import Space
+from bpfload.probe.spaces import Here, Space
 from bpfload.probe.values import Reg, Unavailable, Value, binary
 
 NOT_SET_UP = "it lives in the function's frame, which is not set up yet"
@@ -41,17 +41,17 @@ class Frame:
         info: DebugInfo,
         function: Entry,
         position: Position,
-        address: int | None,
+        here: Here,
         is_call: bool = False,
     ) -> None:
-        """`address` is the probe's, or None on return. Only padding parts it from `position`.
+        """Only padding parts `here` from `position`.
 
         `is_call` says that a call, which may be an inlined one, starts at `position`.
         """
         self._is_call = is_call
         self._space, self._info, self._function = space, info, function
         self._image, self._arch = space.image, space.image.arch
-        self._position, self._address = position, address
+        self._position, self._here = position, here
         self._start = (instances.entry_of(function, space.image) or Position(0)).address
         self._depth = 0
         self._base_is_register = False
@@ -120,8 +120,11 @@ class Frame:
             scopes += (block for block in inner if lists.covers(block, position.address))
         return None
 
-    def static(self, address: int) -> Value:
-        return self._space.static(address, self._address)
+    def static(self, address: int, is_storage: bool = False) -> Value:
+        return self._space.static(address, self._here, is_storage)
+
+    def thread_local(self, offset: int) -> Value:
+        return self._space.thread_local(offset, self._here)
 
     def cfa(self) -> Value:
         if self._is_at_entry and not self._is_fragment:
@@ -158,7 +161,7 @@ class Frame:
 
     @property
     def _is_at_entry(self) -> bool:
-        return self._address == self._start
+        return self._here == Here(self._start)
 
     @cached_property
     def _is_fragment(self) -> bool:

@@ -25,7 +25,7 @@ _KEYS = {
 _SPECIAL = ("$retval", *EXPANDING)
 _NAME = r"[^\W\d]\w*"
 _NUMBER = r"0[xX][0-9a-fA-F]{1,16}|[0-9]{1,20}"
-_ROOT = rf"[%$]\w+|@[\w.]+|(?:::)?{_NAME}(?:::{_NAME})*"
+_ROOT = rf"[%$]\w+|@[\w.]+(?:::[\w.]+)*|(?:::)?{_NAME}(?:::{_NAME})*"
 _STEP = rf"(->|\.)(\w+)|\[(-?(?:{_NUMBER}))\]"
 _LOOSE = r" ?(->|[=.[]|(?<!:):(?!:)) ?| (])"  # a space that does not end an argument
 _CAST = r"[usx](?:8|16|32|64)?|u?string|b([0-9]{1,2})@([0-9]{1,2})/(8|16|32|64)"

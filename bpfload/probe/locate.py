@@ -71,10 +71,11 @@ def open_space(probe: Probe, target: Target, notes: Notes, attaching: bool) -> S
     if path is None:
         return None
     image, running = _image(path, target), target.build_id(module)
-    if running and image.elf.build_id and _is_foreign(image, running):
+    if _is_foreign(image, running):
         what = f"{path} is not the debug info of the running {module or 'kernel'}"
         if attaching:
-            cause = f"its build id is {image.elf.build_id.hex()}, not {running.hex()}"
+            ours, theirs = ((each or b"").hex() for each in (image.elf.build_id, running))
+            cause = f"its build id is {ours}, not {theirs}"
             raise ResolveError(
                 what, cause, f"the debug package of {target.release or 'this kernel'}"
             )
@@ -105,7 +106,7 @@ def _program(probe: Probe, path: str, target: Target, attaching: bool) -> Progra
             raise UsageError(
                 f"cannot probe {path}", f"it is for {image.arch.name}, not {target.arch.name}"
             )
-    return Program(image)
+    return Program(image, target)
 
 
 def _module_holding(probe: Probe, target: Target, vmlinux: Image) -> str | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -47,6 +47,13 @@ class Argument(NamedTuple):
     @property
     def expression(self) -> str:
         return self.root + "".join(map(str, self.steps))
+
+    def readings(self) -> Iterator[Argument]:
+        """`@a.b` is a symbol of that name, or else a member of `@a`."""
+        parts = self.root.split(".")
+        for count in range(len(parts), 0, -1):
+            members = (Step(".", name) for name in parts[count:])
+            yield self._replace(root=".".join(parts[:count]), steps=(*members, *self.steps))
 
     def __str__(self) -> str:
         name = f"{self.name}=" if self.is_named else ""

@@ -4,16 +4,28 @@ from __future__ import annotations
 
 from collections import defaultdict
 from functools import cached_property
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from bpfload.elf.file import STT_OBJECT, Section
 from bpfload.elf.image import Image
 from bpfload.errors import ResolveError
 from bpfload.probe.model import Site
-from bpfload.probe.values import Load, Reg, Unavailable, Value, binary, const
+from bpfload.probe.values import (
+    FUNCTION,
+    Load,
+    Reg,
+    Unavailable,
+    Value,
+    binary,
+    const,
+    on_this_cpu,
+)
 
 if TYPE_CHECKING:
     from bpfload.kallsyms import Kallsyms, KernelSymbol
+    from bpfload.target import Target
+
+ROOT_SEES_ADDRESSES = "running as root, with kernel.kptr_restrict below 2"
 
 _GLOB_DAT = {"x86_64": 6, "arm64": 1025}
 _PAGE = 4096
@@ -23,12 +35,22 @@ _CLOSED_SECTIONS = (".init", ".exit", ".meminit", ".altinstr", ".head", ".discar
 _CLOSED_SPANS = ("noinstr", "entry", "kprobes", "cpuidle", "irqentry")
 
 
+class Here(NamedTuple):
+    """A probe's address. On return, that is its function's."""
+
+    address: int
+    is_return: bool = False
+
+
 class Space(Protocol):
     image: Image
     user: bool
 
-    def static(self, address: int, here: int | None) -> Value:
-        """Where an address of the file is at run time. `here` is the probe's, or None on return."""
+    def static(self, address: int, here: Here, is_storage: bool = False) -> Value:
+        """Where an address of the file is at run time. `is_storage` if a variable is read there."""
+
+    def thread_local(self, offset: int, here: Here) -> Value:
+        """Where the running thread has that offset of the file's thread-local block."""
 
     def refusal(self, address: int) -> str:
         """Why no probe can be put there, if so."""
@@ -43,22 +65,34 @@ class Space(Protocol):
 class Program:
     user = True
 
-    def __init__(self, image: Image) -> None:
-        self.image = image
+    def __init__(self, image: Image, target: Target) -> None:
+        self.image, self._target = image, target
 
-    def static(self, address: int, here: int | None) -> Value:
+    def static(self, address: int, here: Here, is_storage: bool = False) -> Value:
         image = self.image
         if image.section_of(address) is None:
             raise Unavailable("the linker discarded it")
         if image.elf.type == "ET_EXEC":
             return const(address)
-        if here is None:
-            raise Unavailable("a return probe does not learn where its binary was loaded")
-        ip = Reg(image.arch.instruction_pointer)
+        ip: Value = Reg(image.arch.instruction_pointer)
+        if here.is_return:  # the saved ip is then the caller's, which may be in another file
+            # Multi links came in the same release as that answer.
+            if self._target.has("uprobe_multi") is False:
+                raise Unavailable("before Linux 6.6, a return probe does not learn where it is")
+            ip = FUNCTION
         for start, size, slot in self._interposable:
             if start <= address < start + size:
-                return binary("+", Load(binary("+", ip, slot - here), 8, True), address - start)
-        return binary("+", ip, address - here)
+                return binary(
+                    "+", Load(binary("+", ip, slot - here.address), 8, True), address - start
+                )
+        return binary("+", ip, address - here.address)
+
+    def thread_local(self, offset: int, here: Here) -> Value:
+        from bpfload.probe.threads import address_of
+
+        if self.image.arch.name != self._target.arch.name:
+            raise Unavailable("it is thread-local, in a file for another machine")
+        return address_of(offset, self.image.elf, self._target, lambda at: self.static(at, here))
 
     def refusal(self, address: int) -> str:
         return ""
@@ -94,18 +128,31 @@ class Kernel:
         self._running: dict[str, list[KernelSymbol]] = {}
         self._slides: dict[int, int | None] = {}
 
-    def static(self, address: int, here: int | None) -> Value:
-        section = self.image.section_of(address)
-        if section is None or "percpu" in section.name:
-            raise Unavailable("it is a per-CPU variable, or was discarded")
+    def static(self, address: int, here: Here, is_storage: bool = False) -> Value:
+        section = self.image.section_of(address) if address else None
+        if section is None:
+            raise Unavailable("the linker discarded it")
         if section.name.startswith(".init"):
             raise Unavailable("the kernel freed it after start-up")
+        if "percpu" not in section.name:
+            return self._moved(address, section, here)
+        offsets = self._address_of("__per_cpu_offset") if is_storage and not self._module else None
+        if not offsets:
+            raise Unavailable("it is a module's per-CPU variable, or the address of a per-CPU one")
+        # On x86-64 before Linux 6.15 they count from 0, and so do not move with the kernel.
+        own = self._moved(address, section, here) if section.address else const(address)
+        return on_this_cpu(own, self.static(offsets, here))
+
+    def thread_local(self, offset: int, here: Here) -> Value:
+        raise Unavailable("it is thread-local")
+
+    def _moved(self, address: int, section: Section, here: Here) -> Value:
         if (slide := self._slide(section)) is not None:
             return const(address + slide)
-        if here is None or self._module:
+        if here.is_return or self._module:
             raise Unavailable("kallsyms does not tell its address (as root, it may)")
         # The saved ip is a few bytes off, and the kernel moves by whole pages.
-        near = binary("+", Reg(self.image.arch.instruction_pointer), _PAGE // 2 - here)
+        near = binary("+", Reg(self.image.arch.instruction_pointer), _PAGE // 2 - here.address)
         return binary("+", binary("&", near, -_PAGE), address)
 
     def refusal(self, address: int) -> str:
@@ -131,7 +178,7 @@ class Kernel:
         if not self._module and (start := self._address_of("_stext")):
             return site._replace(symbol="_stext", symbol_offset=address - start)
         cause = "kallsyms hides its addresses" if namesakes else "it is not in kallsyms"
-        raise ResolveError(f"cannot tell where {site} is loaded", cause, "running as root")
+        raise ResolveError(f"cannot tell where {site} is loaded", cause, ROOT_SEES_ADDRESSES)
 
     @cached_property
     def _closed_spans(self) -> list[tuple[int, int]]:

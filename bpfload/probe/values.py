@@ -32,6 +32,20 @@ class Reg(NamedTuple):
         return f"%{self.name}"
 
 
+class Asked(NamedTuple):
+    """What a helper answers, given ctx."""
+
+    helper: int
+    name: str
+
+    def __str__(self) -> str:
+        return f"${self.name}"
+
+
+CPU, CURRENT_TASK = Asked(8, "cpu"), Asked(35, "task")
+FUNCTION = Asked(173, "function")  # the address of the probed one; for a uprobe, 0 before Linux 6.6
+
+
 class Load(NamedTuple):
     """One to eight bytes of memory. It can fail."""
 
@@ -82,7 +96,7 @@ class Unknown(NamedTuple):
         return "unknown"
 
 
-Value = Const | Reg | Load | Extend | Binary | Choice | Unknown
+Value = Const | Reg | Asked | Load | Extend | Binary | Choice | Unknown
 
 
 class Copy(NamedTuple):
@@ -181,6 +195,11 @@ def nodes(source: Source) -> Iterator[Source]:
 def is_certain(source: Source) -> bool:
     """Whether there is a value on every hit, given that memory can be read."""
     return not any(isinstance(node, Unknown) for node in nodes(source))
+
+
+def on_this_cpu(address: Value, offsets: Value) -> Value:
+    """A per-CPU variable's address, from its symbol's and that of `__per_cpu_offset`."""
+    return binary("+", Load(binary("+", binary("*", CPU, 8), offsets), 8, False), address)
 
 
 def register_offset(value: Value) -> tuple[str, int] | None:

@@ -40,7 +40,7 @@ def _past_padding(
 
     The views start again at the label, so an edge there may belong to either address.
     """
-    edges = [edge for location in listed for edge in location[:2] if isinstance(edge, Position)]
+    edges = [edge for location in listed for edge in (location.start, location.end)]
     padding = padding_around(image, position.address, {edge.address for edge in edges})
     if padding is None or "GNU_locviews" not in holder.attributes:
         return _holding(listed, position)

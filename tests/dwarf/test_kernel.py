@@ -140,6 +140,30 @@ def test_live(has_dwarf):
     assert seen == wanted
 
 
+@pytest.mark.guest("6.1", "6.12", "arm64")
+@pytest.mark.parametrize("has_dwarf", [True, False])
+def test_a_per_cpu_variable_is_that_of_the_running_cpu(has_dwarf):
+    target = live_target()
+    if not has_dwarf:
+        target.debug_file = lambda module=None: None
+    program = build(
+        """#define _GNU_SOURCE
+        #include <fcntl.h>
+        #include <sched.h>
+        #include <unistd.h>
+        int main(void) {
+            for (long cpu = 0, mask = 1; cpu < 2; cpu++, mask *= 2)
+                if (sched_setaffinity(0, 8, (void *)&mask) || lseek(open("/dev/null", 0), cpu, 0))
+                    return 1;
+        }""",
+        "gcc -static",
+        name="wanderer",
+    )
+    definition = "null_lseek offset @runqueues.cpu @runqueues.curr->comm:string"
+    seen = observe(None, [definition], [program], target)[definition]
+    assert sorted(seen) == [[0, 0, "wanderer"], [1, 1, "wanderer"]]
+
+
 @pytest.mark.guest
 def test_live_module():
     assert os.system("modprobe -r dummy; modprobe dummy numdummies=3") == 0
