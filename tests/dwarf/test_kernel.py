@@ -92,6 +92,13 @@ def test_btf_does_not_guess_at_a_clone_or_an_offset(mini_kernel):
             sites(None, definition, target)
 
 
+def test_a_global_without_a_type_is_read_with_a_warning(mini_kernel):
+    symbols = Kallsyms(mini_kernel.kallsyms.read_bytes() + b"ffffffff83000000 d untyped\n")
+    target = mini_kernel.target(kallsyms=symbols, **NO_DWARF)
+    assert "8 bytes are read" in resolution(None, "vfs_read @untyped", target).warnings[0]
+    assert not resolution(None, "vfs_read @untyped:u32", target).warnings
+
+
 def test_inlined_copies(mini_kernel):
     found = sites(None, "advance file->f_pos", mini_kernel.target())
     assert [(s.symbol, s.caller) for s in found] == [("vfs_read",) * 2, ("vfs_write",) * 2]

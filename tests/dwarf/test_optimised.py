@@ -3,9 +3,12 @@
 The oracle is the same program, built to print what each probe must see.
 """
 
+import subprocess
+
 import pytest
 
 from bpfload.errors import ResolveError
+from support import require
 from tests.dwarf.helpers import build, expected, observe, resolution
 
 pytestmark = pytest.mark.root
@@ -100,3 +103,17 @@ def test_operators_destructors_and_packs(compiler, tmp_path):
     packed = [5, 6] if compiler == "clang++" else []
     wanted = {"operator< o": [[5]], "K::~K": [[]], "f $params": [[*packed, 7]]}
     assert observe(build(source, f"{compiler} -O2 -std=c++17"), wanted) == wanted
+
+
+def test_a_line_keeps_its_function_where_link_time_optimisation_respells_paths(tmp_path):
+    (tmp_path / "inner.c").write_text("volatile long total; void inner(long n) { total += n; }")
+    (tmp_path / "outer.c").write_text("""void inner(long); extern volatile long total;
+        __attribute__((noinline)) void outer(long n) { total++;
+            long twice = 2 * n;
+            inner(twice); }
+        int main(int count, char **names) { outer(count + 20); }""")
+    gcc = [require("gcc"), "-g", "-O2", "-flto"]
+    mapped = f"-ffile-prefix-map={tmp_path}=."
+    subprocess.run([*gcc, mapped, "-c", "inner.c", "outer.c"], cwd=tmp_path, check=True)
+    subprocess.run([*gcc, "inner.o", "outer.o"], cwd=tmp_path, check=True)
+    assert observe(tmp_path / "a.out", ["outer.c:4 n"]) == {"outer.c:4 n": [[21]]}
