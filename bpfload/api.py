@@ -68,7 +68,7 @@ def plan(
     if target is None:
         from bpfload.host.target import live_target
 
-        target = live_target(btf=_text(btf), vmlinux=_text(vmlinux), pid=pid)
+        target = live_target(btf=btf, vmlinux=vmlinux, pid=pid)
     elif btf or vmlinux or pid:
         raise UsageError("btf, vmlinux and pid describe the running kernel, and a target is given")
     if system_wide and cgroup:
@@ -125,7 +125,3 @@ def _split_terms(source: Path) -> tuple[str, str]:
 
 def _names(names: Collection[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
-
-
-def _text(path: Path | None) -> str | None:
-    return None if path is None else os.fspath(path)

@@ -18,7 +18,7 @@ from bpfload.attach.scope import ProcessScope
 from bpfload.attach.sites import LoadedSite, attach_all
 from bpfload.btf.types import Type
 from bpfload.errors import BpfWarning, UsageError, suggest, within
-from bpfload.events import buffers, waiting
+from bpfload.events import waiting
 from bpfload.events.reader import Reader, converter
 from bpfload.linker.guard import SCOPE_MAP
 from bpfload.linker.model import Plan
@@ -98,7 +98,7 @@ class Session:
         `type` names the events' C type, or is a ctypes class or `bytes`; by default it is inferred,
         if possible. `pages` is a perf buffer's size for each CPU.
         """
-        from bpfload.events import inference
+        from bpfload.events import buffers, inference
 
         self._check_open()
         source = self._buffer(name)
@@ -267,7 +267,9 @@ class Session:
                 self.maps[name][index] = self._programs[number]
         for name, event in self.plan.event_maps.items():
             if name not in self.buffers:
-                buffers.open_counters(self.maps[name], event, self._owned)
+                from bpfload.events.buffers import open_counters
+
+                open_counters(self.maps[name], event, self._owned)
         if cgroup is not None:
             from bpfload.attach.network import open_cgroup
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from bpfload.abi.arch import Arch
 from bpfload.btf.table import Btf
-from bpfload.kallsyms import Kallsyms
+
+if TYPE_CHECKING:
+    from bpfload.kallsyms import Kallsyms
 
 Feature = Literal[
     "kprobes",  # the kprobe PMU

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
 from bpfload.abi.bpf import AttachType
-from bpfload.attach import multi, perf_events, tracing
+from bpfload.attach import tracing
 from bpfload.attach.link import Link, close_all
 from bpfload.errors import BpfError, KernelError, ResolveError, within
 from bpfload.probe.model import Site
@@ -101,6 +101,13 @@ def _link(
 ) -> Link:
     fd, kind, point = program.fd, program.planned.attach_type, points[0]
     match point:
+        case hooks.RawTracepoint():
+            return tracing.raw_tracepoint(fd, point)
+        case hooks.BtfHook():
+            return tracing.btf_hook(fd, point, maps)
+    from bpfload.attach import multi, perf_events  # `trace` needs neither
+
+    match point:
         case hooks.Uprobe() if kind in _MULTI:
             return multi.uprobes(fd, cast("list[hooks.Uprobe]", points), pid)
         case hooks.Kprobe() if kind and kind in _MULTI:
@@ -113,10 +120,6 @@ def _link(
             return perf_events.tracepoint(fd, point)
         case hooks.PerfEvent():
             return perf_events.sampling(fd, point)
-        case hooks.RawTracepoint():
-            return tracing.raw_tracepoint(fd, point)
-        case hooks.BtfHook():
-            return tracing.btf_hook(fd, point, maps)
     from bpfload.attach import network  # the socket module is slow to import
 
     match point:

@@ -26,8 +26,10 @@ _FORK_HOOKS = {"task_newtask": 0, "sched_process_fork": 1}
 
 
 def trackers(btf: Btf | None, inherit: bool) -> list[Tracker]:
-    if btf and btf.first("btf_trace_task_newtask", Kind.TYPEDEF):
-        forks = [_typed_fork(btf, name, child, inherit) for name, child in _FORK_HOOKS.items()]
+    hooks = {name: btf and btf.first(f"btf_trace_{name}", Kind.TYPEDEF) for name in _FORK_HOOKS}
+    if btf and hooks["task_newtask"]:
+        pid_at = _offset(btf, "pid")
+        forks = [_typed_fork(name, t.id, pid_at, inherit) for name, t in hooks.items() if t]
     else:
         forks = [_untyped_fork(inherit)]
     return [*forks, _exec()]
@@ -67,14 +69,13 @@ def task_pids(btf: Btf | None) -> PlannedProgram:
     return _planned("bpfload_pids", a, ProgType.TRACING, AttachType.TRACE_ITER, hook.id)
 
 
-def _typed_fork(btf: Btf, name: str, child: int, inherit: bool) -> Tracker:
-    a, hook = Listing("guard"), btf.first(f"btf_trace_{name}", Kind.TYPEDEF)
-    a.load(U64, R6, R1[8 * child], why="the new task")
-    a.load(U32, R6, R6[_offset(btf, "pid")], why="its id")
+def _typed_fork(name: str, btf_id: int, pid_at: int, inherit: bool) -> Tracker:
+    a = Listing("guard")
+    a.load(U64, R6, R1[8 * _FORK_HOOKS[name]], why="the new task")
+    a.load(U32, R6, R6[pid_at], why="its id")
     _pass_mark(a, inherit)
     _return(a, 0)
-    kind = AttachType.TRACE_RAW_TP
-    planned = _planned("bpfload_fork", a, ProgType.TRACING, kind, hook.id if hook else 0)
+    planned = _planned("bpfload_fork", a, ProgType.TRACING, AttachType.TRACE_RAW_TP, btf_id)
     return planned, BtfHook("tp_btf", name)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import mmap
 import os
 import sys
@@ -18,12 +19,12 @@ from bpfload.btf.types import Kind
 from bpfload.elf.notes import build_id_in
 from bpfload.errors import BpfError, FormatError, KernelError, UsageError, within
 from bpfload.host import cpus
-from bpfload.kallsyms import Kallsyms
-from bpfload.linux.refusals import CAP_SYS_ADMIN, privileges
+from bpfload.linux.refusals import CAP_SYS_ADMIN, privileges, refusal
 from bpfload.target import Feature, Target
 
 if TYPE_CHECKING:
     from bpfload.elf.file import ElfFile
+    from bpfload.kallsyms import Kallsyms
 
 Path = str | os.PathLike[str]
 
@@ -106,6 +107,8 @@ class LiveTarget(Target):
 
     def kallsyms(self) -> Kallsyms | None:
         if self._kallsyms is None and (data := _contents("/proc/kallsyms")):
+            from bpfload.kallsyms import Kallsyms
+
             self._kallsyms = Kallsyms(data)
         return self._kallsyms
 
@@ -257,5 +260,8 @@ def _contents(path: str) -> bytes | None:
     try:
         with open(path, "rb", buffering=0) as file:
             return file.read()
-    except OSError:
+    except OSError as error:
+        # A shortage must not pass for a kernel that lacks the file.
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            raise refusal(f"cannot read {path}", error) from None
         return None

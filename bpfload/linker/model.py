@@ -57,12 +57,11 @@ class PlannedProgram(NamedTuple):
     @property
     def kfunc_modules(self) -> list[str]:
         """The modules whose BTF fds make up fd_array, from index 1 on."""
-        calls = (i.ref for i in self.insns if isinstance(i.ref, KernelRef) and i.is_call)
+        calls = (i.ref for i in self.insns if i.ref and isinstance(i.ref, KernelRef) and i.is_call)
         return list(dict.fromkeys(ref.module for ref in calls if ref.module))
 
     def code(self, map_fd: Callable[[str], int], module_fd: Callable[[str], int]) -> bytes:
         """The bytes for the kernel, given the fd of each map and of each module's BTF."""
-        modules = self.kfunc_modules
 
         def bind(insn: Insn) -> Insn:
             ref = insn.ref
@@ -73,7 +72,7 @@ class PlannedProgram(NamedTuple):
                     src=op.PSEUDO_MAP_VALUE, imm=ref.offset << 32 | map_fd(ref.map)
                 )
             if isinstance(ref, KernelRef) and insn.is_call:
-                slot = modules.index(ref.module) + 1 if ref.module else 0
+                slot = self.kfunc_modules.index(ref.module) + 1 if ref.module else 0
                 return insn._replace(src=op.PSEUDO_KFUNC_CALL, imm=ref.btf_id or 0, offset=slot)
             if isinstance(ref, KernelRef):
                 owner = module_fd(ref.module) if ref.module else 0

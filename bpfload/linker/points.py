@@ -48,8 +48,7 @@ class Locator:
 
     def entries(self) -> dict[str, dict[bytes, bytes]]:
         """What the points found so far need in maps."""
-        found = self._usdt.entries() if "_usdt" in vars(self) else {}
-        return {"__bpf_usdt_specs": found} if found else {}
+        return self._usdt.entries() if "_usdt" in vars(self) else {}
 
     def _probe(self, probe: Probe) -> list[Located]:
         from bpfload.probe.resolve import resolve

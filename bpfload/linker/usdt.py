@@ -44,8 +44,9 @@ class UsdtSpecs:
         self._map = specs_map
         self._numbers: dict[bytes, int] = {}
 
-    def entries(self) -> dict[bytes, bytes]:
-        return {struct.pack("=I", number): spec for spec, number in self._numbers.items()}
+    def entries(self) -> dict[str, dict[bytes, bytes]]:
+        specs = {struct.pack("=I", number): spec for spec, number in self._numbers.items()}
+        return {SPECS_MAP: specs} if specs else {}
 
     def sites(self, hook: Usdt, path: str) -> list[Uprobe]:
         elf = ElfFile.open(path)

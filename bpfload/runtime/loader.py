@@ -13,7 +13,7 @@ from functools import partial
 
 from bpfload import text
 from bpfload.abi.bpf import Command, MapType
-from bpfload.errors import BpfWarning, ResolveError, UnsupportedError, UsageError, within
+from bpfload.errors import BpfWarning, ResolveError, UsageError, within
 from bpfload.linker.model import Plan, PlannedProgram
 from bpfload.linux import bpf
 from bpfload.linux.fd import Fd, make_room
@@ -91,9 +91,6 @@ class Loader:
         self.close()
 
     def _check_plan(self) -> None:
-        if self.plan.spec.byte_order != "little":
-            cause = "it was compiled for a big-endian machine"
-            raise UnsupportedError("cannot load this object", cause, "compile with -target bpfel")
         if self.plan.target.arch.name != os.uname().machine.replace("aarch64", "arm64"):
             cause = f"it was made for {self.plan.target.arch.name}"
             raise UsageError("cannot load this plan here", cause, "plan for the running kernel")

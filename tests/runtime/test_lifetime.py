@@ -14,6 +14,7 @@ import warnings
 import pytest
 
 import bpfload
+from bpfload.host.target import live_target
 from bpfload.linux import refusals, syscall
 from bpfload.runtime import programs
 from bpfload.runtime.loader import Loader
@@ -82,8 +83,21 @@ def whole_run(plan, workload):
         assert session.variables["hits"] == 2
 
 
-@pytest.mark.parametrize("failure", [OSError(errno.ENOMEM, "injected"), KeyboardInterrupt()])
-def test_a_failure_at_each_system_call(plan, workload, monkeypatch, failure):
+def whole_trace(plan, workload):
+    with bpfload.Tracer("getppid") as tracer:
+        tracer.spawn([workload, "call", "2"])
+        assert len(list(tracer)) == 2
+
+
+@pytest.mark.parametrize(
+    ("whole_run", "failure"),
+    [
+        (whole_run, OSError(errno.ENOMEM, "injected")),
+        (whole_run, KeyboardInterrupt()),
+        pytest.param(whole_trace, OSError(errno.ENOMEM, "injected"), marks=pytest.mark.slow),
+    ],
+)
+def test_a_failure_at_each_system_call(plan, workload, monkeypatch, whole_run, failure):
     def failing(real):
         def call(*arguments):
             if os.getpid() == ours and next(countdown) == 0:
@@ -183,6 +197,16 @@ def test_too_few_descriptors(plan, workload):
         resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
         with pytest.raises(bpfload.KernelError, match="ulimit -n"):
             whole_run(plan, workload)
+
+    in_child(body)
+
+
+def test_a_shortage_of_descriptors_is_not_taken_for_a_kernel_without_btf():
+    def body():
+        kernel = live_target()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+        with pytest.raises(bpfload.KernelError, match="ulimit -n"):
+            kernel.btf()
 
     in_child(body)
 
