@@ -38,6 +38,8 @@ def _miscount(image: Image, spot: Spot, function: Entry, is_program: bool) -> st
         return f"{name} starts with a loop, so its probe may fire on every pass"
     if spot.is_entry and spot.is_inlined and _has_no_code(instance) and code.is_join(spot.address):
         return f"{name} left no code, so its probe may fire on other paths too"
+    if not spot.is_entry and _is_overtaken(spot, function) and code.is_join(spot.address):
+        return f"line {spot.line} left no code, so its probe may fire on other paths too"
     if spot.is_entry:
         is_marked = not spot.is_inlined or "GNU_entry_view" in instance.attributes
     else:
@@ -66,6 +68,13 @@ def _is_bypassed(image: Image, spot: Spot, instance: Entry) -> bool:
     code, start = instances.code_of(function, image), instances.entry_of(function, image)
     own = {at for at in code.instructions if at > spot.address and lists.covers(instance, at)}
     return bool(start and code.reached([start.address], {spot.address, *own}) - {spot.address})
+
+
+def _is_overtaken(spot: Spot, function: Entry) -> bool:
+    """Whether another line's statement starts at the same address, after the spot's."""
+    rows = lines.table_of(function.unit).between(spot.address, spot.address + 1)
+    later = (row for row in rows if row.view > spot.position.view and row.flags & lines.STATEMENT)
+    return any(row.line != spot.line for row in later) and function.unit.has_views
 
 
 def _has_no_code(instance: Entry) -> bool:

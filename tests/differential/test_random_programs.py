@@ -31,7 +31,7 @@ def verdict(hits, truth):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(("how", "most"), [("gcc -O2", 0.015), ("clang-19 -O2", 0.1)])
+@pytest.mark.parametrize(("how", "most"), [("gcc -O2", 0.01), ("clang-19 -O2", 0.1)])
 def test_few_probes_are_misled(how, most):
     tally, values, target = Counter(), Counter(), live_target()
     for seed in range(PROGRAMS):
@@ -48,7 +48,9 @@ def test_few_probes_are_misled(how, most):
                 tally["refused"] += 1
         for name, hits in observe(program, is_warned, target=target, allow_missing=True).items():
             found = verdict(hits, wanted[name])
-            tally["misled, with a warning" if is_warned[name] and found != "right" else found] += 1
+            if is_warned[name]:
+                found = "right, despite a warning" if found == "right" else "misled, with a warning"
+            tally[found] += 1
             values.update("missing" if v is None else "given" for hit in hits for v in hit)
     report(f"{how}: {tally.total()} probes", tally)
     report("values", values)

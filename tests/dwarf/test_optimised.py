@@ -117,3 +117,14 @@ def test_a_line_keeps_its_function_where_link_time_optimisation_respells_paths(t
     subprocess.run([*gcc, mapped, "-c", "inner.c", "outer.c"], cwd=tmp_path, check=True)
     subprocess.run([*gcc, "inner.o", "outer.o"], cwd=tmp_path, check=True)
     assert observe(tmp_path / "a.out", ["outer.c:4 n"]) == {"outer.c:4 n": [[21]]}
+
+
+def test_a_line_without_code_at_the_end_of_a_branch():
+    program = build("""volatile int total; __attribute__((noipa)) void f(int n, int unused) {
+        if (__builtin_expect(n, 1)) { total = 1;
+            unused = 44; }
+        total = 2; }
+        int main(void) { f(0, 0); }""")
+    assert observe(program, ["source.c:3"]) == {"source.c:3": [[]]}  # though it never runs
+    assert "may fire on other paths" in resolution(program, "source.c:3").warnings[0]
+    assert not resolution(program, "source.c:4").warnings
