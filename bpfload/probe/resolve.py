@@ -10,6 +10,7 @@ from bpfload.errors import ResolveError
 from bpfload.probe.grammar import EXPANDING, distinct_names
 from bpfload.probe.locate import Candidate, Notes, candidates
 from bpfload.probe.model import Argument, Probe, Resolution, Site, listed
+from bpfload.probe.notrace import closed_symbols
 from bpfload.probe.values import is_certain
 from bpfload.target import Target
 
@@ -29,6 +30,9 @@ def resolve(
     """
     notes = Notes([], [])
     found = candidates(probe, target, notes, attaching, strings)
+    # With one site, the kernel's own refusal says as much, and sooner.
+    if attaching and not probe.binary and len(found) > 1:
+        found = _open_to_kprobes(probe, found, target, notes)
     arguments = _expanded(probe.args, found)
     sites = []
     for candidate in tracked(found, f"placing the arguments of {probe.point}"):
@@ -47,6 +51,20 @@ def resolve(
             raise _nowhere(probe, sites, index, found)
         notes.warnings.extend(_gaps(sites, index))
     return Resolution(tuple(sites), tuple(dict.fromkeys(notes.warnings)), tuple(notes.assumptions))
+
+
+def _open_to_kprobes(
+    probe: Probe, found: list[Candidate], target: Target, notes: Notes
+) -> list[Candidate]:
+    sites = [candidate.site() for candidate in found]
+    closed = closed_symbols(sites, target)
+    cause = "the kernel allows no kprobes in a function that ftrace cannot hook"
+    kept = [each for each, site in zip(found, sites, strict=True) if site.symbol not in closed]
+    if not kept:
+        raise ResolveError(f"cannot probe {probe.point}", cause, "one of its callers")
+    if closed:
+        notes.warnings.append(f"{probe.point} is not probed in {listed(sorted(closed))}: {cause}")
+    return kept
 
 
 def _expanded(given: Sequence[Argument], found: Sequence[Candidate]) -> tuple[Argument, ...]:

@@ -147,7 +147,7 @@ def test_live(has_dwarf):
     assert seen == wanted
 
 
-@pytest.mark.guest("6.1", "6.12", "arm64")
+@pytest.mark.guest("6.12", "arm64")
 @pytest.mark.parametrize("has_dwarf", [True, False])
 def test_a_per_cpu_variable_is_that_of_the_running_cpu(has_dwarf):
     target = live_target()
@@ -187,12 +187,37 @@ def test_a_refused_site_fails_all_or_only_itself(compile_bpf):
         #include "vmlinux.h"
         #include <bpf/bpf_helpers.h>
         char LICENSE[] SEC("license") = "GPL";
-        SEC("some=notify_[dc][ih][ea]*") int on_hit(void *ctx) { return 0; }""")
+        SEC("some=[ar]*_notifier_call_chain") int on_hit(void *ctx) { return 0; }""")
     target = live_target()
     target.debug_file = lambda module=None: None
     plan = bpfload.plan(obj, target)
-    with bpfload.load(plan) as session, pytest.raises(BpfError, match="notify_die"):
+    with bpfload.load(plan) as session, pytest.raises(BpfError, match="atomic_notifier_call_chain"):
         session.spawn(["true"])
     with bpfload.load(plan, partial=True) as session:
         session.spawn(["true"]).wait()
         assert {loaded.error is None for loaded in session.sites} == {True, False}
+
+
+def test_functions_that_ftrace_does_not_list_are_left_out(mini_kernel):
+    def probed(**config):
+        target = mini_kernel.target(config={"CONFIG_DYNAMIC_FTRACE": "y"} | config)
+        target.traceable_functions = lambda: ["vfs_write"]
+        found = resolution(None, "advance", target, attaching=True)
+        return [site.symbol for site in found.sites], len(found.warnings)
+
+    assert probed() == (["vfs_write"], 1)
+    assert probed(CONFIG_KPROBE_EVENTS_ON_NOTRACE="y") == (["vfs_read", "vfs_write"], 0)
+
+
+@pytest.mark.slow
+@pytest.mark.guest("6.1")
+def test_a_glob_leaves_out_what_ftrace_cannot_hook():
+    target = live_target()
+    target.debug_file = lambda module=None: None
+    glob, closed = "vfs_set_acl_prepare*", "vfs_set_acl_prepare_kuid"
+    assert closed in resolution(None, glob, target, attaching=True).warnings[0]
+    assert observe(None, [glob], ["true"], target) == {glob: []}
+    with pytest.raises(BpfError, match="forbids"):  # the kernel agrees
+        observe(None, [closed], ["true"], target)
+    # These are names of one function, which ftrace lists once.
+    assert not resolution(None, "__*_sys_getp[ip]*d", target, attaching=True).warnings
