@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from bpfload.cli.common import positive
 from bpfload.cli.definitions import add_definition_arguments, probes_of
 from bpfload.cli.output import Output, add_output_arguments, note, open_output, show_progress, warn
-from bpfload.errors import UsageError
 
 if TYPE_CHECKING:
     from bpfload.probe.model import Fetch, Probe, Site
@@ -20,8 +19,6 @@ EXAMPLES = """\
 bpfload sites -x ./app 'handle r->id'
 bpfload sites -x ./app server.c:42 --vars
 bpfload sites --vmlinux ./vmlinux vfs_read --lines"""
-
-_MAX_SOURCE = 16 << 20  # bytes; debug info may name any file
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -94,10 +91,11 @@ def _site_lines(output: Output, site: Site, fetches: Sequence[Fetch]) -> None:
 
 
 def _lines(output: Output, probe: Probe, target: Target) -> None:
+    from bpfload.probe import sources
     from bpfload.probe.query import lines
 
     for function, file, declared, numbers in lines(probe, target):
-        source, usable = _source(file), set(numbers)
+        source, usable = sources.lines_of(file), set(numbers)
         if not output.json:
             output.line(f"{function}  {file}:{declared}")
         shown = range(min(declared, *numbers), max(numbers) + 1) if source and numbers else numbers
@@ -112,14 +110,3 @@ def _lines(output: Output, probe: Probe, target: Target) -> None:
                     "line", function=function, file=file, line=number, point=point, text=text
                 )
         output.table([], rows, indent="    ")
-
-
-def _source(path: str) -> list[str]:
-    """The file's lines, if it is at hand."""
-    from bpfload.elf.file import read_file
-
-    try:
-        data = read_file(path)[:_MAX_SOURCE]
-    except UsageError:
-        return []
-    return [line.decode("utf-8-sig", "replace") for line in data.splitlines()]

@@ -14,7 +14,7 @@ from bpfload.errors import KernelError
 Hints = Mapping[int, tuple[str, str]]  # errno -> cause, remedy
 
 ENOTSUPP = 524  # the kernel's own, which leaks out of bpf(2)
-CAP_NET_ADMIN, CAP_SYS_ADMIN, CAP_PERFMON, CAP_BPF = 12, 21, 38, 39
+CAP_SYS_ADMIN, CAP_PERFMON, CAP_BPF = 21, 38, 39
 LOCKED_DOWN = ("kernel lockdown forbids tracing the kernel", "boot with lockdown=integrity")
 _FIRST_USER_NAMESPACE = 0xEFFF_FFFD
 _NEWER_KERNEL = ("this kernel does not support it", "`bpfload doctor`, to see what it offers")

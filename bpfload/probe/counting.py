@@ -9,7 +9,7 @@ from bpfload.elf.code import Code
 from bpfload.elf.image import Image
 from bpfload.elf.lists import LAST_VIEW
 from bpfload.elf.units import Entry
-from bpfload.probe import folding, instances
+from bpfload.probe import folding, instances, sources
 from bpfload.probe.model import Doubt, listed
 from bpfload.probe.spots import Spot
 
@@ -44,8 +44,9 @@ def _miscount(image: Image, spot: Spot, function: Entry, is_program: bool) -> st
         is_marked = not spot.is_inlined or "GNU_entry_view" in instance.attributes
     else:
         is_marked = function.unit.is_from_gcc
-    if not is_marked and _is_unrolled(spot, instance, function):
-        what = name if spot.is_entry else f"line {spot.line}"
+    is_flattened = not function.unit.is_from_gcc and _lacks_loop(spot, code)
+    if is_flattened or (not is_marked and _is_unrolled(spot, instance, function)):
+        what = name if spot.is_entry and not is_flattened else f"line {spot.line}"
         return (
             f"a loop seems unrolled, and its compiler marks only the first copy of {what}:"
             " hits may be missed"
@@ -68,6 +69,22 @@ def _is_bypassed(image: Image, spot: Spot, instance: Entry) -> bool:
     code, start = instances.code_of(function, image), instances.entry_of(function, image)
     own = {at for at in code.instructions if at > spot.address and lists.covers(instance, at)}
     return bool(start and code.reached([start.address], {spot.address, *own}) - {spot.address})
+
+
+def _lacks_loop(spot: Spot, code: Code) -> bool:
+    """Whether the source has a line in a loop, and no loop in the instance's code leads to it."""
+    instance = spot.instance
+    if not (instance and spot.line and spot.address in code.instructions):
+        return False
+    file, declared = lines.file_of(instance), instance.number("decl_line")
+    if not (file and declared and file == spot.file and spot.line > declared):
+        return False
+    if not sources.is_in_loop(file, declared, spot.line):
+        return False
+    # A line before a `break` or `return` is in no cycle itself.
+    heads = (head for head in code.targets if lists.covers(instance, head))
+    loops = [head for head in heads if _is_loop(code, head, instance)]
+    return not code.reached(loops, [spot.address])
 
 
 def _is_overtaken(spot: Spot, function: Entry) -> bool:

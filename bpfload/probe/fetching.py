@@ -9,7 +9,7 @@ from bpfload.elf.file import STT_OBJECT
 from bpfload.elf.lists import Position
 from bpfload.elf.units import Entry
 from bpfload.errors import ResolveError, suggest
-from bpfload.probe import access, convention, counting, instances, moving, values
+from bpfload.probe import access, assignments, convention, counting, instances, moving, values
 from bpfload.probe.access import Object
 from bpfload.probe.dwarf_types import C_LANGUAGES, CPP_LANGUAGES, language_of, type_of
 from bpfload.probe.frame import ASSIGNED, Frame, may_drop_result
@@ -235,6 +235,7 @@ class Fetcher:
             and frame.is_in_frame(place)
         ):
             return Absent("it is declared further on")
+        self._doubts += assignments.doubts(self.spot, variable, place)
         return place
 
     def _global(self, name: str, anywhere: bool) -> Object | None:

@@ -31,7 +31,7 @@ def verdict(hits, truth):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(("how", "most"), [("gcc -O2", 0.01), ("clang-19 -O2", 0.1)])
+@pytest.mark.parametrize(("how", "most"), [("gcc -O2", 0.01), ("clang-19 -O2", 0.02)])
 def test_few_probes_are_misled(how, most):
     tally, values, target = Counter(), Counter(), live_target()
     for seed in range(PROGRAMS):
