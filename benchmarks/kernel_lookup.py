@@ -56,6 +56,7 @@ def rows(scale: int, scratch: Path) -> Iterator[Row]:
                 Contestant("perf probe", perf, _defines(fewest * scale)),
             ],
             goals,
+            turns=15 if share < 1 else 5,  # the margin is less than the spread of single runs
         )
 
 
