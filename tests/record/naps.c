@@ -7,11 +7,11 @@
 
 static volatile int sink;
 
-static long now(void)
+static long now(clockid_t clock)
 {
 	struct timespec time;
 
-	clock_gettime(CLOCK_MONOTONIC, &time);
+	clock_gettime(clock, &time);
 	return time.tv_sec * 1000000000L + time.tv_nsec;
 }
 
@@ -33,14 +33,21 @@ NOINLINE void short_waits(void)
 		nap(10);
 }
 
-/* A busy machine makes sleeps longer, so it prints how long they really took. */
-int main(void)
+/*
+ * A busy machine makes sleeps longer, so it prints how long they really took. With an argument it
+ * adds how much of the short ones it spent on the CPU, which under emulation is not little.
+ */
+int main(int count, char **arguments)
 {
-	long start = now(), middle;
+	long start = now(CLOCK_MONOTONIC);
 
 	long_wait();
-	middle = now();
+	long middle = now(CLOCK_MONOTONIC), busy = now(CLOCK_THREAD_CPUTIME_ID);
+
 	short_waits();
-	printf("%ld %ld\n", middle - start, now() - middle);
+	busy = now(CLOCK_THREAD_CPUTIME_ID) - busy;
+	printf("%ld %ld\n", middle - start, now(CLOCK_MONOTONIC) - middle);
+	if (count > 1)
+		printf("%ld\n", busy);
 	return 0;
 }

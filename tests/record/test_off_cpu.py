@@ -18,13 +18,13 @@ def waited():
 
 @pytest.mark.also_guest("6.1", "6.12", "arm64")
 def test_long_and_short_sleeps_are_under_their_callers(cli, naps):
-    result = cli("record", "-F", 9, "-g", "--off-cpu", "--", naps)
-    long, short = map(int, result.stdout.split())
+    result = cli("record", "-F", 9, "-g", "--off-cpu", "--", naps, "busy")
+    long, short, busy = map(int, result.stdout.split())
     seen = waited()
     once = under(seen, "usleep", "nap", "long_wait", "main")
     often = under(seen, "usleep", "nap", "short_waits", "main")
     assert total(once) == pytest.approx(long, rel=0.1) and long >= 600 * MS
-    assert total(often) == pytest.approx(short, rel=0.1) and short >= 200 * MS
+    assert total(often) == pytest.approx(short - busy, rel=0.1) and short >= 200 * MS
     assert total(once) <= long and total(often) <= short, "something counts twice"
     [sleep] = [o for o in once if o.reason == "sleep"]
     assert sleep.waker == (None, None, "[interrupt]")
