@@ -18,6 +18,7 @@ from bpfload.host.target import live_target
 from bpfload.linux import refusals, syscall
 from bpfload.runtime import programs
 from bpfload.runtime.loader import Loader
+from tests.dwarf.helpers import observe
 from tests.runtime.helpers import NEW_MOUNTS, bpftool, eventually, in_child, mount, resources
 
 pytestmark = pytest.mark.root
@@ -89,11 +90,16 @@ def whole_trace(plan, workload):
         assert len(list(tracer)) == 2
 
 
+def whole_probe(plan, workload):
+    assert observe(workload, ["work"], [workload, "call", "2"]) == {"work": [[], []]}
+
+
 @pytest.mark.parametrize(
     ("whole_run", "failure"),
     [
         (whole_run, OSError(errno.ENOMEM, "injected")),
         (whole_run, KeyboardInterrupt()),
+        (whole_probe, OSError(errno.ENOMEM, "injected")),
         pytest.param(whole_trace, OSError(errno.ENOMEM, "injected"), marks=pytest.mark.slow),
     ],
 )
@@ -122,7 +128,7 @@ def test_a_failure_at_each_system_call(plan, workload, monkeypatch, whole_run, f
         assert not caught and resources() == before
         if next(countdown) >= 0:
             break
-    assert position > 25
+    assert position > 15
 
 
 def test_a_thousand_cycles_keep_fds_and_memory_flat(counter):
