@@ -27,6 +27,7 @@ _WIDELY_INLINED = (
 )  # fmt: skip
 # Definitions of like cost, the fewest sites of each, and our share of perf's time with no cache.
 _CASES = ((_PLAIN, 1, 0.6), (_INLINED, 1, 0.6), (_WIDELY_INLINED, 300, 1.0))
+_MORE_SITES = {"file_inode": 400}
 
 
 def rows(scale: int, scratch: Path) -> Iterator[Row]:
@@ -44,7 +45,8 @@ def rows(scale: int, scratch: Path) -> Iterator[Row]:
         ours = [BPFLOAD, "sites", "--json", "--vmlinux", vmlinux, *definitions]
         perf = ["perf", "probe", "-k", vmlinux, "--max-probes", "1000"]
         perf += [word for definition in definitions for word in ("-D", definition)]
-        found = _has_sites(definitions, fewest)
+        least = [_MORE_SITES.get(definition, fewest) for definition in definitions]
+        found = _has_sites(definitions, least)
         goals = [Goal("wall", "perf probe", share), Goal("memory", "perf probe", 1.0)]
         if share < 1:
             goals.append(Goal("wall", "perf probe", 0.3, subject="bpfload, again"))
@@ -53,17 +55,18 @@ def rows(scale: int, scratch: Path) -> Iterator[Row]:
             [
                 Contestant("bpfload", ours, found, forget, environment),
                 Contestant("bpfload, again", ours, found, None, environment),
-                Contestant("perf probe", perf, _defines(fewest * scale)),
+                Contestant("perf probe", perf, _defines(sum(least))),
             ],
             goals,
             turns=15 if share < 1 else 5,  # the margin is less than the spread of single runs
         )
 
 
-def _has_sites(definitions: Sequence[str], fewest: int) -> Callable[[Outcome], None]:
+def _has_sites(definitions: Sequence[str], least: Sequence[int]) -> Callable[[Outcome], None]:
     def check(outcome: Outcome) -> None:
         sites = Counter(json.loads(line)["function"] for line in outcome.stdout.splitlines())
-        assert all(sites[definition.split()[0]] >= fewest for definition in definitions), sites
+        for definition, fewest in zip(definitions, least, strict=True):
+            assert sites[definition.split()[0]] >= fewest, sites
 
     return check
 

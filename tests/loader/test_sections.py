@@ -69,9 +69,11 @@ def test_a_declared_struct_is_laid_out_as_clang_does(compile_bpf):
     btf = bpfload.read(compile_bpf(HEAD + source)).btf
 
     def layout(found):
-        return found.size, [(m.bit_offset, m.type.size, m.type.signed) for m in found.members]
+        fields = [(m.name, m.bit_offset, m.type.size, m.type.signed) for m in found.members]
+        return found.size, fields
 
     assert layout(declare(f"struct {{ {members} }}", btf)) == layout(btf.first("all"))
-    for wrong in ("{ int a:3; }", "{ char a[010]; }", "{ nope a; }", "{ int a, b; }", "{ }"):
+    lengths = ("{ char a[SIZE]; }", "{ char a[010]; }")
+    for wrong in ("{ int a:3; }", *lengths, "{ nope a; }", "{ int a, b; }", "{ }"):
         with pytest.raises(bpfload.UsageError):
             declare(wrong, btf)

@@ -95,15 +95,15 @@ def whole_probe(plan, workload):
 
 
 @pytest.mark.parametrize(
-    ("whole_run", "failure"),
+    ("whole_run", "failure", "calls"),
     [
-        (whole_run, OSError(errno.ENOMEM, "injected")),
-        (whole_run, KeyboardInterrupt()),
-        (whole_probe, OSError(errno.ENOMEM, "injected")),
-        pytest.param(whole_trace, OSError(errno.ENOMEM, "injected"), marks=pytest.mark.slow),
+        (whole_run, OSError(errno.ENOMEM, "injected"), 25),
+        (whole_run, KeyboardInterrupt(), 25),
+        (whole_probe, OSError(errno.ENOMEM, "injected"), 15),
+        pytest.param(whole_trace, OSError(errno.ENOMEM, "injected"), 25, marks=pytest.mark.slow),
     ],
 )
-def test_a_failure_at_each_system_call(plan, workload, monkeypatch, whole_run, failure):
+def test_a_failure_at_each_system_call(plan, workload, monkeypatch, whole_run, failure, calls):
     def failing(real):
         def call(*arguments):
             if os.getpid() == ours and next(countdown) == 0:
@@ -128,7 +128,7 @@ def test_a_failure_at_each_system_call(plan, workload, monkeypatch, whole_run, f
         assert not caught and resources() == before
         if next(countdown) >= 0:
             break
-    assert position > 15
+    assert position > calls
 
 
 def test_a_thousand_cycles_keep_fds_and_memory_flat(counter):
