@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 from collections import Counter
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -15,7 +15,7 @@ from bpfload.perfdata.records import Comm, Ksymbol, Mmap
 from bpfload.perfdata.samples import Sample
 from bpfload.record.options import Options
 from bpfload.record.recorder import Recorder
-from support import require
+from support import machine, require
 from support.cli import BPFLOAD
 from tests.record.helpers import names, observations, perf_script, records, under, wait_until
 
@@ -54,16 +54,10 @@ def crowd(crowds):
 @pytest.fixture
 def setting():
     """Changes one of the kernel's settings for the rest of the test. For guests only."""
-    before = {}
-
-    def change(name, value):
-        path = Path(name if "/" in name else f"/proc/sys/kernel/{name}")
-        before.setdefault(path, path.read_text())
-        path.write_text(str(value))
-
-    yield change
-    for path, value in before.items():
-        path.write_text(value)
+    with ExitStack() as changes:
+        yield lambda name, value: changes.enter_context(
+            machine.setting(Path("/proc/sys/kernel", name), value)
+        )
 
 
 def touches():

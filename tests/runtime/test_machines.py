@@ -8,7 +8,6 @@ import shlex
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -19,8 +18,9 @@ from bpfload.abi.bpf import Command
 from bpfload.cli.main import main
 from bpfload.host import features, target
 from bpfload.linux import bpf
-from support import CHECKOUT, GUEST
+from support import CHECKOUT
 from support.cli import BPFLOAD
+from support.machine import setting
 from tests.runtime import helpers
 from tests.runtime.helpers import NEW_MOUNTS, NEW_PIDS, eventually, in_child, mount
 
@@ -82,17 +82,6 @@ def six_calls(words, workload, output_of):
         return output_of([*words[name], "--", workload, *steps], *arguments, **options)
 
     return run
-
-
-@contextmanager
-def setting(path, value):
-    assert GUEST, "only a guest's settings may change"
-    before = Path(path).read_text()
-    Path(path).write_text(str(value))
-    try:
-        yield
-    finally:
-        Path(path).write_text(before)
 
 
 @every_command

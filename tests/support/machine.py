@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 from guests.kernels import KERNELS
@@ -26,6 +27,17 @@ def keep_mounts_private():
     if not GUEST and os.geteuid() == 0:
         assert libc.unshare(new_namespace) == 0, "cannot make a mount namespace"
         assert libc.mount(None, b"/", None, ctypes.c_ulong(recursive | private), None) == 0
+
+
+@contextmanager
+def setting(path, value):
+    assert GUEST, "only a guest's settings may change"
+    before = Path(path).read_text()
+    Path(path).write_text(str(value))
+    try:
+        yield
+    finally:
+        Path(path).write_text(before)
 
 
 def unavailable(reason):
