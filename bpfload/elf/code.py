@@ -73,6 +73,10 @@ class Code:
         jumps = (i for i in self.instructions.values() if i.effect != "call")
         return {jump.target for jump in jumps if jump.target is not None}
 
+    @cached_property
+    def _by_end(self) -> dict[int, Instruction]:
+        return {instruction.end: instruction for instruction in self.instructions.values()}
+
     def callee(self, returns_to: int) -> int | None:
         """What the call before an address calls, if the instruction says."""
         calls = (i for i in self.instructions.values() if i.effect == "call")
@@ -100,7 +104,7 @@ class Code:
 
     def straight_before(self, address: int) -> Iterator[Instruction]:
         """The instructions that have run whenever `address` is reached, the last one first."""
-        before = {instruction.end: instruction for instruction in self.instructions.values()}
+        before = self._by_end
         while address not in self.targets and address in before:
             yield before[address]
             address = before[address].address
@@ -121,7 +125,7 @@ class Code:
         """Whether a jump leads to an address that control also reaches without one."""
         if not self.is_target(address):
             return False
-        before = {instruction.end: instruction for instruction in self.instructions.values()}
+        before = self._by_end
         while address in before and before[address].effect == "none":
             address = before[address].address
             if address in self.targets:

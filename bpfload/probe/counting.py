@@ -74,12 +74,12 @@ def _is_bypassed(image: Image, spot: Spot, instance: Entry) -> bool:
 def _lacks_loop(spot: Spot, code: Code) -> bool:
     """Whether the source has a line in a loop, and no loop in the instance's code leads to it."""
     instance = spot.instance
-    if not (instance and spot.line and spot.address in code.instructions):
+    if not (instance and spot.line):
         return False
     file, declared = lines.file_of(instance), instance.number("decl_line")
     if not (file and declared and file == spot.file and spot.line > declared):
         return False
-    if not sources.is_in_loop(file, declared, spot.line):
+    if not sources.is_in_loop(file, declared, spot.line) or spot.address not in code.instructions:
         return False
     # A line before a `break` or `return` is in no cycle itself.
     heads = (head for head in code.targets if lists.covers(instance, head))
