@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from bpfload import text
+from bpfload.elf.headers import REBUILD
 from bpfload.errors import FormatError
 
 Data = bytes | memoryview
@@ -14,8 +15,7 @@ _LONG_FORMAT = 0xFFFF_FFFF
 
 
 def damaged(cause: str) -> FormatError:
-    remedy = "rebuild the file, or fetch it again"
-    return FormatError("the debug info is truncated or damaged", cause, remedy)
+    return FormatError("the debug info is truncated or damaged", cause, REBUILD)
 
 
 class Cursor:
