@@ -9,7 +9,6 @@ if TYPE_CHECKING:
     from bpfload.api import load as load
     from bpfload.api import plan as plan
     from bpfload.api import read as read
-    from bpfload.btf.records import Record as Record
     from bpfload.errors import BpfError as BpfError
     from bpfload.errors import BpfWarning as BpfWarning
     from bpfload.errors import FormatError as FormatError
@@ -19,14 +18,15 @@ if TYPE_CHECKING:
     from bpfload.errors import UnsupportedError as UnsupportedError
     from bpfload.errors import UsageError as UsageError
     from bpfload.errors import VerifierError as VerifierError
-    from bpfload.events.reader import Reader as Reader
-    from bpfload.linker.model import Plan as Plan
+    from bpfload.kernel.events.reader import Reader as Reader
+    from bpfload.kernel.runtime.maps import Map as Map
+    from bpfload.kernel.runtime.nested import open_map as open_map
+    from bpfload.kernel.session import Session as Session
+    from bpfload.lang.values import Record as Record
+    from bpfload.objects.spec import ObjectSpec as ObjectSpec
     from bpfload.perfdata.reader import PerfData as PerfData
+    from bpfload.planner.plan import Plan as Plan
     from bpfload.record.profile import Profile as Profile
-    from bpfload.runtime.maps import Map as Map
-    from bpfload.runtime.nested import open_map as open_map
-    from bpfload.session import Session as Session
-    from bpfload.spec.model import ObjectSpec as ObjectSpec
     from bpfload.target import Target as Target
     from bpfload.trace.tracer import Tracer as Tracer
 
@@ -44,15 +44,15 @@ _EXPORTS = {
     "UnsupportedError": "errors",
     "UsageError": "errors",
     "VerifierError": "errors",
-    "ObjectSpec": "spec.model",
-    "Plan": "linker.model",
+    "ObjectSpec": "objects.spec",
+    "Plan": "planner.plan",
     "PerfData": "perfdata.reader",
     "Profile": "record.profile",
-    "Map": "runtime.maps",
-    "open_map": "runtime.nested",
-    "Reader": "events.reader",
-    "Record": "btf.records",
-    "Session": "session",
+    "Map": "kernel.runtime.maps",
+    "open_map": "kernel.runtime.nested",
+    "Reader": "kernel.events.reader",
+    "Record": "lang.values",
+    "Session": "kernel.session",
     "Target": "target",
     "Tracer": "trace.tracer",
 }

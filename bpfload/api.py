@@ -9,14 +9,14 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from bpfload.errors import BpfWarning, UsageError
-from bpfload.linker.model import Options, Plan, Scope
-from bpfload.source import object_bytes
-from bpfload.spec.model import ObjectSpec
-from bpfload.spec.reader import read_object
+from bpfload.objects.reader import read_object
+from bpfload.objects.source import object_bytes
+from bpfload.objects.spec import ObjectSpec
+from bpfload.planner.plan import Options, Plan, Scope
 from bpfload.target import Target
 
 if TYPE_CHECKING:
-    from bpfload.session import Session
+    from bpfload.kernel.session import Session
 
 Path = str | os.PathLike[str]
 Source = Path | bytes | ObjectSpec
@@ -63,10 +63,10 @@ def plan(
     vmlinux      the kernel's debug info
     pid          the process whose root folder and libraries decide what a binary's name means
     """
-    from bpfload.linker.planner import plan as make_plan
+    from bpfload.planner.planner import plan as make_plan
 
     if target is None:
-        from bpfload.host.target import live_target
+        from bpfload.kernel.host.target import live_target
 
         target = live_target(btf=btf, vmlinux=vmlinux, pid=pid)
     elif btf or vmlinux or pid:
@@ -102,13 +102,13 @@ def load(
     pin      a folder on bpffs where the maps are kept, and taken from if they are there
     partial  skip a site that the kernel refuses, instead of attaching nothing
     """
-    from bpfload.session import Session
+    from bpfload.kernel.session import Session
 
     if isinstance(source, Plan) and options:
         raise UsageError(f"{', '.join(options)} cannot change a plan", remedy="give it to plan()")
     planned = source if isinstance(source, Plan) else plan(source, cgroup=cgroup, **options)
     if planned is not source and any(attachment.site for attachment in planned.attachments):
-        from bpfload.linker import paging
+        from bpfload.planner import paging
 
         planned = planned.extended(paging.extend)
     for warning in planned.warnings:

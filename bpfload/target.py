@@ -8,11 +8,11 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Literal
 
-from bpfload.abi.arch import Arch
-from bpfload.btf.table import Btf
+from bpfload.formats.abi.arch import Arch
+from bpfload.formats.btf.table import Btf
 
 if TYPE_CHECKING:
-    from bpfload.kallsyms import Kallsyms
+    from bpfload.formats.kallsyms import Kallsyms
 
 Feature = Literal[
     "kprobes",  # the kprobe PMU

@@ -14,21 +14,21 @@ from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapp
 from typing import Any
 
 from bpfload import api, text
-from bpfload.abi.bpf import MapType
 from bpfload.asm.builder import Listing
 from bpfload.asm.encoding import lay_out, signed
 from bpfload.asm.refs import CoreRef
-from bpfload.btf import values
-from bpfload.btf.types import COMPOSITES, Kind, Type
 from bpfload.errors import BpfWarning, UsageError, suggest, within
-from bpfload.host.target import live_target
-from bpfload.linker.model import Options, PlannedProgram
-from bpfload.probe.model import Probe, Site
-from bpfload.spec.model import ObjectSpec, VariableSpec
+from bpfload.formats.abi.bpf import MapType
+from bpfload.formats.btf.types import COMPOSITES, Kind, Type
+from bpfload.kernel.host.target import live_target
+from bpfload.lang import codec
+from bpfload.lang.model import Probe, Site
+from bpfload.objects.spec import ObjectSpec, VariableSpec
+from bpfload.planner.plan import Options, PlannedProgram
 from bpfload.vm.helpers import Helpers, World
 from bpfload.vm.launch import Launcher, choose
-from bpfload.vm.machine import DEFAULT_LIMIT, MASK, Code, HelperFunction, Machine
-from bpfload.vm.maps import ARRAYS, Map
+from bpfload.vm.machine import DEFAULT_LIMIT, MASK, HelperFunction, LinkedCode, Machine
+from bpfload.vm.maps import ARRAYS, SimulatedMap
 from bpfload.vm.memory import Fault, Region
 
 __all__ = ["Fault", "Sandbox", "World", "run_listing"]
@@ -48,7 +48,7 @@ def run_listing(
     `memory` is what the probe_read helpers find at each address.
     """
     if isinstance(listing, str):
-        from bpfload.listing.runnable import plain_code
+        from bpfload.objects.listing.runnable import plain_code
 
         insns = plain_code(listing)
     else:
@@ -57,7 +57,7 @@ def run_listing(
     for address, data in memory.items():
         machine.memory.place("", address, data)
     start = machine.memory.allocate("ctx", context).start
-    machine.run(Code("listing", insns), start, len(context), limit=limit)
+    machine.run(LinkedCode("listing", insns), start, len(context), limit=limit)
     return machine.registers
 
 
@@ -169,7 +169,7 @@ class Sandbox:
         if layout is None:
             return records
         # A record may end early, inside a string at its tail.
-        return [values.decode(layout, record.ljust(layout.size, b"\0")) for record in records]
+        return [codec.decode(layout, record.ljust(layout.size, b"\0")) for record in records]
 
     def _run(
         self,
@@ -224,7 +224,7 @@ class Sandbox:
             points = member and member.type.resolved.kind == Kind.PTR
             return self._word(value) if points else value
 
-        return values.encode(layout, {name: prepare(name, v) for name, v in members.items()})
+        return codec.encode(layout, {name: prepare(name, v) for name, v in members.items()})
 
     def _type(self, name: str) -> Type:
         """The object's own, unless CO-RE moves its members to where the kernel has them."""
@@ -253,20 +253,20 @@ def _adapt(function: Callable[..., int]) -> HelperFunction:
 class _Entries(MutableMapping[Any, Any]):
     """A map, with keys and values as a session's maps have them. A per-CPU map has one value."""
 
-    def __init__(self, found: Map) -> None:
+    def __init__(self, found: SimulatedMap) -> None:
         self._map, self._spec = found, found.spec
 
     def _key(self, key: object) -> bytes:
-        return values.encode(self._spec.key_type, key, self._spec.key_size)
+        return codec.encode(self._spec.key_type, key, self._spec.key_size)
 
     def __getitem__(self, key: object) -> Any:
         region = self._map.lookup(self._key(key))
         if region is None:
             raise KeyError(key)
-        return values.decode(self._spec.value_type, bytes(region.data))
+        return codec.decode(self._spec.value_type, bytes(region.data))
 
     def __setitem__(self, key: object, value: object) -> None:
-        data = values.encode(self._spec.value_type, value, self._spec.value_size)
+        data = codec.encode(self._spec.value_type, value, self._spec.value_size)
         if error := self._map.update(self._key(key), data):
             cause = f"{os.strerror(-error)}; it holds at most {self._spec.max_entries} entries"
             raise UsageError(f"cannot store {key!r} in {self._spec.name}", cause)
@@ -278,7 +278,7 @@ class _Entries(MutableMapping[Any, Any]):
     def __iter__(self) -> Iterator[Any]:
         if self._spec.type in ARRAYS:
             return iter(range(self._spec.max_entries))
-        return (values.decode(self._spec.key_type, key) for key in list(self._map.values))
+        return (codec.decode(self._spec.key_type, key) for key in list(self._map.values))
 
     def __len__(self) -> int:
         return self._spec.max_entries if self._spec.type in ARRAYS else len(self._map.values)
@@ -289,7 +289,9 @@ class _Entries(MutableMapping[Any, Any]):
 
 
 class _Variables(MutableMapping[str, Any]):
-    def __init__(self, variables: Mapping[str, VariableSpec], maps: Mapping[str, Map]) -> None:
+    def __init__(
+        self, variables: Mapping[str, VariableSpec], maps: Mapping[str, SimulatedMap]
+    ) -> None:
         self._variables, self._maps = variables, maps
 
     def _place(self, name: str) -> tuple[VariableSpec, Region, slice]:
@@ -300,13 +302,13 @@ class _Variables(MutableMapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         variable, region, place = self._place(name)
-        return values.decode(variable.type, bytes(region.data[place]))
+        return codec.decode(variable.type, bytes(region.data[place]))
 
     def __setitem__(self, name: str, value: object) -> None:
         variable, region, place = self._place(name)
         if variable.constant:
             raise UsageError(f"{name} is a constant", remedy="Sandbox(..., constants={...})")
-        region.data[place] = values.encode(variable.type, value, variable.size)
+        region.data[place] = codec.encode(variable.type, value, variable.size)
 
     def __delitem__(self, name: str) -> None:
         raise TypeError("a variable cannot be deleted")

@@ -1,4 +1,5 @@
-/* Runs a line program. bpfload/elf/line_program.py describes the rows, and does the same slowly. */
+/* Runs a line program.
+ * bpfload/formats/dwarf/line_program.py describes the rows, and does the same slowly. */
 #include "dwarf_bytes.h"
 #include <stdlib.h>
 

@@ -1,6 +1,6 @@
 /*
  * Skips through the entries of one DWARF unit without decoding them. The kernel has about
- * 15 million. bpfload/elf/scan.py describes the results, and does the same slowly.
+ * 15 million. bpfload/formats/dwarf/scan.py describes the results, and does the same slowly.
  */
 #include "dwarf_bytes.h"
 

@@ -1,4 +1,4 @@
-/* Makes Records (bpfload/btf/records.py), and reads their integers, without running Python code. */
+/* Makes Records (bpfload/lang/values.py), and reads their integers, without running Python code. */
 #include "native.h"
 #include <stdint.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-"""Write bpfload/abi/bpf.py and helpers.py from a kernel's include/uapi/linux/bpf.h.
+"""Write bpfload/formats/abi/bpf.py and helpers.py from a kernel's include/uapi/linux/bpf.h.
 
 Usage: python scripts/generate_bpf_abi.py PATH/TO/bpf.h
 """
@@ -7,9 +7,9 @@ import re
 import sys
 from pathlib import Path
 
-ABI = Path(__file__).parent.parent / "bpfload" / "abi"
+ABI = Path(__file__).parent.parent / "bpfload" / "formats" / "abi"
 ENUMS = (
-    ("Command", "bpf_cmd", "BPF_"),
+    ("BpfCommand", "bpf_cmd", "BPF_"),
     ("MapType", "bpf_map_type", "BPF_MAP_TYPE_"),
     ("ProgType", "bpf_prog_type", "BPF_PROG_TYPE_"),
     ("AttachType", "bpf_attach_type", "BPF_"),

@@ -1,14 +1,14 @@
-"""Write the table at the end of docs/sections.md from bpfload/spec/rules.py."""
+"""Write the table at the end of docs/sections.md from bpfload/objects/section_table.py."""
 
 from pathlib import Path
 
-from bpfload.spec.rules import RULES, Rule, spellings
+from bpfload.objects.section_table import RULES, SectionRule, spellings
 
 PAGE = Path(__file__).parent.parent / "docs" / "sections.md"
 MARK = "<!-- scripts/generate_sections_table.py writes the rest of this page. -->\n"
 
 
-def row(rule: Rule) -> str:
+def row(rule: SectionRule) -> str:
     names = ", ".join(f"`{name}`" for name in spellings(rule)) or "(perf's)"
     place = "loaded, not attached"
     if rule.place:

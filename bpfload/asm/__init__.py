@@ -9,8 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from bpfload.abi.helpers import Helper
-    from bpfload.asm.builder import (
+    from bpfload.asm.builder import (  # fmt: skip
         FP,
         R0,
         R1,
@@ -41,9 +40,10 @@ if TYPE_CHECKING:
         W8,
         W9,
         Listing,
-    )  # fmt: skip
+    )
     from bpfload.asm.insn import Insn
     from bpfload.asm.refs import Label
+    from bpfload.formats.abi.helpers import Helper
 
 __all__ = [
     "FP", "R0", "R1", "R2", "R3", "R4", "R5", "R6", "R7", "R8", "R9",
@@ -51,7 +51,7 @@ __all__ = [
     "W0", "W1", "W2", "W3", "W4", "W5", "W6", "W7", "W8", "W9",
     "Helper", "Insn", "Label", "Listing",
 ]  # fmt: skip
-_HOMES = {"Helper": "abi.helpers", "Insn": "asm.insn", "Label": "asm.refs"}
+_HOMES = {"Helper": "formats.abi.helpers", "Insn": "asm.insn", "Label": "asm.refs"}
 
 
 def __getattr__(name: str) -> object:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from bpfload.abi.helpers import Helper
 from bpfload.asm import opcodes as op
 from bpfload.asm.encoding import ByteOrder, encode, positions, signed
 from bpfload.asm.insn import Insn
 from bpfload.asm.refs import ExternRef, FunctionRef, KernelRef, Label, MapRef, MapValueRef, Poison
 from bpfload.asm.table import form_of
+from bpfload.formats.abi.helpers import Helper
 
 
 def format_insn(insn: Insn, symbol: str = "", byte_order: ByteOrder = "little") -> str:

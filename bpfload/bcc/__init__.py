@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from bpfload.session import Session
-    from bpfload.spec.model import ObjectSpec
+    from bpfload.kernel.session import Session
+    from bpfload.objects.spec import ObjectSpec
 
 __all__ = ["load", "read"]
 

@@ -8,8 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from bpfload import text
-from bpfload.abi.bpf import MapType
-from bpfload.abi.helpers import Helper
 from bpfload.asm import opcodes as op
 from bpfload.asm.builder import FP, U64, Listing, Register
 from bpfload.asm.encoding import decode, label_jumps
@@ -18,15 +16,17 @@ from bpfload.asm.refs import MapRef
 from bpfload.bcc import source as rewriting
 from bpfload.bcc.compiler import run_compiler
 from bpfload.bcc.hooks import fetching_probe, needs_unwrapping, section_of
-from bpfload.btf.table import Btf
-from bpfload.btf.types import Kind, Type
-from bpfload.btf.writer import BtfWriter
-from bpfload.elf.file import absolute, read_file
 from bpfload.errors import UnsupportedError, UsageError, within
-from bpfload.linker.frame import frame_size
-from bpfload.probe.model import Probe
-from bpfload.spec.model import MapSpec, ObjectSpec, ProgramSpec
-from bpfload.spec.sections import parse_section
+from bpfload.formats.abi.bpf import MapType
+from bpfload.formats.abi.helpers import Helper
+from bpfload.formats.btf.table import Btf
+from bpfload.formats.btf.types import Kind, Type
+from bpfload.formats.btf.writer import BtfWriter
+from bpfload.formats.elf.file import absolute, read_file
+from bpfload.lang.model import Probe
+from bpfload.objects.sections import parse_section
+from bpfload.objects.spec import MapSpec, ObjectSpec, ProgramSpec
+from bpfload.planner.stack_depth import frame_size
 
 _TRACE_PIPE = "/sys/kernel/tracing/trace_pipe"
 _MAPS_OF_MAPS = (MapType.ARRAY_OF_MAPS, MapType.HASH_OF_MAPS)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from bpfload.bcc import source as rewriting
 from bpfload.errors import BpfError, UsageError
-from bpfload.probe.grammar import parse_probe
-from bpfload.probe.model import Probe
-from bpfload.spec.sections import parse_section
+from bpfload.lang.definitions import parse_probe
+from bpfload.lang.model import Probe
+from bpfload.objects.sections import parse_section
 
 # A function's name, and the section that means the same. The first match wins.
 CONVENTIONS = (

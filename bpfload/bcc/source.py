@@ -24,7 +24,7 @@ _LANDMARK = re.compile(
 )
 
 
-class Definition(NamedTuple):
+class SourceFunction(NamedTuple):
     parameters: list[str]  # as declared
     body: int  # where the text after its opening brace starts
 
@@ -33,11 +33,11 @@ class Definition(NamedTuple):
         return [re.findall(r"\w+", declared.split("[")[0])[-1] for declared in self.parameters]
 
 
-def definitions(source: str, function: str) -> list[Definition]:
+def definitions(source: str, function: str) -> list[SourceFunction]:
     """Several, where #if chooses between them. None, where a macro writes the function."""
     pattern = rf"\b{re.escape(function)}\s*\(([^(){{}};]*)\)\s*{{"
     return [
-        Definition([p.strip() for p in match[1].split(",") if re.search(r"\w", p)], match.end())
+        SourceFunction([p.strip() for p in match[1].split(",") if re.search(r"\w", p)], match.end())
         for match in re.finditer(pattern, _code_only(source))
     ]
 

@@ -10,7 +10,7 @@ from bpfload.asm.encoding import ByteOrder
 from bpfload.cli.files import OutputFile
 from bpfload.cli.output import warn
 from bpfload.errors import UsageError
-from bpfload.listing.assembler import assemble_unit, listing_name, read_listing
+from bpfload.objects.listing.assembler import assemble_unit, listing_name, read_listing
 
 EXAMPLES = """\
 bpfload asm count.s -o count.o

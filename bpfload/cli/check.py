@@ -11,17 +11,17 @@ from bpfload import api
 from bpfload.cli.objects import add_kernel_arguments, pairs
 from bpfload.cli.output import add_output_arguments, open_output, report_error, warn
 from bpfload.errors import BpfError
-from bpfload.host.target import live_target
-from bpfload.linker.model import Options, Plan
-from bpfload.linker.planner import plan
-from bpfload.runtime.loader import Loader
+from bpfload.kernel.host.target import live_target
+from bpfload.kernel.runtime.loader import Loader
+from bpfload.planner.plan import Options, Plan
+from bpfload.planner.planner import plan
 
 EXAMPLES = """\
 bpfload check *.bpf.o
 bpfload check -v probe.bpf.c"""
 
 
-class Verdict(NamedTuple):
+class CheckResult(NamedTuple):
     name: str
     section: str
     tag: str | None = None
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     return int(failed)
 
 
-def verify(planned: Plan) -> Iterator[Verdict]:
+def verify(planned: Plan) -> Iterator[CheckResult]:
     """Load each program on its own. One with several prologues passes only if all of them do."""
     for warning in planned.warnings:
         warn(warning)
@@ -87,9 +87,9 @@ def verify(planned: Plan) -> Iterator[Verdict]:
                     failures[program.name] = error
     for name, section, kind in planned.spec.programs.values():
         if name not in failures:
-            yield Verdict(name, section, tags[name])
+            yield CheckResult(name, section, tags[name])
             continue
         if planned.spec.path not in failures[name].where:
             failures[name].where.insert(0, planned.spec.path)
         skipped = kind.optional and kind.refusal is not None
-        yield Verdict(name, section, error=failures[name], skipped=skipped)
+        yield CheckResult(name, section, error=failures[name], skipped=skipped)

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 from bpfload.cli.output import CommandLineError, note
 
 if TYPE_CHECKING:
-    from bpfload.linker.model import Scope
-    from bpfload.runtime.process import Process
-    from bpfload.session import Session
+    from bpfload.kernel.runtime.process import Process
+    from bpfload.kernel.session import Session
+    from bpfload.planner.plan import Scope
 
 
 def positive(kind: Callable[[str], float]) -> Callable[[str], float]:

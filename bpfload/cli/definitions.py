@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from bpfload.cli.objects import add_kernel_arguments
 
 if TYPE_CHECKING:
-    from bpfload.probe.model import Probe
+    from bpfload.lang.model import Probe
 
 
 def add_definition_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def add_definition_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def probes_of(args: argparse.Namespace) -> list[Probe]:
-    from bpfload.oneliner.definition import read_definition
+    from bpfload.query.definition import read_definition
 
     probes = [read_definition(text, args.binary, args.module) for text in args.definitions]
     return [probe._replace(doubtful=probe.doubtful or args.doubtful) for probe in probes]

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 
 from bpfload.asm.insn import Function
 from bpfload.cli.output import open_output
-from bpfload.elf.file import ElfFile
 from bpfload.errors import BpfError, within
-from bpfload.listing.disassembler import disassemble_file
-from bpfload.source import object_bytes
-from bpfload.spec.reader import read_object
+from bpfload.formats.elf.file import ElfFile
+from bpfload.objects.listing.disassembler import disassemble_file
+from bpfload.objects.reader import read_object
+from bpfload.objects.source import object_bytes
 
 EXAMPLES = """\
 bpfload disasm count.bpf.o

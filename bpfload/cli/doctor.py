@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
     if sys.platform != "linux":
         remedy = "sites, inspect, explain, asm, disasm, step and report, which run anywhere"
         raise UnsupportedError("BPF programs can be loaded only on Linux", remedy=remedy)
-    from bpfload.host.checkup import LOADING, checks
+    from bpfload.kernel.host.checkup import LOADING, checks
 
     found = {check.name: check for check in checks()}
     with open_output(args) as output:

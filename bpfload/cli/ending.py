@@ -17,12 +17,12 @@ from queue import SimpleQueue
 from types import FrameType
 from typing import TYPE_CHECKING, Protocol
 
-from bpfload.attach.gaps import Gap
 from bpfload.cli.output import warn
 from bpfload.errors import BpfWarning, KernelError
+from bpfload.kernel.attach.gaps import Gap
 
 if TYPE_CHECKING:
-    from bpfload.runtime.process import Process
+    from bpfload.kernel.runtime.process import Process
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Ctrl-C reaches the command too. This is how long it gets to end, so that its status is ours.

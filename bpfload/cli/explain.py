@@ -9,9 +9,9 @@ from bpfload.cli.objects import add_plan_arguments, plan_options
 from bpfload.cli.output import CommandLineError, open_output, show_progress, warn
 from bpfload.explain.dot import draw
 from bpfload.explain.text import explain
-from bpfload.host.target import live_target
-from bpfload.linker import planner
-from bpfload.linker.model import Options, Scope
+from bpfload.kernel.host.target import live_target
+from bpfload.planner import planner
+from bpfload.planner.plan import Options, Scope
 
 EXAMPLES = """\
 bpfload explain opens.bpf.c

@@ -7,22 +7,22 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from bpfload.attach.gaps import Gap
-from bpfload.btf.values import to_json
 from bpfload.cli.output import Output, warn
 from bpfload.cli.render import frame_line, frame_row
-from bpfload.oneliner.evaluate import PATTERN_TEXT
-from bpfload.oneliner.expression import Binary, walk
-from bpfload.oneliner.request import Place, Request
-from bpfload.oneliner.results import Group, Hit, bucket_range
-from bpfload.oneliner.stacks import Stack
-from bpfload.oneliner.values import Cut, render
+from bpfload.kernel.attach.gaps import Gap
+from bpfload.lang.codec import to_json
+from bpfload.lang.source_values import Cut, render
+from bpfload.query.evaluate import PATTERN_TEXT
+from bpfload.query.expression import Operation, walk
+from bpfload.query.request import BoundSite, Request
+from bpfload.query.results import Group, Hit, bucket_range
+from bpfload.query.stacks import HitStack
 
 _MISSING = "<missing>"
 
 
 class HitPrinter:
-    def __init__(self, output: Output, request: Request, places: Sequence[Place]) -> None:
+    def __init__(self, output: Output, request: Request, places: Sequence[BoundSite]) -> None:
         self._output, self._request = output, request
         self._sites = Counter(place.name for place in places)
         self._short = [place for place in places if place.site.may_be_short]
@@ -64,7 +64,7 @@ class HitPrinter:
     def _report_untested(self, count: int) -> None:
         cause = "a value that it needs was unreadable or missing"
         parts = walk(self._request.condition) if self._request.condition else ()
-        if any(isinstance(part, Binary) and part.operator == "~" for part in parts):
+        if any(isinstance(part, Operation) and part.operator == "~" for part in parts):
             cause += f", or a text went on past the {PATTERN_TEXT} bytes that a pattern sees"
         hits, times = ("1 hit", "once") if count == 1 else (f"{count} hits", f"{count} times")
         message = f"{hits} could not be tested, as --if was neither true nor false {times}: {cause}"
@@ -89,7 +89,7 @@ class HitPrinter:
             else:
                 self._output.line(f"[hits of {probe} may be missing]")
 
-    def _doubts(self, short: Sequence[Place], is_over: bool) -> dict[str, bool]:
+    def _doubts(self, short: Sequence[BoundSite], is_over: bool) -> dict[str, bool]:
         """The fields of a row whose count may be off, which `short` may have added to."""
         self._unsaid -= {place.probe for place in short}
         fields = {"may_be_short": bool(short), "may_be_over": is_over}
@@ -151,7 +151,7 @@ class HitPrinter:
             self._output.bars(rows)
         self._output.line()
 
-    def _stack_lines(self, stack: Stack | None) -> None:
+    def _stack_lines(self, stack: HitStack | None) -> None:
         if stack is None:
             return
         for frame in stack.frames:
@@ -178,7 +178,7 @@ def _range_text(first: int, last: int) -> str:
     return f"{low}" if low == high else f"{low} .. {high}"
 
 
-def _extras(values: dict[str, Any], stack: Stack | None) -> dict[str, Any]:
+def _extras(values: dict[str, Any], stack: HitStack | None) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     if cut := [name for name, value in values.items() if isinstance(value, Cut)]:
         fields["truncated"] = cut

@@ -8,9 +8,9 @@ from enum import Enum
 
 from bpfload import api
 from bpfload.asm.encoding import positions
-from bpfload.btf import values
 from bpfload.cli.output import add_output_arguments, open_output, warn
-from bpfload.spec.model import MapSpec, ObjectSpec, ProgramSpec, VariableSpec
+from bpfload.lang import codec
+from bpfload.objects.spec import MapSpec, ObjectSpec, ProgramSpec, VariableSpec
 
 EXAMPLES = """\
 bpfload inspect opensnoop.bpf.o
@@ -93,7 +93,7 @@ def _variable(spec: ObjectSpec, variable: VariableSpec) -> _Row:
     value = None
     if variable.size <= _LARGEST_VALUE:
         data = (spec.maps[variable.map].data or b"")[variable.offset :][: variable.size]
-        value = values.to_json(values.decode(variable.type, data.ljust(variable.size, b"\0")))
+        value = codec.to_json(codec.decode(variable.type, data.ljust(variable.size, b"\0")))
     return {
         "name": variable.name,
         "section": variable.map,

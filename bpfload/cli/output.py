@@ -15,7 +15,7 @@ from bpfload.errors import CommandLineError as CommandLineError
 from bpfload.text import printable
 
 if TYPE_CHECKING:
-    from bpfload.attach.gaps import Gap
+    from bpfload.kernel.attach.gaps import Gap
 
 _LONGEST_BAR = 40
 
@@ -40,7 +40,7 @@ class Output:
     def row(self, kind: str, /, **fields: object) -> None:
         line = self._encode({"kind": kind, **fields})
         if "\\udc" in line:  # perhaps a byte that is not UTF-8, which JSON cannot hold
-            from bpfload.btf.values import to_json
+            from bpfload.lang.codec import to_json
 
             line = self._encode(to_json({"kind": kind, **fields}))
         self.stream.write(line + "\n")

@@ -19,10 +19,10 @@ from bpfload.cli.output import (
 from bpfload.errors import KernelError, ResolveError
 
 if TYPE_CHECKING:
-    from bpfload.linker.model import Scope
-    from bpfload.oneliner.request import Request
-    from bpfload.oneliner.watch import Watch
-    from bpfload.runtime.process import Process
+    from bpfload.kernel.runtime.process import Process
+    from bpfload.planner.plan import Scope
+    from bpfload.query.request import Request
+    from bpfload.query.watch import Query
 
 EXAMPLES = """\
 bpfload probe -x ./app 'handle r->id r->path' -- ./app
@@ -91,13 +91,13 @@ def run(args: argparse.Namespace) -> int:
         return ending.exit_status()
 
 
-def _load(request: Request, scope: Scope, args: argparse.Namespace) -> Watch:
-    from bpfload.host.target import live_target
-    from bpfload.oneliner.watch import Watch
+def _load(request: Request, scope: Scope, args: argparse.Namespace) -> Query:
+    from bpfload.kernel.host.target import live_target
+    from bpfload.query.watch import Query
 
     target = live_target(btf=args.btf, vmlinux=args.vmlinux, pid=args.pid)
     try:
-        return Watch(request, target, scope, args.cgroup, args.partial)
+        return Query(request, target, scope, args.cgroup, args.partial)
     except ResolveError as error:
         if not error.what.startswith("no function"):
             raise
@@ -111,7 +111,7 @@ def _load(request: Request, scope: Scope, args: argparse.Namespace) -> Watch:
         raise
 
 
-def _start(watch: Watch, scope: Scope, args: argparse.Namespace) -> Process | None:
+def _start(watch: Query, scope: Scope, args: argparse.Namespace) -> Process | None:
     if scope != "process":
         watch.watch_mappings(None)
     prepare = watch.watch_mappings if scope == "process" else None
@@ -127,12 +127,12 @@ def _start(watch: Watch, scope: Scope, args: argparse.Namespace) -> Process | No
 
 
 def _request(args: argparse.Namespace) -> Request:
-    from bpfload.oneliner.expression import Binary, Name, parse_expression
-    from bpfload.oneliner.request import Request
+    from bpfload.query.expression import Name, Operation, parse_expression
+    from bpfload.query.request import Request
 
     condition = None
     for node in map(parse_expression, args.conditions):
-        condition = node if condition is None else Binary("&&", condition, node)
+        condition = node if condition is None else Operation("&&", condition, node)
     labels = [label.strip() for words in args.count_by for label in words.split(",")]
     keys = {label: parse_expression(label) for label in labels}
     stacks = args.stack or Name("$stack") in keys.values()

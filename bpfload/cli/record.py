@@ -14,25 +14,25 @@ from bpfload.cli import common, objects
 from bpfload.cli.ending import Ending, left_running
 from bpfload.cli.files import OutputFile
 from bpfload.cli.output import CommandLineError, note, show_progress
-from bpfload.linux.fd import make_room
+from bpfload.kernel.linux.fd import make_room
 from bpfload.record.options import (
     DEFAULT_FREQUENCY,
     DEFAULT_STACK_SIZE,
     LARGEST_STACK_SIZE,
-    Options,
+    RecordOptions,
 )
 
 if TYPE_CHECKING:
+    from bpfload.kernel.runtime.process import Process
+    from bpfload.kernel.session import Session
     from bpfload.record.recorder import Recorder
-    from bpfload.runtime.process import Process
-    from bpfload.session import Session
 
 EXAMPLES = """\
 bpfload record -g --off-cpu -- ./app
 bpfload record -g -p 1234 --duration 10
 bpfload record -e opens.bpf.c -- make"""
 
-_DEFAULTS = Options()
+_DEFAULTS = RecordOptions()
 _OUTPUT_EVENT = re.compile(r"bpf-output(?:/(?:[^/]*,)?name=([^,/]+)[^/]*/|/[^/]*/)?")
 
 
@@ -130,8 +130,8 @@ def _sort_events(words: list[str]) -> tuple[list[str | None], list[str], str | N
     return sampled, outputs, sources[0] if sources else None
 
 
-def _options(args: argparse.Namespace, sampled: list[str | None]) -> Options:
-    from bpfload.symbols.kallsyms_index import read_listing
+def _options(args: argparse.Namespace, sampled: list[str | None]) -> RecordOptions:
+    from bpfload.stacks.kallsyms_index import read_listing
 
     wanted = re.fullmatch(r"(fp)|dwarf(?:,(\d{1,9}))?|", args.call_graph or "")
     stack_size = int(wanted[2] or DEFAULT_STACK_SIZE) if wanted else 0
@@ -142,7 +142,7 @@ def _options(args: argparse.Namespace, sampled: list[str | None]) -> Options:
         raise CommandLineError("--off-cpu-thresh takes milliseconds, from 0 up")
     if args.output == "-":
         raise CommandLineError("a recording cannot go to a pipe", remedy="-o FILE")
-    return Options(
+    return RecordOptions(
         output=args.output,
         sampled=tuple(sampled),
         frequency=args.freq or DEFAULT_FREQUENCY,
@@ -168,8 +168,9 @@ def _load(
     owned: ExitStack,
 ) -> Session:
     from bpfload import api
-    from bpfload.host.target import live_target
-    from bpfload.linker import model, planner
+    from bpfload.kernel.host.target import live_target
+    from bpfload.planner import planner
+    from bpfload.planner.plan import Options
     from bpfload.record import planning
     from bpfload.record.programs import Programs
 
@@ -184,7 +185,7 @@ def _load(
         choices = {"terms": api.terms_of(source), "may_sleep": False, **objects.plan_options(args)}
         choices["fexit"] = False  # until the programs have their epilogues
         choices["stacks"] = recorder.options.call_graph
-        plan = planner.plan(api.read(source), target, model.Options(scope, **choices))
+        plan = planner.plan(api.read(source), target, Options(scope, **choices))
     else:
         plan = planning.without_object(target, scope)
     planned = planning.for_recording(plan, recorder.options, outputs)
@@ -200,9 +201,9 @@ def _load(
 def _start(
     recorder: Recorder, fd: int, session: Session | None, args: argparse.Namespace, owned: ExitStack
 ) -> Process | None:
-    from bpfload.events.sampling import Subject
-    from bpfload.runtime.process import Command, Process
-    from bpfload.symbols import procfs
+    from bpfload.kernel.events.sampling import Subject
+    from bpfload.kernel.runtime.process import Command, Process
+    from bpfload.stacks import procfs
 
     process: Process | None = None
     if args.command and session:
@@ -217,7 +218,7 @@ def _start(
         session.attach()
 
     if args.cgroup:
-        from bpfload.attach.network import open_cgroup
+        from bpfload.kernel.attach.network import open_cgroup
 
         cgroup = owned.enter_context(open_cgroup(args.cgroup)).fileno()
         folder = os.readlink(f"/proc/self/fd/{cgroup}")

@@ -7,10 +7,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from bpfload.btf.records import Enumerator
+from bpfload.lang.values import Enumerator
 
 if TYPE_CHECKING:
-    from bpfload.symbols.symbolizer import Frame
+    from bpfload.stacks.symbolizer import Frame
 
 _WORD = re.compile(r"[A-Z]?[a-z]+2?|[A-Z]+2?(?![a-z])")
 _HISTOGRAM_WORDS = frozenset(("hist", "hists", "hist2", "histogram", "histograms", "log2"))

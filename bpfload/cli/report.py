@@ -10,10 +10,10 @@ from collections.abc import Iterable
 from bpfload.cli.files import OutputFile
 from bpfload.cli.output import Output, open_output, warn
 from bpfload.errors import UsageError, suggest
-from bpfload.linux.fd import make_room
+from bpfload.kernel.linux.fd import make_room
 from bpfload.perfdata.reader import PerfData
 from bpfload.record.profile import Profile
-from bpfload.symbols.kallsyms_index import read_listing
+from bpfload.stacks.kallsyms_index import read_listing
 
 EXAMPLES = """\
 bpfload report

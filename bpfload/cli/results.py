@@ -7,8 +7,6 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from bpfload import text
-from bpfload.abi.bpf import MapType
-from bpfload.btf.values import to_json
 from bpfload.cli.output import Output, warn
 from bpfload.cli.render import (
     cell,
@@ -20,12 +18,14 @@ from bpfload.cli.render import (
     log2_bars,
     render,
 )
-from bpfload.runtime.nested import MapOfMaps
+from bpfload.formats.abi.bpf import MapType
+from bpfload.kernel.runtime.nested import MapOfMaps
+from bpfload.lang.codec import to_json
 
 if TYPE_CHECKING:
     from bpfload.cli.stacks import Stacks
-    from bpfload.runtime.maps import Map
-    from bpfload.session import Session
+    from bpfload.kernel.runtime.maps import Map
+    from bpfload.kernel.session import Session
 
 STDOUT_MAP = "__bpf_stdout__"
 # These hold no results, only references.
@@ -34,7 +34,7 @@ _NARROWEST_COLUMN = 7
 _Row = dict[str, object]
 
 
-class Results:
+class RunResults:
     def __init__(self, out: Output, session: Session, stacks: Stacks | None) -> None:
         self._out, self._session, self._stacks = out, session, stacks
         self._heads: tuple[str, ...] = ()  # of the table that events are now going into

@@ -8,21 +8,21 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from bpfload import api, text
-from bpfload.abi.bpf import MapType
 from bpfload.cli import common
 from bpfload.cli.ending import Ending
 from bpfload.cli.objects import add_plan_arguments, pairs, plan_options
 from bpfload.cli.output import Output, add_output_arguments, open_output, show_progress, warn
-from bpfload.cli.results import STDOUT_MAP, Results
+from bpfload.cli.results import STDOUT_MAP, RunResults
 from bpfload.errors import UsageError, suggest, within
-from bpfload.linker.guard import SCOPE_MAP
-from bpfload.linker.model import Plan
-from bpfload.spec.hooks import BtfHook
+from bpfload.formats.abi.bpf import MapType
+from bpfload.objects.hooks import BtfHook
+from bpfload.planner.guard import SCOPE_MAP
+from bpfload.planner.plan import Plan
 
 if TYPE_CHECKING:
     from bpfload.cli.stacks import Stacks
-    from bpfload.events.reader import Reader
-    from bpfload.session import Session
+    from bpfload.kernel.events.reader import Reader
+    from bpfload.kernel.session import Session
 
 EXAMPLES = """\
 bpfload run count.bpf.c -- ./app
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         out = stack.enter_context(open_output(args))
         session = stack.enter_context(_load(planned, args))
         stacks = _stacks(session, stack)
-        results = Results(out, session, stacks)
+        results = RunResults(out, session, stacks)
         ending = stack.enter_context(Ending(args))
         with within(planned.spec.path):
             readers = _readers(session, args)
@@ -115,7 +115,7 @@ def _load(planned: Plan, args: argparse.Namespace) -> Session:
 
         planned = planned.extended(with_owners)
     if any(attachment.site for attachment in planned.attachments):
-        from bpfload.linker import paging
+        from bpfload.planner import paging
 
         planned = planned.extended(paging.extend)
     return api.load(planned, cgroup=cgroup, pin=args.pin, partial=args.partial)
@@ -154,7 +154,7 @@ def _stacks(session: Session, stack: ExitStack) -> Stacks | None:
 class _Pump:
     """Moves events from the readers to the output, with each loss about where it was noticed."""
 
-    def __init__(self, readers: list[Reader], results: Results, out: Output) -> None:
+    def __init__(self, readers: list[Reader], results: RunResults, out: Output) -> None:
         self._readers, self._results, self._out = readers, results, out
         self._lost = {reader.name: 0 for reader in readers}
         self._losses_due = time.monotonic() + _SECONDS_BETWEEN_WARNINGS

@@ -12,8 +12,8 @@ from bpfload.cli.definitions import add_definition_arguments, probes_of
 from bpfload.cli.output import Output, add_output_arguments, note, open_output, show_progress, warn
 
 if TYPE_CHECKING:
-    from bpfload.linker.return_probes import ReturnProbe
-    from bpfload.probe.model import Fetch, Probe, Site
+    from bpfload.lang.model import Fetch, Probe, Site
+    from bpfload.planner.return_probes import ReturnProbe
     from bpfload.target import Target
 
 EXAMPLES = """\
@@ -32,8 +32,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from bpfload.host.target import live_target
-    from bpfload.linker.return_probes import return_probes
+    from bpfload.kernel.host.target import live_target
+    from bpfload.planner.return_probes import return_probes
 
     probes = probes_of(args)
     show_progress()
@@ -53,8 +53,8 @@ def run(args: argparse.Namespace) -> int:
 def _sites(
     probe: Probe, target: Target, everything: bool
 ) -> Sequence[tuple[Site, Sequence[Fetch]]]:
-    from bpfload.probe.query import variables
-    from bpfload.probe.resolve import resolve
+    from bpfload.sites.resolve import resolve
+    from bpfload.sites.survey import variables
 
     if everything:
         return variables(probe, target)
@@ -112,11 +112,11 @@ def _location_text(fetch: Fetch) -> str:
 
 
 def _lines(output: Output, probe: Probe, target: Target) -> None:
-    from bpfload.probe import sources
-    from bpfload.probe.query import lines
+    from bpfload.sites.spots import source_text
+    from bpfload.sites.survey import lines
 
     for function, file, declared, numbers in lines(probe, target):
-        source, usable = sources.lines_of(file), set(numbers)
+        source, usable = source_text.lines_of(file), set(numbers)
         if not output.json:
             output.line(f"{function}  {file}:{declared}")
         shown = range(min(declared, *numbers), max(numbers) + 1) if source and numbers else numbers

@@ -9,15 +9,15 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from bpfload.cli.render import is_stack_id
-from bpfload.events.mappings import MappingWatcher
-from bpfload.linker import stack_owners
-from bpfload.oneliner.task import this_caller
-from bpfload.symbols.symbolizer import Frame, Symbolizer
+from bpfload.kernel.events.mappings import MappingWatcher
+from bpfload.planner import stack_owners
+from bpfload.query.task import this_caller
+from bpfload.stacks.symbolizer import Frame, Symbolizer
 
 if TYPE_CHECKING:
-    from bpfload.linker.model import Plan
+    from bpfload.kernel.runtime.maps import Map
     from bpfload.perfdata.records import Sideband
-    from bpfload.runtime.maps import Map
+    from bpfload.planner.plan import Plan
 
 _KERNEL_HALF = 1 << 63
 _PID_NAMES = ("tgid", "pid")

@@ -7,20 +7,20 @@ import os
 from typing import TYPE_CHECKING
 
 from bpfload import text
-from bpfload.abi.arch import by_name
 from bpfload.asm.insn import Insn
 from bpfload.cli.objects import add_plan_arguments, pairs, plan_options
 from bpfload.cli.output import CommandLineError, Output, add_output_arguments, open_output, warn
 from bpfload.cli.stepper import Stepper
-from bpfload.elf.file import MAGIC, read_file
 from bpfload.errors import UsageError, within
-from bpfload.listing.assembler import listing_name, read_listing
-from bpfload.listing.runnable import code_or_object
-from bpfload.source import is_c
+from bpfload.formats.abi.arch import by_name
+from bpfload.formats.elf.file import MAGIC, read_file
+from bpfload.objects.listing.assembler import listing_name, read_listing
+from bpfload.objects.listing.runnable import code_or_object
+from bpfload.objects.source import is_c
 from bpfload.vm import display
 from bpfload.vm.contexts import pt_regs
 from bpfload.vm.helpers import Helpers
-from bpfload.vm.machine import DEFAULT_LIMIT, Code, Machine
+from bpfload.vm.machine import DEFAULT_LIMIT, LinkedCode, Machine
 
 if TYPE_CHECKING:
     from bpfload.vm.launch import Launcher
@@ -90,15 +90,17 @@ def _start_code(insns: list[Insn], args: argparse.Namespace) -> Machine:
     context = _hex(args.memory or args.packet or "")
     if args.reg:
         context = pt_regs(by_name(args.arch or os.uname().machine), _registers(args))
-    machine.start(Code("main", insns), machine.memory.allocate("ctx", context).start, len(context))
+    machine.start(
+        LinkedCode("main", insns), machine.memory.allocate("ctx", context).start, len(context)
+    )
     return machine
 
 
 def _start_object(source: bytes | str, args: argparse.Namespace) -> Launcher:
     from bpfload import api
-    from bpfload.host.target import live_target
-    from bpfload.linker.model import Options
-    from bpfload.spec.reader import read_object
+    from bpfload.kernel.host.target import live_target
+    from bpfload.objects.reader import read_object
+    from bpfload.planner.plan import Options
     from bpfload.vm.launch import Launcher, choose
 
     target = live_target(btf=args.btf, vmlinux=args.vmlinux, arch=args.arch)

@@ -16,8 +16,8 @@ from bpfload.cli.output import CommandLineError, Output, add_output_arguments, n
 from bpfload.errors import UsageError
 
 if TYPE_CHECKING:
-    from bpfload.attach.gaps import Gap
-    from bpfload.runtime.process import Process
+    from bpfload.kernel.attach.gaps import Gap
+    from bpfload.kernel.runtime.process import Process
     from bpfload.trace.tracer import Tracer
 
 EXAMPLES = """\

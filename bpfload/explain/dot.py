@@ -12,7 +12,7 @@ from bpfload.asm.printer import format_labelled, renumber_labels, unique_labels
 from bpfload.asm.refs import FunctionRef
 from bpfload.asm.table import form_of
 from bpfload.explain.text import reason, source_text
-from bpfload.linker.model import Plan, PlannedProgram
+from bpfload.planner.plan import Plan, PlannedProgram
 
 _COLOURS = {
     "guard": "#fde9d9",

@@ -12,22 +12,22 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
-from bpfload.abi.bpf import Command
 from bpfload.asm import opcodes as op
 from bpfload.asm.encoding import decode, positions
 from bpfload.asm.insn import Insn
 from bpfload.asm.printer import format_insn
 from bpfload.asm.refs import MapRef, MapValueRef
-from bpfload.btf.table import Btf
-from bpfload.btf.types import Kind
-from bpfload.btf.writer import BtfWriter
-from bpfload.elf.disassembler import load_capstone
 from bpfload.errors import UnsupportedError
 from bpfload.explain.text import Annotations
-from bpfload.linker.model import Plan, PlannedProgram
-from bpfload.linux import bpf, syscall
-from bpfload.linux.refusals import explained
-from bpfload.runtime.loader import Loader
+from bpfload.formats.abi.bpf import BpfCommand
+from bpfload.formats.btf.table import Btf
+from bpfload.formats.btf.types import Kind
+from bpfload.formats.btf.writer import BtfWriter
+from bpfload.formats.machine.disassembler import load_capstone
+from bpfload.kernel.linux import bpf, syscall
+from bpfload.kernel.linux.refusals import explained
+from bpfload.kernel.runtime.loader import Loader
+from bpfload.planner.plan import Plan, PlannedProgram
 
 # The counts and addresses in struct bpf_prog_info, in the order of `_Code`'s fields.
 _INFO = struct.Struct("=16x IIQQ 64x IIQQ 20x IQQ III4x")
@@ -83,7 +83,7 @@ def _fetch(fd: int) -> _Code:
     def ask(request: bytes) -> tuple[int, ...]:
         info = bytearray(request)
         with explained("cannot read the loaded program"):
-            bpf.call(Command.OBJ_GET_INFO_BY_FD, "IIQ", fd, len(info), info)
+            bpf.call(BpfCommand.OBJ_GET_INFO_BY_FD, "IIQ", fd, len(info), info)
         return _INFO.unpack(info)
 
     native, rewritten, _, _, functions, _, _, _, lines, _, _, located, *_ = ask(bytes(_INFO.size))

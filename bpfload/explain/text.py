@@ -10,8 +10,8 @@ from bpfload.asm.encoding import positions
 from bpfload.asm.insn import Insn, SourceLine
 from bpfload.asm.printer import format_labelled, renumber_labels, unique_labels
 from bpfload.asm.refs import MapRef, MapValueRef, Poison
-from bpfload.linker.model import Attachment, Plan, PlannedProgram
-from bpfload.probe.model import Site
+from bpfload.lang.model import Site
+from bpfload.planner.plan import Attachment, Plan, PlannedProgram
 
 PARTS = {
     "guard": "scope guard",

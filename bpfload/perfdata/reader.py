@@ -39,7 +39,7 @@ class PerfData:
         self.events: list[Event] = []
         self.build_ids: dict[str, bytes] = {}
         self.machine: dict[str, str] = {}  # hostname, release, version, arch
-        self.tracepoint_fields: dict[int, list[tracepoints.Field]] = {}
+        self.tracepoint_fields: dict[int, list[tracepoints.TracepointField]] = {}
         self.jit_maps: dict[int, bytes] = {}  # those of containers, by the pid outside
         self.gaps: list[tuple[str, str, int | None]] = []  # the kind, the message and a count
         self._formats: list[SampleFormat] = []

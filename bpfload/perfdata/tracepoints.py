@@ -12,7 +12,7 @@ _FIELD = re.compile(r"\tfield:([^;\t\n]{1,400});\toffset:(\d{1,5});\tsize:(\d{1,
 MOST_FIELDS = 256
 
 
-class Field(NamedTuple):
+class TracepointField(NamedTuple):
     name: str
     type: str
     offset: int
@@ -32,18 +32,20 @@ class Field(NamedTuple):
         return text.c_string(data) if "char" in self.type else data.hex()
 
 
-def read_formats(data: bytes) -> dict[int, list[Field]]:
+def read_formats(data: bytes) -> dict[int, list[TracepointField]]:
     """Each tracepoint's own fields, by its id."""
     return {
         int(found[2]): fields_of(text.decode(found[3])) for found in _NAME_AND_ID.finditer(data)
     }
 
 
-def fields_of(description: str) -> list[Field]:
+def fields_of(description: str) -> list[TracepointField]:
     fields = []
     for declaration, offset, size, signed in _FIELD.findall(description)[:MOST_FIELDS]:
         kind, _, declarator = declaration.rpartition(" ")
         name, bracket, _ = declarator.partition("[")
         if not name.startswith("common_"):
-            fields.append(Field(name, kind + bracket, int(offset), int(size), signed == "1"))
+            fields.append(
+                TracepointField(name, kind + bracket, int(offset), int(size), signed == "1")
+            )
     return fields

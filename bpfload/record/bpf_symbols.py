@@ -11,13 +11,13 @@ from contextlib import suppress
 from typing import Any
 
 from bpfload import text
-from bpfload.abi.bpf import Command, ProgType
-from bpfload.btf.table import Btf
 from bpfload.errors import BpfError
-from bpfload.linux import bpf, syscall
+from bpfload.formats.abi.bpf import BpfCommand, ProgType
+from bpfload.formats.btf.table import Btf
+from bpfload.kernel.linux import bpf, syscall
 from bpfload.perfdata.records import BpfEvent, Ksymbol
-from bpfload.symbols import procfs
-from bpfload.symbols.kallsyms_index import KallsymsIndex
+from bpfload.stacks import procfs
+from bpfload.stacks.kallsyms_index import KallsymsIndex
 
 _IMAGE = re.compile(
     rb"([0-9a-fA-F]+)[ \t]+\S[ \t]+(bpf_(?:trampoline|dispatcher)_\S+)[ \t]+\[bpf\]"
@@ -70,7 +70,7 @@ class BpfCode:
 def program_ids() -> list[int]:
     """None without the privilege to list them."""
     try:
-        return list(bpf.ids(Command.PROG_GET_NEXT_ID))
+        return list(bpf.ids(BpfCommand.PROG_GET_NEXT_ID))
     except OSError:
         return []
 
@@ -78,14 +78,14 @@ def program_ids() -> list[int]:
 def programs(ids: Iterable[int]) -> Iterator[Ksymbol | BpfEvent]:
     for program_id in ids:
         # A program may vanish while the others are read.
-        with suppress(OSError), bpf.open_by_id(Command.PROG_GET_FD_BY_ID, program_id) as program:
+        with suppress(OSError), bpf.open_by_id(BpfCommand.PROG_GET_FD_BY_ID, program_id) as program:
             yield from _describe(program.fileno(), program_id)
 
 
 def may_have_images(ids: Iterable[int]) -> bool:
     """Whether any is of a type that runs from a trampoline or a dispatcher."""
     for program_id in ids:
-        with suppress(OSError), bpf.open_by_id(Command.PROG_GET_FD_BY_ID, program_id) as program:
+        with suppress(OSError), bpf.open_by_id(BpfCommand.PROG_GET_FD_BY_ID, program_id) as program:
             if _info(program.fileno(), bytes(_INFO.size))[0] in _RUN_FROM_IMAGES:
                 return True
     return False
@@ -132,13 +132,13 @@ def _describe(fd: int, program_id: int) -> list[Ksymbol | BpfEvent]:
 
 def _info(fd: int, request: bytes) -> tuple[Any, ...]:
     info = bytearray(request)
-    bpf.call(Command.OBJ_GET_INFO_BY_FD, "IIQ", fd, len(info), info)
+    bpf.call(BpfCommand.OBJ_GET_INFO_BY_FD, "IIQ", fd, len(info), info)
     return _INFO.unpack(info)
 
 
 def _function_names(btf_id: int, func_info: bytearray) -> list[str]:
     try:
-        with bpf.open_by_id(Command.BTF_GET_FD_BY_ID, btf_id) as found:
+        with bpf.open_by_id(BpfCommand.BTF_GET_FD_BY_ID, btf_id) as found:
             btf = Btf(bpf.btf_data(found.fileno()))
         return [btf[type_id].name for _, type_id in struct.iter_unpack("=II", func_info)]
     except (OSError, BpfError):

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator
 from bpfload.errors import BpfError, BpfWarning
 from bpfload.perfdata.features import FileId
 from bpfload.perfdata.records import KERNEL_DSO, KERNEL_PID, Mmap
-from bpfload.symbols import buildids, procfs
-from bpfload.symbols.finder import is_file
-from bpfload.symbols.kallsyms_index import KallsymsIndex
-from bpfload.symbols.kernel import warn_of_hidden_addresses
-from bpfload.symbols.symbolizer import Symbolizer
+from bpfload.stacks import buildids, procfs
+from bpfload.stacks.finder import is_file
+from bpfload.stacks.kallsyms_index import KallsymsIndex
+from bpfload.stacks.kernel import warn_of_hidden_addresses
+from bpfload.stacks.symbolizer import Symbolizer
 
 
 class Catalogue:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import warnings
 
-from bpfload.attach.gaps import Gap
 from bpfload.errors import BpfWarning
-from bpfload.events.sampling import Subject
-from bpfload.host import cpus, processes
+from bpfload.kernel.attach.gaps import Gap
+from bpfload.kernel.events.sampling import Subject
+from bpfload.kernel.host import cpus, processes
 from bpfload.record import conventions
-from bpfload.record.options import LARGEST_STACK_SIZE, Options
+from bpfload.record.options import LARGEST_STACK_SIZE, RecordOptions
 from bpfload.record.sources import Sources
 
 
@@ -22,7 +22,7 @@ class Caveats:
         self.gaps: list[Gap] = []
         self._cpus = set(cpus.online())
 
-    def about_start(self, subject: Subject, sources: Sources, options: Options) -> None:
+    def about_start(self, subject: Subject, sources: Sources, options: RecordOptions) -> None:
         if subject.pid is None and processes.in_pid_namespace():
             _warn("tasks outside this pid namespace will have the pid 0, and no names")
         if options.off_cpu and not subject.held and processes.in_pid_namespace():
@@ -39,7 +39,7 @@ class Caveats:
             self._add("new_cpu", message)
         self._cpus = online
 
-    def about_end(self, lost: int, sources: Sources, options: Options) -> None:
+    def about_end(self, lost: int, sources: Sources, options: RecordOptions) -> None:
         if lost and sources.cramped:
             cause = "the limit on locked memory made the buffers small"
             _warn(f"{lost} records were lost, as {cause}: raise `ulimit -l`, or lower -F")

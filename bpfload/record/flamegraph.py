@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import resources
 
 from bpfload import text
-from bpfload.record.profile import Function, Stack
+from bpfload.record.profile import ProfileFunction, Stack
 from bpfload.record.views import View, wait_label
 
 # A frame's name, its kind (which the page turns into a colour), and a remark.
@@ -57,6 +57,6 @@ def _path(stack: Stack, view: View) -> list[_Frame]:
     return path
 
 
-def _frame(function: Function) -> _Frame:
+def _frame(function: ProfileFunction) -> _Frame:
     remark = function.file_name + ", inlined" * function.inlined
     return function.label, "kernel" if function.is_kernel else "user", remark

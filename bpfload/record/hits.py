@@ -13,28 +13,28 @@ from functools import partial
 from typing import NamedTuple
 
 from bpfload import text
-from bpfload.abi.bpf import MapType, ProgType
-from bpfload.abi.helpers import Helper
 from bpfload.asm import opcodes as op
 from bpfload.asm.builder import FP, R0, R1, R2, R3, R4, R5, R6, R7, R9, U64, W0, Listing
 from bpfload.asm.insn import Function
 from bpfload.asm.refs import Label, MapRef
-from bpfload.btf.values import to_json
 from bpfload.errors import UsageError
-from bpfload.host import tracefs
-from bpfload.linker.calls.answers import with_answers
-from bpfload.linker.frame import frame_size
-from bpfload.linker.kernel_btf import kernel_btf
-from bpfload.linker.model import Attachment, Plan, PlannedProgram
-from bpfload.linker.program import finish
-from bpfload.oneliner.values import Cut, decoder, is_text
+from bpfload.formats.abi.bpf import MapType, ProgType
+from bpfload.formats.abi.helpers import Helper
+from bpfload.kernel.host import tracefs
+from bpfload.lang.codec import to_json
+from bpfload.lang.model import Probe, Site
+from bpfload.lang.source_values import Cut, decoder, is_text
+from bpfload.lang.types import SourceType
+from bpfload.objects.hooks import Kprobe, Tracepoint
+from bpfload.objects.spec import MapSpec
 from bpfload.perfdata.samples import Sample
-from bpfload.perfdata.tracepoints import Field, fields_of
-from bpfload.probe.model import Probe, Site
-from bpfload.probe.types import SourceType
+from bpfload.perfdata.tracepoints import TracepointField, fields_of
+from bpfload.planner.calls.answers import with_answers
+from bpfload.planner.kernel_btf import kernel_btf
+from bpfload.planner.plan import Attachment, Plan, PlannedProgram
+from bpfload.planner.program import finish
+from bpfload.planner.stack_depth import frame_size
 from bpfload.record.conventions import HIT_PREFIX, TRUNCATED
-from bpfload.spec.hooks import Kprobe, Tracepoint
-from bpfload.spec.model import MapSpec
 
 HITS = "bpfload.hits"
 _RECORDED = (ProgType.KPROBE, ProgType.TRACEPOINT, ProgType.RAW_TRACEPOINT, ProgType.PERF_EVENT)
@@ -44,7 +44,7 @@ _ROOM, _LONGEST_VALUE = 320, 128  # bytes of stack for all the arguments, and fo
 _THIS_CPU = 0xFFFFFFFF
 
 
-class Value(NamedTuple):
+class SampleValue(NamedTuple):
     name: str
     offset: int
     size: int
@@ -55,13 +55,13 @@ class _Start(bytes):
     """The first bytes of a value for which a hit has no room."""
 
 
-class Layout(NamedTuple):
+class SampleLayout(NamedTuple):
     event: str
-    values: tuple[Value, ...] = ()
+    values: tuple[SampleValue, ...] = ()
     caller_offset: int = 0  # at a kernel function's return, where the hit has the return address
 
 
-def unpack(layouts: list[Layout], raw: bytes) -> tuple[str, bytes]:
+def unpack(layouts: list[SampleLayout], raw: bytes) -> tuple[str, bytes]:
     """A hit's event, and its arguments as a JSON object."""
     number, missing = _HEAD.unpack_from(raw)
     event, values, _ = layouts[number]
@@ -74,7 +74,7 @@ def unpack(layouts: list[Layout], raw: bytes) -> tuple[str, bytes]:
     return event, json.dumps(to_json(arguments)).encode() + b"\0"
 
 
-def at_caller(layouts: list[Layout], sample: Sample) -> Sample:
+def at_caller(layouts: list[SampleLayout], sample: Sample) -> Sample:
     """An fexit program's sample starts in BPF code. Start it where a kretprobe's does."""
     offset = layouts[_HEAD.unpack_from(sample.raw)[0]].caller_offset
     caller = struct.unpack_from("=Q", sample.raw, offset)[0] if offset else 0
@@ -84,7 +84,7 @@ def at_caller(layouts: list[Layout], sample: Sample) -> Sample:
     return sample._replace(ip=caller, callchain=chain) if caller else sample
 
 
-def extend(plan: Plan, layouts: list[Layout]) -> Plan:
+def extend(plan: Plan, layouts: list[SampleLayout]) -> Plan:
     """Returns the plan with its epilogues. Each program's hits get a new entry in `layouts`."""
     btf = kernel_btf(plan.spec)
     programs = []
@@ -102,7 +102,7 @@ def extend(plan: Plan, layouts: list[Layout]) -> Plan:
             entry = _with_epilogue(
                 entry, len(layouts), size + 8 * returns, fetch, program.function_slot
             )
-            layouts.append(Layout(HIT_PREFIX + _name(plan, program), values, size * returns))
+            layouts.append(SampleLayout(HIT_PREFIX + _name(plan, program), values, size * returns))
         done = finish(program.name, [entry, *callees], program.prog_type, btf=btf)
         code = ("functions", "insns", "func_info", "line_info")
         programs.append(program._replace(**{name: getattr(done, name) for name in code}))
@@ -167,7 +167,7 @@ def _with_epilogue(
     return entry._replace(insns=tuple(a))
 
 
-def _fetcher(plan: Plan, places: list[Attachment]) -> tuple[_Fetch | None, tuple[Value, ...]]:
+def _fetcher(plan: Plan, places: list[Attachment]) -> tuple[_Fetch | None, tuple[SampleValue, ...]]:
     # Sites share a program only if they fetch alike.
     site = places[0].site if places else None
     if site and site.fetches:
@@ -177,12 +177,14 @@ def _fetcher(plan: Plan, places: list[Attachment]) -> tuple[_Fetch | None, tuple
         described = fields_of(tracefs.read(f"events/{point.group}/{point.event}/format"))
         fields = [f for f in described if "_loc" not in f.type and 0 < f.size <= _ROOM - f.offset]
         # ctx starts with 8 bytes that are not fields, where a hit has 16.
-        values = tuple(Value(f.name, f.offset + 8, f.size, partial(_field, f)) for f in fields)
+        values = tuple(
+            SampleValue(f.name, f.offset + 8, f.size, partial(_field, f)) for f in fields
+        )
         return _copy_fields if values else None, values
     return None, ()
 
 
-def _probe_values(site: Site) -> tuple[Value, ...]:
+def _probe_values(site: Site) -> tuple[SampleValue, ...]:
     large = sum(not fetch.type.is_scalar for fetch in site.fetches)
     room = _ROOM - 8 * (len(site.fetches) - large)
     share = min(_LONGEST_VALUE, room // max(large, 1) & ~7)
@@ -191,15 +193,15 @@ def _probe_values(site: Site) -> tuple[Value, ...]:
     values, offset = [], _HEAD.size
     for name, _, kind, *_ in site.fetches:
         size = 8 if kind.is_scalar else min(share, kind.size or share)
-        values.append(Value(name, offset, size, _decoder(kind, size)))
+        values.append(SampleValue(name, offset, size, _decoder(kind, size)))
         offset += size + -size % 8
     return tuple(values)
 
 
 def _fetch_arguments(
-    plan: Plan, site: Site, values: tuple[Value, ...], a: Listing, size: int
+    plan: Plan, site: Site, values: tuple[SampleValue, ...], a: Listing, size: int
 ) -> None:
-    from bpfload.probe.emit import Slot, emit_fetches
+    from bpfload.lang.codegen import Slot, emit_fetches
 
     slots = [Slot(value.offset - size, value.size) for value in values]
     emit_fetches(a, site, plan.target.arch, slots, FP, size + 8)
@@ -226,7 +228,7 @@ def _copy_fields(a: Listing, size: int) -> None:
     a.call(Helper.probe_read_kernel, why="copy the tracepoint's fields")
 
 
-def _field(field: Field, data: bytes) -> object:
+def _field(field: TracepointField, data: bytes) -> object:
     return field._replace(offset=0).read(data, "little")
 
 

@@ -7,9 +7,10 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 
-from bpfload.attach.gaps import Gap
 from bpfload.errors import BpfWarning
-from bpfload.host.processes import in_pid_namespace
+from bpfload.kernel.attach.gaps import Gap
+from bpfload.kernel.host.processes import in_pid_namespace
+from bpfload.kernel.runtime.maps import Map
 from bpfload.perfdata import attr as a
 from bpfload.perfdata import samples
 from bpfload.perfdata.records import MODE_USER
@@ -17,8 +18,7 @@ from bpfload.perfdata.samples import CONTEXT_MAX, CONTEXT_USER, Sample
 from bpfload.record import conventions
 from bpfload.record import offcpu_program as program
 from bpfload.record.views import duration
-from bpfload.runtime.maps import Map
-from bpfload.symbols import procfs
+from bpfload.stacks import procfs
 
 ATTR = a.Attr(a.SOFTWARE, a.BPF_OUTPUT, 1, samples.COMMON | a.ADDR | a.CALLCHAIN | a.WEIGHT)
 Chain = tuple[int, ...]

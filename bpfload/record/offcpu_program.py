@@ -10,8 +10,6 @@ import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
-from bpfload.abi.bpf import MapType, ProgType
-from bpfload.abi.helpers import Helper
 from bpfload.asm.builder import (
     FP,
     R0,
@@ -33,17 +31,19 @@ from bpfload.asm.builder import (
     Width,
 )
 from bpfload.asm.refs import Label, MapRef, MapValueRef
-from bpfload.btf.table import Btf
-from bpfload.btf.types import Kind
 from bpfload.errors import UnsupportedError
-from bpfload.linker import guard
-from bpfload.linker.model import Attachment, Plan
-from bpfload.linker.program import finish
+from bpfload.formats.abi.bpf import MapType, ProgType
+from bpfload.formats.abi.helpers import Helper
+from bpfload.formats.btf.table import Btf
+from bpfload.formats.btf.types import Kind
+from bpfload.objects.hooks import RawTracepoint
+from bpfload.objects.spec import MapSpec
 from bpfload.perfdata import attr
 from bpfload.perfdata.samples import CONTEXT_USER
+from bpfload.planner import guard
+from bpfload.planner.plan import Attachment, Plan
+from bpfload.planner.program import finish
 from bpfload.record import conventions
-from bpfload.spec.hooks import RawTracepoint
-from bpfload.spec.model import MapSpec
 
 WAITS, SUMS, LOST = "bpfload.waits", "bpfload.sums", "bpfload.lost"
 WAIT_EVENTS, STACK_EVENTS, _SCRATCH = "bpfload.waited", "bpfload.stacks", "bpfload.scratch"
@@ -68,7 +68,7 @@ _FIRST_PID_NAMESPACE, _MOST_NAMESPACE_LEVELS = 0xEFFFFFFC, 8
 _KEY, _VALUE, _SUM = -8, -16, -32  # places on the stack
 
 
-class Settings(NamedTuple):
+class OffCpuSettings(NamedTuple):
     threshold_ns: int
     frame_pointers: bool  # else stacks are copied at each switch, and every wait is sent
     most_stacks: int
@@ -76,7 +76,7 @@ class Settings(NamedTuple):
     pid_namespace: int  # its inode
 
 
-def extend(plan: Plan, settings: Settings) -> Plan:
+def extend(plan: Plan, settings: OffCpuSettings) -> Plan:
     btf = plan.target.btf()
     if btf is None:
         cause = "this kernel has no BTF, which tells where a task keeps its state"
@@ -121,14 +121,14 @@ def pack_wait(pid: int, tid: int, start: int, chain: tuple[int, ...], size: int)
     return struct.pack(f"=ii{5 + len(chain)}Q", *fields).ljust(size, b"\0")
 
 
-def _wait_size(settings: Settings) -> int:
+def _wait_size(settings: OffCpuSettings) -> int:
     return _CHAIN + 8 * (_MOST_FRAMES + 1) * settings.frame_pointers
 
 
 class _Code(Listing):
     """Throughout, r6 is ctx, r7 the wait and r8 a task."""
 
-    def __init__(self, btf: Btf, settings: Settings) -> None:
+    def __init__(self, btf: Btf, settings: OffCpuSettings) -> None:
         super().__init__()
         self._btf, self._settings = btf, settings
         self.done = Label("done")

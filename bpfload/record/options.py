@@ -8,7 +8,7 @@ DEFAULT_FREQUENCY = 999
 DEFAULT_STACK_SIZE, LARGEST_STACK_SIZE = 16384, 65528
 
 
-class Options(NamedTuple):
+class RecordOptions(NamedTuple):
     output: str = "perf.data"
     # perf's names. None stands for cycles where there is a PMU, and else cpu-clock.
     sampled: tuple[str | None, ...] = (None,)

@@ -8,19 +8,19 @@ from collections.abc import Collection
 from functools import partial
 from typing import NamedTuple
 
-from bpfload.abi.bpf import MapType
 from bpfload.errors import BpfWarning
-from bpfload.linker.fexit import prefer_fexit
-from bpfload.linker.model import Plan, Scope
+from bpfload.formats.abi.bpf import MapType
+from bpfload.objects.spec import ObjectSpec
+from bpfload.planner.fexit import prefer_fexit
+from bpfload.planner.plan import Plan, Scope
 from bpfload.record import hits, offcpu_program
-from bpfload.record.options import Options
-from bpfload.spec.model import ObjectSpec
+from bpfload.record.options import RecordOptions
 from bpfload.target import Target
 
 
 class RecordingPlan(NamedTuple):
     plan: Plan
-    layouts: list[hits.Layout]  # it grows when a probed file is replaced, and planned anew
+    layouts: list[hits.SampleLayout]  # it grows when a probed file is replaced, and planned anew
     outputs: dict[str, str]  # a PERF_EVENT_ARRAY of the object -> the name of its event
 
 
@@ -30,7 +30,7 @@ def without_object(target: Target, scope: Scope) -> Plan:
 
 
 def for_recording(
-    plan: Plan, options: Options, output_names: Collection[str] = ()
+    plan: Plan, options: RecordOptions, output_names: Collection[str] = ()
 ) -> RecordingPlan:
     """`output_names` are bpf-output events that `map:NAME.event=` may refer to."""
     counting = {
@@ -45,22 +45,22 @@ def for_recording(
         elif spec.type == MapType.RINGBUF:
             message = f"the ring buffer {name} is not recorded; `bpfload run` prints its events"
             warnings.warn(message, BpfWarning, 1)
-    layouts: list[hits.Layout] = []
+    layouts: list[hits.SampleLayout] = []
     extend = partial(_extend, layouts=layouts, options=options, counting=counting)
     return RecordingPlan(plan.extended(extend), layouts, outputs)
 
 
 def _extend(
-    plan: Plan, layouts: list[hits.Layout], options: Options, counting: dict[str, str]
+    plan: Plan, layouts: list[hits.SampleLayout], options: RecordOptions, counting: dict[str, str]
 ) -> Plan:
     plan = prefer_fexit(hits.extend(plan._replace(event_maps=counting), layouts))
     if any(attachment.site for attachment in plan.attachments):
-        from bpfload.linker import paging
+        from bpfload.planner import paging
 
         plan = paging.extend(plan)
     if not options.off_cpu:
         return plan
-    settings = offcpu_program.Settings(
+    settings = offcpu_program.OffCpuSettings(
         options.threshold_ns,
         options.call_graph == "fp",
         options.most_stacks,

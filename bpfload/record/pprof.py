@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from bpfload import text
 from bpfload.errors import UnsupportedError
-from bpfload.record.profile import Function, Profile, Stack, Total
+from bpfload.record.profile import Profile, ProfileFunction, Stack, Total
 from bpfload.record.views import by_event
 
 T = TypeVar("T", bound=Hashable)
@@ -31,10 +31,13 @@ def encode(profile: Profile, totals: Mapping[Stack, Total]) -> bytes:
     """Each sample has a count, and then a value for each event."""
     strings = _Numbering[str](0)
     strings[""] = 0
-    functions, files = _Numbering[Function](1), _Numbering[tuple[str | None, bytes | None]](1)
+    functions, files = (
+        _Numbering[ProfileFunction](1),
+        _Numbering[tuple[str | None, bytes | None]](1),
+    )
     if program := profile.main_program(totals):
         files[program] = 1  # the format reserves the first mapping for it
-    locations = _Numbering[tuple[Function, ...]](1)
+    locations = _Numbering[tuple[ProfileFunction, ...]](1)
     events = list(by_event(profile, totals))
     if len(events) > MOST_EVENTS:
         cause = f"each stack has a value for each of {len(events)} events"
@@ -72,7 +75,7 @@ def encode(profile: Profile, totals: Mapping[Stack, Total]) -> bytes:
     return gzip.compress(b"".join(parts), mtime=0)
 
 
-def _locations(stack: Stack) -> Iterable[tuple[Function, ...]]:
+def _locations(stack: Stack) -> Iterable[tuple[ProfileFunction, ...]]:
     """A location is a function together with those inlined into it."""
     start = 0
     for end, function in enumerate(stack.functions, 1):

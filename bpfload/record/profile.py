@@ -12,16 +12,16 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from bpfload import text
-from bpfload.attach.gaps import Gap
 from bpfload.errors import BpfWarning, UnsupportedError
+from bpfload.kernel.attach.gaps import Gap
 from bpfload.perfdata import attr as a
 from bpfload.perfdata import records as r
 from bpfload.perfdata.attr import Event
 from bpfload.perfdata.reader import PerfData
 from bpfload.perfdata.samples import Sample, SampleFormat
 from bpfload.record import conventions
-from bpfload.symbols.symbolizer import Frame, Symbolizer
-from bpfload.symbols.unwind import MACHINES, Unwinder
+from bpfload.stacks.symbolizer import Frame, Symbolizer
+from bpfload.stacks.unwind import MACHINES, Unwinder
 
 # With any of these, two samples of one stack differ in more than their time and period.
 _VARYING = a.READ | a.RAW | a.BRANCH_STACK | a.REGS_USER | a.STACK_USER | a.ADDR
@@ -46,7 +46,7 @@ class Observation(NamedTuple):
     waker: Waker | None = None
 
 
-class Function(NamedTuple):
+class ProfileFunction(NamedTuple):
     symbol: str | None
     dso: str | None
     inlined: bool = False
@@ -65,7 +65,7 @@ class Function(NamedTuple):
 class Stack(NamedTuple):
     event: str
     comm: str
-    functions: tuple[Function, ...]  # innermost first
+    functions: tuple[ProfileFunction, ...]  # innermost first
     reason: str | None
     waker: str | None
 
@@ -106,7 +106,7 @@ class Profile:
         self._restart()
         data, totals = self.data, dict[Stack, Total]()
         seen: dict[tuple[object, ...], Total] = {}
-        functions: dict[Frame, Function] = {}
+        functions: dict[Frame, ProfileFunction] = {}
         sample_type = struct.pack(data.order + "I", r.SAMPLE)
         u64 = struct.Struct(data.order + "Q").unpack_from
         room = MOST_FRAMES_HELD
@@ -297,10 +297,10 @@ def _key_places(layout: SampleFormat) -> tuple[int, int, int, int]:
     return offsets[a.IP], offsets[a.TID] + 8, layout.variable_at, offsets[a.PERIOD]
 
 
-def _stack_of(seen: Observation, functions: dict[Frame, Function]) -> Stack:
+def _stack_of(seen: Observation, functions: dict[Frame, ProfileFunction]) -> Stack:
     for frame in seen.stack:
         if frame not in functions:
-            functions[frame] = Function(frame.symbol, frame.dso, *frame[4:])
+            functions[frame] = ProfileFunction(frame.symbol, frame.dso, *frame[4:])
     named = tuple(map(functions.__getitem__, seen.stack))
     waker = seen.waker.comm if seen.waker else None
     return Stack(seen.sample.event.name, seen.comm, named, seen.reason, waker)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from bpfload.attach.gaps import Gap
+from bpfload.kernel.attach.gaps import Gap
+from bpfload.kernel.session import Session
 from bpfload.perfdata import attr as a
 from bpfload.perfdata.samples import Sample
 from bpfload.record import conventions, hits, offcpu, offcpu_program
 from bpfload.record.planning import RecordingPlan
 from bpfload.record.recorder import Recorder
-from bpfload.session import Session
-from bpfload.symbols import procfs
+from bpfload.stacks import procfs
 
 
 class Programs:

@@ -18,11 +18,11 @@ from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from bpfload._version import VERSION
-from bpfload.attach.gaps import Gap
 from bpfload.errors import UnsupportedError
-from bpfload.events import mappings
-from bpfload.events.sampling import Subject, split
-from bpfload.host import cpus
+from bpfload.kernel.attach.gaps import Gap
+from bpfload.kernel.events import mappings
+from bpfload.kernel.events.sampling import Subject, split
+from bpfload.kernel.host import cpus
 from bpfload.perfdata import attr as a
 from bpfload.perfdata import features, samples
 from bpfload.perfdata import records as r
@@ -31,12 +31,12 @@ from bpfload.perfdata.writer import Writer
 from bpfload.record.bpf_symbols import BpfCode
 from bpfload.record.catalogue import Catalogue
 from bpfload.record.caveats import Caveats
-from bpfload.record.options import Options
+from bpfload.record.options import RecordOptions
 from bpfload.record.sources import Sources
-from bpfload.symbols import procfs
-from bpfload.symbols.kallsyms_index import KallsymsIndex
-from bpfload.symbols.symbolizer import Symbolizer
-from bpfload.symbols.unwind import Unwinder, warm_up
+from bpfload.stacks import procfs
+from bpfload.stacks.kallsyms_index import KallsymsIndex
+from bpfload.stacks.symbolizer import Symbolizer
+from bpfload.stacks.unwind import Unwinder, warm_up
 
 if TYPE_CHECKING:
     from bpfload.record.programs import Programs
@@ -54,7 +54,7 @@ _time = itemgetter(0)
 class Recorder:
     """`start`, `run`, `drain_all` and `finish`, in that order. `programs` adds BPF samples."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: RecordOptions) -> None:
         self.options, self.sources = options, Sources(options)
         self.programs: Programs | None = None
         self.sample_count = self.lost = self.size = 0

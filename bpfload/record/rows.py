@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bpfload.record.profile import Observation, Profile
-from bpfload.symbols.symbolizer import Frame
+from bpfload.stacks.symbolizer import Frame
 
 
 def sample_row(profile: Profile, seen: Observation) -> dict[str, object]:

@@ -11,18 +11,18 @@ from functools import cached_property
 from typing import NamedTuple
 
 from bpfload.errors import BpfWarning, KernelError, UnsupportedError
-from bpfload.events import mappings
-from bpfload.events.sampling import Rings, Subject, map_together
-from bpfload.host import counters, cpus
-from bpfload.linux.refusals import CAP_PERFMON, Hints, privileges
+from bpfload.kernel.events import mappings
+from bpfload.kernel.events.sampling import Rings, Subject, map_together
+from bpfload.kernel.host import counters, cpus
+from bpfload.kernel.linux.refusals import CAP_PERFMON, Hints, privileges
+from bpfload.kernel.runtime.maps import Map
 from bpfload.perfdata import attr as a
 from bpfload.perfdata import samples
 from bpfload.perfdata.attr import Attr, Event
 from bpfload.perfdata.samples import Sample, SampleFormat
-from bpfload.record.options import Options
-from bpfload.runtime.maps import Map
-from bpfload.symbols import procfs
-from bpfload.symbols.unwind import MACHINES, Machine
+from bpfload.record.options import RecordOptions
+from bpfload.stacks import procfs
+from bpfload.stacks.unwind import MACHINES, UnwindRegisters
 
 Handler = Callable[[Sample], None]
 
@@ -38,7 +38,7 @@ _USER_ONLY = a.EXCLUDE_KERNEL | a.EXCLUDE_HV | a.EXCLUDE_CALLCHAIN_KERNEL
 _OWN_IDS = 1 << 62
 
 
-class Route(NamedTuple):
+class EventRoute(NamedTuple):
     format: SampleFormat
     handle: Handler
 
@@ -46,7 +46,7 @@ class Route(NamedTuple):
 class Sources:
     """There are three sets of rings, so that a flood of stacks cannot crowd out the rest."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: RecordOptions) -> None:
         self._options = options
         self.notes = Rings(max(options.ring_size, mappings.RING_SIZE))  # mappings, tasks and waits
         self.verbatim = Rings(options.ring_size or mappings.RING_SIZE)  # goes straight to the file
@@ -54,7 +54,7 @@ class Sources:
         self.all = (self.verbatim, self.rewritten, self.notes)
         self.cramped = False  # whether the limit on locked memory has made the rings smaller
         self.events: list[Event] = []  # as the file describes them
-        self.routes: dict[int, Route] = {}  # by sample id
+        self.routes: dict[int, EventRoute] = {}  # by sample id
 
     def map_rings(self, with_programs: bool) -> None:
         """Only those that will be used, and all at once, since they share the locked memory."""
@@ -63,7 +63,7 @@ class Sources:
         self.cramped = map_together(list(dict.fromkeys(used)), self._denial)
 
     @property
-    def machine(self) -> Machine:
+    def machine(self) -> UnwindRegisters:
         if (name := os.uname().machine) not in MACHINES:
             raise UnsupportedError(f"cannot unwind stacks on {name}", remedy="--call-graph fp")
         return MACHINES[name]
@@ -161,7 +161,9 @@ class Sources:
         return self._options.period > 1 and counter.type == a.SOFTWARE and not counter.is_clock
 
     def _route(self, event: Event, handle: Handler) -> None:
-        self.routes.update(dict.fromkeys(event.ids, Route(SampleFormat(event, a.NATIVE), handle)))
+        self.routes.update(
+            dict.fromkeys(event.ids, EventRoute(SampleFormat(event, a.NATIVE), handle))
+        )
 
     def _with_stacks(self, attr: Attr, call_graph: str | None) -> Attr:
         if call_graph != "dwarf":
@@ -189,7 +191,7 @@ class Sources:
         return min(wanted, most), a.FREQ
 
 
-def _stack_ring_size(options: Options) -> int:
+def _stack_ring_size(options: RecordOptions) -> int:
     """Room for half a second of samples, as reading a new binary's tables takes a while."""
     least = _OFF_CPU_RING if options.off_cpu else _SMALLEST_STACK_RING
     wanted = max(least, options.frequency * options.stack_size // 2)

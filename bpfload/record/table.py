@@ -9,9 +9,9 @@ from itertools import groupby
 from bpfload import text
 from bpfload.perfdata import attr as a
 from bpfload.perfdata.attr import Event
-from bpfload.record.profile import Function, Profile, Stack, Total
+from bpfload.record.profile import Profile, ProfileFunction, Stack, Total
 from bpfload.record.views import by_event, duration, views
-from bpfload.symbols.symbolizer import UNKNOWN
+from bpfload.stacks.symbolizer import UNKNOWN
 
 _WAITS_SHOWN, _NOTABLE_SHARE = 10, 0.05
 _Place = tuple[str, str, str]
@@ -90,7 +90,7 @@ def _callers(stack: Stack) -> Iterator[str]:
         yield from [function.label] * (len(list(run)) if function.symbol else 1)
 
 
-def _place(comm: str, function: Function) -> _Place:
+def _place(comm: str, function: ProfileFunction) -> _Place:
     symbol = f"[{'k' if function.is_kernel else '.'}] {function.symbol or UNKNOWN}"
     return comm, function.file_name or UNKNOWN, symbol
 

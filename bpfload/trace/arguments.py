@@ -9,12 +9,20 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from bpfload.btf.table import Btf
-from bpfload.btf.types import COMPOSITES, Kind, Member, Type
+from bpfload.formats.btf.table import Btf
+from bpfload.formats.btf.types import COMPOSITES, BtfMember, Kind, Type
 from bpfload.trace import nodes, rules
 from bpfload.trace.descriptions import ALL_BITS, Signature, constants, descriptions
-from bpfload.trace.nodes import OMIT_ZERO, Name, Node
-from bpfload.trace.rules import ENTERING, INTERRUPTED, REPEATABLE, SUCCEEDED, Operand, Rule, Step
+from bpfload.trace.nodes import OMIT_ZERO, NamedConstant, Node
+from bpfload.trace.rules import (
+    ENTERING,
+    INTERRUPTED,
+    REPEATABLE,
+    SUCCEEDED,
+    CopyRule,
+    CopyStep,
+    RuleOperand,
+)
 
 PATH_MAX = 4096
 MAX_ITEMS = 32  # of an array
@@ -33,7 +41,7 @@ _NUMBERS = {
     "mode": Node(nodes.OCTAL, 2),
     "fd": Node(nodes.FD, 4),
     "wait_status": Node(nodes.WAIT_STATUS, 4),
-    "ready": Node(nodes.SIGNED, _LONG, names=(Name(ALL_BITS, 0, "0 (Timeout)"),)),
+    "ready": Node(nodes.SIGNED, _LONG, names=(NamedConstant(ALL_BITS, 0, "0 (Timeout)"),)),
     # On i386 these take two arguments.
     "loff": Node(nodes.SIGNED, 8, nodes.SPLIT),
     "hex64": Node(nodes.HEX, 8, nodes.SPLIT),
@@ -57,7 +65,7 @@ _POINTER = re.compile(r"(?:(\w+) )?(\w+)(?:\[([=?^]?)([^<\]]+)(?:<(.+))?\])?")
 _UNSHOWN_MEMBER = re.compile(r"^_|pad|reserved|spare|unused")
 
 # The operand for a name in a description, or None where BPF cannot reach it.
-Scope = Callable[[str], "Operand | None"]
+Scope = Callable[[str], "RuleOperand | None"]
 
 
 class Dialect(NamedTuple):
@@ -70,14 +78,14 @@ class Dialect(NamedTuple):
         return 4 if self.abi == "i386" else 8
 
 
-def names_of(abi: str, set_name: str) -> tuple[Name, ...]:
-    return tuple(Name(c.mask, c.value, c.name) for c in constants(abi)[set_name].constants)
+def names_of(abi: str, set_name: str) -> tuple[NamedConstant, ...]:
+    return tuple(NamedConstant(c.mask, c.value, c.name) for c in constants(abi)[set_name].constants)
 
 
 class CallCompiler:
     """Adds steps to `rule` as it makes nodes."""
 
-    def __init__(self, btf: Btf, dialect: Dialect, rule: Rule, fd_paths: bool) -> None:
+    def __init__(self, btf: Btf, dialect: Dialect, rule: CopyRule, fd_paths: bool) -> None:
         self._btf, self._dialect, self._rule, self._fd_paths = btf, dialect, rule, fd_paths
         self._structs = descriptions().structs
 
@@ -89,19 +97,19 @@ class CallCompiler:
         assert node, type_name
         return self._with_path(node, rules.RESULT, SUCCEEDED)._replace(name="ret")
 
-    def _fields(self, fields: Mapping[str, str], base: Operand | None) -> Node:
+    def _fields(self, fields: Mapping[str, str], base: RuleOperand | None) -> Node:
         """Arguments in registers, or in the words that `base` points to."""
         laid_out: list[tuple[str, str, Node | None, int]] = []
-        operands: dict[str, Operand] = {}
+        operands: dict[str, RuleOperand] = {}
         position, word = 0, self._dialect.word
         for name, given in fields.items():
             type_name = given or (name if name == "path" or self._number(name) else "int")
             number = self._number(type_name)
             width = min(number.size, word) if number else word
             if base:
-                operands[name] = Operand(base.source, True, width, offset=position * word)
+                operands[name] = RuleOperand(base.source, True, width, offset=position * word)
             else:
-                operands[name] = Operand(position, width=width)
+                operands[name] = RuleOperand(position, width=width)
             if type_name != "-":
                 laid_out.append((name, type_name, number, position * (word if base else 8)))
             position += 2 if number and number.options & nodes.SPLIT else 1
@@ -114,11 +122,11 @@ class CallCompiler:
             children.append(node._replace(name=name, offset=offset))
         return Node(nodes.STRUCT, position * (word if base else 8), children=tuple(children))
 
-    def _with_path(self, node: Node, operand: Operand, moment: int) -> Node:
+    def _with_path(self, node: Node, operand: RuleOperand, moment: int) -> Node:
         if node.kind != nodes.FD or not self._fd_paths:
             return node
         may_be_cwd = bool(node.names)
-        step = Step("copy_fd_path", moment, operand, unit=may_be_cwd)
+        step = CopyStep("copy_fd_path", moment, operand, unit=may_be_cwd)
         return node._replace(step=self._rule.add(step))
 
     def _number(self, type_name: str, size: int = 0) -> Node | None:
@@ -137,7 +145,7 @@ class CallCompiler:
         says_nothing = kind == nodes.HEX and all(name.value for name in names)
         return Node(kind, size, OMIT_ZERO if says_nothing else 0, names)
 
-    def _pointer(self, text: str, direction: str, address: Operand, scope: Scope) -> Node:
+    def _pointer(self, text: str, direction: str, address: RuleOperand, scope: Scope) -> Node:
         """The bare address serves where the kernel lacks the struct, or BPF cannot reach it."""
         bare = Node(nodes.ADDRESS, self._dialect.word, OMIT_ZERO)
         parsed = _POINTER.fullmatch(text)
@@ -154,7 +162,7 @@ class CallCompiler:
         bound = _operand(bound_text, scope) if bound_text and direction != "in" else rules.UNBOUNDED
         if target is None or items is None or bound is None:
             return bare
-        step = Step("copy_bytes", _MOMENTS[direction], address, items, bound, target.size or 1)
+        step = CopyStep("copy_bytes", _MOMENTS[direction], address, items, bound, target.size or 1)
         if name in ("path", "string"):
             step = step._replace(augmenter="copy_string")
         elif target.kind in (nodes.STRINGS, nodes.IOVECS):
@@ -178,24 +186,24 @@ class CallCompiler:
         else:
             step = step._replace(limit=target.size)
         if target.kind == nodes.SOCKADDR and direction == "out":
-            room = Step("copy_bytes", ENTERING, items._replace(indirect=False, width=8), unit=4)
+            room = CopyStep("copy_bytes", ENTERING, items._replace(indirect=False, width=8), unit=4)
             target = target._replace(step=self._rule.add(room._replace(limit=4)))
         node = bare._replace(kind=nodes.POINTER, children=(target,), step=self._rule.add(step))
         if direction == "inout":
             node = node._replace(later_step=self._rule.add(step._replace(when=SUCCEEDED)))
         return node
 
-    def _one_message(self, messages: Step, header: Node) -> int:
+    def _one_message(self, messages: CopyStep, header: Node) -> int:
         """copy_messages runs the three steps before its own: the address, the data, the header."""
         steps, size = self._rule.steps, header.size
         address, data = (member.step for member in header.children)
         for index in (address, data):
             steps[index] = steps[index]._replace(when=0)
-        own = self._rule.add(Step("copy_bytes", 0, messages.address, unit=size, limit=size))
+        own = self._rule.add(CopyStep("copy_bytes", 0, messages.address, unit=size, limit=size))
         assert (address, data) == (own - 2, own - 1)
         return own
 
-    def _target(self, name: str, direction: str, address: Operand) -> Node | None:
+    def _target(self, name: str, direction: str, address: RuleOperand) -> Node | None:
         abi, word = self._dialect.abi, self._dialect.word
         if name in _PLAIN_TARGETS:
             return _PLAIN_TARGETS[name]
@@ -215,13 +223,13 @@ class CallCompiler:
         return self._struct(found, described.members, direction, address) if found else None
 
     def _struct(
-        self, struct: Type, wanted: Mapping[str, str], direction: str, base: Operand
+        self, struct: Type, wanted: Mapping[str, str], direction: str, base: RuleOperand
     ) -> Node:
-        def operand(path: str) -> Operand | None:
+        def operand(path: str) -> RuleOperand | None:
             member = _member(struct, path)
             if member is None or base.indirect:
                 return None
-            return Operand(base.source, True, member.type.size, offset=member.bit_offset // 8)
+            return RuleOperand(base.source, True, member.type.size, offset=member.bit_offset // 8)
 
         children = []
         for path, type_name in wanted.items():
@@ -263,7 +271,7 @@ _BYTE_LIMITS = {
 }
 
 
-def _operand(text: str, scope: Scope) -> Operand | None:
+def _operand(text: str, scope: Scope) -> RuleOperand | None:
     if text.isdecimal():
         return rules.constant(int(text))
     if text == "ret":
@@ -274,11 +282,11 @@ def _operand(text: str, scope: Scope) -> Operand | None:
     pointer = scope(name)
     if pointer is None or pointer.indirect:
         return None
-    return Operand(pointer.source, True, 4, offset=int(offset or 0))
+    return RuleOperand(pointer.source, True, 4, offset=int(offset or 0))
 
 
-def _member(struct: Type, path: str) -> Member | None:
-    found = Member("", struct, 0, 0)
+def _member(struct: Type, path: str) -> BtfMember | None:
+    found = BtfMember("", struct, 0, 0)
     for name in path.split("."):
         inner = found.type.member(name)
         if inner is None:
@@ -288,7 +296,7 @@ def _member(struct: Type, path: str) -> Member | None:
     return found._replace(name=path.split(".")[0] if name == "tv_sec" else name.lstrip("_"))
 
 
-def _flattened(struct: Type) -> Iterator[Member]:
+def _flattened(struct: Type) -> Iterator[BtfMember]:
     """The members, with those of anonymous ones; of a union, only the first."""
     for member in struct.members[: 1 if struct.kind == Kind.UNION else None]:
         if not member.name:
@@ -298,7 +306,7 @@ def _flattened(struct: Type) -> Iterator[Member]:
             yield member
 
 
-def _placed(node: Node, member: Member) -> Node:
+def _placed(node: Node, member: BtfMember) -> Node:
     size = member.type.size
     if member.bit_size:
         unit, bit = divmod(member.bit_offset, 8 * size)
@@ -307,13 +315,13 @@ def _placed(node: Node, member: Member) -> Node:
     return node._replace(name=member.name, offset=member.bit_offset // 8, size=size)
 
 
-def _by_btf(member: Member) -> Node | None:
+def _by_btf(member: BtfMember) -> Node | None:
     resolved = member.type.resolved
     if resolved.kind in COMPOSITES:
         children = filter(None, map(_by_btf, _flattened(resolved)))
         node = Node(nodes.STRUCT, children=tuple(children))
     elif resolved.kind == Kind.ARRAY:
-        item = _by_btf(Member("", resolved.target, 0, 0))
+        item = _by_btf(BtfMember("", resolved.target, 0, 0))
         if item is None or not resolved.size:
             return None
         is_text = resolved.target.resolved.is_char

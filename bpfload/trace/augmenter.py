@@ -13,25 +13,25 @@ from contextlib import ExitStack
 from functools import cache
 
 from bpfload import api
-from bpfload.abi import syscalls
-from bpfload.abi.bpf import MapType, ProgType
-from bpfload.abi.helpers import Helper
 from bpfload.asm import opcodes as op
 from bpfload.asm.builder import FP, R0, R1, R2, R3, R4, R5, U32, U64, Listing
 from bpfload.asm.insn import Function
 from bpfload.asm.refs import MapRef
-from bpfload.attach.link import close_all
-from bpfload.attach.sites import LoadedSite, attach_all
 from bpfload.errors import KernelError, UsageError, within
-from bpfload.host import tracefs
-from bpfload.linker import planner
-from bpfload.linker.frame import frame_size
-from bpfload.linker.guard import SCOPE_MAP
-from bpfload.linker.model import Options, Scope
-from bpfload.runtime.loader import Loader
-from bpfload.runtime.maps import Map
-from bpfload.spec.hooks import Tracepoint
-from bpfload.spec.model import MapSpec, ObjectSpec, ProgramSpec, SectionKind
+from bpfload.formats.abi import syscalls
+from bpfload.formats.abi.bpf import MapType, ProgType
+from bpfload.formats.abi.helpers import Helper
+from bpfload.kernel.attach.link import close_all
+from bpfload.kernel.attach.sites import LoadedSite, attach_all
+from bpfload.kernel.host import tracefs
+from bpfload.kernel.runtime.loader import Loader
+from bpfload.kernel.runtime.maps import Map
+from bpfload.objects.hooks import Tracepoint
+from bpfload.objects.spec import MapSpec, ObjectSpec, ProgramSpec, SectionKind
+from bpfload.planner import planner
+from bpfload.planner.guard import SCOPE_MAP
+from bpfload.planner.plan import Options, Scope
+from bpfload.planner.stack_depth import frame_size
 from bpfload.target import Target
 from bpfload.trace import nodes
 from bpfload.trace.descriptions import descriptions

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import NamedTuple
 
-from bpfload.abi import syscalls
+from bpfload.formats.abi import syscalls
 
 FOLDER = os.path.dirname(__file__)
 ALL_BITS = (1 << 64) - 1
@@ -30,7 +30,7 @@ class ConstantSet(NamedTuple):
     constants: tuple[Constant, ...]
 
 
-class Variant(NamedTuple):
+class CallVariant(NamedTuple):
     selector: str
     choices: tuple[str, ...]  # empty where none of the bits in `lacks` may be set
     lacks: int
@@ -42,7 +42,7 @@ class Signature(NamedTuple):
     arguments: Mapping[str, str]  # name -> type, which may be ""
     result: str = ""
     classes: frozenset[str] = frozenset()
-    variants: tuple[Variant, ...] = ()
+    variants: tuple[CallVariant, ...] = ()
 
 
 class Struct(NamedTuple):
@@ -131,11 +131,11 @@ def descriptions() -> Descriptions:
     return Descriptions(signatures, structs)
 
 
-def _variant(head: str, changes: str, result: str) -> Variant:
+def _variant(head: str, changes: str, result: str) -> CallVariant:
     selector, test, *rest = head.split()
     if test == "lacks":
-        return Variant(selector, (), int(rest[0], 0), _fields(changes), result)
-    return Variant(selector, tuple(rest), 0, _fields(changes), result)
+        return CallVariant(selector, (), int(rest[0], 0), _fields(changes), result)
+    return CallVariant(selector, tuple(rest), 0, _fields(changes), result)
 
 
 def classes(abis: tuple[str, ...]) -> dict[str, set[str]]:

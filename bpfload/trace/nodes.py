@@ -20,7 +20,7 @@ _NODE = struct.Struct("<11I")
 _NAME = struct.Struct("<QQII")
 
 
-class Name(NamedTuple):
+class NamedConstant(NamedTuple):
     mask: int
     value: int
     word: str
@@ -31,7 +31,7 @@ class Node(NamedTuple):
     kind: int
     size: int = 0
     options: int = 0
-    names: tuple[Name, ...] = ()
+    names: tuple[NamedConstant, ...] = ()
     children: tuple[Node, ...] = ()
     name: str = ""
     offset: int = 0
@@ -47,7 +47,7 @@ class Encoder:
     def __init__(self) -> None:
         self.nodes, self.names, self.words = bytearray(), bytearray(), bytearray()
         self._places: dict[bytes, int] = {}
-        self._name_places: dict[tuple[Name, ...], int] = {}
+        self._name_places: dict[tuple[NamedConstant, ...], int] = {}
         self._words = {"": 0}
 
     def word(self, text: str) -> int:
@@ -75,7 +75,7 @@ class Encoder:
             *(node.detail, node.bits, first, count, node.step, node.later_step),
         )
 
-    def _place_names(self, names: tuple[Name, ...]) -> int:
+    def _place_names(self, names: tuple[NamedConstant, ...]) -> int:
         if names not in self._name_places:
             self._name_places[names] = len(self.names) // _NAME.size
             for mask, value, word, meaning in names:

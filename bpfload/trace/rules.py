@@ -30,7 +30,7 @@ _STEP = struct.Struct("<IHH" + "4BI" * 3)
 RULE_SIZE = _HEAD.size + MAX_STEPS * _STEP.size
 
 
-class Operand(NamedTuple):
+class RuleOperand(NamedTuple):
     """An argument plus `offset`; or, if `indirect`, what lies at that address."""
 
     source: int
@@ -40,33 +40,33 @@ class Operand(NamedTuple):
     offset: int = 0
 
 
-RESULT = Operand(6)
+RESULT = RuleOperand(6)
 
 
-def constant(value: int) -> Operand:
-    return Operand(7, offset=value)
+def constant(value: int) -> RuleOperand:
+    return RuleOperand(7, offset=value)
 
 
 UNBOUNDED = constant(0xFFFFFFFF)
 
 
-class Step(NamedTuple):
+class CopyStep(NamedTuple):
     augmenter: str
     when: int
-    address: Operand = constant(0)
-    items: Operand = constant(1)
-    bound: Operand = UNBOUNDED
+    address: RuleOperand = constant(0)
+    items: RuleOperand = constant(1)
+    bound: RuleOperand = UNBOUNDED
     unit: int = 1
     limit: int = 0  # in bytes; 0 is the user's string length
 
 
-class Rule:
+class CopyRule:
     def __init__(self, flags: int = 0, match: int = 0) -> None:
         self.flags, self.match = flags, match
         self.selector = self.mask = self.first_variant = self.variants = 0
-        self.steps: dict[int, Step] = {}
+        self.steps: dict[int, CopyStep] = {}
 
-    def add(self, step: Step) -> int:
+    def add(self, step: CopyStep) -> int:
         """Paths of fds fill the table from its end, so that an execve's own steps come first."""
         free = [index for index in range(STACK_STEP) if index not in self.steps]
         index = free[-1 if step.augmenter == "copy_fd_path" else 0]
@@ -91,7 +91,7 @@ class Rule:
         return bytes(packed)
 
     @classmethod
-    def at(cls, table: bytes, slot: int) -> Rule:
+    def at(cls, table: bytes, slot: int) -> CopyRule:
         """The reverse of `pack`, for the rule in one slot."""
         start, rule = slot * RULE_SIZE, cls()
         *head, rule.mask, rule.match = _HEAD.unpack_from(table, start)
@@ -99,9 +99,9 @@ class Rule:
         steps = _STEP.iter_unpack(table[start + _HEAD.size : start + RULE_SIZE])
         for index, (shape, unit, limit, *words) in enumerate(steps):
             when = sum(m for m, members in zip(MOMENTS, sets, strict=True) if members >> index & 1)
-            address, items, bound = (Operand(*words[at : at + 5]) for at in (0, 5, 10))
+            address, items, bound = (RuleOperand(*words[at : at + 5]) for at in (0, 5, 10))
             if when:
-                rule.steps[index] = Step(
+                rule.steps[index] = CopyStep(
                     AUGMENTERS[shape], when, address, items, bound, unit, limit
                 )
         return rule

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 
-from bpfload.abi import syscalls
 from bpfload.errors import UsageError, suggest
+from bpfload.formats.abi import syscalls
 from bpfload.trace.rules import ABI_SLOTS
 from bpfload.trace.tables import slots
 

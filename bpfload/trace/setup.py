@@ -8,9 +8,9 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from bpfload.errors import UnsupportedError, UsageError
-from bpfload.linker import contents
-from bpfload.linker.model import Options, Plan, Scope
-from bpfload.spec.model import MapSpec
+from bpfload.objects.spec import MapSpec
+from bpfload.planner import contents
+from bpfload.planner.plan import Options, Plan, Scope
 from bpfload.target import Target
 from bpfload.trace import rules
 from bpfload.trace.store import Store
@@ -23,7 +23,7 @@ _RULES_MAP = ".bss.rules"
 _SENDERS = (*rules.AUGMENTERS, "executed", "signalled", "gone")  # a summary needs none of these
 
 
-class Settings(NamedTuple):
+class TraceSettings(NamedTuple):
     scope: Scope
     selected: Collection[int]
     send_calls: bool
@@ -42,7 +42,7 @@ class Settings(NamedTuple):
         return self.only_failures or self.min_duration_ns > 0
 
 
-def prepare(target: Target, settings: Settings) -> tuple[Tables, Plan]:
+def prepare(target: Target, settings: TraceSettings) -> tuple[Tables, Plan]:
     btf = target.btf()
     if btf is None:
         remedy = "a kernel with CONFIG_DEBUG_INFO_BTF, as distributions ship"
@@ -64,8 +64,8 @@ def prepare(target: Target, settings: Settings) -> tuple[Tables, Plan]:
 
 
 def _link(target: Target, scope: Scope, skip: Collection[str]) -> Plan:
-    from bpfload.linker.planner import plan
-    from bpfload.spec.reader import read_object
+    from bpfload.objects.reader import read_object
+    from bpfload.planner.planner import plan
 
     slots = {("augmenters", index): n for index, n in enumerate(rules.AUGMENTERS) if n not in skip}
     linked = plan(read_object(OBJECT), target, Options(scope, skip=skip, tail_calls=slots))
@@ -73,7 +73,7 @@ def _link(target: Target, scope: Scope, skip: Collection[str]) -> Plan:
     return linked._replace(spec=spec, replan=None)  # it probes no file, and is pickled
 
 
-def _filled_maps(plan: Plan, tables: Tables, settings: Settings) -> dict[str, MapSpec]:
+def _filled_maps(plan: Plan, tables: Tables, settings: TraceSettings) -> dict[str, MapSpec]:
     sizes = {
         "drafts": 2 * plan.target.possible_cpus() if settings.send_calls else 1,
         "records": _ring_size(settings.buffer_size) if settings.send_calls else mmap.PAGESIZE,

@@ -9,11 +9,11 @@ import time
 from collections import deque
 
 from bpfload import text
-from bpfload.abi.arch import Arch
-from bpfload.events.mappings import MappingWatcher
+from bpfload.formats.abi.arch import Arch
+from bpfload.kernel.events.mappings import MappingWatcher
 from bpfload.perfdata.records import Sideband
-from bpfload.symbols.symbolizer import Frame, Symbolizer
-from bpfload.symbols.unwind import MACHINES, Unwinder
+from bpfload.stacks.symbolizer import Frame, Symbolizer
+from bpfload.stacks.unwind import MACHINES, Unwinder
 
 _INDENT = " " * 26
 

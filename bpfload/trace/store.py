@@ -12,15 +12,15 @@ from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 from bpfload import cache
-from bpfload.btf.table import Btf
-from bpfload.btf.types import Type
-from bpfload.btf.writer import BtfWriter
+from bpfload.formats.btf.table import Btf
+from bpfload.formats.btf.types import Type
+from bpfload.formats.btf.writer import BtfWriter
 from bpfload.target import Target
 
 T = TypeVar("T")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # The packages that decide what an entry holds.
-_INPUTS = ("abi", "asm", "btf", "host", "linker", "spec", "trace")
+_INPUTS = ("formats/abi", "formats/btf", "asm", "objects", "planner", "kernel/host", "trace")
 
 
 class Store:

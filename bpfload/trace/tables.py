@@ -7,11 +7,11 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from bpfload.abi import syscalls
+from bpfload.formats.abi import syscalls
 from bpfload.trace import rules
 
 if TYPE_CHECKING:
-    from bpfload.btf.table import Btf
+    from bpfload.formats.btf.table import Btf
     from bpfload.target import Target
     from bpfload.trace.descriptions import Signature
 
@@ -45,17 +45,19 @@ class Tables(NamedTuple):
         return self[1:]
 
     def variants(self, slot: int) -> range:
-        rule = rules.Rule.at(self.rules, slot)
+        rule = rules.CopyRule.at(self.rules, slot)
         return range(rule.first_variant, rule.first_variant + rule.variants)
 
     def variant_for(self, slot: int, args: Sequence[int]) -> int:
-        rule = rules.Rule.at(self.rules, slot)
-        matches = {rules.Rule.at(self.rules, other).match: other for other in self.variants(slot)}
+        rule = rules.CopyRule.at(self.rules, slot)
+        matches = {
+            rules.CopyRule.at(self.rules, other).match: other for other in self.variants(slot)
+        }
         return matches.get(args[rule.selector] & rule.mask, slot)
 
     def fd_path_steps(self, slot: int) -> Iterator[tuple[int, int]]:
         """Each step that copies the path of an argument, and that argument's position."""
-        for index, step in rules.Rule.at(self.rules, slot).steps.items():
+        for index, step in rules.CopyRule.at(self.rules, slot).steps.items():
             if step.augmenter == "copy_fd_path" and step.when & rules.ENTERING:
                 yield index, step.address.source
 
@@ -89,12 +91,12 @@ def compile_tables(
 
     def compiled(
         name: str, signature: Signature, dialect: Dialect, match: int = 0
-    ) -> tuple[rules.Rule, bytes]:
-        rule = rules.Rule(_FLAGS.get(name, 0), match)
+    ) -> tuple[rules.CopyRule, bytes]:
+        rule = rules.CopyRule(_FLAGS.get(name, 0), match)
         compiler = CallCompiler(btf, dialect, rule, fd_paths)
         roots = compiler.arguments(signature), compiler.result(signature.result)
         if stacks and dialect.word == 8:
-            rule.steps[rules.STACK_STEP] = rules.Step("copy_stack", stacks)
+            rule.steps[rules.STACK_STEP] = rules.CopyStep("copy_stack", stacks)
         first = encoder.place(roots)
         return rule, nodes.CALL.pack(encoder.word(name), first, first + 1, 0, 0)
 
@@ -112,7 +114,7 @@ def compile_tables(
             rule.variants += 1
         assert rule.variants <= rules.MAX_VARIANTS
     assert len(entries) <= rules.SLOTS
-    errors = tuple(nodes.Name(ALL_BITS, n, *words) for n, words in error_names().items())
+    errors = tuple(nodes.NamedConstant(ALL_BITS, n, *words) for n, words in error_names().items())
     lists = [nodes.Node(nodes.SIGNED, 4, names=n) for n in (names_of(abis[0], "signal"), errors)]
     first = encoder.place(lists)
     return Tables(

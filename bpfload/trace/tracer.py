@@ -12,9 +12,9 @@ from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 from bpfload.errors import BpfWarning, FormatError, UsageError
-from bpfload.host.target import live_target
-from bpfload.linux.ring import map_ring
-from bpfload.session import Path, Session, scope_map
+from bpfload.kernel.host.target import live_target
+from bpfload.kernel.linux.ring import map_ring
+from bpfload.kernel.session import Path, Session, scope_map
 from bpfload.trace import setup
 from bpfload.trace.blocked import entry_records
 from bpfload.trace.selection import selected_slots
@@ -22,8 +22,8 @@ from bpfload.trace.tables import abis_of, slots
 
 if TYPE_CHECKING:
     from bpfload.api import Source
-    from bpfload.attach.gaps import Gap
-    from bpfload.runtime.process import Command, Process
+    from bpfload.kernel.attach.gaps import Gap
+    from bpfload.kernel.runtime.process import Command, Process
     from bpfload.trace.events import Event, Syscall
     from bpfload.trace.stacks import StackWriter
     from bpfload.trace.summary import Summary
@@ -78,7 +78,7 @@ class Tracer:
         if string_length < 0 or max_calls < 0 or not 0 <= min_duration < 1e9:
             raise UsageError("string_length, max_calls and min_duration must be in range, from 0")
         self._target = live_target()
-        self._settings = settings = setup.Settings(
+        self._settings = settings = setup.TraceSettings(
             "all" if system_wide else "cgroup" if cgroup else "process",
             selected_slots([calls] if isinstance(calls, str) else calls, abis_of(self._target)),
             send_calls=events,

@@ -5,8 +5,8 @@ from __future__ import annotations
 import struct
 from collections.abc import Mapping, Sequence
 
-from bpfload.abi.arch import Arch
 from bpfload.errors import UsageError
+from bpfload.formats.abi.arch import Arch
 from bpfload.vm.machine import MASK
 from bpfload.vm.memory import Region
 

@@ -9,9 +9,9 @@ from bpfload.asm import opcodes as op
 from bpfload.asm.encoding import signed
 from bpfload.asm.printer import format_insn, number
 from bpfload.asm.table import form_of
-from bpfload.btf import values
-from bpfload.btf.types import Type
-from bpfload.vm.machine import Machine, Step
+from bpfload.formats.btf.types import Type
+from bpfload.lang import codec
+from bpfload.vm.machine import Executed, Machine
 from bpfload.vm.memory import Memory
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def show_value(memory: Memory, value: int | None) -> str:
     return number(signed(value, 64) if signed(value, 64) >= -(1 << 16) else value)
 
 
-def show_step(machine: Machine, before: Sequence[int | None], step: Step) -> str:
+def show_step(machine: Machine, before: Sequence[int | None], step: Executed) -> str:
     """The instruction, and what it changed."""
     memory, form = machine.memory, form_of(step.insn)
     set_here = step.insn.dst if form and form.syntax[1:].startswith("{dst} ") else None
@@ -96,4 +96,4 @@ def collected(
 
 
 def _plain(type_: Type | None, data: bytes | bytearray) -> object:
-    return values.to_json(values.decode(type_, bytes(data)))
+    return codec.to_json(codec.decode(type_, bytes(data)))

@@ -10,10 +10,10 @@ from functools import partial
 from random import Random
 
 from bpfload import text
-from bpfload.abi.bpf import MapType
 from bpfload.asm.encoding import signed
+from bpfload.formats.abi.bpf import MapType
 from bpfload.vm.machine import HelperFunction, Machine
-from bpfload.vm.maps import EXIST, Map
+from bpfload.vm.maps import EXIST, SimulatedMap
 from bpfload.vm.memory import BYTE_ORDER, Fault, Region
 
 _CONVERSION = re.compile(r"%([-+ 0]*\d{0,3})(l{0,2})([diuxXcs%]|p\w*)")
@@ -42,7 +42,7 @@ class World:
 class Helpers:
     world: World = field(default_factory=World)
     printed: list[str] = field(default_factory=list)
-    reserved: dict[int, tuple[Map, Region]] = field(default_factory=dict)
+    reserved: dict[int, tuple[SimulatedMap, Region]] = field(default_factory=dict)
     records: list[Region] = field(default_factory=list)  # all that this run has reserved
     random: Random = field(default_factory=lambda: Random(0))
 
@@ -149,7 +149,7 @@ class Helpers:
         m.notes.append(f"prints {line!r}")
         return len(text.encode(line))
 
-    def _has_room(self, ring: Map, size: int) -> bool:
+    def _has_room(self, ring: SimulatedMap, size: int) -> bool:
         """Events are drained as they come, so only reservations take up the ring."""
         held = [len(region.data) for owner, region in self.reserved.values() if owner is ring]
         return sum((each + 15) & ~7 for each in (*held, size)) < ring.spec.max_entries
@@ -262,7 +262,7 @@ def _unreadable(m: Machine) -> int:
     return -EFAULT
 
 
-def _send(m: Machine, output: Map, data: bytes) -> int:
+def _send(m: Machine, output: SimulatedMap, data: bytes) -> int:
     if output.spec.type not in (MapType.RINGBUF, MapType.PERF_EVENT_ARRAY):
         raise Fault(f"{output.spec.name} is not a ring buffer or a perf event array")
     output.queue.append(data)

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from bpfload.abi.bpf import MapType, ProgType
-from bpfload.abi.helpers import Helper
 from bpfload.asm.printer import renumber_labels
-from bpfload.btf.types import COMPOSITES, Type
 from bpfload.errors import UsageError, suggest
-from bpfload.linker import planner
-from bpfload.linker.model import Options, Plan, PlannedProgram
-from bpfload.linker.selection import placements
-from bpfload.probe.model import Probe, Site
-from bpfload.spec.hooks import Ksyscall
-from bpfload.spec.model import ObjectSpec, ProgramSpec, SectionKind
+from bpfload.formats.abi.bpf import MapType, ProgType
+from bpfload.formats.abi.helpers import Helper
+from bpfload.formats.btf.types import COMPOSITES, Type
+from bpfload.lang.model import Probe, Site
+from bpfload.objects.hooks import Ksyscall
+from bpfload.objects.spec import ObjectSpec, ProgramSpec, SectionKind
+from bpfload.planner import planner
+from bpfload.planner.plan import Options, Plan, PlannedProgram
+from bpfload.planner.selection import placements
 from bpfload.target import Target
 from bpfload.vm import contexts
 from bpfload.vm.helpers import Helpers
-from bpfload.vm.machine import MASK, Code, Machine
+from bpfload.vm.machine import MASK, LinkedCode, Machine
 from bpfload.vm.memory import Fault, Region
 
 # The verifier lets these follow kernel pointers with plain loads.
@@ -54,7 +54,7 @@ class Launcher:
         self.helpers = Helpers()
         self.machine = Machine(self.helpers.table(), plan.maps)
         self._plans: dict[str, Plan] = {}
-        self._codes: dict[int, Code] = {}  # by the id of a program that a plan keeps alive
+        self._codes: dict[int, LinkedCode] = {}  # by the id of a program that a plan keeps alive
         self._borrowed: list[Region] = []  # what lasts until the next run starts
         for slot, index in plan.tail_calls.items():
             self.machine.tail_calls[slot] = self._code(plan.programs[index])
@@ -166,9 +166,9 @@ class Launcher:
         """Memory that the program may use directly."""
         return self.machine.memory.allocate(name, data).start
 
-    def _code(self, program: PlannedProgram) -> Code:
+    def _code(self, program: PlannedProgram) -> LinkedCode:
         if id(program) not in self._codes:
-            self._codes[id(program)] = Code(program.name, renumber_labels(program.insns))
+            self._codes[id(program)] = LinkedCode(program.name, renumber_labels(program.insns))
         return self._codes[id(program)]
 
 

@@ -11,8 +11,8 @@ from bpfload.asm.insn import Insn, SourceLine
 from bpfload.asm.printer import format_insn, helper_name
 from bpfload.asm.refs import ExternRef, KernelRef, MapRef, MapValueRef, Poison
 from bpfload.asm.table import Form, form_of
-from bpfload.spec.model import MapSpec
-from bpfload.vm.maps import Map
+from bpfload.objects.spec import MapSpec
+from bpfload.vm.maps import SimulatedMap
 from bpfload.vm.memory import BYTE_ORDER, Fault, Memory, Region
 
 DEFAULT_LIMIT = 1_000_000
@@ -22,7 +22,7 @@ _FRAME_POINTER = 10
 _FUNCTIONS = 0xF000_0000_0000  # a callback's address is this plus its slot
 
 
-class Code:
+class LinkedCode:
     """A program whose jumps and calls have their distances."""
 
     def __init__(self, name: str, insns: Sequence[Insn]) -> None:
@@ -35,7 +35,7 @@ class Code:
         return next((source for source in reversed(before) if source and source.line), None)
 
 
-class Step(NamedTuple):
+class Executed(NamedTuple):
     program: str
     pc: int
     insn: Insn
@@ -63,22 +63,22 @@ class Machine:
         self, helpers: Mapping[str, HelperFunction], maps: Mapping[str, MapSpec] = {}
     ) -> None:
         self.helpers, self.memory = dict(helpers), Memory()
-        self.maps = {name: Map(spec, self.memory) for name, spec in maps.items()}
-        self.tail_calls: dict[tuple[str, int], Code] = {}
+        self.maps = {name: SimulatedMap(spec, self.memory) for name, spec in maps.items()}
+        self.tail_calls: dict[tuple[str, int], LinkedCode] = {}
         self.packet = b""
         self.registers: list[int | None] = [None] * 11
         self.notes: list[str] = []
         self.frames: list[_Frame] = []
-        self.code, self.pc, self.result = Code("", ()), 0, 0
+        self.code, self.pc, self.result = LinkedCode("", ()), 0, 0
         self._stacks: list[Region] = []
         self._next = self._tail_count = 0
 
-    def start(self, code: Code, *arguments: int) -> None:
+    def start(self, code: LinkedCode, *arguments: int) -> None:
         self.frames, self._tail_count = [], 0
         self.code, self.pc = code, 0
         self._push(0, arguments, None)
 
-    def steps(self, limit: int = DEFAULT_LIMIT) -> Iterator[Step]:
+    def steps(self, limit: int = DEFAULT_LIMIT) -> Iterator[Executed]:
         for _ in range(limit):
             yield self.step()
             if not self.frames:
@@ -89,13 +89,13 @@ class Machine:
             "a higher step limit",
         )
 
-    def run(self, code: Code, *arguments: int, limit: int = DEFAULT_LIMIT) -> int:
+    def run(self, code: LinkedCode, *arguments: int, limit: int = DEFAULT_LIMIT) -> int:
         self.start(code, *arguments)
         for _ in self.steps(limit):
             pass
         return self.result
 
-    def step(self) -> Step:
+    def step(self) -> Executed:
         code, pc = self.code, self.pc
         if pc not in code.at:
             raise Fault("the program has no instructions", remedy="r0 = 0; exit")
@@ -120,7 +120,7 @@ class Machine:
             raise
         self.pc = self._next
         changes = tuple(self.memory.writes), tuple(self.notes)
-        return Step(code.name, pc, insn, tuple(self.registers), *changes)
+        return Executed(code.name, pc, insn, tuple(self.registers), *changes)
 
     def get(self, register: int) -> int:
         value = self.registers[register]
@@ -132,7 +132,7 @@ class Machine:
             raise Fault(f"r{register} holds no value", cause, remedy)
         return value
 
-    def map_in(self, register: int) -> Map:
+    def map_in(self, register: int) -> SimulatedMap:
         address = self.get(register)
         for found in self.maps.values():
             if found.address == address:
@@ -147,7 +147,7 @@ class Machine:
         self._push(self._next, arguments, resume)
         self._next = function - _FUNCTIONS
 
-    def tail_call(self, code: Code, context: int) -> bool:
+    def tail_call(self, code: LinkedCode, context: int) -> bool:
         """Replace the running function, unless too many tail calls have been made."""
         if self._tail_count >= MAX_TAIL_CALLS:
             return False

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from errno import E2BIG, EEXIST, EINVAL, ENOENT
 
-from bpfload.abi.bpf import MapType
-from bpfload.spec.model import BPF_F_RDONLY_PROG, MapSpec
+from bpfload.formats.abi.bpf import MapType
+from bpfload.objects.spec import BPF_F_RDONLY_PROG, MapSpec
 from bpfload.vm.memory import BYTE_ORDER, Fault, Memory, Region
 
 ANY, NOEXIST, EXIST = range(3)
@@ -14,7 +14,7 @@ _LRU = (MapType.LRU_HASH, MapType.LRU_PERCPU_HASH)
 _KEYED = (*ARRAYS, *_LRU, MapType.HASH, MapType.PERCPU_HASH, MapType.STACK_TRACE)
 
 
-class Map:
+class SimulatedMap:
     """Methods that stand for helpers return 0 or a negative errno, as those do."""
 
     def __init__(self, spec: MapSpec, memory: Memory) -> None:

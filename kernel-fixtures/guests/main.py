@@ -19,7 +19,7 @@ _GUEST_FAILED = 125
 _EXAMPLES = """examples:
   kernel-fixtures/run --kernel 6.1 --debug -- bpfload probe 'do_sys_openat2 dfd' -- ls
   kernel-fixtures/run --kernel 6.12                  a shell
-  kernel-fixtures/run --pytest tests/runtime -x      guest tests, on 6.1 and 6.12
+  kernel-fixtures/run --pytest tests/kernel -x      guest tests, on 6.1 and 6.12
 """
 
 

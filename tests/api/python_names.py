@@ -32,17 +32,20 @@ ATTRIBUTES = {
 }
 # Users get instances of these, and never name the class. So one may move, and its row with it.
 RETURNED = {
-    "process": ("runtime.process.Process", "pid wait poll send_signal fileno"),
-    "command": ("runtime.process.Command", "pid wait poll send_signal fileno release"),
-    "program": ("runtime.programs.Program", "fd id tag pin test_run"),
-    "test_run": ("runtime.programs.RunResult", "value data context duration_ns"),
-    "loaded_site": ("attach.sites.LoadedSite", "point program program_fd link_fd site error"),
-    "site": ("probe.model.Site", "function file line address fetches may_be_short may_be_over"),
-    "fetch": ("probe.model.Fetch", "name location"),
-    "queue": ("runtime.maps.QueueMap", "push pop peek drain"),
-    "bloom_filter": ("runtime.maps.BloomFilter", "add __contains__"),
-    "map_of_maps": ("runtime.nested.MapOfMaps", "create"),
-    "enumerator": ("btf.records.Enumerator", "name"),
+    "process": ("kernel.runtime.process.Process", "pid wait poll send_signal fileno"),
+    "command": ("kernel.runtime.process.Command", "pid wait poll send_signal fileno release"),
+    "program": ("kernel.runtime.programs.Program", "fd id tag pin test_run"),
+    "test_run": ("kernel.runtime.programs.RunResult", "value data context duration_ns"),
+    "loaded_site": (
+        "kernel.attach.sites.LoadedSite",
+        "point program program_fd link_fd site error",
+    ),
+    "site": ("lang.model.Site", "function file line address fetches may_be_short may_be_over"),
+    "fetch": ("lang.model.Fetch", "name location"),
+    "queue": ("kernel.runtime.maps.QueueMap", "push pop peek drain"),
+    "bloom_filter": ("kernel.runtime.maps.BloomFilter", "add __contains__"),
+    "map_of_maps": ("kernel.runtime.nested.MapOfMaps", "create"),
+    "enumerator": ("lang.values.Enumerator", "name"),
     "summary": (
         "trace.summary.Summary",
         "name pid tid comm calls errors timed total_ns min_ns max_ns stddev_ns",
@@ -51,7 +54,7 @@ RETURNED = {
     "waker": ("record.profile.Waker", "pid tid comm"),
     "stack": ("record.profile.Stack", "event comm functions reason waker"),
     "total": ("record.profile.Total", "samples period"),
-    "frame": ("symbols.symbolizer.Frame", "symbol dso address inlined"),
+    "frame": ("stacks.symbolizer.Frame", "symbol dso address inlined"),
 }
 # The manual gives these options to spawn() and hold(), which pass them on.
 COMMAND_OPTIONS = ("user", "env", "cwd", "stdin", "stdout", "stderr")

@@ -13,7 +13,7 @@ import pytest
 from bpfload.cli.main import COMMANDS, build_parser
 from support import CHECKOUT, GUEST, kernel, require
 from support.mini_kernel import mini_kernel
-from tests.loader.helpers import HEAD
+from tests.planner.helpers import HEAD
 
 # These trace everything, probe a system library, or try what the kernel allows.
 FOR_A_GUEST = re.compile(r" -a\b|-x libc|doctor")

@@ -9,11 +9,11 @@ from bpfload.asm.encoding import decode, encode
 from bpfload.asm.insn import Insn
 from bpfload.asm.printer import format_insn
 from bpfload.asm.table import FORMS
-from bpfload.elf.file import SHF_ALLOC, ElfFile
 from bpfload.errors import BpfError
-from bpfload.listing.assembler import assemble_unit
-from bpfload.listing.disassembler import disassemble_file
-from bpfload.listing.tokens import AssemblyError
+from bpfload.formats.elf.file import SHF_ALLOC, ElfFile
+from bpfload.objects.listing.assembler import assemble_unit
+from bpfload.objects.listing.disassembler import disassemble_file
+from bpfload.objects.listing.tokens import AssemblyError
 from support import require
 from tests.asm.random_programs import program
 

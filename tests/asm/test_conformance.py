@@ -3,8 +3,8 @@
 import re
 
 from bpfload.asm.encoding import decode
-from bpfload.listing.assembler import assemble_unit
-from bpfload.vm.machine import Code, Machine
+from bpfload.objects.listing.assembler import assemble_unit
+from bpfload.vm.machine import LinkedCode, Machine
 from support import SHARED, require
 
 ARITHMETIC = {
@@ -81,7 +81,7 @@ def test_every_vector_gives_its_result():
         # The suite's helper 5 returns its argument; Linux's reads the clock.
         machine = Machine({"bpf_ktime_get_ns": lambda m: m.get(1)})
         address = machine.memory.allocate("memory", memory).start
-        result = machine.run(Code(path.name, decode(code)), address, len(memory))
+        result = machine.run(LinkedCode(path.name, decode(code)), address, len(memory))
         if result != expected % (1 << 64):
             wrong[path.name] = (result, expected)
     assert len(paths) > 300

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import bpfload
-from tests.loader.helpers import HEAD, result_of
+from tests.planner.helpers import HEAD, result_of
 
 SOURCE = """
 struct thing { int first, second; } KERNEL_TYPE;

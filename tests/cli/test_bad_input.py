@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from support import require
-from tests.loader.helpers import HEAD
+from tests.planner.helpers import HEAD
 
 GOOD = """
 const volatile unsigned char small;

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from support import require
-from tests.loader.helpers import HEAD
+from tests.planner.helpers import HEAD
 
 # Clears the screen, starts a command, and turns text around; then a byte that is not UTF-8.
 HOSTILE = "\x1b[2J\x1b]x\x07\x9b\u202e\udcff"

@@ -8,16 +8,16 @@ import subprocess
 import pytest
 
 import bpfload
-from bpfload.abi import arch
 from bpfload.errors import BpfError
-from bpfload.kallsyms import Kallsyms
-from bpfload.oneliner.definition import read_definition
-from bpfload.probe.grammar import parse_definition
-from bpfload.probe.resolve import resolve
-from bpfload.spec.sections import parse_section
+from bpfload.formats.abi import arch
+from bpfload.formats.kallsyms import Kallsyms
+from bpfload.lang.definitions import parse_definition
+from bpfload.objects.sections import parse_section
+from bpfload.query.definition import read_definition
+from bpfload.sites.resolve import resolve
 from bpfload.target import Target
 from support import CHECKOUT, require
-from tests.loader.helpers import HEAD, result_of
+from tests.planner.helpers import HEAD, result_of
 from tests.record import handmade
 
 FOLDER = "mes données (1) 日本"

@@ -9,7 +9,7 @@ import pytest
 
 from support import require
 from support.cli import BPFLOAD
-from tests.loader.helpers import HEAD
+from tests.planner.helpers import HEAD
 
 pytestmark = pytest.mark.root
 

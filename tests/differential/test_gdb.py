@@ -17,10 +17,10 @@ from pathlib import Path
 import pytest
 
 from bpfload.errors import ResolveError
-from bpfload.host.target import live_target
-from bpfload.probe.grammar import parse_definition
-from bpfload.probe.query import variables
-from bpfload.probe.resolve import resolve
+from bpfload.kernel.host.target import live_target
+from bpfload.lang.definitions import parse_definition
+from bpfload.sites.resolve import resolve
+from bpfload.sites.survey import variables
 from support import require
 from tests.differential.figures import outcome, report
 

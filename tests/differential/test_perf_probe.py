@@ -13,12 +13,12 @@ from pathlib import Path
 
 import pytest
 
-from bpfload.abi.arch import X86_64
 from bpfload.errors import ResolveError
-from bpfload.host.target import live_target
-from bpfload.probe.grammar import parse_definition
-from bpfload.probe.query import variables
-from bpfload.probe.resolve import resolve
+from bpfload.formats.abi.arch import X86_64
+from bpfload.kernel.host.target import live_target
+from bpfload.lang.definitions import parse_definition
+from bpfload.sites.resolve import resolve
+from bpfload.sites.survey import variables
 from bpfload.target import Target
 from support.compilers import perf_definitions
 from tests.differential.figures import outcome, report

@@ -12,11 +12,11 @@ from collections import Counter
 import pytest
 
 from bpfload.errors import ResolveError
-from bpfload.host.target import live_target
+from bpfload.kernel.host.target import live_target
 from support import require
 from tests.differential.figures import report
 from tests.differential.random_program import Program
-from tests.dwarf.helpers import OUT_OF_REACH, build, expected, observe, sites
+from tests.sites.helpers import OUT_OF_REACH, build, expected, observe, sites
 
 pytestmark = pytest.mark.root
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import bpfload
-from bpfload.host.target import live_target
+from bpfload.kernel.host.target import live_target
 from bpfload.testing import Sandbox
 from support import CHECKOUT
 

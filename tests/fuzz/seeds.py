@@ -6,7 +6,7 @@ from pathlib import Path
 
 import zstandard
 
-from bpfload.elf.file import ElfFile
+from bpfload.formats.elf.file import ElfFile
 from bpfload.trace.tables import slots
 from guests.store import once, output
 from support import CHECKOUT, compile_bpf, compile_native, require

@@ -18,32 +18,32 @@ from typing import NamedTuple
 
 import bpfload
 from bpfload import text
-from bpfload.btf import values
-from bpfload.btf.table import Btf
 from bpfload.cli.main import build_parser
-from bpfload.elf.file import ElfFile
-from bpfload.elf.index import DebugInfo
-from bpfload.elf.split import SplitFiles
-from bpfload.elf.units import Dwarf
 from bpfload.errors import BpfError
-from bpfload.events import arrays
-from bpfload.events.buffers import RingBuffer
-from bpfload.events.reader import Reader
 from bpfload.explain.dot import draw
 from bpfload.explain.text import explain
-from bpfload.kallsyms import Kallsyms
-from bpfload.linker import planner
-from bpfload.linker.model import Options
-from bpfload.linux.ring import map_ring
-from bpfload.listing.assembler import assemble_unit
-from bpfload.oneliner.expression import parse_expression
-from bpfload.probe import query
-from bpfload.probe.grammar import parse_definition
-from bpfload.probe.prologue import prologue
-from bpfload.probe.resolve import resolve
-from bpfload.spec.sections import parse_section
-from bpfload.symbols import expressions
-from bpfload.symbols.binary import Binary
+from bpfload.formats.btf.table import Btf
+from bpfload.formats.dwarf.index import DebugInfo
+from bpfload.formats.dwarf.split import SplitFiles
+from bpfload.formats.dwarf.units import Dwarf
+from bpfload.formats.elf.file import ElfFile
+from bpfload.formats.kallsyms import Kallsyms
+from bpfload.kernel.events import arrays
+from bpfload.kernel.events.buffers import RingBuffer
+from bpfload.kernel.events.reader import Reader
+from bpfload.kernel.linux.ring import map_ring
+from bpfload.lang import codec
+from bpfload.lang.definitions import parse_definition
+from bpfload.objects.listing.assembler import assemble_unit
+from bpfload.objects.sections import parse_section
+from bpfload.planner import planner
+from bpfload.planner.plan import Options
+from bpfload.planner.prologue import prologue
+from bpfload.query.expression import parse_expression
+from bpfload.sites import survey
+from bpfload.sites.resolve import resolve
+from bpfload.stacks import expressions
+from bpfload.stacks.binary import MappedFile
 from bpfload.trace import events
 from bpfload.trace.tables import compile_tables
 from support import kernel
@@ -107,7 +107,7 @@ def a_program(data):
     usdt = {"by_name": f"usdt/{path}:shop:sold"}
     each(
         *(functools.partial(_fetch, probe, target, binary=path) for probe in seeds.PROBES),
-        lambda: query.lines(parse_definition("handle", binary=path), target),
+        lambda: survey.lines(parse_definition("handle", binary=path), target),
         lambda: bpfload.plan(_spec("probes.bpf.c"), target, only="by_name", attach=usdt),
         lambda: _symbolize(ElfFile(data)),
     )
@@ -200,7 +200,7 @@ def a_ring(data):
     with contextlib.closing(Reader("ring", buffer, None, event)) as reader:
         while len(batch := reader.read_array() if way == 1 else reader.read()):
             if way != 1:
-                json.dumps(values.to_json(batch))
+                json.dumps(codec.to_json(batch))
 
 
 def a_trace(data):
@@ -263,7 +263,7 @@ def _fetch(definition, target, **place):
 
 
 def _symbolize(elf):
-    binary = Binary(elf, "subject")
+    binary = MappedFile(elf, "subject")
     text_section = elf.section(".text")
     for offset in range(0, 256, 24) if text_section else ():
         for ask in (binary.symbol, binary.inlined, binary.unwind_row):
@@ -284,9 +284,9 @@ def _convert(btf, number):
     declared = btf[number]
     assert str(declared)
     if 0 < declared.size <= _SMALL_VALUE:
-        value = values.decode(declared, bytes(n % 251 for n in range(declared.size)))
-        json.dumps(values.to_json(value))
-        values.encode(declared, values.decode(declared, bytes(declared.size)))
+        value = codec.decode(declared, bytes(n % 251 for n in range(declared.size)))
+        json.dumps(codec.to_json(value))
+        codec.encode(declared, codec.decode(declared, bytes(declared.size)))
 
 
 def _saved(data, name="input"):

@@ -9,20 +9,20 @@ import pytest
 import zstandard
 
 import bpfload
-from bpfload.btf import values
-from bpfload.btf.table import Btf
-from bpfload.btf.types import Kind
-from bpfload.btf.writer import BtfWriter
-from bpfload.elf.file import ElfFile
 from bpfload.errors import BpfError, UsageError, suggest
-from bpfload.events import arrays
-from bpfload.events.reader import Reader
-from bpfload.linker import planner
-from bpfload.listing.assembler import assemble_unit
+from bpfload.formats.btf.table import Btf
+from bpfload.formats.btf.types import Kind
+from bpfload.formats.btf.writer import BtfWriter
+from bpfload.formats.elf.file import ElfFile
+from bpfload.kernel.events import arrays
+from bpfload.kernel.events.reader import Reader
+from bpfload.lang import codec
+from bpfload.objects.listing.assembler import assemble_unit
+from bpfload.planner import planner
 from support import CHECKOUT, require, run_bpfload
 from support.cli import BPFLOAD
 from tests.fuzz import bounds, seeds, targets
-from tests.loader.helpers import HEAD
+from tests.planner.helpers import HEAD
 from tests.record import handmade
 
 
@@ -42,7 +42,7 @@ def last_type(writer):
 
 
 def as_json(declared):
-    return values.to_json(values.decode(declared, b"\1" * declared.size))
+    return codec.to_json(codec.decode(declared, b"\1" * declared.size))
 
 
 def test_the_documented_limits_are_those_in_force():

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from bpfload.events import sampling
+from bpfload.kernel.events import sampling
 from bpfload.perfdata.records import Comm, Ksymbol, Mmap
 from bpfload.perfdata.samples import Sample
-from bpfload.record.options import Options
+from bpfload.record.options import RecordOptions
 from bpfload.record.recorder import Recorder
 from support import machine, require
 from support.cli import BPFLOAD
@@ -89,7 +89,7 @@ def test_threads_that_begin_while_attaching_count_once(
 
     monkeypatch.setattr(sampling.Subject, "running_threads", list_and_then_spawn)
     subject = sampling.Subject(crowd.pid)
-    options = Options(sampled=("page-faults",), period=1, cache=False)
+    options = RecordOptions(sampled=("page-faults",), period=1, cache=False)
     with closing(Recorder(options)) as recorder, open("perf.data", "wb") as file:
         recorder.sources.map_rings(with_programs=False)
         recorder.start(file.fileno(), subject, subject.running_processes)
@@ -142,7 +142,7 @@ def test_capabilities_serve_without_root(cli, naps):
 
 def test_live_stacks_say_why_the_kernel_has_no_names(cli):
     needs_default_paranoia()
-    script = "from bpfload.symbols.symbolizer import *; Symbolizer().kernel_stack([1 << 63])"
+    script = "from bpfload.stacks.symbolizer import *; Symbolizer().kernel_stack([1 << 63])"
     assert "CAP_SYSLOG" in cli("-c", script, program=as_user(program=[sys.executable])).stderr
 
 

@@ -17,7 +17,7 @@ int main(void) { printf("%lu %lu\n", early, late), fflush(stdout); return getcha
 # In a process of its own, which a SIGBUS would kill.
 LOOK_UP = """
 import json, subprocess, sys
-from bpfload.symbols.symbolizer import Symbolizer
+from bpfload.stacks.symbolizer import Symbolizer
 
 names = Symbolizer()
 with subprocess.Popen(["./x"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:

@@ -12,7 +12,7 @@ import pytest
 import zstandard
 
 import bpfload
-from bpfload.elf.file import ElfFile
+from bpfload.formats.elf.file import ElfFile
 from bpfload.perfdata.records import Mmap, Other
 from bpfload.perfdata.samples import Sample
 from bpfload.record import dump, flamegraph, pprof, table, views

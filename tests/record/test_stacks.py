@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from bpfload.events.mappings import MappingWatcher
-from bpfload.runtime.process import Command
-from bpfload.symbols.symbolizer import Symbolizer
+from bpfload.kernel.events.mappings import MappingWatcher
+from bpfload.kernel.runtime.process import Command
+from bpfload.stacks.symbolizer import Symbolizer
 from support import require
 from tests.record.helpers import names, observations, under
 

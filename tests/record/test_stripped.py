@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from bpfload.elf.file import ElfFile
-from bpfload.elf.image import Image
 from bpfload.errors import ResolveError
-from bpfload.probe.functions import function_offsets
+from bpfload.formats.elf.file import ElfFile
+from bpfload.formats.image import Image
+from bpfload.sites.functions import function_offsets
 from tests.record.helpers import names, observations, under
 from tests.record.stripping import (
     functions,

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bpfload.elf import demangle
-from bpfload.elf.file import ElfFile
+from bpfload.formats.elf import demangle
+from bpfload.formats.elf.file import ElfFile
 from bpfload.perfdata.records import Mmap
-from bpfload.symbols.binary import Binary
-from bpfload.symbols.ranges import Ranges
-from bpfload.symbols.symbolizer import Symbolizer
+from bpfload.stacks.binary import MappedFile
+from bpfload.stacks.ranges import Ranges
+from bpfload.stacks.symbolizer import Symbolizer
 from support import require
 
 CPP = [
@@ -61,7 +61,7 @@ def test_plt_entries_are_named_as_objdump_names_them(compile_native, machine, fl
     entries = re.findall(r"^(\w+) <(\w+@plt)>:", listing, re.MULTILINE)
     assert len(entries) >= 3
     for address, name in entries:
-        assert Binary(file, "").symbol(file.file_offset(int(address, 16) + 4)) == (name, 4)
+        assert MappedFile(file, "").symbol(file.file_offset(int(address, 16) + 4)) == (name, 4)
 
 
 @settings(derandomize=True, database=None, deadline=None)

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from bpfload.elf.file import ElfFile
-from bpfload.symbols.binary import Binary
+from bpfload.formats.elf.file import ElfFile
+from bpfload.stacks.binary import MappedFile
 from support import require
 from support.cli import BPFLOAD
 from tests.record.helpers import (
@@ -95,7 +95,7 @@ def test_each_instruction_of_a_plt_has_the_depth_that_its_pushes_give(link, flag
     listing = run(
         objdump, "-d", "--no-show-raw-insn", "-j.plt", "-j.plt.got", "-j.plt.sec", program
     )
-    binary, depth, checked = Binary(ElfFile.open(program), ""), 0, 0
+    binary, depth, checked = MappedFile(ElfFile.open(program), ""), 0, 0
     # On x86-64 the return address counts too.
     for address, instruction in re.findall(r"^ +(\w+):\t(?:bnd )?(.*)", listing, re.MULTILINE):
         if instruction.startswith("push") and "rip" in instruction:

@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from bpfload.abi import arch
-from bpfload.btf.table import Btf
-from bpfload.kallsyms import Kallsyms
+from bpfload.formats.abi import arch
+from bpfload.formats.btf.table import Btf
+from bpfload.formats.kallsyms import Kallsyms
 from bpfload.target import Target
 from guests.store import CHECKOUT, once, output
 from support.compilers import compile_native

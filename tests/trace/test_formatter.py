@@ -10,7 +10,7 @@ from unicodedata import category
 import pytest
 
 from bpfload._native import TraceFormatter
-from bpfload.btf.table import Btf
+from bpfload.formats.btf.table import Btf
 from bpfload.trace.tables import compile_tables
 from support import require
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from bpfload.abi import syscalls
-from bpfload.host import tracefs
+from bpfload.formats.abi import syscalls
+from bpfload.kernel.host import tracefs
 from bpfload.trace.descriptions import constants, descriptions
 from bpfload.trace.selection import selected_slots
 from bpfload.trace.setup import OBJECT

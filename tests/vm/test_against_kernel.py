@@ -7,7 +7,7 @@ import struct
 import pytest
 
 import bpfload
-from bpfload.listing.assembler import assemble_unit
+from bpfload.objects.listing.assembler import assemble_unit
 from bpfload.testing import Sandbox, run_listing
 from tests.asm.random_programs import program
 

@@ -10,10 +10,10 @@ import struct
 import pytest
 
 import bpfload
-from bpfload.host.target import live_target
-from bpfload.linker.model import Options
+from bpfload.kernel.host.target import live_target
+from bpfload.planner.plan import Options
 from bpfload.vm.launch import Launcher
-from tests.dwarf import helpers
+from tests.sites import helpers
 
 PAGE, PAGES = 4096, 12
 HEAD = struct.Struct("ii256s168s")

@@ -1,0 +1,1 @@
+"""Readers of file formats and of the kernel's tables: from bytes to facts."""

@@ -1,0 +1,94 @@
+"""Builds BTF, from nothing or from a copy of an object's."""
+
+from __future__ import annotations
+
+import struct
+import sys
+from array import array
+from collections.abc import Iterable
+from itertools import chain
+
+from bpfload import text
+from bpfload.formats.btf.table import HEADER_SIZE, HEADER_SIZE_WITH_LAYOUT, MAGIC, Btf
+from bpfload.formats.btf.types import Kind
+
+_U32 = 0xFFFF_FFFF
+
+
+class BtfWriter:
+    """Each method that adds a type returns its id. A copy keeps the ids of the original."""
+
+    def __init__(self, original: Btf | None = None) -> None:
+        self._records = original.records() if original else []
+        self._strings = bytearray(original.strings if original and original.strings else b"\0")
+        self._offsets = {"": 0}
+        self.layout = original.layout if original else b""  # needed only for unknown kinds
+
+    def string(self, value: str) -> int:
+        if value not in self._offsets:
+            self._offsets[value] = len(self._strings)
+            self._strings += text.encode(value) + b"\0"
+        return self._offsets[value]
+
+    def add(
+        self,
+        kind: Kind,
+        name: str = "",
+        size_or_type: int = 0,
+        tail: Iterable[int] = (),
+        *,
+        vlen: int = 0,
+        flag: bool = False,
+        replacing: int = 0,
+    ) -> int:
+        info = flag << 31 | kind << 24 | vlen
+        words = (self.string(name), info, size_or_type, *tail)
+        record = array("I", [word & _U32 for word in words]).tobytes()
+        if replacing:
+            self._records[replacing - 1] = record
+            return replacing
+        self._records.append(record)
+        return len(self._records)
+
+    def integer(self, name: str, size: int, *, signed: bool = False, boolean: bool = False) -> int:
+        return self.add(Kind.INT, name, size, [signed << 24 | boolean << 26 | 8 * size])
+
+    def pointer(self, target: int) -> int:
+        return self.add(Kind.PTR, "", target)
+
+    def array(self, element: int, length: int) -> int:
+        return self.add(Kind.ARRAY, tail=[element, self.integer("unsigned int", 4), length])
+
+    def composite(
+        self,
+        name: str,
+        size: int,
+        members: Iterable[tuple[str, int, int, int]],
+        kind: Kind = Kind.STRUCT,
+    ) -> int:
+        """Each member is a name, a type id, a bit offset and a bitfield's width or 0."""
+        items = [(self.string(n), id_, bits << 24 | offset) for n, id_, offset, bits in members]
+        return self.add(kind, name, size, chain(*items), vlen=len(items), flag=True)
+
+    def enum(self, name: str, size: int, values: Iterable[tuple[str, int]], signed: bool) -> int:
+        kind, words = (Kind.ENUM64, 3) if size > 4 else (Kind.ENUM, 2)
+        items = [(self.string(n), value, value >> 32)[:words] for n, value in values]
+        return self.add(kind, name, size, chain(*items), vlen=len(items), flag=signed)
+
+    def prototype(
+        self, result: int, parameters: Iterable[tuple[str, int]], replacing: int = 0
+    ) -> int:
+        items = [(self.string(name), type_id) for name, type_id in parameters]
+        tail = chain(*items)
+        return self.add(Kind.FUNC_PROTO, "", result, tail, vlen=len(items), replacing=replacing)
+
+    def to_bytes(self, byte_order: str = sys.byteorder) -> bytes:
+        words = array("I", b"".join(self._records))
+        if byte_order != sys.byteorder:
+            words.byteswap()
+        size, layout = 4 * len(words), self.layout
+        length = HEADER_SIZE_WITH_LAYOUT if layout else HEADER_SIZE
+        places = (0, size, size + len(layout), len(self._strings), size, len(layout))
+        order = "<" if byte_order == "little" else ">"
+        header = struct.pack(order + "HBB7I", MAGIC, 1, 0, length, *places)[:length]
+        return header + words.tobytes() + layout + self._strings

@@ -1,0 +1,1 @@
+"""DWARF debug info and call frame information."""

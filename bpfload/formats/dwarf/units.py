@@ -1,0 +1,369 @@
+"""DWARF's units and their entries (DIEs), decoded one at a time.
+
+pyelftools decodes abbreviations, values and expressions. Its own tree is not used: it reads a
+unit's whole abbreviation table first, reaches an entry's parent only by walking, and cannot follow
+split units. Tags and attributes go by their names without `DW_TAG_` and `DW_AT_`.
+"""
+
+from __future__ import annotations
+
+import io
+import struct
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+from elftools.dwarf.dwarf_expr import DWARFExprOp
+from elftools.dwarf.enums import ENUM_DW_TAG
+from elftools.dwarf.structs import DWARFStructs
+
+from bpfload import text
+from bpfload.errors import UnsupportedError
+from bpfload.formats.dwarf import forms, scan
+from bpfload.formats.dwarf.cursor import Cursor, Data, damaged
+from bpfload.formats.elf.file import decoding
+
+COMPILE, TYPE, PARTIAL, SKELETON, SPLIT, SPLIT_TYPE = range(1, 7)  # kinds of unit
+MAX_HOPS = 8  # from an entry to those that it completes
+
+_USUAL_ENTRY, _LONGEST_HEADER = 256, 40
+# By the size of offsets: a unit's length and version, and then the rest, in version 5 or before.
+_PREAMBLES = {4: struct.Struct("<IH"), 8: struct.Struct("<4xQH")}
+_HEADERS = {
+    (size, is_5): struct.Struct(f"<BB{code}" if is_5 else f"<{code}B")
+    for size, code in ((4, "I"), (8, "Q"))
+    for is_5 in (False, True)
+}
+_LOCAL_REFERENCES = frozenset(("ref1", "ref2", "ref4", "ref8", "ref_udata"))
+_STRING_INDEXES = frozenset(("strx", "strx1", "strx2", "strx3", "strx4", "GNU_str_index"))
+
+
+class Attribute(NamedTuple):
+    form: str
+    value: Any
+
+
+class Dwarf:
+    """The debug sections of one file. `read` gives one by the end of its name, such as "info"."""
+
+    def __init__(self, read: Callable[[str], Data], skeleton: Unit | None = None) -> None:
+        self.section = cache(read)
+        self.skeleton = skeleton  # for a split file: the unit in the binary that stands for it
+        self.supplement: Dwarf | None = None
+
+    @cached_property
+    def info(self) -> Data:
+        info, types = self.section("info"), self.section("types")
+        return bytes(info) + types if types else info
+
+    # The scanner takes only bytes.
+    @cached_property
+    def abbreviations(self) -> bytes:
+        return bytes(self.section("abbrev"))
+
+    @cached_property
+    def strings(self) -> bytes:
+        return bytes(self.section("str"))
+
+    @cached_property
+    def string_offsets(self) -> bytes:
+        return bytes(self.section("str_offsets"))
+
+    def each_unit(self) -> Iterator[Unit]:
+        """All the units, without keeping them."""
+        offset = 0
+        while offset < len(self.info):
+            unit = self._units.get(offset) or Unit(self, offset)
+            yield unit
+            offset = unit.end
+
+    @cached_property
+    def unit_offsets(self) -> list[int]:
+        return [unit.offset for unit in self.each_unit()]
+
+    def unit(self, offset: int) -> Unit:
+        if offset not in self._units:
+            self._units[offset] = Unit(self, offset)
+        return self._units[offset]
+
+    def entry(self, offset: int) -> Entry:
+        at = bisect_right(self.unit_offsets, offset) - 1
+        if at < 0:
+            raise damaged("a reference leads into an empty section")
+        return self.unit(self.unit_offsets[at]).entry(offset)
+
+    def type_signed(self, signature: int) -> Entry:
+        if signature not in self._signatures:
+            raise damaged("a type unit is missing")
+        return self.entry(self._signatures[signature])
+
+    @cached_property
+    def _signatures(self) -> dict[int, int]:
+        return {u.identity: u.type_offset for u in self.each_unit() if u.type_offset}
+
+    @cached_property
+    def _units(self) -> dict[int, Unit]:
+        return {}
+
+
+class Unit:
+    def __init__(self, dwarf: Dwarf, offset: int) -> None:
+        self.dwarf, self.offset = dwarf, offset
+        header = bytes(dwarf.info[offset : offset + _LONGEST_HEADER]).ljust(_LONGEST_HEADER, b"\0")
+        self.offset_size = size = 8 if header.startswith(b"\xff\xff\xff\xff") else 4
+        length, self.version = _PREAMBLES[size].unpack_from(header)
+        if not 2 <= self.version <= 5:
+            raise UnsupportedError(f"cannot read DWARF {self.version}", "versions 2 to 5 are known")
+        at = _PREAMBLES[size].size
+        self.end, layout = offset + at - 2 + length, _HEADERS[size, self.version == 5]
+        if self.version == 5:
+            self.kind, self.address_size, self._table_offset = layout.unpack_from(header, at)
+        else:
+            self.kind = COMPILE if offset < len(dwarf.section("info")) else TYPE
+            self._table_offset, self.address_size = layout.unpack_from(header, at)
+        is_within = self.end <= len(dwarf.info) and self._table_offset < len(dwarf.abbreviations)
+        if self.address_size not in (4, 8) or not is_within:
+            raise damaged("a unit's header makes no sense")
+        cursor = Cursor(header, at + layout.size)
+        self.identity = 0 if self.kind in (COMPILE, PARTIAL) else cursor.number(8)
+        self.type_offset = offset + cursor.number(size) if self.kind in (TYPE, SPLIT_TYPE) else 0
+        self.first = offset + cursor.at
+        self._entries: dict[int, Entry] = {}
+        self._codes: dict[int, bytes] = {}
+        self.memo: dict[str, Any] = {}  # what other modules derive from it, once
+        self._table_read = self._table_offset
+
+    @property
+    def root(self) -> Entry:
+        return self.entry(self.first)
+
+    @property
+    def host(self) -> Unit:
+        """The unit that has this one's addresses and lines: itself, or its skeleton."""
+        return self.dwarf.skeleton or self
+
+    def entry(self, offset: int) -> Entry:
+        if offset not in self._entries:
+            entry = self.decode(offset)[0]
+            if entry is None:
+                raise damaged("a reference leads to no entry")
+            self._entries[offset] = entry
+        return self._entries[offset]
+
+    def decode(self, offset: int) -> tuple[Entry | None, int]:
+        """The entry at `offset`, or None at the end of a list of children; and the next offset."""
+        if not self.first <= offset < self.end:
+            raise damaged("a reference leads out of its unit")
+        try:
+            return self._decode(offset, min(offset + _USUAL_ENTRY, self.end))
+        except Exception:
+            with decoding("the debug info"):
+                return self._decode(offset, self.end)
+
+    def read_value(self, stream: io.BytesIO, form: str, offset_size: int = 0) -> Attribute:
+        """`offset_size` is for a table that may differ in that from its unit."""
+        if offset_size and "strp" in form:
+            return Attribute(form, self._forms[f"data{offset_size}"].parse_stream(stream))
+        if form == "indirect":
+            form = forms.form_name(self._forms["udata"].parse_stream(stream))
+        return Attribute(form, self._forms[form].parse_stream(stream))
+
+    def string(self, attribute: Attribute) -> str:
+        form, value = attribute
+        dwarf: Dwarf | None = self.dwarf
+        if form == "string":
+            return text.decode(value)
+        if form == "line_strp":
+            return Cursor(self.dwarf.section("line_str"), value).string()
+        if form in _STRING_INDEXES:
+            at = self.string_base + value * self.offset_size
+            value = Cursor(self.dwarf.string_offsets, at).number(self.offset_size)
+        elif form != "strp":
+            dwarf = self.dwarf.supplement if form in ("GNU_strp_alt", "strp_sup") else None
+        if dwarf is None:
+            raise damaged(f"a name has the form {form}")
+        return Cursor(dwarf.strings, value).string()
+
+    def address(self, index: int) -> int:
+        root = self.host.root
+        at = (root.own("addr_base") or root.own("GNU_addr_base") or 0) + index * self.address_size
+        return Cursor(self.host.dwarf.section("addr"), at).number(self.address_size)
+
+    def operations(self, expression: bytes) -> list[DWARFExprOp]:
+        """Raises KeyError, with the opcode, for an operation that pyelftools does not know."""
+        return forms.expression_parser(self._structs).parse_expr(expression)
+
+    @cached_property
+    def is_from_gcc(self) -> bool:
+        return self.root.string("producer").startswith("GNU ")
+
+    @cached_property
+    def is_from_llvm(self) -> bool:
+        return "clang" in self.root.string("producer")  # rustc says so too
+
+    @cached_property
+    def has_views(self) -> bool:
+        """Whether gcc marks each statement and inlined call, as it does when it optimises."""
+        signs = {"inlined_subroutine": "GNU_entry_view", "formal_parameter": "GNU_locviews"}
+        found = (sign in e.attributes for tag, sign in signs.items() for e in self.tagged(tag))
+        return self.is_from_gcc and any(found)
+
+    @cached_property
+    def string_base(self) -> int:
+        if self.dwarf.skeleton:
+            return 2 * self.offset_size if self.version == 5 else 0
+        return (self.root.own("str_offsets_base") or 0) if self.dwarf.string_offsets else 0
+
+    @cached_property
+    def outline(self) -> scan.Outline:
+        return scan.outline(self)
+
+    def for_scanner(self) -> tuple[bytes, int, bytes, int, int, int, int]:
+        entries = bytes(self.dwarf.info[self.offset : self.end])
+        reference_size = self.address_size if self.version == 2 else self.offset_size
+        table = self.dwarf.abbreviations, self._table_offset
+        sizes = self.address_size, self.offset_size, reference_size
+        return entries, self.first - self.offset, *table, *sizes
+
+    def tagged(self, *tags: str) -> Iterator[Entry]:
+        numbers = {ENUM_DW_TAG["DW_TAG_" + tag] for tag in tags}
+        rows = zip(self.outline.offsets, self.outline.tags, strict=True)
+        return (self.entry(self.offset + offset) for offset, tag in rows if tag in numbers)
+
+    @cached_property
+    def _structs(self) -> DWARFStructs:
+        return DWARFStructs(True, 8 * self.offset_size, self.address_size, self.version)
+
+    @cached_property
+    def _forms(self) -> dict[str, Any]:
+        return forms.form_parsers(self._structs)
+
+    def _decode(self, offset: int, end: int) -> tuple[Entry | None, int]:
+        cursor = Cursor(self.dwarf.info, offset)
+        code = cursor.uleb()
+        if not code:
+            return None, cursor.at
+        abbreviation = forms.abbreviation_of(
+            self._codes.get(code) or self._find_code(code), self._structs
+        )
+        stream = io.BytesIO(self.dwarf.info[cursor.at : end])
+        attributes = {
+            name: self.read_value(stream, form) if constant is None else Attribute(form, constant)
+            for name, form, constant in abbreviation.specs
+        }
+        return Entry(self, offset, abbreviation, attributes), cursor.at + stream.tell()
+
+    def _find_code(self, code: int) -> bytes:
+        while code not in self._codes:
+            found = forms.ABBREVIATION.match(self.dwarf.abbreviations, self._table_read)
+            if not found:
+                raise damaged(f"abbreviation {code} is missing")
+            number = found[1][0] if len(found[1]) == 1 else Cursor(found[1]).uleb()
+            self._codes[number], self._table_read = found[2], found.end()
+        return self._codes[code]
+
+
+class Entry:
+    """An inlined copy or a definition completes another entry, and inherits its attributes.
+
+    `own`, `address` and `attributes` see only this entry; the other methods also what it inherits.
+    """
+
+    __slots__ = ("attributes", "has_children", "locations", "offset", "ranges", "tag", "unit")
+
+    def __init__(
+        self, unit: Unit, offset: int, shape: forms.Abbreviation, attributes: dict[str, Attribute]
+    ) -> None:
+        self.unit, self.offset, self.attributes = unit, offset, attributes
+        self.tag, self.has_children = shape.tag, shape.has_children
+        # Kept here by the functions of these names in `lists`.
+        self.ranges: list[tuple[int, int]] | None = None
+        self.locations: list[Any] | None = None
+
+    def lineage(self) -> Iterator[Entry]:
+        """This entry, and then those that it completes."""
+        entry: Entry | None = self
+        for _ in range(MAX_HOPS):
+            if entry is None:
+                return
+            yield entry
+            entry = entry.follow("abstract_origin") or entry.follow("specification")
+
+    def holder(self, name: str) -> Entry | None:
+        if name in self.attributes:
+            return self
+        return next((entry for entry in self.lineage() if name in entry.attributes), None)
+
+    def own(self, name: str) -> int | None:
+        """A number or a flag."""
+        form, value = self.attributes.get(name, ("", None))
+        return 1 if form == "flag_present" else value if isinstance(value, int) else None
+
+    def number(self, name: str) -> int | None:
+        holder = self.holder(name)
+        return holder.own(name) if holder else None
+
+    def string(self, name: str) -> str:
+        holder = self.holder(name)
+        return holder.unit.string(holder.attributes[name]) if holder else ""
+
+    def reference(self, name: str) -> Entry | None:
+        holder = self.holder(name)
+        return holder and holder.follow(name)
+
+    def address(self, name: str) -> int | None:
+        """None if the attribute is absent, or is an offset from another."""
+        form, value = self.attributes.get(name, ("", 0))
+        if form == "addr":
+            return int(value)
+        return self.unit.address(value) if "addr" in form and form != "ref_addr" else None
+
+    def follow(self, name: str) -> Entry | None:
+        if name not in self.attributes:
+            return None
+        (form, value), dwarf = self.attributes[name], self.unit.dwarf
+        if form in _LOCAL_REFERENCES:
+            return self.unit.entry(self.unit.offset + value)
+        if form == "ref_addr":
+            return dwarf.entry(value)
+        if form == "ref_sig8":
+            return dwarf.type_signed(value)
+        if form in ("GNU_ref_alt", "ref_sup4", "ref_sup8") and dwarf.supplement:
+            return dwarf.supplement.entry(value)
+        raise damaged(f"a reference has the form {form}")
+
+    @property
+    def name(self) -> str:
+        return self.string("name")
+
+    @property
+    def parent(self) -> Entry | None:
+        row = self._row()
+        parent = self.unit.outline.parents[row]
+        return None if parent == row else self._at_row(parent)
+
+    def children(self, *tags: str) -> Iterator[Entry]:
+        """Those with any of these tags. The rest are not decoded."""
+        if not self.has_children:
+            return
+        numbers = {ENUM_DW_TAG["DW_TAG_" + tag] for tag in tags}
+        outline, row = self.unit.outline, self._row()
+        child = row + 1
+        while child < outline.afters[row]:
+            if outline.tags[child] in numbers:
+                yield self._at_row(child)
+            child = outline.afters[child]
+
+    def _row(self) -> int:
+        offsets, wanted = self.unit.outline.offsets, self.offset - self.unit.offset
+        row = bisect_left(offsets, wanted)
+        if row == len(offsets) or offsets[row] != wanted:
+            raise damaged("a reference leads into the middle of an entry")
+        return row
+
+    def _at_row(self, row: int) -> Entry:
+        return self.unit.entry(self.unit.offset + self.unit.outline.offsets[row])
+
+    def __repr__(self) -> str:
+        return f"<{self.tag} at {self.offset:#x}>"

@@ -1,0 +1,1 @@
+"""Native machine code, as capstone decodes it."""

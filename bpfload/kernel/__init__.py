@@ -1,0 +1,1 @@
+"""All that calls the running kernel: system calls, maps, links, buffers and the Session."""

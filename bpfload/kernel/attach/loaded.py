@@ -1,0 +1,117 @@
+"""The plans that a session has loaded: its own, and one more whenever a probed file changes."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from contextlib import ExitStack
+
+from bpfload.errors import BpfWarning, ResolveError
+from bpfload.kernel.attach.gaps import Gap
+from bpfload.kernel.attach.sites import LoadedSite
+from bpfload.kernel.attach.unreturned import unreturned_calls
+from bpfload.kernel.attach.uprobes.probed import Way
+from bpfload.kernel.runtime.loader import Loader
+from bpfload.kernel.runtime.programs import Program
+from bpfload.objects.hooks import Uprobe
+from bpfload.planner.guard import SCOPE_MAP
+from bpfload.planner.plan import CALL_MAPS, Attachment, Plan
+
+# Cookies lead into these, so each plan needs its own. The last is that of libbpf's usdt.bpf.h.
+_TABLES_OF_SITES = (*CALL_MAPS, "__bpf_usdt_specs")
+
+
+class LoadedPlans:
+    """`programs` and `sites` are those of the first plan, whose loader stays the caller's."""
+
+    def __init__(self, first: Loader, cgroup: str | None) -> None:
+        self._first, plan = first, first.plan
+        self._later: dict[Loader, set[Program]] = {}
+        self._gaps: list[Gap] = []  # of plans that have been unloaded
+        self.way = _way(first, cgroup)
+        programs = self._load(first, range(len(plan.programs)))
+        self.programs, self.sites = [*programs.values()], _sites(programs, plan.attachments)
+
+    def plan_again(self) -> Plan:
+        """For the files as they are now."""
+        plan = self._first.plan
+        if not plan.replan:
+            raise ResolveError("a probed file has changed", "this plan cannot be made again")
+        target = copy.copy(plan.target)
+        target.prefers_running = False
+        again = plan.replan(target)
+        for warning in again.warnings:
+            if warning not in plan.warnings:
+                warnings.warn(warning, BpfWarning, stacklevel=1)
+        return again
+
+    def load(self, plan: Plan, paths: Collection[str]) -> list[LoadedSite]:
+        """What a later plan has in these files. It shares the first plan's maps."""
+        first = self._first
+        shared = (plan.maps.keys() & first.plan.maps.keys()) - set(_TABLES_OF_SITES)
+        for name in shared:
+            if plan.maps[name][:4] != first.plan.maps[name][:4]:
+                raise ResolveError(f"the new file's values do not fit the map {name!r}")
+        own = {name: spec for name, spec in plan.maps.items() if name not in shared}
+        chosen = [
+            a for a in plan.attachments if isinstance(a.point, Uprobe) and a.point.path in paths
+        ]
+        with ExitStack() as undo:
+            loader = undo.enter_context(Loader(plan._replace(maps=own)))
+            loader.files |= {name: first.files[name] for name in shared}
+            loader.maps.update({name: first.maps[name] for name in shared if name in first.maps})
+            programs = self._load(loader, {attachment.program for attachment in chosen})
+            self._later[loader] = set(programs.values())
+            undo.pop_all()
+        return _sites(programs, chosen)
+
+    def unload_all_but(self, sites: Iterable[LoadedSite]) -> None:
+        used = {site.program for site in sites}
+        for loader in [loader for loader, its in self._later.items() if not its & used]:
+            with loader:
+                del self._later[loader]
+                self._gaps += unreturned_calls(loader.plan, loader.files)
+
+    def unreturned(self) -> list[Gap]:
+        """The calls without a return since this was last asked. Detach first."""
+        gaps, self._gaps = self._gaps, []
+        for loader in (self._first, *self._later):
+            gaps += unreturned_calls(loader.plan, loader.files)
+        return gaps
+
+    def close(self) -> None:
+        while self._later:
+            self._later.popitem()[0].close()
+
+    def _load(self, loader: Loader, numbers: Iterable[int]) -> dict[int, Program]:
+        programs = loader.plan.programs
+        if not self.way:
+            return {number: loader.load(programs[number]) for number in numbers}
+        points = defaultdict(list)
+        for attachment in loader.plan.attachments:
+            points[attachment.program].append(attachment.point)
+        return {
+            number: self.way.load(loader, programs[number], points[number]) for number in numbers
+        }
+
+
+def _sites(programs: dict[int, Program], attachments: Iterable[Attachment]) -> list[LoadedSite]:
+    return [LoadedSite(programs[a.program], a.point, a.site, rank=a.program) for a in attachments]
+
+
+def _way(loader: Loader, cgroup: str | None) -> Way | None:
+    plan = loader.plan
+    if not any(isinstance(attachment.point, Uprobe) for attachment in plan.attachments):
+        return None
+    from bpfload.kernel.attach.uprobes import inherited
+
+    if (btf := plan.target.hook_btf()) and inherited.is_possible(plan.target, btf):
+        has_marks = plan.scope == "process" and SCOPE_MAP in plan.maps
+        return inherited.InheritedUprobes(
+            btf, loader.maps[SCOPE_MAP].fileno() if has_marks else None, cgroup
+        )
+    from bpfload.kernel.attach.uprobes.plain import PlainUprobes
+
+    return PlainUprobes()

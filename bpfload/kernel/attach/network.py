@@ -1,0 +1,96 @@
+"""Sockets, XDP, tc and cgroups."""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+from contextlib import ExitStack, suppress
+
+from bpfload.errors import ResolveError, UsageError, suggest
+from bpfload.formats.abi.bpf import AttachType
+from bpfload.kernel.attach import clsact
+from bpfload.kernel.attach.link import Link
+from bpfload.kernel.linux import bpf
+from bpfload.kernel.linux.fd import Fd
+from bpfload.kernel.linux.refusals import explained
+from bpfload.objects.hooks import Cgroup, Socket, Tc, Xdp
+
+_SO_DETACH_BPF, _SO_ATTACH_BPF, _ETH_P_ALL = 27, 50, 3
+_TAKEN = ("the interface has an XDP program already", "detach that one first")
+_SOCKET_HINTS = {errno.EPERM: ("a packet socket needs CAP_NET_RAW", "run as root (sudo)")}
+
+
+class _SocketLink(Link):
+    def close(self) -> None:
+        # The caller may still have the socket open, so closing our copy is not enough.
+        if not self.closed:
+            with suppress(OSError):
+                _set_option(self.fileno(), _SO_DETACH_BPF, 0)
+        super().close()
+
+
+def socket_filter(program: int, point: Socket) -> Link:
+    with explained(f"cannot attach to {point}", _SOCKET_HINTS), ExitStack() as undo:
+        if point.fd >= 0:
+            fd = undo.enter_context(Fd(os.dup(point.fd), str(point)))
+            _set_option(fd.fileno(), _SO_ATTACH_BPF, program)
+        else:
+            _index(point.interface)
+            # With protocol 0 it receives nothing until it is bound, by when it has the filter.
+            with socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0) as packets:
+                packets.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_BPF, program)
+                packets.bind((point.interface, _ETH_P_ALL))
+                fd = Fd(packets.detach(), str(point))
+        undo.pop_all()
+    return _SocketLink(fd)
+
+
+def xdp(program: int, point: Xdp) -> Link:
+    with explained(f"cannot attach to {point}", {errno.EBUSY: _TAKEN, errno.EEXIST: _TAKEN}):
+        return Link(bpf.create_link(str(point), program, _index(point.interface), AttachType.XDP))
+
+
+def tc(program: int, point: Tc) -> Link:
+    kind = AttachType.TCX_EGRESS if point.egress else AttachType.TCX_INGRESS
+    with explained(f"cannot attach to {point}"):
+        index = _index(point.interface)
+        try:
+            return Link(bpf.create_link(str(point), program, index, kind))
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+        return clsact.attach(program, index, point)
+
+
+def cgroup(program: int, kind: AttachType | None, point: Cgroup) -> Link:
+    if kind is None:
+        cause = "the section does not say which of the cgroup's hooks is meant"
+        raise UsageError(f"cannot attach to {point}", cause, "a name such as cgroup_skb/egress")
+    with open_cgroup(point.path) as folder, explained(f"cannot attach to {point}"):
+        return Link(bpf.create_link(str(point), program, folder.fileno(), kind))
+
+
+def open_cgroup(path: str | os.PathLike[str]) -> Fd:
+    name = os.fspath(path)
+    if not os.path.exists(os.path.join(name, "cgroup.controllers")):
+        remedy = "a folder under a cgroup2 mount, which `findmnt -t cgroup2` shows"
+        raise UsageError(f"{name} is not a version 2 cgroup", remedy=remedy)
+    with explained(f"cannot open cgroup {name}"):
+        return Fd(os.open(name, os.O_RDONLY | os.O_DIRECTORY), f"cgroup {name}")
+
+
+def _index(interface: str) -> int:
+    known = {name: index for index, name in socket.if_nameindex()}
+    if interface not in known:
+        what = f"there is no network interface {interface!r}"
+        raise ResolveError(what, remedy=suggest(interface, known))
+    return known[interface]
+
+
+def _set_option(fd: int, option: int, value: int) -> None:
+    borrowed = socket.socket(fileno=fd)
+    try:
+        borrowed.setsockopt(socket.SOL_SOCKET, option, value)
+    finally:
+        borrowed.detach()

@@ -1,0 +1,158 @@
+"""Attaches a plan's sites: all of them, or none."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+from bpfload.errors import BpfError, KernelError, ResolveError, within
+from bpfload.formats.abi.bpf import AttachType
+from bpfload.kernel.attach import tracing
+from bpfload.kernel.attach.link import Link, close_all
+from bpfload.kernel.runtime.maps import Map
+from bpfload.kernel.runtime.programs import Program
+from bpfload.lang.model import Site
+from bpfload.objects import hooks
+
+if TYPE_CHECKING:
+    from bpfload.kernel.attach.kretprobes import Kretprobes
+
+_MULTI = (
+    AttachType.TRACE_KPROBE_MULTI,
+    AttachType.TRACE_KPROBE_SESSION,
+    AttachType.TRACE_UPROBE_MULTI,
+)
+# These would meet every site alike.
+_GENERAL_FAILURES = (errno.EPERM, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+
+class LoadedSite(NamedTuple):
+    """One place where a program runs. Sites may share a program, a link, or both."""
+
+    program: Program
+    point: hooks.Point
+    site: Site | None = None  # for a probe definition
+    link: Link | None = None  # None until it is attached
+    error: BpfError | None = None  # why it is not, after a partial attach
+    rank: int = 0  # where uprobes share an address, the lowest runs first
+
+    @property
+    def program_fd(self) -> int:
+        return self.program.fd
+
+    @property
+    def link_fd(self) -> int | None:
+        return self.link.fileno() if self.link and not self.link.closed else None
+
+
+def attach_all(
+    sites: Sequence[LoadedSite],
+    maps: Mapping[str, Map],
+    pid: int | None,
+    *,
+    partial: bool,
+    kretprobes: Kretprobes | None = None,
+) -> list[LoadedSite]:
+    """The same sites, with their links. `pid` binds uprobes to one process.
+
+    With `partial`, a site that the kernel refuses gets an error instead.
+    """
+
+    def link(program: Program, points: list[hooks.Point]) -> Link:
+        point, is_single = points[0], program.planned.attach_type is None
+        if kretprobes and is_single and isinstance(point, hooks.Kprobe) and point.is_return:
+            return kretprobes.link(program.fd, point)
+        return _link(program, points, maps, pid)
+
+    return attach_groups(sites, _shared_link, link, partial=partial)
+
+
+def attach_groups(
+    sites: Sequence[LoadedSite],
+    key: Callable[[LoadedSite], object],
+    link: Callable[[Program, list[hooks.Point]], Link],
+    *,
+    partial: bool,
+) -> list[LoadedSite]:
+    """As `attach_all`, with one call of `link` for all the sites that have one `key`."""
+    groups: dict[object, list[int]] = {}
+    for index, site in enumerate(sites):
+        groups.setdefault(key(site), []).append(index)
+    done = list(sites)
+    links: list[Link] = []
+
+    def attach(group: list[int]) -> None:
+        program = sites[group[0]].program
+        try:
+            with within(program.planned.section):
+                links.append(link(program, [sites[i].point for i in group]))
+        except (KernelError, ResolveError) as error:
+            if isinstance(error, KernelError) and error.errno in _GENERAL_FAILURES:
+                raise
+            if len(group) > 1:  # the kernel does not say which one it refused
+                attach(group[: len(group) // 2])
+                attach(group[len(group) // 2 :])
+            elif partial:
+                done[group[0]] = sites[group[0]]._replace(link=None, error=error)
+            else:
+                raise
+        else:
+            for index in group:
+                done[index] = sites[index]._replace(link=links[-1], error=None)
+
+    try:
+        # The kernel runs first the uprobe that came last.
+        for group in sorted(groups.values(), key=lambda group: -sites[group[0]].rank):
+            attach(group)
+    except BaseException:
+        close_all(links)
+        raise
+    return done
+
+
+def _shared_link(site: LoadedSite) -> object:
+    program, point = site.program, site.point
+    if program.planned.attach_type in _MULTI:
+        if isinstance(point, hooks.Uprobe):
+            return program, point.is_return, point.path
+        if isinstance(point, hooks.Kprobe):
+            return program, point.is_return, bool(point.address)
+    return object()
+
+
+def _link(
+    program: Program, points: list[hooks.Point], maps: Mapping[str, Map], pid: int | None
+) -> Link:
+    fd, kind, point = program.fd, program.planned.attach_type, points[0]
+    match point:
+        case hooks.RawTracepoint():
+            return tracing.raw_tracepoint(fd, point)
+        case hooks.BtfHook():
+            return tracing.btf_hook(fd, point, maps)
+    from bpfload.kernel.attach import multi, perf_events  # `trace` needs neither
+
+    match point:
+        case hooks.Uprobe() if kind in _MULTI:
+            return multi.uprobes(fd, cast("list[hooks.Uprobe]", points), pid)
+        case hooks.Kprobe() if kind and kind in _MULTI:
+            return multi.kprobes(fd, kind, cast("list[hooks.Kprobe]", points))
+        case hooks.Uprobe():
+            return perf_events.uprobe(fd, point, pid)
+        case hooks.Kprobe():
+            return perf_events.kprobe(fd, point)
+        case hooks.Tracepoint():
+            return perf_events.tracepoint(fd, point)
+        case hooks.PerfEvent():
+            return perf_events.sampling(fd, point)
+    from bpfload.kernel.attach import network  # the socket module is slow to import
+
+    match point:
+        case hooks.Socket():
+            return network.socket_filter(fd, point)
+        case hooks.Xdp():
+            return network.xdp(fd, point)
+        case hooks.Tc():
+            return network.tc(fd, point)
+        case hooks.Cgroup():
+            return network.cgroup(fd, kind, point)

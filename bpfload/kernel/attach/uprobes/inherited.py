@@ -1,0 +1,223 @@
+"""The usual way: uprobes that are defined in tracefs, and armed task by task by the keeper.
+
+Each link is on an event of a process that has ended, which arms nobody. So the keeper alone
+decides who has a breakpoint, and can remove them all without us.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing, suppress
+from importlib.util import find_spec
+from typing import Any, cast
+
+from bpfload.errors import KernelError, VerifierError
+from bpfload.formats.abi.bpf import AttachType
+from bpfload.formats.abi.helpers import Helper
+from bpfload.formats.btf.table import Btf
+from bpfload.kernel.attach import perf_events
+from bpfload.kernel.attach.gaps import Gap
+from bpfload.kernel.attach.link import Link, close_all
+from bpfload.kernel.attach.sites import LoadedSite, attach_groups
+from bpfload.kernel.attach.uprobes import newcomers, remapped
+from bpfload.kernel.attach.uprobes.definitions import Definitions
+from bpfload.kernel.attach.uprobes.keeper import Keeper, News
+from bpfload.kernel.attach.uprobes.probed import Audience, ProbedFile, mapped
+from bpfload.kernel.host import processes
+from bpfload.kernel.linux import bpf
+from bpfload.kernel.linux.refusals import explained
+from bpfload.kernel.runtime.loader import Loader
+from bpfload.kernel.runtime.process import Command
+from bpfload.kernel.runtime.programs import Program
+from bpfload.objects.hooks import Point, Uprobe
+from bpfload.planner import uprobe_programs
+from bpfload.planner.plan import PlannedProgram
+from bpfload.target import Target
+
+_NOT_FOR_US = (errno.EPERM, errno.EACCES, errno.ENOENT, errno.ENODEV, errno.EROFS, errno.ENOSYS)
+_PATIENCE_SECONDS = 3
+_ROOT_CGROUP = 1  # its id
+_KEEPER_DIED = "the process that keeps the uprobes armed was killed"
+_HINTS = {**perf_events.UPROBE_HINTS, errno.EPIPE: (_KEEPER_DIED, "once more")}
+
+
+def is_possible(target: Target, btf: Btf) -> bool:
+    if not (target.has("sys_admin") and target.has("perf_link")):
+        return False
+    try:
+        with explained("cannot open uprobe_events in tracefs"):
+            Definitions().close()
+    except KernelError as error:
+        if error.errno not in _NOT_FOR_US:
+            raise
+        return False
+    return newcomers.can_watch(btf) and find_spec("bpfload._native") is not None
+
+
+class InheritedUprobes:
+    """`marks` is the descriptor of the process guard's table, if there is one.
+
+    `cgroup` is the folder of the traced cgroup, if there is one.
+    """
+
+    def __init__(self, btf: Btf, marks: int | None, cgroup: str | None) -> None:
+        self._btf, self._cgroup = btf, None
+        self._traced = None if marks is None else newcomers.Traced(marks)
+        # A pid namespace hides some of a cgroup's tasks, and the root cgroup holds everyone.
+        if cgroup and newcomers.can_watch_cgroups(btf) and not processes.in_pid_namespace():
+            with explained(f"cannot open the cgroup {cgroup}"):
+                if (number := os.stat(cgroup).st_ino) != _ROOT_CGROUP:
+                    self._cgroup, self._traced = cgroup, newcomers.Traced(cgroup_id=number)
+        self._one_cookie: set[Program] = set()  # these need an event for each cookie
+        self._started: tuple[Definitions, Keeper] | None = None
+        self._owned = ExitStack()
+        self._pid = os.getpid()
+        self._attached: set[ProbedFile] = set()
+        self._pinned = False
+
+    def load(self, loader: Loader, planned: PlannedProgram, points: Sequence[Point]) -> Program:
+        cookies = {point.cookie for point in points if isinstance(point, Uprobe)}
+        if planned.attach_type == AttachType.TRACE_UPROBE_MULTI:
+            planned = planned._replace(attach_type=None)
+        asks = bool(cookies) and uprobe_programs.calls(planned, Helper.get_attach_cookie)
+        jumps = bool(cookies) and uprobe_programs.calls(planned, Helper.tail_call)
+        if asks and not jumps and len(cookies) > 1 and all(isinstance(p, Uprobe) for p in points):
+            with suppress(VerifierError):  # for a full stack, or a license that is not the GPL
+                if reading := uprobe_programs.reading_defined_cookies(planned, self._btf):
+                    return loader.load(reading)
+        program = loader.load(planned)
+        if asks or jumps:
+            self._one_cookie.add(program)
+        return program
+
+    def attach(self, file: ProbedFile, audience: Audience, partial: bool) -> None:
+        if file in self._attached:
+            return
+        self._attached.add(file)
+        assert file.fd and file.version
+        fd, version, events = file.fd, file.version, list[int]()
+        definitions = self._start()[0]
+        self._ask("hold", file.number, file.path)
+        self._await_others(file)
+
+        def link(program: Program, points: list[Point]) -> Link:
+            sites = cast("list[Uprobe]", points)
+            what = perf_events.describe(sites)
+            with (
+                explained(f"cannot attach to {what}", _HINTS),
+                definitions.defined(fd, version, sites) as event,
+            ):
+                cookie = sites[0].cookie
+                made = perf_events.defined_uprobe(program.fd, event, what, stand_in.pid, cookie)
+            events.append(event)
+            return made
+
+        with mapped([file.path]):
+            stand_in = Command(["/never/run"])
+        with stand_in:
+            done = attach_groups([*file.sites.values()], self._event_of, link, partial=partial)
+            file.keep(done)
+        self._ask("arm", file.number, events)
+
+    def admit(self, audience: Audience, descendants: Iterable[int]) -> None:
+        if self._cgroup:
+            self._ask("admit_cgroup", self._cgroup)
+            return
+        running = {process.pid for process in audience.processes if process.poll() is None}
+        pids = sorted({*running, *descendants}) if audience.processes else None
+        self._ask("admit", pids, audience.inherit)
+
+    def overwritten(self, file: ProbedFile) -> bool:
+        news = self._news() if self._is_ours() else None
+        return bool(news and file.number in news.overwritten)
+
+    def let_go(self, probed: Sequence[ProbedFile]) -> None:
+        self._attached -= set(probed)
+        try:
+            for file in probed if self._is_ours() and not self._pinned else ():
+                with suppress(KernelError):  # without the keeper, nothing is armed
+                    self._ask("let_go", file.number)
+        finally:
+            close_all([link for file in probed for link in file.links])
+            if self._started:
+                self._started[0].remove_own()
+
+    def outlast(self, links: Sequence[Link]) -> None:
+        with explained("cannot ask about a link"):
+            ids = [bpf.link_id(link.fileno()) for link in links]
+        self._ask("outlast", ids)
+        self._pinned = True
+
+    def close(self, probed: Sequence[ProbedFile]) -> list[Gap]:
+        try:
+            with self._owned:
+                try:
+                    return self._gaps(probed) if self._is_ours() else []
+                finally:
+                    self.let_go(probed)
+        finally:
+            self._started, self._pinned = None, False
+
+    def _is_ours(self) -> bool:
+        """Whether the keeper runs for this process. A fork that closes its copy disarms nothing."""
+        return bool(self._started) and self._pid == os.getpid()
+
+    def _start(self) -> tuple[Definitions, Keeper]:
+        if not self._started:
+            with explained("cannot start the keeper of the uprobes"), ExitStack() as passed_on:
+                definitions = self._owned.enter_context(closing(Definitions()))
+                definitions.remove_abandoned()
+                watch = None
+                if self._traced:
+                    watch = newcomers.Newcomers(self._btf, self._traced)
+                    passed_on.callback(watch.close)
+                keeper = self._owned.enter_context(closing(Keeper(definitions, watch)))
+            self._started, self._pid = (definitions, keeper), os.getpid()
+        return self._started
+
+    def _ask(self, request: str, *arguments: object) -> Any:
+        with explained("cannot arm the uprobes", _HINTS):
+            return self._start()[1].ask(request, *arguments)
+
+    def _news(self) -> News | None:
+        with suppress(KernelError):
+            return News._make(self._ask("news"))
+        return None
+
+    def _await_others(self, file: ProbedFile) -> None:
+        """The kernel goes on using its copy of an instruction while anybody has a probe there."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while file.version and self._start()[0].has_outdated(file.version):
+            if time.monotonic() > deadline:
+                raise KernelError(
+                    f"cannot probe {file.path}",
+                    "it was overwritten, and a stopped session or a pin still probes what it held",
+                    "continue that session or remove the pin; or probe a copy of the file",
+                    errno=errno.EBUSY,
+                )
+            time.sleep(0.02)
+            self._start()[0].remove_abandoned()
+
+    def _event_of(self, site: LoadedSite) -> object:
+        point = cast("Uprobe", site.point)
+        return site.program, point.is_return, site.program in self._one_cookie and point.cookie
+
+    def _gaps(self, probed: Sequence[ProbedFile]) -> list[Gap]:
+        if not (news := self._news()):
+            return [Gap("unarmed", f"{_KEEPER_DIED}, and no uprobe has fired since")]
+        gaps = remapped.copied_breakpoints(probed, news.traps)
+        if news.late:
+            what = f"the first calls of {news.late} or more new tasks may not have been seen"
+            cause = "a set-id program, or before Linux 6.12 a relative's early exit, disarms them"
+            gaps.append(Gap("unarmed", f"{what}: {cause} for a moment"))
+        if news.joined:
+            what = f"{news.joined} processes came into the cgroup, and got their uprobes just after"
+            gaps.append(Gap("unarmed", f"{what}, so their first calls may not have been seen"))
+        if news.failures:
+            what = f"{len(news.failures)} new tasks could not be given uprobes of their own"
+            cause = os.strerror(news.failures[0])
+            gaps.append(Gap("unarmed", f"{what} ({cause}), so calls may not have been seen"))
+        return gaps

@@ -1,0 +1,94 @@
+"""Finds the type of a buffer's events: by name, or where only one can be meant."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from bpfload.errors import UsageError, suggest
+from bpfload.formats.btf.table import Btf
+from bpfload.formats.btf.types import COMPOSITES, ENUMS, Kind, Type
+from bpfload.objects.spec import ObjectSpec
+from bpfload.planner.plan import Plan
+from bpfload.planner.sends import sends
+
+Sizes = dict[str, set[int | None]]  # for each buffer; None stands for a size that varies
+_AT_RUN_TIME = ""  # stands for whichever buffer a program chooses as it runs
+
+_KEYWORDS = {"struct": (Kind.STRUCT,), "union": (Kind.UNION,), "enum": ENUMS}
+_ANY_KIND = (*COMPOSITES, *ENUMS, Kind.TYPEDEF, Kind.INT, Kind.FLOAT)
+# Up to this size, unrelated structs are often equally large.
+_COMMON_SIZE = 16
+
+
+def named(btf: Btf | None, name: str) -> Type:
+    """The type that C would call `name`. The keyword `struct` may be left out."""
+    if "{" in name:
+        from bpfload.lang.declaration import declare
+
+        return declare(name, btf)
+    if btf is None:
+        raise UsageError(f"cannot find {name!r}", "the object has no BTF", "compile it with -g")
+    keyword, *rest = name.split() or [""]
+    bare = " ".join(rest if keyword in _KEYWORDS else [keyword, *rest])
+    if found := btf.first(bare, *_KEYWORDS.get(keyword, _ANY_KIND)):
+        return found
+    known = [str(type_) for type_ in btf.of_kind(*COMPOSITES, Kind.TYPEDEF) if type_.name]
+    supply = f"write it out, as in `struct {{ u32 pid; }}`, or declare `{name} *unused;` in the C"
+    close = suggest(name, known, supply)
+    raise UsageError(
+        f"the object has no type {name!r}",
+        "BTF keeps only the types that globals, maps and function signatures use",
+        close if close == supply else f"{close}; or {supply}",
+    )
+
+
+def sent_sizes(plan: Plan) -> Sizes:
+    """The sizes that the programs pass when they send an event."""
+    sizes: Sizes = defaultdict(set)
+    functions = {f.name: f for program in plan.programs for f in program.functions}
+    for function in functions.values():
+        for _, buffer, size in sends(function.insns):
+            sizes[buffer or _AT_RUN_TIME].add(size)
+    return dict(sizes)
+
+
+def inferred(spec: ObjectSpec, buffer: str, sizes: Sizes) -> Type | None:
+    """None unless the evidence points at a single type: a wrong one would give wrong values."""
+    sender = buffer if buffer in sizes else _AT_RUN_TIME
+    sent = sizes.get(sender) or {None}
+    declared = spec.maps[buffer].value_type if buffer in spec.maps else None
+    if declared and declared.resolved.kind in COMPOSITES:
+        return declared
+    if spec.btf is None or len(sent - {None}) > 1:
+        return None
+    size = next(iter(sent - {None}), None)
+    rivals = [other for name, other in sizes.items() if name not in (sender, _AT_RUN_TIME)]
+    if any(size is None or size in other for other in rivals):
+        return None
+    for candidates in _candidates(spec, spec.btf, size):
+        structs = {t.resolved.id: t for t in candidates if t.resolved.kind in COMPOSITES}
+        if fitting := [t for t in structs.values() if size in (None, t.size)]:
+            return fitting[0] if len(fitting) == 1 else None
+    return None
+
+
+def _candidates(spec: ObjectSpec, btf: Btf, size: int | None) -> Iterator[list[Type]]:
+    """Types that the author may have meant, from the strongest evidence to the weakest."""
+    variables = {v.name: v.type for v in spec.variables.values() if v.type}
+    yield [_pointee(type_) for name, type_ in variables.items() if "unused" in name.lower()]
+    pointed_at = [_pointee(t) for t in variables.values() if t.resolved.kind == Kind.PTR]
+    others = [*variables.values(), *(m.value_type for m in spec.maps.values() if m.value_type)]
+    for function in spec.functions.values():
+        if function.type_id and function.name not in spec.programs:
+            others += [_pointee(p.type) for p in btf[function.type_id].target.parameters]
+    yield [t for t in pointed_at + others if "event" in (t.name + t.resolved.name).lower()]
+    if size:
+        yield pointed_at
+    if size and size > _COMMON_SIZE:
+        yield others
+
+
+def _pointee(type_: Type) -> Type:
+    target = type_.resolved.target if type_.resolved.kind == Kind.PTR else type_
+    return target.resolved if target.resolved.name else target

@@ -1,0 +1,84 @@
+"""Tells when a file has changed, or is about to."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import signal
+from contextlib import suppress
+from typing import NamedTuple
+
+from bpfload.kernel.linux.fd import Fd
+
+# The kernel signals a lease's holder. A process that has not asked for this one ignores it.
+LEASE_SIGNAL = signal.SIGURG
+_CHUNK = 1 << 20
+
+
+class Version(NamedTuple):
+    """Differs whenever the contents may."""
+
+    inode: tuple[int, int]  # with its device
+    size: int
+    modified_ns: int
+
+
+def version_of(file: str | int) -> Version | None:
+    """For a path or a descriptor. None if there is no such file."""
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return Version((status.st_dev, status.st_ino), status.st_size, status.st_mtime_ns)
+
+
+def open_file(path: str) -> Fd:
+    return Fd(os.open(path, os.O_RDONLY | os.O_NONBLOCK), path)
+
+
+def take_lease(file: Fd) -> bool:
+    """Make whoever opens the file for writing wait until `file` is closed, where that is allowed.
+
+    It is not for a file that is open for writing, on some file systems, or for another user's file
+    without CAP_LEASE.
+    """
+    with suppress(OSError):
+        _lease(file)
+        return True
+    return False
+
+
+def is_leased(file: Fd) -> bool:
+    """False once a writer waits."""
+    return fcntl.fcntl(file.fileno(), fcntl.F_GETLEASE) == fcntl.F_RDLCK
+
+
+def end_lease(file: Fd) -> None:
+    with suppress(OSError):  # there may be none
+        fcntl.fcntl(file.fileno(), fcntl.F_SETLEASE, fcntl.F_UNLCK)
+
+
+def is_being_written(path: str) -> bool:
+    """Whether anybody has it open for writing. False where that cannot be learned."""
+    try:
+        with open_file(path) as file:
+            _lease(file)
+            end_lease(file)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def has_contents_of(path: str, other: Fd) -> bool:
+    with suppress(OSError), open_file(path) as file:
+        size = os.fstat(file.fileno()).st_size
+        return size == os.fstat(other.fileno()).st_size and all(
+            os.pread(file.fileno(), _CHUNK, at) == os.pread(other.fileno(), _CHUNK, at)
+            for at in range(0, size, _CHUNK)
+        )
+    return False
+
+
+def _lease(file: Fd) -> None:
+    fcntl.fcntl(file.fileno(), fcntl.F_SETSIG, LEASE_SIGNAL)
+    fcntl.fcntl(file.fileno(), fcntl.F_SETLEASE, fcntl.F_RDLCK)

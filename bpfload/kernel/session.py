@@ -1,0 +1,432 @@
+"""A plan, carried out: the one owner of every map, program, link, reader and held command."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import os
+import threading
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+from bpfload.errors import BpfWarning, UsageError, suggest, within
+from bpfload.formats.abi.bpf import AttachType, MapType
+from bpfload.formats.btf.types import Type
+from bpfload.kernel.attach import tracing
+from bpfload.kernel.attach.attached import Attachments
+from bpfload.kernel.attach.gaps import Gap
+from bpfload.kernel.attach.lifetime import Lifetime
+from bpfload.kernel.attach.loaded import LoadedPlans
+from bpfload.kernel.attach.scope import ProcessScope
+from bpfload.kernel.attach.sites import LoadedSite, attach_all
+from bpfload.kernel.attach.uprobes.probed import Audience
+from bpfload.kernel.events import waiting
+from bpfload.kernel.events.reader import Reader, converter
+from bpfload.kernel.runtime import pins
+from bpfload.kernel.runtime.loader import Loader
+from bpfload.kernel.runtime.maps import Map
+from bpfload.kernel.runtime.nested import ProgramArray
+from bpfload.kernel.runtime.process import Command, Process
+from bpfload.kernel.runtime.programs import Program
+from bpfload.kernel.runtime.variables import Named, Variables
+from bpfload.objects.hooks import Uprobe
+from bpfload.planner.guard import CGROUP_ID, SCOPE_MAP
+from bpfload.planner.plan import CALL_MAPS, Plan
+
+if TYPE_CHECKING:
+    from builtins import type as Class
+
+    from bpfload.kernel.attach.semaphores import Semaphores
+    from bpfload.kernel.attach.uprobes.renewal import Renewal
+
+Path = str | os.PathLike[str]
+
+_HIDDEN = (SCOPE_MAP, CGROUP_ID.name, *CALL_MAPS)
+
+# A session lives until it is closed, even if its owner forgets it: the collector would otherwise
+# detach its programs and empty its PROG_ARRAYs at some random moment.
+_OPEN: dict[Session, int] = {}  # with the process that made it
+
+
+@atexit.register
+def _close_forgotten() -> None:
+    for session, owner in list(_OPEN.items()):
+        if owner == os.getpid():
+            session.close()
+
+
+class Session:
+    """Creates the plan's maps and loads its programs. `spawn`, `follow` or `attach` starts them.
+
+    `cgroup` is the folder that a plan with scope="cgroup" traces. `pin` is a folder for the maps.
+    With `partial`, a site that the kernel refuses is skipped, and `sites` has its error.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        *,
+        cgroup: Path | None = None,
+        pin: Path | None = None,
+        partial: bool = False,
+    ) -> None:
+        if (plan.scope == "cgroup") != (cgroup is not None):
+            raise UsageError('a cgroup needs a plan with scope="cgroup", and such a plan a cgroup')
+        self.plan, self._life = plan, Lifetime()
+        self.gaps: list[Gap] = []  # whole once `detach` has returned
+        self._gaps_told = 0
+        self._lock = threading.RLock()  # held while links are opened or closed
+        self._readers: dict[int, Reader] = {}  # by the map's id
+        self._scope: ProcessScope | None = None
+        self._inherit = True  # as the last process was spawned or followed
+        self._renewal: Renewal | None = None
+        self._semaphores: Semaphores | None = None
+        self._owned = ExitStack()
+        with self._owned, within(plan.spec.path):
+            self.plan = plan.extended(self._with_own_semaphores)
+            self._loader = self._owned.enter_context(Loader(self.plan, pin=pin))
+            self._load(partial, cgroup)
+            self._fill_maps(cgroup)
+            self._loader.keep_pins()
+            self._owned = self._owned.pop_all()
+        _OPEN[self] = os.getpid()
+
+    @property
+    def sites(self) -> list[LoadedSite]:
+        """Each place where a program runs. They change when a probed file does."""
+        sites = self._attachments.sites
+        return [site for site in sites if site.error or not site.program.planned.is_internal]
+
+    @property
+    def buffers(self) -> list[str]:
+        """The names of the maps that `events` can read."""
+        kinds = (MapType.RINGBUF, MapType.PERF_EVENT_ARRAY)
+        counting = {name for name, event in self.plan.event_maps.items() if event != "bpf-output"}
+        return [
+            n for n, found in self.maps.items() if found.spec.type in kinds and n not in counting
+        ]
+
+    def events(
+        self,
+        name: str | Map | None = None,
+        type: str | Type | Class[Any] | None = None,
+        *,
+        pages: int | None = None,
+    ) -> Reader:
+        """Open a buffer's reader. Do so before attaching: a perf buffer drops events until then.
+
+        `name` may also be a ring that was made at run time, inside a map of maps.
+        `type` names the events' C type, or is a ctypes class or `bytes`; by default it is inferred,
+        if possible. `pages` is a perf buffer's size for each CPU.
+        """
+        from bpfload.kernel.events import buffers, inference
+
+        self._check_open()
+        source = self._buffer(name)
+        sizes = inference.sent_sizes(self.plan)
+        if isinstance(type, str):
+            type = inference.named(self.plan.spec.btf, type)
+        elif type is None:
+            type = inference.inferred(self.plan.spec, source.name, sizes)
+        sent = sizes.get(source.name, set())
+        is_ring = source.spec.type == MapType.RINGBUF
+        if not is_ring and self._life.attached and source.id not in self._readers:
+            message = f"perf buffer {source.name!r} has dropped its events until now"
+            warnings.warn(f"{message}: call events() before attaching", BpfWarning, stacklevel=2)
+        convert = None if type is None or isinstance(type, Type) else converter(type)
+        map_id = source.id
+        reader = self._readers[map_id] = Reader(
+            source.name,
+            buffers.RingBuffer(source) if is_ring else buffers.PerfBuffer(source, pages),
+            self._life,
+            type if isinstance(type, Type) else None,
+            convert=convert,
+            size=next(iter(sent)) if len(sent) == 1 else None,
+        )
+        self._owned.callback(reader.close)
+        return reader
+
+    def stream(
+        self,
+        readers: Sequence[Reader] | None = None,
+        *,
+        duration: float | None = None,
+        tick: float | None = None,
+    ) -> Iterator[tuple[Reader | None, list[Any]]]:
+        """Batches from several readers (by default all that are open), each with its reader.
+
+        It ends as a reader does, or after `duration`. Every `tick` seconds it gives (None, []).
+        """
+        chosen = list(self._readers.values() if readers is None else readers)
+        now = time.monotonic()
+        end, next_tick = now + (math.inf if duration is None else duration), now
+        while True:
+            next_tick = max(next_tick + tick, time.monotonic()) if tick else math.inf
+            left = min(end, next_tick) - time.monotonic()
+            yield from waiting.stream(chosen, Reader.read, self._life, left)
+            if end <= next_tick or (chosen and all(reader.closed for reader in chosen)):
+                return
+            if self._life.over():
+                yield from waiting.stream(chosen, Reader.read, self._life)
+                return
+            yield None, []
+
+    def spawn(self, argv: Sequence[Path], *, inherit: bool = True, **options: Any) -> Command:
+        """Attach, then run a command. The options are `user`, `env`, `cwd` and the streams."""
+        command = self.hold(argv, inherit=inherit, **options)
+        command.release()
+        return command
+
+    def hold(self, argv: Sequence[Path], *, inherit: bool = True, **options: Any) -> Command:
+        """As `spawn`, but the command waits before its execve until its `release()`."""
+        self._check_open()
+        with self._attachments.mapped_for_command():
+            command = Command(argv, marker=self._scope, **options)
+        with self._adopting(command, inherit):
+            return command
+
+    def follow(self, pid: int, *, inherit: bool = True) -> Process:
+        """Attach, for a running process, its threads and, with `inherit`, its descendants."""
+        self._check_open()
+        process = Process(pid)
+        with self._adopting(process, inherit):
+            self.gaps += self._attachments.check_mappings(pid)
+            # Attaching takes time, in which its pid may have passed to a stranger.
+            if self._scope and process.poll() is None:
+                self._scope.follow(pid)
+            return process
+
+    def attach(self) -> None:
+        """Attach every site, or none. With a process guard, `spawn` and `follow` do this."""
+        self._check_open()
+        if self._scope and not self._life.processes:
+            raise UsageError(
+                "nothing would be traced",
+                "the programs are guarded, and no process is in scope",
+                "spawn(command) or follow(pid); or load(..., system_wide=True)",
+            )
+        with self._attaching(self._life.processes):
+            pass
+
+    def detach(self) -> None:
+        """Stop every program, and warn of `gaps`. Any thread may call this.
+
+        The maps stay, and readers end once they are drained.
+        """
+        with self._lock:
+            try:
+                try:
+                    self.gaps += self._renewal.finish() if self._renewal else []
+                finally:
+                    self.gaps += self._attachments.detach()
+                self.gaps += self._semaphores.lower_all() if self._semaphores else []
+                if self._life.attached:
+                    self.gaps += self._plans.unreturned()
+            finally:
+                self._life.attached, self._life.stopped = False, True
+            untold, self._gaps_told = self.gaps[self._gaps_told :], len(self.gaps)
+        for gap in untold:  # last, as writing a warning can block
+            warnings.warn(gap.message, BpfWarning, stacklevel=2)
+
+    def survivors(self) -> list[int]:
+        """The pids of the traced descendants that still run, also after `detach`."""
+        self._check_open()
+        return self._life.survivors()
+
+    def outlast_descendants(self) -> None:
+        """Let readers, `stream` and `wait` go on until every traced descendant has ended too."""
+        self._life.outlasts = True
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        """Wait for every spawned or followed process, and give the last one's exit status.
+
+        A fatal signal gives minus its number, a followed process 0, and a timeout None.
+        """
+        processes = self._life.processes
+        if not processes:
+            list(waiting.stream([], Reader.read, self._life, timeout))
+            return None
+        end = None if timeout is None else time.monotonic() + timeout
+        statuses = [p.wait(None if end is None else end - time.monotonic()) for p in processes]
+        if None not in statuses and self._life.outlasts:
+            list(waiting.stream([], Reader.read, self._life, end and end - time.monotonic()))
+            if not self._life.over():
+                return None
+        return None if None in statuses else statuses[-1]
+
+    def iterate(self, program: str) -> bytes:
+        """Run an iter program over its objects, and give what it wrote. It need not be attached."""
+        found = self.programs[program]
+        sites = [site for site in self.sites if site.program is found]
+        if not sites or found.planned.attach_type != AttachType.TRACE_ITER:
+            raise UsageError(f"{program!r} is not an iterator", remedy='a SEC("iter/...") program')
+        link = attach_all(sites[:1], self.maps, None, partial=False)[0].link
+        assert link
+        with closing(link):
+            return tracing.read_iterator(link)
+
+    def pin(self, folder: Path) -> None:
+        """Pin the links and maps, so that the programs run on until the folder is removed."""
+        self._check_open()
+        links = [*self._attachments.links, *(self._scope.links if self._scope else ())]
+        fds = [fd for link in links if not link.closed for fd in link.fds]
+        with self._lock, ExitStack() as undo:
+            for name, found in self.maps.items():
+                pins.pin(found.fileno(), pins.path_in(os.path.join(folder, "maps"), name), undo)
+            for number, fd in enumerate(fds):
+                with within(fd.what):
+                    pins.pin(fd.fileno(), os.path.join(folder, "links", str(number)), undo)
+            self._attachments.outlast()
+            undo.pop_all()
+
+    def close(self) -> None:
+        """Detach and free everything. A held command never runs; a running one runs on."""
+        _OPEN.pop(self, None)
+        with self._owned:
+            self.detach()
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _with_own_semaphores(self, plan: Plan) -> Plan:
+        if not any(isinstance(a.point, Uprobe) and a.point.semaphore for a in plan.attachments):
+            return plan
+        from bpfload.kernel.attach.semaphores import Semaphores
+
+        self._semaphores = self._semaphores or self._owned.enter_context(closing(Semaphores()))
+        return self._semaphores.take_over(plan)
+
+    def _raising_semaphores(self) -> AbstractContextManager[None]:
+        return self._semaphores.raising() if self._semaphores else nullcontext()
+
+    def _load(self, partial: bool, cgroup: Path | None) -> None:
+        plan, loader = self.plan, self._loader
+        maps: Named[Map] = Named("map")
+        maps.update({name: found for name, found in loader.maps.items() if name not in _HIDDEN})
+        self.maps: Mapping[str, Map] = maps
+        self.variables = Variables(plan.spec.variables, loader.files)
+        folder = None if cgroup is None else _cgroup_folder(cgroup)
+        self._plans = self._owned.enter_context(closing(LoadedPlans(loader, folder)))
+        self._programs = self._plans.programs
+        programs: Named[Program] = Named("program")
+        attached = {attachment.program for attachment in plan.attachments}
+        for number, program in enumerate(self._programs):
+            # A variant with no guard or prologue is the one to test-run or to tail-call.
+            is_preferred = program.name not in programs or number not in attached
+            if is_preferred and not program.planned.is_internal:
+                programs[program.name] = program
+        self.programs: Mapping[str, Program] = programs
+        self._attachments = Attachments(self.maps, self._plans.way, partial=partial)
+        self._attachments.add(self._plans.sites)
+        if self._attachments.files:
+            from bpfload.kernel.attach.uprobes.renewal import Renewal
+
+            self._renewal = Renewal(
+                self._attachments, self._plans, self._lock, self._raising_semaphores
+            )
+
+    def _fill_maps(self, cgroup: Path | None) -> None:
+        for found in self.maps.values():
+            if isinstance(found, ProgramArray):
+                found.find_program = self.programs.__getitem__
+        for (name, index), number in self.plan.tail_calls.items():
+            with within(f"{name}[{index}]"):
+                self.maps[name][index] = self._programs[number]
+        for name, event in self.plan.event_maps.items():
+            if name not in self.buffers:
+                from bpfload.kernel.events.buffers import open_counters
+
+                open_counters(self.maps[name], event, self._owned)
+        if cgroup is not None:
+            from bpfload.kernel.attach.network import open_cgroup
+
+            with open_cgroup(cgroup) as folder:
+                if SCOPE_MAP in self.plan.maps:
+                    self._loader.maps[SCOPE_MAP][0] = folder.fileno()
+                if CGROUP_ID.name in self.plan.maps:
+                    self._loader.maps[CGROUP_ID.name][0] = os.fstat(folder.fileno()).st_ino
+        elif SCOPE_MAP in self.plan.maps:
+            self._scope = self._owned.enter_context(closing(ProcessScope(self._loader)))
+            self._life.marked = self._scope.marked
+            self._owned.callback(self._life.close)
+
+    @contextmanager
+    def _adopting(self, process: Process, inherit: bool) -> Iterator[None]:
+        """Attach for a new process. On failure, let go of it and of what was attached for it."""
+        with self._lock, ExitStack() as undo, within(self.plan.spec.path):
+            undo.callback(process.close)
+            if self._scope:
+                self._scope.track(inherit)
+            self._inherit = inherit or self.plan.scope == "cgroup"
+            with self._attaching([*self._life.processes, process]):
+                yield
+            undo.pop_all()
+            self._owned.callback(process.close)
+            self._life.processes.append(process)
+
+    @contextmanager
+    def _attaching(self, processes: Sequence[Process]) -> Iterator[None]:
+        """Attach, let the caller mark whom it traces, and then arm the uprobes for those."""
+        with self._lock, ExitStack() as undo:
+            # A command that is still held has no descendants, and others' are armed already.
+            unarmed = processes[-1:] if self._life.attached else processes
+            if not self._life.attached:
+                undo.callback(self.detach)
+            if self._renewal:
+                self._renewal.catch_up()
+            audience = Audience(
+                processes if self._scope or not self._inherit else [], self._inherit
+            )
+            with self._raising_semaphores():
+                self._attachments.attach(audience)
+                self._life.attached, self._life.stopped = True, False
+                yield
+                if self._renewal:
+                    has_run = any(not (isinstance(p, Command) and p.held) for p in unarmed)
+                    self._attachments.admit(
+                        self._life.marked() if has_run and self._inherit else ()
+                    )
+                    self._renewal.start()
+            undo.pop_all()
+
+    def _buffer(self, name: str | Map | None) -> Map:
+        found = name if isinstance(name, Map) else self._named_buffer(name)
+        if found.spec.type not in (MapType.RINGBUF, MapType.PERF_EVENT_ARRAY):
+            raise UsageError(f"{found.name!r} is not a ring or perf buffer")
+        if found.id in self._readers and not self._readers[found.id].closed:
+            remedy = "use that one, or close it"
+            raise UsageError(f"{found.name!r} has a reader already", remedy=remedy)
+        return found
+
+    def _named_buffer(self, name: str | None) -> Map:
+        names = self.buffers
+        if name is None and len(names) == 1:
+            name = names[0]
+        if not names:
+            raise UsageError("the object has no ring or perf buffer")
+        if name not in names:
+            what = "say which buffer" if name is None else f"{name!r} is not a ring or perf buffer"
+            raise UsageError(what, remedy=suggest(name or "", names))
+        return self.maps[name]
+
+    def _check_open(self) -> None:
+        if self not in _OPEN:
+            raise UsageError("the session is closed")
+
+
+def _cgroup_folder(cgroup: Path) -> str:
+    from bpfload.kernel.attach.network import open_cgroup
+
+    with open_cgroup(cgroup) as folder:
+        return os.readlink(f"/proc/self/fd/{folder.fileno()}")
+
+
+def scope_map(session: Session) -> Map | None:
+    """The guard's map, for programs of another plan that are to trace the same tasks."""
+    return session._loader.maps.get(SCOPE_MAP)

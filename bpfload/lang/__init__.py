@@ -1,0 +1,1 @@
+"""The one language: syntax, types, the IR, code generation, decoding and rendering."""

@@ -1,0 +1,267 @@
+"""Source types as DWARF describes them. What a type refers to is read on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from math import prod
+
+from bpfload.asm.encoding import signed
+from bpfload.formats.dwarf import lists
+from bpfload.formats.dwarf.cursor import Cursor, damaged
+from bpfload.formats.dwarf.index import DebugInfo
+from bpfload.formats.dwarf.units import Entry
+from bpfload.lang.types import MAX_DEPTH, VOID, Kind, Member, SourceType, Variants
+
+SIGNED_ENCODINGS = (0x05, 0x06)
+FLOAT_ENCODINGS = (0x03, 0x04, 0x0F)
+C_LANGUAGES = (0x01, 0x02, 0x0C, 0x1D, 0x2C, 0x3E)
+CPP_LANGUAGES = (0x04, 0x19, 0x1A, 0x21, 0x2A, 0x2B, 0x3A)
+
+_BOOLEAN, _REAL = 0x02, 0x04
+_PASS_BY_VALUE = 5
+_PLUS_UCONST = b"\x23"
+_QUALIFIERS = {"const_type": "const", "volatile_type": "volatile", "atomic_type": "_Atomic"}
+_ALIASES = frozenset((*_QUALIFIERS, "typedef", "restrict_type", "immutable_type"))
+_POINTERS = {"pointer_type": "*", "reference_type": "&", "rvalue_reference_type": "&&"}
+_KEYWORDS = {"structure_type": "struct", "union_type": "union", "enumeration_type": "enum"}
+_SCOPES = ("namespace", "structure_type", "class_type", "union_type", "enumeration_type")
+_KINDS: dict[str, Kind] = {
+    "structure_type": "struct",
+    "class_type": "struct",
+    "union_type": "union",
+    "enumeration_type": "enum",
+    "array_type": "array",
+    **dict.fromkeys(_POINTERS, "pointer"),
+}
+
+
+def type_of(entry: Entry, info: DebugInfo, depth: int = 0) -> SourceType:
+    """The type of a variable or member, or of a function's result."""
+    if depth > MAX_DEPTH:
+        raise damaged("a type contains itself")
+    declared = entry.reference("type")
+    beneath, name = _beneath(declared), _spelling(declared)
+    if beneath is None:
+        return VOID
+    if beneath.own("declaration") and beneath.tag != "enumeration_type":
+        beneath = _definition(beneath, info) or beneath
+    return _DwarfType(beneath, name, info, depth)
+
+
+def language_of(entry: Entry) -> int | None:
+    """That of the source: link-time optimisation moves code into units of its own."""
+    stated = (each.unit.root.own("language") for each in reversed(list(entry.lineage())))
+    return next(filter(None, stated), None)
+
+
+def scope_names(entry: Entry) -> list[str]:
+    """The namespaces and classes around an entry's declaration, outermost first."""
+    names: list[str] = []
+    if language_of(entry) in C_LANGUAGES:
+        return names
+    scope = [*entry.lineage()][-1].parent
+    while scope and scope.tag in _SCOPES and len(names) < MAX_DEPTH:
+        name = (scope.follow("signature") or scope).name
+        names += [_implemented(scope) if name.startswith("{impl#") else name]
+        scope = [*scope.lineage()][-1].parent
+    return [name for name in reversed(names) if name]
+
+
+def _implemented(block: Entry) -> str:
+    """Rust numbers the impl of a trait. Its type is that of `self`."""
+    for method in block.children("subprogram"):
+        first = next(method.children("formal_parameter"), None)
+        if first and first.name == "self" and (own := first.reference("type")):
+            return ((own.follow("type") if own.tag in _POINTERS else None) or own).name
+    return ""
+
+
+class _DwarfType(SourceType):
+    def __init__(self, entry: Entry, name: str, info: DebugInfo, depth: int, skip: int = 0) -> None:
+        """An array's first `skip` dimensions have been indexed already."""
+        kind = "opaque" if entry.own("declaration") else _KINDS.get(entry.tag, "opaque")
+        super().__init__(kind, name, entry.own("byte_size") or 0)
+        self._entry, self._info, self._depth, self._skip = entry, info, depth, skip
+        encoding = entry.own("encoding")
+        if entry.tag == "base_type":
+            self.kind = "opaque" if encoding in FLOAT_ENCODINGS else "int"
+            self.kind = (
+                "float" if encoding == _REAL else "bool" if encoding == _BOOLEAN else self.kind
+            )
+            self.signed, self.is_char = encoding in SIGNED_ENCODINGS, entry.name == "char"
+        elif kind == "pointer":
+            self.size, self.is_reference = self.size or 8, entry.tag != "pointer_type"
+        elif entry.tag == "enumeration_type" and self.size:
+            self.kind, self.signed = "enum", self._is_signed_enum()
+        elif kind == "array":
+            self._lengths = _lengths(entry)[skip:]
+            self.length, self.is_vector = self._lengths[0], bool(entry.own("GNU_vector"))
+            self.size = prod(n or 0 for n in self._lengths) * type_of(entry, info, depth + 1).size
+
+    @cached_property
+    def target(self) -> SourceType:
+        if self.kind == "array" and self._lengths[1:]:
+            name = _spelling(self._entry.follow("type")) + _brackets(self._lengths[1:])
+            return _DwarfType(self._entry, name, self._info, self._depth, self._skip + 1)
+        if self.kind in ("array", "pointer"):
+            return type_of(self._entry, self._info, (self._depth + 1) * (self.kind == "array"))
+        return VOID
+
+    @cached_property
+    def members(self) -> Sequence[Member]:
+        return tuple(self._members())
+
+    @cached_property
+    def enumerators(self) -> Mapping[int, str]:
+        names: dict[int, str] = {}
+        for each in self._entry.children("enumerator"):
+            value = (each.own("const_value") or 0) % (1 << 8 * min(self.size, 16))
+            names.setdefault(signed(value, 8 * self.size) if self.signed else value, each.name)
+        return names
+
+    @cached_property
+    def variants(self) -> Variants | None:
+        part = next(self._entry.children("variant_part"), None)
+        if part is None:
+            return None
+        tag = self._member(stated) if (stated := part.follow("discr")) else None
+        by_tag: dict[int | None, Member] = {}
+        for variant in part.children("variant"):
+            value = _tag_value(variant, tag.type.size if tag else 0)
+            if value in by_tag:
+                return Variants(tag, {})  # they cannot be told apart
+            if member := next(variant.children("member"), None):
+                by_tag[value] = self._member(member)
+        return Variants(tag, by_tag)
+
+    @cached_property
+    def is_plain(self) -> bool:  # type: ignore[override]
+        entry, language = self._entry, language_of(self._entry)
+        # clang may state an alignment only on the member or the typedef that asks for it.
+        members = list(entry.children("member"))
+        aligned = [entry, *members, *filter(None, (each.reference("type") for each in members))]
+        if self.is_vector or any((each.own("alignment") or 0) > 8 for each in aligned):
+            return False
+        if self.kind not in ("struct", "union") or language in C_LANGUAGES:
+            return True
+        if convention := entry.own("calling_convention"):
+            return convention == _PASS_BY_VALUE
+        # gcc does not say. A constructor or destructor may mean that it is passed by address.
+        own = entry.name.partition("<")[0]
+        methods = (method.name for method in entry.children("subprogram"))
+        is_special = any(name.lstrip("~") in (own, "operator=") for name in methods)
+        return (
+            not is_special
+            and not entry.follow("containing_type")
+            and language in (None, *CPP_LANGUAGES)
+        )
+
+    def _is_signed_enum(self) -> bool:
+        if encoding := self._entry.own("encoding"):
+            return encoding in SIGNED_ENCODINGS
+        if "type" in self._entry.attributes:
+            return type_of(self._entry, self._info, self._depth + 1).signed
+        return any((e.own("const_value") or 0) < 0 for e in self._entry.children("enumerator"))
+
+    def _members(self) -> Iterator[Member]:
+        if self.kind not in ("struct", "union"):
+            return
+        for entry in self._entry.children("member", "inheritance"):
+            if entry.own("declaration") or entry.own("external"):
+                continue  # static
+            yield self._member(entry)
+
+    def _member(self, entry: Entry) -> Member:
+        type_ = type_of(entry, self._info, self._depth + 1)
+        if entry.tag == "inheritance":
+            name = type_.name.rpartition("::")[2].removeprefix("struct ")
+            return Member(name, type_, _bit_offset(entry, type_), is_base=True)
+        return Member(entry.name, type_, _bit_offset(entry, type_), entry.own("bit_size") or 0)
+
+
+def _tag_value(variant: Entry, size: int) -> int | None:
+    if (block := lists.single_location(variant, "discr_value")) is not None:
+        return int.from_bytes(block, "little")
+    value = variant.own("discr_value")
+    return None if value is None else value % (1 << 8 * min(size, 16))
+
+
+def _bit_offset(member: Entry, type_: SourceType) -> int | None:
+    if (exact := member.own("data_bit_offset")) is not None:
+        return exact
+    start = member.own("data_member_location") or 0
+    if expression := lists.single_location(member, "data_member_location"):
+        cursor = Cursor(expression)
+        start = cursor.uleb() if cursor.take(1) == _PLUS_UCONST else 0
+        if cursor.at != len(expression):
+            return None
+    if (from_top := member.own("bit_offset")) is None:
+        return 8 * start
+    # Before DWARF 5, a bitfield counts down from the top bit of the integer that holds it.
+    top = 8 * (start + (member.own("byte_size") or type_.size))
+    return top - signed(from_top, 64) - (member.own("bit_size") or 0)
+
+
+def _lengths(array: Entry) -> list[int | None]:
+    lengths = []
+    for dimension in array.children("subrange_type"):
+        count, last = (_constant(dimension, name) for name in ("count", "upper_bound"))
+        length = count if last is None else signed(last + 1, 64)
+        lengths.append(length if length is None or length >= 0 else None)
+    return lengths or [None]
+
+
+def _constant(entry: Entry, name: str) -> int | None:
+    """The bound of a variable-length array refers to a variable instead."""
+    return (
+        None
+        if name not in entry.attributes or "ref" in entry.attributes[name].form
+        else entry.own(name)
+    )
+
+
+def _beneath(entry: Entry | None) -> Entry | None:
+    for _ in range(MAX_DEPTH):
+        if entry is None or (entry.tag not in _ALIASES and "signature" not in entry.attributes):
+            return entry
+        entry = entry.follow("signature") or entry.follow("type")
+    raise damaged("a type is an alias of itself")
+
+
+def _definition(declared: Entry, info: DebugInfo) -> Entry | None:
+    """From another unit. In C one name may mean several types, and then none is chosen."""
+    scopes, found, seen = scope_names(declared), None, set()
+    for entry in info.find("types", declared.name) if declared.name else ():
+        if entry.name == declared.name and scope_names(entry) == scopes:
+            seen.add((entry.own("byte_size"), entry.own("decl_line")))
+            found = found or entry
+    return found if len(seen) == 1 else None
+
+
+def _spelling(entry: Entry | None, depth: int = 0) -> str:
+    if entry is None:
+        return "void"
+    if depth > MAX_DEPTH:
+        return "..."
+    entry = entry.follow("signature") or entry
+    if entry.tag == "subroutine_type":
+        return "function"
+    if name := entry.name:
+        is_c = entry.tag in _KEYWORDS and language_of(entry) in (None, *C_LANGUAGES)
+        return f"{_KEYWORDS[entry.tag]} {name}" if is_c else name
+    if entry.tag in _KEYWORDS:
+        return f"{_KEYWORDS[entry.tag]} {{...}}"
+    inner = _spelling(entry.follow("type"), depth + 1)
+    if entry.tag in _POINTERS:
+        return inner + ("" if inner.endswith("*") else " ") + _POINTERS[entry.tag]
+    if entry.tag == "array_type":
+        return inner + _brackets(_lengths(entry))
+    qualifier = _QUALIFIERS.get(entry.tag, "")
+    if not qualifier or inner.endswith("*") or inner.startswith(qualifier):
+        return inner
+    return f"{qualifier} {inner}"
+
+
+def _brackets(lengths: Sequence[int | None]) -> str:
+    return "".join("[]" if length is None else f"[{length}]" for length in lengths)

@@ -1,0 +1,167 @@
+"""A probe as the user defines it, and the sites that it resolves to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from bpfload.lang.ir import Source
+    from bpfload.lang.types import SourceType
+
+MAX_ARGUMENTS = 64  # each has a bit in the word that says which are missing
+
+
+class Where(NamedTuple):
+    """Where to probe: a function, a line of a file, or an address."""
+
+    function: str | None = None  # may be a glob
+    file: str | None = None  # after a function, it may also be a symbol version
+    line: int | None = None  # after a function, it counts from the declaration
+    offset: int | None = None
+    address: int | None = None
+    is_return: bool = False
+    text: str = ""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Accessor(NamedTuple):
+    operator: str  # "->", "." or "["
+    key: str | int
+
+    def __str__(self) -> str:
+        return f"[{self.key}]" if self.operator == "[" else f"{self.operator}{self.key}"
+
+
+class Argument(NamedTuple):
+    name: str
+    root: str  # a variable, %REG, @SYM, $retval, $params or $vars
+    steps: tuple[Accessor, ...] = ()
+    cast: str | None = None
+    user: bool = False  # @user
+    is_named: bool = False  # the user wrote NAME=
+    is_local: bool = False  # it comes from $params or $vars, and so never means a global
+
+    @property
+    def expression(self) -> str:
+        return self.root + "".join(map(str, self.steps))
+
+    def readings(self) -> Iterator[Argument]:
+        """`@a.b` is a symbol of that name, or else a member of `@a`."""
+        parts = self.root.split(".")
+        for count in range(len(parts), 0, -1):
+            members = (Accessor(".", name) for name in parts[count:])
+            yield self._replace(root=".".join(parts[:count]), steps=(*members, *self.steps))
+
+    def __str__(self) -> str:
+        name = f"{self.name}=" if self.is_named else ""
+        cast = f":{self.cast}" if self.cast else ""
+        return name + self.expression + cast + ("@user" if self.user else "")
+
+
+class Probe(NamedTuple):
+    """A parsed definition: where to probe, and what to fetch. `str(probe)` gives its text back."""
+
+    name: str
+    point: Where
+    args: tuple[Argument, ...] = ()
+    binary: str | None = None  # exec=
+    module: str | None = None
+    inlines: bool = True
+    args_struct: bool = False
+    force: bool = False  # use the kernel's return probe, even where it may do harm
+    doubtful: bool = False  # give the values that may be wrong, too
+
+    def __str__(self) -> str:
+        keys = {
+            "exec": self.binary,
+            "module": self.module,
+            "inlines": None if self.inlines else "no",
+            "force": "yes" if self.force else None,
+            "doubtful": "yes" if self.doubtful else None,
+            "args": "struct" if self.args_struct else None,
+        }
+        prefix = "".join(f"{key}={value};" for key, value in keys.items() if value)
+        return " ".join([f"{prefix}{self.name}={self.point}", *map(str, self.args)])
+
+
+class Fetch(NamedTuple):
+    """How to get one argument at one site."""
+
+    name: str
+    expression: str  # as the user wrote it, without name or cast
+    type: SourceType
+    source: Source | None  # None where there is no value
+    reason: str = ""  # why there is none
+    doubt: str = ""  # why the value may be wrong, whether it is given or withheld
+
+    @property
+    def location(self) -> str | None:
+        """The source for a reader, such as `*(u32 *)(%di + 20)`."""
+        return None if self.source is None else str(self.source)
+
+    def withheld(self) -> Fetch:
+        """The same, but without a value if that may be wrong."""
+        if not self.doubt or self.source is None:
+            return self
+        return self._replace(source=None, reason=f"{self.doubt}; doubtful=yes gives it anyway")
+
+
+class Site(NamedTuple):
+    """One address that a probe resolves to, and how to fetch each argument there."""
+
+    function: str
+    address: int  # as the ELF file or kallsyms has it; 0 if unknown
+    file: str | None = None
+    line: int | None = None
+    is_return: bool = False
+    fetches: tuple[Fetch, ...] = ()
+    # In a program: the binary's path as we can open it, and the offset in that file.
+    binary: str | None = None
+    file_offset: int = 0
+    # The symbol that holds the address. In the kernel, attach there, unless the name is not
+    # unique: then `kernel_address` is the run-time address.
+    symbol: str | None = None
+    symbol_offset: int = 0
+    kernel_address: int = 0
+    module: str | None = None
+    # For an inlined copy: the function that calls it in the source, and where.
+    caller: str | None = None
+    call_file: str | None = None
+    call_line: int | None = None
+    force: bool = False  # as for Probe
+    loop_head: int = 0  # the file offset of its function, if a loop there is not to count as calls
+    may_sleep: bool = False  # its program is sleepable, so a read may wait for a page
+    # The reasons why its probe may fire less often than the source runs there, and more often.
+    may_be_short: tuple[str, ...] = ()
+    may_be_over: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        place = f"{self.address:#x}"
+        if self.symbol:
+            place = self.symbol + (f"+{self.symbol_offset}" if self.symbol_offset else "")
+        return f"{self.function} (inlined at {place})" if self.caller else place
+
+
+class SiteWarning(NamedTuple):
+    """A warning about one site. Those that differ only in `where` are given as one."""
+
+    what: str
+    where: str = ""  # the function that holds an inlined copy
+    is_short: bool = False  # hits may be missed
+    is_over: bool = False  # there may be hits that the source does not have
+
+
+class Resolution(NamedTuple):
+    """Every site has the same arguments in the same order, though their types may differ."""
+
+    sites: tuple[Site, ...]
+    warnings: tuple[str, ...] = ()
+    assumptions: tuple[str, ...] = ()  # what could not be learned from the target
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -1,0 +1,124 @@
+"""The part of a section name, or of `--attach`, that follows the kind of hook."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from bpfload.objects import hooks
+from bpfload.objects.hooks import Hook
+
+
+class HookForm(NamedTuple):
+    """`parse` raises ValueError for text that does not have the `form`."""
+
+    form: str
+    parse: Callable[[str], Hook]
+    in_section: bool = True  # otherwise it depends on the machine, and only --attach gives it
+
+
+class Incomplete(ValueError):
+    """libbpf loads SEC("uprobe/readline"), and leaves it to the caller to say where."""
+
+
+def _pair(text: str, separator: str) -> tuple[str, str]:
+    first, _, second = map(str.strip, text.partition(separator))
+    if not first or not second:
+        raise Incomplete(text)
+    return first, second
+
+
+def _with_offset(text: str) -> tuple[str, int]:
+    name, plus, offset = text.rpartition("+")
+    if not plus or name.endswith(("operator", "operator+")):
+        return text, 0
+    if not name or not 0 <= int(offset, 0) < 1 << 63:
+        raise ValueError(text)
+    return name.strip(), int(offset, 0)
+
+
+def _address(text: str, bits: int) -> int:
+    if int(text, 16) >> bits:
+        raise ValueError(text)
+    return int(text, 16)
+
+
+def kprobe(is_return: bool, form: str = "") -> HookForm:
+    def parse(text: str) -> Hook:
+        if text.startswith("0x"):
+            return hooks.Kprobe(text, 0, is_return, _address(text, 64))
+        symbol, offset = _with_offset(text)
+        if offset and is_return:
+            raise ValueError(text)
+        return hooks.Kprobe(symbol, offset, is_return)
+
+    return HookForm(form or ("FUNCTION" if is_return else "FUNCTION[+OFFSET]"), parse)
+
+
+def uprobe(is_return: bool, form: str = "") -> HookForm:
+    def parse(text: str) -> Hook:
+        binary, function = _pair(text, ":")
+        if function.startswith("0x"):
+            return hooks.Uprobe(binary, _address(function, 63), is_return)
+        symbol, offset = _with_offset(function)
+        if offset and is_return:
+            raise ValueError(text)
+        return hooks.UprobeByName(binary, symbol, offset, is_return)
+
+    return HookForm(form or "BINARY:FUNCTION" + ("" if is_return else "[+OFFSET]"), parse)
+
+
+def ksyscall(is_return: bool) -> HookForm:
+    return HookForm("SYSCALL", lambda name: hooks.Ksyscall(name, is_return))
+
+
+def btf_hook(kind: str, form: str) -> HookForm:
+    def parse(text: str) -> Hook:
+        owner, _, name = text.rpartition(":")
+        if owner.isdecimal():
+            return hooks.BtfHook(kind, name, program_id=int(owner))
+        return hooks.BtfHook(kind, name, owner or None)
+
+    return HookForm(form, parse)
+
+
+def _iterator(text: str) -> Hook:
+    name, _, walked = text.partition(":")
+    return hooks.BtfHook("iter", name, map=walked or None)
+
+
+def _usdt(text: str) -> Hook:
+    binary, rest = _pair(text, ":")
+    return hooks.Usdt(binary, *_pair(rest, ":"))
+
+
+def _perf_event(text: str) -> Hook:
+    event, _, rate = text.partition(":")
+    unit, number = _pair(rate or "freq=99", "=")
+    if unit not in ("freq", "period") or not 0 < int(number, 0) < 1 << 63:
+        raise ValueError(text)
+    if unit == "freq":
+        return hooks.PerfEvent(event, frequency=int(number, 0))
+    return hooks.PerfEvent(event, period=int(number, 0))
+
+
+def tc(default: str) -> HookForm:
+    def parse(text: str) -> Hook:
+        interface, _, direction = text.partition(":")
+        if direction not in ("", "ingress", "egress"):
+            raise ValueError(text)
+        return hooks.Tc(interface, (direction or default) == "egress")
+
+    return HookForm("INTERFACE[:ingress|:egress]", parse, in_section=False)
+
+
+TRACEPOINT = HookForm(
+    "GROUP/EVENT", lambda text: hooks.Tracepoint(*_pair(text.replace(":", "/"), "/"))
+)
+RAW_TRACEPOINT = HookForm("EVENT", hooks.RawTracepoint)
+ITERATOR = HookForm("KIND[:MAP]", _iterator)
+USDT = HookForm("BINARY:PROVIDER:NAME", _usdt)
+PERF_EVENT = HookForm("EVENT[:freq=HZ|:period=N]", _perf_event, in_section=False)
+SOCKET = HookForm("INTERFACE", hooks.Socket, in_section=False)
+XDP = HookForm("INTERFACE", hooks.Xdp, in_section=False)
+CGROUP = HookForm("CGROUP_PATH", hooks.Cgroup, in_section=False)

@@ -1,0 +1,144 @@
+"""Where a program is to run, as a section name or `--attach` says it.
+
+These are tuples, so two of different kinds can compare equal: tell them apart with isinstance.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from bpfload.lang.model import Probe
+
+
+class Tracepoint(NamedTuple):
+    group: str
+    event: str
+
+    def __str__(self) -> str:
+        return f"{self.group}:{self.event}"
+
+
+class RawTracepoint(NamedTuple):
+    name: str
+
+    def __str__(self) -> str:
+        return f"raw_tp/{self.name}"
+
+
+class BtfHook(NamedTuple):
+    """tp_btf, fentry, fexit, fmod_ret, lsm, iter or freplace: `kind` says which."""
+
+    kind: str
+    name: str
+    module: str | None = None
+    program_id: int = 0  # a loaded BPF program that holds the function
+    map: str | None = None  # what a map iterator walks
+
+    def __str__(self) -> str:
+        return f"{self.kind}/{self.name}"
+
+
+class Kprobe(NamedTuple):
+    """By symbol and offset; or by `address` alone, where that is not 0."""
+
+    symbol: str
+    offset: int = 0
+    is_return: bool = False
+    address: int = 0
+    cookie: int = 0
+
+    def __str__(self) -> str:
+        offset = f"+{self.offset:#x}" if self.offset else ""
+        return f"{'kretprobe' if self.is_return else 'kprobe'}/{self.symbol}{offset}"
+
+
+class Ksyscall(NamedTuple):
+    name: str
+    is_return: bool = False
+
+    def __str__(self) -> str:
+        return f"{'kretsyscall' if self.is_return else 'ksyscall'}/{self.name}"
+
+
+class UprobeByName(NamedTuple):
+    binary: str
+    symbol: str
+    offset: int = 0
+    is_return: bool = False
+
+    def __str__(self) -> str:
+        return f"{'uretprobe' if self.is_return else 'uprobe'}/{self.binary}:{self.symbol}"
+
+
+class Uprobe(NamedTuple):
+    path: str
+    file_offset: int
+    is_return: bool = False
+    semaphore: int = 0  # the file offset of a USDT probe's reference counter
+    cookie: int = 0
+    # Planning acts on these three. The attach layer has no use for them.
+    function: str = ""  # its name in the source, for messages
+    force: bool = False  # use the kernel's return probe, even where it may do harm
+    loop_head: int = 0  # the file offset of its function, if a loop there is not to count as calls
+
+    def __str__(self) -> str:
+        return f"{'uretprobe' if self.is_return else 'uprobe'}/{self.path}:{self.file_offset:#x}"
+
+
+class Usdt(NamedTuple):
+    binary: str
+    provider: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"usdt/{self.binary}:{self.provider}:{self.name}"
+
+
+class PerfEvent(NamedTuple):
+    """A sampled event such as cpu-clock: `frequency` times a second, or once in `period`."""
+
+    event: str
+    frequency: int = 0
+    period: int = 0
+
+    def __str__(self) -> str:
+        return f"perf_event/{self.event}"
+
+
+class Socket(NamedTuple):
+    """An open socket's fd, or else a packet socket of ours on `interface`."""
+
+    interface: str = ""
+    fd: int = -1
+
+    def __str__(self) -> str:
+        return f"socket/{self.interface or self.fd}"
+
+
+class Xdp(NamedTuple):
+    interface: str
+
+    def __str__(self) -> str:
+        return f"xdp/{self.interface}"
+
+
+class Tc(NamedTuple):
+    interface: str
+    egress: bool = False
+
+    def __str__(self) -> str:
+        return f"tc/{self.interface}:{'egress' if self.egress else 'ingress'}"
+
+
+class Cgroup(NamedTuple):
+    path: str
+
+    def __str__(self) -> str:
+        return f"cgroup/{self.path}"
+
+
+# One exact place, with no globs or names left to look up. The attach layer takes only these.
+Point = (
+    Tracepoint | RawTracepoint | BtfHook | Kprobe | Uprobe | PerfEvent | Socket | Xdp | Tc | Cgroup
+)
+Hook = Point | Ksyscall | UprobeByName | Usdt | Probe

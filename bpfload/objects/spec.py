@@ -1,0 +1,90 @@
+"""What an object file says. It is frozen, and the same on every host."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from bpfload.asm.insn import Function
+from bpfload.errors import BpfError
+from bpfload.formats.abi.bpf import AttachType, ProgType
+from bpfload.formats.btf.table import Btf
+from bpfload.formats.btf.types import Type
+from bpfload.objects.hooks import Hook
+
+BPF_F_RDONLY_PROG, BPF_F_MMAPABLE = 1 << 7, 1 << 10
+BPF_F_SLEEPABLE, BPF_F_XDP_HAS_FRAGS = 1 << 4, 1 << 5
+
+
+class SectionKind(NamedTuple):
+    """What a section name means."""
+
+    prog_type: ProgType
+    attach_type: AttachType | None = None
+    flags: int = 0
+    hook: Hook | None = None  # None where the name leaves the place out
+    tail_call_only: bool = False  # "!"
+    optional: bool = False  # "?"
+    refusal: BpfError | None = None  # why the name cannot be used; it is raised only on loading
+
+
+class ProgramSpec(NamedTuple):
+    name: str
+    section: str
+    kind: SectionKind
+
+
+class MapSpec(NamedTuple):
+    name: str
+    type: int  # a MapType, or a number newer than this release
+    key_size: int = 0
+    value_size: int = 0
+    max_entries: int = 0
+    flags: int = 0
+    numa_node: int = 0
+    extra: int = 0
+    key_type: Type | None = None
+    value_type: Type | None = None
+    pinned: bool = False  # LIBBPF_PIN_BY_NAME
+    inner: MapSpec | None = None  # the shape of the maps that a map of maps holds
+    slots: Mapping[int, str] = {}  # index -> the map or program that starts there
+    # A data section (.data*, .rodata*, .bss*, .kconfig) is an array of one value.
+    data: bytes | None = None  # its contents; b"" means all zeros
+    frozen: bool = False
+    pin_path: str = ""  # where bcc's BPF_TABLE_PINNED keeps it
+
+
+class VariableSpec(NamedTuple):
+    name: str
+    map: str
+    offset: int
+    size: int
+    type: Type | None = None
+    constant: bool = False
+
+
+class ExternSpec(NamedTuple):
+    name: str
+    section: Literal[".kconfig", ".ksyms"]
+    declaration: Type  # a VAR or a FUNC
+    weak: bool = False
+    offset: int = 0  # in the .kconfig map
+
+
+class ObjectSpec(NamedTuple):
+    path: str
+    programs: Mapping[str, ProgramSpec]
+    functions: Mapping[str, Function]  # the programs' own, and their callees
+    maps: Mapping[str, MapSpec] = {}
+    variables: Mapping[str, VariableSpec] = {}
+    externs: Mapping[str, ExternSpec] = {}
+    license: str = ""
+    version: int = 0
+    btf: Btf | None = None
+    byte_order: Literal["little", "big"] = "little"
+    warnings: tuple[str, ...] = ()
+    # For bcc's dialect: the maps that count by its bpf_log2l, each with the member of the key that
+    # holds the slot, or "" for the whole key. With None, names say which maps are histograms.
+    histograms: Mapping[str, str] | None = None
+    # The C type that text output gives a buffer's events, though programs and JSON get bytes.
+    shown_as: Mapping[str, str] = {}

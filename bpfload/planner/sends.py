@@ -1,0 +1,87 @@
+"""Finds the calls by which a function sends events, and where it can, their buffers and sizes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from bpfload.asm import opcodes as op
+from bpfload.asm.insn import Insn
+from bpfload.asm.refs import Label, MapRef
+from bpfload.formats.abi.helpers import Helper
+
+_Registers = dict[int, int | str]  # those known to hold a constant, or a map
+
+# The registers that hold the map and the size.
+_SENDERS: dict[int, tuple[int, int]] = {
+    Helper.perf_event_output: (2, 5),
+    Helper.skb_output: (2, 5),
+    Helper.xdp_output: (2, 5),
+    Helper.ringbuf_output: (1, 3),
+    Helper.ringbuf_reserve: (1, 2),
+    Helper.ringbuf_reserve_dynptr: (1, 2),
+}
+
+
+class Send(NamedTuple):
+    """One call that sends an event. What is decided only at run time is None."""
+
+    position: int  # among the function's instructions
+    buffer: str | None
+    size: int | None
+
+
+def sends(insns: Sequence[Insn]) -> Iterator[Send]:
+    """Follow constants and maps through the registers, in one pass."""
+    loop_heads = _loop_heads(insns)
+    arriving: dict[Label, list[_Registers]] = defaultdict(list)
+    known: _Registers | None = {}  # None where the previous instruction does not lead here
+    for index, insn in enumerate(insns):
+        if insn.labels or known is None:
+            paths = [state for label in insn.labels for state in arriving[label]]
+            paths += [] if known is None else [known]
+            known = _common(paths) if loop_heads.isdisjoint(insn.labels) else {}
+        if insn.is_call and insn.ref is None and insn.imm in _SENDERS:
+            buffer, size = (known.get(register) for register in _SENDERS[insn.imm])
+            name = buffer if isinstance(buffer, str) else None
+            yield Send(index, name, size if isinstance(size, int) else None)
+        if isinstance(insn.ref, Label):
+            arriving[insn.ref].append(dict(known))
+        if insn.opcode in (op.JMP | op.JA, op.JMP | op.EXIT, op.JUMP_LONG):
+            known = None
+        else:
+            _step(known, insn)
+
+
+def _step(known: _Registers, insn: Insn) -> None:
+    family = insn.opcode & op.CLASS_MASK
+    value: int | str | None = None
+    if insn.is_call:
+        for register in range(6):
+            known.pop(register, None)
+    elif family in (op.JMP, op.JMP32, op.ST, op.STX):
+        return
+    elif isinstance(insn.ref, MapRef):
+        value = insn.ref.name
+    elif family in (op.ALU, op.ALU64) and insn.opcode & op.OPERATION_MASK == op.MOV:
+        value = known.get(insn.src) if insn.opcode & op.X else insn.imm
+    if value is None:
+        known.pop(insn.dst, None)
+    else:
+        known[insn.dst] = value
+
+
+def _loop_heads(insns: Iterable[Insn]) -> set[Label]:
+    passed: set[Label] = set()
+    heads = set()
+    for insn in insns:
+        passed.update(insn.labels)
+        if isinstance(insn.ref, Label) and insn.ref in passed:
+            heads.add(insn.ref)
+    return heads
+
+
+def _common(paths: list[_Registers]) -> _Registers:
+    first = paths[0] if paths else {}
+    return {r: value for r, value in first.items() if all(p.get(r) == value for p in paths)}

@@ -1,0 +1,110 @@
+"""Decides whether a BPF trampoline, and so fexit, can stand at a kernel function's return."""
+
+from __future__ import annotations
+
+import re
+from functools import cached_property
+from typing import NamedTuple
+
+from bpfload.formats.btf.types import COMPOSITES, ENUMS, Kind, Type
+from bpfload.formats.kallsyms import Kallsyms, KernelSymbol
+from bpfload.objects.hooks import BtfHook, Kprobe
+from bpfload.target import Target
+
+# Trampolines, helpers and maps call these. The kernel holds back a kprobe's program there, but an
+# fexit one would count our own calls, take a lock twice, or recurse until the stack overflows.
+_USED_BY_BPF = re.compile(
+    r"_*(raw_(spin|res_spin|read|write)_|(native_|pv_|resilient_)?queued_|rcu_read_|preempt_"
+    r"|migrate_(en|dis)able|bpf_(?!check$|prog_load$)|htab_|trie_|pcpu_freelist_|irq_work_"
+    r"|lookup_(nulls_)?elem_raw|switch_to$)|.*_nofault"
+)
+# The kernel cannot free a trampoline that a call has entered and never left.
+_NEVER_RETURNS = re.compile(
+    r"do_(group_)?exit|.*_sys_exit(_group)?|.*kthread_(complete_and_)?exit|(make|do)_task_dead"
+)
+_WORDS = (Kind.INT, Kind.PTR, *ENUMS)
+# The first releases whose trampolines pass a small struct by value.
+_STRUCTS_SINCE = {"x86_64": 0x060100, "arm64": 0x060500}
+
+
+class Trampoline(NamedTuple):
+    hook: BtfHook
+    type_id: int
+    result_offset: int | None  # in the context; None where the verifier forbids reading it
+
+
+class NoTrampoline(NamedTuple):
+    reason: str
+
+
+class Trampolines:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+
+    def at(self, point: Kprobe) -> Trampoline | NoTrampoline:
+        kallsyms = self._target.kallsyms()
+        if self._target.fexit_frames() is None or kallsyms is None:
+            return NoTrampoline("the kernel refuses fexit programs, or only root may try one")
+        module, _, name = point.symbol.rpartition(":")
+        if "." in name:
+            return NoTrampoline("it is a clone, which BTF does not describe")
+        symbols = [symbol for symbol in kallsyms.named(name) if symbol.is_code]
+        if len(symbols) != 1 or module not in ("", symbols[0].module):
+            return NoTrampoline("fexit goes by name, and several functions have that one")
+        if point.offset or point.address not in (0, symbols[0].address):
+            return NoTrampoline("the probe is not at the function's first instruction")
+        if _USED_BY_BPF.match(name):
+            return NoTrampoline("BPF programs call it themselves")
+        if _NEVER_RETURNS.fullmatch(name):
+            return NoTrampoline("it never returns")
+        return self._described(symbols[0], kallsyms)
+
+    def _described(self, symbol: KernelSymbol, kallsyms: Kallsyms) -> Trampoline | NoTrampoline:
+        target, names = self._target, [symbol.name]
+        btf = target.module_btf(symbol.module) if symbol.module else target.hook_btf()
+        if btf and not (btf.find(symbol.name, Kind.FUNC) and self._is_hooked(names)):
+            # BTF and ftrace each know a function under only one of its names.
+            names += _aliases(symbol, kallsyms)
+        found = next(filter(None, (btf.find(name, Kind.FUNC) for name in names)), []) if btf else []
+        if len(found) != 1:
+            return NoTrampoline("the kernel's BTF does not describe it")
+        if not self._is_hooked(names):
+            return NoTrampoline("ftrace cannot hook it")
+        prototype = found[0].target
+        sizes = [self._words(parameter.type.resolved) for parameter in prototype.parameters]
+        if not all(sizes) or sum(sizes) > len(target.arch.arguments):
+            return NoTrampoline("its arguments are variable, or not all in integer registers")
+        result = prototype.target.resolved
+        if result.id and (result.kind not in _WORDS or result.size > 8):
+            return NoTrampoline(f"it returns {prototype.target}")
+        hook = BtfHook("fexit", found[0].name, symbol.module)
+        return Trampoline(hook, found[0].id, 8 * sum(sizes) if _is_readable(result) else None)
+
+    def _words(self, argument: Type) -> int:
+        """How many registers it takes, or 0 if a trampoline cannot pass it on."""
+        if argument.kind in _WORDS and argument.size <= 8:
+            return 1
+        takes_structs = self._target.version() >= _STRUCTS_SINCE[self._target.arch.name]
+        is_small_struct = argument.kind == Kind.STRUCT and argument.size <= 16
+        return -(-argument.size // 8) if is_small_struct and takes_structs else 0
+
+    def _is_hooked(self, names: list[str]) -> bool:
+        return not self._traceable or not self._traceable.isdisjoint(names)
+
+    @cached_property
+    def _traceable(self) -> frozenset[str]:
+        return frozenset(self._target.traceable_functions() or ())
+
+
+def _aliases(symbol: KernelSymbol, kallsyms: Kallsyms) -> list[str]:
+    """The function's other names that no other function has."""
+    others = kallsyms.symbols if symbol.address else ()
+    names = [other.name for other in others if other.address == symbol.address]
+    return [name for name in names if name != symbol.name and len(kallsyms.named(name)) == 1]
+
+
+def _is_readable(result: Type) -> bool:
+    if result.kind != Kind.PTR:
+        return result.kind in _WORDS
+    pointee = result.target.resolved
+    return not pointee.id or pointee.kind in (Kind.INT, *COMPOSITES)

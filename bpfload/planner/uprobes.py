@@ -1,0 +1,89 @@
+"""Checks the uprobes that an object names by symbol or offset, as a definition's are checked."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from bpfload.asm.insn import Function as BpfFunction
+from bpfload.asm.insn import calls_helper
+from bpfload.errors import ResolveError, UnsupportedError
+from bpfload.formats.abi.helpers import Helper
+from bpfload.formats.elf.file import ElfFile
+from bpfload.objects.hooks import Uprobe
+from bpfload.planner.notes import Notes
+from bpfload.sites.code import placement, sites
+from bpfload.sites.code.hazards import hazard_at, x86_hazard
+from bpfload.sites.code.library import NativeFunction, library_of
+from bpfload.target import Target
+
+_READS_MEMORY = (
+    Helper.probe_read, Helper.probe_read_str, Helper.probe_read_user, Helper.probe_read_user_str,
+    Helper.copy_from_user, Helper.copy_from_user_task, Helper.get_stack, Helper.get_stackid,
+    Helper.probe_write_user,
+)  # fmt: skip
+
+
+class UprobeChecker:
+    def __init__(self, program: Sequence[BpfFunction], target: Target, notes: Notes) -> None:
+        self._program, self._target, self._notes = program, target, notes
+
+    def checked(self, points: Sequence[Uprobe], are_entries: bool) -> list[Uprobe]:
+        """Of several points, those that cannot be probed are left out, with a warning."""
+        kept, errors = [], []
+        for point in points:
+            try:
+                kept.append(self._checked(point, are_entries))
+            except ResolveError as error:
+                errors.append(error)
+        if errors and not kept:
+            raise errors[0]
+        for refusal in errors:
+            self._notes.warn(f"{refusal.what}: {refusal.cause}")
+        return kept
+
+    def _checked(self, point: Uprobe, is_entry: bool) -> Uprobe:
+        try:
+            text = library_of(self._target).text(point.path)
+        except UnsupportedError:
+            return _in_other_code(point)
+        address = text.image.elf.address_of(point.file_offset)
+        if address is None:
+            raise ResolveError(f"cannot probe {point}", "there is no code there", "a function")
+        here = NativeFunction(text, address)
+        placement.check_boundary(*here)
+        if point.is_return:
+            sites.check_entry(here)
+            return point
+        if (
+            is_entry
+            and self._target.has("bpf_cookie") is not False
+            and sites.starts_with_loop(here, self._target)
+        ):
+            point = point._replace(loop_head=point.file_offset)
+        if hazard_at(*here) is None:
+            return point
+        safe = placement.safe_address(*here, self._needs(point), self._target.version())
+        return point._replace(file_offset=text.offset_of(safe))
+
+    def _needs(self, point: Uprobe) -> placement.Needs:
+        from bpfload.planner.context import registers_read
+
+        arch = self._target.arch
+        registers = registers_read(self._program, arch)
+        if point.loop_head or calls_helper(self._program, Helper.get_stack, Helper.get_stackid):
+            registers.add(arch.stack_pointer)
+        is_pinned = arch.instruction_pointer in registers
+        is_pinned |= calls_helper(self._program, Helper.get_func_ip)
+        return placement.Needs(registers, calls_helper(self._program, *_READS_MEMORY), is_pinned)
+
+
+def _in_other_code(point: Uprobe) -> Uprobe:
+    """In a 32-bit program, whose instructions we cannot follow."""
+    what = f"cannot probe {point}"
+    if point.is_return:
+        cause = "its exits cannot be found, and the kernel's return probe could crash it"
+        raise ResolveError(what, cause, "a 64-bit build")
+    code = ElfFile.open(point.path).data[point.file_offset : point.file_offset + 15]
+    if (hazard := x86_hazard(code)) and hazard.kernels:
+        raise ResolveError(what, hazard.cause, "another offset")
+    return point

@@ -1,0 +1,1 @@
+"""USDT probes: their sites, arguments and semaphores."""

@@ -1,0 +1,159 @@
+"""USDT probes: their sites, and what a plan needs so that usdt.bpf.h can read their arguments."""
+
+from __future__ import annotations
+
+import struct
+from typing import NamedTuple
+
+from bpfload import text
+from bpfload.errors import FormatError, ResolveError, UnsupportedError, suggest
+from bpfload.formats.btf.writer import BtfWriter
+from bpfload.formats.elf.file import SHF_EXECINSTR, ElfFile
+from bpfload.lang.ir import Load, nodes
+from bpfload.lang.model import Site
+from bpfload.objects.hooks import Uprobe, Usdt
+from bpfload.objects.spec import BPF_F_SLEEPABLE, ObjectSpec
+from bpfload.planner import paging, sleeping
+from bpfload.planner.notes import Notes
+from bpfload.planner.plan import Attachment, Plan, PlannedProgram
+from bpfload.planner.program import finish
+from bpfload.planner.usdt.arguments import READER, extended_reader, needs_code, table_entry
+from bpfload.planner.usdt.operands import OperandReader, UsdtArgument
+from bpfload.sites.binaries import root_of
+from bpfload.target import Target
+
+SPECS_MAP = "__bpf_usdt_specs"
+_NT_STAPSDT = 3
+
+
+class _Note(NamedTuple):
+    provider: str
+    name: str
+    address: int
+    semaphore: int
+    arguments: str
+
+
+class UsdtSites:
+    """Numbers each distinct list of arguments. A site's cookie is that number."""
+
+    def __init__(self, spec: ObjectSpec, target: Target, notes: Notes) -> None:
+        self._table, self._target, self._notes = spec.maps.get(SPECS_MAP), target, notes
+        # Values are tuples, and those of different kinds can be equal, so the key is their text.
+        self._cookies: dict[str, int] = {}
+        self._arguments: dict[int, tuple[UsdtArgument, ...]] = {}
+        self._points: dict[tuple[str, int], int] = {}  # (file, offset) -> cookie
+
+    def sites(self, hook: Usdt, path: str) -> list[Uprobe]:
+        elf = ElfFile.open(path)
+        # A linker may keep the note of a function that it has discarded.
+        notes = [note for note in _notes(elf) if _is_code(elf, note.address)]
+        chosen = {note.address: note for note in notes if note[:2] == (hook.provider, hook.name)}
+        if not chosen:
+            wanted, names = f"{hook.provider}:{hook.name}", [":".join(n[:2]) for n in notes]
+            remedy = suggest(wanted, names) or "a build with <sys/sdt.h> probes"
+            raise ResolveError(f"{path} has no USDT probe {wanted}", remedy=remedy)
+        reader, points = OperandReader(elf, root_of(self._target), self._target), []
+        for note in chosen.values():
+            offset, cookie = _offset(elf, note.address), 0
+            if self._table:
+                arguments = reader.arguments(note.arguments, note.address)
+                cookie = self._points[path, offset] = self._cookie(hook, arguments)
+            semaphore = _offset(elf, note.semaphore) if note.semaphore else 0
+            points.append(Uprobe(path, offset, semaphore=semaphore, cookie=cookie))
+        return points
+
+    def complete(self, plan: Plan, btf: BtfWriter | None, may_sleep: bool) -> Plan:
+        """Add the table of arguments to a plan, and the code for those that it cannot express."""
+        if not self._table or not self._arguments:
+            return plan
+        entries = {
+            struct.pack("=I", cookie): table_entry(arguments, self._table, plan.target.arch)
+            for cookie, arguments in self._arguments.items()
+        }
+        table = plan.maps[SPECS_MAP]
+        table = table._replace(max_entries=max(table.max_entries, len(entries)))
+        may_sleep = may_sleep and sleeping.can_sleep(plan.target)
+        programs = (self._with_reader(plan, n, btf, may_sleep) for n in range(len(plan.programs)))
+        plan = plan._replace(
+            programs=tuple(programs),
+            maps={**plan.maps, SPECS_MAP: table},
+            entries={**plan.entries, SPECS_MAP: entries},
+        )
+        return paging.extend(plan, self._site_to_page_in)
+
+    def _site_to_page_in(self, attachment: Attachment) -> Site | None:
+        point, arch = attachment.point, self._target.arch
+        if not isinstance(point, Uprobe) or (point.path, point.file_offset) not in self._points:
+            return None
+        arguments = enumerate(self._arguments[self._points[point.path, point.file_offset]])
+        fetches = tuple(a.fetch for number, a in arguments if needs_code(number, a, arch))
+        return Site("", 0, fetches=fetches, binary=point.path)
+
+    def _cookie(self, hook: Usdt, arguments: tuple[UsdtArgument, ...]) -> int:
+        for number, argument in enumerate(arguments):
+            if argument.value is None:
+                self._notes.warn(
+                    f"bpf_usdt_arg fails for argument {number} of {hook.provider}:{hook.name}"
+                    f" where it is {argument.text}, as {argument.reason}"
+                )
+        cookie = self._cookies.setdefault(repr(arguments), len(self._cookies))
+        self._arguments[cookie] = arguments
+        return cookie
+
+    def _with_reader(
+        self, plan: Plan, index: int, btf: BtfWriter | None, may_sleep: bool
+    ) -> PlannedProgram:
+        program, arch = plan.programs[index], plan.target.arch
+        points = [
+            attachment.point for attachment in plan.attachments if attachment.program == index
+        ]
+        places = [(point.path, point.file_offset) for point in points if isinstance(point, Uprobe)]
+        cookies = [self._points[place] for place in places if place in self._points]
+        # A tail call may come from any site.
+        sites = {c: self._arguments[c] for c in (cookies if points else self._arguments)}
+        coded = [a for site in sites.values() for n, a in enumerate(site) if needs_code(n, a, arch)]
+        if not coded or all(function.name != READER for function in program.functions):
+            return program
+        flags, spec = program.flags, plan.spec._replace(maps=plan.maps)
+        reads = any(isinstance(node, Load) for a in coded if a.value for node in nodes(a.value))
+        is_in_user_code = bool(points) and len(places) == len(points)
+        if may_sleep and reads and is_in_user_code:
+            flags |= BPF_F_SLEEPABLE * sleeping.tolerates_sleep(spec, program.functions)
+        functions = [
+            extended_reader(f, sites, arch, bool(flags & BPF_F_SLEEPABLE))
+            if f.name == READER
+            else f
+            for f in program.functions
+        ]
+        done = finish(program.name, functions, program.prog_type, btf=btf)
+        code = ("functions", "insns", "func_info", "line_info")
+        return program._replace(flags=flags, **{name: getattr(done, name) for name in code})
+
+
+def _is_code(elf: ElfFile, address: int) -> bool:
+    executable = (section for section in elf.sections if section.flags & SHF_EXECINSTR)
+    return any(0 <= address - section.address < section.size for section in executable)
+
+
+def _notes(elf: ElfFile) -> list[_Note]:
+    section, base = elf.section(".note.stapsdt"), elf.section(".stapsdt.base")
+    if section and not elf.is_64_bit:
+        raise UnsupportedError(f"{elf.path} is a 32-bit program", "USDT needs a 64-bit one")
+    found = []
+    for owner, kind, data in elf.notes(section) if section else ():
+        strings = [text.decode(part) for part in data[24:].split(b"\0")]
+        if (owner, kind) == ("stapsdt", _NT_STAPSDT) and len(strings) > 3:
+            address, noted_base, semaphore = struct.unpack_from(elf.order + "3Q", data)
+            # Prelinking moves the code, and leaves the notes as they were.
+            moved = base.address - noted_base if base and noted_base else 0
+            semaphore += moved if semaphore else 0
+            found.append(_Note(strings[0], strings[1], address + moved, semaphore, strings[2]))
+    return found
+
+
+def _offset(elf: ElfFile, address: int) -> int:
+    offset = elf.file_offset(address)
+    if offset is None:
+        raise FormatError(f"a USDT note in {elf.path} names {address:#x}", "no segment holds it")
+    return offset

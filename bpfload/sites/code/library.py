@@ -1,0 +1,86 @@
+"""The program files that one plan's uprobes lie in, each read and analysed once."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import NamedTuple
+from weakref import WeakKeyDictionary, proxy
+
+from bpfload.errors import BpfError
+from bpfload.formats.elf.file import ElfFile
+from bpfload.formats.image import Image
+from bpfload.sites import binaries
+from bpfload.sites.code import imports
+from bpfload.sites.code.bodies import Body
+from bpfload.sites.code.text import ProgramText
+from bpfload.sites.functions import defining_library
+from bpfload.target import Target
+
+_LIBRARIES: WeakKeyDictionary[Target, Library] = WeakKeyDictionary()
+
+
+class NativeFunction(NamedTuple):
+    text: ProgramText
+    address: int
+
+    def __str__(self) -> str:
+        return self.text.name_of(self.address)
+
+
+class Library:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._texts: dict[tuple[object, ...], ProgramText] = {}
+        self._bodies: dict[NativeFunction, Body] = {}
+        self._definers: dict[tuple[ProgramText, str], ProgramText | None] = {}
+
+    def text(self, path: str) -> ProgramText:
+        key = path, *identity(path)
+        if key not in self._texts:
+            elf = ElfFile.open(path)
+            self._texts[key] = ProgramText(Image(elf, binaries.root_of(self._target), debug=elf))
+        return self._texts[key]
+
+    def body(self, function: NativeFunction) -> Body:
+        if function not in self._bodies:
+            self._bodies[function] = Body(*function)
+        return self._bodies[function]
+
+    def imported(self, text: ProgramText, slot: int, abroad: bool) -> list[NativeFunction]:
+        """Where the pointer at `slot` probably leads. Only with `abroad` to another file."""
+        finder = self._definer if abroad else lambda *_: None
+        return (
+            [NativeFunction(*callee) for callee in imports.callees(text, slot, finder)]
+            if slot
+            else []
+        )
+
+    def _definer(self, importer: ProgramText, name: str) -> ProgramText | None:
+        if (importer, name) not in self._definers:
+            found = None
+            with suppress(BpfError):
+                if path := defining_library(importer.image.elf, name, importer.image.root):
+                    seen = path.removeprefix(importer.image.root)
+                    seen = seen if importer.image.root else os.path.realpath(seen)
+                    found = self.text(binaries.find_binary(seen, self._target))
+            self._definers[importer, name] = (
+                found if found and found.arch == importer.arch else None
+            )
+        return self._definers[importer, name]
+
+
+def library_of(target: Target) -> Library:
+    """It lasts as long as its target does."""
+    if target not in _LIBRARIES:
+        _LIBRARIES[target] = Library(proxy(target))
+    return _LIBRARIES[target]
+
+
+def identity(path: str) -> tuple[int, ...]:
+    """What changes when a file does. Nothing, if it cannot be found."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns

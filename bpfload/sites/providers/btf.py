@@ -1,0 +1,205 @@
+"""Kernel probes without DWARF: kallsyms has the functions, and BTF their parameters."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from bpfload.errors import ResolveError, suggest
+from bpfload.formats.btf.types import Kind, Type
+from bpfload.formats.elf.symtab import is_glob
+from bpfload.formats.kallsyms import KernelSymbol
+from bpfload.lang import access
+from bpfload.lang.access import Object
+from bpfload.lang.btf_types import BtfType
+from bpfload.lang.ir import Reg, const, on_this_cpu
+from bpfload.lang.locations import Absent, InMemory, RegisterValue
+from bpfload.lang.model import Argument, Fetch, Probe, Site, SiteWarning
+from bpfload.lang.types import integer
+from bpfload.sites import convention
+from bpfload.sites.functions import is_entry_of
+from bpfload.sites.spaces import ROOT_SEES_ADDRESSES
+from bpfload.target import Target
+
+GET_DWARF = "the kernel's debug package (on Debian, linux-image-RELEASE-dbg), or --vmlinux FILE"
+
+
+def find_sites(probe: Probe, target: Target, assumptions: list[str]) -> list[Site]:
+    point, kallsyms = probe.point, target.kallsyms()
+    if point.address is not None:
+        # The kernel itself refuses an address inside an instruction.
+        symbol = kallsyms.containing(point.address) if kallsyms else None
+        if symbol is None or not symbol.is_code:
+            raise ResolveError(
+                f"cannot probe {point}", "kallsyms shows no function there", "a name"
+            )
+        site = Site(symbol.name, point.address, symbol=symbol.name, module=symbol.module)
+        return [
+            site._replace(
+                symbol_offset=point.address - symbol.address, kernel_address=point.address
+            )
+        ]
+    if point.function is None or point.line or point.file:
+        raise ResolveError(f"cannot probe {point}", "files and lines need DWARF", GET_DWARF)
+    name = point.function
+    if kallsyms is None:
+        assumptions.append(f"the kernel has one function {name}, and no clone of it")
+        btf = target.module_btf(probe.module) if probe.module else target.btf()
+        every = (
+            (btf.of_kind(Kind.FUNC) if is_glob(name) else btf.find(name, Kind.FUNC))
+            if btf
+            else None
+        )
+        names = (
+            [name] if every is None else list(dict.fromkeys(function.name for function in every))
+        )
+        running = [KernelSymbol(0, "t", each, probe.module) for each in names]
+    else:
+        running = kallsyms.symbols if is_glob(name) else kallsyms.named(name, clones=True)
+    uses = Counter(symbol.name for symbol in running)
+    sites: dict[int | str, Site] = {}
+    for symbol in running:
+        is_wanted = probe.module is None or symbol.module == probe.module.replace("-", "_")
+        if symbol.is_code and is_wanted and is_entry_of(symbol.name, name):
+            if uses[symbol.name] > 1 and not symbol.address:
+                cause = "several functions have that name, and kallsyms hides their addresses"
+                raise ResolveError(
+                    f"cannot tell where {symbol.name} is", cause, ROOT_SEES_ADDRESSES
+                )
+            offset = point.offset or 0
+            address = symbol.address and symbol.address + offset
+            site = Site(
+                symbol.name.partition(".")[0],
+                address,
+                is_return=point.is_return,
+                symbol=symbol.name,
+                symbol_offset=offset,
+                kernel_address=address if uses[symbol.name] > 1 else 0,
+                module=symbol.module,
+            )
+            sites.setdefault(symbol.address or symbol.name, site)
+    if not sites:
+        known = (s.name for s in (kallsyms.symbols if kallsyms else ()) if s.is_code)
+        near = [other for other in known if other[:3] == name[:3] or other[-4:] == name[-4:]]
+        where = f"module {probe.module}" if probe.module else "the kernel"
+        cause = "it is misspelt, inlined everywhere, or in a module that is not loaded"
+        raise ResolveError(
+            f"no function {name!r} in {where}", cause, suggest(name, near, GET_DWARF)
+        )
+    return list(sites.values())
+
+
+class BtfFetcher:
+    def __init__(self, target: Target, site: Site, strings: bool) -> None:
+        self._target, self._site, self._strings = target, site, strings
+        self._btf = target.module_btf(site.module) if site.module else target.btf()
+        self._described = self._btf.find(site.function, Kind.FUNC) if self._btf else []
+        self.errors: dict[str, ResolveError] = {}
+
+    def names(self, parameters_only: bool = False) -> list[str]:
+        parameters = self._prototype.parameters if self._prototype else ()
+        return [] if self._site.is_return else [p.name for p in parameters if p.name]
+
+    def fetch(self, argument: Argument) -> Fetch:
+        kallsyms = self._target.kallsyms() if "." in argument.root else None
+        known = (r for r in argument.readings() if kallsyms and kallsyms.named(r.root[1:]))
+        argument = next(known, argument)
+        try:
+            return access.fetch(argument, self._root(argument), False, self._strings)
+        except ResolveError as error:
+            self.errors[argument.name] = error
+            return access.failed(argument, error)
+
+    def settle(self, arguments: Sequence[Argument]) -> None:
+        """The calling convention holds at the entry alone, so the probe stays there."""
+
+    def site(self) -> Site:
+        return self._site
+
+    def doubts(self) -> list[SiteWarning]:
+        return []
+
+    def lack_of_names(self) -> str:
+        return "" if self._prototype else "neither DWARF nor BTF describes the function"
+
+    @property
+    def _prototype(self) -> Type | None:
+        return self._described[0].target if self._described else None
+
+    @property
+    def _doubt(self) -> str:
+        """Why the calling convention cannot be trusted here, if so."""
+        site = self._site
+        if site.symbol != site.function and ".llvm." not in (site.symbol or ""):
+            return f"{site.symbol} is a clone, whose parameters only DWARF can place"
+        if site.symbol_offset:
+            return "beyond a function's entry, only DWARF can place its variables"
+        kallsyms = self._target.kallsyms()
+        namesakes = kallsyms.named(site.function) if kallsyms and site.kernel_address else []
+        if len(self._described) > 1 or sum(s.module == site.module for s in namesakes) > 1:
+            return "several functions have that name, and BTF does not tell them apart"
+        return ""
+
+    def _root(self, argument: Argument) -> Object:
+        name, arch, prototype = argument.root, self._target.arch, self._prototype
+        if name[0] == "%":
+            return access.register(name, arch)
+        if name[0] == "@":
+            return self._global(name[1:], argument.cast)
+        if name == "$retval" and prototype is None:
+            return Object(integer(8, is_hex=True), RegisterValue(Reg(arch.result)))
+        if prototype is None:
+            cause = (
+                "BTF does not describe the function"
+                if self._btf
+                else "the kernel has neither DWARF nor BTF"
+            )
+            raise ResolveError(f"no variable {name!r} in {self._site.function}", cause, GET_DWARF)
+        result, doubt = BtfType(prototype.target), self._doubt
+        if name == "$retval":
+            if result.kind == "void":
+                raise ResolveError(f"{self._site.function} has no $retval", "it returns nothing")
+            return Object(
+                result, Absent(doubt) if doubt else convention.result_place(arch, result, False)
+            )
+        names = [parameter.name for parameter in prototype.parameters]
+        if name not in names:
+            cause = "without DWARF, only parameters are known: " + (
+                ", ".join(self.names()) or "none"
+            )
+            raise ResolveError(
+                f"no variable {name!r} in {self._site.function}",
+                cause,
+                suggest(name, names, GET_DWARF),
+            )
+        types: Sequence[BtfType] = [BtfType(parameter.type) for parameter in prototype.parameters]
+        at = names.index(name)
+        return Object(
+            types[at],
+            Absent(doubt) if doubt else convention.parameter_places(arch, types, result, False)[at],
+        )
+
+    def _global(self, name: str, cast: str | None) -> Object:
+        kallsyms = self._target.kallsyms()
+        symbols = kallsyms.named(name) if kallsyms else []
+        if len(symbols) != 1:
+            cause = f"{len(symbols)} symbols have that name" if symbols else "it is not in kallsyms"
+            raise ResolveError(f"cannot find the global {name!r}", cause, GET_DWARF)
+        variable = self._btf.first(name, Kind.VAR) if self._btf else None
+        type_ = BtfType(variable.target) if variable else integer(8, is_hex=True)
+        untyped = f"its type is unknown, so 8 bytes are read; try @{name}:u32"
+        doubt = "" if variable or cast else untyped
+        start, end, offsets = (
+            next((s.address for s in kallsyms.named(f"__per_cpu_{part}")), 0) if kallsyms else 0
+            for part in ("start", "end", "offset")
+        )
+        address = symbols[0].address
+        if not address:
+            return Object(type_, Absent("kallsyms hides its address"))
+        if start <= address < end and offsets:
+            return Object(
+                type_, InMemory(on_this_cpu(const(address), const(offsets)), False), doubt=doubt
+            )
+        if symbols[0].type in "aA" or start <= address < end:
+            return Object(type_, Absent("it is a module's per-CPU variable, or only a number"))
+        return Object(type_, InMemory(const(address), False), doubt=doubt)

@@ -1,0 +1,1 @@
+"""Finds the places in compiled code that a function or a line of source means."""

@@ -1,0 +1,1 @@
+"""Finds where a variable is at one place in compiled code."""

@@ -1,0 +1,129 @@
+"""What a name means at a spot: a local variable, a member of `this`, or a global."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from bpfload.errors import ResolveError
+from bpfload.formats.dwarf import lists
+from bpfload.formats.dwarf.index import DebugInfo
+from bpfload.formats.dwarf.lists import LAST_VIEW
+from bpfload.formats.dwarf.units import Entry
+from bpfload.formats.elf.source_names import last_component
+from bpfload.lang.dwarf_types import scope_names
+from bpfload.sites.spots import instances
+from bpfload.sites.spots.entries import Spot
+
+_VARIABLES = ("formal_parameter", "variable")
+
+
+class Scope:
+    def __init__(self, spot: Spot, instance: Entry) -> None:
+        self._spot, self._instance = spot, instance
+
+    @cached_property
+    def variables(self) -> dict[str, Entry]:
+        """The function's own: parameters first, and an inner one in place of what it shadows."""
+        return self._declared_in(self._instance)
+
+    def find(self, name: str) -> Entry | None:
+        if name in self.variables or self._spot.position.view != LAST_VIEW:
+            return self.variables.get(name)
+        # A bare address belongs as much to each of the functions that are inlined there.
+        inner = instances.innermost(instances.outermost(self._instance), self._spot.address)
+        others = (self._declared_in(each) for each in (inner, *instances.enclosing(inner)))
+        return next((variables[name] for variables in others if name in variables), None)
+
+    def is_before(self, variable: Entry) -> bool:
+        """Whether the spot comes before a local variable's declaration."""
+        if variable.tag != "variable" or self._spot.position.view == LAST_VIEW:
+            return False
+        return self._spot.is_entry or (variable.number("decl_line") or 0) > (self._spot.line or 0)
+
+    def _declared_in(self, instance: Entry) -> dict[str, Entry]:
+        found: dict[str, Entry] = {}
+        blocks = [instance]
+        for block in blocks:
+            for name, variable in _named(list(_variables(block))):
+                if name and not (name in found and self.is_before(variable)):
+                    found[name] = variable
+            blocks += filter(self._is_open, block.children("lexical_block"))
+        return dict(sorted(found.items(), key=lambda item: item[1].tag == "variable"))
+
+    def _is_open(self, block: Entry) -> bool:
+        position, spans = self._spot.position, lists.ranges(block)
+        if self._spot.is_entry:
+            return False
+        if any(start <= position.address < end for start, end in spans):
+            return True
+        if position.view == LAST_VIEW:
+            return False
+        # A statement may have no code of its own, and so lie outside the ranges of its block.
+        listed = (v for v in block.children("variable") if lists.single_location(v) is None)
+        is_live = any(
+            start <= position < end for v in listed for start, end, _ in lists.locations(v)
+        )
+        return is_live and (
+            not spans or any(start <= position.address <= end for start, end in spans)
+        )
+
+
+def _named(variables: list[Entry]) -> Iterator[tuple[str, Entry]]:
+    """clang gives all the members of a parameter pack its name, so they are numbered."""
+    names = [v.name if v.tag == "formal_parameter" else "" for v in variables]
+    for at, (name, variable) in enumerate(zip(names, variables, strict=True)):
+        is_packed = name and names.count(name) > 1
+        yield f"{name}_{names[:at].count(name)}" if is_packed else variable.name, variable
+
+
+def _variables(scope: Entry) -> Iterator[Entry]:
+    """In the order of the source, with those that this copy of the scope leaves out."""
+    own = {instances.origin_of(variable): variable for variable in scope.children(*_VARIABLES)}
+    for declared in instances.origin_of(scope).children(*_VARIABLES):
+        yield own.pop(declared, declared)
+    yield from own.values()
+
+
+def find_global(info: DebugInfo, name: str, user: Entry | None, anywhere: bool) -> Entry | None:
+    """The variable as the function `user` sees it. It is a declaration if no unit defines it.
+
+    Another file's static is found only with `anywhere`, so that a mistaken name finds nothing.
+    """
+    last = last_component(name)
+    named = (variable for variable in info.find("variables", last) if variable.name == last)
+    defined = [variable for variable in named if instances.is_called(variable, name)]
+    if user is not None and "::" not in name:
+        defined = _nearest(defined, scope_names(user)) or (defined if anywhere else [])
+    home = instances.origin_of(user).unit if user else None
+    own = [v for v in defined if instances.origin_of(v).unit is home or _is_beside(v, user)]
+    exported = [variable for variable in defined if variable.number("external")]
+    if not own and home:
+        declared = next((v for v in home.root.children("variable") if v.name == name), None)
+        if declared and not (declared.number("external") and exported):
+            return declared
+    found = own or exported or (defined if anywhere or "::" in name else [])
+    # The linker makes one of all the external definitions of a name.
+    distinct = {instances.full_name(v) if v in exported else _described(v) for v in found}
+    if len(distinct) > 1:
+        cause = f"it may be {' or '.join(sorted(distinct)[:4])}"
+        raise ResolveError(f"the name {name!r} is ambiguous", cause)
+    return next(iter(found), None)
+
+
+def _nearest(variables: list[Entry], around: list[str]) -> list[Entry]:
+    """Those in the innermost of the namespaces `around` that has any."""
+    for depth in range(len(around), -1, -1):
+        if found := [variable for variable in variables if scope_names(variable) == around[:depth]]:
+            return found
+    return []
+
+
+def _is_beside(variable: Entry, user: Entry | None) -> bool:
+    """After link-time optimisation, one unit holds the variables of many files."""
+    is_original = "abstract_origin" not in variable.attributes
+    return user is not None and variable.unit is user.unit and is_original
+
+
+def _described(variable: Entry) -> str:
+    return f"{instances.full_name(variable)} in {instances.origin_of(variable).unit.root.name}"

@@ -1,0 +1,239 @@
+"""Walks a copy of a user stack by the rules in .eh_frame, which need no frame pointers.
+
+Registers go by their DWARF numbers. The CFA is the stack pointer just before the call that made a
+frame. Most frames follow one pattern, the CFA at a distance from the stack or frame pointer, and
+take a short way that tracks those two registers only.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from bpfload.formats.elf.file import ElfFile
+from bpfload.perfdata.records import PROT_EXEC
+from bpfload.perfdata.samples import ABI_64, CONTEXT_USER, Sample
+from bpfload.stacks import procfs
+from bpfload.stacks.binary import MappedFile
+from bpfload.stacks.expressions import evaluate
+from bpfload.stacks.processes import AddressSpace
+from bpfload.stacks.symbolizer import Symbolizer
+
+if TYPE_CHECKING:
+    from bpfload.formats.dwarf.cfi import UnwindRow, UnwindRule
+
+MOST_FRAMES = 1024
+_word = struct.Struct("<Q").unpack_from
+
+
+class UnwindRegisters(NamedTuple):
+    dwarf_numbers: Mapping[int, int]  # by bit in perf's register mask
+    pc: int
+    sp: int
+    fp: int
+    link: int  # the register that holds the return address, if the stack does not
+    code_mask: int  # the other bits of a return address are its signature
+
+    @property
+    def register_mask(self) -> int:
+        return sum(1 << bit for bit in self.dwarf_numbers)
+
+
+_X86_NUMBERS = dict(enumerate((0, 3, 2, 1, 4, 5, 6, 7, 16))) | {n + 8: n for n in range(8, 16)}
+MACHINES = {
+    "x86_64": UnwindRegisters(_X86_NUMBERS, 16, 7, 6, -1, (1 << 64) - 1),
+    "aarch64": UnwindRegisters({n: n for n in range(33)}, 32, 31, 29, 30, (1 << 48) - 1),
+}
+
+
+class _Step(NamedTuple):
+    """How to get from one frame to its caller's. The offsets are from the CFA."""
+
+    row: UnwindRow | None  # None: there are no rules, so try the frame pointer
+    kind: int
+    from_fp: bool = False
+    distance: int = 0
+    return_at: int = 0
+    fp_at: int = 0  # 0 if the frame pointer is unchanged
+
+
+_SHORT, _GENERAL, _OUTERMOST, _NOT_CODE = range(4)
+_BY_FRAME_POINTER = _Step(None, _SHORT, True, 16, -8, -16)
+
+
+class Unwound(NamedTuple):
+    chain: list[int]  # in perf's form, starting with its marker
+    complete: bool  # whether it reaches the thread's first function
+    out_of_stack: bool = False  # a larger copy would have gone further
+
+
+class Unwinder:
+    def __init__(self, symbolizer: Symbolizer, machine: UnwindRegisters) -> None:
+        self._processes, self._finder = symbolizer.processes, symbolizer.finder
+        self._machine = machine
+        self._layouts: dict[int, list[int]] = {}
+        self._steps: dict[tuple[object, int], _Step] = {}
+
+    def call_chain(self, sample: Sample) -> tuple[tuple[int, ...], Unwound]:
+        """The sample's chain with its user part filled in, and how the unwinding went."""
+        mask = sample.event.attr.regs_user
+        if mask not in self._layouts:
+            bits = (bit for bit in range(64) if mask >> bit & 1)
+            self._layouts[mask] = [self._machine.dwarf_numbers.get(bit, -1) for bit in bits]
+        registers = dict(zip(self._layouts[mask], sample.registers, strict=False))
+        stack = sample.user_stack if sample.register_abi == ABI_64 else b""
+        user, kernel = self.unwind(sample.pid, registers, stack), sample.callchain
+        if CONTEXT_USER in kernel and user.chain:
+            kernel = kernel[: kernel.index(CONTEXT_USER)]
+        return (*kernel, *user.chain), user
+
+    def unwind(self, pid: int, registers: Mapping[int, int], stack: bytes) -> Unwound:
+        """`stack` is the memory from the stack pointer up."""
+        if self._machine.pc not in registers or self._machine.sp not in registers:
+            return Unwound([], True)
+        space = self._processes.space(pid)
+        return self._quickly(space, registers, stack) or self._fully(space, registers, stack)
+
+    def _quickly(
+        self, space: AddressSpace, registers: Mapping[int, int], stack: bytes
+    ) -> Unwound | None:
+        """None where a frame needs more than the short way."""
+        machine, steps, mask = self._machine, space.steps, self._machine.code_mask
+        pc, base, fp = registers[machine.pc], registers[machine.sp], registers.get(machine.fp, 0)
+        chain, sp, place, top = [CONTEXT_USER, pc], base, pc, base + len(stack)
+        for depth in range(MOST_FRAMES):
+            step = steps.get(place) or self._step(space, place)
+            row, kind, from_fp, distance, return_at, fp_at = step
+            if kind == _GENERAL:
+                return None
+            if kind != _SHORT:
+                return _stopped(chain, kind)
+            cfa = (fp if from_fp else sp) + distance
+            if return_at:
+                if not sp <= cfa + return_at <= top - 8:
+                    return Unwound(chain, False, bool(row) and cfa + return_at >= sp)
+                pc = _word(stack, cfa + return_at - base)[0] & mask
+            elif depth == 0:
+                pc = registers.get(machine.link, 0) & mask
+            else:
+                return None
+            # In an epilogue, the slot lies below the stack pointer and has been read back.
+            if fp_at and sp <= cfa + fp_at <= top - 8:
+                (fp,) = _word(stack, cfa + fp_at - base)
+            if not pc:
+                return Unwound(chain, True)
+            chain.append(pc)
+            sp, place = cfa, pc - 1
+        return Unwound(chain, False)
+
+    def _fully(self, space: AddressSpace, start: Mapping[int, int], stack: bytes) -> Unwound:
+        machine, registers = self._machine, dict(start)
+        base, place = registers[machine.sp], registers[machine.pc]
+        chain = [CONTEXT_USER, place]
+
+        def read(address: int) -> int:
+            if not 0 <= address - base <= len(stack) - 8:
+                raise _Beyond if address >= base else IndexError
+            return int(_word(stack, address - base)[0])
+
+        def value(rule: UnwindRule, cfa: int | None) -> int:
+            if rule.kind == "register":
+                return registers[rule.register] + rule.offset
+            if rule.kind in ("offset", "val_offset") and cfa is not None:
+                result = cfa + rule.offset
+            else:
+                result = evaluate(rule.expression, [] if cfa is None else [cfa], registers, read)
+            return result if cfa is None or rule.kind.startswith("val_") else read(result)
+
+        def caller(row: UnwindRow | None) -> dict[int, int]:
+            if row is None:
+                fp = registers[machine.fp]
+                return {machine.pc: read(fp + 8), machine.sp: fp + 16, machine.fp: read(fp)}
+            cfa = value(row.cfa, None)
+            restored = {**registers, machine.sp: cfa}
+            for number, rule in row.registers.items():
+                try:
+                    if rule.kind != "same":
+                        restored[number] = value(rule, cfa)
+                except LookupError as error:
+                    if number == row.return_register:
+                        raise
+                    if rule.kind != "offset" or isinstance(error, _Beyond):
+                        restored.pop(number, None)
+            restored[machine.pc] = restored[row.return_register]
+            return restored
+
+        while len(chain) < MOST_FRAMES:
+            step = space.steps.get(place) or self._step(space, place)
+            if step.kind in (_OUTERMOST, _NOT_CODE):
+                return _stopped(chain, step.kind)
+            try:
+                before, registers = registers, caller(step.row)
+            except LookupError as error:
+                return Unwound(chain, False, bool(step.row) and isinstance(error, _Beyond))
+            pc = registers[machine.pc] = registers[machine.pc] & machine.code_mask
+            progress = registers.get(machine.sp, 0) - before[machine.sp]
+            if not pc or progress < 0 or (not progress and pc == before[machine.pc]):
+                return Unwound(chain, not pc)
+            if step.row and step.row.is_signal:
+                # Neither the handler's return address nor the interrupted one follows a call.
+                chain[-1:] = CONTEXT_USER, chain[-1], CONTEXT_USER, pc
+                place = pc
+            else:
+                chain.append(pc)
+                place = pc - 1
+        return Unwound(chain, False)
+
+    def _step(self, space: AddressSpace, address: int) -> _Step:
+        mapping = space.mappings.at(address)
+        if mapping is None or not mapping.prot & PROT_EXEC:
+            return _Step(None, _NOT_CODE)
+        binary, step = self._finder.find(mapping), _BY_FRAME_POINTER
+        if binary:
+            key = (binary, address - mapping.address + mapping.offset)
+            if key not in self._steps:
+                self._steps[key] = self._classify(binary.unwind_row(key[1]))
+            step = self._steps[key]
+        space.steps[address] = step
+        return step
+
+    def _classify(self, row: UnwindRow | None) -> _Step:
+        if row is None:
+            return _BY_FRAME_POINTER
+        machine, cfa = self._machine, row.cfa
+        returns, fp = row.registers.get(row.return_register), row.registers.get(machine.fp)
+        if returns and returns.kind == "undefined":
+            return _Step(row, _OUTERMOST)
+        if (
+            row.is_signal
+            or cfa.kind != "register"
+            or cfa.register not in (machine.sp, machine.fp)
+            or machine.sp in row.registers
+            or any(
+                r and r.kind != "same" and (r.kind != "offset" or not r.offset)
+                for r in (returns, fp)
+            )
+        ):
+            return _Step(row, _GENERAL)
+        slots = (rule.offset if rule and rule.kind == "offset" else 0 for rule in (returns, fp))
+        return _Step(row, _SHORT, cfa.register == machine.fp, cfa.offset, *slots)
+
+
+def warm_up() -> None:
+    """Import and prepare what the first unwinding would, by reading one of the vDSO's rules."""
+    if image := procfs.own_vdso():
+        file = ElfFile(image)
+        for symbol in [s for s in file.symbols("SHT_DYNSYM") if s.size][:1]:
+            MappedFile(file, "the vDSO").unwind_row(file.file_offset(symbol.value) or 0)
+
+
+class _Beyond(IndexError):
+    """An address lies above the copy of the stack."""
+
+
+def _stopped(chain: list[int], kind: int) -> Unwound:
+    # A return address outside all code was a wrong guess, and is not shown.
+    return Unwound(
+        chain[:-1] if kind == _NOT_CODE and len(chain) > 2 else chain, kind == _OUTERMOST
+    )
