@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, cached_property
 from typing import Literal, NamedTuple
 
 Kind = Literal[
@@ -11,6 +12,7 @@ Kind = Literal[
 ]  # fmt: skip
 
 MAX_DEPTH = 64  # of types within each other
+POINTER_SIZE = 8
 
 
 class Member(NamedTuple):
@@ -59,6 +61,11 @@ class SourceType:
     def variants(self) -> Variants | None:
         return None
 
+    @cached_property
+    def derived(self) -> dict[str, SourceType]:
+        """The pointer and arrays that were made from it, kept here so that they go when it goes."""
+        return {}
+
     @property
     def is_scalar(self) -> bool:
         """Whether it fits a register as one number. A float is its bits."""
@@ -87,10 +94,51 @@ VOID = SourceType("void", "void")
 STRING = SourceType("string", "string")
 
 
-def integer(size: int, signed: bool = False, *, is_hex: bool = False) -> SourceType:
-    made = SourceType("int", f"{'x' if is_hex else 'us'[signed]}{8 * size}", size, signed)
-    made.is_hex = is_hex
+def integer(size: int, signed: bool = False, *, name: str = "", is_hex: bool = False) -> SourceType:
+    """Return an integer type, named like `u32` unless `name` gives its spelling in C."""
+    letter = "x" if is_hex else "s" if signed else "u"
+    return _integer(name or f"{letter}{8 * size}", size, bool(signed), is_hex)
+
+
+@cache
+def _integer(name: str, size: int, signed: bool, is_hex: bool) -> SourceType:
+    made = SourceType("int", name, size, signed)
+    made.is_hex, made.is_char = is_hex, name == "char"
     return made
+
+
+CHAR = integer(1, signed=True, name="char")
+
+
+def pointer_to(target: SourceType) -> SourceType:
+    if "*" not in target.derived:
+        name = target.name + ("*" if target.name.endswith("*") else " *")
+        target.derived["*"] = _Derived("pointer", name, POINTER_SIZE, target)
+    return target.derived["*"]
+
+
+def array_of(element: SourceType, length: int | None) -> SourceType:
+    """Return the type of `length` elements, or of a flexible array if that is None."""
+    brackets = "[]" if length is None else f"[{length}]"
+    if brackets not in element.derived:
+        base, bracket, inner = element.name.partition("[")
+        is_nested = element.kind == "array"
+        name = base + brackets + bracket + inner if is_nested else element.name + brackets
+        made = element.derived[brackets] = _Derived(
+            "array", name, (length or 0) * element.size, element
+        )
+        made.length = length
+    return element.derived[brackets]
+
+
+class _Derived(SourceType):
+    def __init__(self, kind: Kind, name: str, size: int, target: SourceType) -> None:
+        super().__init__(kind, name, size)
+        self._target = target
+
+    @property
+    def target(self) -> SourceType:
+        return self._target
 
 
 def leaves(type_: SourceType, most: int = 4096) -> Iterator[Member]:
