@@ -38,9 +38,13 @@ _KINDS: dict[str, Kind] = {
 
 def type_of(entry: Entry, info: DebugInfo, depth: int = 0) -> SourceType:
     """The type of a variable or member, or of a function's result."""
+    return type_at(entry.reference("type"), info, depth)
+
+
+def type_at(declared: Entry | None, info: DebugInfo, depth: int = 0) -> SourceType:
+    """The type that an entry itself describes, such as a struct or a typedef."""
     if depth > MAX_DEPTH:
         raise damaged("a type contains itself")
-    declared = entry.reference("type")
     beneath, name = _beneath(declared), _spelling(declared)
     if beneath is None:
         return VOID
