@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import codecs
+import sys
+
+# As os.fsdecode does, so that a path inside an object or debug info names its file in any locale.
+_ENCODING = sys.getfilesystemencoding()
 _SHORT = {"\n": "\\n", "\t": "\\t", "\r": "\\r"}
 _RAW_BYTES = range(0xDC80, 0xDD00)
 
 
 def decode(data: bytes) -> str:
-    """Text that `encode` turns back into the same bytes, whether or not they are UTF-8."""
-    return data.decode("utf-8", "surrogateescape")
+    """Text that `encode` turns back into the same bytes, whatever they are."""
+    return data.decode(_ENCODING, "surrogateescape")
 
 
 def encode(text: str) -> bytes:
-    return text.encode("utf-8", "surrogateescape")
+    return text.encode(_ENCODING, "surrogateescape")
+
+
+def decode_file(data: bytes) -> str:
+    """The text of a file, without the byte order mark that an editor may have put first."""
+    return decode(data.removeprefix(codecs.BOM_UTF8))
 
 
 def c_string(data: bytes) -> str:

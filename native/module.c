@@ -1,6 +1,14 @@
 #include "native.h"
 
-extern const native_part __start_native_parts[], __stop_native_parts[];
+static native_part parts[32];
+static size_t part_count;
+
+void register_part(native_part add)
+{
+	if (part_count == sizeof(parts) / sizeof(parts[0]))
+		abort();
+	parts[part_count++] = add;
+}
 
 static struct PyModuleDef definition = {
 	PyModuleDef_HEAD_INIT,
@@ -15,8 +23,8 @@ PyMODINIT_FUNC PyInit__native(void)
 
 	if (!module)
 		return NULL;
-	for (const native_part *add = __start_native_parts; add < __stop_native_parts; add++) {
-		if ((*add)(module) < 0) {
+	for (size_t i = 0; i < part_count; i++) {
+		if (parts[i](module) < 0) {
 			Py_DECREF(module);
 			return NULL;
 		}

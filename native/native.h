@@ -7,6 +7,8 @@
 /* Each part adds its functions and types to the module, and returns 0 or -1. */
 typedef int (*native_part)(PyObject *module);
 
-/* Parts register through a linker section, so that a part is one self-contained file. */
+void register_part(native_part add);
+
+/* Parts register as the library is loaded, so that a part is one self-contained file. */
 #define NATIVE_PART(add) \
-	static const native_part part_##add __attribute__((used, section("native_parts"))) = add
+	__attribute__((constructor)) static void register_##add(void) { register_part(add); }

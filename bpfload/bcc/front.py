@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from bpfload import text
 from bpfload.asm import opcodes as op
 from bpfload.asm.builder import FP, U64, Listing, Register
 from bpfload.asm.encoding import decode, label_jumps
@@ -42,7 +41,7 @@ def compile_bcc(
         raise UsageError("give either a path or text")
     name = "<text>" if path is None else os.fspath(path)
     if source is None:
-        source = text.decode(bytes(read_file(name)))
+        source = str(read_file(name), "utf-8", "surrogateescape")
         cflags = [*cflags, "-I" + os.path.dirname(absolute(name))]
     source = source.removeprefix("\ufeff").replace("\r\n", "\n")
     with within(name):

@@ -1,8 +1,4 @@
-"""Makes the commands behave alike in every locale.
-
-Paths inside objects and debug info are decoded as UTF-8, so they name the right file only if Python
-encodes paths that way too. Only what goes to the terminal follows the locale.
-"""
+"""Undoes the two things that Python's handling of a locale would do wrong for a command."""
 
 from __future__ import annotations
 
@@ -11,21 +7,12 @@ import os
 import sys
 from contextlib import suppress
 
-_RESTARTED = "bpfload_terminal"
-
 
 def settle() -> None:
-    """May start the process afresh, so call it before anything else."""
     _undo_coercion()
-    if sys.getfilesystemencoding() != "utf-8" and _RESTARTED not in sys._xoptions:
-        encoding = sys.getfilesystemencoding().replace("ascii", "utf-8")
-        # Unlike variables, options do not reach the traced command.
-        options = ["-X", "utf8", "-X", f"{_RESTARTED}={encoding}"]
-        with suppress(OSError):
-            os.execv(sys.executable, [sys.executable, *options, *sys.orig_argv[1:]])
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding=sys._xoptions.get(_RESTARTED), errors="backslashreplace")
+    # By default, a character that the terminal's encoding lacks would raise.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def _undo_coercion() -> None:

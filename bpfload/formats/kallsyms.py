@@ -25,7 +25,7 @@ class KernelSymbol(NamedTuple):
 
 class Kallsyms:
     def __init__(self, data: bytes) -> None:
-        self._text = text.decode(data).removeprefix("\ufeff").replace("\r", "\n")
+        self._text = text.decode_file(data).replace("\r", "\n")
 
     def named(self, name: str, clones: bool = False) -> list[KernelSymbol]:
         """Every symbol of this name, and with `clones` those such as `name.isra.0`.

@@ -17,8 +17,6 @@ from bpfload.errors import FormatError, UnsupportedError, UsageError
 from bpfload.formats.abi.arch import Arch
 from bpfload.formats.elf.file import absolute, read_file
 
-# For each architecture: libbpf's name for it, and the GNU one.
-_NAMES = {"x86_64": ("x86", "x86_64"), "arm64": ("arm64", "aarch64")}
 _KERNEL_BTF = "/sys/kernel/btf/vmlinux"
 _KIND = "objects"
 _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH")  # variables that clang reads
@@ -67,17 +65,16 @@ def find_clang() -> str:
 
 
 def _flags(arch: Arch) -> list[str]:
-    libbpf_name, gnu_name = _NAMES[arch.name]
     flags = ["-O2", "-g", "-target", "bpfel", "-fno-stack-protector", "-fno-color-diagnostics"]
     flags += [
-        f"-D__TARGET_ARCH_{libbpf_name}",
+        f"-D__TARGET_ARCH_{arch.source_name}",
         f"-D__NR_CPUS__={os.sysconf('SC_NPROCESSORS_CONF')}",
     ]
     try:
         flags += shlex.split(os.environ.get("BPFLOAD_CFLAGS", ""))
     except ValueError as error:
         raise UsageError("cannot read $BPFLOAD_CFLAGS", str(error)) from None
-    folders = [f"/usr/include/{gnu_name}-linux-gnu", f"/usr/{gnu_name}-linux-gnu/include"]
+    folders = [f"/usr/include/{arch.triplet}", f"/usr/{arch.triplet}/include"]
     return flags + [f"-idirafter{folder}" for folder in folders]
 
 

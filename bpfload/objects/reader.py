@@ -11,6 +11,7 @@ from bpfload.asm.refs import FunctionRef
 from bpfload.errors import FormatError, within
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.elf.file import ElfFile, read_file
+from bpfload.formats.elf.headers import EM_BPF, is_elf
 from bpfload.objects.addresses import Addresses
 from bpfload.objects.btf_ext import CORE_OMITTED, parse_ext
 from bpfload.objects.code import CodeReader
@@ -19,7 +20,6 @@ from bpfload.objects.maps import read_maps
 from bpfload.objects.sections import section_kind
 from bpfload.objects.spec import ObjectSpec, ProgramSpec
 
-EM_BPF = 247
 _BUILD = "clang -O2 -g -target bpf -c FILE.c, or name the .c itself"
 _LOST_CORE = (
     "the listing lacks its object's CO-RE relocations, so it reads members at the offsets that it"
@@ -32,7 +32,7 @@ def read_object(source: str | os.PathLike[str] | bytes, name: str = "") -> Objec
     data = source if isinstance(source, bytes) else read_file(source)
     name = name or ("<object>" if isinstance(source, bytes) else os.fspath(source))
     with within(name):
-        if data[:4] != b"\x7fELF":
+        if not is_elf(data):
             cause = f"it starts with {data[:8]!r}" if len(data) else "it is empty"
             raise FormatError("not an ELF file", cause, _BUILD)
         return _read(ElfFile(data, name))

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
-
 from bpfload.errors import FormatError
 from bpfload.formats.abi.arch import by_name
-from bpfload.formats.elf.file import MAGIC, read_file
+from bpfload.formats.elf.file import read_file
+from bpfload.formats.elf.headers import is_elf
 
 _BY_NAME = "a name that ends in .c for C, or in .s for a listing"
 # What else people bring, by its first bytes: what it is, and what to do about it.
@@ -28,12 +27,12 @@ def is_c(path: str) -> bool:
 def object_bytes(path: str, arch: str | None = None) -> bytes:
     """An ELF file may have any name. C is compiled for `arch`, by default this machine's."""
     data = read_file(path)
-    if data[:4] == MAGIC:
+    if is_elf(data):
         return bytes(data)
     if is_c(path):
         from bpfload.objects.clang import compile_c
 
-        return compile_c(path, by_name(arch or os.uname().machine))
+        return compile_c(path, by_name(arch))
     if path.endswith(".s"):
         from bpfload.objects.listing.assembler import assemble_unit, read_listing
 

@@ -10,9 +10,9 @@ from bpfload import text
 from bpfload.errors import ResolveError, UsageError
 from bpfload.formats.dwarf.debugfile import inside
 from bpfload.formats.elf.file import absolute
+from bpfload.formats.elf.headers import is_elf
 from bpfload.target import Target, living_folder
 
-_TRIPLETS = {"x86_64": "x86_64-linux-gnu", "arm64": "aarch64-linux-gnu"}
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _DELETED = " (deleted)"
 
@@ -89,7 +89,7 @@ def _mapped_files(target: Target) -> dict[str, str]:
 def library_folders(target: Target, root: str) -> Iterator[str]:
     if not root:
         yield from filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
-    triplet = _TRIPLETS[target.arch.name]
+    triplet = target.arch.triplet
     for prefix in ("/usr/local", "/usr", ""):
         yield from (f"{prefix}/lib/{triplet}", f"{prefix}/lib64", f"{prefix}/lib")
     for file in _list(inside(root, "/etc/ld.so.conf.d")):
@@ -107,7 +107,7 @@ def _only(name: str, paths: list[str], holder: str) -> str:
 
 def _is_elf(path: str) -> bool:
     """libc.so, for one, is a linker script."""
-    return _read(path, 4) == "\x7fELF"
+    return is_elf(text.encode(_read(path, 4)))
 
 
 def _read(path: str, most: int = 1 << 26) -> str:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
+from bpfload.formats.elf.headers import MAGIC
 from bpfload.trace.rules import ABI_SLOTS
 from bpfload.trace.tables import Tables
 
@@ -16,7 +17,7 @@ _HEADER = struct.Struct("<BxHI4xiQ")
 _THREAD = struct.Struct("<II8x16s")
 _CAPTURE = struct.Struct("<BxHI")
 _RECORD_ENTER, _RECORD_THREAD = 0, 2
-_ELF_64 = b"\x7fELF\x02"
+_ELF_64 = MAGIC + b"\2"
 
 
 def entry_records(

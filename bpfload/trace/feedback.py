@@ -63,7 +63,7 @@ def _link(path: str) -> str:
 
 
 def _field(path: str, name: str) -> str:
-    with suppress(OSError), open(path, encoding="latin-1") as file:
+    with suppress(OSError), open(path, errors="surrogateescape") as file:
         for line in file:
             if line.startswith(f"{name}:"):
                 return line.partition(":")[2].strip()

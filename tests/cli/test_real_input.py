@@ -61,7 +61,7 @@ def folder(tmp_path, caller):
     return folder
 
 
-@pytest.fixture(scope="module", params=["C", "POSIX", "absent", "latin-1"])
+@pytest.fixture(scope="module", params=["C", "plain C", "POSIX", "absent", "latin-1"])
 def locale(request, tmp_path_factory):
     """An environment."""
     plain = {k: v for k, v in os.environ.items() if not k.startswith(("LC_", "LANG"))}
@@ -70,6 +70,7 @@ def locale(request, tmp_path_factory):
             plain
             | {
                 "C": {"LC_ALL": "C", "PYTHONUTF8": "0"},
+                "plain C": {"LC_ALL": "POSIX"},
                 "POSIX": {"LANG": "POSIX"},
                 "absent": {"LANG": "xx_YY.UTF-8"},
             }[request.param]
@@ -99,8 +100,11 @@ def test_awkward_paths_in_any_locale(cli, folder, locale):
 
 def test_output_is_in_the_terminals_encoding(cli, locale):
     message = cli("inspect", "é日.o", status=1, env=locale).stderr
-    latin = locale.get("LC_ALL") == "de_DE"
-    assert ("\udce9\\u65e5.o" if latin else "é日.o") in message
+    shown = {
+        "C": r"\xc3\xa9\xe6\x97\xa5.o",  # ASCII, as Python's UTF-8 mode is turned off
+        "de_DE": "é\udce6\\u0097\udca5.o",  # the same bytes, but for a control character
+    }
+    assert shown.get(locale.get("LC_ALL"), "é日.o") in message
 
 
 @pytest.mark.root

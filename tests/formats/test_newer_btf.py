@@ -2,7 +2,6 @@
 
 import struct
 import subprocess
-import sys
 
 import pytest
 
@@ -39,10 +38,7 @@ def kernel_types(order="<", layout=LAYOUT):
 
 
 @pytest.mark.parametrize("order", "<>")
-@pytest.mark.parametrize("index", ["C", "Python"])
-def test_unknown_kinds_are_stepped_over_and_written_back(monkeypatch, order, index):
-    if index == "Python":
-        monkeypatch.setitem(sys.modules, "bpfload._native", None)
+def test_unknown_kinds_are_stepped_over_and_written_back(order):
     btf = Btf(kernel_types(order))
     thing = btf.first("thing")
     assert (thing.id, thing.member("value").bit_offset, str(btf[4])) == (5, 96, "int")

@@ -35,7 +35,7 @@ def test_without_privilege(cli):
     assert found["loading programs"]["ok"] is False
     assert "CAP_BPF" in found["loading programs"]["remedy"]
     assert found["ring buffer"]["ok"] is None
-    assert found["C extension"]["ok"] is True
+    assert found["clang"]["ok"] is True
     assert "try: run as root" in cli("doctor", program=drop, status=1).stdout
 
 

@@ -159,14 +159,6 @@ def test_debuginfod_that_sends_another_build(program, server):
         sites(program, "members r")
 
 
-@pytest.mark.parametrize("how", ["gcc -O2", "clang -O2", "gcc -O2 -flto"])
-def test_the_extension_only_adds_speed(how, monkeypatch):
-    assert scan.is_native
-    quick = summary(build("matrix.c", how))
-    monkeypatch.setattr(scan, "is_native", False)
-    assert summary(build("matrix.c", how)) == quick
-
-
 def test_the_index_is_cached_and_a_damaged_one_costs_only_time(program, tmp_path, monkeypatch):
     plain = summary(program)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from bpfload.errors import UnsupportedError
+from bpfload.formats.elf.headers import EM_AARCH64, EM_X86_64
 
 
 class Arch(NamedTuple):
     name: str
+    gnu_name: str  # as uname, perf and compilers' triplets spell it
+    source_name: str  # its folder in the kernel's sources, and libbpf's name for it
     elf_machine: int
     pt_regs: Mapping[str, int]  # register -> byte offset
     pt_regs_size: int
@@ -21,6 +25,10 @@ class Arch(NamedTuple):
     instruction_pointer: str
     syscall_prefix: str
 
+    @property
+    def triplet(self) -> str:
+        return f"{self.gnu_name}-linux-gnu"
+
 
 def _slots(names: list[str]) -> dict[str, int]:
     return {name: 8 * index for index, name in enumerate(names)}
@@ -30,7 +38,9 @@ _X86_NAMED = ("ax", "dx", "cx", "bx", "si", "di", "bp", "sp")
 _X86_PT_REGS = "r15 r14 r13 r12 bp bx r11 r10 r9 r8 ax cx dx si di orig_ax ip cs flags sp ss"
 X86_64 = Arch(
     name="x86_64",
-    elf_machine=62,
+    gnu_name="x86_64",
+    source_name="x86",
+    elf_machine=EM_X86_64,
     pt_regs=_slots(_X86_PT_REGS.split()),
     pt_regs_size=168,
     dwarf_registers=(*_X86_NAMED, *(f"r{n}" for n in range(8, 16)), "ip"),
@@ -45,7 +55,9 @@ X86_64 = Arch(
 _ARM64_GENERAL = tuple(f"x{n}" for n in range(31))
 ARM64 = Arch(
     name="arm64",
-    elf_machine=183,
+    gnu_name="aarch64",
+    source_name="arm64",
+    elf_machine=EM_AARCH64,
     pt_regs=_slots([*_ARM64_GENERAL, "sp", "pc", "pstate"]),
     pt_regs_size=272,
     dwarf_registers=(*_ARM64_GENERAL, "sp", "pc"),
@@ -61,7 +73,9 @@ _BY_NAME = {"x86_64": X86_64, "x86-64": X86_64, "amd64": X86_64, "arm64": ARM64,
 _SUPPORTED = "bpfload knows x86_64 and arm64"
 
 
-def by_name(name: str) -> Arch:
+def by_name(name: str | None = None) -> Arch:
+    """The architecture with this name, in any spelling; by default this machine's."""
+    name = name or os.uname().machine
     if arch := _BY_NAME.get(name.lower()):
         return arch
     raise UnsupportedError(f"unsupported architecture {name!r}", _SUPPORTED)

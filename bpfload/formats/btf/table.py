@@ -12,8 +12,9 @@ from itertools import islice
 from typing import Literal
 
 from bpfload import text
+from bpfload._native import btf_index
 from bpfload.errors import FormatError
-from bpfload.formats.btf.types import KIND_MASK, TAIL_WORDS, VLEN_MASK, Kind, Type
+from bpfload.formats.btf.types import KIND_MASK, TAIL_WORDS, Kind, Type
 
 MAGIC = 0xEB9F
 HEADER_SIZE, HEADER_SIZE_WITH_LAYOUT = 24, 32
@@ -186,12 +187,7 @@ def _tail_sizes(layout: bytes) -> bytes:
 
 
 def _index(types: bytes, sizes: bytes, first_id: int) -> tuple[bytes, bytes]:
-    try:
-        from bpfload._native import btf_index
-    except ImportError:
-        offsets, names, end = _index_slowly(types, sizes)
-    else:
-        offsets, names, end = btf_index(types, sizes)
+    offsets, names, end = btf_index(types, sizes)
     if end == len(types):
         return offsets, names
     type_id = first_id + len(offsets) // 4
@@ -200,18 +196,3 @@ def _index(types: bytes, sizes: bytes, first_id: int) -> tuple[bytes, bytes]:
         cause = "the BTF is damaged, or newer than this bpfload and without a layout for that kind"
         raise FormatError(f"BTF type {type_id} has unknown kind {kind}", cause, "upgrade bpfload")
     raise FormatError(f"BTF type {type_id} is truncated or damaged", remedy=_REBUILD)
-
-
-def _index_slowly(types: bytes, sizes: bytes) -> tuple[bytes, bytes, int]:
-    """What the extension does, for machines that only read and explain."""
-    words = memoryview(types).cast("I")
-    offsets, names, at = array("I"), array("I"), 0
-    while at + 3 <= len(words):
-        shape = 2 * (words[at + 1] >> 24 & KIND_MASK)
-        length = 3 + (sizes[shape] + sizes[shape + 1] * (words[at + 1] & VLEN_MASK)) // 4
-        if sizes[shape] == _UNKNOWN or at + length > len(words):
-            break
-        offsets.append(4 * at)
-        names.append(words[at])
-        at += length
-    return offsets.tobytes(), names.tobytes(), 4 * at

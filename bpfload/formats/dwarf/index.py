@@ -122,7 +122,7 @@ class DebugInfo:
             offsets.append(unit.offset)
             # A skeleton may repeat the inlined calls of its split unit, without their variables.
             if dwarf is not self.dwarf or unit.offset not in self._splits:
-                parts.append(scan.names(unit, _WANTED[kind]))
+                parts.append(unit.names(_WANTED[kind]))
             if unit.end - released > _RELEASE_EVERY:
                 released = unit.end
                 self._release()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import posixpath
 import re
+import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -12,13 +13,14 @@ from itertools import islice
 from typing import NamedTuple
 
 from bpfload import text
+from bpfload._native import dwarf_lines
 from bpfload.formats.dwarf.cursor import Cursor, Data
 from bpfload.formats.dwarf.forms import LEB, form_name
-from bpfload.formats.dwarf.line_program import END, PROLOGUE_END, ROW, STATEMENT, Header, run
 from bpfload.formats.dwarf.units import Entry, Unit
 from bpfload.formats.elf.file import decoding
 
-__all__ = ["PROLOGUE_END", "STATEMENT", "LineRow", "LineTable", "file_of", "may_name", "table_of"]
+ROW = struct.Struct("=Q5I4x")  # a LineRow, as the extension packs it
+STATEMENT, PROLOGUE_END, END = 1, 2, 4  # a row's flags
 
 _PATH, _FOLDER = 1, 2
 _LINE_WORD = 4  # of a packed row
@@ -38,6 +40,15 @@ class LineRow(NamedTuple):
     line: int
     column: int
     flags: int
+
+
+class _Header(NamedTuple):
+    step: int  # the size of the shortest instruction
+    flags: int  # at the start of each sequence
+    line_base: int
+    line_range: int
+    first_special: int
+    operand_counts: bytes
 
 
 def table_of(unit: Unit) -> LineTable:
@@ -81,7 +92,7 @@ class LineTable:
         self._folders: list[bytes] = []
         self._files: list[bytes] = []
         self._folder_layout = self._file_layout = [(_PATH, "string")]
-        self._program: tuple[Data, Header] | None = None
+        self._program: tuple[Data, _Header] | None = None
         self._paths: dict[int, str] = {}
         offset = unit.root.own("stmt_list")
         if offset is not None:
@@ -124,8 +135,12 @@ class LineTable:
 
     @cached_property
     def _rows(self) -> bytes:
+        """Packed rows, by address. One that ends a sequence goes before those that start the next.
+
+        A sequence that starts within 2 of address 0 was discarded by the linker, and is left out.
+        """
         with decoding("the line table"):
-            return run(bytes(self._program[0]), self._program[1]) if self._program else b""
+            return dwarf_lines(bytes(self._program[0]), self._program[1]) if self._program else b""
 
     @cached_property
     def _addresses(self) -> memoryview:
@@ -152,7 +167,7 @@ class LineTable:
         flags = STATEMENT if cursor.number(1) else 0
         line_base, (line_range, first_special) = cursor.number(1, signed=True), cursor.take(2)
         counts = cursor.take(first_special - 1)
-        header = Header(step, flags, line_base, line_range, first_special, counts)
+        header = _Header(step, flags, line_base, line_range, first_special, counts)
         self._program = cursor.data[program:end], header
         cursor = Cursor(cursor.take(program - cursor.at))
         if version >= 5:

@@ -1,28 +1,38 @@
-"""Passes over all the entries of a unit: in the extension, or slowly where that is missing."""
+"""Passes over all the entries of a unit, which the extension makes."""
 
 from __future__ import annotations
 
-from array import array
-from collections.abc import Iterator
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from elftools.dwarf.enums import ENUM_DW_AT, ENUM_DW_TAG
 
 from bpfload import text
+from bpfload._native import dwarf_names, dwarf_outline
 from bpfload.formats.elf.file import decoding
 
-if TYPE_CHECKING:
-    from bpfload.formats.dwarf.units import Entry, Unit
-
-try:
-    from bpfload._native import dwarf_names, dwarf_outline
-
-    is_native = True
-except ImportError:
-    is_native = False
-
 MAX_NAME = 200  # longer ones are cut
+
+
+class RawUnit(NamedTuple):
+    """A unit's bytes, and what it takes to step from one entry to the next."""
+
+    data: bytes
+    first_entry: int
+    abbreviations: bytes
+    abbreviations_offset: int
+    address_size: int
+    offset_size: int
+    reference_size: int
+
+
+class Strings(NamedTuple):
+    """The tables that hold the names of a unit's entries."""
+
+    own: bytes
+    supplement: bytes
+    offsets: bytes
+    offsets_base: int
 
 
 class Outline(NamedTuple):
@@ -55,59 +65,17 @@ class Wanted(NamedTuple):
         )
 
 
-def outline(unit: Unit) -> Outline:
+def outline(unit: RawUnit) -> Outline:
     with decoding("the debug info"):
-        rows = dwarf_outline(unit.for_scanner()) if is_native else _outline_slowly(unit)
-    words = memoryview(rows).cast("I")
+        words = memoryview(dwarf_outline(unit)).cast("I")
     return Outline(*(words[column::4] for column in range(4)))
 
 
-def names(unit: Unit, wanted: Wanted) -> bytes:
+def names(unit: RawUnit, unit_offset: int, strings: Strings, wanted: Wanted) -> bytes:
     """A `record` for each wanted entry. Its name is left empty if it lies in another unit."""
     with decoding("the debug info"):
-        if not is_native:
-            return b"".join(_names_slowly(unit, wanted))
-        dwarf = unit.dwarf
-        shared = dwarf.supplement.strings if dwarf.supplement else b""
-        strings = dwarf.strings, shared, dwarf.string_offsets, unit.string_base
-        return dwarf_names(unit.for_scanner(), wanted.for_scanner(), *strings, unit.offset)
+        return dwarf_names(unit, wanted.for_scanner(), *strings, unit_offset)
 
 
 def record(name: str, offset: int) -> bytes:
     return b"\0%s\1%08x" % (text.encode(name)[:MAX_NAME], offset)
-
-
-def _walk(unit: Unit) -> Iterator[Entry | None]:
-    offset = unit.first
-    while offset < unit.end:
-        entry, offset = unit.decode(offset)
-        yield entry
-
-
-def _outline_slowly(unit: Unit) -> bytes:
-    rows = array("I")
-    unclosed: list[int] = []
-    for entry in _walk(unit):
-        count = len(rows) // 4
-        if entry:
-            tag = ENUM_DW_TAG.get("DW_TAG_" + entry.tag) or int(entry.tag)
-            parent = unclosed[-1] if unclosed else count
-            rows.extend((entry.offset - unit.offset, tag, parent, count + 1))
-            unclosed += [count] * entry.has_children
-        elif unclosed:
-            rows[4 * unclosed.pop() + 3] = count
-    for row in unclosed:
-        rows[4 * row + 3] = len(rows) // 4
-    return rows.tobytes()
-
-
-def _names_slowly(unit: Unit, wanted: Wanted) -> Iterator[bytes]:
-    closed_depth = 0
-    for entry in _walk(unit):
-        if entry is None:
-            closed_depth -= closed_depth > 0
-            continue
-        has_tag = entry.tag in wanted.tags and not closed_depth
-        if has_tag and entry.attributes.keys() & wanted.attributes:
-            yield record(entry.name, entry.offset)
-        closed_depth += entry.has_children and (closed_depth > 0 or entry.tag == wanted.closed)

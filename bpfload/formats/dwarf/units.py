@@ -145,14 +145,10 @@ class Unit:
 
     def entry(self, offset: int) -> Entry:
         if offset not in self._entries:
-            entry = self.decode(offset)[0]
-            if entry is None:
-                raise damaged("a reference leads to no entry")
-            self._entries[offset] = entry
+            self._entries[offset] = self._read_entry(offset)
         return self._entries[offset]
 
-    def decode(self, offset: int) -> tuple[Entry | None, int]:
-        """The entry at `offset`, or None at the end of a list of children; and the next offset."""
+    def _read_entry(self, offset: int) -> Entry:
         if not self.first <= offset < self.end:
             raise damaged("a reference leads out of its unit")
         try:
@@ -217,14 +213,20 @@ class Unit:
 
     @cached_property
     def outline(self) -> scan.Outline:
-        return scan.outline(self)
+        return scan.outline(self._raw())
 
-    def for_scanner(self) -> tuple[bytes, int, bytes, int, int, int, int]:
+    def names(self, wanted: scan.Wanted) -> bytes:
+        dwarf = self.dwarf
+        shared = dwarf.supplement.strings if dwarf.supplement else b""
+        strings = scan.Strings(dwarf.strings, shared, dwarf.string_offsets, self.string_base)
+        return scan.names(self._raw(), self.offset, strings, wanted)
+
+    def _raw(self) -> scan.RawUnit:
         entries = bytes(self.dwarf.info[self.offset : self.end])
         reference_size = self.address_size if self.version == 2 else self.offset_size
         table = self.dwarf.abbreviations, self._table_offset
         sizes = self.address_size, self.offset_size, reference_size
-        return entries, self.first - self.offset, *table, *sizes
+        return scan.RawUnit(entries, self.first - self.offset, *table, *sizes)
 
     def tagged(self, *tags: str) -> Iterator[Entry]:
         numbers = {ENUM_DW_TAG["DW_TAG_" + tag] for tag in tags}
@@ -239,11 +241,11 @@ class Unit:
     def _forms(self) -> dict[str, Any]:
         return forms.form_parsers(self._structs)
 
-    def _decode(self, offset: int, end: int) -> tuple[Entry | None, int]:
+    def _decode(self, offset: int, end: int) -> Entry:
         cursor = Cursor(self.dwarf.info, offset)
         code = cursor.uleb()
         if not code:
-            return None, cursor.at
+            raise damaged("a reference leads to no entry")
         abbreviation = forms.abbreviation_of(
             self._codes.get(code) or self._find_code(code), self._structs
         )
@@ -252,7 +254,7 @@ class Unit:
             name: self.read_value(stream, form) if constant is None else Attribute(form, constant)
             for name, form, constant in abbreviation.specs
         }
-        return Entry(self, offset, abbreviation, attributes), cursor.at + stream.tell()
+        return Entry(self, offset, abbreviation, attributes)
 
     def _find_code(self, code: int) -> bytes:
         while code not in self._codes:

@@ -5,13 +5,10 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from bpfload import text
 from bpfload.formats.elf.headers import PF_W, PF_X, SHF_ALLOC, SHF_EXECINSTR, SHF_WRITE, Section
-
-if TYPE_CHECKING:
-    from bpfload.formats.elf.file import ElfFile
+from bpfload.formats.elf.segments import ElfSegments
 
 DT_NEEDED, DT_SONAME, DT_RPATH, DT_RUNPATH = 1, 14, 15, 29
 _PLTRELSZ, _HASH, _STRTAB, _SYMTAB, _RELA, _RELASZ, _STRSZ, _JMPREL = 2, 4, 5, 6, 7, 8, 10, 23
@@ -23,7 +20,7 @@ _GO_BUILD_INFO = b"\xff Go buildinf:"
 _DYNSTR = 1  # its number among the implied sections
 
 
-def tags(elf: ElfFile) -> Iterator[tuple[int, int]]:
+def tags(elf: ElfSegments) -> Iterator[tuple[int, int]]:
     """Yields the tag and the value of each entry in PT_DYNAMIC."""
     entry = struct.Struct(elf.order + ("QQ" if elf.is_64_bit else "II"))
     for segment in [s for s in elf.segments if s.type == "PT_DYNAMIC"][:1]:
@@ -34,13 +31,13 @@ def tags(elf: ElfFile) -> Iterator[tuple[int, int]]:
             yield tag, value
 
 
-def strings(elf: ElfFile, *wanted: int) -> list[str]:
+def strings(elf: ElfSegments, *wanted: int) -> list[str]:
     """Returns the text of each entry with one of these tags."""
     table = dict(tags(elf)).get(_STRTAB, 0)
     return [text.c_string(elf.read(table + at, 4096)) for tag, at in tags(elf) if tag in wanted]
 
 
-def implied_sections(elf: ElfFile) -> list[Section]:
+def implied_sections(elf: ElfSegments) -> list[Section]:
     """Returns stand-ins for the sections of a program that has lost its section headers.
 
     Only those made from whole segments have SHF_ALLOC, so that the loaded ones do not overlap.
@@ -85,7 +82,7 @@ def implied_sections(elf: ElfFile) -> list[Section]:
     return sections
 
 
-def _find_frames(elf: ElfFile) -> int | None:
+def _find_frames(elf: ElfSegments) -> int | None:
     """Returns the address of .eh_frame in a static program, where no segment points to it."""
     for s in reversed(elf.segments):
         is_constant = s.type == "PT_LOAD" and not s.flags & PF_W
@@ -101,7 +98,7 @@ def _frames_size(data: bytes) -> int:
     return min(end, len(data))
 
 
-def _symbol_count(elf: ElfFile, values: dict[int, int]) -> int:
+def _symbol_count(elf: ElfSegments, values: dict[int, int]) -> int:
     """Returns the length of the table of dynamic symbols, which only its hash table tells."""
 
     def words(address: int, count: int) -> list[int]:

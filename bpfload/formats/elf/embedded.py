@@ -8,7 +8,7 @@ import warnings
 from bpfload import text
 from bpfload.errors import BpfError, BpfWarning
 from bpfload.formats.elf import gopclntab
-from bpfload.formats.elf.file import STB_GLOBAL, STT_FUNC, ElfFile, decoding
+from bpfload.formats.elf.file import MAGIC, STB_GLOBAL, STT_FUNC, ElfFile, decoding
 
 _MOST_MINI_DEBUG_BYTES = 1 << 27
 _SYMBOL, _SECTION = struct.Struct("<IBxHQQ"), struct.Struct("<4xI16xQQI20x")
@@ -51,7 +51,7 @@ def _file_with(functions: list[tuple[str, int, int]]) -> ElfFile:
         names += text.encode(name) + b"\0"
     start = _HEADER.size + 3 * _SECTION.size
     parts = (
-        _HEADER.pack(b"\x7fELF\2\1", _ET_EXEC, _HEADER.size, _SECTION.size, 3, 2),
+        _HEADER.pack(MAGIC + b"\2\1", _ET_EXEC, _HEADER.size, _SECTION.size, 3, 2),
         bytes(_SECTION.size),
         _SECTION.pack(_SHT_SYMTAB, start, len(symbols), 2),
         _SECTION.pack(_SHT_STRTAB, start + len(symbols), len(names), 0),

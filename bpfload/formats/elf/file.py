@@ -13,11 +13,12 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import IO, TYPE_CHECKING, Literal, NamedTuple, cast
+from typing import IO, TYPE_CHECKING, NamedTuple, cast
 
 from bpfload import text
 from bpfload.errors import BpfError, FormatError, UsageError
-from bpfload.formats.elf.headers import REBUILD, Headers, names_at
+from bpfload.formats.elf.headers import MAGIC as MAGIC
+from bpfload.formats.elf.headers import REBUILD, names_at
 from bpfload.formats.elf.headers import SHF_ALLOC as SHF_ALLOC
 from bpfload.formats.elf.headers import SHF_COMPRESSED as SHF_COMPRESSED
 from bpfload.formats.elf.headers import SHF_EXECINSTR as SHF_EXECINSTR
@@ -25,11 +26,11 @@ from bpfload.formats.elf.headers import SHF_WRITE as SHF_WRITE
 from bpfload.formats.elf.headers import Section as Section
 from bpfload.formats.elf.headers import Segment as Segment
 from bpfload.formats.elf.notes import build_id_in, parse_notes
+from bpfload.formats.elf.segments import ElfSegments
 
 if TYPE_CHECKING:
     from elftools.elf.elffile import ELFFile
 
-MAGIC = b"\x7fELF"
 STT_NOTYPE, STT_OBJECT, STT_FUNC, STT_SECTION, STT_FILE, STT_COMMON, STT_TLS = range(7)
 STT_GNU_IFUNC = 10
 STB_LOCAL, STB_GLOBAL, STB_WEAK = range(3)
@@ -123,16 +124,9 @@ def read_file(path: str | os.PathLike[str]) -> bytes | mmap.mmap:
         raise UsageError(f"cannot read {os.fspath(path)!r}", str(error)) from None
 
 
-class ElfFile:
+class ElfFile(ElfSegments):
     def __init__(self, data: bytes | mmap.mmap, path: str = "") -> None:
-        self.data, self.path = data, path
-        if data[:4] != MAGIC:
-            cause = f"it starts with {data[:4]!r}" if len(data) else "it is empty"
-            raise FormatError(f"{path or 'this'} is not an ELF file", cause, "check the path")
-        self.byte_order: Literal["little", "big"] = "big" if data[5:6] == b"\2" else "little"
-        self.is_64_bit = data[4:5] == b"\2"
-        self.order = "<" if self.byte_order == "little" else ">"  # for struct
-        self.machine = int.from_bytes(data[18:20], self.byte_order)
+        super().__init__(data, path)
         self._tables: dict[str, list[Symbol]] = {}
 
     @classmethod
@@ -151,10 +145,6 @@ class ElfFile:
         stream = io.BytesIO(self.data) if isinstance(self.data, bytes) else self.data
         with decoding("the ELF header"):
             return ELFFile(cast(IO[bytes], stream))
-
-    @cached_property
-    def headers(self) -> Headers:
-        return Headers(self.data, self.order, self.is_64_bit)
 
     @property
     def type(self) -> str:
@@ -177,10 +167,6 @@ class ElfFile:
         if self.headers.sections_at < len(self.data):
             return bool(self.headers.sections_at)
         return any(s.offset + s.file_size > len(self.data) for s in self.segments)
-
-    @cached_property
-    def segments(self) -> list[Segment]:
-        return self.headers.segments()
 
     def section(self, name: str) -> Section | None:
         return self._sections_by_name.get(name)
@@ -229,27 +215,6 @@ class ElfFile:
         spans = spans or [(s.offset, s.file_size) for s in self.segments if s.type == "PT_NOTE"]
         found = (build_id_in(self.data[start : start + size], self.order) for start, size in spans)
         return next(filter(None, found), None)
-
-    def file_offset(self, address: int) -> int | None:
-        """Where a virtual address lies in the file, through the PT_LOAD that holds it."""
-        for segment in self.segments:
-            if segment.type == "PT_LOAD" and 0 <= address - segment.address < segment.file_size:
-                return address - segment.address + segment.offset
-        return None
-
-    def read(self, address: int, size: int) -> bytes:
-        """What is loaded at an address, up to the end of its segment."""
-        for segment in self.segments:
-            if segment.type == "PT_LOAD" and 0 <= address - segment.address < segment.file_size:
-                start = address - segment.address + segment.offset
-                return self.data[start : min(start + size, segment.offset + segment.file_size)]
-        return b""
-
-    def address_of(self, offset: int) -> int | None:
-        for segment in self.segments:
-            if segment.type == "PT_LOAD" and 0 <= offset - segment.offset < segment.file_size:
-                return offset - segment.offset + segment.address
-        return None
 
     def _symbols(self, table: Section) -> list[Symbol]:
         if self.is_64_bit:

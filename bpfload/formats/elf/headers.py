@@ -9,15 +9,17 @@ import mmap
 import struct
 from typing import NamedTuple
 
+from bpfload import text
 from bpfload.errors import FormatError
 
+MAGIC = b"\x7fELF"
 REBUILD = "rebuild the file, or fetch it again"
 # Names may share their bytes, but not so much that a small file fills the memory.
 MAX_NAME_SHARING = 32
 
 SHF_WRITE, SHF_ALLOC, SHF_EXECINSTR, SHF_COMPRESSED = 1, 2, 4, 0x800
 PF_X, PF_W = 1, 2
-EM_X86_64, EM_AARCH64 = 62, 183
+EM_X86_64, EM_AARCH64, EM_BPF = 62, 183, 247
 
 _IDENTITY_SIZE = 16
 _ESCAPE = 0xFFFF  # the true number is too large for the header, and lies in section 0
@@ -123,6 +125,10 @@ class Headers:
         return [row.unpack_from(self._data, start + number * stride) for number in range(count)]
 
 
+def is_elf(data: bytes | mmap.mmap) -> bool:
+    return data[: len(MAGIC)] == MAGIC
+
+
 def names_at(table: bytes, offsets: list[int]) -> list[str]:
     names, room = [], MAX_NAME_SHARING * (len(table) + 8 * len(offsets))
     table += b"\0"
@@ -132,7 +138,7 @@ def names_at(table: bytes, offsets: list[int]) -> list[str]:
         if room < 0:
             cause = f"they come to over {MAX_NAME_SHARING} times the size of their table"
             raise FormatError("the file's names are damaged", cause, REBUILD)
-        names.append(name.decode("utf-8", "surrogateescape"))
+        names.append(text.decode(name))
     return names
 
 

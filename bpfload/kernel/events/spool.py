@@ -5,15 +5,12 @@ from __future__ import annotations
 import os
 import threading
 from contextlib import ExitStack, closing, suppress
-from typing import TYPE_CHECKING
 
+from bpfload._native import Ring
 from bpfload.errors import KernelError
 from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.linux.ring import map_ring
-
-if TYPE_CHECKING:
-    from bpfload._native import Ring
 
 _GROWTH = 256  # a spool holds this many times its ring, within the bounds below
 _LEAST_BYTES, _MOST_BYTES = 2 << 20, 256 << 20

@@ -7,7 +7,6 @@ import mmap
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.util import find_spec
 from typing import NamedTuple
 
 from bpfload.asm.builder import R0, Listing
@@ -174,12 +173,6 @@ def _mounted(kind: str, target: Target) -> str:
     return places[0]
 
 
-def _extension(target: Target) -> str:
-    if find_spec("bpfload._native") is None:
-        raise _Lacking("it is not built")
-    return ""
-
-
 def _compiler(target: Target) -> str:
     from bpfload.objects.clang import find_clang
 
@@ -216,6 +209,5 @@ _CHECKS: tuple[tuple[str, Callable[[Target], str], str, str], ...] = (
      "run as root or with CAP_SYSLOG, and keep kernel.kptr_restrict below 2"),
     ("cgroup v2", partial(_mounted, "cgroup2"), "--cgroup", "mount -t cgroup2 none /sys/fs/cgroup"),
     ("bpffs", partial(_mounted, "bpf"), "--pin", "mount -t bpf none /sys/fs/bpf"),
-    ("C extension", _extension, "reading events", "reinstall bpfload from a wheel, or with gcc"),
     ("clang", _compiler, "running a .c file", "apt install clang libbpf-dev"),
 )  # fmt: skip

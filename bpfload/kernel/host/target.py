@@ -17,6 +17,7 @@ from bpfload.errors import BpfError, FormatError, KernelError, UsageError, withi
 from bpfload.formats.abi.arch import Arch, by_name
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import Kind
+from bpfload.formats.elf.headers import is_elf
 from bpfload.formats.elf.notes import build_id_in
 from bpfload.kernel.host import cpus
 from bpfload.kernel.linux.refusals import CAP_SYS_ADMIN, privileges, refusal
@@ -50,13 +51,12 @@ def live_target(
 
     For another architecture or system the running kernel says nothing, and only the files count.
     """
-    machine = os.uname().machine
-    chosen = arch if isinstance(arch, Arch) else by_name(arch or machine)
+    chosen = arch if isinstance(arch, Arch) else by_name(arch)
     types = read_btf(btf) if btf else None
     if vmlinux and not os.path.isfile(vmlinux):
         raise UsageError(f"there is no file {os.fspath(vmlinux)}", remedy="the path of a vmlinux")
     files: dict[str | None, str] = {None: os.fspath(vmlinux)} if vmlinux else {}
-    if sys.platform == "linux" and chosen is by_name(machine):
+    if sys.platform == "linux" and chosen is by_name():
         return LiveTarget(chosen, release=os.uname().release, btf=types, debug_files=files, pid=pid)
     return Target(chosen, btf=types or _embedded_btf(files.get(None)), debug_files=files, pid=pid)
 
@@ -67,7 +67,7 @@ def read_btf(path: Path) -> Btf:
         try:
             with open(path, "rb") as file:
                 magic = file.read(4)
-                if magic != b"\x7fELF":
+                if not is_elf(magic):
                     return Btf(magic + file.read(1 << 30))
         except OSError as error:
             raise UsageError("cannot read BTF", error.strerror or "") from None

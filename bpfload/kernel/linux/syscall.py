@@ -7,20 +7,14 @@ import errno
 import mmap
 import os
 import sys
+from collections.abc import Mapping
 from functools import cache
 
 from bpfload.errors import UnsupportedError
+from bpfload.formats.abi import arch, syscalls
 
 # A buffer stands for its address, and None for NULL.
 Argument = int | bytes | bytearray | mmap.mmap | None
-
-_SHARED = {
-    "pidfd_send_signal": 424, "fsopen": 430, "fsconfig": 431, "fsmount": 432, "pidfd_open": 434,
-}  # fmt: skip
-_NUMBERS = {
-    "x86_64": {"bpf": 321, "perf_event_open": 298, "ioctl": 16, "prctl": 157, **_SHARED},
-    "aarch64": {"bpf": 280, "perf_event_open": 241, "ioctl": 29, "prctl": 167, **_SHARED},
-}
 
 
 def invoke(name: str, *arguments: Argument) -> int:
@@ -44,11 +38,10 @@ def word(argument: Argument) -> int:
 
 
 @cache
-def _numbers() -> dict[str, int]:
-    machine = os.uname().machine if sys.platform == "linux" else sys.platform
-    if machine not in _NUMBERS:
-        raise UnsupportedError(f"cannot load BPF on {machine}", "that needs Linux, x86-64 or arm64")
-    return _NUMBERS[machine]
+def _numbers() -> Mapping[str, int]:
+    if sys.platform != "linux":
+        raise UnsupportedError(f"cannot load BPF on {sys.platform}", "that needs Linux")
+    return syscalls.numbers(arch.by_name().name)
 
 
 @cache

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import shlex
 import sys
@@ -58,9 +57,7 @@ def read_listing(path: str) -> str:
         raise UsageError(f"{path} is an object, not a listing", remedy=remedy)
     if len(data) > MAX_TEXT:
         raise UsageError(f"{path} is too long for a listing", f"the limit is {MAX_TEXT} bytes")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    return text.decode(data)
+    return text.decode_file(data)
 
 
 def assemble_unit(

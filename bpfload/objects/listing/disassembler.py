@@ -16,10 +16,11 @@ from bpfload.errors import FormatError, within
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.elf import file as elf
 from bpfload.formats.elf.file import ElfFile, Relocation, Section, Symbol
+from bpfload.formats.elf.headers import EM_BPF
 from bpfload.objects.btf_ext import CORE_OMITTED, instruction_offsets
 from bpfload.objects.listing.assembler import SECTION_FLAGS
 from bpfload.objects.listing.tokens import NAME, REGISTER, quote
-from bpfload.objects.listing.unit import EM_BPF, R_BPF_64_ABS64
+from bpfload.objects.listing.unit import R_BPF_64_ABS64
 
 _BINDINGS = {elf.STB_GLOBAL: ".globl", elf.STB_WEAK: ".weak"}
 _TYPES = {elf.STT_FUNC: "@function", elf.STT_OBJECT: "@object"}

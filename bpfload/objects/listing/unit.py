@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from bpfload import text
 from bpfload.asm.encoding import ByteOrder
 from bpfload.formats.elf import file as elf
+from bpfload.formats.elf.headers import EM_BPF
 
-EM_BPF = 247
 R_BPF_64_64, R_BPF_64_ABS64, R_BPF_64_ABS32, R_BPF_64_32 = 1, 2, 3, 10
 _PROGBITS, _SYMTAB, _STRTAB, _NOBITS, _REL = 1, 2, 3, 8, 9
 _HEADER_SIZE = _SECTION_HEADER_SIZE = 64
