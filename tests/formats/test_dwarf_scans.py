@@ -83,10 +83,12 @@ def kind_of(die):
             return "variables"
         case "structure_type" | "union_type" if "byte_size" in has:
             return "types"
+        case "typedef" | "enumeration_type" if has & {"type", "byte_size"}:
+            return "typedefs"
     return None
 
 
-@pytest.mark.parametrize("kind", ["functions", "variables", "types"])
+@pytest.mark.parametrize("kind", ["functions", "variables", "types", "typedefs"])
 def test_the_index_holds_the_names_that_pyelftools_reads(dwarf, their_units, kind):
     dies = [die for unit in their_units for die in entries(unit) if kind_of(die) == kind]
     expected = {(name_of(die), die.offset) for die in dies if name_of(die)}

@@ -42,12 +42,6 @@ class Cursor:
                 return value
         raise damaged("a number never ends")
 
-    def sleb(self) -> int:
-        start = self.at
-        value = self.uleb()
-        sign = 1 << 7 * (self.at - start) - 1
-        return (value ^ sign) - sign
-
     def string(self) -> str:
         end = _NUL.search(self.data, self.at) if 0 <= self.at < len(self.data) else None
         if end is None:

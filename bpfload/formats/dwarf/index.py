@@ -18,7 +18,7 @@ from bpfload.formats.dwarf.units import Dwarf, Entry, Unit
 from bpfload.formats.elf.symtab import is_glob, longest_literal, occurrences
 from bpfload.progress import Progress, tracked
 
-Kind = Literal["functions", "variables", "types"]
+Kind = Literal["functions", "variables", "types", "typedefs"]
 
 _FUNCTIONS = ("subprogram", "inlined_subroutine")
 _COMPOSITES = ("structure_type", "class_type", "union_type")
@@ -30,7 +30,9 @@ _WANTED: dict[Kind, scan.Wanted] = {
         ("variable",), ("location", "const_value"), (*_TYPES, *_FUNCTIONS), "subprogram"
     ),
     "types": scan.Wanted(_COMPOSITES, ("byte_size",), _SIMPLE_TYPES),
+    "typedefs": scan.Wanted(("typedef", "enumeration_type"), ("type", "byte_size"), _SIMPLE_TYPES),
 }
+_TYPE_KINDS = ("types", "typedefs")
 _FORMAT = 1
 _CACHE_FROM = 4 << 20  # bytes of debug info; less is scanned as quickly as the cache is read
 _RELEASE_EVERY = 8 << 20
@@ -82,7 +84,7 @@ class DebugInfo:
         return unit
 
     def _files(self, kind: Kind) -> list[Dwarf]:
-        shared = [self.dwarf.supplement] if kind == "types" and self.dwarf.supplement else []
+        shared = [self.dwarf.supplement] if kind in _TYPE_KINDS and self.dwarf.supplement else []
         return [self.dwarf, *shared, *self._splits.values()]
 
     @cached_property
@@ -135,7 +137,7 @@ class DebugInfo:
             entry = dwarf.entry(offset)
             return scan.record(entry.name, offset)
 
-        fill = b"" if kind == "types" else named
+        fill = b"" if kind in _TYPE_KINDS else named
         records = b"".join(
             _UNNAMED.sub(fill, part) if b"\0\x01" in part else part for part in parts
         )

@@ -55,7 +55,7 @@ class Wanted(NamedTuple):
     barren: tuple[str, ...]
     closed: str = "null"
 
-    @cache  # noqa: B019 (there are three, and they last)
+    @cache  # noqa: B019 (there are few, and they last)
     def for_scanner(self) -> tuple[bytes, bytes, bytes, int]:
         return (
             bytes(ENUM_DW_TAG["DW_TAG_" + tag] for tag in self.tags),

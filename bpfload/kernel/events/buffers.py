@@ -12,8 +12,8 @@ import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from operator import itemgetter
-from typing import TYPE_CHECKING
 
+from bpfload._native import Ring
 from bpfload.errors import BpfWarning, KernelError, UsageError
 from bpfload.kernel.events.spool import Spool, spool_size
 from bpfload.kernel.host import counters, cpus
@@ -25,9 +25,6 @@ from bpfload.kernel.runtime.maps import Map
 from bpfload.kernel.runtime.nested import RingMap
 from bpfload.lang.decoding import numbers
 from bpfload.perfdata import attr as a
-
-if TYPE_CHECKING:
-    from bpfload._native import Ring
 
 BATCH = 4096  # records: few enough to stay in the CPU's cache
 _PACKED_BYTES = 1 << 20
