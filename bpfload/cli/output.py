@@ -5,23 +5,27 @@ from __future__ import annotations
 import argparse
 import io
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TextIO
 
 from bpfload.cli.files import OutputFile
 from bpfload.errors import BpfError, VerifierError
 from bpfload.errors import CommandLineError as CommandLineError
+from bpfload.table import table
 from bpfload.text import printable
 
 if TYPE_CHECKING:
     from bpfload.kernel.attach.gaps import Gap
 
-_LONGEST_BAR = 40
+Row = Mapping[str, object]  # a line of JSON, whose first field is its "kind"
 
 
 class Output:
-    """`json` says which the user asked for: `row`s, or `line`s and `table`s."""
+    """The sink of a command's results. A printer hands each over once, in both of its forms.
+
+    Only one form is read, so pass generators where making the other would cost time.
+    """
 
     def __init__(
         self, stream: TextIO, as_json: bool = False, file: OutputFile | None = None
@@ -30,62 +34,71 @@ class Output:
         if as_json:
             import json
 
-            self._encode = json.JSONEncoder().encode
+            self._encode = json.JSONEncoder(check_circular=False).encode
+
+    def results(self, rows: Iterable[Row], lines: Iterable[str], keep: str = "") -> None:
+        """Write a batch. Text is made safe for a terminal, but for the characters in `keep`."""
+        if self.json:
+            self.stream.writelines(map(self._json_line, rows))
+        else:
+            self.stream.writelines(printable(line, keep) + "\n" for line in lines)
+
+    def result(self, kind: str, fields: Row, *lines: str) -> None:
+        self.results([{"kind": kind, **fields}], lines)
+
+    def lines(self, lines: Iterable[str]) -> None:
+        """Write text that has no rows, such as a heading."""
+        self.results((), lines)
+
+    def aside(self, lines: Iterable[str]) -> None:
+        """Write text that is no result, such as the answer to a prompt. It avoids JSON's stream."""
+        (Output(sys.stderr) if self.json else self).lines(lines)
+
+    def bars(self, rows: Sequence[tuple[str, int]], indent: str = "  ") -> None:
+        most = max([1, *(count for _, count in rows)])
+        drawn = ([label, n, "#" * -(-40 * n // most)] for label, n in rows)
+        self.lines(table([], drawn, indent, (0, 1)))
+
+    def row(self, kind: str, /, **fields: object) -> None:
+        self.result(kind, fields)
+
+    def line(self, text: str = "") -> None:
+        self.lines([text])
+
+    def table(
+        self, heads: Sequence[str], rows: Iterable[Sequence[object]], indent: str = ""
+    ) -> None:
+        self.lines(table(heads, rows, indent))
+
+    def gaps(self, gaps: Iterable[Gap]) -> None:
+        """Each has had its warning. Whoever reads the rows, or the file, needs to know as well."""
+        for gap in gaps:
+            self.result("gap", gap_fields(gap), *self.remark(gap.message))
+        self.flush()
+
+    def remark(self, warning: str) -> list[str]:
+        """The lines that repeat a warning in a file of results, which is read without it."""
+        return [f"[{warning}]"] if self._file else []
 
     def begin(self) -> None:
         """Tracing has begun, so a file may lose what it held."""
         if self._file:
             self._file.begin()
 
-    def row(self, kind: str, /, **fields: object) -> None:
-        line = self._encode({"kind": kind, **fields})
+    def flush(self) -> None:
+        self.stream.flush()
+
+    def _json_line(self, row: Row) -> str:
+        line = self._encode(row)
         if "\\udc" in line:  # perhaps a byte that is not UTF-8, which JSON cannot hold
             from bpfload.lang.codec import to_json
 
-            line = self._encode(to_json({"kind": kind, **fields}))
-        self.stream.write(line + "\n")
+            line = self._encode(to_json(row))
+        return line + "\n"
 
-    def line(self, text: str = "") -> None:
-        self.stream.write(printable(text) + "\n")
 
-    def table(
-        self, heads: Sequence[str], rows: Iterable[Sequence[object]], indent: str = ""
-    ) -> None:
-        """A column of numbers is set to the right."""
-        body = list(rows)
-        cells = [
-            [printable(str(cell)) for cell in row] for row in ([heads] if heads else []) + body
-        ]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        numeric = [all(type(cell) is int for cell in column) for column in zip(*body, strict=True)]
-        for row in cells if body else ():
-            parts = zip(row, widths, numeric, strict=True)
-            padded = (text.rjust(w) if right else text.ljust(w) for text, w, right in parts)
-            self.stream.write((indent + "  ".join(padded)).rstrip() + "\n")
-
-    def bars(self, rows: Sequence[tuple[str, int]], indent: str = "  ") -> None:
-        most = max([1, *(count for _, count in rows)])
-        width = max((len(label) for label, _ in rows), default=0)
-        drawn = ([label.rjust(width), n, "#" * -(-_LONGEST_BAR * n // most)] for label, n in rows)
-        self.table([], drawn, indent)
-
-    def gaps(self, gaps: Iterable[Gap]) -> None:
-        """Each has had its warning. Whoever reads the rows, or the file, needs to know as well."""
-        for gap in gaps:
-            if self.json:
-                fields = {"reason": gap.kind, "message": gap.message, "count": gap.count}
-                self.row("gap", **fields, **gap.details)
-            else:
-                self.remark(gap.message)
-        self.flush()
-
-    def remark(self, text: str) -> None:
-        """Repeat a warning in a file of results, which is read without it."""
-        if self._file:
-            self.line(f"[{text}]")
-
-    def flush(self) -> None:
-        self.stream.flush()
+def gap_fields(gap: Gap) -> Row:
+    return {"reason": gap.kind, "message": gap.message, "count": gap.count, **gap.details}
 
 
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:

@@ -56,7 +56,7 @@ class RunResults:
         if self._out.json:
             self._out.row("lost", map=name, count=count)
         else:
-            self._out.remark(f"{count} events of {name} lost")
+            self._out.lines(self._out.remark(f"{count} events of {name} lost"))
             self._out.flush()
             spec = self._session.maps[name].spec
             is_ring = spec.type == MapType.RINGBUF
