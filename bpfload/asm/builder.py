@@ -10,7 +10,7 @@ a.exit()
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 from bpfload.asm import opcodes as op
@@ -211,6 +211,23 @@ class Listing:
 
     def __len__(self) -> int:
         return len(self._insns)
+
+
+def expanded(function: Function, expand: Callable[[int, Insn], Listing | None]) -> Function:
+    """The function with code in place of each instruction for which `expand` gives some.
+
+    `expand` gets each instruction with its index, and may include it in that code.
+    Jumps to the instruction, and its source line, go to the start of the code.
+    """
+    a = Listing()
+    for index, insn in enumerate(function.insns):
+        is_marked = insn.labels or insn.source
+        code = expand(index, insn._replace(labels=(), source=None) if is_marked else insn)
+        if code:
+            first = code._insns[0]
+            code._insns[0] = first._replace(labels=insn.labels + first.labels, source=insn.source)
+        a.include(code or [insn])
+    return function._replace(insns=tuple(a))
 
 
 def _fits_wide_operand(value: int) -> bool:

@@ -49,6 +49,15 @@ class Insn(NamedTuple):
     def is_call(self) -> bool:
         return self.opcode == op.JMP | op.CALL
 
+    @property
+    def helper(self) -> int | None:
+        """The number of the helper that it calls, if it calls one."""
+        return self.imm if self.is_call and not self.ref and not self.src else None
+
+    @property
+    def is_exit(self) -> bool:
+        return self.opcode == op.JMP | op.EXIT
+
 
 JUMPS = frozenset(
     opcode
@@ -67,5 +76,4 @@ class Function(NamedTuple):
 
 
 def calls_helper(functions: Iterable[Function], *helpers: int) -> bool:
-    insns = (insn for function in functions for insn in function.insns)
-    return any(insn.is_call and not insn.ref and insn.imm in helpers for insn in insns)
+    return any(insn.helper in helpers for function in functions for insn in function.insns)

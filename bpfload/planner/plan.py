@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.encoding import encode
@@ -16,9 +16,19 @@ from bpfload.objects.hooks import Hook, Point
 from bpfload.objects.spec import MapSpec, ObjectSpec
 from bpfload.target import Target
 
+if TYPE_CHECKING:
+    from bpfload.planner.drafts import DraftPlan
+
 # Who the guard lets in: marked processes, one cgroup, or (with no guard) everybody.
 Scope = Literal["process", "cgroup", "all"]
-CALL_MAPS = "bpfload.watches", "bpfload.pending", "bpfload.callers"  # see linker/calls/tables.py
+CALL_MAPS = "bpfload.watches", "bpfload.pending", "bpfload.callers"  # see calls/tables.py
+
+
+class HookAtSite(NamedTuple):
+    """A hook that the caller has resolved and checked, with the site by which the user knows it."""
+
+    hook: Hook
+    site: Site
 
 
 class Options(NamedTuple):
@@ -28,12 +38,13 @@ class Options(NamedTuple):
     constants: Mapping[str, object] = {}
     only: Collection[str] = ()
     skip: Collection[str] = ()
-    attach: Mapping[str, Collection[str | Hook]] = {}
+    attach: Mapping[str, Collection[str | Hook | HookAtSite]] = {}
     tail_calls: Mapping[tuple[str, int], str] = {}
     map_sizes: Mapping[str, int] = {}
     terms: str = ""  # perf's "map:NAME.value[0]=1,..."
     multi: bool = True  # may sites that share a program share a multi link?
     may_sleep: bool = True  # may a uprobe's program become sleepable, to wait for pages?
+    for_session: bool = True  # add the programs that a session needs? Never with verify_only
     fexit: bool = True  # may a program at a kernel function's return become an fexit one?
     attaching: bool = True  # otherwise debug info of another build is only warned about
     count_drops: bool = True  # count what finds no room in a ring? Never with verify_only
@@ -42,6 +53,7 @@ class Options(NamedTuple):
     are_checked: bool = False  # do the uprobes of `attach` come from resolved sites?
     unguarding: str = "use --no-guard if the program filters for itself"  # advice, for a warning
     verify_only: bool = False  # programs need no place to attach, unless it decides their code
+    extensions: Sequence[Callable[[DraftPlan], None]] = ()  # see drafts.py; they run in this order
 
 
 class PlannedProgram(NamedTuple):
@@ -94,7 +106,7 @@ class PlannedProgram(NamedTuple):
 class Attachment(NamedTuple):
     program: int  # an index into Plan.programs
     point: Point
-    site: Site | None = None  # for a probe definition
+    site: Site | None = None  # for a probe definition, or a HookAtSite
 
 
 class Plan(NamedTuple):

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
+from bpfload.asm.builder import Listing
 from bpfload.asm.refs import MapRef, MapValueRef
 from bpfload.errors import BpfError, FormatError, UnsupportedError, UsageError, within
 from bpfload.formats.abi.bpf import MapType, ProgType
 from bpfload.objects.data import KCONFIG
-from bpfload.objects.hooks import Kprobe
+from bpfload.objects.hooks import BtfHook, Kprobe, Uprobe
 from bpfload.objects.sections import attach_form
 from bpfload.objects.spec import MapSpec, ObjectSpec, ProgramSpec
-from bpfload.planner import contents, guard, selection
+from bpfload.planner import contents, guard, selection, sleeping
+from bpfload.planner.drafts import Draft, DraftPlan
 from bpfload.planner.drops import DropCounting
-from bpfload.planner.kernel_btf import kernel_btf
-from bpfload.planner.notes import Notes
+from bpfload.planner.kernel_types import hook_type
 from bpfload.planner.plan import Attachment, Options, Plan, PlannedProgram
+from bpfload.planner.points import in_user_code
+from bpfload.planner.program import finish, prepend
 from bpfload.planner.relocate import Relocator
-from bpfload.planner.variants import ProgramVariant, Specialiser
+from bpfload.planner.variants import Specialiser
 from bpfload.target import Target
 
 # The verifier checks these against their hook, so it must be known before they load.
@@ -53,98 +58,146 @@ def _plan_again(spec: ObjectSpec, target: Target, options: Options) -> Plan:
 class _Planner:
     def __init__(self, spec: ObjectSpec, target: Target, options: Options) -> None:
         self._spec, self._target, self._options = spec, target, options
-        self._notes, self._btf = Notes(), kernel_btf(spec)
-        self._relocator = Relocator(spec, target, self._notes, options.constants)
-        self._specialiser = Specialiser(spec, target, options, self._btf, self._notes)
-        self._drops = DropCounting(spec, target, options, self._notes)
-        self._programs: list[PlannedProgram] = []
-        self._attachments: list[Attachment] = []
+        self._plan = DraftPlan(spec, target, options)
+        self._relocator = Relocator(spec, target, self._plan.notes, options.constants)
+        self._specialiser = Specialiser(self._plan)
+        self._drops = DropCounting(spec, target, options, self._plan.notes)
         self._instructions = 0
-        self._bare: dict[str, int] = {}
         self._unattached: dict[str, str] = {}
+        self._failures: dict[str, BpfError] = {}
 
     def plan(self) -> Plan:
-        spec, options = self._spec, self._options
-        maps = contents.resized(spec.maps, options.map_sizes)
+        self._draft()
+        for extend in self._extensions():
+            extend(self._plan)
+        return self._finish()
+
+    def _draft(self) -> None:
+        """Link the object's programs, find their sites, and give each its prologue."""
+        plan, spec, options = self._plan, self._spec, self._options
+        plan.maps = contents.resized(spec.maps, options.map_sizes)
         pieces = contents.constant_bytes(spec, options.constants)
-        entries, event_maps = contents.parse_terms(options.terms, maps)
-        slots = selection.tail_slots(spec, maps, options, self._target.arch, self._notes)
-        failures: dict[str, BpfError] = {}
+        entries, plan.event_maps = contents.parse_terms(options.terms, plan.maps)
+        plan.entries.update(entries)
+        slots = selection.tail_slots(spec, plan.maps, options, self._target.arch, plan.notes)
         for program in selection.selected(spec, options, slots):
-            try:
-                with within(f"section {program.section!r}"):
-                    self._add(program, program.name in slots.values())
-            except BpfError as error:
-                if not options.verify_only or self._instructions > MAX_INSTRUCTIONS:
-                    raise
-                failures[program.name] = error
-        self._attach(self._specialiser.following())
-        follower = self._specialiser.follower
+            with self._blaming(program):
+                self._add(program, [slot for slot, name in slots.items() if name == program.name])
+        self._keep(self._specialiser.following())
         if self._relocator.kconfig:
             pieces[KCONFIG] = self._relocator.kconfig
-        planned = Plan(
-            spec=spec,
+        for name, found in plan.maps.items():
+            if name in pieces:
+                plan.maps[name] = contents.with_data(found, pieces[name])
+            elif found.type == MapType.PROG_ARRAY:
+                plan.maps[name] = found._replace(slots={})  # Plan.tail_calls has them
+
+    def _extensions(self) -> Iterator[Callable[[DraftPlan], None]]:
+        """Some are imported late, as a plain tracepoint needs none of them."""
+        usdt = self._specialiser.locator.usdt
+        if usdt:
+            yield usdt.add_arguments
+        yield from self._options.extensions
+        if self._options.verify_only or not self._options.for_session:
+            return
+        if any(isinstance(p, Uprobe) for draft in self._plan.drafts for p, _ in draft.points):
+            from bpfload.planner.paging import add_pagers
+
+            yield partial(add_pagers, usdt_site=usdt.site_to_page_in if usdt else None)
+
+    def _finish(self) -> Plan:
+        plan, follower = self._plan, self._specialiser.follower
+        programs, attachments, tail_calls = list[PlannedProgram](), list[Attachment](), {}
+        for draft in plan.drafts:
+            with self._blaming(draft.program):
+                number = len(programs)
+                programs.append(self._program(draft))
+                attachments += [Attachment(number, point, site) for point, site in draft.points]
+                tail_calls.update(dict.fromkeys(draft.slots, number))
+        return Plan(
+            spec=self._spec,
             target=self._target,
-            scope=options.scope,
-            maps=self._final_maps(maps, pieces) | (follower.maps() if follower else {}),
-            programs=tuple(self._programs),
-            attachments=tuple(self._attachments),
-            btf=self._btf.to_bytes() if self._btf else b"",
-            tail_calls={
-                slot: self._bare[name] for slot, name in slots.items() if name in self._bare
-            },
-            entries=entries,
-            event_maps=event_maps,
+            scope=self._options.scope,
+            maps=plan.maps | self._own_maps(programs) | (follower.maps() if follower else {}),
+            programs=tuple(programs),
+            attachments=tuple(attachments),
+            btf=plan.btf.to_bytes() if plan.btf else b"",
+            tail_calls=tail_calls,
+            entries=plan.entries,
+            event_maps=plan.event_maps,
             unattached=self._unattached,
             followed=follower.names if follower else {},
-            failures=failures,
-            warnings=(*spec.warnings, *self._notes.warnings),
-            assumptions=tuple(self._notes.assumptions),
+            failures=self._failures,
+            warnings=(*self._spec.warnings, *plan.notes.warnings),
+            assumptions=tuple(plan.notes.assumptions),
             named_files=self._specialiser.named_files,
         )
-        usdt = self._specialiser.locator.usdt
-        return usdt.complete(planned, self._btf, options.may_sleep) if usdt else planned
 
-    def _add(self, program: ProgramSpec, tail_called: bool) -> None:
-        kinds = selection.placements(program, self._options)
-        if not kinds and not program.kind.hook and program.kind.prog_type in _NEED_HOOK:
+    @contextmanager
+    def _blaming(self, program: ProgramSpec) -> Iterator[None]:
+        """With verify_only, one program's failure is noted, and the others are planned."""
+        try:
+            with within(f"section {program.section!r}"):
+                yield
+        except BpfError as error:
+            if not self._options.verify_only or self._instructions > MAX_INSTRUCTIONS:
+                raise
+            self._failures[program.name] = error
+
+    def _add(self, program: ProgramSpec, slots: list[tuple[str, int]]) -> None:
+        places = selection.placements(program, self._options)
+        if not places and not program.kind.hook and program.kind.prog_type in _NEED_HOOK:
             remedy = f"--attach {program.name}={attach_form(program)}, or --skip {program.name}"
             raise UsageError("it cannot be loaded before its hook is known", remedy=remedy)
         functions = self._drops.counted(self._relocator.link(program.name))
-        self._attach(self._specialiser.attached(program, kinds, functions))
-        if not kinds or (tail_called and not self._options.verify_only):
-            self._bare[program.name] = self._keep(self._specialiser.bare(program, functions))
-        if not (kinds or tail_called or program.kind.tail_call_only):
+        self._keep(self._specialiser.attached(program, places, functions))
+        if not places or (slots and not self._options.verify_only):
+            # With no guard and no prologue: for a tail call, a test run or a pin.
+            self._keep([Draft(program, program.kind, functions, [], is_guarded=False, slots=slots)])
+        if not (places or slots or program.kind.tail_call_only):
             form = attach_form(program)
             self._unattached[program.name] = (
                 f"--attach {program.name}={form}" if form else "bpfload does not attach this type"
             )
 
-    def _attach(self, variants: Iterable[ProgramVariant]) -> None:
-        for variant, points in variants:
-            number = self._keep(variant)
-            self._attachments += [Attachment(number, point, site) for point, site in points]
+    def _keep(self, drafts: Iterable[Draft]) -> None:
+        for draft in drafts:
+            self._instructions += sum(len(function.insns) for function in draft.functions)
+            if self._instructions > MAX_INSTRUCTIONS:
+                what = f"the programs have over {MAX_INSTRUCTIONS} instructions in all"
+                raise UsageError(what, remedy="--only PROG, or fewer sites")
+            self._plan.drafts.append(draft)
 
-    def _keep(self, program: PlannedProgram) -> int:
-        self._instructions += len(program.insns)
-        if self._instructions > MAX_INSTRUCTIONS:
-            what = f"the programs have over {MAX_INSTRUCTIONS} instructions in all"
-            raise UsageError(what, remedy="--only PROG, or fewer sites")
-        self._programs.append(program)
-        return len(self._programs) - 1
+    def _program(self, draft: Draft) -> PlannedProgram:
+        kind, (entry, *callees) = draft.kind, draft.functions
+        planned = finish(
+            draft.program.name, (prepend(entry, self._guard(draft)), *callees), kind.prog_type,
+            kind.attach_type, flags=kind.flags, section=draft.program.section, btf=self._plan.btf,
+        )  # fmt: skip
+        if isinstance(kind.hook, BtfHook):
+            type_id, module = hook_type(kind.hook, self._target)
+            planned = planned._replace(
+                attach_btf_id=type_id, attach_module=module, attach_program_id=kind.hook.program_id
+            )
+        return planned._replace(
+            tail_call_only=kind.tail_call_only,
+            is_internal=draft.is_internal,
+            function_slot=draft.function_slot,
+        )
 
-    def _final_maps(
-        self, maps: dict[str, MapSpec], pieces: dict[str, dict[int, bytes]]
-    ) -> dict[str, MapSpec]:
-        for name, spec in maps.items():
-            if name in pieces:
-                maps[name] = contents.with_data(spec, pieces[name])
-            elif spec.type == MapType.PROG_ARRAY:
-                maps[name] = spec._replace(slots={})  # Plan.tail_calls has them
-        refs = (insn.ref for program in self._programs for insn in program.insns)
+    def _guard(self, draft: Draft) -> Listing:
+        scope = self._options.scope
+        untraced_result = guard.verdict(draft.kind) if draft.is_guarded and scope != "all" else None
+        if untraced_result is None:
+            return Listing()
+        user_code = in_user_code(draft.points)
+        may_sleep = user_code and scope == "cgroup" and sleeping.can_sleep(self._target)
+        return guard.guard(scope, untraced_result, user_code=user_code, may_sleep=may_sleep)
+
+    def _own_maps(self, programs: Iterable[PlannedProgram]) -> dict[str, MapSpec]:
+        """Those of the guard and of the drop counters that some program uses."""
+        refs = (insn.ref for program in programs for insn in program.insns)
         used = {ref[0] for ref in refs if isinstance(ref, MapRef | MapValueRef)}
-        if guard.SCOPE_MAP in used and self._options.scope in guard.MAPS:
-            maps[guard.SCOPE_MAP] = guard.MAPS[self._options.scope]
-        if guard.CGROUP_ID.name in used:
-            maps[guard.CGROUP_ID.name] = guard.CGROUP_ID
-        return maps | self._drops.maps(maps, used)
+        specs = (guard.MAPS.get(self._options.scope), guard.CGROUP_ID)
+        guards = {spec.name: spec for spec in specs if spec and spec.name in used}
+        return guards | self._drops.maps(self._plan.maps, used)

@@ -156,6 +156,10 @@ class Locator:
         return UsdtSites(self._spec, self._target, self._notes)
 
 
+def in_user_code(located: Sequence[Located]) -> bool:
+    return bool(located) and isinstance(located[0][0], Uprobe)
+
+
 def point_of(site: Site) -> Point:
     if site.binary:
         point = Uprobe(site.binary, site.file_offset, site.is_return)

@@ -4,19 +4,28 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from bpfload.errors import UsageError, suggest, within
 from bpfload.formats.abi.arch import Arch
 from bpfload.formats.abi.bpf import MapType
-from bpfload.objects.hooks import Tracepoint
+from bpfload.lang.model import Site
+from bpfload.objects.hooks import Hook, Tracepoint
 from bpfload.objects.sections import parse_attach
 from bpfload.objects.spec import MapSpec, ObjectSpec, ProgramSpec, SectionKind
 from bpfload.planner.contents import named_map
 from bpfload.planner.notes import Notes
-from bpfload.planner.plan import Options
+from bpfload.planner.plan import HookAtSite, Options
 
 Slots = dict[tuple[str, int], str]
 _AUGMENTER = re.compile(r"(sys_enter|sys_exit)_(\w+)")
+
+
+class Placed(NamedTuple):
+    """How a program is loaded for one hook, and that hook's site if the caller gave one."""
+
+    kind: SectionKind
+    site: Site | None = None
 
 
 def tail_slots(
@@ -81,7 +90,7 @@ def wanted(program: ProgramSpec, options: Options) -> bool:
     return not options.only or (program.kind.tail_call_only and not options.verify_only)
 
 
-def placements(program: ProgramSpec, options: Options) -> list[SectionKind]:
+def placements(program: ProgramSpec, options: Options) -> list[Placed]:
     """One for each hook. The caller's hooks replace the section's."""
     kind, hooks = program.kind, options.attach.get(program.name)
     if kind.refusal:
@@ -89,11 +98,17 @@ def placements(program: ProgramSpec, options: Options) -> list[SectionKind]:
     if hooks and kind.tail_call_only:
         raise UsageError("a ! program is never attached", remedy="remove the ! from its section")
     if hooks:
-        return [
-            parse_attach(program, hook) if isinstance(hook, str) else kind._replace(hook=hook)
-            for hook in hooks
-        ]
-    return [kind] if kind.hook and not kind.tail_call_only and wanted(program, options) else []
+        return [_placed(program, hook) for hook in hooks]
+    is_attached = kind.hook and not kind.tail_call_only and wanted(program, options)
+    return [Placed(kind)] if is_attached else []
+
+
+def _placed(program: ProgramSpec, hook: str | Hook | HookAtSite) -> Placed:
+    if isinstance(hook, str):
+        return Placed(parse_attach(program, hook))
+    if isinstance(hook, HookAtSite):
+        return Placed(program.kind._replace(hook=hook.hook), hook.site)
+    return Placed(program.kind._replace(hook=hook))
 
 
 def _named(spec: ObjectSpec, name: str) -> ProgramSpec:

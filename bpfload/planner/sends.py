@@ -42,7 +42,7 @@ def sends(insns: Sequence[Insn]) -> Iterator[Send]:
             paths = [state for label in insn.labels for state in arriving[label]]
             paths += [] if known is None else [known]
             known = _common(paths) if loop_heads.isdisjoint(insn.labels) else {}
-        if insn.is_call and insn.ref is None and insn.imm in _SENDERS:
+        if insn.helper in _SENDERS:
             buffer, size = (known.get(register) for register in _SENDERS[insn.imm])
             name = buffer if isinstance(buffer, str) else None
             yield Send(index, name, size if isinstance(size, int) else None)

@@ -32,7 +32,7 @@ def can_sleep(target: Target) -> bool:
 def tolerates_sleep(spec: ObjectSpec, functions: Iterable[Function]) -> bool:
     for insn in (insn for function in functions for insn in function.insns):
         ref = insn.ref
-        if isinstance(ref, KernelRef) or (insn.is_call and not ref and insn.imm in _HELPERS):
+        if isinstance(ref, KernelRef) or insn.helper in _HELPERS:
             return False
         if isinstance(ref, MapRef) and ref.name not in drops.MAPS:
             used = spec.maps.get(ref.name)

@@ -48,7 +48,12 @@ class Launcher:
             target = Target(target.arch, btf=spec.btf)  # so CO-RE leaves each member where it is
         self.spec, self.target = spec, target
         self._options = options._replace(
-            scope="all", attaching=False, count_drops=False, fexit=False, follow_calls=False
+            scope="all",
+            attaching=False,
+            count_drops=False,
+            fexit=False,
+            follow_calls=False,
+            for_session=False,
         )
         self.plan = plan = planner.plan(_unhooked(spec), target, self._options._replace(attach={}))
         self.helpers = Helpers()
@@ -65,7 +70,7 @@ class Launcher:
     def kind(self, name: str) -> SectionKind:
         """With the hook that the options give it, or else its section's."""
         program = self.spec.programs[name]
-        return next(iter(placements(program, self._options)), program.kind)
+        return next((kind for kind, _ in placements(program, self._options)), program.kind)
 
     def bare(self, name: str) -> PlannedProgram:
         return next(program for program in self.plan.programs if program.name == name)

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import struct
+from functools import partial
 from typing import NamedTuple
 
 from bpfload import text
 from bpfload.errors import FormatError, ResolveError, UnsupportedError, suggest
-from bpfload.formats.btf.writer import BtfWriter
 from bpfload.formats.elf.file import SHF_EXECINSTR, ElfFile
 from bpfload.lang.ir import Load, nodes
 from bpfload.lang.model import Site
-from bpfload.objects.hooks import Uprobe, Usdt
+from bpfload.objects.hooks import Point, Uprobe, Usdt
 from bpfload.objects.spec import BPF_F_SLEEPABLE, ObjectSpec
-from bpfload.planner import paging, sleeping
+from bpfload.planner import sleeping
+from bpfload.planner.drafts import Draft, DraftPlan
 from bpfload.planner.notes import Notes
-from bpfload.planner.plan import Attachment, Plan, PlannedProgram
-from bpfload.planner.program import finish
 from bpfload.planner.usdt.arguments import READER, extended_reader, needs_code, table_entry
 from bpfload.planner.usdt.operands import OperandReader, UsdtArgument
 from bpfload.sites.binaries import root_of
@@ -63,31 +62,23 @@ class UsdtSites:
             points.append(Uprobe(path, offset, semaphore=semaphore, cookie=cookie))
         return points
 
-    def complete(self, plan: Plan, btf: BtfWriter | None, may_sleep: bool) -> Plan:
+    def add_arguments(self, plan: DraftPlan) -> None:
         """Add the table of arguments to a plan, and the code for those that it cannot express."""
         if not self._table or not self._arguments:
-            return plan
-        entries = {
+            return
+        plan.entries[SPECS_MAP] = {
             struct.pack("=I", cookie): table_entry(arguments, self._table, plan.target.arch)
             for cookie, arguments in self._arguments.items()
         }
         table = plan.maps[SPECS_MAP]
-        table = table._replace(max_entries=max(table.max_entries, len(entries)))
-        may_sleep = may_sleep and sleeping.can_sleep(plan.target)
-        programs = (self._with_reader(plan, n, btf, may_sleep) for n in range(len(plan.programs)))
-        plan = plan._replace(
-            programs=tuple(programs),
-            maps={**plan.maps, SPECS_MAP: table},
-            entries={**plan.entries, SPECS_MAP: entries},
-        )
-        return paging.extend(plan, self._site_to_page_in)
+        plan.add_maps(table._replace(max_entries=max(table.max_entries, len(self._arguments))))
+        plan.wrap(partial(self._with_reader, plan))
 
-    def _site_to_page_in(self, attachment: Attachment) -> Site | None:
-        point, arch = attachment.point, self._target.arch
+    def site_to_page_in(self, point: Point) -> Site | None:
         if not isinstance(point, Uprobe) or (point.path, point.file_offset) not in self._points:
             return None
         arguments = enumerate(self._arguments[self._points[point.path, point.file_offset]])
-        fetches = tuple(a.fetch for number, a in arguments if needs_code(number, a, arch))
+        fetches = tuple(a.fetch for n, a in arguments if needs_code(n, a, self._target.arch))
         return Site("", 0, fetches=fetches, binary=point.path)
 
     def _cookie(self, hook: Usdt, arguments: tuple[UsdtArgument, ...]) -> int:
@@ -101,34 +92,31 @@ class UsdtSites:
         self._arguments[cookie] = arguments
         return cookie
 
-    def _with_reader(
-        self, plan: Plan, index: int, btf: BtfWriter | None, may_sleep: bool
-    ) -> PlannedProgram:
-        program, arch = plan.programs[index], plan.target.arch
-        points = [
-            attachment.point for attachment in plan.attachments if attachment.program == index
-        ]
-        places = [(point.path, point.file_offset) for point in points if isinstance(point, Uprobe)]
+    def _with_reader(self, plan: DraftPlan, draft: Draft) -> Draft:
+        points, kind, arch = draft.points, draft.kind, plan.target.arch
+        places = [(p.path, p.file_offset) for p, _ in points if isinstance(p, Uprobe)]
         cookies = [self._points[place] for place in places if place in self._points]
         # A tail call may come from any site.
         sites = {c: self._arguments[c] for c in (cookies if points else self._arguments)}
         coded = [a for site in sites.values() for n, a in enumerate(site) if needs_code(n, a, arch)]
-        if not coded or all(function.name != READER for function in program.functions):
-            return program
-        flags, spec = program.flags, plan.spec._replace(maps=plan.maps)
+        if not coded or all(function.name != READER for function in draft.functions):
+            return draft
         reads = any(isinstance(node, Load) for a in coded if a.value for node in nodes(a.value))
         is_in_user_code = bool(points) and len(places) == len(points)
-        if may_sleep and reads and is_in_user_code:
-            flags |= BPF_F_SLEEPABLE * sleeping.tolerates_sleep(spec, program.functions)
+        may_sleep = plan.options.may_sleep and sleeping.can_sleep(plan.target)
+        if (
+            reads
+            and is_in_user_code
+            and may_sleep
+            and sleeping.tolerates_sleep(plan.spec, draft.functions)
+        ):
+            kind = kind._replace(flags=kind.flags | BPF_F_SLEEPABLE)
+        sleeps = bool(kind.flags & BPF_F_SLEEPABLE)
         functions = [
-            extended_reader(f, sites, arch, bool(flags & BPF_F_SLEEPABLE))
-            if f.name == READER
-            else f
-            for f in program.functions
+            extended_reader(f, sites, arch, sleeps) if f.name == READER else f
+            for f in draft.functions
         ]
-        done = finish(program.name, functions, program.prog_type, btf=btf)
-        code = ("functions", "insns", "func_info", "line_info")
-        return program._replace(flags=flags, **{name: getattr(done, name) for name in code})
+        return draft._replace(kind=kind, functions=functions)
 
 
 def _is_code(elf: ElfFile, address: int) -> bool:
