@@ -9,10 +9,11 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from bpfload.errors import BpfWarning, UsageError
+from bpfload.kernel.tracee import scope_of
 from bpfload.objects.reader import read_object
 from bpfload.objects.source import object_bytes
 from bpfload.objects.spec import ObjectSpec
-from bpfload.planner.plan import Options, Plan, Scope
+from bpfload.planner.plan import Options, Plan
 from bpfload.target import Target
 
 if TYPE_CHECKING:
@@ -71,11 +72,8 @@ def plan(
         target = live_target(btf=btf, vmlinux=vmlinux, pid=pid)
     elif btf or vmlinux or pid:
         raise UsageError("btf, vmlinux and pid describe the running kernel, and a target is given")
-    if system_wide and cgroup:
-        raise UsageError("system_wide and cgroup contradict each other", remedy="give one")
-    scope: Scope = "all" if system_wide else "cgroup" if cgroup else "process"
     options = Options(
-        scope=scope,
+        scope=scope_of(system_wide, cgroup),
         constants=constants or {},
         only=_names(only),
         skip=_names(skip),

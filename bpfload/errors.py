@@ -9,15 +9,20 @@ _LONGEST_TYPO = 256  # comparing names takes quadratic time
 
 
 class BpfError(Exception):
-    """Base of all bpfload errors. `where` runs from the object down to the failing part."""
+    """Base of all bpfload errors. `where` runs from the object down to the failing part.
+
+    `excerpt` is the caller's text, with a line of carets under the place that is meant.
+    """
 
     def __init__(self, what: str, cause: str = "", remedy: str = "") -> None:
         super().__init__(what)
         self.what, self.cause, self.remedy = what, cause, remedy
         self.where: list[str] = []
+        self.excerpt = ""
 
     def __str__(self) -> str:
         lines = [": ".join([*self.where, self.what])]
+        lines += (f"    {line}" for line in self.excerpt.splitlines())
         if self.cause:
             lines.append(f"  cause: {self.cause}")
         if self.remedy:
@@ -39,6 +44,22 @@ class FormatError(BpfError):
 
 class ResolveError(BpfError):
     """A function, variable, member or hook does not exist, or has no value there."""
+
+
+class FunctionNotFound(ResolveError):
+    """No function has this `name`. With `is_elsewhere`, a library of the probed file has it."""
+
+    def __init__(
+        self,
+        what: str,
+        cause: str = "",
+        remedy: str = "",
+        *,
+        name: str = "",
+        is_elsewhere: bool = False,
+    ) -> None:
+        super().__init__(what, cause, remedy)
+        self.name, self.is_elsewhere = name, is_elsewhere
 
 
 class RelocationError(BpfError):

@@ -7,7 +7,7 @@ import os
 import sys
 
 from bpfload.asm.encoding import ByteOrder
-from bpfload.cli.files import OutputFile
+from bpfload.cli.files import create_file
 from bpfload.cli.output import warn
 from bpfload.errors import UsageError
 from bpfload.objects.listing.assembler import assemble_unit, listing_name, read_listing
@@ -35,6 +35,6 @@ def run(args: argparse.Namespace) -> int:
             raise UsageError("will not write an object to a terminal", remedy="-o OBJ")
         sys.stdout.buffer.write(data)
         return 0
-    with OutputFile(path, args, is_elf=True) as file:
+    with create_file(path, args, is_elf=True) as file:
         file.write(data)
     return 0

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from bpfload.cli.output import CommandLineError, note
+from bpfload.kernel.tracee import Tracee
 
 if TYPE_CHECKING:
     from bpfload.kernel.runtime.process import Process
@@ -76,6 +77,19 @@ def scope_of(args: argparse.Namespace) -> Scope:
             "--wait-all has nobody to wait for", cause, "-- COMMAND or -p PID alone"
         )
     return scope
+
+
+def tracee_of(args: argparse.Namespace) -> Tracee:
+    scope = scope_of(args)
+    return Tracee(
+        args.command,
+        args.pid,
+        cgroup=args.cgroup if scope == "cgroup" else None,
+        system_wide=scope == "all",
+        inherit=args.inherit,
+        wait_all=args.wait_all,
+        user=command_user(args) if args.command else None,
+    )
 
 
 def command_user(args: argparse.Namespace) -> str | None:

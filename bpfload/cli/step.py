@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 from typing import TYPE_CHECKING
 
 from bpfload import text
@@ -89,7 +88,7 @@ def _start_code(insns: list[Insn], args: argparse.Namespace) -> Machine:
     machine.packet = _hex(args.packet or "")
     context = _hex(args.memory or args.packet or "")
     if args.reg:
-        context = pt_regs(by_name(args.arch or os.uname().machine), _registers(args))
+        context = pt_regs(by_name(args.arch), _registers(args))
     machine.start(
         LinkedCode("main", insns), machine.memory.allocate("ctx", context).start, len(context)
     )

@@ -11,9 +11,10 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, BinaryIO
 
 from bpfload.cli import common
-from bpfload.cli.files import OutputFile
+from bpfload.cli.files import create_file
 from bpfload.cli.output import CommandLineError, Output, add_output_arguments, note, warn
 from bpfload.errors import UsageError
+from bpfload.kernel.output_file import OutputFile
 
 if TYPE_CHECKING:
     from bpfload.kernel.attach.gaps import Gap
@@ -129,7 +130,7 @@ _ids.__name__, _length.__name__ = "list of ids", "length"  # for argparse's mess
 def _open(path: str | None, args: argparse.Namespace, stack: ExitStack) -> _Stream:
     if path is None or path == "-":
         return sys.stdout.buffer if path else sys.stderr.buffer
-    return stack.enter_context(OutputFile(path, args))
+    return stack.enter_context(create_file(path, args))
 
 
 def _wants_colour(when: str, out: _Stream) -> bool:

@@ -6,7 +6,7 @@ import os
 import re
 from fnmatch import fnmatchcase
 
-from bpfload.errors import BpfError, ResolveError, suggest
+from bpfload.errors import BpfError, FunctionNotFound, ResolveError, suggest
 from bpfload.formats.dwarf.debugfile import find_debug_file, inside
 from bpfload.formats.elf import dynamic
 from bpfload.formats.elf.demangle import demangle
@@ -103,24 +103,24 @@ def is_fragment(symbol: str) -> bool:
 
 def no_such_function(
     elf: ElfFile, symbols: SymbolTable, name: str, known: set[str], root: str
-) -> ResolveError:
+) -> FunctionNotFound:
+    what = f"no function {name!r} in {elf.path}"
     imports = [s for s in symbols.named(name) or symbols_called(symbols, name) if not s.section]
     if imports and not is_glob(name):
         library = defining_library(elf, imports[0].name, root)
+        what, remedy = f"{elf.path} does not define {name}", f"probing {library or 'that'}"
         cause = f"it imports it from {library or 'a library'}"
-        return ResolveError(
-            f"{elf.path} does not define {name}", cause, f"probing {library or 'that'}"
-        )
+        return FunctionNotFound(what, cause, remedy, name=name, is_elsewhere=True)
     if not is_glob(name) and (library := defining_library(elf, name, root)):
         cause = f"it is in {library}, which this file links to"  # as libpthread's are in libc
-        return ResolveError(f"no function {name!r} in {elf.path}", cause, f"probing {library}")
+        return FunctionNotFound(what, cause, f"probing {library}", name=name, is_elsewhere=True)
     if "::" in name or len(known) < 5000:
         known = known | {demangle(other) for other in known if not is_fragment(other)}
     # Comparing with all of a kernel's names would take seconds.
     near = [other for other in known if other[:2] == name[:2] or other[-3:] == name[-3:]]
     remedy = suggest(name, known if len(known) < 5000 else near, "another name, or a glob")
     cause = "" if symbols.is_complete else "the file is stripped"
-    return ResolveError(f"no function {name!r} in {elf.path}", cause, remedy)
+    return FunctionNotFound(what, cause, remedy, name=name)
 
 
 def is_entry_of(symbol: str, wanted: str) -> bool:
