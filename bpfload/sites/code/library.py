@@ -1,4 +1,4 @@
-"""The program files that one plan's uprobes lie in, each read and analysed once."""
+"""The files that one target's probes lie in, each read and analysed once."""
 
 from __future__ import annotations
 
@@ -31,15 +31,27 @@ class NativeFunction(NamedTuple):
 class Library:
     def __init__(self, target: Target) -> None:
         self._target = target
+        self._images: dict[tuple[object, ...], Image] = {}
         self._texts: dict[tuple[object, ...], ProgramText] = {}
         self._bodies: dict[NativeFunction, Body] = {}
         self._definers: dict[tuple[ProgramText, str], ProgramText | None] = {}
 
+    def image(self, path: str, root: str = "") -> Image:
+        """Open a file with its debug info, which is looked for under `root`."""
+        key = path, *identity(path)
+        if key not in self._images:
+            self._images[key] = Image(ElfFile.open(path), root)
+        return self._images[key]
+
     def text(self, path: str) -> ProgramText:
+        """Read a program's code. That is not worth a search for debug info, or a download."""
         key = path, *identity(path)
         if key not in self._texts:
-            elf = ElfFile.open(path)
-            self._texts[key] = ProgramText(Image(elf, binaries.root_of(self._target), debug=elf))
+            image = self._images.get(key)
+            if image is None:
+                elf = ElfFile.open(path)
+                image = Image(elf, binaries.root_of(self._target), debug=elf)
+            self._texts[key] = ProgramText(image)
         return self._texts[key]
 
     def body(self, function: NativeFunction) -> Body:
@@ -50,11 +62,8 @@ class Library:
     def imported(self, text: ProgramText, slot: int, abroad: bool) -> list[NativeFunction]:
         """Where the pointer at `slot` probably leads. Only with `abroad` to another file."""
         finder = self._definer if abroad else lambda *_: None
-        return (
-            [NativeFunction(*callee) for callee in imports.callees(text, slot, finder)]
-            if slot
-            else []
-        )
+        callees = imports.callees(text, slot, finder) if slot else []
+        return [NativeFunction(*callee) for callee in callees]
 
     def _definer(self, importer: ProgramText, name: str) -> ProgramText | None:
         if (importer, name) not in self._definers:
