@@ -39,8 +39,8 @@ from bpfload.planner.plan import CALL_MAPS, Plan
 if TYPE_CHECKING:
     from builtins import type as Class
 
+    from bpfload.kernel.attach.renewal import Renewal
     from bpfload.kernel.attach.semaphores import Semaphores
-    from bpfload.kernel.attach.uprobes.renewal import Renewal
 
 Path = str | os.PathLike[str]
 
@@ -325,7 +325,7 @@ class Session:
         self._attachments = Attachments(self.maps, self._plans.way, partial=partial)
         self._attachments.add(self._plans.sites)
         if self._attachments.files:
-            from bpfload.kernel.attach.uprobes.renewal import Renewal
+            from bpfload.kernel.attach.renewal import Renewal
 
             self._renewal = Renewal(
                 self._attachments, self._plans, self._lock, self._raising_semaphores

@@ -85,9 +85,8 @@ class Attachments:
                 from bpfload.kernel.attach.kretprobes import Kretprobes
 
                 self._kretprobes = self._kretprobes or Kretprobes(returns)
-            done = attach_all(
-                others, self._maps, None, partial=self._partial, kretprobes=self._kretprobes
-            )
+            link = self._kretprobes.link if self._kretprobes else None
+            done = attach_all(others, self._maps, None, partial=self._partial, link_kretprobe=link)
             self._others = dict(zip(self._others, done, strict=True))
             self._links = list(dict.fromkeys(site.link for site in done if site.link))
         self._audience = audience

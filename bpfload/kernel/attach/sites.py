@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from bpfload.errors import BpfError, KernelError, ResolveError, within
 from bpfload.formats.abi.bpf import AttachType
@@ -14,9 +14,6 @@ from bpfload.kernel.runtime.maps import Map
 from bpfload.kernel.runtime.programs import Program
 from bpfload.lang.model import Site
 from bpfload.objects import hooks
-
-if TYPE_CHECKING:
-    from bpfload.kernel.attach.kretprobes import Kretprobes
 
 _MULTI = (
     AttachType.TRACE_KPROBE_MULTI,
@@ -52,7 +49,7 @@ def attach_all(
     pid: int | None,
     *,
     partial: bool,
-    kretprobes: Kretprobes | None = None,
+    link_kretprobe: Callable[[int, hooks.Kprobe], Link] | None = None,
 ) -> list[LoadedSite]:
     """The same sites, with their links. `pid` binds uprobes to one process.
 
@@ -61,8 +58,8 @@ def attach_all(
 
     def link(program: Program, points: list[hooks.Point]) -> Link:
         point, is_single = points[0], program.planned.attach_type is None
-        if kretprobes and is_single and isinstance(point, hooks.Kprobe) and point.is_return:
-            return kretprobes.link(program.fd, point)
+        if link_kretprobe and is_single and isinstance(point, hooks.Kprobe) and point.is_return:
+            return link_kretprobe(program.fd, point)
         return _link(program, points, maps, pid)
 
     return attach_groups(sites, _shared_link, link, partial=partial)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import os
 import re
 import struct
 import warnings
@@ -13,6 +12,7 @@ from functools import partial
 
 from bpfload import text
 from bpfload.errors import BpfWarning, ResolveError, UsageError, VerifierError, within
+from bpfload.formats.abi import arch
 from bpfload.formats.abi.bpf import BpfCommand, MapType
 from bpfload.kernel.linux import bpf
 from bpfload.kernel.linux.fd import Fd, make_room
@@ -107,7 +107,7 @@ class Loader:
         return self._owned.enter_context(Program(planned, fd, self.load))
 
     def _check_plan(self) -> None:
-        if self.plan.target.arch.name != os.uname().machine.replace("aarch64", "arm64"):
+        if self.plan.target.arch != arch.by_name():
             cause = f"it was made for {self.plan.target.arch.name}"
             raise UsageError("cannot load this plan here", cause, "plan for the running kernel")
 

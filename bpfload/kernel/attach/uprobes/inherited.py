@@ -11,7 +11,6 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
-from importlib.util import find_spec
 from typing import Any, cast
 
 from bpfload.errors import KernelError, VerifierError
@@ -54,7 +53,7 @@ def is_possible(target: Target, btf: Btf) -> bool:
         if error.errno not in _NOT_FOR_US:
             raise
         return False
-    return newcomers.can_watch(btf) and find_spec("bpfload._native") is not None
+    return newcomers.can_watch(btf)
 
 
 class InheritedUprobes:

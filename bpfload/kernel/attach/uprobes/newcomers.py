@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import mmap
-import os
 import signal
 import struct
 from contextlib import ExitStack
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from bpfload._native import Ring
 from bpfload.asm import opcodes as op
 from bpfload.asm.builder import (
     FP,
@@ -48,9 +48,6 @@ from bpfload.objects.hooks import RawTracepoint
 from bpfload.objects.spec import MapSpec
 from bpfload.planner.guard import OUTSIDE, PID_LIMIT
 from bpfload.planner.uprobe_programs import member_offset, read_kernel
-
-if TYPE_CHECKING:
-    from bpfload._native import Ring
 
 _RING = MapSpec("bpfload.tasks", MapType.RINGBUF, max_entries=1 << 20)
 _RECORD = struct.Struct("=QII")
@@ -182,7 +179,7 @@ class _Code:
         return a
 
     def on_signal(self) -> Listing:
-        a, done, machine = Listing("guard"), Label("done"), arch.by_name(os.uname().machine)
+        a, done, machine = Listing("guard"), Label("done"), arch.by_name()
         a.load(U64, R0, R1[0], why="the signal")
         a.jne(W0, signal.SIGTRAP.value, done)
         a.load(U64, R0, R1[8], why="its siginfo")
