@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Literal
 
@@ -25,16 +23,6 @@ Feature = Literal[
     "sys_admin",  # the caller has that capability
     "syscall_wrapper",  # system calls are named as in Arch.syscall_prefix
 ]
-
-
-def living_folder(pid: int) -> str:
-    """A process's folder in /proc; or one of its threads', if the first has ended."""
-    with suppress(OSError):
-        if not os.path.exists(f"/proc/{pid}/root"):
-            for tid in os.listdir(f"/proc/{pid}/task"):
-                if os.path.exists(f"/proc/{tid}/root"):
-                    return f"/proc/{tid}"
-    return f"/proc/{pid}"
 
 
 class Target:

@@ -6,22 +6,21 @@ import os
 import re
 from collections.abc import Iterator
 
-from bpfload import text
+from bpfload import proc, text
 from bpfload.errors import ResolveError, UsageError
 from bpfload.formats.dwarf.debugfile import inside
 from bpfload.formats.elf.file import absolute
 from bpfload.formats.elf.headers import is_elf
-from bpfload.target import Target, living_folder
+from bpfload.target import Target
 
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_DELETED = " (deleted)"
 
 
 def root_of(target: Target) -> str:
     """The folder that the target's files lie under; empty if it sees what we see."""
     if target.pid is None:
         return ""
-    folder = living_folder(target.pid)
+    folder = proc.living_folder(target.pid)
     root = f"{folder}/root"
     try:
         mounts = [os.readlink(f"{owner}/ns/mnt") for owner in (folder, "/proc/self")]
@@ -69,17 +68,16 @@ def _mapped_files(target: Target) -> dict[str, str]:
     files: dict[str, str] = {}
     if target.pid is None:
         return files
-    folder, root = living_folder(target.pid), root_of(target)
-    lines = _read(f"{folder}/maps").splitlines()
-    for fields in (line.split(None, 5) for line in lines):
-        if len(fields) == 6 and "x" in fields[1] and fields[5].startswith("/"):
-            name = fields[5].removesuffix(_DELETED)
+    folder, root = proc.living_folder(target.pid), root_of(target)
+    for mapping in proc.mappings(folder):
+        if mapping.is_code and mapping.path.startswith("/"):
+            name = mapping.path.removesuffix(proc.DELETED)
             # After chroot alone, the kernel names the file as we see it.
             jail = os.path.realpath(root).rstrip("/") if root else ""
             is_inside = name.startswith(jail + "/")
             name = name.removeprefix(jail) if is_inside else name
-            span = "-".join(f"{int(end, 16):x}" for end in fields[0].split("-"))
-            is_replaced = fields[5].endswith(_DELETED) and target.prefers_running
+            span = f"{mapping.start:x}-{mapping.end:x}"
+            is_replaced = mapping.path.endswith(proc.DELETED) and target.prefers_running
             # What it mapped before it changed its root folder lies outside that.
             path = root + name if is_inside else name
             files.setdefault(name, f"{folder}/map_files/{span}" if is_replaced else path)

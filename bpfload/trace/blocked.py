@@ -8,6 +8,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
+from bpfload import proc
 from bpfload.formats.elf.headers import MAGIC
 from bpfload.trace.rules import ABI_SLOTS
 from bpfload.trace.tables import Tables
@@ -27,11 +28,9 @@ def entry_records(
     records: list[bytes] = []
     with suppress(OSError):
         # /proc may be another namespace's, and does not say whose numbers a call has.
-        if (
-            os.readlink("/proc/self") != str(os.getpid())
-            or _start(f"/proc/{pid}/exe", 5) != _ELF_64
-        ):
-            return []
+        with open(f"/proc/{pid}/exe", "rb") as program:
+            if os.readlink("/proc/self") != str(os.getpid()) or program.read(5) != _ELF_64:
+                return []
         for tid in map(int, os.listdir(f"/proc/{pid}/task")):
             if not threads or tid in threads:
                 with suppress(OSError):
@@ -41,14 +40,14 @@ def entry_records(
 
 def _records(pid: int, tid: int, selected: Collection[int], tables: Tables) -> Iterator[bytes]:
     folder = f"/proc/{pid}/task/{tid}"
-    words = _start(f"{folder}/syscall", 256).split()
+    words = proc.read(f"{folder}/syscall").split()
     if len(words) != 9:  # it is running, or blocked outside any call
         return
     number, *args = (int(word, 0) for word in words[:7])
     slot = number if 0 <= number < ABI_SLOTS else ABI_SLOTS - 1
     if slot not in selected:
         return
-    slot, comm = tables.variant_for(slot, args), _start(f"{folder}/comm", 16).removesuffix(b"\n")
+    slot, comm = tables.variant_for(slot, args), proc.read(f"{folder}/comm").removesuffix(b"\n")
     entry = _HEADER.pack(_RECORD_ENTER, slot, tid, number, time.monotonic_ns())
     entry += struct.pack("<6Q", *args)
     for step, position in tables.fd_path_steps(slot):
@@ -57,8 +56,3 @@ def _records(pid: int, tid: int, selected: Collection[int], tables: Tables) -> I
             entry += _CAPTURE.pack(step, len(path), len(path)) + path + bytes(-len(path) % 8)
     yield _HEADER.pack(_RECORD_THREAD, 0, tid, 0, 0) + _THREAD.pack(pid, tid, comm)
     yield entry
-
-
-def _start(path: str, size: int) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.read(size)

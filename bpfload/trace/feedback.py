@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from bpfload import proc
+
 # These pass a terminal's text on through a socket, which does not say who is at its other end.
 _RELAYS = ("sshd", "dropbear", "mosh-server", "tmux", "screen", "SCREEN", "gnome-terminal")
 _DISPLAYS = ("Xorg", "Xwayland")
@@ -15,7 +17,7 @@ def carriers(fds: Iterable[int]) -> set[int]:
     """Whoever reads these pipes or terminals, whoever reads what those write, and so on."""
     channels = _channels("self", fds)
     found = {pid for pid in _ancestors() if _name(pid).startswith(_RELAYS)} if channels else set()
-    processes = [int(entry) for entry in os.listdir("/proc") if entry.isdecimal()]
+    processes = proc.pids()
     reading = {pid: set(_read_by(pid)) for pid in processes} if channels else {}
     while readers := {pid for pid in reading if reading[pid] & channels}:
         for pid in readers:
@@ -37,9 +39,9 @@ def _read_by(pid: int) -> Iterator[str]:
         for fd in os.listdir(f"/proc/{pid}/fd"):
             link = _link(f"/proc/{pid}/fd/{fd}")
             if link.endswith("/ptmx"):
-                yield f"/dev/pts/{_field(f'/proc/{pid}/fdinfo/{fd}', 'tty-index')}"
+                yield "/dev/pts/" + proc.fields(f"/proc/{pid}/fdinfo/{fd}").get("tty-index", "")
             elif link.startswith("pipe:"):
-                flags = int(_field(f"/proc/{pid}/fdinfo/{fd}", "flags") or "0", 8)
+                flags = int(proc.fields(f"/proc/{pid}/fdinfo/{fd}").get("flags", "0"), 8)
                 if flags & os.O_ACCMODE != os.O_WRONLY:
                     yield link
 
@@ -48,11 +50,11 @@ def _ancestors() -> Iterator[int]:
     pid = os.getppid()
     while pid > 0:
         yield pid
-        pid = int(_field(f"/proc/{pid}/status", "PPid") or 0)
+        pid = int(proc.fields(f"/proc/{pid}/status").get("PPid", 0))
 
 
 def _name(pid: int) -> str:
-    return _field(f"/proc/{pid}/status", "Name")
+    return proc.fields(f"/proc/{pid}/status").get("Name", "")
 
 
 def _link(path: str) -> str:
@@ -60,11 +62,3 @@ def _link(path: str) -> str:
         return os.readlink(path)
     except OSError:
         return ""
-
-
-def _field(path: str, name: str) -> str:
-    with suppress(OSError), open(path, errors="surrogateescape") as file:
-        for line in file:
-            if line.startswith(f"{name}:"):
-                return line.partition(":")[2].strip()
-    return ""

@@ -15,6 +15,7 @@ from bpfload import text
 from bpfload._native import btf_index
 from bpfload.errors import FormatError
 from bpfload.formats.btf.types import KIND_MASK, TAIL_WORDS, Kind, Type
+from bpfload.formats.elf.headers import REBUILD
 
 MAGIC = 0xEB9F
 HEADER_SIZE, HEADER_SIZE_WITH_LAYOUT = 24, 32
@@ -22,7 +23,6 @@ MAX_STRING = 4096  # the kernel allows names of 512
 # Up to here a dictionary of all names is cheap. Beyond, searching the bytes is cheaper.
 _FEW_TYPES = 8000
 _UNKNOWN = 255
-_REBUILD = "rebuild the file, or fetch it again"
 
 
 def byte_order_of(data: bytes | mmap.mmap, what: str) -> Literal["little", "big"]:
@@ -31,7 +31,7 @@ def byte_order_of(data: bytes | mmap.mmap, what: str) -> Literal["little", "big"
         return "little"
     if data[:2] == MAGIC.to_bytes(2, "big"):
         return "big"
-    raise FormatError(f"not {what}", "it does not start with the magic number 0xeb9f", _REBUILD)
+    raise FormatError(f"not {what}", "it does not start with the magic number 0xeb9f", REBUILD)
 
 
 class Btf:
@@ -57,7 +57,7 @@ class Btf:
         if self.base and type_id < self.first_id:
             return self.base[type_id]
         if not self.first_id <= type_id < self.end_id:
-            raise FormatError(f"BTF has no type {type_id}", "the BTF is damaged", _REBUILD)
+            raise FormatError(f"BTF has no type {type_id}", "the BTF is damaged", REBUILD)
         found = Type(self, type_id, self._types, self._offsets[type_id - self.first_id])
         self._decoded[type_id] = found
         return found
@@ -75,7 +75,7 @@ class Btf:
         if end < 0:
             end = start + MAX_STRING
             if end >= len(self.strings):
-                raise FormatError(f"BTF has no string at {offset}", "the BTF is damaged", _REBUILD)
+                raise FormatError(f"BTF has no string at {offset}", "the BTF is damaged", REBUILD)
             if not cut:
                 raise FormatError(f"a name in the BTF is longer than {MAX_STRING} bytes")
         return text.decode(self.strings[start:end])
@@ -155,7 +155,7 @@ def _occurrences(data: bytes, needle: bytes) -> Iterator[int]:
 def _split(data: bytes | mmap.mmap, byte_order: str) -> tuple[bytes, bytes, bytes]:
     """Return the type records, in this machine's byte order, the strings and the layout section."""
     if len(data) < HEADER_SIZE:
-        raise FormatError("BTF is truncated", f"it has only {len(data)} bytes", _REBUILD)
+        raise FormatError("BTF is truncated", f"it has only {len(data)} bytes", REBUILD)
     order = "<" if byte_order == "little" else ">"
     (header,) = struct.unpack_from(order + "I", data, 4)
     known = HEADER_SIZE if header < HEADER_SIZE_WITH_LAYOUT else HEADER_SIZE_WITH_LAYOUT
@@ -164,7 +164,7 @@ def _split(data: bytes | mmap.mmap, byte_order: str) -> tuple[bytes, bytes, byte
     end = header + max(types_at + types_size, strings_at + strings_size, layout_at + layout_size)
     if header < HEADER_SIZE or end > len(data) or types_size % 4:
         cause = f"its header describes {end} bytes, and it has {len(data)}"
-        raise FormatError("BTF is truncated or damaged", cause, _REBUILD)
+        raise FormatError("BTF is truncated or damaged", cause, REBUILD)
     types = data[header + types_at : header + types_at + types_size]
     if byte_order != sys.byteorder:
         words = array("I", types)
@@ -195,4 +195,4 @@ def _index(types: bytes, sizes: bytes, first_id: int) -> tuple[bytes, bytes]:
     if kind and sizes[2 * kind] == _UNKNOWN:
         cause = "the BTF is damaged, or newer than this bpfload and without a layout for that kind"
         raise FormatError(f"BTF type {type_id} has unknown kind {kind}", cause, "upgrade bpfload")
-    raise FormatError(f"BTF type {type_id} is truncated or damaged", remedy=_REBUILD)
+    raise FormatError(f"BTF type {type_id} is truncated or damaged", remedy=REBUILD)

@@ -6,21 +6,12 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import NamedTuple
 
+from bpfload import proc
 from bpfload.kernel.linux import syscall
-from bpfload.target import living_folder
 
 _FIRST_PID_NAMESPACE = 0xEFFF_FFFC
-
-
-class Mapping(NamedTuple):
-    start: int
-    end: int
-    offset: int
-    inode: int  # 0 for anonymous memory
-    is_code: bool
-    path: str
+Mapping = proc.MemoryMapping
 
 
 def in_pid_namespace() -> bool:
@@ -33,16 +24,16 @@ def in_pid_namespace() -> bool:
 
 def everybody() -> list[int]:
     """Every process that has a pid in our namespace."""
-    return _as_we_number(map(int, filter(str.isdecimal, os.listdir("/proc"))))
+    return _as_we_number(proc.pids())
 
 
 def descendants(pid: int) -> list[int]:
     """Parents come before their children. This process and its own are left out."""
     children: defaultdict[int, list[int]] = defaultdict(list)
-    for entry in filter(str.isdecimal, os.listdir("/proc")):
-        stat = _contents(f"/proc/{entry}/stat").rpartition(b")")[2].split()
+    for entry in proc.pids():
+        stat = proc.read(f"/proc/{entry}/stat").rpartition(b")")[2].split()
         if stat:
-            children[int(stat[1])].append(int(entry))
+            children[int(stat[1])].append(entry)
     ours = int(os.readlink("/proc/self"))
     family = [_entry(pid)]
     for parent in family:
@@ -62,33 +53,23 @@ def threads(pid: int) -> list[int]:
 def cgroup_threads(folder: str) -> list[int]:
     """Those in a cgroup or below it."""
     lists = (f"{below}/cgroup.threads" for below, _, _ in os.walk(folder))
-    return [int(tid) for path in lists for tid in _contents(path).split()]
+    return [int(tid) for path in lists for tid in proc.read(path).split()]
 
 
 def has_lost_leader(pid: int) -> bool:
     """Whether its first thread has ended and others run on."""
-    status = _status(str(_entry(pid)))
-    return b"Z" in status.get(b"State", b"") and int(status[b"Threads"]) > 1
+    status = _status(_entry(pid))
+    return "Z" in status.get("State", "") and int(status["Threads"]) > 1
 
 
-def mappings(pid: int) -> list[Mapping]:
-    return _mappings(living_folder(_entry(pid)))
+def mappings(pid: int) -> list[proc.MemoryMapping]:
+    return proc.mappings(proc.living_folder(_entry(pid)))
 
 
 def anybody_runs(inode: int) -> bool:
     """Whether some process maps code of a file with this number, on any device."""
-    folders = map(living_folder, map(int, filter(str.isdecimal, os.listdir("/proc"))))
-    return any(m.is_code and m.inode == inode for folder in folders for m in _mappings(folder))
-
-
-def _mappings(folder: str) -> list[Mapping]:
-    found = []
-    for line in _contents(f"{folder}/maps").splitlines():
-        span, access, offset, _, inode, *name = line.split(None, 5)
-        start, end = (int(address, 16) for address in span.split(b"-"))
-        path = os.fsdecode(b"".join(name))
-        found.append(Mapping(start, end, int(offset, 16), int(inode), b"x" in access, path))
-    return found
+    folders = map(proc.living_folder, proc.pids())
+    return any(m.is_code and m.inode == inode for folder in folders for m in proc.mappings(folder))
 
 
 def _entry(pid: int) -> int:
@@ -97,13 +78,13 @@ def _entry(pid: int) -> int:
 
 def _level() -> int:
     """/proc may belong to an outer namespace. NSpid lists a task's ids from that one inward."""
-    return len(_status("self").get(b"NSpid", b"0").split()) - 1
+    return len(_status("self").get("NSpid", "0").split()) - 1
 
 
 def _as_we_number(entries: Iterable[int]) -> list[int]:
     if not (level := _level()):
         return list(entries)
-    ids = (_status(str(entry)).get(b"NSpid", b"").split() for entry in entries)
+    ids = (_status(entry).get("NSpid", "").split() for entry in entries)
     return [int(numbers[level]) for numbers in ids if len(numbers) > level]
 
 
@@ -113,23 +94,10 @@ def _as_proc_numbers(pid: int) -> int:
     except ProcessLookupError:
         return -1
     try:
-        return int(_fields(f"/proc/self/fdinfo/{pidfd}")[b"Pid"])
+        return int(proc.fields(f"/proc/self/fdinfo/{pidfd}")["Pid"])
     finally:
         os.close(pidfd)
 
 
-def _status(entry: str) -> dict[bytes, bytes]:
-    return _fields(f"/proc/{entry}/status")
-
-
-def _fields(path: str) -> dict[bytes, bytes]:
-    lines = (line.partition(b":") for line in _contents(path).split(b"\n"))
-    return {name: value for name, _, value in lines}
-
-
-def _contents(path: str) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read()
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
-        return b""  # gone, or hidden
+def _status(entry: int | str) -> dict[str, str]:
+    return proc.fields(f"/proc/{entry}/status")
