@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TextIO
 
-from bpfload.cli.files import OutputFile
+from bpfload.cli.files import create_file
 from bpfload.errors import BpfError, VerifierError
 from bpfload.errors import CommandLineError as CommandLineError
+from bpfload.kernel.output_file import OutputFile
 from bpfload.table import table
 from bpfload.text import printable
 
@@ -54,10 +55,11 @@ class Output:
         """Write text that is no result, such as the answer to a prompt. It avoids JSON's stream."""
         (Output(sys.stderr) if self.json else self).lines(lines)
 
-    def bars(self, rows: Sequence[tuple[str, int]], indent: str = "  ") -> None:
-        most = max([1, *(count for _, count in rows)])
-        drawn = ([label, n, "#" * -(-40 * n // most)] for label, n in rows)
-        self.lines(table([], drawn, indent, (0, 1)))
+    def warn_of_text(self, message: str) -> None:
+        """Warn of what text leaves out, and what JSON has a row for."""
+        if not self.json:
+            self.flush()
+            warn(message)
 
     def row(self, kind: str, /, **fields: object) -> None:
         self.result(kind, fields)
@@ -111,7 +113,7 @@ def open_output(args: argparse.Namespace) -> Iterator[Output]:
     if args.output in (None, "-"):
         yield Output(sys.stdout, args.json)
         return
-    with OutputFile(args.output, args) as file:
+    with create_file(args.output, args) as file:
         stream = io.TextIOWrapper(file, "utf-8", "backslashreplace", line_buffering=file.isatty())
         try:
             yield Output(stream, args.json, file)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import struct
-from collections import deque
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any
 
 from bpfload.formats.abi.arch import Arch
+from bpfload.kernel.events.mappings import MappingWatcher
 from bpfload.query.request import Request
 from bpfload.query.stack_capture import (  # noqa: F401
     CHUNK_SIZE,
@@ -17,58 +16,37 @@ from bpfload.query.stack_capture import (  # noqa: F401
     capture_stacks,
     stacks_size,
 )
+from bpfload.stacks.resolver import CallStack, StackResolver
+from bpfload.stacks.symbolizer import Frame
 
-if TYPE_CHECKING:
-    from bpfload.perfdata.records import Sideband
-    from bpfload.stacks.symbolizer import Frame
-
+HitStack = CallStack
 _ENTRY_SIZE = 16  # a function calls its trampoline within so many bytes
-_MAX_WAITING = 1 << 14
-_UNWINDER_NAMES = {"arm64": "aarch64"}
 
 
-class HitStack(NamedTuple):
-    frames: tuple[Frame, ...]  # innermost first
-    complete: bool  # known to reach the thread's first function
-
-
-class StackReader:
+class StackReader(StackResolver):
     def __init__(self, request: Request, arch: Arch) -> None:
-        from bpfload.stacks.symbolizer import Symbolizer
-        from bpfload.stacks.unwind import MACHINES, Unwinder
+        super().__init__()
+        self._is_copied, self._arch = bool(request.stack_size), arch
 
-        self._request, self.symbolizer = request, Symbolizer()
-        self._changes: deque[Sideband] = deque()
-        self._machine = MACHINES[_UNWINDER_NAMES.get(arch.name, arch.name)]
-        self._unwinder = Unwinder(self.symbolizer, self._machine)
-        self._slots = [arch.pt_regs[name] // 8 for name in arch.dwarf_registers]
+    def watch(self, pid: int | None, inherit: bool = True) -> None:
+        """So that stacks keep their names after a process has exited. None stands for all."""
+        self.follow(MappingWatcher(self.symbolizer, pid, inherit=inherit))
 
-    def expect(self, changes: Iterable[Sideband]) -> None:
-        """Changes to what processes map. Each waits for the hits that came before it."""
-        self._changes.extend(changes)
-        while len(self._changes) > _MAX_WAITING:
-            self.symbolizer.apply(self._changes.popleft())
+    def expect(self, changes: Any) -> None:
+        self._waiting.extend(changes)
+        self.poll()
 
-    def read(self, pid: int, time_ns: int, data: bytes) -> HitStack:
-        while self._changes and self._changes[0].time_ns <= time_ns:
-            self.symbolizer.apply(self._changes.popleft())
+    def read(self, pid: int, time_ns: int, data: bytes) -> CallStack:
         kernel_size, user_size = STACK_SIZES.unpack_from(data)
-        kernel = _words(data, STACK_SIZES.size, kernel_size)
-        frames = _without_trampolines(self.symbolizer.kernel_stack(kernel))
-        if not self._request.stack_size:
-            frames += self.symbolizer.user_stack(pid, _words(data, USER_OFFSET, user_size))
-            return HitStack(tuple(frames), complete=False)
-
-        words = _words(data, USER_OFFSET, REGISTERS_SIZE)
-        registers = {number: words[slot] for number, slot in enumerate(self._slots)}
-        if not registers[self._machine.pc]:  # a kernel thread
-            return HitStack(tuple(frames), complete=True)
-        if self.symbolizer.processes.space(pid).mappings.at(registers[self._machine.pc]) is None:
-            self.symbolizer.capture(pid)
-        start = USER_OFFSET + REGISTERS_SIZE
-        stack = data[start + registers[self._machine.sp] % CHUNK_SIZE : start + user_size]
-        chain, complete, _ = self._unwinder.unwind(pid, registers, stack)
-        return HitStack((*frames, *self.symbolizer.call_chain(pid, chain, 0)), complete)
+        if self._is_copied:
+            arch, start = self._arch, USER_OFFSET + REGISTERS_SIZE
+            (sp,) = _words(data, USER_OFFSET + arch.pt_regs[arch.stack_pointer], 8)
+            copy = data[start + sp % CHUNK_SIZE : start + user_size]
+            user = self.from_copy(pid, time_ns, arch, data[USER_OFFSET:start], copy)
+        else:
+            user = self.from_addresses(pid, time_ns, _words(data, USER_OFFSET, user_size))
+        kernel = self.symbolizer.kernel_stack(_words(data, STACK_SIZES.size, kernel_size))
+        return CallStack((*_without_trampolines(kernel), *user.frames), user.complete)
 
 
 def _without_trampolines(frames: list[Frame]) -> list[Frame]:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import json
 import os
 import struct
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
 from bpfload import text
-from bpfload.errors import BpfWarning, UnsupportedError
+from bpfload.errors import UnsupportedError
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.perfdata import attr as a
 from bpfload.perfdata import records as r
@@ -20,8 +19,8 @@ from bpfload.perfdata.attr import Event
 from bpfload.perfdata.reader import PerfData
 from bpfload.perfdata.samples import Sample, SampleFormat
 from bpfload.record import conventions
+from bpfload.stacks.resolver import StackResolver
 from bpfload.stacks.symbolizer import Frame, Symbolizer
-from bpfload.stacks.unwind import MACHINES, Unwinder
 
 # With any of these, two samples of one stack differ in more than their time and period.
 _VARYING = a.READ | a.RAW | a.BRANCH_STACK | a.REGS_USER | a.STACK_USER | a.ADDR
@@ -203,7 +202,7 @@ class Profile:
             inlines=self._inlines,
             jit_maps=self.data.jit_maps,
         )
-        self._unwinders: dict[str, Unwinder | None] = {}  # by architecture
+        self._resolver = StackResolver(self._symbolizer)
         self._counts: dict[int | None, dict[int, int]] = {}  # by thread, and then by event id
         self._programs: dict[Stack, r.Mmap | None] = {}
 
@@ -235,14 +234,10 @@ class Profile:
         return members
 
     def _observe(self, sample: Sample) -> Observation:
-        symbolizer, off_cpu = self._symbolizer, sample.event.is_off_cpu
-        if off_cpu:
+        if off_cpu := sample.event.is_off_cpu:
             sample = self._unswapped(sample)
-        chain = self._unwound(sample) if sample.registers else sample.callchain
-        stack = symbolizer.call_chain(sample.pid, chain, sample.mode)
-        if sample.ip and not stack:
-            stack = symbolizer.call_chain(sample.pid, [sample.ip], sample.mode)
-        comm = symbolizer.processes.name(sample.tid)
+        stack = self._resolver.from_sample(sample, self.data.machine.get("arch") or None)
+        comm = self._symbolizer.processes.name(sample.tid)
         if not off_cpu:
             return Observation(sample, comm, stack or [Frame(None, None)])
         stack = stack or [Frame(conventions.LOST_STACK, None)]
@@ -250,18 +245,6 @@ class Profile:
             return Observation(sample, comm, stack)
         reason = conventions.REASONS.get(sample.weight)
         return Observation(sample, comm, stack, reason, self._waker(sample.address))
-
-    def _unwound(self, sample: Sample) -> tuple[int, ...]:
-        if not sample.user_stack:
-            return sample.callchain
-        arch = self.data.machine.get("arch") or os.uname().machine
-        if arch not in self._unwinders:
-            machine = MACHINES.get(arch)
-            self._unwinders[arch] = Unwinder(self._symbolizer, machine) if machine else None
-            if not machine:
-                warnings.warn(f"cannot unwind the stacks of {arch} programs", BpfWarning, 1)
-        unwinder = self._unwinders[arch]
-        return unwinder.call_chain(sample)[0] if unwinder else sample.callchain
 
     def _unswapped(self, sample: Sample) -> Sample:
         """Some releases of perf exchange the pid and the tid in an embedded sample."""

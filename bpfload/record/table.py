@@ -12,6 +12,7 @@ from bpfload.perfdata.attr import Event
 from bpfload.record.profile import Profile, ProfileFunction, Stack, Total
 from bpfload.record.views import by_event, duration, views
 from bpfload.stacks.symbolizer import UNKNOWN
+from bpfload.table import Columns
 
 _WAITS_SHOWN, _NOTABLE_SHARE = 10, 0.05
 _Place = tuple[str, str, str]
@@ -44,15 +45,16 @@ def _functions(event: Event, stacks: Mapping[Stack, Total], top: int | None) -> 
     whole = sum(total.period for total in stacks.values())
     yield "#"
     yield f"# Samples: {sum(total.samples for total in stacks.values())} of event '{event.name}'"
-    yield f"# Event count (approx.): {whole}" + (f" ({duration(whole)})" * event.counts_time)
+    time = f" ({duration(whole)})" if event.counts_time else ""
+    yield f"# Event count (approx.): {whole}{time}"
     yield "#"
     with_callers = bool(event.attr.sample_type & a.CALLCHAIN) or event.is_off_cpu
     rows = []
     for place in sorted(beneath, key=lambda p: (-own[p].period, -beneath[p], p))[:top]:
-        shares = [own[place].period, *[beneath[place]] * with_callers]
+        shares = [own[place].period, beneath[place]] if with_callers else [own[place].period]
         percents = [f"{100 * share / (whole or 1):.2f}%" for share in shares]
         rows.append([*percents, str(own[place].samples), *place])
-    numbers = ["Overhead", *["Children"] * with_callers, "Samples"]
+    numbers = ["Overhead", "Children", "Samples"] if with_callers else ["Overhead", "Samples"]
     yield from _columns([*numbers, "Command", "Shared Object", "Symbol"], rows, len(numbers))
     if len(rows) < len(beneath):
         yield f"# {len(beneath) - len(rows)} more rows: --top 0 shows all"
@@ -97,12 +99,10 @@ def _place(comm: str, function: ProfileFunction) -> _Place:
 
 def _columns(titles: list[str], rows: Sequence[list[str]], numbers: int) -> Iterator[str]:
     """The first `numbers` columns are aligned to the right."""
-    widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
-    widths[-1] = len(titles[-1])
-    heading = [titles, ["." * width for width in widths]]
-    for number, row in enumerate([*heading, *rows]):
-        prefix = "# " if number < len(heading) else "  "
-        cells = (
-            c.rjust(widths[n]) if n < numbers else c.ljust(widths[n]) for n, c in enumerate(row)
-        )
-        yield (prefix + "  ".join(cells)).rstrip()
+    columns = Columns(map(len, titles), right=range(numbers))
+    for row in rows:
+        columns.widen(row)
+    columns.widths[-1] = len(titles[-1])
+    yield "# " + columns.line(titles)
+    yield "# " + columns.line("." * width for width in columns.widths)
+    yield from ("  " + columns.line(row) for row in rows)

@@ -7,10 +7,13 @@ import warnings
 from collections.abc import Iterator, Mapping
 
 from bpfload.errors import BpfError, BpfWarning
+from bpfload.file_version import FileVersion, version_of
 from bpfload.formats.elf.file import ElfFile
 from bpfload.perfdata.records import PROT_EXEC, Mmap, same_build_id
 from bpfload.stacks import buildids, procfs
 from bpfload.stacks.binary import MappedFile
+
+_MOST_OPEN, _MOST_KNOWN = 1 << 11, 1 << 16  # files, and the names and ids that lead to them
 
 
 def is_file(mapping: Mmap) -> bool:
@@ -34,7 +37,7 @@ class Finder:
         """
         self._live, self._build_ids, self._not_after = live, build_ids, not_after
         self._found: dict[tuple[object, ...], MappedFile | None] = {}
-        self._opened: dict[tuple[int, ...], MappedFile] = {}
+        self._opened: dict[FileVersion | None, MappedFile] = {}
         self._missed: set[str] = set()
 
     def build_id(self, mapping: Mmap) -> bytes | None:
@@ -50,6 +53,9 @@ class Finder:
             del self._found[key]
             self._opened = {at: other for at, other in self._opened.items() if other is not known}
         if key not in self._found:
+            if len(self._opened) >= _MOST_OPEN or len(self._found) >= _MOST_KNOWN:
+                self._opened.clear()
+                self._found.clear()
             self._found[key] = self._search(mapping, build_id)
         return self._found[key]
 
@@ -75,13 +81,13 @@ class Finder:
 
     def _open(self, path: str, mapping: Mmap) -> MappedFile:
         """A file is read once, under however many names and ids a recording has it."""
-        key: tuple[int, ...] = ()
-        if path != buildids.VDSO:
-            status = os.stat(path)
-            key = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+        is_vdso = path == buildids.VDSO
+        key = None if is_vdso else version_of(path)
+        if key is None and not is_vdso:
+            raise FileNotFoundError(path)
         if key not in self._opened:
             root = f"/proc/{mapping.pid}/root" if self._live else ""
-            file = ElfFile.open(path) if key else ElfFile(procfs.own_vdso())
+            file = ElfFile(procfs.own_vdso()) if is_vdso else ElfFile.open(path)
             self._opened[key] = MappedFile(file, mapping.path, root if os.path.isdir(root) else "")
         return self._opened[key]
 

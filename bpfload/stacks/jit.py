@@ -16,6 +16,7 @@ from bpfload.stacks import procfs
 from bpfload.stacks.ranges import Ranges
 
 _LINE = re.compile(rb"^(?:0x)?([0-9a-fA-F]{1,16}) +(?:0x)?([0-9a-fA-F]{1,16}) +([^\r\n]+)", re.M)
+_MOST_MAPS = 256
 _MOST_BYTES = 1 << 28
 
 
@@ -92,6 +93,8 @@ class JitMaps:
     def function(self, mapping: Mmap, pid: int, address: int) -> tuple[int, str] | None:
         """Returns the start and the name of the function at an address."""
         is_new = pid not in self._maps
+        if is_new and len(self._maps) >= _MOST_MAPS:
+            self.forget(next(iter(self._maps)))  # it can be read again
         known = self._maps.setdefault(pid, _Map())
         # After a recording, the pid may be another process's.
         if is_new and not self._saved.get(pid) and (self._live or _is_still_mapped(mapping, pid)):

@@ -11,6 +11,7 @@ from bpfload.stacks.ranges import Ranges
 
 # Stacks still arrive after a task's exit has been recorded.
 _EXITS_REMEMBERED = 8192
+_MOST_REMEMBERED = 1 << 18  # addresses, in the caches of all processes together
 # The idle task has this pid, and so has every task outside the recorder's pid namespace.
 _OUTSIDERS = 0
 _NOT_A_PROGRAM = re.compile(r"^(?!/[^/])|\.so(\.[0-9.]+)?( \(deleted\))?$")
@@ -27,6 +28,10 @@ class AddressSpace:
         self.frames: dict[int, Any] = {}
         self.steps: dict[int, Any] = {}
 
+    def forget(self) -> None:
+        self.frames.clear()
+        self.steps.clear()
+
 
 class Processes:
     def __init__(self) -> None:
@@ -34,6 +39,17 @@ class Processes:
         self.names: dict[int, str] = {0: "swapper"}
         self._exited: deque[Task] = deque()
         self._dead: dict[int, Task] = {}
+        self.kernel_frames: dict[int, Any] = {}
+        self._remembered = 0
+
+    def make_room(self) -> None:
+        """Call it before adding to a cache of frames or steps. They are emptied together."""
+        self._remembered += 1
+        if self._remembered > _MOST_REMEMBERED:
+            self._remembered = 1
+            self.kernel_frames.clear()
+            for space in self.spaces.values():
+                space.forget()
 
     def space(self, pid: int) -> AddressSpace:
         if pid not in self.spaces:
@@ -55,8 +71,7 @@ class Processes:
             space.mappings.put(record.address, record.address + record.length, record)
             if not space.program and record.prot & PROT_EXEC:
                 space.program = None if _NOT_A_PROGRAM.search(record.path) else record
-            space.frames.clear()
-            space.steps.clear()
+            space.forget()
         elif isinstance(record, Task) and record.is_exit:
             self._exit(record)
         else:

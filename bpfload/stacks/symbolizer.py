@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
@@ -26,7 +27,6 @@ from bpfload.stacks.processes import Processes
 UNKNOWN = "[unknown]"
 _MODES = {CONTEXT_KERNEL: MODE_KERNEL, CONTEXT_USER: MODE_USER}
 _ENTRIES = ("asm_sysvec_", "asm_exc_", "asm_common_interrupt", "asm_spurious_", "el1h_64_")
-_MOST_REMEMBERED = 1 << 17
 # Segments that are aligned for huge pages have gaps between them.
 _WIDEST_GAP = 4 << 20
 
@@ -44,6 +44,14 @@ class Frame(NamedTuple):
         if self.symbol is None:
             return f"{self.address:#x}"
         return f"{self.symbol} (inlined)" if self.inlined else f"{self.symbol}+{self.offset:#x}"
+
+    def line(self) -> str:
+        """The frame as text shows it, with its file."""
+        return f"{self}  {os.path.basename(self.dso or '')}".rstrip()
+
+    def row(self) -> dict[str, str | None]:
+        """The frame as JSON shows it."""
+        return {"symbol": self.symbol, "dso": self.dso}
 
 
 class Symbolizer:
@@ -66,7 +74,7 @@ class Symbolizer:
         self.processes, self.finder = Processes(), Finder(live, known, recorded_at)
         self._kernel = KernelNames(live, known, kallsyms)
         self._live, self._inlines = live, inlines
-        self._kernel_frames: dict[int, tuple[Frame, ...]] = {}
+        self._kernel_frames = self.processes.kernel_frames
         self.jit = jit.JitMaps(live, jit_maps or {})
 
     def apply(self, record: object) -> Mmap | None:
@@ -154,8 +162,7 @@ class Symbolizer:
                 key = ~address if back else address
                 found = memo.get(key) if mode else (Frame(None, None, address),)
                 if found is None:
-                    if len(memo) > _MOST_REMEMBERED:
-                        memo.clear()
+                    self.processes.make_room()
                     found = memo[key] = self._resolve(pid, address, back, mode)
                 frames += found
                 # After an interrupt's or a fault's entry comes the very address that it stopped.

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from bpfload.formats.dwarf.cfi import UnwindRow, UnwindRule
 
 MOST_FRAMES = 1024
+_MOST_STEPS = 1 << 17
 _word = struct.Struct("<Q").unpack_from
 
 
@@ -41,9 +42,9 @@ class UnwindRegisters(NamedTuple):
 
 
 _X86_NUMBERS = dict(enumerate((0, 3, 2, 1, 4, 5, 6, 7, 16))) | {n + 8: n for n in range(8, 16)}
-MACHINES = {
+MACHINES = {  # by the name of an Arch
     "x86_64": UnwindRegisters(_X86_NUMBERS, 16, 7, 6, -1, (1 << 64) - 1),
-    "aarch64": UnwindRegisters({n: n for n in range(33)}, 32, 31, 29, 30, (1 << 48) - 1),
+    "arm64": UnwindRegisters({n: n for n in range(33)}, 32, 31, 29, 30, (1 << 48) - 1),
 }
 
 
@@ -71,7 +72,7 @@ class Unwound(NamedTuple):
 class Unwinder:
     def __init__(self, symbolizer: Symbolizer, machine: UnwindRegisters) -> None:
         self._processes, self._finder = symbolizer.processes, symbolizer.finder
-        self._machine = machine
+        self.machine = machine
         self._layouts: dict[int, list[int]] = {}
         self._steps: dict[tuple[object, int], _Step] = {}
 
@@ -80,7 +81,7 @@ class Unwinder:
         mask = sample.event.attr.regs_user
         if mask not in self._layouts:
             bits = (bit for bit in range(64) if mask >> bit & 1)
-            self._layouts[mask] = [self._machine.dwarf_numbers.get(bit, -1) for bit in bits]
+            self._layouts[mask] = [self.machine.dwarf_numbers.get(bit, -1) for bit in bits]
         registers = dict(zip(self._layouts[mask], sample.registers, strict=False))
         stack = sample.user_stack if sample.register_abi == ABI_64 else b""
         user, kernel = self.unwind(sample.pid, registers, stack), sample.callchain
@@ -90,7 +91,7 @@ class Unwinder:
 
     def unwind(self, pid: int, registers: Mapping[int, int], stack: bytes) -> Unwound:
         """`stack` is the memory from the stack pointer up."""
-        if self._machine.pc not in registers or self._machine.sp not in registers:
+        if self.machine.pc not in registers or self.machine.sp not in registers:
             return Unwound([], True)
         space = self._processes.space(pid)
         return self._quickly(space, registers, stack) or self._fully(space, registers, stack)
@@ -99,7 +100,7 @@ class Unwinder:
         self, space: AddressSpace, registers: Mapping[int, int], stack: bytes
     ) -> Unwound | None:
         """None where a frame needs more than the short way."""
-        machine, steps, mask = self._machine, space.steps, self._machine.code_mask
+        machine, steps, mask = self.machine, space.steps, self.machine.code_mask
         pc, base, fp = registers[machine.pc], registers[machine.sp], registers.get(machine.fp, 0)
         chain, sp, place, top = [CONTEXT_USER, pc], base, pc, base + len(stack)
         for depth in range(MOST_FRAMES):
@@ -128,7 +129,7 @@ class Unwinder:
         return Unwound(chain, False)
 
     def _fully(self, space: AddressSpace, start: Mapping[int, int], stack: bytes) -> Unwound:
-        machine, registers = self._machine, dict(start)
+        machine, registers = self.machine, dict(start)
         base, place = registers[machine.sp], registers[machine.pc]
         chain = [CONTEXT_USER, place]
 
@@ -193,15 +194,18 @@ class Unwinder:
         if binary:
             key = (binary, address - mapping.address + mapping.offset)
             if key not in self._steps:
+                if len(self._steps) >= _MOST_STEPS:
+                    self._steps.clear()
                 self._steps[key] = self._classify(binary.unwind_row(key[1]))
             step = self._steps[key]
+        self._processes.make_room()
         space.steps[address] = step
         return step
 
     def _classify(self, row: UnwindRow | None) -> _Step:
         if row is None:
             return _BY_FRAME_POINTER
-        machine, cfa = self._machine, row.cfa
+        machine, cfa = self.machine, row.cfa
         returns, fp = row.registers.get(row.return_register), row.registers.get(machine.fp)
         if returns and returns.kind == "undefined":
             return _Step(row, _OUTERMOST)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from bpfload import text
+from bpfload.table import Columns
 from bpfload.trace.tables import error_names
 
 # struct sum_key and struct sum, of native/bpf/state.h
@@ -19,6 +20,7 @@ _HEAD = (
     "                                     (msec)    (msec)    (msec)    (msec)        (%)",
     "   --------------- --------  ------ -------- --------- --------- ---------     ------",
 )
+_COLUMNS = Columns([15, 8, 6, 9, 9, 9, 9, 10], right=range(1, 8), indent="   ", gap=" ")
 
 
 class Summary(NamedTuple):
@@ -117,8 +119,5 @@ def _line(row: Summary) -> str:
     times = (row.total_ns, row.min_ns, row.mean_ns, row.max_ns)
     # perf's "stddev" is the standard error of the mean, as a share of it.
     error = 100 * row.stddev_ns / math.sqrt(row.timed) / row.mean_ns if row.mean_ns else 0.0
-    return (
-        f"   {row.name:<15} {row.calls:8} {sum(row.errors.values()):6}"
-        + "".join(f" {ns / 1e6:9.3f}" for ns in times)
-        + f" {error:9.2f}%"
-    )
+    counts = (str(row.calls), str(sum(row.errors.values())))
+    return _COLUMNS.line([row.name, *counts, *(f"{ns / 1e6:.3f}" for ns in times), f"{error:.2f}%"])

@@ -1,0 +1,68 @@
+"""A query's results as the rows of `probe --json`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from bpfload.kernel.attach.gaps import Gap
+from bpfload.lang.codec import to_json
+from bpfload.lang.source_values import Cut
+from bpfload.query.counts import Count
+from bpfload.query.evaluate import PATTERN_TEXT
+from bpfload.query.expression import Operation, walk
+from bpfload.query.request import Request
+from bpfload.query.results import Hit
+
+if TYPE_CHECKING:
+    from bpfload.stacks.resolver import CallStack
+
+
+def hit_row(hit: Hit) -> dict[str, Any]:
+    site = hit.place.site
+    row = {
+        "kind": "hit", "probe": hit.place.name, "pid": hit.pid, "tid": hit.tid,
+        "time_ns": hit.time_ns, "args": to_json(hit.values), "comm": hit.comm,
+        "function": site.function, "address": site.address,
+    }  # fmt: skip
+    return _marked(row, hit.values, hit.stack, site.may_be_short, site.may_be_over)
+
+
+def count_row(count: Count) -> dict[str, Any]:
+    row = {"kind": "count", "key": to_json(count.key), "count": count.count}
+    _marked(row, count.key, count.stack, count.may_be_short, count.may_be_over)
+    if count.histogram:
+        row["buckets"] = [bucket._asdict() for bucket in count.histogram.buckets]
+        row["missing"] = count.histogram.missing
+    return row
+
+
+def untested_gap(request: Request, count: int) -> Gap:
+    """For the hits that were dropped because their condition was neither true nor false."""
+    cause = "a value that it needs was unreadable or missing"
+    parts = walk(request.condition) if request.condition else ()
+    if any(isinstance(part, Operation) and part.operator == "~" for part in parts):
+        cause += f", or a text went on past the {PATTERN_TEXT} bytes that a pattern sees"
+    hits, times = ("1 hit", "once") if count == 1 else (f"{count} hits", f"{count} times")
+    message = f"{hits} could not be tested, as --if was neither true nor false {times}: {cause}"
+    return Gap("untested", message, count)
+
+
+def _marked(
+    row: dict[str, Any],
+    values: Mapping[str, Any],
+    stack: CallStack | None,
+    may_be_short: object,
+    may_be_over: object,
+) -> dict[str, Any]:
+    """Add the fields that only some rows have."""
+    if cut := [name for name, value in values.items() if isinstance(value, Cut)]:
+        row["truncated"] = cut
+    if stack is not None:
+        row["stack"] = [frame.row() for frame in stack.frames]
+        row["stack_complete"] = stack.complete
+    if may_be_short:
+        row["may_be_short"] = True
+    if may_be_over:
+        row["may_be_over"] = True
+    return row

@@ -1,0 +1,128 @@
+"""The one way from a captured stack to its frames, for every command."""
+
+from __future__ import annotations
+
+import struct
+import time
+import warnings
+from collections import deque
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import NamedTuple, Protocol
+
+from bpfload.errors import BpfWarning, UnsupportedError
+from bpfload.formats.abi.arch import Arch, by_name
+from bpfload.perfdata.records import Sideband
+from bpfload.perfdata.samples import Sample
+from bpfload.stacks import procfs
+from bpfload.stacks.symbolizer import Frame, Symbolizer
+from bpfload.stacks.unwind import MACHINES, Unwinder, Unwound
+
+_MOST_WAITING = 1 << 14
+
+
+class CallStack(NamedTuple):
+    frames: tuple[Frame, ...]  # innermost first
+    complete: bool  # known to reach the thread's first function
+
+
+class ChangeSource(Protocol):
+    """Reports what processes map, fork and execute, as a MappingWatcher does."""
+
+    def take(self) -> list[Sideband]: ...
+    def close(self) -> None: ...
+
+
+class StackResolver:
+    """Unwinds stacks and names their frames, each by the mappings of its own moment.
+
+    A live tool gives it sources to `follow`. One that has the records in order already, as the
+    reader of a recording does, applies them to `symbolizer` itself.
+    """
+
+    def __init__(self, symbolizer: Symbolizer | None = None) -> None:
+        self.symbolizer = symbolizer or Symbolizer()
+        self._sources: list[ChangeSource] = []
+        self._waiting: deque[Sideband] = deque()
+        self._taken_at = 0
+        self._unwinders: dict[str | None, Unwinder | None] = {}  # by the name of an architecture
+
+    def follow(self, source: ChangeSource) -> None:
+        """The source is closed with the resolver."""
+        self._sources.append(source)
+
+    def close(self) -> None:
+        while self._sources:
+            self._sources.pop().close()
+
+    def poll(self) -> None:
+        """Empty the sources, so that they do not overflow while no stack comes."""
+        self._take()
+        while len(self._waiting) > _MOST_WAITING:
+            self.symbolizer.apply(self._waiting.popleft())
+
+    def catch_up(self, time_ns: int) -> None:
+        """Learn what had been mapped by then, and no more: a later execve must not rename it."""
+        if time_ns > self._taken_at:
+            self._take()
+        while self._waiting and self._waiting[0].time_ns <= time_ns:
+            self.symbolizer.apply(self._waiting.popleft())
+
+    def from_addresses(self, pid: int, time_ns: int, addresses: Iterable[int]) -> CallStack:
+        """A user stack that the kernel has walked by its frame pointers."""
+        self.catch_up(time_ns)
+        return CallStack(tuple(self.symbolizer.user_stack(pid, addresses)), complete=False)
+
+    def from_copy(self, pid: int, time_ns: int, arch: Arch, regs: bytes, stack: bytes) -> CallStack:
+        """A user stack from its `struct pt_regs`, and the memory above its stack pointer."""
+        self.catch_up(time_ns)
+        words = struct.unpack_from(f"={arch.pt_regs_size // 8}Q", regs)
+        registers = {
+            n: words[arch.pt_regs[name] // 8] for n, name in enumerate(arch.dwarf_registers)
+        }
+        pc, unwinder = registers[MACHINES[arch.name].pc], self._unwinder(arch.name)
+        if not pc or not unwinder:  # a kernel thread has no user stack
+            return CallStack((), complete=not pc)
+        if self.symbolizer.processes.space(pid).mappings.at(pc) is None:
+            self.symbolizer.capture(pid)
+        chain, complete, _ = unwinder.unwind(pid, registers, stack)
+        return CallStack(tuple(self.symbolizer.call_chain(pid, chain, 0)), complete)
+
+    def from_sample(self, sample: Sample, arch_name: str | None = None) -> list[Frame]:
+        """The frames of one of perf's samples, which is unwound if it has a copy of its stack."""
+        has_copy = sample.registers and sample.user_stack
+        chain = self.sample_chain(sample, arch_name)[0] if has_copy else sample.callchain
+        frames = self.symbolizer.call_chain(sample.pid, chain, sample.mode)
+        if sample.ip and not frames:
+            return self.symbolizer.call_chain(sample.pid, [sample.ip], sample.mode)
+        return frames
+
+    def sample_chain(
+        self, sample: Sample, arch_name: str | None = None
+    ) -> tuple[tuple[int, ...], Unwound | None]:
+        """A sample's addresses with the user's filled in, and how any unwinding went."""
+        unwinder = self._unwinder(arch_name) if sample.registers else None
+        return unwinder.call_chain(sample) if unwinder else (sample.callchain, None)
+
+    def sleeper_chain(self, pid: int, sp: int, pc: int, size: int) -> tuple[int, ...]:
+        """The addresses of a thread that sleeps now, from `size` bytes of its stack."""
+        if not (unwinder := self._unwinder(None)):
+            return ()
+        registers = {unwinder.machine.sp: sp, unwinder.machine.pc: pc}
+        return tuple(unwinder.unwind(pid, registers, procfs.memory(pid, sp, size)).chain)
+
+    def _take(self) -> None:
+        self._taken_at = time.monotonic_ns()
+        changes = (change for source in self._sources for change in source.take())
+        self._waiting += sorted(changes, key=attrgetter("time_ns"))
+
+    def _unwinder(self, arch_name: str | None) -> Unwinder | None:
+        """None names this machine's architecture."""
+        if arch_name not in self._unwinders:
+            self._unwinders[arch_name] = None
+            try:
+                machine = MACHINES[by_name(arch_name).name]
+                self._unwinders[arch_name] = Unwinder(self.symbolizer, machine)
+            except UnsupportedError:
+                warnings.warn(f"cannot unwind the stacks of {arch_name} programs", BpfWarning, 1)
+        return self._unwinders[arch_name]
