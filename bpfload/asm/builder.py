@@ -116,6 +116,12 @@ class Listing:
         else:
             self._mov(dst, value, why=why)
 
+    def address_of(self, dst: Register, place: Address, *, what: str) -> None:
+        """Put the address of `place` in `dst`. The reasons say that it is `what`."""
+        base = "the top of the stack" if place.base == FP.number else f"r{place.base}"
+        self.mov(dst, Register(place.base), why=f"start at {base}, to point to {what}")
+        self.add(dst, place.offset, why=f"point to {what}")
+
     def neg(self, dst: Register, *, why: str = "") -> None:
         self.emit(Insn((op.ALU64 if dst.wide else op.ALU) | op.NEG, dst.number), why)
 
@@ -124,7 +130,7 @@ class Listing:
         whole, spare = Register(dst.number), 64 - 8 * width.size
         if spare and width.signed:
             self.lsh(whole, spare, why=why)
-            self.arsh(whole, spare, why="and back down, copying the sign bit")
+            self.arsh(whole, spare, why="shift back down, copying the sign bit")
         elif width.size == 4:
             low = Register(dst.number, wide=False)
             self.mov(low, low, why=why)

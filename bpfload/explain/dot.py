@@ -14,6 +14,7 @@ from bpfload.asm.table import form_of
 from bpfload.explain.text import reason, source_text
 from bpfload.planner.plan import Plan, PlannedProgram
 
+_GREY = "#ececec"
 _COLOURS = {
     "guard": "#fde9d9",
     "prologue": "#dcebfa",
@@ -55,7 +56,7 @@ def _blocks(program: PlannedProgram, prefix: str) -> Iterator[str]:
             if isinstance(insn.ref, FunctionRef):
                 yield f"{node} -> {prefix}{slot + 1 + signed(insn.imm, 32)} [style=dashed];"
         label = "".join(_escape(line) + "\\l" for line in lines)
-        yield f'{node} [label="{label}", fillcolor="{_COLOURS[last.part]}"];'
+        yield f'{node} [label="{label}", fillcolor="{_COLOURS.get(last.part, _GREY)}"];'
         forks = last.is_jump and not _ends(last)
         if last.is_jump and last.ref in places:
             yield f"{node} -> {prefix}{places[last.ref]}{' [label=yes]' * forks};"

@@ -19,6 +19,9 @@ PARTS = {
     "prologue": "prologue",
     "body": "your code",
     "drops": "drop counter",
+    "owners": "note of the stack's owner",
+    "cookie": "the site's cookie",
+    "support": "bpfload's code",
 }
 # For each slot of a program, lines to show beneath its instruction.
 Annotations = Mapping[int, Sequence[str]]

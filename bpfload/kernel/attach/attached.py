@@ -190,7 +190,7 @@ def _is_kretprobe(site: LoadedSite) -> bool:
 
 
 def _open(file: ProbedFile) -> None:
-    what = f"cannot attach to {next(iter(file.sites.values())).point}"
+    what = f"cannot attach to {next(iter(file.sites.values())).place}"
     with explained(what, _NO_FILE):
         file.fd = files.open_file(file.path)
     file.changed_ns = os.fstat(file.fd.fileno()).st_ctime_ns

@@ -24,6 +24,10 @@ _MULTI = (
 _GENERAL_FAILURES = (errno.EPERM, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
+class SiteRefused(KernelError):
+    """The kernel refused one site, and might take the others."""
+
+
 class LoadedSite(NamedTuple):
     """One place where a program runs. Sites may share a program, a link, or both."""
 
@@ -33,6 +37,11 @@ class LoadedSite(NamedTuple):
     link: Link | None = None  # None until it is attached
     error: BpfError | None = None  # why it is not, after a partial attach
     rank: int = 0  # where uprobes share an address, the lowest runs first
+
+    @property
+    def place(self) -> str:
+        """The point, behind the name by which the user knows it."""
+        return f"{self.site} ({self.point})" if self.site else str(self.point)
 
     @property
     def program_fd(self) -> int:
@@ -80,10 +89,10 @@ def attach_groups(
     links: list[Link] = []
 
     def attach(group: list[int]) -> None:
-        program = sites[group[0]].program
+        first = sites[group[0]]
         try:
-            with within(program.planned.section):
-                links.append(link(program, [sites[i].point for i in group]))
+            with within(first.program.planned.section):
+                links.append(link(first.program, [sites[i].point for i in group]))
         except (KernelError, ResolveError) as error:
             if isinstance(error, KernelError) and error.errno in _GENERAL_FAILURES:
                 raise
@@ -91,9 +100,9 @@ def attach_groups(
                 attach(group[: len(group) // 2])
                 attach(group[len(group) // 2 :])
             elif partial:
-                done[group[0]] = sites[group[0]]._replace(link=None, error=error)
+                done[group[0]] = first._replace(link=None, error=_refusal(first, error))
             else:
-                raise
+                raise _refusal(first, error) from None
         else:
             for index in group:
                 done[index] = sites[index]._replace(link=links[-1], error=None)
@@ -106,6 +115,16 @@ def attach_groups(
         close_all(links)
         raise
     return done
+
+
+def _refusal(site: LoadedSite, error: BpfError) -> BpfError:
+    """The kernel knows only the point, and the user only the site."""
+    if not (site.site and isinstance(error, KernelError)):
+        return error
+    what, cause = f"cannot attach to {site.place}", error.cause or error.what
+    refusal = SiteRefused(what, cause, error.remedy, errno=error.errno)
+    refusal.where = error.where
+    return refusal
 
 
 def _shared_link(site: LoadedSite) -> object:

@@ -8,14 +8,18 @@ from collections.abc import Callable
 from functools import cache
 
 from bpfload.asm.builder import R0, Listing
+from bpfload.errors import KernelError
 from bpfload.formats.abi.bpf import AttachType, ProgType
 from bpfload.formats.abi.helpers import Helper
+from bpfload.kernel.host import tracefs
 from bpfload.kernel.linux import bpf
 from bpfload.kernel.linux.fd import Fd
+from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.linux.syscall import Argument, word
 from bpfload.objects.spec import BPF_F_SLEEPABLE
 
 PMU_FOLDER = "/sys/bus/event_source/devices"
+_NOT_FOR_US = (errno.EPERM, errno.EACCES, errno.ENOENT, errno.ENODEV, errno.EROFS, errno.ENOSYS)
 _ANSWERS = (errno.EINVAL, errno.E2BIG, errno.EOPNOTSUPP, errno.EBADF, errno.ENOENT, errno.ESRCH)
 
 
@@ -25,6 +29,19 @@ def has(feature: str) -> bool | None:
         return _probe(feature)
     except OSError:
         return None
+
+
+def can_define_uprobes() -> bool:
+    """Whether this process may write to uprobe_events in tracefs."""
+    try:
+        with explained("cannot open uprobe_events in tracefs"), tracefs.root() as root:
+            # O_TRUNC would remove everybody's.
+            os.close(os.open("uprobe_events", os.O_WRONLY | os.O_APPEND, dir_fd=root))
+    except KernelError as error:
+        if error.errno not in _NOT_FOR_US:
+            raise
+        return False
+    return True
 
 
 def pmu_type(name: str) -> int | None:

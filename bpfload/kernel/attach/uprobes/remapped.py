@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import cast
 
-from bpfload.errors import KernelError
 from bpfload.kernel.attach.gaps import Gap
+from bpfload.kernel.attach.sites import SiteRefused
 from bpfload.kernel.attach.uprobes.probed import ProbedFile
 from bpfload.kernel.host import files
 from bpfload.kernel.host.processes import Mapping
@@ -19,7 +19,7 @@ _REMEDY = "start the program with that remapping turned off, or `bpfload record`
 
 def errors(
     file: ProbedFile, pid: int, mappings: Sequence[Mapping]
-) -> Iterator[tuple[int, KernelError]]:
+) -> Iterator[tuple[int, SiteRefused]]:
     """One for each such site, with its place."""
     own = [m for m in mappings if file.version and m.inode == file.version.inode[1]]
     starts, ends = {m.start for m in own}, {m.end for m in own}
@@ -34,7 +34,7 @@ def errors(
                 f"process {pid} has remapped that code to other memory, as is done for huge pages,"
                 " and a uprobe fires only in a mapping of the file"
             )
-            yield place, KernelError(f"cannot attach to {site.point}", cause, _REMEDY)
+            yield place, SiteRefused(f"cannot attach to {site.place}", cause, _REMEDY)
 
 
 def other_copy(file: ProbedFile, pid: int, mappings: Sequence[Mapping]) -> Iterator[Gap]:
