@@ -1,4 +1,4 @@
-/* Makes Records (bpfload/lang/values.py), and reads their integers, without running Python code. */
+/* Makes Records (bpfload/lang/values.py), and reads their numbers and text, without Python code. */
 #include "native.h"
 #include <stdint.h>
 #include <string.h>
@@ -11,7 +11,7 @@ typedef struct {
 typedef struct {
 	PyObject_HEAD
 	PyObject *owner;
-	Py_ssize_t offset;
+	Py_ssize_t offset, size;
 	int code;
 } Field;
 
@@ -34,22 +34,26 @@ static int check_layout(PyObject *class)
 	return fits;
 }
 
-/* Field(Record, offset, code): a descriptor for the integer that struct would call `code`. */
+/*
+ * Field(Packed, offset, size, code) reads the integer that struct would call `code`, or with 's' the
+ * text before a NUL. It is both a descriptor and a function of the bytes.
+ */
 static PyObject *field_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
 	PyObject *owner;
-	Py_ssize_t offset;
+	Py_ssize_t offset, size;
 	int code;
 
-	if (!PyArg_ParseTuple(args, "OnC", &owner, &offset, &code) || !check_layout(owner))
+	if (!PyArg_ParseTuple(args, "OnnC", &owner, &offset, &size, &code) || !check_layout(owner))
 		return NULL;
-	if (offset < 0)
-		return PyErr_Format(PyExc_ValueError, "negative offset");
+	if (offset < 0 || size < 0)
+		return PyErr_Format(PyExc_ValueError, "negative offset or size");
 	Field *field = (Field *)PyType_GenericAlloc(type, 0);
 
 	if (field) {
 		field->owner = Py_NewRef(owner);
 		field->offset = offset;
+		field->size = size;
 		field->code = code;
 	}
 	return (PyObject *)field;
@@ -73,16 +77,12 @@ static void field_free(Field *field)
 		}                                                     \
 		break
 
-static PyObject *field_get(Field *field, PyObject *record, PyObject *class)
+static PyObject *field_read(Field *field, PyObject *bytes)
 {
 	char *data;
 	Py_ssize_t size;
 
-	if (!record)
-		return Py_NewRef((PyObject *)field);
-	if (!PyObject_TypeCheck(record, (PyTypeObject *)field->owner) || !((Record *)record)->data)
-		return PyErr_Format(PyExc_TypeError, "not a Record");
-	if (PyBytes_AsStringAndSize(((Record *)record)->data, &data, &size) < 0)
+	if (PyBytes_AsStringAndSize(bytes, &data, &size) < 0)
 		return NULL;
 	switch (field->code) {
 		READ('b', int8_t, PyLong_FromLong);
@@ -93,8 +93,29 @@ static PyObject *field_get(Field *field, PyObject *record, PyObject *class)
 		READ('I', uint32_t, PyLong_FromLongLong);
 		READ('q', int64_t, PyLong_FromLongLong);
 		READ('Q', uint64_t, PyLong_FromUnsignedLongLong);
+	case 's':
+		if (size - field->offset >= field->size) {
+			data += field->offset;
+			return PyUnicode_DecodeFSDefaultAndSize(data, strnlen(data, field->size));
+		}
 	}
 	return PyErr_Format(PyExc_ValueError, "the record has no such field");
+}
+
+static PyObject *field_get(Field *field, PyObject *record, PyObject *class)
+{
+	if (!record)
+		return Py_NewRef((PyObject *)field);
+	if (!PyObject_TypeCheck(record, (PyTypeObject *)field->owner) || !((Record *)record)->data)
+		return PyErr_Format(PyExc_TypeError, "not a Record");
+	return field_read(field, ((Record *)record)->data);
+}
+
+static PyObject *field_call(Field *field, PyObject *args, PyObject *keywords)
+{
+	PyObject *bytes = PyTuple_GetItem(args, 0);
+
+	return bytes ? field_read(field, bytes) : NULL;
 }
 
 /* Records(class, items): as map(class, items), for a list of bytes. */
@@ -157,6 +178,7 @@ static PyType_Slot field_slots[] = {
 	{Py_tp_new, field_new},
 	{Py_tp_dealloc, field_free},
 	{Py_tp_descr_get, field_get},
+	{Py_tp_call, field_call},
 	{0},
 };
 static PyType_Slot records_slots[] = {

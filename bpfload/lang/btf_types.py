@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
+from bpfload.errors import FormatError
 from bpfload.formats.btf import types as btf
 from bpfload.lang.types import MAX_DEPTH, Kind, Member, SourceType
 
@@ -14,6 +15,7 @@ _KINDS: dict[btf.Kind, Kind] = {
     btf.Kind.PTR: "pointer",
     btf.Kind.ARRAY: "array",
     btf.Kind.STRUCT: "struct",
+    btf.Kind.DATASEC: "struct",
     btf.Kind.UNION: "union",
     btf.Kind.ENUM: "enum",
     btf.Kind.ENUM64: "enum",
@@ -22,12 +24,23 @@ _KINDS: dict[btf.Kind, Kind] = {
 _MOST_IN_REGISTERS = 16
 
 
+def from_btf(declared: btf.Type) -> SourceType:
+    """A variable stands for its type, and a data section for a struct of its variables."""
+    memo = vars(declared)  # kept there, so that it goes when the BTF goes
+    if "source_type" not in memo:
+        is_variable = declared.resolved.kind == btf.Kind.VAR
+        memo["source_type"] = BtfType(declared.resolved.target if is_variable else declared)
+    found: SourceType = memo["source_type"]
+    return found
+
+
 class BtfType(SourceType):
     def __init__(self, declared: btf.Type) -> None:
         self._type = type_ = declared.resolved
         kind = "bool" if type_.is_bool else _KINDS.get(type_.kind, "opaque")
         super().__init__(kind, str(declared), type_.size, type_.signed)
-        self.is_char = type_.is_char
+        self.tag, self.is_char = type_.name, type_.is_char
+        self.byte_order = "big" if type_.btf.byte_order == "big" else "little"
         self.is_user = kind == "pointer" and _is_tagged_user(type_.target)
         self.length = type_.length if kind == "array" else None
         # BTF omits alignment, which decides where a larger struct lies on the stack.
@@ -35,17 +48,21 @@ class BtfType(SourceType):
 
     @cached_property
     def target(self) -> SourceType:
-        return BtfType(self._type.target)
+        return from_btf(self._type.target)
 
     @cached_property
     def members(self) -> Sequence[Member]:
-        return [
-            Member(m.name, BtfType(m.type), m.bit_offset, m.bit_size) for m in self._type.members
-        ]
+        placed = ((v.name, v.target, 8 * offset, 0) for v, offset, _ in self._type.placements)
+        found = []
+        for name, type_, start, bits in (*self._type.members, *placed):
+            if name and start + (bits or 8 * type_.size) > 8 * self.size:
+                raise FormatError(f"member {name!r} lies outside {self}", "the BTF is damaged")
+            found.append(Member(name, from_btf(type_), start, bits))
+        return found
 
     @cached_property
-    def enumerators(self) -> Mapping[int, str]:
-        return {value: name for name, value in reversed(self._type.enumerators)}
+    def constants(self) -> Mapping[str, int]:
+        return dict(self._type.enumerators)
 
 
 def _is_tagged_user(type_: btf.Type) -> bool:

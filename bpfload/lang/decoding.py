@@ -1,21 +1,26 @@
-"""Turns a BTF type, once, into a function from bytes to a Python value."""
+"""The one decoder. It turns a type, once, into a function from bytes to a Python value."""
 
 from __future__ import annotations
 
 import struct
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from functools import cache
+from typing import Any, NamedTuple
 
 from bpfload import text
+from bpfload._native import Field, Records
 from bpfload.errors import FormatError
-from bpfload.formats.btf.types import COMPOSITES, ENUMS, MAX_DEPTH, BtfMember, Kind, Type
-from bpfload.lang.values import Enumerator, Octets, Record
-
-try:
-    from bpfload import _native
-except ImportError:
-    _native = None  # type: ignore[assignment]
+from bpfload.lang.types import MAX_DEPTH, ByteOrder, Member, SourceType, Variants, integer
+from bpfload.lang.values import (
+    Enumerator,
+    EnumVariant,
+    HexNumber,
+    Identifier,
+    Octets,
+    Packed,
+    Record,
+)
 
 Decoder = Callable[[bytes], Any]
 
@@ -24,92 +29,37 @@ MAX_MEMBERS = 1 << 16  # of one struct, with those of its anonymous members
 MAX_VALUES_PER_BYTE = 64
 MAX_INTEGER_SIZE = 16
 NUMBER_CODES = {1: "B", 2: "H", 4: "I", 8: "Q"}
-FLOAT_CODES = {2: "e", 4: "f", 8: "d"}
+_FLOAT_CODES = {2: "e", 4: "f", 8: "d"}
+_TRUTHS = {0: False, 1: True}
 
 
-def byte_order(type_: Type) -> Literal["little", "big"]:
-    return "big" if type_.btf.byte_order == "big" else "little"
+class _Extent(NamedTuple):
+    values: int  # that a type decodes to
+    height: int  # of their nesting
 
 
-def beneath(type_: Type) -> Type:
-    """The type that decides the layout: no typedef, qualifier or variable."""
-    found = type_.resolved
-    return found.target.resolved if found.kind == Kind.VAR else found
+def decoder(type_: SourceType) -> Decoder:
+    """The function takes exactly the type's bytes; more only where it ends in a flexible array."""
+    _extent(type_)
+    return type_.once("decoder", lambda: _build(type_))
 
 
-def members(type_: Type) -> Iterator[BtfMember]:
-    """The named members, with those of anonymous structs and unions lifted, as in C."""
-    if type_.kind == Kind.DATASEC:
-        for variable, offset, _ in type_.placements:
-            yield BtfMember(variable.name, variable.target, 8 * offset, 0)
-        return
-    pending = list(reversed(type_.members))
-    for _ in range(MAX_MEMBERS):
-        if not pending:
-            return
-        member = pending.pop()
-        if member.name:
-            yield member
-        else:
-            start, inner = member.bit_offset, reversed(member.type.resolved.members)
-            pending += [m._replace(bit_offset=start + m.bit_offset) for m in inner]
-    raise type_.too_deep()
-
-
-def is_record(type_: Type) -> bool:
-    return type_.kind in COMPOSITES or type_.kind == Kind.DATASEC
-
-
-def is_flexible(type_: Type) -> bool:
-    return type_.kind == Kind.ARRAY and not type_.length
-
-
-def number_code(type_: Type) -> str | None:
-    """The struct module's letter for a plain integer or pointer."""
-    if type_.kind not in (Kind.INT, Kind.PTR) or type_.is_bool or type_.size not in NUMBER_CODES:
-        return None
-    return NUMBER_CODES[type_.size].lower() if type_.signed else NUMBER_CODES[type_.size]
-
-
-def bit_span(member: BtfMember, order: str) -> tuple[slice, int]:
-    """The bytes that hold a bitfield, and its distance from the low end of their number."""
-    first, skipped = divmod(member.bit_offset, 8)
-    size = (skipped + member.bit_size + 7) // 8
-    shift = skipped if order == "little" else 8 * size - skipped - member.bit_size
-    return slice(first, first + size), shift
-
-
-def decoder(type_: Type, depth: int = 0) -> Decoder:
-    # Kept on the type, so that it goes when the BTF goes.
-    type_, memo = beneath(type_), vars(type_)
-    if "decoder" not in memo:
-        if depth > MAX_DEPTH:
-            raise type_.too_deep()
-        known = vars(type_)
-        if "decoder" not in known:
-            built = _build(type_, depth + 1)
-            known["extent"], known["decoder"] = _extent(type_), built
-        memo["decoder"] = known["decoder"]
-    found: Decoder = memo["decoder"]
-    return found
-
-
-def decode_each(type_: Type, items: list[bytes]) -> Iterator[Any]:
+def decode_each(type_: SourceType, items: list[bytes]) -> Iterator[Any]:
     """Decode many values, each at least as long as the type."""
-    decode = decoder(type_)
-    if _native and isinstance(decode, type) and issubclass(decode, Record):
-        return _native.Records(decode, items)
-    if is_record(beneath(type_)) or is_flexible(beneath(type_)):
+    decode: Any = decoder(type_)
+    if type_.is_composite and not type_.variants:
+        return Records(decode, items)
+    if type_.is_flexible:
         return map(decode, items)
     return (decode(item[: type_.size]) for item in items)
 
 
-def decode_packed(type_: Type, data: bytes, stride: int) -> list[Any]:
+def decode_packed(type_: SourceType, data: bytes, stride: int) -> list[Any]:
     """Decode the values that start every `stride` bytes."""
-    code = number_code(beneath(type_))
-    if code and byte_order(type_) == sys.byteorder and not stride % type_.size:
-        return numbers(code, data)[:: stride // type_.size]
-    size = type_.size
+    code, size = _number_code(type_), type_.size
+    if code and not stride % size:
+        found, meaning = numbers(code, data)[:: stride // size], _meaning(type_)
+        return found if meaning is int else list(map(meaning, found))
     return list(decode_each(type_, [data[at : at + size] for at in range(0, len(data), stride)]))
 
 
@@ -119,88 +69,177 @@ def numbers(code: str, data: bytes) -> list[int]:
     return found
 
 
-def _extent(type_: Type) -> tuple[int, int]:
-    """How many values it decodes to, and how deep they nest. Its parts have their decoders."""
-    parts = [member.type for member in members(type_)] if is_record(type_) else []
-    parts += [type_.target] if type_.kind == Kind.ARRAY else []
-    extents = [vars(beneath(part)).get("extent", (1, 0)) for part in parts]
-    count = 1 + sum(count for count, _ in extents) * ((type_.size and type_.length) or 1)
-    height = 1 + max((height for _, height in extents), default=0)
-    if height > MAX_DEPTH:
-        raise type_.too_deep()
-    if count > (most := MAX_MEMBERS + MAX_VALUES_PER_BYTE * type_.size):
-        raise FormatError(f"{type_} holds {count} values", f"the limit for its size is {most}")
-    return count, height
+@cache
+def untyped(size: int) -> SourceType:
+    """Without a type, 1, 2, 4 and 8 bytes are an unsigned number, and the rest stay bytes."""
+    return integer(size) if size in NUMBER_CODES else SourceType("opaque", f"{size} bytes", size)
 
 
-def _build(type_: Type, depth: int) -> Decoder:
-    order, signed = byte_order(type_), type_.signed
-    if is_record(type_):
-        return _record_class(type_, depth)
-    if type_.kind == Kind.ARRAY:
-        return _array(type_, depth)
-    if type_.kind == Kind.FLOAT and type_.size in FLOAT_CODES:
-        unpack = struct.Struct(("<" if order == "little" else ">") + FLOAT_CODES[type_.size]).unpack
-        return lambda data: unpack(data)[0]
-    if type_.kind in (Kind.INT, Kind.PTR, *ENUMS):
-        if type_.size > MAX_INTEGER_SIZE:
-            raise FormatError(f"{type_} has {type_.size} bytes", "the BTF is damaged")
-        convert = _enum_decoder(type_)
-        return lambda data: convert(int.from_bytes(data, order, signed=signed))
+def members(type_: SourceType) -> Iterator[Member]:
+    """The named members in order, with those of anonymous structs and unions lifted, as in C."""
+    pending = list(reversed(type_.members))
+    for _ in range(MAX_MEMBERS):
+        if not pending:
+            return
+        member = pending.pop()
+        if member.bit_offset is None or member.bit_offset < 0:
+            continue  # a virtual base class, whose place varies
+        if member.name:
+            yield member
+        else:
+            pending += [inner.within(member) for inner in reversed(member.type.members)]
+    raise _too_deep(type_)
+
+
+def start_of(member: Member) -> int:
+    return (member.bit_offset or 0) // 8
+
+
+def bit_span(member: Member, order: ByteOrder) -> tuple[slice, int]:
+    """The bytes that hold a bitfield, and its distance from the low end of their number."""
+    first, skipped = divmod(member.bit_offset or 0, 8)
+    size = (skipped + member.bit_size + 7) // 8
+    shift = skipped if order == "little" else 8 * size - skipped - member.bit_size
+    return slice(first, first + size), shift
+
+
+def float_layout(type_: SourceType) -> struct.Struct | None:
+    if type_.kind != "float" or type_.size not in _FLOAT_CODES:
+        return None
+    return struct.Struct(("<" if type_.byte_order == "little" else ">") + _FLOAT_CODES[type_.size])
+
+
+def reader(parent: SourceType, member: Member) -> Decoder:
+    """Return the function that reads one member from the bytes of the whole."""
+    type_, start = member.type, start_of(member)
+    if (member.bit_offset or 0) + (member.bit_size or 8 * type_.size) > 8 * parent.size:
+        return lambda data: None  # as a C++ base class may, by the size of its own virtual bases
+    if member.bit_size:
+        return _bitfield(member, parent.byte_order)
+    if field := _native_field(member):
+        meaning = _meaning(type_)
+        return field if meaning is int else lambda data: meaning(field(data))
+    is_tail = type_.is_flexible and member == parent.members[-1]
+    decode, end = decoder(type_), None if is_tail else start + type_.size
+    return lambda data: decode(data[start:end])
+
+
+def attribute(parent: SourceType, member: Member) -> Any:
+    """Return the descriptor that gives one member, for a subclass of Packed."""
+    if field := _native_field(member):
+        return field
+    read = reader(parent, member)
+    return property(lambda packed: read(packed._data))
+
+
+def _native_field(member: Member) -> Field | None:
+    type_ = member.type
+    code = "s" if type_.is_text and type_.length else _number_code(type_)
+    if code is None or member.bit_size:
+        return None
+    return Field(Packed, start_of(member), type_.size, code)
+
+
+def _number_code(type_: SourceType) -> str | None:
+    """The struct module's letter for a plain integer or pointer, in this machine's byte order."""
+    is_plain = type_.kind in ("int", "pointer") and type_.byte_order == sys.byteorder
+    code = NUMBER_CODES.get(type_.size) if is_plain else None
+    return code.lower() if code and type_.signed else code
+
+
+def _extent(type_: SourceType, depth: int = 0) -> _Extent:
+    """Refuse a type that would take too long to decode, or for ever."""
+
+    def measure() -> _Extent:
+        if depth > MAX_DEPTH:
+            raise _too_deep(type_)
+        inner = [*members(type_), *(type_.variants.by_tag.values() if type_.variants else ())]
+        parts = [type_.target] if type_.kind == "array" else [member.type for member in inner]
+        extents = [_extent(part, depth + 1) for part in parts]
+        count = 1 + sum(each.values for each in extents) * ((type_.size and type_.length) or 1)
+        height = 1 + max((each.height for each in extents), default=0)
+        if height > MAX_DEPTH:
+            raise _too_deep(type_)
+        if count > (most := MAX_MEMBERS + MAX_VALUES_PER_BYTE * type_.size):
+            raise FormatError(f"{type_} holds {count} values", f"the limit for its size is {most}")
+        if type_.kind in ("int", "bool", "enum", "pointer") and type_.size > MAX_INTEGER_SIZE:
+            raise FormatError(f"{type_} has {type_.size} bytes", "its description is damaged")
+        return _Extent(count, height)
+
+    return type_.once("extent", measure)
+
+
+def _too_deep(type_: SourceType) -> FormatError:
+    cause = "it probably contains itself, so its description is damaged"
+    return FormatError(f"{type_} is nested more than {MAX_DEPTH} deep", cause, "rebuild the file")
+
+
+def _build(type_: SourceType) -> Decoder:
+    if type_.variants:
+        return _variant(type_, type_.variants)
+    if type_.is_composite:
+        return _record_class(type_)
+    if type_.kind == "array":
+        return _array(type_.target)
+    if layout := float_layout(type_):
+        return lambda data: layout.unpack(data)[0]
+    if type_.kind == "int" and not type_.size:
+        return lambda data: Identifier("()")  # Rust's unit
+    if type_.kind in ("int", "bool", "enum", "pointer"):
+        meaning, order, signed = _meaning(type_), type_.byte_order, type_.signed
+        return lambda data: meaning(int.from_bytes(data, order, signed=signed))
     return bytes
 
 
-def _enum_decoder(type_: Type) -> Callable[[int], Any]:
-    if type_.kind not in ENUMS:
-        return bool if type_.is_bool else int
-    named = {value: Enumerator(value, name) for name, value in reversed(type_.enumerators)}
-    return lambda number: named.get(number, number)
+def _meaning(type_: SourceType) -> Callable[[int], Any]:
+    """Return the function from a number of this type to its value."""
+    if type_.kind == "enum":
+        named = {value: Enumerator(value, name) for value, name in type_.enumerators.items()}
+        return lambda number: named.get(number, number)
+    if type_.kind == "bool":
+        return lambda number: _TRUTHS.get(number, number)
+    return HexNumber if type_.kind == "pointer" or type_.is_hex else int
 
 
-def _array(type_: Type, depth: int) -> Decoder:
-    element = beneath(type_.target)
+def _array(element: SourceType) -> Decoder:
     size = element.size
     if element.is_char:
         return text.c_string
-    if number_code(element) == "B":
+    if (element.kind, size, element.signed) == ("int", 1, False):
         return Octets
     if not size:
         return lambda data: []
-    decoder(element, depth)
     return lambda data: decode_packed(element, data[: len(data) - len(data) % size], size)
 
 
-def _record_class(type_: Type, depth: int) -> type[Record]:
+def _record_class(type_: SourceType) -> type[Record]:
     listed = list(members(type_))
-    readers = {member.name: _reader(type_, member, depth) for member in listed}
-    body: dict[str, Any] = {"__slots__": (), "_readers": readers}
+    body: dict[str, Any] = {"__slots__": (), "_readers": {m.name: reader(type_, m) for m in listed}}
     for member in listed:
-        name, code = member.name, number_code(beneath(member.type))
-        if name in ("_data", "_readers") or (name.startswith("__") and name.endswith("__")):
-            continue
-        if _native and code and not member.bit_size and byte_order(type_) == sys.byteorder:
-            body[name] = _native.Field(Record, member.bit_offset // 8, code)
-        else:
-            body[name] = _property(readers[name])
-    return type(text.printable(type_.name) or "record", (Record,), body)
+        name = member.name
+        if name not in ("_data", "_readers") and not (name[:2] == name[-2:] == "__"):
+            body[name] = attribute(type_, member)
+    return type(text.printable(type_.tag) or "record", (Record,), body)
 
 
-def _property(read: Decoder) -> property:
-    return property(lambda record: read(record._data))
+def _bitfield(member: Member, order: ByteOrder) -> Decoder:
+    bits = min(member.bit_size, 8 * MAX_INTEGER_SIZE)
+    span, shift = bit_span(member._replace(bit_size=bits), order)
+    mask, meaning = (1 << bits) - 1, _meaning(member.type)
+    sign = 1 << bits - 1 if member.type.signed else 0
+    return lambda data: meaning((int.from_bytes(data[span], order) >> shift & mask ^ sign) - sign)
 
 
-def _reader(parent: Type, member: BtfMember, depth: int) -> Decoder:
-    type_, order = beneath(member.type), byte_order(parent)
-    if member.bit_offset + (member.bit_size or 8 * type_.size) > 8 * parent.size:
-        raise FormatError(f"member {member.name!r} lies outside {parent}", "the BTF is damaged")
-    if member.bit_size:
-        span, shift = bit_span(member, order)
-        mask, convert = (1 << member.bit_size) - 1, _enum_decoder(type_)
-        sign = 1 << member.bit_size - 1 if type_.signed else 0
-        return lambda data: convert(
-            (int.from_bytes(data[span], order) >> shift & mask ^ sign) - sign
-        )
-    start, decode = member.bit_offset // 8, decoder(type_, depth)
-    is_tail = is_flexible(type_) and member == parent.members[-1] if parent.members else False
-    end = None if is_tail else start + type_.size
-    return lambda data: decode(data[start:end])
+def _variant(type_: SourceType, variants: Variants) -> Decoder:
+    tag = variants.tag
+    where = slice(start_of(tag), start_of(tag) + tag.type.size) if tag else slice(0)
+    known = {value: (m.name, reader(type_, m)) for value, m in variants.by_tag.items()}
+
+    def variant(data: bytes) -> Any:
+        found = known.get(int.from_bytes(data[where], type_.byte_order)) or known.get(None)
+        if found is None:
+            return None
+        name, read = found
+        return EnumVariant({name: fields}) if (fields := read(data)) else Identifier(name)
+
+    return variant

@@ -45,12 +45,14 @@ def type_at(declared: Entry | None, info: DebugInfo, depth: int = 0) -> SourceTy
     """The type that an entry itself describes, such as a struct or a typedef."""
     if depth > MAX_DEPTH:
         raise damaged("a type contains itself")
-    beneath, name = _beneath(declared), _spelling(declared)
-    if beneath is None:
-        return VOID
-    if beneath.own("declaration") and beneath.tag != "enumeration_type":
-        beneath = _definition(beneath, info) or beneath
-    return _DwarfType(beneath, name, info, depth)
+    # Kept with the debug info, so that they go when it goes.
+    known: dict[Entry | None, SourceType] = vars(info).setdefault("types", {})
+    if declared not in known:
+        beneath = _beneath(declared)
+        if beneath and beneath.own("declaration") and beneath.tag != "enumeration_type":
+            beneath = _definition(beneath, info) or beneath
+        known[declared] = _DwarfType(beneath, _spelling(declared), info, depth) if beneath else VOID
+    return known[declared]
 
 
 def language_of(entry: Entry) -> int | None:
@@ -87,13 +89,13 @@ class _DwarfType(SourceType):
         kind = "opaque" if entry.own("declaration") else _KINDS.get(entry.tag, "opaque")
         super().__init__(kind, name, entry.own("byte_size") or 0)
         self._entry, self._info, self._depth, self._skip = entry, info, depth, skip
-        encoding = entry.own("encoding")
+        self.tag, encoding = entry.name, entry.own("encoding")
         if entry.tag == "base_type":
             self.kind = "opaque" if encoding in FLOAT_ENCODINGS else "int"
             self.kind = (
                 "float" if encoding == _REAL else "bool" if encoding == _BOOLEAN else self.kind
             )
-            self.signed, self.is_char = encoding in SIGNED_ENCODINGS, entry.name == "char"
+            self.signed, self.is_char = encoding in SIGNED_ENCODINGS, self.tag == "char"
         elif kind == "pointer":
             self.size, self.is_reference = self.size or 8, entry.tag != "pointer_type"
         elif entry.tag == "enumeration_type" and self.size:
@@ -117,12 +119,8 @@ class _DwarfType(SourceType):
         return tuple(self._members())
 
     @cached_property
-    def enumerators(self) -> Mapping[int, str]:
-        names: dict[int, str] = {}
-        for each in self._entry.children("enumerator"):
-            value = (each.own("const_value") or 0) % (1 << 8 * min(self.size, 16))
-            names.setdefault(signed(value, 8 * self.size) if self.signed else value, each.name)
-        return names
+    def constants(self) -> Mapping[str, int]:
+        return {e.name: e.own("const_value") or 0 for e in self._entry.children("enumerator")}
 
     @cached_property
     def variants(self) -> Variants | None:
@@ -147,7 +145,7 @@ class _DwarfType(SourceType):
         aligned = [entry, *members, *filter(None, (each.reference("type") for each in members))]
         if self.is_vector or any((each.own("alignment") or 0) > 8 for each in aligned):
             return False
-        if self.kind not in ("struct", "union") or language in C_LANGUAGES:
+        if not self.is_composite or language in C_LANGUAGES:
             return True
         if convention := entry.own("calling_convention"):
             return convention == _PASS_BY_VALUE
@@ -169,7 +167,7 @@ class _DwarfType(SourceType):
         return any((e.own("const_value") or 0) < 0 for e in self._entry.children("enumerator"))
 
     def _members(self) -> Iterator[Member]:
-        if self.kind not in ("struct", "union"):
+        if not self.is_composite:
             return
         for entry in self._entry.children("member", "inheritance"):
             if entry.own("declaration") or entry.own("external"):

@@ -1,15 +1,18 @@
-"""The type of a value in the probed source, whether DWARF or BTF described it."""
+"""The one model of types. DWARF, BTF and tracefs each have an adapter to it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 Kind = Literal[
     "void", "int", "bool", "enum", "float", "pointer", "string", "array", "struct", "union",
     "opaque",  # known by name only: a function, an undefined struct, a pointer to member
 ]  # fmt: skip
+ByteOrder = Literal["little", "big"]
+T = TypeVar("T")
 
 MAX_DEPTH = 64  # of types within each other
 POINTER_SIZE = 8
@@ -21,6 +24,12 @@ class Member(NamedTuple):
     bit_offset: int | None  # None for a virtual base class, whose place varies
     bit_size: int = 0  # 0 unless it is a bitfield
     is_base: bool = False  # a C++ base class, named after its type
+
+    def within(self, outer: Member) -> Member:
+        """Return this member of `outer`, placed from the start of what holds that."""
+        if self.bit_offset is None or outer.bit_offset is None:
+            return self._replace(bit_offset=None)
+        return self._replace(bit_offset=outer.bit_offset + self.bit_offset)
 
 
 class Variants(NamedTuple):
@@ -40,9 +49,12 @@ class SourceType:
     is_vector = False  # an array that the processor holds in one register
     is_plain = True  # a struct that is passed and returned as C would
     length: int | None = None  # of an array; None if it is flexible
+    tag = ""  # the name beneath any typedefs, without `struct` or the like
+    byte_order: ByteOrder = sys.byteorder
 
     def __init__(self, kind: Kind, name: str, size: int = 0, signed: bool = False) -> None:
         self.kind, self.name, self.size, self.signed = kind, name, size, signed
+        self._memo: dict[str, Any] = {}
 
     @property
     def target(self) -> SourceType:
@@ -54,34 +66,66 @@ class SourceType:
         return ()
 
     @property
-    def enumerators(self) -> Mapping[int, str]:
+    def constants(self) -> Mapping[str, int]:
+        """An enum's values by name, as its description spells them."""
         return {}
+
+    @cached_property
+    def enumerators(self) -> Mapping[int, str]:
+        """The first name of each value. A producer may spell one with the other sign."""
+        modulus = 1 << 8 * min(self.size, 16)
+        low = -(modulus // 2) if self.signed else 0
+        names: dict[int, str] = {}
+        for name, value in self.constants.items():
+            names.setdefault((value - low) % modulus + low, name)
+        return names
 
     @property
     def variants(self) -> Variants | None:
         return None
-
-    @cached_property
-    def derived(self) -> dict[str, SourceType]:
-        """The pointer and arrays that were made from it, kept here so that they go when it goes."""
-        return {}
 
     @property
     def is_scalar(self) -> bool:
         """Whether it fits a register as one number. A float is its bits."""
         return self.kind in ("int", "bool", "enum", "float", "pointer") and 0 < self.size <= 8
 
+    @property
+    def is_integer(self) -> bool:
+        return self.is_scalar and self.kind != "float"
+
+    @property
+    def is_text(self) -> bool:
+        return self.kind == "string" or (self.kind == "array" and self.target.is_char)
+
+    @property
+    def is_composite(self) -> bool:
+        return self.kind in ("struct", "union")
+
+    @property
+    def is_flexible(self) -> bool:
+        return self.kind == "array" and not self.length
+
+    def once(self, key: str, make: Callable[[], T]) -> T:
+        """Return what `make` derives from this type. It is kept here, to go when the type goes."""
+        if key not in self._memo:
+            self._memo[key] = make()
+        made: T = self._memo[key]
+        return made
+
+    def member(self, name: str) -> Member | None:
+        """Find the nearest of the visible members that has this name."""
+        named = self.once("members", lambda: {m.name: m for m in [*self.visible_members()][::-1]})
+        return named.get(name)
+
     def visible_members(self) -> Iterator[Member]:
         """Every member that a name can reach, nearest first, placed from this type's start."""
-        pending: list[tuple[SourceType, int | None]] = [(self, 0)]
-        for composite, start in pending:
-            for member in composite.members:
-                own = member.bit_offset
-                offset = None if start is None or own is None else start + own
+        pending = [Member("", self, 0)]
+        for outer in pending:
+            for member in (each.within(outer) for each in outer.type.members):
                 if member.name:
-                    yield member._replace(bit_offset=offset)
+                    yield member
                 if (member.is_base or not member.name) and len(pending) < MAX_DEPTH**2:
-                    pending.append((member.type, offset))
+                    pending.append(member)
 
     def __str__(self) -> str:
         return self.name
@@ -94,16 +138,23 @@ VOID = SourceType("void", "void")
 STRING = SourceType("string", "string")
 
 
-def integer(size: int, signed: bool = False, *, name: str = "", is_hex: bool = False) -> SourceType:
+def integer(
+    size: int,
+    signed: bool = False,
+    *,
+    name: str = "",
+    is_hex: bool = False,
+    byte_order: ByteOrder = sys.byteorder,
+) -> SourceType:
     """Return an integer type, named like `u32` unless `name` gives its spelling in C."""
     letter = "x" if is_hex else "s" if signed else "u"
-    return _integer(name or f"{letter}{8 * size}", size, bool(signed), is_hex)
+    return _integer(name or f"{letter}{8 * size}", size, bool(signed), is_hex, byte_order)
 
 
 @cache
-def _integer(name: str, size: int, signed: bool, is_hex: bool) -> SourceType:
+def _integer(name: str, size: int, signed: bool, is_hex: bool, byte_order: ByteOrder) -> SourceType:
     made = SourceType("int", name, size, signed)
-    made.is_hex, made.is_char = is_hex, name == "char"
+    made.is_hex, made.is_char, made.byte_order = is_hex, name == "char", byte_order
     return made
 
 
@@ -111,34 +162,45 @@ CHAR = integer(1, signed=True, name="char")
 
 
 def pointer_to(target: SourceType) -> SourceType:
-    if "*" not in target.derived:
-        name = target.name + ("*" if target.name.endswith("*") else " *")
-        target.derived["*"] = _Derived("pointer", name, POINTER_SIZE, target)
-    return target.derived["*"]
+    name = target.name + ("*" if target.name.endswith("*") else " *")
+    return target.once("*", lambda: _Made("pointer", name, POINTER_SIZE, target))
 
 
 def array_of(element: SourceType, length: int | None) -> SourceType:
     """Return the type of `length` elements, or of a flexible array if that is None."""
     brackets = "[]" if length is None else f"[{length}]"
-    if brackets not in element.derived:
-        base, bracket, inner = element.name.partition("[")
-        is_nested = element.kind == "array"
-        name = base + brackets + bracket + inner if is_nested else element.name + brackets
-        made = element.derived[brackets] = _Derived(
-            "array", name, (length or 0) * element.size, element
-        )
-        made.length = length
-    return element.derived[brackets]
+    is_nested = element.kind == "array"
+    name = element.name.replace("[", brackets + "[", 1) if is_nested else element.name + brackets
+    size = (length or 0) * element.size
+    return element.once(brackets, lambda: _Made("array", name, size, element, length))
 
 
-class _Derived(SourceType):
-    def __init__(self, kind: Kind, name: str, size: int, target: SourceType) -> None:
+def struct_of(name: str, members: Sequence[Member], size: int) -> SourceType:
+    return _Made("struct", name, size, members=members)
+
+
+class _Made(SourceType):
+    """A type that no file describes."""
+
+    def __init__(
+        self,
+        kind: Kind,
+        name: str,
+        size: int,
+        target: SourceType = VOID,
+        length: int | None = None,
+        members: Sequence[Member] = (),
+    ) -> None:
         super().__init__(kind, name, size)
-        self._target = target
+        self._target, self.length, self._members = target, length, members
 
     @property
     def target(self) -> SourceType:
         return self._target
+
+    @property
+    def members(self) -> Sequence[Member]:
+        return self._members
 
 
 def leaves(type_: SourceType, most: int = 4096) -> Iterator[Member]:
@@ -160,9 +222,4 @@ def leaves(type_: SourceType, most: int = 4096) -> Iterator[Member]:
         elif whole.variants or (whole.size > 1 and not count):
             yield part
         else:
-            offsets = (
-                None if m.bit_offset is None else start + m.bit_offset for m in whole.members
-            )
-            pending += [
-                m._replace(bit_offset=at) for m, at in zip(whole.members, offsets, strict=True)
-            ]
+            pending += [member.within(part) for member in whole.members]

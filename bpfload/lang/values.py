@@ -1,22 +1,31 @@
-"""The Python values that stand for C structs, enums and byte arrays."""
+"""The Python values that stand for a program's, where a plain one would not say enough."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 
-class Record(Mapping[str, Any]):
+class Packed:
+    """Bytes whose parts are decoded when they are asked for. The extension makes these in bulk."""
+
+    __slots__ = ("_data",)  # native/record.c relies on this being the only slot
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def __bytes__(self) -> bytes:
+        return self._data
+
+
+class Record(Packed, Mapping[str, Any]):
     """A struct or union. Read a member as `record.name` or `record["name"]`.
 
     It holds only the bytes, and decodes a member when asked. Each C type has its own subclass.
     """
 
-    __slots__ = ("_data",)  # native/record.c relies on this being the only slot
+    __slots__ = ()
     _readers: ClassVar[dict[str, Callable[[bytes], Any]]] = {}
-
-    def __init__(self, data: bytes) -> None:
-        self._data = data
 
     def __getitem__(self, name: str) -> Any:
         return self._readers[name](self._data)
@@ -27,9 +36,6 @@ class Record(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._readers)
 
-    def __bytes__(self) -> bytes:
-        return self._data
-
     def __hash__(self) -> int:
         return hash(self._data)
 
@@ -39,7 +45,7 @@ class Record(Mapping[str, Any]):
         return isinstance(other, Mapping) and {name: self[name] for name in self} == other
 
     def __repr__(self) -> str:
-        members = ", ".join(f"{name}={self[name]!r}" for name in self)
+        members = ", ".join(f"{name}={value!r}" for name, value in members_of(self))
         return f"{type(self).__name__}({members})"
 
     if TYPE_CHECKING:
@@ -65,3 +71,44 @@ class Octets(bytes):
     """An array of `unsigned char`: bytes in Python, and a list of numbers in JSON."""
 
     __slots__ = ()
+
+
+class HexNumber(int):
+    """A number that reads best in hex, such as an address."""
+
+    __slots__ = ()
+
+
+class Identifier(str):
+    """A name, such as a function's, which is shown without quotes."""
+
+    __slots__ = ()
+
+
+class Cut(str):
+    """The start of a longer string."""
+
+    __slots__ = ()
+
+
+class CutBytes(bytes):
+    """The first bytes of a value for which there was no room."""
+
+    __slots__ = ()
+
+
+class EnumVariant(dict[str, Record]):
+    """A Rust enum's variant that has fields: they are under its name, which is the only key."""
+
+
+def members_of(value: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
+    """As `items()`, which a struct's member of that name would hide."""
+    if isinstance(value, Record):
+        data = value._data
+        return [(name, read(data)) for name, read in value._readers.items()]
+    return value.items()
+
+
+def truncated(values: Mapping[str, object]) -> list[str]:
+    """The names of the values of which there is only the start."""
+    return [name for name, value in values.items() if isinstance(value, (Cut, CutBytes))]

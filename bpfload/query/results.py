@@ -3,25 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from bpfload import text
-from bpfload.lang.source_values import Decoder, Identifier, decoder
-from bpfload.query.layout import HEADER, PAYLOAD, HitLayout
+from bpfload.lang.values import Enumerator, Identifier, members_of
+from bpfload.query.hits import Hit as Hit
+from bpfload.query.hits import HitDecoder
 from bpfload.query.request import BoundSite
-from bpfload.query.stacks import HitStack, StackReader
-
-
-class Hit(NamedTuple):
-    place: BoundSite
-    time_ns: int
-    pid: int
-    tid: int
-    comm: str
-    values: dict[str, Any]  # None where one could not be had; a histogram's bucket is under ""
-    stack: HitStack | None
+from bpfload.query.stacks import HitStack
 
 
 class Group(NamedTuple):
@@ -43,65 +32,16 @@ def bucket_range(bucket: int) -> tuple[int, int]:
     return (-high, -low) if bucket < 0 else (low, high)
 
 
-class _SiteReader:
-    def __init__(self, place: BoundSite, layout: HitLayout) -> None:
-        self.place, self.layout = place, layout
-
-    @cached_property
-    def _fields(self) -> list[tuple[str, int, slice, Decoder]]:
-        """The bits that say that a value is missing count on from the fetched to the computed."""
-        bits = {f.name: 1 << n for n, f in enumerate(self.layout.fetched)}
-        bits |= {f.name: 1 << 64 + n for n, f in enumerate(self.layout.computed)}
-        return [
-            (f.name, bits[f.name], slice(f.offset, f.offset + f.size), decoder(f.type))
-            for f in self.layout.fields
-        ]
-
-    def values(self, payload: bytes) -> dict[str, Any]:
-        _, computed, fetched = PAYLOAD.unpack_from(payload)
-        missing = computed << 64 | fetched
-        return {
-            name: None if missing & bit else read(payload[where])
-            for name, bit, where, read in self._fields
-        }
-
-
-class QueryResults:
-    def __init__(
-        self,
-        places: Sequence[BoundSite],
-        layouts: Sequence[HitLayout],
-        stacks: StackReader | None = None,
-    ) -> None:
-        self._readers: list[_SiteReader] = []
-        self._stacks = stacks
-        self.add(places, layouts)
-
-    def add(self, places: Sequence[BoundSite], layouts: Sequence[HitLayout]) -> None:
-        """The sites with the next numbers."""
-        self._readers += [_SiteReader(*pair) for pair in zip(places, layouts, strict=True)]
-
+class QueryResults(HitDecoder):
     def hit(self, record: bytes) -> Hit:
-        time_ns, pid, tid, comm = HEADER.unpack_from(record)
-        payload = record[HEADER.size :]
-        reader = self._reader(payload)
-        stack = (
-            self._stacks.read(pid, time_ns, payload[reader.layout.size :]) if self._stacks else None
-        )
-        values = reader.values(payload)
-        return Hit(reader.place, time_ns, pid, tid, text.c_string(comm), values, stack)
+        return self.hits([record])[0]
 
     def groups(self, entries: Iterable[tuple[bytes, bytes]]) -> list[Group]:
         """From the kernel's table of counts."""
         tally = Tally()
         for key, count in entries:
-            reader = self._reader(key)
-            tally.add(reader.place, reader.values(key), None, int.from_bytes(count, sys.byteorder))
+            tally.add(*self.key(key), None, int.from_bytes(count, sys.byteorder))
         return tally.groups()
-
-    def _reader(self, payload: bytes) -> _SiteReader:
-        number: int = PAYLOAD.unpack_from(payload)[0]
-        return self._readers[number]
 
 
 class Tally:
@@ -139,9 +79,9 @@ class Tally:
 
 
 def _frozen(value: object) -> object:
-    if isinstance(value, dict):
-        return tuple((name, _frozen(item)) for name, item in value.items())
+    if isinstance(value, Mapping):
+        return tuple((name, _frozen(item)) for name, item in members_of(value))
     if isinstance(value, list):
         return tuple(map(_frozen, value))
     # A cut string differs from a whole one, and a NaN is equal to itself.
-    return (type(value), repr(value)) if isinstance(value, str | float) else value
+    return (type(value), repr(value)) if isinstance(value, str | float | Enumerator) else value

@@ -10,7 +10,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from bpfload.formats.btf.table import Btf
-from bpfload.formats.btf.types import COMPOSITES, BtfMember, Kind, Type
+from bpfload.formats.btf.types import COMPOSITES
+from bpfload.lang.btf_types import from_btf
+from bpfload.lang.decoding import start_of
+from bpfload.lang.types import Member, SourceType
 from bpfload.trace import nodes, rules
 from bpfload.trace.descriptions import ALL_BITS, Signature, constants, descriptions
 from bpfload.trace.nodes import OMIT_ZERO, NamedConstant, Node
@@ -220,16 +223,18 @@ class CallCompiler:
         described = self._structs[name]
         wide = word == 8 or (self._dialect.time64 and name in _TIME64_STRUCTS)
         found = self._btf.first(described.btf_name if wide else described.btf_name_32, *COMPOSITES)
-        return self._struct(found, described.members, direction, address) if found else None
+        if found is None:
+            return None
+        return self._struct(from_btf(found), described.members, direction, address)
 
     def _struct(
-        self, struct: Type, wanted: Mapping[str, str], direction: str, base: RuleOperand
+        self, struct: SourceType, wanted: Mapping[str, str], direction: str, base: RuleOperand
     ) -> Node:
         def operand(path: str) -> RuleOperand | None:
             member = _member(struct, path)
             if member is None or base.indirect:
                 return None
-            return RuleOperand(base.source, True, member.type.size, offset=member.bit_offset // 8)
+            return RuleOperand(base.source, True, member.type.size, offset=start_of(member))
 
         children = []
         for path, type_name in wanted.items():
@@ -238,9 +243,9 @@ class CallCompiler:
                 others = (m for m in _flattened(struct) if m.name not in wanted)
                 # The rest of a long struct is mostly zeros.
                 options = OMIT_ZERO if len(wanted) > 1 else 0
-                children += [n._replace(options=options) for m in others if (n := _by_btf(m))]
+                children += [n._replace(options=options) for m in others if (n := _by_type(m))]
             elif member and not type_name:
-                children += filter(None, [_by_btf(member)])
+                children += filter(None, [_by_type(member)])
             elif member:
                 node = self._number(type_name, member.type.size)
                 if type_name == "sigset":
@@ -285,51 +290,49 @@ def _operand(text: str, scope: Scope) -> RuleOperand | None:
     return RuleOperand(pointer.source, True, 4, offset=int(offset or 0))
 
 
-def _member(struct: Type, path: str) -> BtfMember | None:
-    found = BtfMember("", struct, 0, 0)
+def _member(struct: SourceType, path: str) -> Member | None:
+    found = Member("", struct, 0)
     for name in path.split("."):
         inner = found.type.member(name)
         if inner is None:
             return None
-        found = inner._replace(bit_offset=found.bit_offset + inner.bit_offset)
+        found = inner.within(found)
     # statx's "stx_mtime.tv_sec" is better known by its first part.
     return found._replace(name=path.split(".")[0] if name == "tv_sec" else name.lstrip("_"))
 
 
-def _flattened(struct: Type) -> Iterator[BtfMember]:
+def _flattened(struct: SourceType) -> Iterator[Member]:
     """The members, with those of anonymous ones; of a union, only the first."""
-    for member in struct.members[: 1 if struct.kind == Kind.UNION else None]:
+    for member in struct.members[: 1 if struct.kind == "union" else None]:
         if not member.name:
-            for inner in _flattened(member.type.resolved):
-                yield inner._replace(bit_offset=member.bit_offset + inner.bit_offset)
+            yield from (inner.within(member) for inner in _flattened(member.type))
         elif not _UNSHOWN_MEMBER.search(member.name):
             yield member
 
 
-def _placed(node: Node, member: BtfMember) -> Node:
+def _placed(node: Node, member: Member) -> Node:
     size = member.type.size
     if member.bit_size:
-        unit, bit = divmod(member.bit_offset, 8 * size)
+        unit, bit = divmod(member.bit_offset or 0, 8 * size)
         node = node._replace(detail=bit, bits=member.bit_size)
         return node._replace(name=member.name, offset=unit * size, size=size)
-    return node._replace(name=member.name, offset=member.bit_offset // 8, size=size)
+    return node._replace(name=member.name, offset=start_of(member), size=size)
 
 
-def _by_btf(member: BtfMember) -> Node | None:
-    resolved = member.type.resolved
-    if resolved.kind in COMPOSITES:
-        children = filter(None, map(_by_btf, _flattened(resolved)))
+def _by_type(member: Member) -> Node | None:
+    type_ = member.type
+    if type_.is_composite:
+        children = filter(None, map(_by_type, _flattened(type_)))
         node = Node(nodes.STRUCT, children=tuple(children))
-    elif resolved.kind == Kind.ARRAY:
-        item = _by_btf(BtfMember("", resolved.target, 0, 0))
-        if item is None or not resolved.size:
+    elif type_.kind == "array":
+        item = _by_type(Member("", type_.target, 0))
+        if item is None or not type_.size:
             return None
-        is_text = resolved.target.resolved.is_char
-        node = Node(nodes.TEXT) if is_text else Node(nodes.ARRAY, children=(item,))
-    elif not 0 < resolved.size <= 8:
+        node = Node(nodes.TEXT) if type_.is_text else Node(nodes.ARRAY, children=(item,))
+    elif not 0 < type_.size <= 8:
         return None
-    elif resolved.kind == Kind.PTR:
+    elif type_.kind == "pointer":
         node = Node(nodes.ADDRESS)
     else:
-        node = Node(nodes.SIGNED if resolved.signed else nodes.UNSIGNED)
+        node = Node(nodes.SIGNED if type_.signed else nodes.UNSIGNED)
     return _placed(node, member)

@@ -20,7 +20,16 @@ from bpfload.target import Target
 T = TypeVar("T")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # The packages that decide what an entry holds.
-_INPUTS = ("formats/abi", "formats/btf", "asm", "objects", "planner", "kernel/host", "trace")
+_INPUTS = (
+    "formats/abi",
+    "formats/btf",
+    "asm",
+    "lang",
+    "objects",
+    "planner",
+    "kernel/host",
+    "trace",
+)
 
 
 class Store:

@@ -11,6 +11,7 @@ from bpfload.asm.printer import format_insn, number
 from bpfload.asm.table import form_of
 from bpfload.formats.btf.types import Type
 from bpfload.lang import codec
+from bpfload.lang.render import to_json
 from bpfload.vm.machine import Executed, Machine
 from bpfload.vm.memory import Memory
 
@@ -96,4 +97,4 @@ def collected(
 
 
 def _plain(type_: Type | None, data: bytes | bytearray) -> object:
-    return codec.to_json(codec.decode(type_, bytes(data)))
+    return to_json(codec.decode(type_, bytes(data)))

@@ -33,7 +33,9 @@ from bpfload.kernel.events.buffers import RingBuffer
 from bpfload.kernel.events.reader import Reader
 from bpfload.kernel.linux.ring import map_ring
 from bpfload.lang import codec
+from bpfload.lang.btf_types import from_btf
 from bpfload.lang.definitions import parse_definition
+from bpfload.lang.render import to_json
 from bpfload.objects.listing.assembler import assemble_unit
 from bpfload.objects.sections import parse_section
 from bpfload.planner import planner
@@ -200,7 +202,7 @@ def a_ring(data):
     with contextlib.closing(Reader("ring", buffer, None, event)) as reader:
         while len(batch := reader.read_array() if way == 1 else reader.read()):
             if way != 1:
-                json.dumps(codec.to_json(batch))
+                json.dumps(to_json(batch))
 
 
 def a_trace(data):
@@ -277,7 +279,7 @@ def _use_types(spec):
             _convert(declared.btf, declared.id)
     if event := spec.btf and spec.btf.first("event"):
         Reader("events", Buffer(), None, event)
-        arrays.dtype(event)
+        arrays.dtype(from_btf(event))
 
 
 def _convert(btf, number):
@@ -285,7 +287,7 @@ def _convert(btf, number):
     assert str(declared)
     if 0 < declared.size <= _SMALL_VALUE:
         value = codec.decode(declared, bytes(n % 251 for n in range(declared.size)))
-        json.dumps(codec.to_json(value))
+        json.dumps(to_json(value))
         codec.encode(declared, codec.decode(declared, bytes(declared.size)))
 
 

@@ -17,6 +17,8 @@ from bpfload.formats.elf.file import ElfFile
 from bpfload.kernel.events import arrays
 from bpfload.kernel.events.reader import Reader
 from bpfload.lang import codec
+from bpfload.lang.btf_types import from_btf
+from bpfload.lang.render import to_json
 from bpfload.objects.listing.assembler import assemble_unit
 from bpfload.planner import planner
 from support import CHECKOUT, require, run_bpfload
@@ -42,7 +44,7 @@ def last_type(writer):
 
 
 def as_json(declared):
-    return codec.to_json(codec.decode(declared, b"\1" * declared.size))
+    return to_json(codec.decode(declared, b"\1" * declared.size))
 
 
 def test_the_documented_limits_are_those_in_force():
@@ -93,7 +95,7 @@ def test_a_layout_that_numpy_refuses():
     writer = BtfWriter()
     number = writer.integer("int", 4)
     writer.composite("twins", 8, [("a", number, 0, 0), ("a", number, 32, 0)])
-    assert "twins" in refusal(lambda: arrays.dtype(last_type(writer)))
+    assert "twins" in refusal(lambda: arrays.dtype(from_btf(last_type(writer))))
 
 
 def test_enumerators_that_share_one_long_name():

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 import bpfload
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.writer import BtfWriter
-from bpfload.lang import codec, decoding
+from bpfload.lang import codec
+from bpfload.lang.render import to_json
 
 SOURCE = """
 enum colour { RED, GREEN = 5, BLUE = 7 };
@@ -56,11 +57,8 @@ def variable(path):
     return spec.variables["sample"].type, spec.maps[".data"].data
 
 
-@pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize(("target", "first"), [("bpfel", 7), ("bpfeb", 0x700)])
-def test_agrees_with_the_compiler(compile_bpf, monkeypatch, target, first, native):
-    if not native:
-        monkeypatch.setattr(decoding, "_native", None)
+def test_agrees_with_the_compiler(compile_bpf, target, first):
     type_, data = variable(compile_bpf(SOURCE, "-target", target))
     record = codec.decode(type_, data)
     expected = {**SAMPLE, "first": first}
@@ -69,7 +67,7 @@ def test_agrees_with_the_compiler(compile_bpf, monkeypatch, target, first, nativ
 
 
 def test_json(sample):
-    found = json.loads(json.dumps(codec.to_json(codec.decode(*sample))))
+    found = json.loads(json.dumps(to_json(codec.decode(*sample))))
     changed = {"shade": "BLUE", "colour": "GREEN", "octets": [1, 0, 255], "first": 7}
     assert found == {**SAMPLE, **changed}
 
@@ -78,7 +76,7 @@ def test_json(sample):
     ("data", "shown"), [(b"\xff", 255), (b"\1" + bytes(7), 1), (b"\1\2\3", "010203")]
 )
 def test_untyped(data, shown):
-    assert codec.to_json(codec.decode(None, data)) == shown
+    assert to_json(codec.decode(None, data)) == shown
 
 
 @pytest.mark.parametrize(

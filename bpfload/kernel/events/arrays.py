@@ -1,12 +1,12 @@
-"""BTF types as NumPy dtypes."""
+"""Types as NumPy dtypes."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
 from bpfload.errors import UnsupportedError
-from bpfload.formats.btf.types import ENUMS, Kind, Type
 from bpfload.lang import decoding
+from bpfload.lang.types import SourceType
 
 try:
     import numpy
@@ -17,16 +17,13 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
-def dtype(type_: Type) -> numpy.dtype[Any]:
+def dtype(type_: SourceType) -> numpy.dtype[Any]:
     """NumPy has no bitfields, so those are left out."""
-    memo = vars(type_)
-    if "dtype" not in memo:
-        decoding.decoder(type_)  # refuses types that contain themselves
-        try:
-            memo["dtype"] = numpy.dtype(_describe(decoding.beneath(type_)))
-        except (ValueError, TypeError, OverflowError) as error:
-            raise UnsupportedError(f"NumPy cannot hold {type_}", str(error)) from None
-    found: numpy.dtype[Any] = memo["dtype"]
+    decoding.decoder(type_)  # refuses types that contain themselves
+    try:
+        found: numpy.dtype[Any] = type_.once("dtype", lambda: numpy.dtype(_describe(type_)))
+    except (ValueError, TypeError, OverflowError) as error:
+        raise UnsupportedError(f"NumPy cannot hold {type_}", str(error)) from None
     return found
 
 
@@ -53,20 +50,20 @@ def _cut_text(array: NDArray[Any]) -> None:
         letters *= numpy.logical_and.accumulate(letters != 0, axis=-1)
 
 
-def _describe(type_: Type) -> Any:
+def _describe(type_: SourceType) -> Any:
     size = type_.size
-    if decoding.is_record(type_):
+    if type_.is_composite:
         members = [m for m in decoding.members(type_) if m.type.size and not m.bit_size]
         return {
             "names": [member.name for member in members],
             "formats": [dtype(member.type) for member in members],
-            "offsets": [member.bit_offset // 8 for member in members],
+            "offsets": [decoding.start_of(member) for member in members],
             "itemsize": size,
         }
-    if type_.kind == Kind.ARRAY:
-        return f"S{size}" if type_.target.resolved.is_char else (dtype(type_.target), type_.length)
-    if type_.kind == Kind.FLOAT and size in decoding.FLOAT_CODES:
+    if type_.kind == "array":
+        return f"S{size}" if type_.is_text else (dtype(type_.target), type_.length)
+    if decoding.float_layout(type_):
         return f"f{size}"
-    if type_.kind in (Kind.INT, Kind.PTR, *ENUMS) and size in decoding.NUMBER_CODES:
-        return "?" if type_.is_bool else f"{'i' if type_.signed else 'u'}{size}"
+    if type_.is_integer and size in decoding.NUMBER_CODES:
+        return "?" if type_.kind == "bool" else f"{'i' if type_.signed else 'u'}{size}"
     return f"V{size}"

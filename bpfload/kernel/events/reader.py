@@ -12,10 +12,12 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from bpfload.errors import BpfWarning, FormatError, UsageError
-from bpfload.formats.btf.types import Kind, Type
+from bpfload.formats.btf.types import Type
 from bpfload.kernel.events import waiting
 from bpfload.kernel.events.buffers import PerfBuffer, RingBuffer
 from bpfload.lang import codec, decoding
+from bpfload.lang.btf_types import from_btf
+from bpfload.lang.types import SourceType
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -37,13 +39,13 @@ class Reader:
         convert: Callable[[bytes], Any] | None = None,
         size: int | None = None,
     ) -> None:
-        self.name, self.type, self.closed = name, type_, False
+        self.name, self.type, self.closed = name, from_btf(type_) if type_ else None, False
         self._buffer, self._lifetime = buffer, lifetime
         self._convert = convert or partial(codec.decode, None)
         self._sent_size = size
         self._exact_size = size if buffer.padding else None  # what the programs send
         self._size = type_.size if type_ else 0
-        self._sizes = _plausible_sizes(type_, buffer.padding)
+        self._sizes = _plausible_sizes(self.type, buffer.padding)
         self._unread: Iterator[Any] = iter(())
         # How long the buffer can be left alone.
         self.nap = min(buffer.size / _FASTEST_PRODUCER, _LONGEST_NAP)
@@ -152,16 +154,16 @@ def converter(cls: Any) -> Callable[[bytes], Any]:
     return lambda data: cls.from_buffer_copy(data.ljust(size, b"\0"))
 
 
-def _plausible_sizes(type_: Type | None, padding: int) -> range:
+def _plausible_sizes(type_: SourceType | None, padding: int) -> range:
     """Programs often send only the used part of a final array."""
     if type_ is None:
         return range(0)
     decoding.decoder(type_)  # refuses types that contain themselves
-    start, last = 0, type_.resolved
+    start, last = 0, type_
     while last.members:
         member = last.members[-1]
-        start, last = start + member.bit_offset // 8, member.type.resolved
-    if decoding.is_flexible(last):
+        start, last = start + decoding.start_of(member), member.type
+    if last.is_flexible:
         return range(start, sys.maxsize)
-    least = start if last.kind == Kind.ARRAY else min(start + last.size, type_.size)
+    least = start if last.kind == "array" else min(start + last.size, type_.size)
     return range(least, type_.size + padding + 1)

@@ -17,6 +17,7 @@ from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.runtime import pins
 from bpfload.kernel.runtime.mapfile import NOEXIST, MapFile, kind_name
 from bpfload.lang import codec, decoding
+from bpfload.lang.btf_types import from_btf
 
 
 class Map(MutableMapping[Any, Any]):
@@ -282,9 +283,6 @@ def _split(data: Any, size: int) -> list[Any]:
     return [data[at : at + size] for at in range(0, len(data), size)]
 
 
-def _decode(type_: Type | None, data: bytes, size: int, stride: int) -> list[Any]:
-    if type_:
-        return decoding.decode_packed(type_, data, stride)
-    if size in decoding.NUMBER_CODES:
-        return decoding.numbers(decoding.NUMBER_CODES[size], data)[:: stride // size]
-    return [data[at : at + size] for at in range(0, len(data), stride)]
+def _decode(declared: Type | None, data: bytes, size: int, stride: int) -> list[Any]:
+    type_ = from_btf(declared) if declared else decoding.untyped(size)
+    return decoding.decode_packed(type_, data, stride)

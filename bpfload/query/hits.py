@@ -1,0 +1,155 @@
+"""Turns the records that the kernel hands over into hits, and its keys into values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from bpfload._native import Records
+from bpfload.lang import decoding
+from bpfload.lang.captured import ValuesReader, values_reader
+from bpfload.lang.render import to_json
+from bpfload.lang.types import CHAR, Member, SourceType, array_of, integer, struct_of
+from bpfload.lang.values import Packed, truncated
+from bpfload.query.layout import HEADER, PAYLOAD, HitLayout
+from bpfload.query.request import BoundSite
+
+if TYPE_CHECKING:
+    from bpfload.query.stacks import HitStack, StackReader
+
+_HEAD = struct_of("hit", (), HEADER.size + PAYLOAD.size)
+
+
+def _attribute(type_: SourceType, offset: int) -> Any:
+    return decoding.attribute(_HEAD, Member("", type_, 8 * offset))
+
+
+class _SiteDecoder:
+    """Most of a glob's sites may never be hit, so each learns to decode when it first is."""
+
+    def __init__(self, place: BoundSite, layout: HitLayout) -> None:
+        self.place, self.layout = place, layout
+
+    @cached_property
+    def read_hit(self) -> ValuesReader:
+        return values_reader(self.layout.fields, HEADER.size)
+
+    @cached_property
+    def read_key(self) -> ValuesReader:
+        return values_reader(self.layout.fields)
+
+    def missing(self, computed: int, fetched: int) -> int:
+        """A bit for each field, from those for the computed ones and those for the fetched."""
+        if not computed and not fetched:
+            return 0
+        lacking = [f for n, f in enumerate(self.layout.computed) if computed >> n & 1]
+        lacking += [f for n, f in enumerate(self.layout.fetched) if fetched >> n & 1]
+        return sum(1 << self.layout.fields.index(field) for field in lacking)
+
+
+class Hit(Packed):
+    """One firing of a probe. Its attributes are the fields of its JSON row, decoded on demand."""
+
+    __slots__ = ()
+    _sites: ClassVar[list[_SiteDecoder]]  # each query has its own subclass
+
+    time_ns: int = _attribute(integer(8), 0)
+    pid: int = _attribute(integer(4), 8)
+    tid: int = _attribute(integer(4), 12)
+    comm: str = _attribute(array_of(CHAR, 16), 16)
+    _site_number: int = _attribute(integer(4), HEADER.size)
+    _uncomputed: int = _attribute(integer(4), HEADER.size + 4)
+    _missing: int = _attribute(integer(8), HEADER.size + 8)
+    call_stack: HitStack | None = None
+
+    @property
+    def place(self) -> BoundSite:
+        return self._sites[self._site_number].place
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """The arguments with their types, such as Record; None where one could not be had."""
+        site = self._sites[self._site_number]
+        return site.read_hit(self._data, site.missing(self._uncomputed, self._missing))
+
+    @property
+    def args(self) -> dict[str, Any]:
+        """The arguments as JSON has them."""
+        return {name: to_json(value) for name, value in self.values.items()}
+
+    @property
+    def truncated(self) -> list[str]:
+        return truncated(self.values)
+
+    @property
+    def probe(self) -> str:
+        return self.place.name
+
+    @property
+    def function(self) -> str:
+        return self.place.site.function
+
+    @property
+    def address(self) -> int:
+        return self.place.site.address
+
+    @property
+    def may_be_short(self) -> bool:
+        return bool(self.place.site.may_be_short)
+
+    @property
+    def may_be_over(self) -> bool:
+        return bool(self.place.site.may_be_over)
+
+    @property
+    def stack(self) -> HitStack | None:
+        return self.call_stack
+
+    @property
+    def stack_complete(self) -> bool | None:
+        return self.call_stack.complete if self.call_stack else None
+
+    def __repr__(self) -> str:
+        return f"<hit of {self.probe!r} in {self.comm!r}[{self.pid}]: {self.args}>"
+
+
+class _HitWithStack(Hit):
+    __slots__ = ("call_stack",)
+
+
+class HitDecoder:
+    """Knows the sites of one query by the numbers that their records bear."""
+
+    def __init__(
+        self,
+        places: Sequence[BoundSite],
+        layouts: Sequence[HitLayout],
+        stacks: StackReader | None = None,
+    ) -> None:
+        self._sites: list[_SiteDecoder] = []
+        self._stacks = stacks
+        base = _HitWithStack if stacks else Hit
+        self._class = type("Hit", (base,), {"__slots__": (), "_sites": self._sites})
+        self.add(places, layouts)
+
+    def add(self, places: Sequence[BoundSite], layouts: Sequence[HitLayout]) -> None:
+        """Add the sites with the next numbers."""
+        self._sites += [_SiteDecoder(*pair) for pair in zip(places, layouts, strict=True)]
+
+    def hits(self, records: list[bytes]) -> list[Hit]:
+        if self._stacks is None:
+            return list(Records(self._class, records))
+        # A stack cannot wait, as what its process maps may change.
+        hits = []
+        for hit in map(self._class, records):
+            start = HEADER.size + self._sites[hit._site_number].layout.size
+            hit.call_stack = self._stacks.read(hit.pid, hit.time_ns, bytes(hit)[start:])
+            hits.append(hit)
+        return hits
+
+    def key(self, data: bytes) -> tuple[BoundSite, dict[str, Any]]:
+        """Decode a key of the kernel's table of counts."""
+        number, computed, fetched = PAYLOAD.unpack_from(data)
+        site = self._sites[number]
+        return site.place, site.read_key(data, site.missing(computed, fetched))
