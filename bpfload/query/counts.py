@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from bpfload.histogram import Histogram, by_bit_length
-from bpfload.lang.source_values import Identifier
+from bpfload.lang.values import Enumerator, Identifier, members_of
 from bpfload.query.request import BoundSite
 
 if TYPE_CHECKING:
@@ -80,8 +80,8 @@ def unmarked_probes(places: Sequence[BoundSite], counts: Iterable[Count]) -> lis
 
 def _frozen(value: object) -> object:
     if isinstance(value, Mapping):
-        return tuple((name, _frozen(item)) for name, item in value.items())
+        return tuple((name, _frozen(item)) for name, item in members_of(value))
     if isinstance(value, list):
         return tuple(map(_frozen, value))
     # A cut string differs from a whole one, and a NaN is equal to itself.
-    return (type(value), repr(value)) if isinstance(value, str | float) else value
+    return (type(value), repr(value)) if isinstance(value, str | float | Enumerator) else value
