@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 
+from bpfload import proc
 from bpfload.errors import BpfError, BpfWarning
 from bpfload.file_version import FileVersion, version_of
 from bpfload.formats.elf.file import ElfFile
@@ -102,7 +103,7 @@ class Finder:
         return in_time and mapping.inode in (0, status.st_ino)
 
     def _paths(self, mapping: Mmap, build_id: bytes | None) -> Iterator[str]:
-        paths = [] if mapping.path == buildids.VDSO else [mapping.path.removesuffix(procfs.DELETED)]
+        paths = [] if mapping.path == buildids.VDSO else [mapping.path.removesuffix(proc.DELETED)]
         if self._live and paths:
             span = f"{mapping.address:x}-{mapping.address + mapping.length:x}"
             paths.append(f"/proc/{mapping.pid}/root{paths[0]}")

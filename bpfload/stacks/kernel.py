@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
+from bpfload import proc
 from bpfload.errors import BpfWarning
 from bpfload.formats.kallsyms import KernelSymbol
 from bpfload.perfdata.records import KERNEL_DSO, Ksymbol, Mmap, same_build_id
@@ -22,7 +23,7 @@ _ENDS = ("_etext", "_einittext")
 
 def warn_of_hidden_addresses() -> None:
     cause = "its addresses are hidden without CAP_SYSLOG; run as root, or with that too"
-    if (level := int(procfs.read("/proc/sys/kernel/kptr_restrict") or 0)) >= 2:
+    if (level := int(proc.read("/proc/sys/kernel/kptr_restrict") or 0)) >= 2:
         cause = f"kernel.kptr_restrict={level} hides its addresses even from root; set that to 1"
     warnings.warn(f"kernel code will have no names: {cause}", BpfWarning, 2)
 
@@ -81,7 +82,7 @@ class KernelNames:
     def _table(self) -> tuple[KallsymsIndex, int]:
         """The symbols, and how far the recorded kernel lay from them."""
         if self._live:
-            kallsyms = self._given or KallsymsIndex(procfs.read("/proc/kallsyms"))
+            kallsyms = self._given or KallsymsIndex(proc.read("/proc/kallsyms"))
             if not kallsyms.containing((1 << 64) - 1):
                 warn_of_hidden_addresses()
             return kallsyms, 0
@@ -105,7 +106,7 @@ class KernelNames:
         paths = list(buildids.candidates(build_id, KERNEL_DSO)) if build_id else []
         if not build_id or same_build_id(build_id, procfs.kernel_build_id()):
             paths.insert(0, "/proc/kallsyms")
-        return (KallsymsIndex(data) for data in map(procfs.read, paths) if data)
+        return (KallsymsIndex(data) for data in map(proc.read, paths) if data)
 
     def _slide(self, kallsyms: KallsymsIndex) -> int | None:
         """The image's record has a symbol's name in its path, and that symbol's address."""

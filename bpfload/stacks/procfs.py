@@ -3,33 +3,22 @@
 from __future__ import annotations
 
 import os
-import re
 import struct
 from collections.abc import Iterator
 from functools import cache
 
-from bpfload import text
+from bpfload import proc, text
 from bpfload.formats.elf.notes import build_id_in
 from bpfload.perfdata.records import BUILD_ID_SIZE, Comm, Mmap, Task
+from bpfload.proc import read
 
-DELETED = " (deleted)"
-_MAPPING = re.compile(r"^(\w+)-(\w+) (....) (\w+) (\w+):(\w+) (\d+) *(.*)$", re.MULTILINE)
 _NT_GNU_BUILD_ID = 3
-
-
-def read(path: str) -> bytes:
-    """Nothing, if the file has gone or is not ours to read."""
-    try:
-        with open(path, "rb") as file:
-            return file.read()
-    except OSError:
-        return b""
 
 
 @cache
 def is_ours() -> bool:
     """Whether /proc numbers processes as we do. After `unshare -p` alone, it does not."""
-    return len(re.findall(rb"^NSpid:\s+\d+$", read("/proc/self/status"), re.MULTILINE)) == 1
+    return len(_pids_of("self")) == 1
 
 
 def processes() -> list[int]:
@@ -62,24 +51,21 @@ def tasks(pid: int) -> Iterator[Task | Comm]:
 
 def living_task(pid: int) -> str:
     """The folder of one of a process's threads. A main thread that has exited shows nothing."""
-    folders = (f"/proc/{pid}/task/{tid}" for tid in threads(pid))
-    return next((f for f in folders if read(f"{f}/statm")[:1] not in b"0"), f"/proc/{pid}/task/0")
+    return proc.living_folder(pid) if is_ours() else "/proc/0"
 
 
 def own_pid(pid: int) -> int:
     """What a process's getpid returns."""
-    found = re.search(rb"^NSpid:.*\s(\d+)$", read(f"/proc/{pid}/status"), re.MULTILINE)
-    return int(found[1]) if found else pid
+    return (_pids_of(pid) or [pid])[-1]
 
 
 def mappings(pid: int) -> Iterator[Mmap]:
     """All that a process has mapped, data too, in the order of its addresses."""
-    for fields in _MAPPING.findall(text.decode(read(f"{living_task(pid)}/maps"))):
-        start, end, offset, major, minor = (int(fields[n], 16) for n in (0, 1, 3, 4, 5))
+    for start, end, permissions, offset, device, inode, path in proc.mappings(living_task(pid)):
         yield Mmap(
-            pid, pid, start, end - start, offset, fields[7].replace("\\012", "\n") or "//anon",
-            prot=sum(1 << bit for bit, letter in enumerate("rwx") if letter in fields[2]),
-            flags=1 if "s" in fields[2] else 2, device=(major, minor), inode=int(fields[6]),
+            pid, pid, start, end - start, offset, path or "//anon",
+            prot=sum(1 << bit for bit, letter in enumerate("rwx") if letter in permissions),
+            flags=1 if "s" in permissions else 2, device=device, inode=inode,
         )  # fmt: skip
 
 
@@ -94,9 +80,8 @@ def memory(pid: int | None, address: int, size: int) -> bytes:
 
 
 def own_vdso() -> bytes:
-    found = re.search(rb"^(\w+)-(\w+) .* \[vdso\]$", read("/proc/self/maps"), re.MULTILINE)
-    start, end = (int(found[1], 16), int(found[2], 16)) if found else (0, 0)
-    return memory(None, start, end - start)
+    found = next((m for m in proc.mappings("/proc/self") if m.path == "[vdso]"), None)
+    return memory(None, found.start, found.end - found.start) if found else b""
 
 
 def vdso_build_id() -> bytes | None:
@@ -108,6 +93,11 @@ def vdso_build_id() -> bytes | None:
 def kernel_build_id(module: str | None = None) -> bytes | None:
     path = f"/sys/module/{module}/notes/.note.gnu.build-id" if module else "/sys/kernel/notes"
     return build_id_in(read(path))
+
+
+def _pids_of(process: int | str) -> list[int]:
+    """Its number in each pid namespace, from that of /proc inwards."""
+    return [int(pid) for pid in proc.fields(f"/proc/{process}/status").get("NSpid", "").split()]
 
 
 def _numbered(folder: str) -> list[int]:
