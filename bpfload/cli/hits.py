@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from bpfload.cli.output import Output, gap_fields, warn
-from bpfload.lang.source_values import render
+from bpfload.lang.render import render
 from bpfload.query.counts import Count, Tally, unmarked_probes
+from bpfload.query.hits import Hit
 from bpfload.query.request import BoundSite, Request
-from bpfload.query.results import Hit
 from bpfload.query.rows import count_row, hit_row, untested_gap
 from bpfload.table import table
 
@@ -22,13 +22,15 @@ class HitPrinter:
     def __init__(self, output: Output, request: Request, places: Sequence[BoundSite]) -> None:
         self._output, self._request, self._places = output, request, places
         self._sites = Counter(place.name for place in places)
+        self._may_be_short = any(place.site.may_be_short for place in places)
         self._marked: set[str] = set()  # the probes with a hit whose row says "may_be_short"
         self._start: int | None = None
         self._lost = 0
 
     def hits(self, hits: Sequence[Hit], lost: int) -> None:
         """`lost` is the total so far."""
-        self._marked.update(hit.place.probe for hit in hits if hit.place.site.may_be_short)
+        if self._may_be_short:
+            self._marked.update(hit.place.probe for hit in hits if hit.may_be_short)
         self._output.results(map(hit_row, hits), self._hit_lines(hits))
         if not self._request.counts:
             self._report_lost(lost)
@@ -75,22 +77,19 @@ class HitPrinter:
         for hit in hits:
             if self._start is None:
                 self._start = hit.time_ns
-            probe, site = hit.place.name, hit.place.site
-            task = f"{hit.pid}" if hit.pid == hit.tid else f"{hit.pid}/{hit.tid}"
-            words = [f"{(hit.time_ns - self._start) / 1e9:10.6f} {hit.comm}[{task}] {probe}"]
-            if self._sites[probe] > 1:
-                words.append(
-                    f"({site.symbol}+{site.symbol_offset})" if site.caller else f"({site})"
-                )
+            place, values, pid, tid = hit.place, hit.values, hit.pid, hit.tid
+            task, site = pid if pid == tid else f"{pid}/{tid}", place.site
+            line = f"{(hit.time_ns - self._start) / 1e9:10.6f} {hit.comm}[{task}] {place.name}"
+            if self._sites[place.name] > 1:
+                line += f" ({site.symbol}+{site.symbol_offset})" if site.caller else f" ({site})"
             for fetch in site.fetches:
-                value = hit.values[fetch.name]
-                absent = "<unreadable>" if fetch.source else "<no value here>"
-                words.append(f"{fetch.name}={absent if value is None else render(value)}")
-            if site.may_be_over:
-                words.append("[may be a false hit]")
-            yield " ".join(words)
-            if hit.stack:
-                yield from _stack_lines(hit.stack)
+                if (value := values[fetch.name]) is not None:
+                    line += f" {fetch.name}={render(value)}"
+                else:
+                    line += f" {fetch.name}={'<unreadable>' if fetch.source else '<no value here>'}"
+            yield line + " [may be a false hit]" if site.may_be_over else line
+            if hit.call_stack:
+                yield from _stack_lines(hit.call_stack)
 
     def _count_lines(self, counts: Sequence[Count]) -> Iterator[str]:
         if self._request.histogram is None and not self._request.stacks:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from bpfload import text
 from bpfload.cli.output import Output, Row
-from bpfload.cli.render import cell, fields, render
 from bpfload.formats.abi.bpf import MapType
 from bpfload.kernel.snapshot import (
     MapContents,
@@ -18,7 +17,8 @@ from bpfload.kernel.snapshot import (
     map_contents,
     writable_variables,
 )
-from bpfload.lang.codec import to_json
+from bpfload.lang.render import RUN_STYLE, render, render_bare, to_json
+from bpfload.lang.values import members_of
 from bpfload.table import Columns, table
 
 if TYPE_CHECKING:
@@ -55,19 +55,19 @@ class RunResults:
 
     def snapshot(self) -> None:
         self._heads = ()
-        for contents in map_contents(self._session, render):
+        for contents in map_contents(self._session):
             self._out.results(self._entry_rows(contents), self._map_lines(contents))
         for name, value in writable_variables(self._session).items():
             row = {"kind": "variable", "name": name, "value": to_json(value)}
             self._out.results([row], _variable_lines(name, value))
 
     def _event_row(self, name: str, value: object) -> Row:
-        stacks = self._stack_fields(fields(value, "value")) if self._stacks else {}
+        stacks = self._stack_fields(_members(value, "value")) if self._stacks else {}
         return {"kind": "event", "map": name, "value": to_json(value), **stacks}
 
     def _event_lines(self, name: str, value: object) -> Iterator[str]:
-        row = fields(value, "value")
-        heads, cells = (name, *row), [text.printable(render(value)) for value in row.values()]
+        row = _members(value, "value")
+        heads, cells = (name, *row), [render_bare(value, RUN_STYLE) for value in row.values()]
         if heads not in self._tables:
             self._tables[heads] = Columns(max(len(head), _NARROWEST_COLUMN) for head in row)
         columns = self._tables[heads]
@@ -114,7 +114,7 @@ class RunResults:
         ]
         if not any(histograms) and not (self._stacks and self._stacks.among(rows[0])):
             heads = [key.upper() for key in rows[0]]
-            yield from table(heads, (list(map(cell, row.values())) for row in rows), "  ")
+            yield from table(heads, (list(map(_cell, row.values())) for row in rows), "  ")
             return
         for row, drawn in zip(rows, histograms, strict=True):
             yield "  " + _pairs({key: value for key, value in row.items() if key not in drawn})
@@ -140,14 +140,27 @@ def _variable_lines(name: str, value: object) -> Iterator[str]:
     elif isinstance(value, list | Mapping | bytes) and is_zero(value):
         yield f"{name} = {{0}}"
     else:
-        yield f"{name} = {render(value, nested=True)}"
+        yield f"{name} = {render(value, RUN_STYLE)}"
 
 
 def _pairs(row: Row) -> str:
-    return "  ".join(f"{name}={render(value)}" for name, value in row.items())
+    return "  ".join(f"{name}={render_bare(value, RUN_STYLE)}" for name, value in row.items())
+
+
+def _cell(value: object) -> object:
+    """Plain numbers stay numbers, so that a table sets them to the right."""
+    is_plain = type(value) is int and value < RUN_STYLE.hex_from
+    return value if is_plain else render_bare(value, RUN_STYLE)
+
+
+def _members(value: object, name: str) -> dict[str, object]:
+    """A struct's members, or any other value under `name`."""
+    return dict(members_of(value)) if isinstance(value, Mapping) else {name: value}
 
 
 def _cells(key: object, value: object, map_name: str) -> Row:
     # A map such as `count_by_stack` may be keyed by the bare id.
-    keys = fields(key, "stack" if is_stack_id(map_name) and not isinstance(value, list) else "key")
-    return keys | {f"value.{k}" if k in keys else k: v for k, v in fields(value, "value").items()}
+    keys = _members(
+        key, "stack" if is_stack_id(map_name) and not isinstance(value, list) else "key"
+    )
+    return keys | {f"value.{k}" if k in keys else k: v for k, v in _members(value, "value").items()}

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bpfload.formats.abi.bpf import MapType
 from bpfload.histogram import Histogram, by_log2
 from bpfload.kernel.runtime.maps import Map
 from bpfload.kernel.runtime.nested import MapOfMaps
+from bpfload.lang.render import RUN_STYLE, render_bare
+from bpfload.lang.values import members_of
 
 if TYPE_CHECKING:
     from bpfload.kernel.session import Session
@@ -53,7 +55,7 @@ class MapContents(NamedTuple):
         return []
 
 
-def map_contents(session: Session, render: Callable[[object], str]) -> Iterator[MapContents]:
+def map_contents(session: Session) -> Iterator[MapContents]:
     """Each map that holds results. An inner map that is not declared follows its outer one."""
 
     def contents(name: str, found: Map) -> Iterator[MapContents]:
@@ -65,7 +67,10 @@ def map_contents(session: Session, render: Callable[[object], str]) -> Iterator[
             yield MapContents(name, found, entries, histograms)
             return
         declared, ids = {other.id: title for title, other in session.maps.items()}, found.ids()
-        titles = [(key, declared.get(number, f"{name}[{render(key)}]")) for key, number in ids]
+        titles = [
+            (key, declared.get(number, f"{name}[{render_bare(key, RUN_STYLE)}]"))
+            for key, number in ids
+        ]
         yield MapContents(name, found, titles, histograms)
         for (key, title), (_, number) in zip(titles, ids, strict=True):
             if number not in declared and (inner := found.get(key)) is not None:
@@ -114,7 +119,7 @@ def _bcc_histograms(entries: Entries, member: str) -> list[tuple[dict[str, Any],
     """`member` of the key holds the slot, or "" for all of it. bcc's slot n + 1 is by_log2's n."""
     found: dict[str, tuple[dict[str, Any], Histogram]] = {}
     for key, count in entries:
-        rest = {name: key[name] for name in key} if isinstance(key, Mapping) else {"": key}
+        rest = dict(members_of(key)) if isinstance(key, Mapping) else {"": key}
         slot = max(rest.pop(member) - 1, 0)
         _, histogram = found.setdefault(repr(rest), (rest, Histogram(by_log2)))
         if slot < _MOST_SLOTS:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from bpfload import text
@@ -13,10 +12,12 @@ from bpfload.lang.values import (
     HexNumber,
     Identifier,
     Octets,
+    Record,
     members_of,
 )
 
 MISSING = "<missing>"
+_SAME_IN_JSON = frozenset((int, bool, type(None)))
 
 
 class Style(NamedTuple):
@@ -34,6 +35,8 @@ RUN_STYLE = Style(": ", "{}", octets_are_raw=True, hex_from=1 << 63)
 
 def render(value: object, style: Style = PROBE_STYLE) -> str:
     """Write a value much as C does, and safely for a terminal."""
+    if type(value) is int and value < style.hex_from:  # by far the commonest
+        return str(value)
     if isinstance(value, int):
         return _number(value, style)
     if isinstance(value, str):
@@ -44,7 +47,7 @@ def render(value: object, style: Style = PROBE_STYLE) -> str:
         return "[" + ", ".join([render(item, style) for item in value]) + "]"
     if isinstance(value, EnumVariant):
         return _variant(value, style)
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Record)):
         members = [
             text.printable(name) + style.separator + render(item, style)
             for name, item in members_of(value)
@@ -60,7 +63,7 @@ def render_bare(value: object, style: Style) -> str:
 
 def to_json(value: object) -> Any:
     """Structs become objects, enumerators their names, and untyped bytes hex text."""
-    if value is None or type(value) in (int, bool):
+    if type(value) in _SAME_IN_JSON:
         return value
     if isinstance(value, str):
         if value.isascii():
@@ -70,7 +73,7 @@ def to_json(value: object) -> Any:
         return value.name if isinstance(value, Enumerator) else int(value)
     if isinstance(value, (list, tuple, Octets)):
         return [to_json(item) for item in value]
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Record)):
         return {name: to_json(item) for name, item in members_of(value)}
     if isinstance(value, (bytes, bytearray, memoryview)):
         return value.hex()

@@ -103,10 +103,10 @@ class EnumVariant(dict[str, Record]):
 
 def members_of(value: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
     """As `items()`, which a struct's member of that name would hide."""
-    if isinstance(value, Record):
-        data = value._data
-        return [(name, read(data)) for name, read in value._readers.items()]
-    return value.items()
+    if isinstance(value, dict) or not isinstance(value, Record):
+        return value.items()
+    data = value._data
+    return [(name, read(data)) for name, read in value._readers.items()]
 
 
 def truncated(values: Mapping[str, object]) -> list[str]:

@@ -16,7 +16,8 @@ from bpfload.query.layout import HEADER, PAYLOAD, HitLayout
 from bpfload.query.request import BoundSite
 
 if TYPE_CHECKING:
-    from bpfload.query.stacks import HitStack, StackReader
+    from bpfload.query.stacks import StackReader
+    from bpfload.stacks.resolver import CallStack
 
 _HEAD = struct_of("hit", (), HEADER.size + PAYLOAD.size)
 
@@ -61,7 +62,7 @@ class Hit(Packed):
     _site_number: int = _attribute(integer(4), HEADER.size)
     _uncomputed: int = _attribute(integer(4), HEADER.size + 4)
     _missing: int = _attribute(integer(8), HEADER.size + 8)
-    call_stack: HitStack | None = None
+    call_stack: CallStack | None = None
 
     @property
     def place(self) -> BoundSite:
@@ -103,7 +104,7 @@ class Hit(Packed):
         return bool(self.place.site.may_be_over)
 
     @property
-    def stack(self) -> HitStack | None:
+    def stack(self) -> CallStack | None:
         return self.call_stack
 
     @property

@@ -6,26 +6,27 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from bpfload.kernel.attach.gaps import Gap
-from bpfload.lang.codec import to_json
-from bpfload.lang.source_values import Cut
+from bpfload.lang.render import to_json
+from bpfload.lang.values import truncated
 from bpfload.query.counts import Count
 from bpfload.query.evaluate import PATTERN_TEXT
 from bpfload.query.expression import Operation, walk
+from bpfload.query.hits import Hit
 from bpfload.query.request import Request
-from bpfload.query.results import Hit
 
 if TYPE_CHECKING:
     from bpfload.stacks.resolver import CallStack
 
 
 def hit_row(hit: Hit) -> dict[str, Any]:
-    site = hit.place.site
+    place, values = hit.place, hit.values
+    site = place.site
     row = {
-        "kind": "hit", "probe": hit.place.name, "pid": hit.pid, "tid": hit.tid,
-        "time_ns": hit.time_ns, "args": to_json(hit.values), "comm": hit.comm,
+        "kind": "hit", "probe": place.name, "pid": hit.pid, "tid": hit.tid,
+        "time_ns": hit.time_ns, "args": to_json(values), "comm": hit.comm,
         "function": site.function, "address": site.address,
     }  # fmt: skip
-    return _marked(row, hit.values, hit.stack, site.may_be_short, site.may_be_over)
+    return _marked(row, values, hit.call_stack, site.may_be_short, site.may_be_over)
 
 
 def count_row(count: Count) -> dict[str, Any]:
@@ -56,7 +57,7 @@ def _marked(
     may_be_over: object,
 ) -> dict[str, Any]:
     """Add the fields that only some rows have."""
-    if cut := [name for name, value in values.items() if isinstance(value, Cut)]:
+    if cut := truncated(values):
         row["truncated"] = cut
     if stack is not None:
         row["stack"] = [frame.row() for frame in stack.frames]
