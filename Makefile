@@ -6,25 +6,32 @@ MAKEFLAGS += --no-print-directory
 PYTHON ?= python3
 BIN := .venv/bin
 GUESTS := 6.1 6.12
-CHECKS := 'ruff check' 'ruff format --check' mypy 'mypy kernel-fixtures/guests' 'lint-imports --no-logo'
+CHECKS := '$(BIN)/ruff check' '$(BIN)/ruff format --check' $(BIN)/mypy \
+	'$(BIN)/mypy kernel-fixtures/guests' '$(BIN)/lint-imports --no-logo' scripts/lint-workflows
 EXTENSION := bpfload/_native.abi3.so
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=CI,BPFLOAD_FIXTURES,DEBIAN_MIRROR env PATH="$$PATH")
 # The default editable mode installs an import hook that doubles Python's start-up time.
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check \
 	--config-settings editable_mode=compat --editable
 
-.PHONY: help demo test test-host test-arm64 test-slow fuzz lint bench setup base extension clean
+.PHONY: help demo quick test test-host test-arm64 test-slow fuzz lint generated check-generated \
+	bench setup tools base extension clean
 
 help:
-	@echo "make demo | test | test-arm64 | test-slow | fuzz | lint | bench | setup | extension | clean"
+	@echo "make demo | setup | quick | lint | test | test-arm64 | test-slow | fuzz | bench"
+	@echo "     generated | check-generated | extension | clean"
 
 demo: base
 	@mkdir -p build
 	$(CC) -O2 -g examples/demo/shop.c -o build/shop
 	$(SUDO) $(BIN)/bpfload run examples/demo/sales.bpf.c -- build/shop
 
+# With CI set, a test that lacks root would fail.
+quick: .venv/has-dev $(EXTENSION)
+	CI= $(BIN)/python -m pytest --quiet --quick --numprocesses=2 --dist=worksteal $(ARGS)
+
 # Two lanes: the host's tests, and beside them one guest after the other.
-test: setup
+test: tools
 	@$(SUDO) true
 	@$(MAKE) --jobs=2 $(GUESTS:%=fetch-%)
 	@$(MAKE) --jobs=2 --keep-going test-host $(GUESTS:%=guest-%)
@@ -32,14 +39,14 @@ test: setup
 test-host:
 	@$(SUDO) $(BIN)/python -u -m pytest $(ARGS) 2>&1 | sed -u 's/^/[host] /'
 
-test-arm64: setup
+test-arm64: tools
 	@scripts/install-packages scripts/packages-arm64.txt
 	@$(MAKE) fetch-arm64 guest-arm64
 
-test-slow: setup
+test-slow: tools
 	$(SUDO) $(BIN)/python -m pytest --slow -m slow $(ARGS)
 
-fuzz: setup
+fuzz: tools
 	@scripts/install-packages scripts/packages-fuzz.txt
 	@$(PIP_INSTALL) '.[fuzz]'
 	$(BIN)/python -m tests.fuzz $(ARGS)
@@ -54,12 +61,20 @@ guest-%:
 
 # Each check runs, whether or not one before it failed.
 lint: base .venv/has-dev
-	@failed=0; for check in $(CHECKS); do echo "$$check"; $(BIN)/$$check || failed=1; done; exit $$failed
+	@failed=0; for check in $(CHECKS); do echo "$$check"; $$check || failed=1; done; exit $$failed
 
-bench: setup
+generated check-generated: base
+	@scripts/install-packages scripts/packages-generated.txt
+	scripts/regenerate $(if $(filter check-%,$@),--check)
+
+bench: tools
 	$(SUDO) $(BIN)/python -m benchmarks $(ARGS)
 
-setup: base .venv/has-dev
+# The tests' BPF programs include a guest kernel's vmlinux.h, which takes a large download.
+setup: tools
+	@PYTHONPATH=tests:kernel-fixtures $(BIN)/python -c 'from support import compilers; compilers.vmlinux_include()'
+
+tools: base .venv/has-dev
 	@scripts/install-packages scripts/packages.txt
 
 base: .venv/has-bpfload $(EXTENSION)

@@ -8,15 +8,17 @@ from pathlib import Path
 import pytest
 
 import support
+from guests.debian import Archive
 from guests.kernels import DEFAULT_KERNELS, KERNELS
 from guests.store import STORE
-from support import GUEST
+from support import GUEST, compilers
 from support.libbpf_tools import libbpf_tools_objects
 from support.machine import keep_mounts_private
 
 # Before a guest boots, the runner surveys on the host which files hold tests for it.
 _PLACE = os.environ.get("BPFLOAD_SURVEY") or GUEST
 _GUEST_FILES = os.environ.get("BPFLOAD_GUEST_FILES", "").splitlines()
+_NOT_QUICK = ("tests/packaging/", "tests/fuzz/test_mutants.py")
 
 # Else every `bpfload` that a test starts would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -27,6 +29,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--quick", action="store_true", help="run only the quick tests, without root")
 
 
 def pytest_ignore_collect(collection_path):
@@ -45,6 +48,10 @@ def pytest_collection_modifyitems(config, items):
     chosen, others = [], []
     for item in items:
         too_slow = item.get_closest_marker("slow") and not config.getoption("slow")
+        if config.getoption("quick"):
+            too_slow = (
+                too_slow or item.get_closest_marker("root") or item.nodeid.startswith(_NOT_QUICK)
+            )
         (chosen if _PLACE in _places(item) and not too_slow else others).append(item)
     config.hook.pytest_deselected(items=others)
     items[:] = chosen
@@ -70,6 +77,20 @@ def _private_cache(tmp_path_factory):
     """Keep bpfload's own cache apart from the user's, and from that of earlier code."""
     os.environ["BPFLOAD_FIXTURES"] = str(STORE)
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _nothing_costly_if_quick(request):
+    """Skip a test as it is about to download a kernel, or to compile Go and its library."""
+
+    def skip(*_, **__):
+        pytest.skip("left out of --quick: it needs a download, or Go")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("quick"):
+            patch.setattr(Archive, "_apt", skip)
+            patch.setitem(compilers._COMMANDS, "go", skip)
+        yield
 
 
 @pytest.fixture(scope="module")

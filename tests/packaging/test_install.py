@@ -74,8 +74,10 @@ def dist(repository, tmp_path_factory):
     return {path.suffix: path for path in folder.iterdir()}
 
 
-WAYS = ["wheel", "sdist", "git", pytest.param("conda", marks=pytest.mark.slow)]
+WAYS = ["wheel", "sdist", *(pytest.param(way, marks=pytest.mark.slow) for way in ("git", "conda"))]
 OLD_CAPSTONE = "capstone==5.0.1"  # it imports distutils, which Python 3.12 dropped
+# The wheel has the optimised extension. The other ways are spared the time that it takes.
+UNOPTIMISING_CC = """sh -c 'exec cc "$@" -O0 -g0' cc"""
 # conda-forge builds Python against old kernel headers, and so without these.
 AS_IN_CONDA = """\
 import os; vars(os).pop("pidfd_open", None)
@@ -100,9 +102,9 @@ def scripts(request, dist, repository, tmp_path_factory):
     else:
         python = find_python(version) if version else sys.executable
         run(python, "-m", "venv", "--without-pip", home)
-    no_compiler = {"CC": "false"} if request.param == "wheel" else {}
+    compiler = {"CC": "false" if request.param == "wheel" else UNOPTIMISING_CC}
     pip = [sys.executable, "-m", "pip", "--python", home / "bin/python"]
-    run(*pip, "install", "--no-compile", *requirement, env=os.environ | no_compiler, cwd=home)
+    run(*pip, "install", "--no-compile", *requirement, env=os.environ | compiler, cwd=home)
     if request.param == "wheel":
         (home / f"lib/python{version}/site-packages/as_in_conda.pth").write_text(AS_IN_CONDA)
     return home / "bin"
@@ -124,6 +126,15 @@ def test_the_wheel_needs_only_libc_and_promises_no_more_than_it_keeps(dist, tmp_
     assert re.findall(r"\((?:NEEDED|RUNPATH|RPATH)\).*\[(.*)\]", dynamic) == ["libc.so.6"]
     # A manylinux tag would name a version of glibc, and only auditwheel may give one.
     assert dist[".whl"].name.endswith(f"-linux_{os.uname().machine}.whl")
+
+
+def test_a_failed_build_fails_the_install_and_says_what_is_needed(dist, tmp_path):
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-cache-dir"]
+    command = [*pip, "--target", tmp_path, dist[".gz"]]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CC": "no-cc"})
+    assert done.returncode == 1
+    assert "apt install gcc libc6-dev python3-dev" in done.stderr
+    assert not list(tmp_path.iterdir())
 
 
 def test_it_starts_and_every_module_imports(scripts, tmp_path):
