@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from bpfload.formats.abi.arch import Arch
 from bpfload.formats.btf.table import Btf
@@ -21,8 +21,17 @@ Feature = Literal[
     "bpf_cookie",
     "perf_link",
     "sys_admin",  # the caller has that capability
+    "uprobe_events",  # the caller may define uprobes in tracefs, and link programs to them
+    "global_pids",  # the caller's pids are known to be those that BPF programs see
     "syscall_wrapper",  # system calls are named as in Arch.syscall_prefix
 ]
+
+
+class PidNamespace(NamedTuple):
+    """A pid namespace, as bpf_get_ns_current_pid_tgid takes it."""
+
+    device: int
+    inode: int
 
 
 class Target:
@@ -86,6 +95,14 @@ class Target:
             return None
         known = sorted(self._tracepoints)
         return [(g, e) for g, e in known if fnmatchcase(g, group) and fnmatchcase(e, event)]
+
+    def tracepoint_format(self, group: str, event: str) -> str | None:
+        """The text of its format file."""
+        return None
+
+    def pid_namespace(self) -> PidNamespace | None:
+        """The caller's, unless that is the first one, whose pids are the kernel's own."""
+        return None
 
     def has(self, feature: Feature) -> bool | None:
         return self._features.get(feature)

@@ -21,7 +21,7 @@ from bpfload.formats.elf.headers import is_elf
 from bpfload.formats.elf.notes import build_id_in
 from bpfload.kernel.host import cpus
 from bpfload.kernel.linux.refusals import CAP_SYS_ADMIN, privileges, refusal
-from bpfload.target import Feature, Target
+from bpfload.target import Feature, PidNamespace, Target
 
 if TYPE_CHECKING:
     from bpfload.formats.elf.file import ElfFile
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 Path = str | os.PathLike[str]
 
 BTF_FOLDER = "/sys/kernel/btf"
+_FIRST_PID_NAMESPACE = 0xEFFFFFFC
 _VMLINUX_PLACES = (
     "/usr/lib/debug/boot/vmlinux-{}",
     "/usr/lib/debug/lib/modules/{}/vmlinux",
@@ -135,9 +136,27 @@ class LiveTarget(Target):
         known = self._tracepoints
         return sorted((g, e) for g, e in known if fnmatchcase(g, group) and fnmatchcase(e, event))
 
+    def tracepoint_format(self, group: str, event: str) -> str | None:
+        from bpfload.kernel.host import tracefs
+
+        with suppress(KernelError):
+            return tracefs.read(f"events/{group}/{event}/format")
+        return None
+
+    def pid_namespace(self) -> PidNamespace | None:
+        own = self._own_namespace
+        if own is None or own.st_ino == _FIRST_PID_NAMESPACE:
+            return None
+        # The kernel's own encoding of a device number is not that of stat.
+        return PidNamespace(os.major(own.st_dev) << 20 | os.minor(own.st_dev), own.st_ino)
+
     def has(self, feature: Feature) -> bool | None:
         from bpfload.kernel.host import features
 
+        if feature == "global_pids":
+            return self._own_namespace is not None and self.pid_namespace() is None
+        if feature == "uprobe_events":
+            return self._can_define_uprobes
         if feature == "sys_admin":
             return privileges().has(CAP_SYS_ADMIN)
         if feature != "syscall_wrapper":
@@ -197,6 +216,18 @@ class LiveTarget(Target):
             elf for elf in self._installed(None) if not running or elf.build_id in (None, running)
         )
         return next(filter(None, (_embedded_btf(elf.path) for elf in ours)), None)
+
+    @cached_property
+    def _own_namespace(self) -> os.stat_result | None:
+        with suppress(OSError):  # without /proc, or a kernel without pid namespaces
+            return os.stat("/proc/self/ns/pid")
+        return None
+
+    @cached_property
+    def _can_define_uprobes(self) -> bool | None:
+        from bpfload.kernel.host import features
+
+        return self.has("perf_link") and self.has("sys_admin") and features.can_define_uprobes()
 
     @cached_property
     def _fexit_frames(self) -> int | None:
