@@ -9,7 +9,7 @@ from bpfload import text
 from bpfload.errors import FormatError
 from bpfload.lang import decoding
 from bpfload.lang.decoding import Decoder
-from bpfload.lang.types import Member, SourceType, struct_of
+from bpfload.lang.types import CHAR, Member, SourceType, array_of, struct_of
 from bpfload.lang.values import Cut, CutBytes
 
 # Takes the record, and a bit for each field whose value is missing.
@@ -46,7 +46,7 @@ def values_reader(fields: Sequence[CapturedField], start: int = 0) -> ValuesRead
 def _reader(record: SourceType, member: Member, room: int) -> Decoder:
     type_, start = member.type, decoding.start_of(member)
     if type_.kind == "string":
-        return lambda data: _string(data[start : start + room])
+        return _string(record, member, room)
     if type_.size > room:
         decode = _start_of_text if type_.is_text else CutBytes
         return lambda data: decode(data[start : start + room])
@@ -56,10 +56,14 @@ def _reader(record: SourceType, member: Member, room: int) -> Decoder:
         return lambda data: data[start : start + type_.size]
 
 
-def _string(room: bytes) -> str:
+def _string(record: SourceType, member: Member, room: int) -> Decoder:
     """The kernel ends it with a NUL, so one that fills its room may have been cut."""
-    data = room.partition(b"\0")[0]
-    return text.decode(data) if len(data) < len(room) - 1 else Cut(text.decode(data[:-1]))
+    whole, cut = (
+        decoding.reader(record, member._replace(type=array_of(CHAR, size)))
+        for size in (room, room - 2)
+    )
+    start = decoding.start_of(member)
+    return lambda data: Cut(cut(data)) if data.find(0, start, start + room - 1) < 0 else whole(data)
 
 
 def _start_of_text(room: bytes) -> str:

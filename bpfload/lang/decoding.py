@@ -30,7 +30,13 @@ MAX_VALUES_PER_BYTE = 64
 MAX_INTEGER_SIZE = 16
 NUMBER_CODES = {1: "B", 2: "H", 4: "I", 8: "Q"}
 _FLOAT_CODES = {2: "e", 4: "f", 8: "d"}
-_TRUTHS = {0: False, 1: True}
+
+
+class _Names(dict[int, int]):
+    """The values that some numbers stand for. Any other stands for itself."""
+
+    def __missing__(self, number: int) -> int:
+        return number
 
 
 class _Extent(NamedTuple):
@@ -126,7 +132,7 @@ def reader(parent: SourceType, member: Member) -> Decoder:
 
 def attribute(parent: SourceType, member: Member) -> Any:
     """Return the descriptor that gives one member, for a subclass of Packed."""
-    if field := _native_field(member):
+    if (field := _native_field(member)) and member.type.kind not in ("enum", "bool"):
         return field
     read = reader(parent, member)
     return property(lambda packed: read(packed._data))
@@ -141,9 +147,9 @@ def _native_field(member: Member) -> Field | None:
 
 
 def _number_code(type_: SourceType) -> str | None:
-    """The struct module's letter for a plain integer or pointer, in this machine's byte order."""
-    is_plain = type_.kind in ("int", "pointer") and type_.byte_order == sys.byteorder
-    code = NUMBER_CODES.get(type_.size) if is_plain else None
+    """The struct module's letter for a number that is in this machine's byte order."""
+    is_native = type_.is_integer and type_.byte_order == sys.byteorder
+    code = NUMBER_CODES.get(type_.size) if is_native else None
     return code.lower() if code and type_.signed else code
 
 
@@ -194,10 +200,10 @@ def _build(type_: SourceType) -> Decoder:
 def _meaning(type_: SourceType) -> Callable[[int], Any]:
     """Return the function from a number of this type to its value."""
     if type_.kind == "enum":
-        named = {value: Enumerator(value, name) for value, name in type_.enumerators.items()}
-        return lambda number: named.get(number, number)
+        named = ((n, Enumerator(n, name)) for n, name in type_.enumerators.items())
+        return type_.once("names", lambda: _Names(named)).__getitem__
     if type_.kind == "bool":
-        return lambda number: _TRUTHS.get(number, number)
+        return _Names({0: False, 1: True}).__getitem__
     return HexNumber if type_.kind == "pointer" or type_.is_hex else int
 
 
@@ -209,6 +215,8 @@ def _array(element: SourceType) -> Decoder:
         return Octets
     if not size:
         return lambda data: []
+    if (code := _number_code(element)) and _meaning(element) is int:
+        return lambda data: numbers(code, data[: len(data) - len(data) % size])
     return lambda data: decode_packed(element, data[: len(data) - len(data) % size], size)
 
 
