@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from bpfload import text
 from bpfload.errors import KernelError, ResolveError, suggest
+from bpfload.formats.tracepoints import TracepointField, fields_of
 from bpfload.kernel.linux import syscall
 from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.linux.refusals import explained, privileges, refusal
@@ -41,6 +42,11 @@ def events() -> list[tuple[str, str]]:
     """Every tracepoint, as its group and name."""
     names = (line.partition(":") for line in read("available_events").split())
     return [(group, event) for group, _, event in names]
+
+
+def fields(group: str, event: str) -> list[TracepointField]:
+    """A tracepoint's own fields, without those that all have."""
+    return fields_of(read(f"events/{group}/{event}/format"))
 
 
 def event_id(group: str, event: str) -> int:
