@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 import bpfload
+from bpfload.file_version import version_of
 from bpfload.kernel.attach.uprobes import definitions
 from bpfload.kernel.host import tracefs
-from bpfload.kernel.host.files import version_of
 from tests.kernel import helpers
 from tests.kernel.helpers import NEW_MOUNTS, NEW_PIDS, eventually, in_child
 

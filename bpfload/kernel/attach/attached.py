@@ -11,6 +11,7 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 from bpfload.errors import KernelError
+from bpfload.file_version import version_of
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.attach.link import Link, close_all
 from bpfload.kernel.attach.sites import LoadedSite, attach_all
@@ -63,7 +64,7 @@ class Attachments:
                 self._others[next(self._places)] = site
                 continue
             if (path := site.point.path) not in by_path:
-                version = files.version_of(path)
+                version = version_of(path)
                 by_path[path] = by_version.setdefault(version or path, ProbedFile(path, version))
                 by_path[path].paths.add(path)
             by_path[path].sites[next(self._places)] = site
@@ -125,7 +126,7 @@ class Attachments:
         """Let go of each file that is open for writing, or has been written to all the same."""
         for file in self.files:
             if self._way and file.fd:
-                is_intact = files.version_of(file.fd.fileno()) == file.version
+                is_intact = version_of(file.fd.fileno()) == file.version
                 if self._way.overwritten(file) or not is_intact:
                     file.released = True
                     self._let_go([file])
@@ -194,7 +195,7 @@ def _open(file: ProbedFile) -> None:
     with explained(what, _NO_FILE):
         file.fd = files.open_file(file.path)
     file.changed_ns = os.fstat(file.fd.fileno()).st_ctime_ns
-    if files.version_of(file.fd.fileno()) != file.version:
+    if version_of(file.fd.fileno()) != file.version:
         cause = "the file has changed since it was read"
         raise KernelError(what, cause, "once more, when it is complete", errno=errno.ESTALE)
 

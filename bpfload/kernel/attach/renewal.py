@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 from bpfload.errors import BpfError, KernelError
+from bpfload.file_version import FileVersion, version_of
 from bpfload.kernel.attach.attached import Attachments
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.attach.loaded import LoadedPlans
@@ -20,7 +21,7 @@ from bpfload.objects.hooks import Point, Uprobe
 from bpfload.planner.plan import Plan
 
 _LOOK_SECONDS = 0.05
-Versions = dict[str, files.Version | None]
+Versions = dict[str, FileVersion | None]
 
 
 class Renewal:
@@ -100,7 +101,7 @@ class Renewal:
     def _changed(self) -> Versions:
         """The paths that now name something else than is probed."""
         self._attachments.release_overwritten()
-        changed = {path: files.version_of(path) for path in self._paths if not self._covers(path)}
+        changed = {path: version_of(path) for path in self._paths if not self._covers(path)}
         for path, version in changed.items():
             if version and self._stop:
                 self._untraced_since.setdefault(path, self._looked)
@@ -109,7 +110,7 @@ class Renewal:
         return {p: version for p, version in changed.items() if version or p[:6] != "/proc/"}
 
     def _covers(self, path: str) -> bool:
-        version, probed = files.version_of(path), self._attachments.files
+        version, probed = version_of(path), self._attachments.files
         return any(f.version == version and path in f.paths and not f.released for f in probed)
 
     def _copies(self, changed: Versions) -> list[LoadedSite] | None:
@@ -145,7 +146,7 @@ class Renewal:
 
     def _is_obsolete(self, file: ProbedFile) -> bool:
         """A file that was replaced stays probed while some process runs it."""
-        if any(files.version_of(path) == file.version for path in file.paths):
+        if any(version_of(path) == file.version for path in file.paths):
             return file.released
         return not (file.fd and file.version and processes.anybody_runs(file.version.inode[1]))
 
@@ -165,7 +166,7 @@ class Renewal:
 
 def _has_same_contents(file: ProbedFile, path: str) -> bool:
     if file.released:
-        return files.version_of(path) == file.version and file.is_as_it_was
+        return version_of(path) == file.version and file.is_as_it_was
     return bool(file.fd and files.has_contents_of(path, file.fd))
 
 

@@ -1,4 +1,4 @@
-"""Tells when a file has changed, or is about to."""
+"""Leases, which tell that a file is about to change."""
 
 from __future__ import annotations
 
@@ -6,30 +6,12 @@ import fcntl
 import os
 import signal
 from contextlib import suppress
-from typing import NamedTuple
 
 from bpfload.kernel.linux.fd import Fd
 
 # The kernel signals a lease's holder. A process that has not asked for this one ignores it.
 LEASE_SIGNAL = signal.SIGURG
 _CHUNK = 1 << 20
-
-
-class Version(NamedTuple):
-    """Differs whenever the contents may."""
-
-    inode: tuple[int, int]  # with its device
-    size: int
-    modified_ns: int
-
-
-def version_of(file: str | int) -> Version | None:
-    """For a path or a descriptor. None if there is no such file."""
-    try:
-        status = os.stat(file)
-    except OSError:
-        return None
-    return Version((status.st_dev, status.st_ino), status.st_size, status.st_mtime_ns)
 
 
 def open_file(path: str) -> Fd:

@@ -11,7 +11,6 @@ from bpfload import proc
 from bpfload.kernel.linux import syscall
 
 _FIRST_PID_NAMESPACE = 0xEFFF_FFFC
-Mapping = proc.MemoryMapping
 
 
 def in_pid_namespace() -> bool:

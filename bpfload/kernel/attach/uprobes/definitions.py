@@ -16,8 +16,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 
+from bpfload.file_version import FileVersion
 from bpfload.kernel.host import tracefs
-from bpfload.kernel.host.files import Version
 from bpfload.kernel.linux.fd import Fd
 from bpfload.objects.hooks import Kprobe, Uprobe
 
@@ -43,7 +43,7 @@ class Definitions:
         return [self._events.fileno(), self._control.fileno()]
 
     @contextmanager
-    def defined(self, file: Fd, version: Version, points: Sequence[Uprobe]) -> Iterator[int]:
+    def defined(self, file: Fd, version: FileVersion, points: Sequence[Uprobe]) -> Iterator[int]:
         """Define one event for all of `points`, and give its id. Open it before leaving this."""
         name = f"{_group(version)}{self._owner}/e{next(self._numbers)}"
         with self._defining(name, _lines(name, file, points)) as event:
@@ -87,7 +87,7 @@ class Definitions:
                 for name in self._names(group):
                     self._remove(name)
 
-    def has_outdated(self, version: Version) -> bool:
+    def has_outdated(self, version: FileVersion) -> bool:
         """Whether any session still has a probe in what this file held before."""
         current = _group(version)
         same_file = current.rsplit("_", 2)[0]
@@ -145,7 +145,7 @@ def _lines(name: str, file: Fd, points: Sequence[Uprobe]) -> Iterator[str]:
         yield f"{'r' if point.is_return else 'p'}:{name} {place} {cookie}{rest}\n"
 
 
-def _group(version: Version) -> str:
+def _group(version: FileVersion) -> str:
     file, contents = (zlib.crc32(repr(part).encode()) for part in (version.inode, version[1:]))
     return f"{_PREFIX}{file:08x}_{contents:08x}_"
 

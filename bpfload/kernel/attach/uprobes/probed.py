@@ -9,10 +9,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from typing import NamedTuple, Protocol
 
+from bpfload.file_version import FileVersion
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.attach.link import Link
 from bpfload.kernel.attach.sites import LoadedSite
-from bpfload.kernel.host.files import Version
 from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.runtime.loader import Loader
 from bpfload.kernel.runtime.process import Process
@@ -26,7 +26,7 @@ _NUMBERS = count()
 class ProbedFile:
     """The sites that one plan has in one version of a file. It may have several paths."""
 
-    def __init__(self, path: str, version: Version | None) -> None:
+    def __init__(self, path: str, version: FileVersion | None) -> None:
         self.number, self.path, self.paths = next(_NUMBERS), path, {path}
         self.version = version  # None if there was no such file
         self.sites: dict[int, LoadedSite] = {}  # by their place among the session's

@@ -11,14 +11,14 @@ from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.attach.sites import SiteRefused
 from bpfload.kernel.attach.uprobes.probed import ProbedFile
 from bpfload.kernel.host import files
-from bpfload.kernel.host.processes import Mapping
 from bpfload.objects.hooks import Uprobe
+from bpfload.proc import MemoryMapping
 
 _REMEDY = "start the program with that remapping turned off, or `bpfload record`"
 
 
 def errors(
-    file: ProbedFile, pid: int, mappings: Sequence[Mapping]
+    file: ProbedFile, pid: int, mappings: Sequence[MemoryMapping]
 ) -> Iterator[tuple[int, SiteRefused]]:
     """One for each such site, with its place."""
     own = [m for m in mappings if file.version and m.inode == file.version.inode[1]]
@@ -37,7 +37,7 @@ def errors(
             yield place, SiteRefused(f"cannot attach to {site.place}", cause, _REMEDY)
 
 
-def other_copy(file: ProbedFile, pid: int, mappings: Sequence[Mapping]) -> Iterator[Gap]:
+def other_copy(file: ProbedFile, pid: int, mappings: Sequence[MemoryMapping]) -> Iterator[Gap]:
     """A process may run an installed copy of the probed file, or another build of it."""
     if not (file.fd and file.version) or any(m.inode == file.version.inode[1] for m in mappings):
         return
