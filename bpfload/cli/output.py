@@ -93,7 +93,7 @@ class Output:
     def _json_line(self, row: Row) -> str:
         line = self._encode(row)
         if "\\udc" in line:  # perhaps a byte that is not UTF-8, which JSON cannot hold
-            from bpfload.lang.codec import to_json
+            from bpfload.lang.render import to_json
 
             line = self._encode(to_json(row))
         return line + "\n"
