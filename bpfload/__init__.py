@@ -9,29 +9,55 @@ if TYPE_CHECKING:
     from bpfload.api import load as load
     from bpfload.api import plan as plan
     from bpfload.api import read as read
+    from bpfload.api.check import check as check
+    from bpfload.api.listings import assemble as assemble
+    from bpfload.api.listings import disassemble as disassemble
+    from bpfload.api.run import Runner as Runner
+    from bpfload.api.sites import find_lines as find_lines
+    from bpfload.api.sites import find_sites as find_sites
+    from bpfload.api.step import Execution as Execution
     from bpfload.errors import BpfError as BpfError
     from bpfload.errors import BpfWarning as BpfWarning
     from bpfload.errors import FormatError as FormatError
+    from bpfload.errors import FunctionNotFound as FunctionNotFound
     from bpfload.errors import KernelError as KernelError
     from bpfload.errors import RelocationError as RelocationError
     from bpfload.errors import ResolveError as ResolveError
     from bpfload.errors import UnsupportedError as UnsupportedError
     from bpfload.errors import UsageError as UsageError
     from bpfload.errors import VerifierError as VerifierError
+    from bpfload.kernel.ending import Ending as Ending
     from bpfload.kernel.events.reader import Reader as Reader
+    from bpfload.kernel.host.checkup import checks as checks
     from bpfload.kernel.runtime.maps import Map as Map
     from bpfload.kernel.runtime.nested import open_map as open_map
     from bpfload.kernel.session import Session as Session
+    from bpfload.kernel.tracee import Tracee as Tracee
     from bpfload.lang.values import Record as Record
     from bpfload.objects.spec import ObjectSpec as ObjectSpec
     from bpfload.perfdata.reader import PerfData as PerfData
     from bpfload.planner.plan import Plan as Plan
+    from bpfload.query.options import probe as probe
+    from bpfload.query.watch import Query as Query
     from bpfload.record.profile import Profile as Profile
     from bpfload.target import Target as Target
     from bpfload.trace.tracer import Tracer as Tracer
 
 # Each name's module is imported on first use.
 _EXPORTS = {
+    "probe": "query.options",
+    "Query": "query.watch",
+    "Runner": "api.run",
+    "check": "api.check",
+    "find_sites": "api.sites",
+    "find_lines": "api.sites",
+    "Execution": "api.step",
+    "assemble": "api.listings",
+    "disassemble": "api.listings",
+    "checks": "kernel.host.checkup",
+    "Tracee": "kernel.tracee",
+    "Ending": "kernel.ending",
+    "FunctionNotFound": "errors",
     "load": "api",
     "plan": "api",
     "read": "api",

@@ -47,7 +47,10 @@ class ResolveError(BpfError):
 
 
 class FunctionNotFound(ResolveError):
-    """No function has this `name`. With `is_elsewhere`, a library of the probed file has it."""
+    """No function has this `name` in `binary`, or with None in the kernel.
+
+    With `is_elsewhere`, one of that file's libraries has it.
+    """
 
     def __init__(
         self,
@@ -56,10 +59,11 @@ class FunctionNotFound(ResolveError):
         remedy: str = "",
         *,
         name: str = "",
+        binary: str | None = None,
         is_elsewhere: bool = False,
     ) -> None:
         super().__init__(what, cause, remedy)
-        self.name, self.is_elsewhere = name, is_elsewhere
+        self.name, self.binary, self.is_elsewhere = name, binary, is_elsewhere
 
 
 class RelocationError(BpfError):

@@ -6,11 +6,10 @@ import argparse
 import os
 import sys
 
-from bpfload.asm.encoding import ByteOrder
+from bpfload.api.listings import assemble
 from bpfload.cli.files import create_file
-from bpfload.cli.output import warn
 from bpfload.errors import UsageError
-from bpfload.objects.listing.assembler import assemble_unit, listing_name, read_listing
+from bpfload.objects.listing.assembler import listing_name, read_listing
 
 EXAMPLES = """\
 bpfload asm count.s -o count.o
@@ -24,11 +23,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    order: ByteOrder = "big" if args.big_endian else "little"
-    unit = assemble_unit(read_listing(args.listing), listing_name(args.listing), order)
-    if not any(section.data for section in unit.sections.values()):
-        warn(f"{listing_name(args.listing)} has no code and no data")
-    data = unit.to_elf()
+    listing = read_listing(args.listing)
+    data = assemble(listing, name=listing_name(args.listing), big_endian=args.big_endian)
     path = args.output or ("-" if args.listing == "-" else os.path.splitext(args.listing)[0] + ".o")
     if path == "-":
         if sys.stdout.isatty():

@@ -12,8 +12,6 @@ from bpfload.cli.output import CommandLineError, note
 from bpfload.kernel.tracee import Tracee
 
 if TYPE_CHECKING:
-    from bpfload.kernel.runtime.process import Process
-    from bpfload.kernel.session import Session
     from bpfload.planner.plan import Scope
 
 
@@ -101,22 +99,3 @@ def command_user(args: argparse.Namespace) -> str | None:
     if "SUDO_USER" not in os.environ:
         raise CommandLineError("--user caller works only under sudo", remedy="--user NAME")
     return os.environ["SUDO_USER"]
-
-
-def start(
-    session: Session, args: argparse.Namespace, prepare: Callable[[int], None] | None = None
-) -> Process | None:
-    """Attach, and let the command run. `prepare` gets its pid while it is still held."""
-    if args.command:
-        process = session.hold(args.command, inherit=args.inherit, user=command_user(args))
-        if prepare:
-            prepare(process.pid)
-        process.release()
-        return process
-    if args.pid:
-        session.follow(args.pid, inherit=args.inherit)
-        if prepare:
-            prepare(args.pid)
-    else:
-        session.attach()
-    return None

@@ -3,15 +3,9 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Mapping
 
-from bpfload.asm.insn import Function
+from bpfload.api.listings import disassemble
 from bpfload.cli.output import open_output
-from bpfload.errors import BpfError, within
-from bpfload.formats.elf.file import ElfFile
-from bpfload.objects.listing.disassembler import disassemble_file
-from bpfload.objects.reader import read_object
-from bpfload.objects.source import object_bytes
 
 EXAMPLES = """\
 bpfload disasm count.bpf.o
@@ -27,19 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    data = object_bytes(args.object)
-    file = ElfFile(data, args.object)
-    with within(args.object):
-        lines = list(disassemble_file(file, btf=args.btf, functions=_functions(data)))
+    lines = disassemble(args.object, btf=args.btf)
     with open_output(args) as out:
-        for line in lines:
-            out.line(line)
+        out.lines(lines)
     return 0
-
-
-def _functions(data: bytes) -> Mapping[str, Function]:
-    """For their source lines. An object that cannot be loaded can still be listed."""
-    try:
-        return read_object(data).functions
-    except BpfError:
-        return {}

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import sys
+from collections.abc import Iterator
 
 from bpfload.cli.output import add_output_arguments, open_output
-from bpfload.errors import UnsupportedError
+from bpfload.kernel.host.checkup import LOADING, Check, checks
+from bpfload.table import table
 
 EXAMPLES = "bpfload doctor\nsudo bpfload doctor --json"
 
@@ -18,21 +19,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if sys.platform != "linux":
-        remedy = "sites, inspect, explain, asm, disasm, step and report, which run anywhere"
-        raise UnsupportedError("BPF programs can be loaded only on Linux", remedy=remedy)
-    from bpfload.kernel.host.checkup import LOADING, checks
-
     found = {check.name: check for check in checks()}
+    rows = ({"kind": "check", **check._asdict()} for check in found.values())
     with open_output(args) as output:
-        rows = []
-        for check in found.values():
-            if output.json:
-                output.row("check", **check._asdict())
-                continue
-            rows.append([check.name, _ANSWERS[check.ok], check.detail])
-            if check.ok is False:
-                rows.append(["", "", f"needed for: {check.needed_for}"])
-                rows.append(["", "", f"try: {check.remedy}"])
-        output.table([], rows)
+        output.results(rows, table([], (row for check in found.values() for row in _cells(check))))
     return 0 if found[LOADING].ok else 1
+
+
+def _cells(check: Check) -> Iterator[list[str]]:
+    yield [check.name, _ANSWERS[check.ok], check.detail]
+    if check.ok is False:
+        yield ["", "", f"needed for: {check.needed_for}"]
+        yield ["", "", f"try: {check.remedy}"]

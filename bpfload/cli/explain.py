@@ -6,12 +6,12 @@ import argparse
 
 from bpfload import api
 from bpfload.cli.objects import add_plan_arguments, plan_options
-from bpfload.cli.output import CommandLineError, open_output, show_progress, warn
+from bpfload.cli.output import CommandLineError, open_output, show_progress
 from bpfload.explain.dot import draw
 from bpfload.explain.text import explain
 from bpfload.kernel.host.target import live_target
+from bpfload.kernel.tracee import scope_of
 from bpfload.planner import planner
-from bpfload.planner.plan import Options, Scope
 
 EXAMPLES = """\
 bpfload explain opens.bpf.c
@@ -40,12 +40,10 @@ def run(args: argparse.Namespace) -> int:
     target = live_target(btf=args.btf, vmlinux=args.vmlinux, arch=args.arch)
     if args.jit and target.arch != live_target().arch:
         raise CommandLineError("--jit shows this kernel's work, and --arch names another's")
-    scope: Scope = "all" if args.no_guard else "cgroup" if args.cgroup else "process"
-    terms = api.terms_of(args.object)
-    options = Options(scope=scope, attaching=args.jit, terms=terms, **plan_options(args))
+    scope = scope_of(args.no_guard, args.cgroup)
+    options = api.plan_options(args.object, scope, attaching=args.jit, **plan_options(args))
     plan = planner.plan(api.read(args.object, arch=target.arch.name), target, options)
-    for warning in plan.warnings:
-        warn(warning)
+    api.warn_of(plan)
     if args.jit:
         from bpfload.explain.jit import kernel_code
 
@@ -53,6 +51,5 @@ def run(args: argparse.Namespace) -> int:
     else:
         lines = draw(plan) if args.dot else explain(plan, {})
     with open_output(args) as out:
-        for line in lines:
-            out.line(line)
+        out.lines(lines)
     return 0

@@ -11,6 +11,7 @@ from bpfload.asm.encoding import positions
 from bpfload.cli.output import add_output_arguments, open_output, warn
 from bpfload.lang import codec
 from bpfload.objects.spec import MapSpec, ObjectSpec, ProgramSpec, VariableSpec
+from bpfload.table import table
 
 EXAMPLES = """\
 bpfload inspect opensnoop.bpf.o
@@ -38,14 +39,10 @@ def run(args: argparse.Namespace) -> int:
     groups = list(_describe(spec))
     with open_output(args) as out:
         for kind, rows in groups:
-            if out.json:
-                for row in rows:
-                    out.row(kind, **row)
-            elif rows:
-                columns = _COLUMNS[kind]
-                heads = [kind.upper(), *(name.upper() for name in columns[1:])]
-                out.table(heads, ([_cell(row[name]) for name in columns] for row in rows))
-                out.line()
+            columns = _COLUMNS[kind]
+            heads = [kind.upper(), *(name.upper() for name in columns[1:])]
+            lines = table(heads, ([_cell(row[name]) for name in columns] for row in rows))
+            out.results(({"kind": kind, **row} for row in rows), [*lines, ""] if rows else [])
     for name, section, meaning in () if args.json else spec.programs.values():
         if meaning.refusal:
             warn(f"{name} cannot be loaded: section {section!r}: {meaning.refusal.what}")

@@ -3,26 +3,17 @@
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING
 
 from bpfload import text
-from bpfload.asm.insn import Insn
+from bpfload.api.step import Execution
 from bpfload.cli.objects import add_plan_arguments, pairs, plan_options
-from bpfload.cli.output import CommandLineError, Output, add_output_arguments, open_output, warn
+from bpfload.cli.output import CommandLineError, Output, add_output_arguments, open_output
 from bpfload.cli.stepper import Stepper
 from bpfload.errors import UsageError, within
-from bpfload.formats.abi.arch import by_name
-from bpfload.formats.elf.file import MAGIC, read_file
-from bpfload.objects.listing.assembler import listing_name, read_listing
-from bpfload.objects.listing.runnable import code_or_object
-from bpfload.objects.source import is_c
+from bpfload.kernel.host.target import live_target
+from bpfload.objects.listing.assembler import listing_name
 from bpfload.vm import display
-from bpfload.vm.contexts import pt_regs
-from bpfload.vm.helpers import Helpers
-from bpfload.vm.machine import DEFAULT_LIMIT, LinkedCode, Machine
-
-if TYPE_CHECKING:
-    from bpfload.vm.launch import Launcher
+from bpfload.vm.machine import DEFAULT_LIMIT
 
 EXAMPLES = """\
 bpfload step sum.s --memory '01 02 03'
@@ -57,86 +48,30 @@ def run(args: argparse.Namespace) -> int:
         )
     if args.limit < 1:
         raise CommandLineError("--limit must be at least 1")
-    source = _read(args.file)
-    if isinstance(source, list):
-        launcher, machine = None, _start_code(source, args)
-    else:
-        launcher = _start_object(source, args)
-        machine = launcher.machine
+    execution = Execution(
+        args.file,
+        live_target(btf=args.btf, vmlinux=args.vmlinux, arch=args.arch),
+        program=args.program,
+        site=args.site,
+        context=None if args.memory is None else _hex(args.memory),
+        packet=None if args.packet is None else _hex(args.packet),
+        registers={name: _number(value) for name, value in pairs(args.reg, "--reg NAME=VALUE")},
+        memory=dict(map(_poke, pairs(args.poke, "--poke ADDRESS=HEX"))),
+        **plan_options(args),
+    )
     with open_output(args) as out, within(listing_name(args.file)):
-        stepper = Stepper(machine, out, args.limit, quiet=args.quiet)
+        stepper = Stepper(execution.machine, out, args.limit, quiet=args.quiet)
         if stepper.converse() if args.interactive else stepper.finish():
-            if launcher:
-                launcher.finish()
-            _outcome(machine, launcher, out)
+            _print_outcome(execution, out)
     return 0
 
 
-def _read(path: str) -> list[Insn] | bytes | str:
-    """Plain code, an object's bytes, or the path of an object."""
-    if is_c(path) or path.endswith(".o") or (path != "-" and read_file(path)[:4] == MAGIC):
-        return path
-    return code_or_object(read_listing(path), listing_name(path))
-
-
-def _start_code(insns: list[Insn], args: argparse.Namespace) -> Machine:
-    if args.program or args.set or args.attach or args.tail:
-        raise CommandLineError("the listing is plain code, with no programs or variables to name")
-    machine = Machine(Helpers().table())
-    for address, data in _pokes(args):
-        machine.memory.place("", address, data)
-    machine.packet = _hex(args.packet or "")
-    context = _hex(args.memory or args.packet or "")
-    if args.reg:
-        context = pt_regs(by_name(args.arch), _registers(args))
-    machine.start(
-        LinkedCode("main", insns), machine.memory.allocate("ctx", context).start, len(context)
-    )
-    return machine
-
-
-def _start_object(source: bytes | str, args: argparse.Namespace) -> Launcher:
-    from bpfload import api
-    from bpfload.kernel.host.target import live_target
-    from bpfload.objects.reader import read_object
-    from bpfload.planner.plan import Options
-    from bpfload.vm.launch import Launcher, choose
-
-    target = live_target(btf=args.btf, vmlinux=args.vmlinux, arch=args.arch)
-    options = plan_options(args)
-    if isinstance(source, bytes):
-        spec = read_object(source, listing_name(args.file))
-    else:
-        spec = api.read(source, arch=target.arch.name)
-    program = choose(spec, args.program or next(iter(args.only), None))
-    if program.name in args.skip:
-        raise CommandLineError(f"{program.name} is both to run and to be skipped")
-    launcher = Launcher(spec, target, Options(**options)._replace(only=()))
-    for warning in launcher.plan.warnings:
-        warn(warning)
-    for address, data in _pokes(args):
-        launcher.put(data, address)
-    planned = launcher.runnable(program.name, args.site)
-    if args.packet is not None:
-        launcher.start(planned, b"", packet=_hex(args.packet))
-    elif args.memory is not None:
-        launcher.start(planned, _hex(args.memory), [len(_hex(args.memory))])
-    elif args.reg:
-        launcher.start(planned, launcher.registers(_registers(args)))
-    else:
-        launcher.start(planned, launcher.context(program.name, ()))
-    return launcher
-
-
-def _outcome(machine: Machine, launcher: Launcher | None, out: Output) -> None:
-    for kind, fields, line in display.collected(machine, launcher):
-        out.row(kind, **fields) if out.json else out.line(line)
-    result = machine.result
-    if out.json:
-        out.row("result", r0=result)
-    else:
-        negative = f", or {result - (1 << 64)}" if result >> 63 else ""
-        out.line(f"result: {result} ({result:#x}{negative})")
+def _print_outcome(execution: Execution, out: Output) -> None:
+    result = execution.result
+    for kind, fields, line in display.collected(execution.machine, execution.launcher):
+        out.result(kind, fields, line)
+    negative = f", or {result - (1 << 64)}" if result >> 63 else ""
+    out.result("result", {"r0": result}, f"result: {result} ({result:#x}{negative})")
 
 
 def _hex(digits: str) -> bytes:
@@ -153,15 +88,9 @@ def _number(word: str) -> int:
         raise CommandLineError(f"{word!r} is not a number") from None
 
 
-def _registers(args: argparse.Namespace) -> dict[str, int]:
-    return {name: _number(value) for name, value in pairs(args.reg, "--reg NAME=VALUE")}
-
-
-def _pokes(args: argparse.Namespace) -> list[tuple[int, bytes]]:
-    pokes = []
-    for place, data in pairs(args.poke, "--poke ADDRESS=HEX"):
-        if not 0 <= _number(place) < 1 << 64:
-            raise UsageError(f"{place} is not an address")
-        is_text = len(data) > 1 and data[0] == data[-1] == '"'
-        pokes.append((_number(place), text.encode(data[1:-1]) + b"\0" if is_text else _hex(data)))
-    return pokes
+def _poke(pair: tuple[str, str]) -> tuple[int, bytes]:
+    place, data = pair
+    if not 0 <= _number(place) < 1 << 64:
+        raise UsageError(f"{place} is not an address")
+    is_text = len(data) > 1 and data[0] == data[-1] == '"'
+    return _number(place), text.encode(data[1:-1]) + b"\0" if is_text else _hex(data)

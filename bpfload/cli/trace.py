@@ -13,12 +13,11 @@ from typing import TYPE_CHECKING, BinaryIO
 from bpfload.cli import common
 from bpfload.cli.files import create_file
 from bpfload.cli.output import CommandLineError, Output, add_output_arguments, note, warn
-from bpfload.errors import UsageError
 from bpfload.kernel.output_file import OutputFile
+from bpfload.kernel.tracee import Tracee
 
 if TYPE_CHECKING:
-    from bpfload.kernel.attach.gaps import Gap
-    from bpfload.kernel.runtime.process import Process
+    from bpfload.trace.summary import Summary
     from bpfload.trace.tracer import Tracer
 
 EXAMPLES = """\
@@ -29,7 +28,6 @@ bpfload trace -s --errno-summary -- git status
 bpfload trace --duration 10 --stack --stop-after 5 -a"""
 
 _Stream = BinaryIO | OutputFile
-_TIMELINE_START = b'[{"ph": "M", "pid": 0, "name": "process_name", "args": {"name": "bpfload"}}'
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -64,54 +62,34 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from bpfload.cli.ending import Ending
-    from bpfload.trace import tracer as tracing
+    from bpfload.kernel.ending import Ending
 
     if not args.tid:
         common.require_target(args)
     elif common.has_target(args):
         raise CommandLineError("-t and another TARGET contradict each other", remedy="give one")
     only_summary = (args.summary or args.errno_summary) and not args.with_summary
-    style = tracing.NO_ROWS if only_summary else tracing.JSON if args.json else tracing.TEXT
+    tracee = common.tracee_of(args)
     with ExitStack() as stack:
         out = _open(args.output, args, stack)
         timeline = _open(args.timeline, args, stack) if args.timeline else None
-        tracer = stack.enter_context(_tracer(args, out, only_summary))
-        last_words = stack.enter_context(ExitStack())  # they can block, so they follow the detach
-        ending = stack.enter_context(Ending(args))
-        process = _start(tracer, args)
-        ending.watch(_Tracing(tracer), process, args.stop_after, lambda: tracing.has_enough(tracer))
+        tracer = stack.enter_context(_tracer(args, tracee, out, only_summary))
+        ending = stack.enter_context(Ending(tracee, args.stop_after, signals=True))
+        ending.start(tracer, tracer.has_enough)
         if isinstance(out, OutputFile):
             out.begin()
-        if timeline:
-            timeline.write(_TIMELINE_START)
-            last_words.callback(timeline.write, b"\n]\n")
-        for rows, events in tracing.formatted(
-            tracer,
-            style,
-            utf8=sys.stdout.encoding == "utf-8",
+        tracer.write(
+            None if only_summary else out,
+            json=args.json,
+            timeline=timeline,
             colour=_wants_colour(args.color, out),
-            timeline=bool(timeline),
             absolute_time=args.time,
-        ):
-            if rows:
-                out.write(rows)
-                out.flush()
-            if timeline:
-                timeline.write(events)
-        ending.stop()
-        _print_results(tracer, out, args, [*tracer.gaps, *ending.gaps])
+            utf8=sys.stdout.encoding == "utf-8",
+        )
+        _print_results(tracer, out, args)
         if tracer.lost and (args.output or only_summary):
             warn(f"{tracer.lost} events were lost; try a larger buffer (-m), or fewer calls (-e)")
         return ending.exit_status()
-
-
-class _Tracing:
-    """A tracer, as Ending wants it."""
-
-    def __init__(self, tracer: Tracer) -> None:
-        self.detach, self.survivors = tracer.stop, tracer.survivors
-        self.outlast_descendants = tracer.outlast_descendants
 
 
 def _ids(text: str) -> list[int]:
@@ -138,12 +116,12 @@ def _wants_colour(when: str, out: _Stream) -> bool:
     return when == "always" or (when == "auto" and out.isatty() and not plain)
 
 
-def _tracer(args: argparse.Namespace, out: _Stream, only_summary: bool) -> Tracer:
+def _tracer(args: argparse.Namespace, tracee: Tracee, out: _Stream, only_summary: bool) -> Tracer:
     from bpfload.trace.setup import DEFAULT_BUFFER_SIZE
     from bpfload.trace.tracer import Tracer
 
-    scope, ignore = common.scope_of(args), set(args.filter_pids)
-    if scope != "process" and not only_summary:
+    ignore = set(args.filter_pids)
+    if tracee.scope != "process" and not only_summary:
         from bpfload.trace.feedback import carriers
 
         found = carriers([out.fileno()])
@@ -161,43 +139,20 @@ def _tracer(args: argparse.Namespace, out: _Stream, only_summary: bool) -> Trace
         summary=only_summary or args.with_summary,
         max_calls=args.max_events,
         augmenter=args.augmenter,
-        system_wide=scope == "all",
-        cgroup=args.cgroup,
+        system_wide=tracee.system_wide,
+        cgroup=tracee.cgroup,
         threads=args.tid,
         ignore=ignore,
         buffer_size=args.mmap_pages * mmap.PAGESIZE if args.mmap_pages else DEFAULT_BUFFER_SIZE,
     )
 
 
-def _start(tracer: Tracer, args: argparse.Namespace) -> Process | None:
-    if args.command:
-        return tracer.spawn(args.command, inherit=args.inherit, user=common.command_user(args))
-    if args.pid:
-        return tracer.follow(args.pid, inherit=args.inherit)
-    if args.tid:
-        for pid in {_process_of(tid) for tid in args.tid}:
-            tracer.follow(pid, inherit=False)
-    else:
-        tracer.attach()
-    return None
-
-
-def _process_of(tid: int) -> int:
-    try:
-        with open(f"/proc/{tid}/status", "rb") as status:
-            return next(int(line.split()[1]) for line in status if line.startswith(b"Tgid:"))
-    except OSError:
-        raise UsageError(f"there is no thread {tid}", remedy="an id from `ps -eT`") from None
-
-
-def _print_results(
-    tracer: Tracer, stream: _Stream, args: argparse.Namespace, gaps: list[Gap]
-) -> None:
+def _print_results(tracer: Tracer, stream: _Stream, args: argparse.Namespace) -> None:
     written = io.StringIO()
     out = Output(written, args.json)
     if args.summary or args.errno_summary or args.with_summary:
         _print_summary(tracer, out, args)
-    out.gaps(gaps)
+    out.gaps(tracer.gaps)
     stream.write(written.getvalue().encode(sys.stdout.encoding, "backslashreplace"))
     stream.flush()
 
@@ -206,11 +161,10 @@ def _print_summary(tracer: Tracer, out: Output, args: argparse.Namespace) -> Non
     from bpfload.trace.summary import table
 
     rows = tracer.summary()
-    if out.json:
-        for row in rows:
-            fields = row._asdict()
-            del fields["sum_of_squares"]
-            out.row("summary", **fields, stddev_ns=round(row.stddev_ns))
-    else:
-        for line in table(rows, by_errno=args.errno_summary):
-            out.line(line)
+    out.results(map(_summary_row, rows), table(rows, by_errno=args.errno_summary))
+
+
+def _summary_row(row: Summary) -> dict[str, object]:
+    fields = row._asdict()
+    del fields["sum_of_squares"]
+    return {"kind": "summary", **fields, "stddev_ns": round(row.stddev_ns)}

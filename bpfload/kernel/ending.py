@@ -31,10 +31,9 @@ _PIDS_SHOWN = 5
 
 
 class Stoppable(Startable, Protocol):
-    """A tool, such as a Tracer. `stop` and `survivors` are called by another thread."""
+    """A tool, such as a Tracer. Another thread calls `stop`."""
 
     def stop(self) -> None: ...
-    def survivors(self) -> list[int]: ...
     def outlast_descendants(self) -> None: ...
 
 
@@ -51,7 +50,6 @@ class Ending:
     def __init__(
         self, tracee: Tracee, duration: float | None = None, *, signals: bool = False
     ) -> None:
-        self.gaps: list[Gap] = []  # whole once `stop` has returned
         self._tracee, self._duration = tracee, duration or math.inf
         self._takes_signals, self._signal = signals, 0
         self._process: Process | None = None
@@ -104,8 +102,6 @@ class Ending:
     def exit_status(self) -> int:
         """The command's status, as a shell gives it. Call it once the results are written."""
         self.stop()
-        for gap in self.gaps:
-            warnings.warn(gap.message, BpfWarning, stacklevel=2)
         process = self._process
         if process is None or not self._tracee.command:
             return 0
@@ -128,25 +124,20 @@ class Ending:
     def _end(self, tool: Stoppable, deadline: float, enough: Callable[[], bool]) -> None:
         try:
             try:
-                # Look first: one that ended while we detach would have lost its last hits unseen.
-                if self._wait(deadline, enough) and (pids := tool.survivors()):
-                    self.gaps.append(left_running(pids))
+                self._wait(deadline, enough)
             finally:
                 tool.stop()
         except BaseException as error:
             self._failure = error
 
-    def _wait(self, deadline: float, enough: Callable[[], bool]) -> bool:
-        """True if tracing ends because the process has."""
+    def _wait(self, deadline: float, enough: Callable[[], bool]) -> None:
         waiter = select.poll()
         waiter.register(self._woken, select.POLLIN)
-        exit_fd = self._process.fileno() if self._process and not self._tracee.wait_all else None
-        if exit_fd is not None:
-            waiter.register(exit_fd, select.POLLIN)
+        if self._process and not self._tracee.wait_all:
+            waiter.register(self._process, select.POLLIN)
         while not enough() and (left := deadline - time.monotonic()) > 0:
-            if ready := dict(waiter.poll(1000 * min(left, _TICK_SECONDS))):
-                return exit_fd in ready
-        return False
+            if waiter.poll(1000 * min(left, _TICK_SECONDS)):
+                return
 
 
 def left_running(pids: list[int]) -> Gap:

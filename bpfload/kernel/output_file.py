@@ -144,7 +144,7 @@ def command_inputs(argv: Sequence[Path]) -> list[Input]:
     """The files that a command may be about to run or to read."""
     if not argv:
         return []
-    program, *arguments = map(os.fspath, argv)
+    program, *arguments = (os.fspath(word) for word in argv)
     folders = [""] if "/" in program else os.get_exec_path()
     return [
         *((os.path.join(folder, program), "the command") for folder in folders),

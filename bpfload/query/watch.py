@@ -3,66 +3,139 @@
 from __future__ import annotations
 
 import re
+import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import closing, contextmanager
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
+from bpfload.errors import BpfWarning, KernelError
 from bpfload.kernel.session import Session
+from bpfload.kernel.tool import Tool
+from bpfload.kernel.tracee import Path
 from bpfload.planner.plan import Plan, Scope
 from bpfload.planner.points import point_of
 from bpfload.query.code import COUNTS, HITS, LOST, hit_size
+from bpfload.query.counts import Count, Tally
 from bpfload.query.evaluate import UNDECIDED
+from bpfload.query.hits import Hit, HitDecoder
 from bpfload.query.program import generate
 from bpfload.query.request import Request, find_places
-from bpfload.query.results import Group, Hit, QueryResults, Tally
-from bpfload.query.stacks import StackReader
 from bpfload.query.task import this_caller
 from bpfload.target import Target
 
 if TYPE_CHECKING:
-    from bpfload.kernel.events.mappings import MappingWatcher
+    from bpfload.query.stacks import StackReader
 
 _TICK_SECONDS = 0.1
 _RECORD_HEADER = 8  # bytes that a ring buffer puts in front of each
 
 
-class Query:
-    """Loaded, but not yet attached: that is for the caller to ask of `session`."""
+class Query(Tool):
+    """Loaded probes. `spawn`, `follow` or `attach` starts them; iterate to get the hits."""
 
     def __init__(
-        self, request: Request, target: Target, scope: Scope, cgroup: str | None, partial: bool
+        self,
+        request: Request,
+        target: Target,
+        scope: Scope = "process",
+        cgroup: Path | None = None,
+        partial: bool = False,
     ) -> None:
-        self._request, self._tally = request, Tally(request.max_keys)
-        self.places, warnings = find_places(request, target)
+        super().__init__()
+        self.request, self._partial = request, partial
+        self.places, self._warnings = find_places(request, target)
         plan, _, layouts = generate(self.places, target, scope, this_caller())
         plan, self._layouts = plan._replace(replan=self._plan_again), [*layouts]
-        self.warnings = [*warnings, *plan.warnings]
-        self._stacks = StackReader(request, target.arch) if request.stacks else None
-        self._results = QueryResults(self.places, layouts, self._stacks)
-        self._mappings: MappingWatcher | None = None
+        self._warnings += plan.warnings
+        self._tally = Tally(self.places, request.max_keys)
         self._hits_left = request.max_hits
-        with ExitStack() as owned:
-            self.session = owned.enter_context(Session(plan, cgroup=cgroup, partial=partial))
+        self._unread: Iterator[Hit] = iter(())
+        self._stacks: StackReader | None = None
+        with self._owned as owned:
+            if request.stacks:
+                from bpfload.query.stacks import StackReader
+
+                self._stacks = owned.enter_context(closing(StackReader(request, target.arch)))
+            self._decoder = HitDecoder(self.places, layouts, self._stacks)
+            self._session = owned.enter_context(Session(plan, cgroup=cgroup, partial=partial))
             in_kernel = request.counts_in_kernel
-            self._readers = [] if in_kernel else [self.session.events(HITS, type=bytes)]
+            self._readers = [] if in_kernel else [self._session.events(HITS, type=bytes)]
+            for warning in self._warnings:
+                warnings.warn(warning, BpfWarning, stacklevel=3)
             self._owned = owned.pop_all()
 
-    def __enter__(self) -> Query:
-        return self
+    def __iter__(self) -> Iterator[Hit]:
+        """Give each hit, until tracing ends. A loop that breaks off loses none."""
+        told = 0
+        for batch in self.batches():
+            if (lost := self.lost) > told:
+                warnings.warn(f"{lost - told} hits were lost", BpfWarning, stacklevel=2)
+                told = lost
+            self._unread = iter(batch)
+            yield from self._unread
 
-    def __exit__(self, *exception: object) -> None:
-        self._owned.close()
+    def batches(self, duration: float | None = None) -> Iterator[list[Hit]]:
+        """Give lists of hits, until tracing ends or for `duration`. An empty list marks time."""
+        self._check_started()
+        yield list(self._unread)
+        stream = self._session.stream(self._readers, duration=duration, tick=_TICK_SECONDS)
+        for _, records in stream:
+            yield self._take(records)
+            if self._hits_left == 0:
+                break
+        if self._hits_left == 0 or self._stopped or self._has_ended():
+            self.stop()
+            yield from self._rest()
 
-    def has_seen_enough(self) -> bool:
-        """Whether the hits that were asked for have happened, read or not. Any thread may ask."""
+    def counts(self) -> list[Count]:
+        """Give the counts so far, the commonest first."""
+        if not self.request.counts_in_kernel:
+            for _ in self._rest() if self.request.counts else ():
+                pass
+            return self._tally.counts()
+        tally = Tally(self.places)
+        for key, count in self._session.maps[COUNTS].raw_items():
+            tally.add(*self._decoder.key(key), None, int.from_bytes(count, sys.byteorder))
+        return tally.counts()
+
+    @property
+    def lost(self) -> int:
+        """How many hits so far have found no room in the buffer or the table."""
+        return int(self._session.maps[LOST][0]) + self._tally.lost
+
+    @property
+    def untested(self) -> int:
+        """How many hits were dropped because their condition was neither true nor false."""
+        return int(self._session.maps[UNDECIDED][0])
+
+    def has_enough(self) -> bool:
+        """Tell whether `max_hits` have happened, read or not. Any thread may ask."""
         if (left := self._hits_left) is None:
             return False
-        largest = hit_size(max(self._layouts, key=attrgetter("size")), self._request)
+        largest = hit_size(max(self._layouts, key=attrgetter("size")), self.request)
         waiting = sum(reader.pending() for reader in self._readers) // (_RECORD_HEADER + largest)
-        return waiting + self.lost() >= left
+        return waiting + self.lost >= left
 
-    def with_site_names(self, message: str) -> str:
+    @contextmanager
+    def _attaching(self) -> Iterator[None]:
+        is_first = not self._attached
+        try:
+            with super()._attaching():
+                yield
+        except KernelError as error:
+            error.where.clear()  # the generated program's names mean nothing to the user
+            what, error.what = error.what, self._with_site_names(error.what)
+            if what != error.what and len(self.places) > 1 and not self._partial:
+                error.remedy = "; or ".join(filter(None, (error.remedy, "--partial")))
+            raise
+        for site in self._session.sites if is_first else ():
+            if error_ := site.error:
+                place = self._with_site_names(str(site.point))
+                warnings.warn(f"skipped {place}: {error_.cause or error_.what}", BpfWarning, 4)
+
+    def _with_site_names(self, message: str) -> str:
         """The session knows a site only as an offset in a file; the user knows its function."""
         for place in self.places:
             point = re.escape(str(point_of(place.site))) + r"(?![\w+])"
@@ -70,63 +143,37 @@ class Query:
                 return message.replace(found[0], f"{place.site} ({found[0]})")
         return message
 
-    def watch_mappings(self, pid: int | None) -> None:
-        """So that stacks keep their names after a process has exited. None stands for all."""
+    def _watch_mappings(self, pid: int | None, inherit: bool) -> None:
         if self._stacks:
-            from bpfload.kernel.events.mappings import MappingWatcher
-
-            self._mappings = MappingWatcher(self._stacks.symbolizer, pid)
-            self._owned.callback(self._mappings.close)
-
-    def batches(self) -> Iterator[list[Hit]]:
-        """The hits to show, until tracing ends or there are enough. An empty batch marks time."""
-        for _, records in self.session.stream(self._readers, tick=_TICK_SECONDS):
-            yield self._take(records)
-            if self._hits_left == 0:
-                return
-
-    def rest(self) -> Iterator[list[Hit]]:
-        """What the buffer still holds, once the session is detached."""
-        for reader in self._readers:
-            while self._hits_left != 0 and (records := reader.read()):
-                yield self._take(records)
-
-    def groups(self) -> list[Group]:
-        if self._request.counts_in_kernel:
-            return self._results.groups(self.session.maps[COUNTS].raw_items())
-        return self._tally.groups()
-
-    def lost(self) -> int:
-        """The hits so far that found no room in the buffer or the table."""
-        return int(self.session.maps[LOST][0]) + self._tally.lost
-
-    def undecided(self) -> int:
-        """The hits that were dropped because their condition was neither true nor false."""
-        return int(self.session.maps[UNDECIDED][0])
+            self._stacks.watch(pid, inherit)
 
     def _plan_again(self, target: Target) -> Plan:
         """For a probed file that has changed. Hits of the earlier sites can still be read."""
         from bpfload.planner.replanning import refuse_address
 
-        for probe in self._request.probes:
+        for probe in self.request.probes:
             refuse_address(probe)
-        places, warnings = find_places(self._request, target)
-        scope = self.session.plan.scope
+        places, found = find_places(self.request, target)
+        scope = self._session.plan.scope
         plan, _, layouts = generate(places, target, scope, this_caller(), self._layouts)
         self._layouts += layouts
-        self._results.add(places, layouts)
-        return plan._replace(
-            warnings=(*(w for w in warnings if w not in self.warnings), *plan.warnings)
-        )
+        self._decoder.add(places, layouts)
+        news = (warning for warning in found if warning not in self._warnings)
+        return plan._replace(warnings=(*news, *plan.warnings))
+
+    def _rest(self) -> Iterator[list[Hit]]:
+        for reader in self._readers:
+            while self._hits_left != 0 and (records := reader.read()):
+                yield self._take(records)
 
     def _take(self, records: list[bytes]) -> list[Hit]:
-        if self._stacks and self._mappings:
-            self._stacks.expect(self._mappings.take())
-        hits = list(map(self._results.hit, records[: self._hits_left]))
+        if self._stacks:
+            self._stacks.poll()
+        hits = self._decoder.hits(records[: self._hits_left])
         if self._hits_left is not None:
             self._hits_left -= len(hits)
-        if not self._request.counts:
+        if not self.request.counts:
             return hits
         for hit in hits:
-            self._tally.add(hit.place, hit.values, hit.stack)
+            self._tally.add(hit.place, hit.values, hit.call_stack)
         return []

@@ -110,17 +110,19 @@ def no_such_function(
         library = defining_library(elf, imports[0].name, root)
         what, remedy = f"{elf.path} does not define {name}", f"probing {library or 'that'}"
         cause = f"it imports it from {library or 'a library'}"
-        return FunctionNotFound(what, cause, remedy, name=name, is_elsewhere=True)
+        return FunctionNotFound(what, cause, remedy, name=name, binary=elf.path, is_elsewhere=True)
     if not is_glob(name) and (library := defining_library(elf, name, root)):
         cause = f"it is in {library}, which this file links to"  # as libpthread's are in libc
-        return FunctionNotFound(what, cause, f"probing {library}", name=name, is_elsewhere=True)
+        return FunctionNotFound(
+            what, cause, f"probing {library}", name=name, binary=elf.path, is_elsewhere=True
+        )
     if "::" in name or len(known) < 5000:
         known = known | {demangle(other) for other in known if not is_fragment(other)}
     # Comparing with all of a kernel's names would take seconds.
     near = [other for other in known if other[:2] == name[:2] or other[-3:] == name[-3:]]
     remedy = suggest(name, known if len(known) < 5000 else near, "another name, or a glob")
     cause = "" if symbols.is_complete else "the file is stripped"
-    return FunctionNotFound(what, cause, remedy, name=name)
+    return FunctionNotFound(what, cause, remedy, name=name, binary=elf.path)
 
 
 def is_entry_of(symbol: str, wanted: str) -> bool:

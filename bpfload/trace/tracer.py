@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 import select
-import threading
 import time
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Protocol
 
+from bpfload import proc
 from bpfload.errors import BpfWarning, FormatError, UsageError
 from bpfload.kernel.host.target import live_target
 from bpfload.kernel.linux.ring import map_ring
-from bpfload.kernel.session import Path, Session, scope_map
+from bpfload.kernel.session import Session, scope_map
+from bpfload.kernel.tool import Tool
+from bpfload.kernel.tracee import Path, scope_of
 from bpfload.trace import setup
 from bpfload.trace.blocked import entry_records
 from bpfload.trace.selection import selected_slots
@@ -22,8 +24,7 @@ from bpfload.trace.tables import abis_of, slots
 
 if TYPE_CHECKING:
     from bpfload.api import Source
-    from bpfload.kernel.attach.gaps import Gap
-    from bpfload.kernel.runtime.process import Command, Process
+    from bpfload.kernel.runtime.process import Process
     from bpfload.trace.events import Event, Syscall
     from bpfload.trace.stacks import StackWriter
     from bpfload.trace.summary import Summary
@@ -33,9 +34,15 @@ _IGNORED_PROCESS, _CHOSEN_THREAD = 1, 2
 _BATCH = 2048  # records; their text then stays in the CPU's cache
 _SHORTEST_NAP, _LONGEST_NAP = 1, 16  # milliseconds
 _PATIENCE_NS = 250_000_000  # a call that blocks for longer is shown before it returns
+_TIMELINE_START = b'[{"ph": "M", "pid": 0, "name": "process_name", "args": {"name": "bpfload"}}'
 
 
-class Tracer:
+class Writable(Protocol):
+    def write(self, data: bytes, /) -> int: ...
+    def flush(self) -> None: ...
+
+
+class Tracer(Tool):
     """Traces system calls. `spawn`, `follow` or `attach` starts it; iterate to get the calls.
 
     calls          what to trace, as for `-e`: "open*,%network", "!futex", or several of those
@@ -49,7 +56,7 @@ class Tracer:
     max_calls      stop after this many
     augmenter      an object in perf's convention, which copies more of some arguments
     system_wide    trace every process; or with `cgroup`, those in that folder
-    threads        of the processes traced, only these threads
+    threads        of the processes traced, only these threads; `attach` follows their processes
     ignore         processes to leave out; this one always is
     buffer_size    of the ring, in bytes
     """
@@ -73,13 +80,12 @@ class Tracer:
         ignore: Collection[int] = (),
         buffer_size: int = setup.DEFAULT_BUFFER_SIZE,
     ) -> None:
-        if system_wide and cgroup:
-            raise UsageError("system_wide and cgroup contradict each other", remedy="give one")
+        super().__init__()
         if string_length < 0 or max_calls < 0 or not 0 <= min_duration < 1e9:
             raise UsageError("string_length, max_calls and min_duration must be in range, from 0")
         self._target = live_target()
         self._settings = settings = setup.TraceSettings(
-            "all" if system_wide else "cgroup" if cgroup else "process",
+            scope_of(system_wide, cgroup),
             selected_slots([calls] if isinstance(calls, str) else calls, abis_of(self._target)),
             send_calls=events,
             sum_calls=summary,
@@ -94,10 +100,7 @@ class Tracer:
         )
         self._tables, plan = setup.prepare(self._target, settings)
         self._max_calls, self._lost = max_calls, 0
-        self._processes: list[Process] = []
         self._threads, self._blocked = threads, list[bytes]()
-        self._attached = self._stopped = False
-        self._stopping = threading.Lock()
         self._events: Iterator[Event] | None = None
         self._stacks: StackWriter | None = None
         with ExitStack() as owned:
@@ -116,56 +119,33 @@ class Tracer:
                 owned.callback(self._stacks.close)
             self._owned = owned.pop_all()
 
-    def spawn(self, argv: Sequence[Path], *, inherit: bool = True, **options: Any) -> Command:
-        """Run a command, traced from its execve on. The options are those of `Session.spawn`."""
-        self._check_not_stopped()
-        command = self._session.hold(argv, inherit=inherit, **options)
-        self._started(command, inherit)
-        command.release()
-        return command
-
     def follow(self, pid: int, *, inherit: bool = True) -> Process:
         """Trace a running process, its threads and, with `inherit`, its descendants."""
         if pid == os.getpid():
             raise UsageError("a tracer cannot trace its own process", "it would never catch up")
-        self._check_not_stopped()
-        self._blocked += entry_records(pid, self._threads, self._settings.selected, self._tables)
-        process = self._session.follow(pid, inherit=inherit)
-        self._started(process, inherit)
+        blocked = entry_records(pid, self._threads, self._settings.selected, self._tables)
+        process = super().follow(pid, inherit=inherit)
+        self._blocked += blocked
         self._session.variables["started"] = 1
         return process
 
     def attach(self) -> None:
-        """Start a tracer that is `system_wide`, or has a `cgroup`."""
-        self._check_not_stopped()
-        self._session.attach()
-        self._started(None, True)
-        self._session.variables["started"] = 1
+        """Start a tracer that is `system_wide`, or has a `cgroup` or `threads`."""
+        if self._threads and self._settings.scope == "process":
+            for pid in set(map(_process_of, self._threads)):
+                self.follow(pid, inherit=False)
+        else:
+            super().attach()
+            self._session.variables["started"] = 1
 
     def stop(self) -> None:
-        """Trace no more. Iteration ends once it has given what was traced until now.
-
-        Any thread may call this.
-        """
         with self._stopping:
             self._augmenting.close()  # first, as the session's warnings can block
-            try:
-                self._session.detach()
-            finally:
-                self._attached, self._stopped = False, True
+            super().stop()
 
-    def survivors(self) -> list[int]:
-        """The pids of the traced descendants that still run, also after `stop`."""
-        return self._session.survivors()
-
-    def outlast_descendants(self) -> None:
-        """Let iteration go on until every traced descendant has ended too."""
-        self._session.outlast_descendants()
-
-    @property
-    def gaps(self) -> list[Gap]:
-        """What the kernel says that it left out, as in a session. It is whole after `stop`."""
-        return self._session.gaps
+    def has_enough(self) -> bool:
+        """Tell whether `max_calls` have returned, read or not. Any thread may ask."""
+        return 0 < self._max_calls <= self._session.variables["returned"]
 
     def __iter__(self) -> Iterator[Syscall]:
         """Each call as it returns, until the traced processes have exited. A loss warns."""
@@ -182,12 +162,45 @@ class Tracer:
         from bpfload.trace.events import parse
 
         if self._events is None:
-            if not (self._attached or self._stopped):
-                raise UsageError("nothing is being traced", remedy="spawn, follow or attach first")
+            self._check_started()
             self._events = (event for rows, _ in self._output(PYTHON) for event in parse(rows))
         # Not `yield from`, which would close the source when a caller breaks off.
         for event in self._events:  # noqa: UP028
             yield event
+
+    def write(
+        self,
+        file: Writable | None,
+        *,
+        json: bool = False,
+        timeline: Writable | None = None,
+        colour: bool = False,
+        absolute_time: bool = False,
+        utf8: bool = True,
+    ) -> None:
+        """Write the calls to a binary file as the command does, until tracing ends.
+
+        `timeline` is a second file, for Perfetto. Without `utf8`, text keeps to ASCII.
+        """
+        self._check_started()
+        style = NO_ROWS if file is None else JSON if json else TEXT
+        with ExitStack() as ending:
+            if timeline:
+                timeline.write(_TIMELINE_START)
+                ending.callback(timeline.write, b"\n]\n")
+                ending.callback(self.stop)  # first, as writing can block
+            for rows, events in self._output(
+                style,
+                utf8=utf8,
+                colour=colour,
+                timeline=bool(timeline),
+                absolute_time=absolute_time,
+            ):
+                if file and rows:
+                    file.write(rows)
+                    file.flush()
+                if timeline:
+                    timeline.write(events)
 
     def summary(self) -> list[Summary]:
         """So far, for each thread and name."""
@@ -208,16 +221,11 @@ class Tracer:
         return self._lost
 
     def close(self) -> None:
-        """Free everything. A traced process runs on."""
-        self._attached = self._stopped = False
-        self._stacks = self._events = None
-        self._owned.close()
-
-    def __enter__(self) -> Tracer:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+        try:
+            super().close()
+        finally:
+            self._stacks = self._events = None
+            self._stopped = False  # so that iterating is an error, and not an empty result
 
     def _output(self, style: int, **options: bool) -> Iterator[tuple[bytes, bytes]]:
         """Rows and timeline events, as they come. `options` are the formatter's."""
@@ -253,7 +261,7 @@ class Tracer:
             self._lost = formatter.lost
             yield output
             if len(records) == _BATCH:
-                if self._attached and self._all_ended():
+                if self._attached and self._has_ended():
                     self.stop()
                 continue
             if not (attached or records):
@@ -270,16 +278,9 @@ class Tracer:
         self._lost = formatter.lost
         yield output
 
-    def _check_not_stopped(self) -> None:
-        if self._stopped:
-            raise UsageError("this tracer has stopped", remedy="make another")
-
-    def _all_ended(self) -> bool:
-        return bool(self._processes) and self._session.wait(0) is not None
-
     def _wait(self, milliseconds: int) -> None:
         running = [process for process in self._processes if process.poll() is None]
-        if not running and self._all_ended():
+        if not running and self._has_ended():
             self.stop()
             return
         waiter = select.poll()
@@ -287,12 +288,9 @@ class Tracer:
             waiter.register(process, select.POLLIN)
         waiter.poll(milliseconds)
 
-    def _started(self, process: Process | None, inherit: bool) -> None:
-        self._attached = True
-        self._processes += [process] if process else []
+    def _watch_mappings(self, pid: int | None, inherit: bool) -> None:
         if self._stacks:
-            alone = process and self._settings.scope == "process"
-            self._stacks.watch(process.pid if process and alone else None, inherit)
+            self._stacks.watch(pid, inherit)
 
     def _list(self, ignored: Collection[int], threads: Collection[int]) -> None:
         for number in {*ignored, *threads}:
@@ -311,11 +309,7 @@ class Tracer:
         self._tables = augmenter.extend(self._tables)
 
 
-def formatted(tracer: Tracer, style: int, **options: bool) -> Iterator[tuple[bytes, bytes]]:
-    """The rows and timeline events that the command writes. As a method it would be public."""
-    return tracer._output(style, **options)
-
-
-def has_enough(tracer: Tracer) -> bool:
-    """Have `max_calls` returned? The kernel counts them, so this holds while nobody reads."""
-    return 0 < tracer._max_calls <= tracer._session.variables["returned"]
+def _process_of(tid: int) -> int:
+    if not (pid := proc.fields(f"/proc/{tid}/status").get("Tgid")):
+        raise UsageError(f"there is no thread {tid}", remedy="an id from `ps -eT`")
+    return int(pid)

@@ -19,6 +19,9 @@ PARTLY_PUBLIC = {
     "Target": "",
     "PerfData": "in_file_order close events build_ids machine __init__ __iter__ __enter__",
     "Profile": "totals arguments truncated gaps __init__ __iter__",
+    "Query": "spawn follow attach stop close survivors outlast_descendants gaps batches counts"
+    " lost untested has_enough __iter__ __enter__",
+    "Execution": "result __init__ __iter__",
     "Insn": "opcode dst src offset imm why",
 }
 # What `vars` cannot show of the others, as only instances have it.
@@ -26,6 +29,8 @@ ATTRIBUTES = {
     "BpfError": "what cause remedy",
     "KernelError": "errno",
     "VerifierError": "log",
+    "FunctionNotFound": "name binary",
+    "Runner": "session readers stacks",
     "Session": "maps variables programs sites",
     "Map": "name spec",
     "Sandbox": "maps variables printed world",
@@ -41,6 +46,11 @@ RETURNED = {
         "point program program_fd link_fd site error",
     ),
     "site": ("lang.model.Site", "function file line address fetches may_be_short may_be_over"),
+    "found_site": ("api.sites.FoundSite", "site return_probe assumptions"),
+    "function_lines": ("sites.survey.FunctionLines", "function file declared lines"),
+    "verdict": ("api.check.CheckResult", "name section tag error skipped"),
+    "check": ("kernel.host.checkup.Check", "name ok detail needed_for remedy"),
+    "step": ("vm.machine.Executed", "program pc insn registers writes"),
     "fetch": ("lang.model.Fetch", "name location"),
     "queue": ("kernel.runtime.maps.QueueMap", "push pop peek drain"),
     "bloom_filter": ("kernel.runtime.maps.BloomFilter", "add __contains__"),
@@ -58,7 +68,7 @@ RETURNED = {
 }
 # The manual gives these options to spawn() and hold(), which pass them on.
 COMMAND_OPTIONS = ("user", "env", "cwd", "stdin", "stdout", "stderr")
-CONSTRUCTED = ("Tracer", "Sandbox", "World", "Listing", "Label")
+CONSTRUCTED = ("Tracer", "Runner", "Ending", "Sandbox", "World", "Listing", "Label")
 PROTOCOLS = (
     "__iter__", "__aiter__", "__enter__", "__len__", "__getitem__", "__setitem__", "__delitem__",
     "__bytes__",

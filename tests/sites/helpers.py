@@ -59,12 +59,12 @@ def observe(binary, definitions, command=None, target=None, allow_missing=False)
     hits = {definition: [] for definition in definitions}
     request, target = Request(probes), target or live_target()
     with mock.patch("bpfload.query.request.resolve", partial(_resolve, allow_missing)):
-        watch = Query(request, target, "process", None, False)
+        watch = Query(request, target)
     with watch, open(os.devnull, "w") as nowhere:
-        running = watch.session.spawn(command or [binary], stdout=nowhere)
+        running = watch.spawn(command or [binary], stdout=nowhere)
         seen = [hit for batch in watch.batches() for hit in batch]
         assert running.wait() == 0
-        assert watch.lost() == 0
+        assert watch.lost == 0
     for hit in seen:
         hits[hit.place.probe].append(list(hit.values.values()))
     return hits

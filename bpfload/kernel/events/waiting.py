@@ -27,7 +27,7 @@ class Source(Protocol):
     def pending(self) -> int: ...
 
 
-class Ending(Protocol):
+class Lifespan(Protocol):
     def over(self) -> bool: ...
     def fds(self) -> list[int]:
         """Descriptors that become readable when `over` may have changed."""
@@ -38,7 +38,7 @@ B = TypeVar("B", bound=Sized)
 
 
 def stream(
-    sources: Sequence[S], read: Callable[[S], B], lifetime: Ending, duration: float | None = None
+    sources: Sequence[S], read: Callable[[S], B], lifetime: Lifespan, duration: float | None = None
 ) -> Iterator[tuple[S, B]]:
     """Batches, until the lifetime or the duration is over and what was there by then is read."""
     deadline = math.inf if duration is None else time.monotonic() + duration
@@ -58,7 +58,7 @@ def stream(
             yield source, batch
 
 
-async def stream_async(source: S, read: Callable[[S], B], lifetime: Ending) -> AsyncIterator[B]:
+async def stream_async(source: S, read: Callable[[S], B], lifetime: Lifespan) -> AsyncIterator[B]:
     import asyncio
 
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
@@ -84,11 +84,11 @@ async def stream_async(source: S, read: Callable[[S], B], lifetime: Ending) -> A
         yield batch
 
 
-def _ended(sources: Sequence[Source], lifetime: Ending) -> bool:
+def _ended(sources: Sequence[Source], lifetime: Lifespan) -> bool:
     return lifetime.over() or (bool(sources) and all(source.closed for source in sources))
 
 
-def _fds(sources: Sequence[Source], lifetime: Ending) -> list[int]:
+def _fds(sources: Sequence[Source], lifetime: Lifespan) -> list[int]:
     return [source.fileno() for source in sources if not source.closed] + lifetime.fds()
 
 

@@ -1,4 +1,4 @@
-"""The three steps: read, plan, load."""
+"""The three steps: read, plan, load. Each module here is a command that builds on them."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from bpfload.errors import BpfWarning, UsageError
+from bpfload.kernel.tracee import Path as Path
 from bpfload.kernel.tracee import scope_of
 from bpfload.objects.reader import read_object
 from bpfload.objects.source import object_bytes
 from bpfload.objects.spec import ObjectSpec
-from bpfload.planner.plan import Options, Plan
+from bpfload.planner.plan import Options, Plan, Scope
 from bpfload.target import Target
 
 if TYPE_CHECKING:
     from bpfload.kernel.session import Session
 
-Path = str | os.PathLike[str]
 Source = Path | bytes | ObjectSpec
 _WITH_TERMS = re.compile(r"(.+?)/(map:.*?)/?", re.DOTALL)
 
@@ -72,16 +72,10 @@ def plan(
         target = live_target(btf=btf, vmlinux=vmlinux, pid=pid)
     elif btf or vmlinux or pid:
         raise UsageError("btf, vmlinux and pid describe the running kernel, and a target is given")
-    options = Options(
-        scope=scope_of(system_wide, cgroup),
-        constants=constants or {},
-        only=_names(only),
-        skip=_names(skip),
-        attach={program: _names(hooks) for program, hooks in (attach or {}).items()},
-        tail_calls=tail_calls or {},
-        map_sizes=map_sizes or {},
-        terms=terms_of(source),
-    )
+    options = plan_options(
+        source, scope_of(system_wide, cgroup), constants=constants, only=only, skip=skip,
+        attach=attach, tail_calls=tail_calls, map_sizes=map_sizes,
+    )  # fmt: skip
     return make_plan(read(source, arch=target.arch.name), target, options)
 
 
@@ -105,13 +99,21 @@ def load(
     if isinstance(source, Plan) and options:
         raise UsageError(f"{', '.join(options)} cannot change a plan", remedy="give it to plan()")
     planned = source if isinstance(source, Plan) else plan(source, cgroup=cgroup, **options)
-    if planned is not source and any(attachment.site for attachment in planned.attachments):
-        from bpfload.planner import paging
-
-        planned = planned.extended(paging.extend)
-    for warning in planned.warnings:
-        warnings.warn(warning, BpfWarning, stacklevel=2)
+    warn_of(planned)
     return Session(planned, cgroup=cgroup, pin=pin, partial=partial)
+
+
+def plan_options(source: Source, scope: Scope, **choices: Any) -> Options:
+    """Make the planner's options from `plan`'s keywords, and from any other of their fields."""
+    given = {name: value for name, value in choices.items() if value is not None}
+    options = Options(scope, terms=terms_of(source), **given)
+    attach = {program: _names(hooks) for program, hooks in given.get("attach", {}).items()}
+    return options._replace(only=_names(options.only), skip=_names(options.skip), attach=attach)
+
+
+def warn_of(planned: Plan) -> None:
+    for warning in planned.warnings:
+        warnings.warn(warning, BpfWarning, stacklevel=3)
 
 
 def terms_of(source: Source) -> str:
