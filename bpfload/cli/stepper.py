@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 
 from bpfload.asm.printer import format_insn
-from bpfload.cli.output import Output
+from bpfload.cli.output import Output, Row
 from bpfload.explain.text import PARTS, source_text
 from bpfload.text import printable
 from bpfload.vm import display
-from bpfload.vm.machine import Machine
+from bpfload.vm.machine import Machine, Step
 
 _HELP = """\
 s [N]          step once, or N times; so does an empty line
@@ -39,7 +39,7 @@ class Stepper:
     def converse(self) -> bool:
         """Gives whether the program ran to its end."""
         machine = self._machine
-        self._say(["h lists the commands"])
+        self._out.aside(["h lists the commands"])
         while machine.frames:
             upcoming = machine.code.at.get(machine.pc)
             self._out.flush()
@@ -52,7 +52,7 @@ class Stepper:
             try:
                 self._obey(command, words)
             except (ValueError, IndexError):
-                self._say([f"cannot read {line.strip()!r}; h lists the commands"])
+                self._out.aside([f"cannot read {line.strip()!r}; h lists the commands"])
         return True
 
     def _obey(self, command: str, words: list[str]) -> None:
@@ -66,21 +66,23 @@ class Stepper:
             self._run_until(lambda: machine.pc in self._breakpoints)
         elif command in ("b", "break"):
             self._breakpoints ^= {int(words[0])} & machine.code.at.keys()
-            self._say([f"breakpoints: {sorted(self._breakpoints)}"])
+            self._out.aside([f"breakpoints: {sorted(self._breakpoints)}"])
         elif command in ("l", "list"):
             near = ((pc, i) for pc, (i, _) in machine.code.at.items() if abs(pc - machine.pc) < 6)
-            self._say(f"{'>' * (pc == machine.pc):1}{pc:3}  {format_insn(i)}" for pc, i in near)
+            self._out.aside(
+                f"{'>' if pc == machine.pc else ' '}{pc:3}  {format_insn(i)}" for pc, i in near
+            )
         elif command in ("r", "registers"):
-            self._say(display.show_registers(machine))
+            self._out.aside(display.show_registers(machine))
         elif command == "stack":
-            self._say(display.show_stack(machine))
+            self._out.aside(display.show_stack(machine))
         elif command == "maps":
-            self._say(line for _, _, line in display.collected(machine, None))
+            self._out.aside(line for _, _, line in display.collected(machine, None))
         elif command == "x":
             size = int(words[1], 0) if len(words) > 1 else 16
-            self._say(display.show_memory(machine.memory, self._address(words[0]), size))
+            self._out.aside(display.show_memory(machine.memory, self._address(words[0]), size))
         else:
-            self._say(_HELP.splitlines())
+            self._out.aside(_HELP.splitlines())
 
     def _address(self, place: str) -> int:
         address = 0
@@ -91,31 +93,28 @@ class Stepper:
         return address
 
     def _run_until(self, stop: Callable[[], bool]) -> None:
-        machine, out = self._machine, self._out
-        before = tuple(machine.registers)
+        before = tuple(self._machine.registers)
         for step in self._steps:
-            if out.json and not self._quiet:
-                writes = [{"address": at, "bytes": data.hex()} for at, data in step.writes]
-                out.row(
-                    "step", pc=step.pc, text=format_insn(step.insn), registers=step.registers,
-                    program=step.program, writes=writes,
-                )  # fmt: skip
-            elif not self._quiet:
-                if step.insn.part != self._part:
-                    self._part = step.insn.part
-                    out.line(f"-- {PARTS[self._part]}")
-                source = step.insn.source
-                if source and source.line and source_text(source) != self._source:
-                    self._source = source_text(source)
-                    out.line(f"      # {self._source}")
-                out.line(display.show_step(machine, before, step))
+            if not self._quiet:
+                self._out.results(map(_row, [step]), self._lines(step, before))
             before = step.registers
             if stop():
                 return
 
-    def _say(self, lines: Iterable[str]) -> None:
-        for line in lines:
-            if self._out.json:
-                print(printable(line), file=sys.stderr)
-            else:
-                self._out.line(line)
+    def _lines(self, step: Step, before: tuple[int | None, ...]) -> Iterator[str]:
+        if step.insn.part != self._part:
+            self._part = step.insn.part
+            yield f"-- {PARTS[self._part]}"
+        source = step.insn.source
+        if source and source.line and source_text(source) != self._source:
+            self._source = source_text(source)
+            yield f"      # {self._source}"
+        yield display.show_step(self._machine, before, step)
+
+
+def _row(step: Step) -> Row:
+    return {
+        "kind": "step", "pc": step.pc, "text": format_insn(step.insn), "registers": step.registers,
+        "program": step.program,
+        "writes": [{"address": at, "bytes": data.hex()} for at, data in step.writes],
+    }  # fmt: skip
