@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import sys
+from collections.abc import Iterator
 
 # As os.fsdecode does, so that a path inside an object or debug info names its file in any locale.
 _ENCODING = sys.getfilesystemencoding()
@@ -28,6 +29,12 @@ def decode_file(data: bytes) -> str:
 def c_string(data: bytes) -> str:
     """The text before the first NUL."""
     return decode(data.partition(b"\0")[0])
+
+
+def occurrences(data: bytes, needle: bytes) -> Iterator[int]:
+    at = -1
+    while (at := data.find(needle, at + 1)) >= 0:
+        yield at
 
 
 def printable(text: str, keep: str = "") -> str:

@@ -75,7 +75,7 @@ def dist(repository, tmp_path_factory):
 
 
 WAYS = ["wheel", "sdist", *(pytest.param(way, marks=pytest.mark.slow) for way in ("git", "conda"))]
-OLD_CAPSTONE = "capstone==5.0.1"  # it imports distutils, which Python 3.12 dropped
+OLD_CAPSTONE = "capstone==5.0.3"  # the oldest that setup.cfg allows
 # The wheel has the optimised extension. The other ways are spared the time that it takes.
 UNOPTIMISING_CC = """sh -c 'exec cc "$@" -O0 -g0' cc"""
 # conda-forge builds Python against old kernel headers, and so without these.

@@ -94,7 +94,7 @@ class Btf:
         return self.base.first(name, *kinds) if self.base else None
 
     def names_containing(self, part: str, limit: int) -> list[str]:
-        hits = islice(_occurrences(self.strings, text.encode(part)), limit)
+        hits = islice(text.occurrences(self.strings, text.encode(part)), limit)
         starts = (self.strings.rfind(b"\0", 0, at) + 1 for at in hits)
         return [self.string(self._first_string + start, cut=True) for start in starts]
 
@@ -123,7 +123,7 @@ class Btf:
             ids = [
                 self.first_id + at // 4
                 for word in words
-                for at in _occurrences(self._names, word[:3])
+                for at in text.occurrences(self._names, word[:3])
                 if at % 4 == 0 and self._names.startswith(word, at)
             ]
         return sorted(ids)
@@ -131,7 +131,7 @@ class Btf:
     def _strings_like(self, name: bytes, endings: tuple[bytes, ...]) -> list[int]:
         # bytes.find is several times slower for a needle that ends in NUL, the commonest byte.
         starts = [0] if self.strings.startswith(name) else []
-        starts += [at + 1 for at in _occurrences(self.strings, b"\0" + name)] if name else []
+        starts += [at + 1 for at in text.occurrences(self.strings, b"\0" + name)] if name else []
         inherited = self.base._strings_like(name, endings) if self.base else []
         matching = (at for at in starts if self.strings.startswith(endings, at + len(name)))
         return inherited + [self._first_string + at for at in matching]
@@ -143,13 +143,6 @@ class Btf:
             if name:
                 ids.setdefault(self.string(name), []).append(type_id)
         return ids
-
-
-def _occurrences(data: bytes, needle: bytes) -> Iterator[int]:
-    at = data.find(needle)
-    while at >= 0:
-        yield at
-        at = data.find(needle, at + 1)
 
 
 def _split(data: bytes | mmap.mmap, byte_order: str) -> tuple[bytes, bytes, bytes]:

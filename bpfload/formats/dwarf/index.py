@@ -15,7 +15,7 @@ from bpfload.formats.dwarf import lists, scan
 from bpfload.formats.dwarf.cursor import Cursor
 from bpfload.formats.dwarf.split import SplitFiles, split_name
 from bpfload.formats.dwarf.units import Dwarf, Entry, Unit
-from bpfload.formats.elf.symtab import is_glob, longest_literal, occurrences
+from bpfload.formats.elf.symtab import is_glob, longest_literal
 from bpfload.progress import Progress, tracked
 
 Kind = Literal["functions", "variables", "types", "typedefs"]
@@ -177,7 +177,7 @@ class DebugInfo:
 def _matching(records: bytes, glob: str) -> list[bytes]:
     """The offsets in the records whose name fits."""
     if literal := longest_literal(glob):
-        starts = dict.fromkeys(records.rfind(0, 0, at) for at in occurrences(records, literal))
+        starts = dict.fromkeys(records.rfind(0, 0, at) for at in text.occurrences(records, literal))
         found = [records[start + 1 : records.find(1, start) + 9] for start in starts]
     else:
         found = records.split(b"\0")

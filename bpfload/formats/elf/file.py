@@ -176,6 +176,10 @@ class ElfFile(ElfSegments):
             raise FormatError(f"the file refers to section {number}", "it has none", REBUILD)
         return self.sections[number]
 
+    def is_code(self, address: int) -> bool:
+        code = (section for section in self.sections if section.flags & SHF_EXECINSTR)
+        return any(0 <= address - section.address < section.size for section in code)
+
     def contents(self, section: Section) -> bytes:
         """The bytes as stored: none for NOBITS, and compressed ones as they are."""
         if section.type == "SHT_NOBITS":

@@ -126,7 +126,7 @@ class _Table:
     def named(self, name: str) -> Iterator[SymbolDefinition]:
         strings = self._strings
         if is_glob(name):
-            hits = occurrences(strings, longest_literal(name))
+            hits = text.occurrences(strings, longest_literal(name))
             starts = (
                 {s for at in hits for s in range(strings.rfind(0, 0, at) + 1, at + 1)}
                 if longest_literal(name)
@@ -139,7 +139,7 @@ class _Table:
             )
             return (symbol for symbol in symbols if _matches(symbol.name, name))
         wanted = text.encode(name)
-        hits = occurrences(strings, wanted)
+        hits = text.occurrences(strings, wanted)
         starts = {at for at in hits if strings[at + len(wanted) : at + len(wanted) + 1] in b"\0.@"}
         if len(starts) > _FEW_SEARCHES:
             numbers = [n for n, start in enumerate(self._name_offsets) if start in starts]
@@ -157,7 +157,7 @@ class _Table:
     def _search(column: array[int], value: int) -> Iterator[int]:
         width = column.itemsize
         if 0 <= value < 1 << 8 * width:
-            hits = occurrences(column.tobytes(), value.to_bytes(width, sys.byteorder))
+            hits = text.occurrences(column.tobytes(), value.to_bytes(width, sys.byteorder))
             yield from (at // width for at in hits if at % width == 0)
 
     def before(self, address: int) -> Iterator[SymbolDefinition]:
@@ -241,12 +241,6 @@ class _Table:
             if not following:
                 return
             at += following
-
-
-def occurrences(data: bytes, needle: bytes) -> Iterator[int]:
-    at = -1
-    while (at := data.find(needle, at + 1)) >= 0:
-        yield at
 
 
 def _matches(symbol: str, glob: str) -> bool:

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from bpfload.formats.image import Image
-from bpfload.formats.machine.disassembler import load_capstone
+from bpfload.formats.machine.disassembler import disassembler
 from bpfload.formats.machine.vex import vector_instruction
 
 Effect = Literal[
@@ -352,14 +352,6 @@ def _arm64_effect(name: str, operands: str) -> Effect:
 _CLASSIFIERS = {"x86_64": _x86_effect, "arm64": _arm64_effect}
 
 
-@cache
 def _decoder(arch: str, with_details: bool = False) -> Any:
-    capstone = load_capstone()
-    modes: dict[str, Any] = {
-        "x86_64": (capstone.CS_ARCH_X86, capstone.CS_MODE_64),
-        "arm64": (capstone.CS_ARCH_ARM64, capstone.CS_MODE_ARM),
-    }
-    disassembler = capstone.Cs(*modes[arch])
-    disassembler.skipdata = arch == "arm64"  # where every instruction has four bytes
-    disassembler.detail = with_details
-    return disassembler
+    # On arm64 every instruction has four bytes, so an unknown one can be stepped over.
+    return disassembler(arch, skips_data=arch == "arm64", with_details=with_details)
