@@ -10,7 +10,7 @@ from bpfload.cli.output import Output, Row
 from bpfload.explain.text import PARTS, source_text
 from bpfload.text import printable
 from bpfload.vm import display
-from bpfload.vm.machine import Machine, Step
+from bpfload.vm.machine import Executed, Machine
 
 _HELP = """\
 s [N]          step once, or N times; so does an empty line
@@ -101,7 +101,7 @@ class Stepper:
             if stop():
                 return
 
-    def _lines(self, step: Step, before: tuple[int | None, ...]) -> Iterator[str]:
+    def _lines(self, step: Executed, before: tuple[int | None, ...]) -> Iterator[str]:
         if step.insn.part != self._part:
             self._part = step.insn.part
             yield f"-- {PARTS[self._part]}"
@@ -112,7 +112,7 @@ class Stepper:
         yield display.show_step(self._machine, before, step)
 
 
-def _row(step: Step) -> Row:
+def _row(step: Executed) -> Row:
     return {
         "kind": "step", "pc": step.pc, "text": format_insn(step.insn), "registers": step.registers,
         "program": step.program,
