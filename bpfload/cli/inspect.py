@@ -10,6 +10,7 @@ from bpfload import api
 from bpfload.asm.encoding import positions
 from bpfload.cli.output import add_output_arguments, open_output, warn
 from bpfload.lang import codec
+from bpfload.lang.render import to_json
 from bpfload.objects.spec import MapSpec, ObjectSpec, ProgramSpec, VariableSpec
 from bpfload.table import table
 
@@ -90,7 +91,7 @@ def _variable(spec: ObjectSpec, variable: VariableSpec) -> _Row:
     value = None
     if variable.size <= _LARGEST_VALUE:
         data = (spec.maps[variable.map].data or b"")[variable.offset :][: variable.size]
-        value = codec.to_json(codec.decode(variable.type, data.ljust(variable.size, b"\0")))
+        value = to_json(codec.decode(variable.type, data.ljust(variable.size, b"\0")))
     return {
         "name": variable.name,
         "section": variable.map,
