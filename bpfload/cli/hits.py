@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from bpfload.cli.output import Output, gap_fields, warn
 from bpfload.lang.render import render
-from bpfload.query.counts import Count, Tally, unmarked_probes
+from bpfload.query.counts import Count, unmarked_probes
 from bpfload.query.hits import Hit
 from bpfload.query.request import BoundSite, Request
 from bpfload.query.rows import count_row, hit_row, untested_gap
@@ -36,9 +36,8 @@ class HitPrinter:
             self._report_lost(lost)
         self._output.flush()
 
-    def finish(self, counts: Sequence[Any], lost: int, undecided: int) -> None:
+    def finish(self, counts: Sequence[Count], lost: int, undecided: int) -> None:
         request, output = self._request, self._output
-        counts = [c if isinstance(c, Count) else self._converted(c) for c in counts]
         output.results(map(count_row, counts), self._count_lines(counts))
         self._report_lost(lost)
         short = unmarked_probes(self._places, counts)
@@ -56,17 +55,6 @@ class HitPrinter:
             output.result("gap", gap_fields(gap), f"[{_hits(undecided)} could not be tested]")
             output.flush()
             warn(gap.message)
-
-    def _converted(self, group: Any) -> Count:
-        from bpfload.histogram import Histogram, by_bit_length
-
-        count = Tally(self._places)._new_count(group.key, group.stack)
-        count.count, count.may_be_over = group.total, group.may_be_over
-        if self._request.histogram is not None:
-            count.histogram = Histogram(by_bit_length)
-            for bucket in group.buckets.items():
-                count.histogram.add(*bucket)
-        return count
 
     def _report_lost(self, total: int) -> None:
         count, self._lost = total - self._lost, total

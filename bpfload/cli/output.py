@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import io
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TextIO
 
@@ -13,7 +13,6 @@ from bpfload.cli.files import create_file
 from bpfload.errors import BpfError, VerifierError
 from bpfload.errors import CommandLineError as CommandLineError
 from bpfload.kernel.output_file import OutputFile
-from bpfload.table import table
 from bpfload.text import printable
 
 if TYPE_CHECKING:
@@ -66,11 +65,6 @@ class Output:
 
     def line(self, text: str = "") -> None:
         self.lines([text])
-
-    def table(
-        self, heads: Sequence[str], rows: Iterable[Sequence[object]], indent: str = ""
-    ) -> None:
-        self.lines(table(heads, rows, indent))
 
     def gaps(self, gaps: Iterable[Gap]) -> None:
         """Each has had its warning. Whoever reads the rows, or the file, needs to know as well."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bpfload.kernel.stack_map import StackMap as Stacks  # noqa: F401
 from bpfload.planner import stack_owners
 from bpfload.planner.plan import Plan
 from bpfload.query.task import this_caller

@@ -33,8 +33,8 @@ class StackMap:
         self._named: dict[int, tuple[_Addresses, dict[int, list[Frame]]]] = {}
         self._spaces: dict[int, object] = {}  # by id and pid. Each execve makes a new one
 
-    def watch(self, pid: int | None) -> None:
-        self._resolver.follow(MappingWatcher(self._symbolizer, pid))
+    def watch(self, pid: int | None, inherit: bool = True) -> None:
+        self._resolver.follow(MappingWatcher(self._symbolizer, pid, inherit=inherit))
 
     def keep_up(self) -> None:
         """Name the new user stacks, with the mappings of their moment. Call it before printing."""

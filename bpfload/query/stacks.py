@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-from typing import Any
 
 from bpfload.formats.abi.arch import Arch
 from bpfload.kernel.events.mappings import MappingWatcher
@@ -19,7 +18,6 @@ from bpfload.query.stack_capture import (  # noqa: F401
 from bpfload.stacks.resolver import CallStack, StackResolver
 from bpfload.stacks.symbolizer import Frame
 
-HitStack = CallStack
 _ENTRY_SIZE = 16  # a function calls its trampoline within so many bytes
 
 
@@ -31,10 +29,6 @@ class StackReader(StackResolver):
     def watch(self, pid: int | None, inherit: bool = True) -> None:
         """So that stacks keep their names after a process has exited. None stands for all."""
         self.follow(MappingWatcher(self.symbolizer, pid, inherit=inherit))
-
-    def expect(self, changes: Any) -> None:
-        self._waiting.extend(changes)
-        self.poll()
 
     def read(self, pid: int, time_ns: int, data: bytes) -> CallStack:
         kernel_size, user_size = STACK_SIZES.unpack_from(data)
