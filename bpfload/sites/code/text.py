@@ -11,11 +11,11 @@ from typing import NamedTuple
 from bpfload.formats.elf.demangle import demangle
 from bpfload.formats.elf.file import STT_NOTYPE, Relocation
 from bpfload.formats.elf.gopclntab import is_go
+from bpfload.formats.elf.headers import PF_X
 from bpfload.formats.image import Image
 from bpfload.formats.machine.code import LONGEST_INSTRUCTION, FunctionCode, Instruction
 from bpfload.sites.convention import pushed_by_call
 
-_PF_X = 1
 _PIECE = re.compile(r"\.(cold|eh|__part)\b.*")
 _RSEQ = struct.Struct("<8xQQ8x")
 
@@ -163,7 +163,7 @@ class ProgramText:
     def _possible_calls(self) -> dict[int, list[int]]:
         """By callee, the bytes that look like a call. Decoding every function would take long."""
         calls, elf = defaultdict(list), self.image.elf
-        for segment in (s for s in elf.segments if s.type == "PT_LOAD" and s.flags & _PF_X):
+        for segment in (s for s in elf.segments if s.type == "PT_LOAD" and s.flags & PF_X):
             data = elf.data[segment.offset : segment.offset + segment.file_size]
             if self.arch.name == "x86_64":
                 for call in re.finditer(rb"\xe8(?=(...[\0-\x0f\xf0-\xff]))", data, re.DOTALL):

@@ -6,11 +6,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import capstone
 import pytest
 
 from bpfload.errors import ResolveError
 from bpfload.formats.abi.arch import X86_64
-from bpfload.formats.machine.disassembler import load_capstone
 from bpfload.formats.machine.vex import vector_instruction
 from bpfload.lang.definitions import parse_definition
 from bpfload.sites.resolve import resolve
@@ -68,7 +68,6 @@ def assembly(text):
 
 def vector_instructions():
     """An AVX, AVX2 or FMA instruction for each opcode that has one on registers."""
-    capstone = load_capstone()
     decoder, found = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64), {}
     for opcode_map in (1, 2, 3):
         for opcode in range(256):
