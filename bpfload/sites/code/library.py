@@ -8,6 +8,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary, proxy
 
 from bpfload.errors import BpfError
+from bpfload.file_version import version_of
 from bpfload.formats.elf.file import ElfFile
 from bpfload.formats.image import Image
 from bpfload.sites import binaries
@@ -38,14 +39,14 @@ class Library:
 
     def image(self, path: str, root: str = "") -> Image:
         """Open a file with its debug info, which is looked for under `root`."""
-        key = path, *identity(path)
+        key = path, version_of(path)
         if key not in self._images:
             self._images[key] = Image(ElfFile.open(path), root)
         return self._images[key]
 
     def text(self, path: str) -> ProgramText:
         """Read a program's code. That is not worth a search for debug info, or a download."""
-        key = path, *identity(path)
+        key = path, version_of(path)
         if key not in self._texts:
             image = self._images.get(key)
             if image is None:
