@@ -18,6 +18,7 @@ from bpfload.query.request import BoundSite
 if TYPE_CHECKING:
     from bpfload.query.stacks import StackReader
     from bpfload.stacks.resolver import CallStack
+    from bpfload.stacks.symbolizer import Frame
 
 _HEAD = struct_of("hit", (), HEADER.size + PAYLOAD.size)
 
@@ -104,8 +105,8 @@ class Hit(Packed):
         return bool(self.place.site.may_be_over)
 
     @property
-    def stack(self) -> CallStack | None:
-        return self.call_stack
+    def stack(self) -> tuple[Frame, ...] | None:
+        return self.call_stack.frames if self.call_stack else None
 
     @property
     def stack_complete(self) -> bool | None:

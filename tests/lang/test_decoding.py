@@ -2,7 +2,6 @@
 
 import json
 import struct
-import subprocess
 
 import pytest
 
@@ -12,7 +11,6 @@ from bpfload.lang.btf_types import from_btf
 from bpfload.lang.decoding import decoder
 from bpfload.lang.render import RUN_STYLE, render, to_json
 from bpfload.lang.tracepoint_types import read_sample
-from support import require
 
 SOURCE = """
 enum level { LOW = -1, HIGH = 4, TOP = 4 };
@@ -43,11 +41,8 @@ def test_by_btf(compile_bpf):
 
 
 @pytest.mark.root
-def test_by_dwarf(cli, tmp_path):
-    require("gcc")
-    program = tmp_path / "program"
-    source = SOURCE + "int main(void) { return 0; }"
-    subprocess.run(["gcc", "-g", "-xc", "-", "-o", program], input=source, text=True, check=True)
+def test_by_dwarf(cli, compile_native):
+    program = compile_native(SOURCE + "int main(void) { return 0; }", "-g")
     words = ["probe", "-x", program, "main sample"]
     assert cli(*words, "--", program).stdout.rstrip().endswith(f"sample={AS_PROBE_SHOWS_IT}")
     assert json.loads(cli(*words, "--json", "--", program).stdout)["args"] == {"sample": AS_JSON}

@@ -33,7 +33,7 @@ class Reader:
         self,
         name: str,
         buffer: RingBuffer | PerfBuffer,
-        lifetime: waiting.Ending,
+        lifetime: waiting.Lifespan,
         type_: Type | None,
         *,
         convert: Callable[[bytes], Any] | None = None,
