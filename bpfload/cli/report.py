@@ -3,17 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
-from collections.abc import Iterable
 
-from bpfload.cli.files import OutputFile
-from bpfload.cli.output import Output, open_output, warn
-from bpfload.errors import UsageError, suggest
-from bpfload.kernel.linux.fd import make_room
-from bpfload.perfdata.reader import PerfData
-from bpfload.record.profile import Profile
-from bpfload.stacks.kallsyms_index import read_listing
+from bpfload.cli.files import create_file
+from bpfload.cli.output import open_output
+from bpfload.record.report import Report
 
 EXAMPLES = """\
 bpfload report
@@ -43,84 +37,32 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    kallsyms = read_listing(args.kallsyms)
-    make_room(sys.maxsize)  # each large binary is mapped, and holds a descriptor
-    with PerfData(sys.stdin.buffer if args.input == "-" else args.input) as data:
-        profile = Profile(data, kallsyms=kallsyms, inlines=args.inlines)
-        with open_output(args) as output:
-            if args.dump:
-                from bpfload.record.dump import dump
-
-                _print(output, dump(data))
-            elif args.json:
-                _print_samples(profile, args, output)
-            else:
-                _summarise(profile, args, output)
-    for message in profile.shortcomings:
-        warn(message)
+    source = sys.stdin.buffer if args.input == "-" else args.input
+    report = Report(source, events=args.event or (), kallsyms=args.kallsyms, inlines=args.inlines)
+    with report, open_output(args) as output:
+        if args.dump:
+            output.lines(report.dump())
+        elif args.json:
+            output.results(({"kind": "sample", **row} for row in report.samples()), ())
+            if report.profile.lost:
+                output.result("lost", {"count": report.profile.lost})
+            output.gaps(report.profile.gaps)
+        elif args.pprof:
+            _save(args.pprof, args, report.pprof())
+        elif args.flamegraph:
+            _save(args.flamegraph, args, report.flamegraph().encode())
+        elif args.folded:
+            output.lines(report.folded())
+        else:
+            default = _TOP if output.stream.isatty() else 0
+            top = default if args.top is None else args.top
+            output.lines(report.tables(top if top > 0 else None))
     return 0
-
-
-def _print_samples(profile: Profile, args: argparse.Namespace, output: Output) -> None:
-    from bpfload.record.rows import sample_row
-
-    for seen in profile:
-        if _is_chosen(seen.sample.event.name, args.event):
-            output.row("sample", **sample_row(profile, seen))
-    _check_events(profile, args.event)
-    if profile.lost:
-        output.row("lost", count=profile.lost)
-    output.gaps(profile.gaps)
-
-
-def _summarise(profile: Profile, args: argparse.Namespace, output: Output) -> None:
-    from bpfload.record import table, views
-
-    totals = profile.totals()
-    _check_events(profile, args.event)
-    totals = {
-        stack: total for stack, total in totals.items() if _is_chosen(stack.event, args.event)
-    }
-    if not totals:
-        warn(f"{profile.data.name} has no samples")
-    if args.pprof:
-        from bpfload.record import pprof
-
-        _save(args.pprof, args, pprof.encode(profile, totals))
-    elif args.flamegraph:
-        from bpfload.record import flamegraph
-
-        title = "; ".join([os.path.basename(profile.data.name), *profile.shortcomings])
-        _save(args.flamegraph, args, flamegraph.page(title, views.views(profile, totals)).encode())
-    elif args.folded:
-        _print(output, views.folded(views.views(profile, totals)))
-    else:
-        top = _TOP * output.stream.isatty() if args.top is None else args.top
-        _print(output, table.tables(profile, totals, top if top > 0 else None))
-
-
-def _is_chosen(event: str, chosen: list[str] | None) -> bool:
-    """`cycles` also chooses `cycles:u`."""
-    return not chosen or event in chosen or event.rpartition(":")[0] in chosen
-
-
-def _check_events(profile: Profile, chosen: list[str] | None) -> None:
-    names = [event.name for event in profile.data.events]
-    for wanted in chosen or ():
-        if not any(_is_chosen(name, [wanted]) for name in names):
-            raise UsageError(
-                f"the recording has no event {wanted!r}", remedy=suggest(wanted, names)
-            )
-
-
-def _print(output: Output, lines: Iterable[str]) -> None:
-    for line in lines:
-        output.line(line)
 
 
 def _save(path: str, args: argparse.Namespace, content: bytes) -> None:
     if path == "-":
         sys.stdout.buffer.write(content)
         return
-    with OutputFile(path, args) as file:
+    with create_file(path, args) as file:
         file.write(content)

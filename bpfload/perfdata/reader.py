@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from typing import IO
 
 from bpfload.errors import BpfWarning, FormatError, UnsupportedError, UsageError, within
+from bpfload.formats import tracepoints
 from bpfload.perfdata import attr as a
-from bpfload.perfdata import features, tracepoints
+from bpfload.perfdata import features
 from bpfload.perfdata import records as r
 from bpfload.perfdata.attr import Attr, Event
 from bpfload.perfdata.deferred import Joiner

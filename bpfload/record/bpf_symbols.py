@@ -10,13 +10,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from bpfload import text
+from bpfload import proc, text
 from bpfload.errors import BpfError
 from bpfload.formats.abi.bpf import BpfCommand, ProgType
 from bpfload.formats.btf.table import Btf
 from bpfload.kernel.linux import bpf, syscall
 from bpfload.perfdata.records import BpfEvent, Ksymbol
-from bpfload.stacks import procfs
 from bpfload.stacks.kallsyms_index import KallsymsIndex
 
 _IMAGE = re.compile(
@@ -47,7 +46,7 @@ class BpfCode:
         else:
             # The kernel takes a tenth of a second to list its symbols, while the rings fill.
             listed = kallsyms is None and may_have_images(fresh)
-            kallsyms = kallsyms or KallsymsIndex(procfs.read("/proc/kallsyms") if listed else b"")
+            kallsyms = kallsyms or KallsymsIndex(proc.read("/proc/kallsyms") if listed else b"")
             kallsyms = kallsyms.beyond_image()
         for record in found:
             # It may lie where an unloaded program did, whose earlier samples keep their name.

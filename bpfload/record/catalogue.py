@@ -6,6 +6,7 @@ import mmap
 import warnings
 from collections.abc import Iterable, Iterator
 
+from bpfload import proc
 from bpfload.errors import BpfError, BpfWarning
 from bpfload.perfdata.features import FileId
 from bpfload.perfdata.records import KERNEL_DSO, KERNEL_PID, Mmap
@@ -55,7 +56,7 @@ class Catalogue:
             if self._use_cache and not buildids.has(build_id, KERNEL_DSO):
                 self._store(build_id, KERNEL_DSO, kallsyms.data)
         yield Mmap(KERNEL_PID, 0, start, end - start, start, KERNEL_DSO + first[0].name, build_id)
-        rows = [line.split() for line in procfs.read("/proc/modules").decode().splitlines()]
+        rows = [line.split() for line in proc.read("/proc/modules").decode().splitlines()]
         modules = sorted((int(row[5], 16), int(row[1]), row[0]) for row in rows if len(row) > 5)
         kallsyms = kallsyms.beyond_image()
         for address, size, name in (module for module in modules if module[0]):

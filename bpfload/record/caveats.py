@@ -14,55 +14,61 @@ from bpfload.record.sources import Sources
 
 
 class Caveats:
-    """`gaps` go into the file, so that whoever reads it later is told too."""
+    """These are a recording's faults. `gaps` go into the file, so that its readers are told too."""
 
     def __init__(self) -> None:
         self.unwound = self.too_deep = self.narrow = self.throttled = 0
         self.privileged: dict[str, None] = {}  # programs at whose start the kernel ended sampling
         self.gaps: list[Gap] = []
+        self._untold: list[str] = []
         self._cpus = set(cpus.online())
 
     def about_start(self, subject: Subject, sources: Sources, options: RecordOptions) -> None:
         if subject.pid is None and processes.in_pid_namespace():
-            _warn("tasks outside this pid namespace will have the pid 0, and no names")
+            self.note("tasks outside this pid namespace will have the pid 0, and no names")
         if options.off_cpu and not subject.held and processes.in_pid_namespace():
             message = "in a pid namespace, waits that began before the recording are not counted"
-            self._add("open_waits", f"{message}: record from outside it")
+            self.add("open_waits", f"{message}: record from outside it")
         if doubtful := set().union(*(rings.doubtful for rings in sources.all)):
             message = f"{len(doubtful)} tasks began while bpfload attached, and may go unrecorded"
-            self._add("new_tasks", message)
+            self.add("new_tasks", message)
 
     def check_cpus(self) -> None:
         online = set(cpus.online())
         for cpu in sorted(online - self._cpus):
             message = f"CPU {cpu} has come online, and what runs there may go unrecorded"
-            self._add("new_cpu", message)
+            self.add("new_cpu", message)
         self._cpus = online
 
     def about_end(self, lost: int, sources: Sources, options: RecordOptions) -> None:
         if lost and sources.cramped:
             cause = "the limit on locked memory made the buffers small"
-            _warn(f"{lost} records were lost, as {cause}: raise `ulimit -l`, or lower -F")
+            self.note(f"{lost} records were lost, as {cause}: raise `ulimit -l`, or lower -F")
         elif lost:
-            _warn(f"{lost} records were lost: raise --mmap-pages, or lower -F")
+            self.note(f"{lost} records were lost: raise --mmap-pages, or lower -F")
         if self.throttled:
-            _warn(conventions.throttling(self.throttled))  # the file has records of it
+            self.note(conventions.throttling(self.throttled))  # the file has records of it
         if self.narrow:
             message = f"{self.narrow} stacks of 32-bit programs lack their callers"
-            self._add("short_stacks", f"{message}: use --call-graph fp")
+            self.add("short_stacks", f"{message}: use --call-graph fp")
         if self.privileged:
             names = ", ".join(list(self.privileged)[:5])
             message = f"the kernel ended the sampling of {names}, which changed its privileges"
-            self._add("privileged", f"{message} as it started: use -a or --cgroup")
+            self.add("privileged", f"{message} as it started: use -a or --cgroup")
         if self.too_deep > self.unwound // 100:
             remedy = f"--call-graph dwarf,{min(2 * options.stack_size, LARGEST_STACK_SIZE)}"
             message = f"{self.too_deep} of {self.unwound} stacks lack their outermost frames"
-            self._add("short_stacks", f"{message}, which lay beyond the copy: try {remedy}")
+            self.add("short_stacks", f"{message}, which lay beyond the copy: try {remedy}")
 
-    def _add(self, kind: str, message: str) -> None:
-        self.gaps.append(Gap(kind, message))
-        _warn(message)
+    def add(self, kind: str, message: str, count: int | None = None) -> None:
+        """Note a gap, which goes into the file too."""
+        self.gaps.append(Gap(kind, message, count))
+        self.note(message)
 
+    def note(self, message: str) -> None:
+        self._untold.append(message)
 
-def _warn(message: str) -> None:
-    warnings.warn(message, BpfWarning, 2)
+    def tell(self) -> None:
+        """Warn of what has been noted. The caller's filter may turn a warning into an error."""
+        while self._untold:
+            warnings.warn(self._untold.pop(0), BpfWarning, stacklevel=2)

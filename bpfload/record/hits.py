@@ -12,7 +12,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from bpfload import text
 from bpfload.asm import opcodes as op
 from bpfload.asm.builder import FP, R0, R1, R2, R3, R4, R5, R6, R7, R9, U64, W0, Listing
 from bpfload.asm.insn import Function
@@ -21,18 +20,18 @@ from bpfload.errors import UsageError
 from bpfload.formats.abi.bpf import MapType, ProgType
 from bpfload.formats.abi.helpers import Helper
 from bpfload.kernel.host import tracefs
-from bpfload.lang.codec import to_json
+from bpfload.lang.captured import ValuesReader, values_reader
 from bpfload.lang.model import Probe, Site
-from bpfload.lang.source_values import Cut, decoder, is_text
+from bpfload.lang.render import to_json
+from bpfload.lang.tracepoint_types import field_type
 from bpfload.lang.types import SourceType
+from bpfload.lang.values import truncated
 from bpfload.objects.hooks import Kprobe, Tracepoint
 from bpfload.objects.spec import MapSpec
 from bpfload.perfdata.samples import Sample
-from bpfload.perfdata.tracepoints import TracepointField, fields_of
 from bpfload.planner.calls.answers import with_answers
-from bpfload.planner.kernel_btf import kernel_btf
-from bpfload.planner.plan import Attachment, Plan, PlannedProgram
-from bpfload.planner.program import finish
+from bpfload.planner.drafts import Draft, DraftPlan
+from bpfload.planner.points import Located
 from bpfload.planner.stack_depth import frame_size
 from bpfload.record.conventions import HIT_PREFIX, TRUNCATED
 
@@ -46,30 +45,23 @@ _THIS_CPU = 0xFFFFFFFF
 
 class SampleValue(NamedTuple):
     name: str
+    type: SourceType
     offset: int
     size: int
-    decode: Callable[[bytes], object]
-
-
-class _Start(bytes):
-    """The first bytes of a value for which a hit has no room."""
 
 
 class SampleLayout(NamedTuple):
     event: str
-    values: tuple[SampleValue, ...] = ()
+    read: ValuesReader = values_reader(())
     caller_offset: int = 0  # at a kernel function's return, where the hit has the return address
 
 
 def unpack(layouts: list[SampleLayout], raw: bytes) -> tuple[str, bytes]:
     """A hit's event, and its arguments as a JSON object."""
     number, missing = _HEAD.unpack_from(raw)
-    event, values, _ = layouts[number]
-    arguments = {
-        name: None if missing >> bit & 1 else decode(raw[offset : offset + size])
-        for bit, (name, offset, size, decode) in enumerate(values)
-    }
-    if cut := [name for name, value in arguments.items() if isinstance(value, Cut | _Start)]:
+    event, read, _ = layouts[number]
+    arguments = read(raw, missing)
+    if cut := truncated(arguments):
         arguments[TRUNCATED] = cut
     return event, json.dumps(to_json(arguments)).encode() + b"\0"
 
@@ -84,38 +76,28 @@ def at_caller(layouts: list[SampleLayout], sample: Sample) -> Sample:
     return sample._replace(ip=caller, callchain=chain) if caller else sample
 
 
-def extend(plan: Plan, layouts: list[SampleLayout]) -> Plan:
-    """Returns the plan with its epilogues. Each program's hits get a new entry in `layouts`."""
-    btf = kernel_btf(plan.spec)
-    programs = []
-    for index, program in enumerate(plan.programs):
-        places = [place for place in plan.attachments if place.program == index]
-        entry, *callees = program.functions
-        runs = places or index in plan.tail_calls.values()
-        if program.prog_type in _RECORDED and runs and not program.is_internal:
-            fetch, values = _fetcher(plan, places)
-            size = max((value.offset + value.size for value in values), default=_HEAD.size)
-            size += -size % 8
-            returns = any(isinstance(p.point, Kprobe) and p.point.is_return for p in places)
-            if returns:
-                fetch = partial(_fetch_with_caller, fetch)
-            entry = _with_epilogue(
-                entry, len(layouts), size + 8 * returns, fetch, program.function_slot
-            )
-            layouts.append(SampleLayout(HIT_PREFIX + _name(plan, program), values, size * returns))
-        done = finish(program.name, [entry, *callees], program.prog_type, btf=btf)
-        code = ("functions", "insns", "func_info", "line_info")
-        programs.append(program._replace(**{name: getattr(done, name) for name in code}))
-    if not layouts:
-        return plan
-    events = MapSpec(HITS, MapType.PERF_EVENT_ARRAY, 4, 4, plan.target.possible_cpus())
-    types = btf.to_bytes() if btf else b""
-    return plan._replace(programs=tuple(programs), maps={**plan.maps, HITS: events}, btf=types)
+def add_epilogues(plan: DraftPlan, layouts: list[SampleLayout]) -> None:
+    """Wrap the programs whose hits are recorded. Each gets a new entry in `layouts`."""
+    plan.wrap(partial(_wrapped, plan, layouts))
+    if layouts:
+        plan.add_maps(MapSpec(HITS, MapType.PERF_EVENT_ARRAY, 4, 4, plan.target.possible_cpus()))
 
 
-def _name(plan: Plan, program: PlannedProgram) -> str:
-    hook = plan.spec.programs[program.name].kind.hook
-    return hook.name if isinstance(hook, Probe) else program.name
+def _wrapped(plan: DraftPlan, layouts: list[SampleLayout], draft: Draft) -> Draft:
+    if draft.kind.prog_type not in _RECORDED or not (draft.points or draft.slots):
+        return draft
+    entry, *callees = draft.functions
+    fetch, values = _fetcher(plan, draft.points)
+    size = max((value.offset + value.size for value in values), default=_HEAD.size)
+    size += -size % 8
+    returns = any(isinstance(point, Kprobe) and point.is_return for point, _ in draft.points)
+    if returns:
+        fetch = partial(_fetch_with_caller, fetch)
+    entry = _with_epilogue(entry, len(layouts), size + 8 * returns, fetch, draft.function_slot)
+    hook = draft.program.kind.hook
+    name = hook.name if isinstance(hook, Probe) else draft.program.name
+    layouts.append(SampleLayout(HIT_PREFIX + name, values_reader(values), size * returns))
+    return draft._replace(functions=(entry, *callees))
 
 
 # Writes the instructions that fill in a hit, given the hit's size. It lies at the top of the stack.
@@ -167,19 +149,19 @@ def _with_epilogue(
     return entry._replace(insns=tuple(a))
 
 
-def _fetcher(plan: Plan, places: list[Attachment]) -> tuple[_Fetch | None, tuple[SampleValue, ...]]:
+def _fetcher(
+    plan: DraftPlan, places: list[Located]
+) -> tuple[_Fetch | None, tuple[SampleValue, ...]]:
     # Sites share a program only if they fetch alike.
-    site = places[0].site if places else None
+    site = places[0][1] if places else None
     if site and site.fetches:
         values = _probe_values(site)
         return partial(_fetch_arguments, plan, site, values), values
-    if len(places) == 1 and isinstance(point := places[0].point, Tracepoint):
-        described = fields_of(tracefs.read(f"events/{point.group}/{point.event}/format"))
-        fields = [f for f in described if "_loc" not in f.type and 0 < f.size <= _ROOM - f.offset]
+    if len(places) == 1 and isinstance(point := places[0][0], Tracepoint):
+        described = tracefs.fields(point.group, point.event)
+        fields = [f for f in described if not f.is_dynamic and 0 < f.size <= _ROOM - f.offset]
         # ctx starts with 8 bytes that are not fields, where a hit has 16.
-        values = tuple(
-            SampleValue(f.name, f.offset + 8, f.size, partial(_field, f)) for f in fields
-        )
+        values = tuple(SampleValue(f.name, field_type(f), f.offset + 8, f.size) for f in fields)
         return _copy_fields if values else None, values
     return None, ()
 
@@ -193,13 +175,13 @@ def _probe_values(site: Site) -> tuple[SampleValue, ...]:
     values, offset = [], _HEAD.size
     for name, _, kind, *_ in site.fetches:
         size = 8 if kind.is_scalar else min(share, kind.size or share)
-        values.append(SampleValue(name, offset, size, _decoder(kind, size)))
+        values.append(SampleValue(name, kind, offset, size))
         offset += size + -size % 8
     return tuple(values)
 
 
 def _fetch_arguments(
-    plan: Plan, site: Site, values: tuple[SampleValue, ...], a: Listing, size: int
+    plan: DraftPlan, site: Site, values: tuple[SampleValue, ...], a: Listing, size: int
 ) -> None:
     from bpfload.lang.codegen import Slot, emit_fetches
 
@@ -226,17 +208,3 @@ def _copy_fields(a: Listing, size: int) -> None:
     a.mov(R3, R6)
     a.add(R3, 8)
     a.call(Helper.probe_read_kernel, why="copy the tracepoint's fields")
-
-
-def _field(field: TracepointField, data: bytes) -> object:
-    return field._replace(offset=0).read(data, "little")
-
-
-def _decoder(kind: SourceType, size: int) -> Callable[[bytes], object]:
-    if kind.is_scalar or kind.kind == "string" or kind.size <= size:
-        return decoder(kind)
-    return _start_of_text if is_text(kind) else _Start
-
-
-def _start_of_text(data: bytes) -> str:
-    return text.c_string(data) if 0 in data else Cut(text.decode(data))

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 
-from bpfload.errors import BpfWarning
-from bpfload.kernel.attach.gaps import Gap
+from bpfload import proc
 from bpfload.kernel.host.processes import in_pid_namespace
 from bpfload.kernel.runtime.maps import Map
 from bpfload.perfdata import attr as a
@@ -17,6 +15,7 @@ from bpfload.perfdata.records import MODE_USER
 from bpfload.perfdata.samples import CONTEXT_MAX, CONTEXT_USER, Sample
 from bpfload.record import conventions
 from bpfload.record import offcpu_program as program
+from bpfload.record.caveats import Caveats
 from bpfload.record.views import duration
 from bpfload.stacks import procfs
 
@@ -36,7 +35,6 @@ class Waits:
         self._unwound_sums: dict[tuple[object, ...], Sample] = {}
         self._written: dict[bytes, int] = {}  # how much of each of the kernel's sums
         self._stackless = 0
-        self.gaps: list[Gap] = []
 
     def began(self, raw: bytes, chain: Chain) -> None:
         _, tid, start = program.STACK_KEY.unpack_from(raw)
@@ -67,7 +65,7 @@ class Waits:
                 self._written[key] = total
                 yield self._flat(key, last_end)._replace(period=fresh)
 
-    def unfinished(self, now: int) -> Iterator[Sample]:
+    def unfinished(self, now: int, caveats: Caveats) -> Iterator[Sample]:
         """Once the programs are detached: the waits still open, and the time that was lost."""
         for _, value in self._maps[program.WAITS].raw_items():
             start = program.STACK_KEY.unpack_from(value)[2]
@@ -79,11 +77,10 @@ class Waits:
         if lost := unsent + self._stackless:
             message = f"{duration(lost)} of off-CPU time is under {conventions.LOST_STACK}"
             remedy = "raise --mmap-pages or --off-cpu-stacks, or try --call-graph fp"
-            warnings.warn(f"{message}: {remedy}", BpfWarning, 1)
+            caveats.note(f"{message}: {remedy}")
         if untimed:
             message = f"{untimed} waits were not timed, as too many tasks waited at once"
-            self.gaps.append(Gap("untimed_waits", f"{message}: raise --off-cpu-tasks", untimed))
-            warnings.warn(self.gaps[-1].message, BpfWarning, 1)
+            caveats.add("untimed_waits", f"{message}: raise --off-cpu-tasks", untimed)
 
     def adopt(self, pids: Iterable[int], unwind: Callable[[int, int, int], Chain]) -> None:
         """Begin a wait for each thread that is asleep already. `unwind` takes a pid, sp and pc."""
@@ -117,6 +114,6 @@ class Waits:
 
 def _asleep_at(pid: int, tid: int) -> tuple[int, int] | None:
     """A blocked thread's stack pointer and instruction pointer."""
-    fields = procfs.read(f"/proc/{pid}/task/{tid}/syscall").split()
+    fields = proc.read(f"/proc/{pid}/task/{tid}/syscall").split()
     place = (int(fields[-2], 16), int(fields[-1], 16)) if len(fields) > 2 else None
     return place if place and all(place) else None

@@ -6,6 +6,7 @@ sums it, and forgets it. A wait is kept in the very form in which it is sent: a 
 
 from __future__ import annotations
 
+import os
 import struct
 from collections.abc import Callable
 from typing import NamedTuple
@@ -37,13 +38,13 @@ from bpfload.formats.abi.helpers import Helper
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import Kind
 from bpfload.objects.hooks import RawTracepoint
-from bpfload.objects.spec import MapSpec
+from bpfload.objects.spec import MapSpec, SectionKind
 from bpfload.perfdata import attr
 from bpfload.perfdata.samples import CONTEXT_USER
 from bpfload.planner import guard
-from bpfload.planner.plan import Attachment, Plan
-from bpfload.planner.program import finish
+from bpfload.planner.drafts import DraftPlan, own_draft
 from bpfload.record import conventions
+from bpfload.record.options import RecordOptions
 
 WAITS, SUMS, LOST = "bpfload.waits", "bpfload.sums", "bpfload.lost"
 WAIT_EVENTS, STACK_EVENTS, _SCRATCH = "bpfload.waited", "bpfload.stacks", "bpfload.scratch"
@@ -76,7 +77,14 @@ class OffCpuSettings(NamedTuple):
     pid_namespace: int  # its inode
 
 
-def extend(plan: Plan, settings: OffCpuSettings) -> Plan:
+def add_programs(plan: DraftPlan, options: RecordOptions) -> None:
+    settings = OffCpuSettings(
+        options.threshold_ns,
+        options.call_graph == "fp",
+        options.off_cpu_stacks,
+        options.off_cpu_tasks,
+        os.stat("/proc/self/ns/pid").st_ino,
+    )
     btf = plan.target.btf()
     if btf is None:
         cause = "this kernel has no BTF, which tells where a task keeps its state"
@@ -91,9 +99,7 @@ def extend(plan: Plan, settings: OffCpuSettings) -> Plan:
         if settings.frame_pointers
         else MapSpec(STACK_EVENTS, MapType.PERF_EVENT_ARRAY, 4, 4, plan.target.possible_cpus()),
     ]
-    if plan.scope != "all":
-        specs.append(guard.MAPS[plan.scope])
-    programs, attachments = list(plan.programs), list(plan.attachments)
+    plan.add_maps(*specs)
     # What ends a wait is attached before what begins one, so that no wait misses its end.
     parts: list[tuple[Callable[[_Code], None], str]] = [
         (_Code.switch_in, "sched_switch"),
@@ -102,16 +108,16 @@ def extend(plan: Plan, settings: OffCpuSettings) -> Plan:
     ]
     for write, tracepoint in parts:
         code, name = _Code(btf, settings), write.__name__
-        if write is _Code.switch_out and plan.scope != "all":
-            code.include(guard.guard(plan.scope, 0, user_code=True))
+        if write is _Code.switch_out and plan.options.scope != "all":
+            code.include(guard.guard(plan.options.scope, 0, user_code=True))
         write(code)
         code.place(code.done)
         code.mov(R0, 0)
         code.exit()
-        attachments.append(Attachment(len(programs), RawTracepoint(tracepoint)))
-        programs.append(finish(name, [code.function(name)], ProgType.RAW_TRACEPOINT))
-    maps = {**plan.maps, **{spec.name: spec for spec in specs}}
-    return plan._replace(maps=maps, programs=tuple(programs), attachments=tuple(attachments))
+        hook = RawTracepoint(tracepoint)
+        kind = SectionKind(ProgType.RAW_TRACEPOINT, hook=hook)
+        draft = own_draft(code.function(name), "times waits", kind, [(hook, None)])
+        plan.drafts.append(draft._replace(is_guarded=False))
 
 
 def pack_wait(pid: int, tid: int, start: int, chain: tuple[int, ...], size: int) -> bytes:

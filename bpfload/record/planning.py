@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import os
-import warnings
 from collections.abc import Collection
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from bpfload.errors import BpfWarning
+from bpfload import api
+from bpfload.errors import CommandLineError
 from bpfload.formats.abi.bpf import MapType
+from bpfload.kernel.host.target import live_target
 from bpfload.objects.spec import ObjectSpec
-from bpfload.planner.fexit import prefer_fexit
+from bpfload.planner import planner
+from bpfload.planner.drafts import DraftPlan
 from bpfload.planner.plan import Plan, Scope
 from bpfload.record import hits, offcpu_program
 from bpfload.record.options import RecordOptions
-from bpfload.target import Target
+
+_NO_OBJECT = ObjectSpec("--off-cpu", {}, {}, license="Dual BSD/GPL")
 
 
 class RecordingPlan(NamedTuple):
@@ -24,47 +26,46 @@ class RecordingPlan(NamedTuple):
     outputs: dict[str, str]  # a PERF_EVENT_ARRAY of the object -> the name of its event
 
 
-def without_object(target: Target, scope: Scope) -> Plan:
-    spec = ObjectSpec("--off-cpu", {}, {}, license="Dual BSD/GPL")
-    return Plan(spec, target, scope, {}, (), ())
-
-
-def for_recording(
-    plan: Plan, options: RecordOptions, output_names: Collection[str] = ()
+def plan_recording(
+    source: api.Source | None,
+    options: RecordOptions,
+    scope: Scope,
+    output_names: Collection[str],
+    *,
+    btf: api.Path | None = None,
+    vmlinux: api.Path | None = None,
+    pid: int | None = None,
+    **choices: Any,
 ) -> RecordingPlan:
     """`output_names` are bpf-output events that `map:NAME.event=` may refer to."""
-    counting = {
-        name: event
-        for name, event in plan.event_maps.items()
-        if event != "bpf-output" and event not in output_names
-    }
-    outputs = {}
-    for name, spec in plan.maps.items():
-        if spec.type == MapType.PERF_EVENT_ARRAY and name not in counting:
-            outputs[name] = plan.event_maps.get(name, name)
+    layouts: list[hits.SampleLayout] = []
+    outputs: dict[str, str] = {}
+    extensions = [
+        partial(_take_outputs, names=output_names, outputs=outputs),
+        partial(hits.add_epilogues, layouts=layouts),
+    ]
+    if options.off_cpu:
+        extensions.append(partial(offcpu_program.add_programs, options=options))
+    source = _NO_OBJECT if source is None else source
+    chosen = api.plan_options(source, scope, **choices)._replace(
+        may_sleep=False,  # a sleepable program could not send its hits through bpf-output
+        stacks=options.call_graph,
+        extensions=extensions,
+    )
+    plan = planner.plan(api.read(source), live_target(btf=btf, vmlinux=vmlinux, pid=pid), chosen)
+    if not (layouts or outputs or options.sampled or options.off_cpu):
+        cause = "none of its programs is attached to a probe or a tracepoint, and none has output"
+        what = f"{plan.spec.path} has nothing to record"
+        raise CommandLineError(what, cause, "add -F to sample as well")
+    return RecordingPlan(plan, layouts, outputs)
+
+
+def _take_outputs(plan: DraftPlan, names: Collection[str], outputs: dict[str, str]) -> None:
+    """Note in `outputs` each PERF_EVENT_ARRAY that holds no counter. The recording fills those."""
+    for name, spec in plan.spec.maps.items():
+        is_counter = plan.event_maps.get(name, "bpf-output") not in ("bpf-output", *names)
+        if spec.type == MapType.PERF_EVENT_ARRAY and not is_counter:
+            outputs[name] = plan.event_maps.pop(name, name)
         elif spec.type == MapType.RINGBUF:
             message = f"the ring buffer {name} is not recorded; `bpfload run` prints its events"
-            warnings.warn(message, BpfWarning, 1)
-    layouts: list[hits.SampleLayout] = []
-    extend = partial(_extend, layouts=layouts, options=options, counting=counting)
-    return RecordingPlan(plan.extended(extend), layouts, outputs)
-
-
-def _extend(
-    plan: Plan, layouts: list[hits.SampleLayout], options: RecordOptions, counting: dict[str, str]
-) -> Plan:
-    plan = prefer_fexit(hits.extend(plan._replace(event_maps=counting), layouts))
-    if any(attachment.site for attachment in plan.attachments):
-        from bpfload.planner import paging
-
-        plan = paging.extend(plan)
-    if not options.off_cpu:
-        return plan
-    settings = offcpu_program.OffCpuSettings(
-        options.threshold_ns,
-        options.call_graph == "fp",
-        options.most_stacks,
-        options.most_tasks,
-        os.stat("/proc/self/ns/pid").st_ino,
-    )
-    return offcpu_program.extend(plan, settings)
+            plan.notes.warn(message)

@@ -13,6 +13,8 @@ from typing import NamedTuple
 from bpfload import text
 from bpfload.errors import UnsupportedError
 from bpfload.kernel.attach.gaps import Gap
+from bpfload.lang.render import to_json
+from bpfload.lang.tracepoint_types import read_sample
 from bpfload.perfdata import attr as a
 from bpfload.perfdata import records as r
 from bpfload.perfdata.attr import Event
@@ -157,7 +159,8 @@ class Profile:
         if event.attr.type == a.TRACEPOINT and event.attr.config in self.data.tracepoint_fields:
             fields = self.data.tracepoint_fields[event.attr.config]
             little = self.data.order == "<"
-            return {f.name: f.read(sample.raw, "little" if little else "big") for f in fields}
+            values = read_sample(fields, sample.raw, "little" if little else "big")
+            return {name: to_json(value) for name, value in values.items()}
         if (hit := _hit(sample)) is not None:
             hit.pop(conventions.TRUNCATED, None)
         return hit

@@ -1,25 +1,24 @@
-"""Joins a session's BPF programs to a recorder: their hits, their own events, and waits."""
+"""Joins a session's BPF programs to a recording: their hits, their own events, and waits."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 
-from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.session import Session
 from bpfload.perfdata import attr as a
 from bpfload.perfdata.samples import Sample
 from bpfload.record import conventions, hits, offcpu, offcpu_program
 from bpfload.record.planning import RecordingPlan
-from bpfload.record.recorder import Recorder
-from bpfload.stacks import procfs
+from bpfload.record.recording import Recording
 
 
 class Programs:
-    """Make this before the session attaches, so that the programs have somewhere to write."""
+    """This connects the programs to the rings, so make it before the session attaches."""
 
-    def __init__(self, recorder: Recorder, session: Session, planned: RecordingPlan) -> None:
-        self._recorder, self._session, self._layouts = recorder, session, planned.layouts
-        sources, options = recorder.sources, recorder.options
+    def __init__(self, recording: Recording, session: Session, planned: RecordingPlan) -> None:
+        self._recording, self.session, self._layouts = recording, session, planned.layouts
+        sources, options = recording.sources, recording.options
         attr = sources.output_attr(options.call_graph)
         names = dict.fromkeys(layout.event for layout in planned.layouts)
         self._hit_events = {name: sources.declare(name, attr) for name in names}
@@ -40,48 +39,38 @@ class Programs:
 
     def adopt(self, pids: Iterable[int]) -> None:
         if self._waits:
-            self._waits.adopt(pids, self._unwind_sleeper)
-
-    def detach(self) -> None:
-        self._session.detach()
-
-    @property
-    def gaps(self) -> list[Gap]:
-        return [*self._session.gaps, *(self._waits.gaps if self._waits else ())]
+            size = self._recording.options.stack_size
+            self._waits.adopt(pids, partial(self._recording.resolver.sleeper_chain, size=size))
 
     def write_sums(self) -> None:
         self._write_waits(self._waits.sums() if self._waits else ())
 
     def write_unfinished(self, now: int) -> None:
-        self._write_waits(self._waits.unfinished(now) if self._waits else ())
+        self._write_waits(
+            self._waits.unfinished(now, self._recording.caveats) if self._waits else ()
+        )
 
     def _hit(self, sample: Sample) -> None:
         sample = hits.at_caller(self._layouts, sample)
         name, arguments = hits.unpack(self._layouts, sample.raw)
-        event, chain = self._hit_events[name], self._recorder.call_chain(sample)
+        event, chain = self._hit_events[name], self._recording.call_chain(sample)
         self._output(sample._replace(event=event, raw=arguments, callchain=chain, registers=()))
 
     def _output(self, sample: Sample) -> None:
         # The kernel gives bpf-output the period 0, which would weigh nothing in a report.
-        self._recorder.write_sample(sample._replace(period=1))
+        self._recording.write_sample(sample._replace(period=1))
 
     def _wait_began(self, sample: Sample) -> None:
         assert self._waits
-        self._waits.began(sample.raw, self._recorder.call_chain(sample))
+        self._waits.began(sample.raw, self._recording.call_chain(sample))
 
     def _wait_ended(self, sample: Sample) -> None:
         assert self._waits
-        if wait := self._waits.ended(sample, self._recorder.options.threshold_ns):
+        if wait := self._waits.ended(sample, self._recording.options.threshold_ns):
             self._write_waits([wait])
 
     def _write_waits(self, waits: Iterable[Sample]) -> None:
         for wait in waits:
             if wait.address and wait.address not in conventions.WAKERS:
-                self._recorder.introduce(*divmod(wait.address, 1 << 32))
-            self._recorder.write_sample(wait)
-
-    def _unwind_sleeper(self, pid: int, sp: int, pc: int) -> offcpu.Chain:
-        recorder = self._recorder
-        machine = recorder.sources.machine
-        stack = procfs.memory(pid, sp, recorder.options.stack_size)
-        return tuple(recorder.unwinder.unwind(pid, {machine.sp: sp, machine.pc: pc}, stack).chain)
+                self._recording.introduce(*divmod(wait.address, 1 << 32))
+            self._recording.write_sample(wait)

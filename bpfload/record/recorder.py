@@ -1,330 +1,352 @@
-"""Drains the rings into a perf.data file.
-
-Samples that are complete go to the file untouched. The rest are handled in time order, since a
-stack can be unwound only with the mappings of its moment.
-"""
+"""The profiler: it starts the events and programs, and drains them from a thread of its own."""
 
 from __future__ import annotations
 
+import atexit
 import os
 import select
-import struct
+import sys
 import threading
 import time
-from bisect import bisect_right
-from collections.abc import Callable, Iterable
-from functools import cached_property
-from operator import itemgetter
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
 
-from bpfload._version import VERSION
-from bpfload.errors import UnsupportedError
+from bpfload.errors import CommandLineError, KernelError, UsageError
 from bpfload.kernel.attach.gaps import Gap
-from bpfload.kernel.events import mappings
-from bpfload.kernel.events.sampling import Subject, split
-from bpfload.kernel.host import cpus
-from bpfload.perfdata import attr as a
-from bpfload.perfdata import features, samples
-from bpfload.perfdata import records as r
-from bpfload.perfdata.samples import Sample
-from bpfload.perfdata.writer import Writer
-from bpfload.record.bpf_symbols import BpfCode
-from bpfload.record.catalogue import Catalogue
-from bpfload.record.caveats import Caveats
-from bpfload.record.options import RecordOptions
-from bpfload.record.sources import Sources
-from bpfload.stacks import procfs
-from bpfload.stacks.kallsyms_index import KallsymsIndex
-from bpfload.stacks.symbolizer import Symbolizer
-from bpfload.stacks.unwind import Unwinder, warm_up
+from bpfload.kernel.ending import left_running
+from bpfload.kernel.events.sampling import Subject
+from bpfload.kernel.linux.fd import make_room
+from bpfload.kernel.output_file import Input, OutputFile, command_inputs
+from bpfload.kernel.runtime.process import Command, Process
+from bpfload.kernel.tracee import Path, scope_of
+from bpfload.record import options as defaults
+from bpfload.record.options import CallGraph, RecordOptions, sort_events
+from bpfload.record.recording import Recording
+from bpfload.stacks.kallsyms_index import read_listing
 
 if TYPE_CHECKING:
+    from bpfload.api import Source
+    from bpfload.planner.plan import Plan
+    from bpfload.record.planning import RecordingPlan
     from bpfload.record.programs import Programs
 
-_POLL_SECONDS = 0.1
-# A round ends at either. Sums are written then, and a reader holds two rounds in memory.
-_ROUND_NS, _ROUND_BYTES = 5 * 10**9, 4 << 20
+_TARGET = ("btf", "vmlinux", "pid")  # the options of a plan that are not about its object
+_POLL_MILLISECONDS = 100
 # A record gets its time a moment before it appears in its ring.
 _SETTLING_NS = 10**6
-# Of a sample with the COMMON fields: its event's id, its pid and its time.
-_sample_head = struct.Struct("=8xQ8xi4xQ").unpack_from
-_time = itemgetter(0)
 
 
 class Recorder:
-    """`start`, `run`, `drain_all` and `finish`, in that order. `programs` adds BPF samples."""
+    """A recorder writes one perf.data file. `spawn`, `follow` or `attach` starts it.
 
-    def __init__(self, options: RecordOptions) -> None:
-        self.options, self.sources = options, Sources(options)
-        self.programs: Programs | None = None
-        self.sample_count = self.lost = self.size = 0
-        self._symbolizer = Symbolizer()
-        self._catalogue = Catalogue(self._symbolizer, options.cache)
-        self._writer: Writer | None = None
-        self._subject = Subject()
-        self._pending: list[tuple[int, int, bytes]] = []
-        self._out: list[bytes] = []
-        self._sampled: set[int] = set()  # pids, since the last pass
-        self._descendants: set[int] = set()
-        self._bpf_code = BpfCode(options.kallsyms)
-        self._round_began, self._round_size = time.monotonic_ns(), 0
-        self._caveats = Caveats()
-        self._outlasts = False
-        self._detaching = threading.Lock()
-        self._detached_at = 0
+    output             the file; one that exists moves to OUTPUT.old once recording has begun
+    events             as for `-e`: events to sample, such as "page-faults", and at most one object
+    frequency, period  samples a second, or events for each sample
+    call_graph         "dwarf" or "fp", to record call chains
+    stack_size         how many bytes of the stack to copy for unwinding
+    off_cpu            record where tasks wait, why, and who wakes them
+    off_cpu_threshold  waits shorter than this many seconds are summed by stack
+    off_cpu_stacks     how many sums the kernel keeps, with call_graph="fp"
+    off_cpu_tasks      how many threads may wait at once
+    buffer_size        of each CPU's buffer, in bytes
+    kallsyms           a file in which to look for BPF trampolines and dispatchers
+    cache              with False, keep no copies of the sampled files
+    system_wide        record every process; or with `cgroup`, those in that folder
+    guard              with False, the object's programs run for every task
 
-    def start(self, fd: int, subject: Subject, running: Callable[[], Iterable[int]]) -> None:
-        """Write to `fd`. `running` lists the subject's processes, once they are followed."""
-        if not subject.held and not procfs.is_ours():
-            cause = "/proc belongs to another pid namespace"
-            raise UnsupportedError("cannot record running processes", cause, "unshare --mount-proc")
-        sources, self._subject = self.sources, subject
-        others, sources.events = sources.events, []
-        task_ids = sources.follow_tasks(subject)
-        for name in self.options.sampled:
-            sources.sample(name, subject, self.write_sample)
-        self._caveats.about_start(subject, sources, self.options)
-        first, *rest = sources.events + others
-        # What the event that follows tasks writes passes as the first event's, as in perf.
-        flags = (
-            first.attr.flags | mappings.SIDEBAND.flags & ~a.EXCLUDE_KERNEL | a.KSYMBOL | a.BPF_EVENT
-        )
-        first = first._replace(attr=first.attr._replace(flags=flags), ids=(*first.ids, *task_ids))
-        self._writer = Writer(fd, self.options.output, [first, *rest])
+    It also takes the options of `bpfload.plan` for the object, such as `constants`.
+    """
 
-        kallsyms = KallsymsIndex(procfs.read("/proc/kallsyms"))
-        in_kernel = any(not event.attr.flags & a.EXCLUDE_KERNEL for event in (first, *rest))
-        for mapping in self._catalogue.kernel_mappings(kallsyms, in_kernel):
-            self._out.append(r.encode(mapping, samples.trailer()))
-        self._list_bpf_code(0, kallsyms)
-        if self.options.off_cpu and self.options.call_graph != "fp":
-            warm_up()  # switches can fill a ring sooner than the unwinder loads
-        pids = list(running())
-        for pid in pids:
-            self._describe(pid)
-        self._descendants = set(pids) - {subject.pid}
-        if self.programs:
-            self.programs.adopt(pids if subject != Subject() else ())
-        self._flush()
+    def __init__(
+        self,
+        output: Path = defaults.OUTPUT,
+        *,
+        events: Source | Collection[Source] = (),
+        frequency: int | None = None,
+        period: int | None = None,
+        call_graph: CallGraph | None = None,
+        stack_size: int = defaults.STACK_SIZE,
+        off_cpu: bool = False,
+        off_cpu_threshold: float = defaults.OFF_CPU_THRESHOLD,
+        off_cpu_stacks: int = defaults.OFF_CPU_STACKS,
+        off_cpu_tasks: int = defaults.OFF_CPU_TASKS,
+        buffer_size: int | None = None,
+        kallsyms: Path | None = None,
+        cache: bool = True,
+        system_wide: bool = False,
+        cgroup: Path | None = None,
+        guard: bool = True,
+        **plan_options: Any,
+    ) -> None:
+        self._scope, self._cgroup = scope_of(system_wide, cgroup), cgroup
+        sampled, output_names, source = sort_events(events)
+        if not sampled and (frequency or period or source is None):
+            sampled = [None]
+        options = RecordOptions(
+            os.fspath(output), tuple(sampled), frequency, period, call_graph, stack_size,
+            off_cpu, off_cpu_threshold, off_cpu_stacks, off_cpu_tasks, buffer_size,
+            read_listing(None if kallsyms is None else os.fspath(kallsyms)), cache, guard,
+        ).checked()  # fmt: skip
+        self._inputs = _inputs(source, kallsyms, plan_options)
+        self._process: Process | None = None
+        self._programs: Programs | None = None
+        self._is_used = self._outlasts = False
+        self._detached_at, self._detaching = 0, threading.Lock()
+        self._draining = threading.Lock()
+        self._finished: threading.Event | None = None  # None until recording has begun
+        self._failure: BaseException | None = None
+        self._planned: RecordingPlan | None = None
+        unusable = [name for name, value in plan_options.items() if value and name not in _TARGET]
+        if source is None and unusable:
+            cause = "a recording has no such option, unless one of its events is an object"
+            raise CommandLineError(f"cannot use {unusable[0]}", cause)
+        if source is not None or off_cpu:
+            from bpfload.record.planning import plan_recording
+
+            scope = self._scope if guard else "all"
+            self._planned = plan_recording(source, options, scope, output_names, **plan_options)
+        self._owned = ExitStack()
+        self._recording = self._owned.enter_context(closing(Recording(options)))
+
+    @property
+    def plan(self) -> Plan | None:
+        """The plan of the BPF programs that the recording needs, if it needs any."""
+        return self._planned.plan if self._planned else None
+
+    def spawn(self, argv: Sequence[Path], *, inherit: bool = True, **options: Any) -> Command:
+        """Run a command, recorded from its execve on. The options are those of `Session.spawn`."""
+        folder = options.get("cwd") or ""
+        inputs = [
+            (path if isinstance(path, int) else os.path.join(folder, path), role)
+            for path, role in command_inputs(argv)
+        ]
+        with self._starting(inputs) as file:
+            if self._programs:
+                command = self._programs.session.hold(argv, inherit=inherit, **options)
+            else:
+                command = self._owned.enter_context(Command(argv, **options))
+            self._watch(file, command, Subject(command.pid, inherit, held=True))
+            command.release()
+        return command
+
+    def follow(self, pid: int, *, inherit: bool = True) -> Process:
+        """Record a running process, its threads and, with `inherit`, its descendants."""
+        with self._starting() as file:
+            if self._programs:
+                process = self._programs.session.follow(pid, inherit=inherit)
+            else:
+                process = self._owned.enter_context(Process(pid))
+            self._watch(file, process, Subject(pid, inherit))
+        return process
+
+    def attach(self) -> None:
+        """Start a recorder that is `system_wide`, or has a `cgroup`."""
+        if self._scope == "process":
+            remedy = "spawn(command) or follow(pid); or Recorder(system_wide=True)"
+            raise UsageError("nothing would be recorded", "no process is in scope", remedy)
+        with self._starting() as file:
+            if self._programs:
+                self._programs.session.attach()
+            self._watch(file, None, Subject())
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        """Wait until the recording has ended and its file is complete, or for `timeout` seconds.
+
+        Gives the process's status as `Session.wait` does, and None while either goes on.
+        """
+        if not self._finished:
+            raise UsageError("nothing is being recorded", remedy="spawn, follow or attach first")
+        if not self._finished.wait(timeout):
+            return None
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+        return self._process.returncode if self._process else None
+
+    def stop(self) -> None:
+        """Record no more, and complete the file. Any thread may call this."""
+        if self._finished:
+            try:
+                self._detach()
+            finally:
+                self.wait()
+
+    def survivors(self) -> list[int]:
+        """Give the pids of the recorded descendants that still run, also after `stop`."""
+        with self._draining:
+            return self._recording.survivors()
+
+    def outlast_descendants(self) -> None:
+        """Go on until every recorded descendant has ended too. Call it before starting."""
+        self._outlasts = True
+
+    @property
+    def samples(self) -> int:
+        """How many samples the file has so far."""
+        return self._recording.sample_count
+
+    @property
+    def size(self) -> int:
+        """How many bytes the file has so far."""
+        return self._recording.size
+
+    @property
+    def lost(self) -> int:
+        """How many records found no room in a buffer."""
+        return self._recording.lost
+
+    @property
+    def gaps(self) -> list[Gap]:
+        """What else the recording lacks, once it has ended. The file keeps these too."""
+        return self._recording.caveats.gaps
+
+    def close(self) -> None:
+        """Complete the file, and free everything. A recorded process runs on."""
+        self._is_used = True
+        with self._owned:
+            self.stop()
+
+    def __enter__(self) -> Recorder:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _starting(self, inputs: Collection[Input] = ()) -> Iterator[OutputFile]:
+        """The old file is replaced only if the block succeeds. If not, the recorder is closed."""
+        if self._is_used:
+            raise UsageError("a recorder makes one recording", remedy="make another")
+        self._is_used, finished, order = True, threading.Event(), SimpleQueue[bool]()
+        with ExitStack() as undo:
+            undo.callback(self.close)
+            file = OutputFile(
+                self._recording.options.output, [*self._inputs, *inputs], keep_old=True
+            )
+            self._owned.callback(file.close)
+            self._load()
+            try:
+                threading.Thread(target=self._run, args=(order, finished), daemon=True).start()
+            except RuntimeError:
+                raise KernelError("cannot start a thread", remedy="a higher `ulimit -u`") from None
+            undo.callback(order.put, False)
+            yield file
+            file.begin()
+            undo.pop_all()
+        self._finished, owner = finished, os.getpid()
+        order.put(True)
+
+        def close_forgotten() -> None:
+            if os.getpid() == owner:  # a forked child must leave the file alone
+                self.close()
+
+        self._owned.callback(atexit.unregister, atexit.register(close_forgotten))
+
+    def _load(self) -> None:
+        make_room(sys.maxsize)  # each large binary is mapped, and holds a descriptor
+        if not self._planned:
+            self._recording.sources.map_rings(with_programs=False)
+            return
+        from bpfload.api import load
+        from bpfload.record.programs import Programs
+
+        plan = self._planned.plan
+        cgroup = self._cgroup if plan.scope == "cgroup" else None
+        session = self._owned.enter_context(load(plan, cgroup=cgroup))
+        self._recording.sources.map_rings(with_programs=True)
+        self._programs = Programs(self._recording, session, self._planned)
+
+    def _watch(self, file: OutputFile, process: Process | None, subject: Subject) -> None:
+        """`subject` is the process, which a wider scope overrides."""
+        if self._cgroup:
+            from bpfload.kernel.attach.network import open_cgroup
+
+            folder = self._owned.enter_context(open_cgroup(self._cgroup))
+            subject = Subject(cgroup_fd=folder.fileno())
+        elif self._scope == "all":
+            subject = Subject()
+        self._process = process
+        running = self._recording.start(file.fileno(), subject)
+        if self._programs and self._scope != "all":
+            self._programs.adopt(running)
         if not subject.held:
-            for rings in sources.all:
+            for rings in self._recording.sources.all:
                 rings.enable(True)
 
-    def run(self, stop: Callable[[], bool], exit_fd: int | None) -> None:
-        """Until `stop()`, or until `exit_fd` is readable and nobody is to be outlasted."""
-        waiter = select.poll()
-        for holder in (holder for rings in self.sources.all for holder in rings.holders.values()):
-            waiter.register(holder, select.POLLIN)
-        if exit_fd is not None:
+    def _run(self, order: SimpleQueue[bool], finished: threading.Event) -> None:
+        try:
+            if order.get():
+                try:
+                    self._drain_until_end()
+                finally:
+                    has_exited = self._process is not None and self._process.poll() is not None
+                    self._detach()
+                self._finish(has_exited)
+        except BaseException as error:
+            self._failure = error
+        finally:
+            finished.set()
+
+    def _drain_until_end(self) -> None:
+        recording, waiter = self._recording, select.poll()
+        for rings in recording.sources.all:
+            for holder in rings.holders.values():
+                waiter.register(holder, select.POLLIN)
+        exit_fd, exited_at = self._process.fileno() if self._process else -1, None
+        if self._process:
             waiter.register(exit_fd, select.POLLIN)
-        exited_at = None
-        while not stop():
-            ready = dict(waiter.poll(1000 * _POLL_SECONDS))
-            if exit_fd is not None and exit_fd in ready:
+        while not self._detached_at:
+            if exit_fd in dict(waiter.poll(_POLL_MILLISECONDS)):
                 if not self._outlasts:
                     return
                 waiter.unregister(exit_fd)
                 exited_at = time.monotonic_ns()
             now = time.monotonic_ns() - _SETTLING_NS
-            self._drain(now)
+            with self._draining:
+                recording.drain(now)
             if exited_at and exited_at < now and not self.survivors():
                 return
-            if now - self._round_began > _ROUND_NS or self.size - self._round_size > _ROUND_BYTES:
+            if recording.round_is_over(now):
                 self._end_round(now)
-
-    def outlast_descendants(self) -> None:
-        self._outlasts = True
-
-    def survivors(self) -> list[int]:
-        """The subject's descendants that still run, as far as the records have been drained."""
-        if self._subject.pid is None or not self._subject.inherit:
-            return []
-        known = self._symbolizer.processes
-        # An exit's record may have been lost.
-        return sorted(p for p in self._descendants if known.is_alive(p) and _exists(p))
-
-    def detach(self) -> None:
-        """Stop every event and program. Any thread may call this."""
-        with self._detaching:
-            if not self._detached_at:
-                self.sources.verbatim.enable(False)
-                if self.programs:
-                    self.programs.detach()
-                self._detached_at = time.monotonic_ns()
-                for rings in self.sources.all:
-                    rings.enable(False)
-
-    def drain_all(self) -> None:
-        self.detach()
-        now = self._detached_at
-        self._drain(1 << 64)
-        if (untold := sum(rings.lost() for rings in self.sources.all) - self.lost) > 0:
-            self._out.append(self._loss(untold, now))
-        if self.programs:
-            self.programs.write_unfinished(now)
-        self._end_round(now)
-        self._caveats.about_end(self.lost, self.sources, self.options)
-
-    def finish(self, gaps: Iterable[Gap]) -> None:
-        """`gaps` are noted in the file, with the recorder's own."""
-        assert self._writer
-        gaps = [*self._caveats.gaps, *(self.programs.gaps if self.programs else ()), *gaps]
-        self._writer.finish(self._features(gaps))
-        self.size = self._writer.size
-
-    def close(self) -> None:
-        self.sources.close()
-
-    @cached_property
-    def unwinder(self) -> Unwinder:
-        return Unwinder(self._symbolizer, self.sources.machine)
-
-    def call_chain(self, sample: Sample) -> tuple[int, ...]:
-        if not sample.registers:
-            return sample.callchain
-        chain, user = self.unwinder.call_chain(sample)
-        self._caveats.unwound += 1
-        self._caveats.narrow += sample.register_abi == samples.ABI_32
-        # A shorter copy reached the end of the stack, or a page that was not in memory.
-        if user.out_of_stack and len(sample.user_stack) >= self.options.stack_size // 2:
-            self._caveats.too_deep += 1
-        return chain
-
-    def write_sample(self, sample: Sample) -> None:
-        self._out.append(samples.encode(sample._replace(callchain=self.call_chain(sample))))
-        self._sampled.add(sample.pid)
-        self.sample_count += 1
-
-    def introduce(self, pid: int, tid: int) -> None:
-        """Write the name of a task that is not followed, but that a sample refers to."""
-        if tid not in self._symbolizer.processes.names and (name := procfs.thread_name(tid)):
-            self._write_record(r.Comm(pid, tid, name))
-
-    def _drain(self, until: int) -> None:
-        """Empty the rings, and handle what happened up to a time by which all of it is in them."""
-        for data in self.sources.verbatim.take():
-            for kind, start, end in split(data):
-                if kind == r.SAMPLE:
-                    self._sampled.add(_sample_head(data, start)[1])
-                    self.sample_count += 1
-                elif isinstance(lost := mappings.decode_sideband(data[start:end]), r.Lost):
-                    self.lost += lost.lost
-                elif kind == r.THROTTLE:
-                    self._caveats.throttled += 1
-            self._out.append(data)
-        for data in (*self.sources.rewritten.take(), *self.sources.notes.take()):
-            for kind, start, end in split(data):
-                record = data[start:end]
-                when = _sample_head(record)[2] if kind == r.SAMPLE else samples.trailer_time(record)
-                self._pending.append((when, kind, record))
-        self._pending.sort(key=_time)
-        count = bisect_right(self._pending, until, key=_time)
-        due, self._pending = self._pending[:count], self._pending[count:]
-        for _, kind, record in due:
-            if kind == r.SAMPLE:
-                layout, handle = self.sources.routes[_sample_head(record)[0]]
-                handle(layout.decode(record))
-            else:
-                self._handle_sideband(record)
-        self._flush()
-
-    def _handle_sideband(self, data: bytes) -> None:
-        record = mappings.decode_sideband(data)
-        if isinstance(record, r.Mmap | r.Comm | r.Task) and not record.pid:
-            return  # all tasks outside our pid namespace have the pid 0
-        if isinstance(record, r.Other) and record.type == r.THROTTLE:
-            self._caveats.throttled += 1
-        elif isinstance(record, r.Lost):
-            data = self._loss(record.lost, record.time_ns)
-        elif isinstance(record, r.Mmap):
-            known, record = record.build_id, self._catalogue.identified(record)
-            if record.build_id != known:
-                data = r.encode(record, data[-samples.TRAILER_SIZE :])
-        elif isinstance(record, r.Comm) and record.is_exec and record.pid in self._sampled:
-            self._catalogue.keep_files_of([record.pid])
-        elif isinstance(record, r.BpfEvent):
-            self._bpf_code.known.add(record.program_id)
-        self._out.append(data)
-        if restored := self._symbolizer.apply(record):
-            self._out.append(r.encode(restored, data[-samples.TRAILER_SIZE :]))
-        if isinstance(record, r.Task) and self._subject.pid:
-            self._note_task(record)
-
-    def _note_task(self, task: r.Task) -> None:
-        known = self._symbolizer.processes
-        if not task.is_exit:
-            if task.pid != task.parent_pid:
-                self._descendants.add(task.pid)
-        elif not known.is_alive(task.pid):
-            self._descendants.discard(task.pid)
-            # The kernel ends the events inside execve, before the new program is mapped.
-            if not self.lost and not any(known.space(task.pid).mappings.values()):
-                self._caveats.privileged[known.name(task.tid)] = None
-
-    def _loss(self, count: int, when: int) -> bytes:
-        """A LOST record with the id 0, as the file may not know the event that lost them."""
-        self.lost += count
-        return r.framed(r.LOST, 0, struct.pack("=QQ", 0, count) + samples.trailer(when))
-
-    def _describe(self, pid: int) -> None:
-        self._symbolizer.processes.space(pid)
-        for record in self._symbolizer.describe(pid):
-            self._write_record(
-                self._catalogue.identified(record) if isinstance(record, r.Mmap) else record
-            )
-
-    def _write_record(self, record: r.Mmap | r.Comm | r.Task) -> None:
-        self._symbolizer.apply(record)
-        self._out.append(r.encode(record, samples.trailer()))
-
-    def _list_bpf_code(self, when: int, kallsyms: KallsymsIndex | None = None) -> None:
-        for record in self._bpf_code.news(when, kallsyms):
-            self._out.append(r.encode(record, samples.trailer(record.time_ns)))
+                recording.caveats.tell()
 
     def _end_round(self, now: int) -> None:
-        assert self._writer
-        if self.programs:
-            self.programs.write_sums()
-        self._list_bpf_code(self._round_began)
-        self._caveats.check_cpus()
-        self._flush()
-        self._writer.finish_round()
-        self._round_began, self._round_size = now, self.size
+        if self._programs:
+            self._programs.write_sums()
+        self._recording.end_round(now)
 
-    def _flush(self) -> None:
-        assert self._writer
-        if self._subject.cgroup_fd is not None:
-            # A process that is moved into the cgroup has had no records.
-            for pid in self._sampled - self._symbolizer.processes.spaces.keys():
-                self._describe(pid)
-        out, self._out = self._out, []
-        self._writer.write(b"".join(out))
-        self.size = self._writer.size
-        self._catalogue.keep_files_of(self._sampled)
-        self._sampled.clear()
+    def _detach(self) -> None:
+        with self._detaching:
+            if not self._detached_at:
+                self._recording.sources.verbatim.enable(False)
+                try:
+                    if self._programs:
+                        self._programs.session.detach()
+                finally:
+                    self._detached_at = time.monotonic_ns()
+                    for rings in self._recording.sources.all:
+                        rings.enable(False)
 
-    def _features(self, gaps: list[Gap]) -> dict[int, bytes]:
-        system = os.uname()
-        facts = {
-            "hostname": system.nodename,
-            "release": system.release,
-            "version": f"bpfload {VERSION}",
-            "arch": system.machine,
-        }
-        maps = self._symbolizer.jit.of_containers()
-        return {
-            **({features.JIT_MAPS: features.jit_maps(maps)} if maps else {}),
-            **({features.GAPS: features.gaps(gap[:3] for gap in gaps)} if gaps else {}),
-            features.BUILD_IDS: features.build_ids(self._catalogue.files),
-            features.CPUS: struct.pack("=II", max(cpus.possible()) + 1, len(cpus.online())),
-            features.COMMAND_LINE: features.strings(self.options.command_line),
-            **{features.STRINGS[name]: features.string(value) for name, value in facts.items()},
-        }
+    def _finish(self, has_exited: bool) -> None:
+        with self._draining:
+            self._recording.drain_all(self._detached_at)
+        if self._programs:
+            self._programs.write_unfinished(self._detached_at)
+            self._recording.caveats.gaps += self._programs.session.gaps  # it has warned of them
+        self._end_round(self._detached_at)
+        if has_exited and not self._outlasts and (pids := self.survivors()):
+            self._recording.caveats.add(*left_running(pids)[:2])
+        self._recording.finish()
 
 
-def _exists(pid: int) -> bool:
-    try:
-        os.getpgid(pid)
-    except ProcessLookupError:
-        return False
-    return True
+def _inputs(source: Source | None, kallsyms: Path | None, options: dict[str, Any]) -> list[Input]:
+    path = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
+    named = [
+        (path.partition("/map:")[0], "the object"),
+        (kallsyms, "the list of symbols"),
+        (options.get("btf"), "the kernel's types"),
+        (options.get("vmlinux"), "the kernel's debug info"),
+    ]
+    return [(path, role) for path, role in named if path]

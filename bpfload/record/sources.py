@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import errno
-import os
 import time
 import warnings
 from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
+from bpfload import proc
 from bpfload.errors import BpfWarning, KernelError, UnsupportedError
+from bpfload.formats.abi.arch import by_name
 from bpfload.kernel.events import mappings
 from bpfload.kernel.events.sampling import Rings, Subject, map_together
 from bpfload.kernel.host import counters, cpus
@@ -20,9 +21,8 @@ from bpfload.perfdata import attr as a
 from bpfload.perfdata import samples
 from bpfload.perfdata.attr import Attr, Event
 from bpfload.perfdata.samples import Sample, SampleFormat
-from bpfload.record.options import RecordOptions
-from bpfload.stacks import procfs
-from bpfload.stacks.unwind import MACHINES, UnwindRegisters
+from bpfload.record.options import FREQUENCY, RecordOptions
+from bpfload.stacks.unwind import MACHINES
 
 Handler = Callable[[Sample], None]
 
@@ -48,9 +48,10 @@ class Sources:
 
     def __init__(self, options: RecordOptions) -> None:
         self._options = options
-        self.notes = Rings(max(options.ring_size, mappings.RING_SIZE))  # mappings, tasks and waits
-        self.verbatim = Rings(options.ring_size or mappings.RING_SIZE)  # goes straight to the file
-        self.rewritten = Rings(options.ring_size or _stack_ring_size(options))
+        size = options.buffer_size or mappings.RING_SIZE
+        self.notes = Rings(max(size, mappings.RING_SIZE))  # mappings, tasks and waits
+        self.verbatim = Rings(size)  # goes straight to the file
+        self.rewritten = Rings(options.buffer_size or _stack_ring_size(options))
         self.all = (self.verbatim, self.rewritten, self.notes)
         self.cramped = False  # whether the limit on locked memory has made the rings smaller
         self.events: list[Event] = []  # as the file describes them
@@ -59,14 +60,8 @@ class Sources:
     def map_rings(self, with_programs: bool) -> None:
         """Only those that will be used, and all at once, since they share the locked memory."""
         used = [self._rings_for(counters.attr(name or "cycles")) for name in self._options.sampled]
-        used += [self.notes, *[self.rewritten] * with_programs]
+        used += [self.notes, self.rewritten] if with_programs else [self.notes]
         self.cramped = map_together(list(dict.fromkeys(used)), self._denial)
-
-    @property
-    def machine(self) -> UnwindRegisters:
-        if (name := os.uname().machine) not in MACHINES:
-            raise UnsupportedError(f"cannot unwind stacks on {name}", remedy="--call-graph fp")
-        return MACHINES[name]
 
     def declare(self, name: str, attr: Attr, ids: list[int] | None = None) -> Event:
         """Add an event to the file, whose samples have their call chains and no copy of a stack."""
@@ -158,7 +153,8 @@ class Sources:
 
     def _must_omit_period(self, counter: Attr) -> bool:
         """Asked for the period of a software count, the kernel samples every single event."""
-        return self._options.period > 1 and counter.type == a.SOFTWARE and not counter.is_clock
+        is_count = counter.type == a.SOFTWARE and not counter.is_clock
+        return is_count and (self._options.period or 0) > 1
 
     def _route(self, event: Event, handle: Handler) -> None:
         self.routes.update(
@@ -167,23 +163,23 @@ class Sources:
 
     def _with_stacks(self, attr: Attr, call_graph: str | None) -> Attr:
         if call_graph != "dwarf":
-            return attr._replace(sample_type=attr.sample_type | a.CALLCHAIN * bool(call_graph))
+            return attr._replace(sample_type=attr.sample_type | (a.CALLCHAIN if call_graph else 0))
         return attr._replace(
             sample_type=attr.sample_type | a.CALLCHAIN | a.REGS_USER | a.STACK_USER,
             flags=attr.flags | a.EXCLUDE_CALLCHAIN_USER,
-            regs_user=self.machine.register_mask,
+            regs_user=_register_mask(),
             stack_user=self._options.stack_size,
         )
 
     def _rate(self, counter: Attr) -> tuple[int, int]:
         """The attr's period, and its flag if that is a frequency."""
-        period, wanted = self._options.period, self._options.frequency
+        period, wanted = self._options.period or 0, self._options.frequency or FREQUENCY
         if counter.is_clock and 0 < period < _SHORTEST_CLOCK_PERIOD:
             period = _SHORTEST_CLOCK_PERIOD
             warnings.warn(f"sampling every {period} ns, the kernel's fastest", BpfWarning, 1)
         if period:
             return period, 0
-        most = int(procfs.read("/proc/sys/kernel/perf_event_max_sample_rate") or wanted)
+        most = int(proc.read("/proc/sys/kernel/perf_event_max_sample_rate") or wanted)
         if wanted > most:
             message = f"sampling at {most} Hz, which is kernel.perf_event_max_sample_rate"
             warnings.warn(message, BpfWarning, 1)
@@ -191,9 +187,16 @@ class Sources:
         return min(wanted, most), a.FREQ
 
 
+def _register_mask() -> int:
+    try:
+        return MACHINES[by_name().name].register_mask
+    except UnsupportedError as error:
+        raise UnsupportedError("cannot unwind stacks", error.what, "--call-graph fp") from None
+
+
 def _stack_ring_size(options: RecordOptions) -> int:
     """Room for half a second of samples, as reading a new binary's tables takes a while."""
     least = _OFF_CPU_RING if options.off_cpu else _SMALLEST_STACK_RING
-    wanted = max(least, options.frequency * options.stack_size // 2)
+    wanted = max(least, (options.frequency or FREQUENCY) * options.stack_size // 2)
     share = _ALL_STACK_RINGS >> (len(cpus.online()) - 1).bit_length()
     return min(1 << (wanted - 1).bit_length(), share, 64 << 20)

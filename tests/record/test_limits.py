@@ -8,7 +8,7 @@ import pytest
 import zstandard
 
 import bpfload
-from bpfload.perfdata import tracepoints
+from bpfload.formats import tracepoints
 from bpfload.record import pprof, profile, views
 from tests.fuzz.bounds import bounded
 from tests.record.handmade import PLAIN, USER, File

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 from collections import Counter
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -13,7 +13,6 @@ import pytest
 from bpfload.kernel.events import sampling
 from bpfload.perfdata.records import Comm, Ksymbol, Mmap
 from bpfload.perfdata.samples import Sample
-from bpfload.record.options import RecordOptions
 from bpfload.record.recorder import Recorder
 from support import machine, require
 from support.cli import BPFLOAD
@@ -88,15 +87,10 @@ def test_threads_that_begin_while_attaching_count_once(
         return threads
 
     monkeypatch.setattr(sampling.Subject, "running_threads", list_and_then_spawn)
-    subject = sampling.Subject(crowd.pid)
-    options = RecordOptions(sampled=("page-faults",), period=1, cache=False)
-    with closing(Recorder(options)) as recorder, open("perf.data", "wb") as file:
-        recorder.sources.map_rings(with_programs=False)
-        recorder.start(file.fileno(), subject, subject.running_processes)
+    with Recorder(events="page-faults", period=1, cache=False) as recorder:
+        recorder.follow(crowd.pid)
         crowd.stdin.write(b"2")
-        recorder.run(lambda: crowd.poll() is not None, None)
-        recorder.drain_all()
-        recorder.finish([])
+        recorder.wait()
     assert list(touches().values()) == [1] * counted
     assert sum(sample[-1][0][0] == "touch" for sample in perf_script()) == counted
     assert any("20 tasks began" in str(seen.message) for seen in recwarn) == (counted < 320)

@@ -9,8 +9,9 @@ import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from bpfload._native import Ring
 from bpfload.errors import BpfWarning, FormatError, KernelError
 from bpfload.kernel.host import cpus, processes
 from bpfload.kernel.linux import perf
@@ -20,9 +21,6 @@ from bpfload.kernel.linux.ring import map_ring
 from bpfload.perfdata import attr as a
 from bpfload.perfdata.attr import Attr
 from bpfload.stacks import procfs
-
-if TYPE_CHECKING:
-    from bpfload._native import Ring
 
 # Rings are not shrunk below this, which holds a few of the default copies of a stack.
 _SMALLEST_RING = 1 << 16
@@ -78,8 +76,8 @@ class Rings:
             if subject.pid is None:
                 target = -1 if subject.cgroup_fd is None else subject.cgroup_fd
                 return self._keep(self._open_on_each_cpu(attr, target, by_cgroup=target >= 0))
-            flags = a.INHERIT | a.INHERIT_THREAD * (not subject.inherit)
-            flags |= (a.DISABLED | a.ENABLE_ON_EXEC) * subject.held
+            flags = a.INHERIT if subject.inherit else a.INHERIT | a.INHERIT_THREAD
+            flags |= a.DISABLED | a.ENABLE_ON_EXEC if subject.held else 0
             return self._watch_threads(attr._replace(flags=attr.flags | flags), subject)
 
     def outputs(self, attr: Attr, what: str) -> dict[int, tuple[Fd, int]]:
