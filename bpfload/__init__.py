@@ -10,11 +10,7 @@ if TYPE_CHECKING:
     from bpfload.api import plan as plan
     from bpfload.api import read as read
     from bpfload.api.check import check as check
-    from bpfload.api.listings import assemble as assemble
-    from bpfload.api.listings import disassemble as disassemble
     from bpfload.api.run import Runner as Runner
-    from bpfload.api.sites import find_lines as find_lines
-    from bpfload.api.sites import find_sites as find_sites
     from bpfload.api.step import Execution as Execution
     from bpfload.errors import BpfError as BpfError
     from bpfload.errors import BpfWarning as BpfWarning
@@ -34,10 +30,14 @@ if TYPE_CHECKING:
     from bpfload.kernel.session import Session as Session
     from bpfload.kernel.tracee import Tracee as Tracee
     from bpfload.lang.values import Record as Record
+    from bpfload.objects.listing.conversion import assemble as assemble
+    from bpfload.objects.listing.conversion import disassemble as disassemble
     from bpfload.objects.spec import ObjectSpec as ObjectSpec
     from bpfload.perfdata.reader import PerfData as PerfData
     from bpfload.planner.plan import Plan as Plan
     from bpfload.query.options import probe as probe
+    from bpfload.query.sites import find_lines as find_lines
+    from bpfload.query.sites import find_sites as find_sites
     from bpfload.query.watch import Query as Query
     from bpfload.record.profile import Profile as Profile
     from bpfload.target import Target as Target
@@ -49,11 +49,11 @@ _EXPORTS = {
     "Query": "query.watch",
     "Runner": "api.run",
     "check": "api.check",
-    "find_sites": "api.sites",
-    "find_lines": "api.sites",
+    "find_sites": "query.sites",
+    "find_lines": "query.sites",
     "Execution": "api.step",
-    "assemble": "api.listings",
-    "disassemble": "api.listings",
+    "assemble": "objects.listing.conversion",
+    "disassemble": "objects.listing.conversion",
     "checks": "kernel.host.checkup",
     "Tracee": "kernel.tracee",
     "Ending": "kernel.ending",

@@ -6,10 +6,10 @@ import argparse
 import os
 import sys
 
-from bpfload.api.listings import assemble
 from bpfload.cli.files import create_file
 from bpfload.errors import UsageError
 from bpfload.objects.listing.assembler import listing_name, read_listing
+from bpfload.objects.listing.conversion import assemble
 
 EXAMPLES = """\
 bpfload asm count.s -o count.o

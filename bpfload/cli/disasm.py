@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from bpfload.api.listings import disassemble
 from bpfload.cli.output import open_output
+from bpfload.objects.listing.conversion import disassemble
 
 EXAMPLES = """\
 bpfload disasm count.bpf.o

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from bpfload.cli.output import add_output_arguments, open_output
-from bpfload.kernel.host.checkup import LOADING, Check, checks
 from bpfload.table import table
+
+if TYPE_CHECKING:
+    from bpfload.kernel.host.checkup import Check
 
 EXAMPLES = "bpfload doctor\nsudo bpfload doctor --json"
 
@@ -19,6 +22,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from bpfload.kernel.host.checkup import LOADING, checks
+
     found = {check.name: check for check in checks()}
     rows = ({"kind": "check", **check._asdict()} for check in found.values())
     with open_output(args) as output:

@@ -15,8 +15,7 @@ from importlib import import_module
 
 from bpfload._version import VERSION
 from bpfload.cli import locales
-from bpfload.cli.output import CommandLineError, report_error, warn
-from bpfload.errors import BpfError, BpfWarning
+from bpfload.errors import BpfError, BpfWarning, CommandLineError
 from bpfload.text import printable
 
 # Each is a module here, with configure(parser), run(args) and EXAMPLES. Only one is imported.
@@ -82,6 +81,8 @@ def main() -> int:
 
 def _run(words: list[str]) -> int:
     args = _parse(words)
+    from bpfload.cli.output import report_error, warn  # which --version and --help do without
+
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", BpfWarning)

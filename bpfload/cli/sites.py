@@ -13,8 +13,8 @@ from bpfload.cli.output import Output, add_output_arguments, note, open_output, 
 from bpfload.table import table
 
 if TYPE_CHECKING:
-    from bpfload.api.sites import FoundSite
     from bpfload.lang.model import Fetch
+    from bpfload.query.sites import FoundSite
     from bpfload.sites.survey import FunctionLines
 
 EXAMPLES = """\
@@ -33,8 +33,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from bpfload.api.sites import find_lines, find_sites
     from bpfload.kernel.host.target import live_target
+    from bpfload.query.sites import find_lines, find_sites
 
     probes = probes_of(args)
     show_progress()

@@ -74,6 +74,9 @@ def run(args: argparse.Namespace) -> int:
         out = _open(args.output, args, stack)
         timeline = _open(args.timeline, args, stack) if args.timeline else None
         tracer = stack.enter_context(_tracer(args, tracee, out, only_summary))
+        if tracer.carriers and sys.stderr.isatty():
+            pids = ", ".join(map(str, sorted(tracer.carriers)))
+            note(f"not tracing what carries this output: {pids}")
         ending = stack.enter_context(Ending(tracee, args.stop_after, signals=True))
         ending.start(tracer, tracer.has_enough)
         if isinstance(out, OutputFile):
@@ -120,14 +123,6 @@ def _tracer(args: argparse.Namespace, tracee: Tracee, out: _Stream, only_summary
     from bpfload.trace.setup import DEFAULT_BUFFER_SIZE
     from bpfload.trace.tracer import Tracer
 
-    ignore = set(args.filter_pids)
-    if tracee.scope != "process" and not only_summary:
-        from bpfload.trace.feedback import carriers
-
-        found = carriers([out.fileno()])
-        if found and sys.stderr.isatty():
-            note(f"not tracing what carries this output: {', '.join(map(str, sorted(found)))}")
-        ignore |= found
     return Tracer(
         args.event,
         failures=args.failure,
@@ -142,7 +137,8 @@ def _tracer(args: argparse.Namespace, tracee: Tracee, out: _Stream, only_summary
         system_wide=tracee.system_wide,
         cgroup=tracee.cgroup,
         threads=args.tid,
-        ignore=ignore,
+        ignore=args.filter_pids,
+        writes_to=() if only_summary else [out.fileno()],
         buffer_size=args.mmap_pages * mmap.PAGESIZE if args.mmap_pages else DEFAULT_BUFFER_SIZE,
     )
 

@@ -10,7 +10,7 @@ from bpfload.errors import BpfError, FunctionNotFound, ResolveError, suggest
 from bpfload.formats.dwarf.debugfile import find_debug_file, inside
 from bpfload.formats.elf import dynamic
 from bpfload.formats.elf.demangle import demangle
-from bpfload.formats.elf.file import SHF_EXECINSTR, STT_GNU_IFUNC, ElfFile
+from bpfload.formats.elf.file import STT_GNU_IFUNC, ElfFile
 from bpfload.formats.elf.source_names import symbols_called
 from bpfload.formats.elf.symtab import SymbolDefinition, SymbolTable, is_glob
 from bpfload.sites.binaries import library_folders
@@ -37,7 +37,7 @@ def function_offsets(path: str, name: str) -> list[tuple[str, int]]:
     offsets = {
         offset: symbol.name
         for symbol in reversed(found)
-        if _is_in_code(elf, symbol) and (offset := elf.file_offset(symbol.address)) is not None
+        if elf.is_code(symbol.address) and (offset := elf.file_offset(symbol.address)) is not None
     }
     if not offsets:
         raise no_such_function(elf, symbols, name, symbols.function_names(), root)
@@ -141,11 +141,6 @@ def is_entry_of(symbol: str, wanted: str) -> bool:
 
 def _is_imported(symbols: SymbolTable, name: str) -> bool:
     return not is_glob(name) and any(not symbol.section for symbol in symbols.named(name))
-
-
-def _is_in_code(elf: ElfFile, symbol: SymbolDefinition) -> bool:
-    code = (section for section in elf.sections if section.flags & SHF_EXECINSTR)
-    return any(0 <= symbol.address - section.address < section.size for section in code)
 
 
 def defining_library(elf: ElfFile, name: str, root: str) -> str | None:

@@ -19,6 +19,7 @@ from bpfload.kernel.tool import Tool
 from bpfload.kernel.tracee import Path, scope_of
 from bpfload.trace import setup
 from bpfload.trace.blocked import entry_records
+from bpfload.trace.feedback import carriers
 from bpfload.trace.selection import selected_slots
 from bpfload.trace.tables import abis_of, slots
 
@@ -58,6 +59,8 @@ class Tracer(Tool):
     system_wide    trace every process; or with `cgroup`, those in that folder
     threads        of the processes traced, only these threads; `attach` follows their processes
     ignore         processes to leave out; this one always is
+    writes_to      descriptors that the calls will go to. Tracing the processes that carry that
+                   output would feed on itself, so they are left out, and listed in `carriers`
     buffer_size    of the ring, in bytes
     """
 
@@ -78,6 +81,7 @@ class Tracer(Tool):
         cgroup: Path | None = None,
         threads: Collection[int] = (),
         ignore: Collection[int] = (),
+        writes_to: Collection[int] = (),
         buffer_size: int = setup.DEFAULT_BUFFER_SIZE,
     ) -> None:
         super().__init__()
@@ -98,6 +102,7 @@ class Tracer(Tool):
             stacks=stacks and events,
             buffer_size=buffer_size,
         )
+        self.carriers = carriers(writes_to) if writes_to and settings.scope != "process" else set()
         self._tables, plan = setup.prepare(self._target, settings)
         self._max_calls, self._lost = max_calls, 0
         self._threads, self._blocked = threads, list[bytes]()
@@ -108,7 +113,7 @@ class Tracer(Tool):
             ring = session.maps["records"]
             self._ring = map_ring(ring.fileno(), ring.spec.max_entries, is_perf=False)
             owned.enter_context(closing(self._ring))
-            self._list({os.getpid(), *ignore}, threads)
+            self._list({os.getpid(), *ignore, *self.carriers}, threads)
             self._augmenting = owned.enter_context(ExitStack())
             if augmenter is not None and events:
                 self._add_augmenter(augmenter)

@@ -1,18 +1,13 @@
-"""What `bpfload asm` and `bpfload disasm` do."""
+"""What `bpfload asm` and `bpfload disasm` do: from a listing to an object, and back."""
 
 from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping
 
-from bpfload.asm.insn import Function
 from bpfload.errors import BpfError, BpfWarning, within
 from bpfload.formats.elf.file import ElfFile
 from bpfload.objects.listing.assembler import assemble_unit
-from bpfload.objects.listing.disassembler import disassemble_file
-from bpfload.objects.reader import read_object
-from bpfload.objects.source import object_bytes
 
 
 def assemble(listing: str, *, name: str = "listing", big_endian: bool = False) -> bytes:
@@ -25,16 +20,16 @@ def assemble(listing: str, *, name: str = "listing", big_endian: bool = False) -
 
 def disassemble(source: str | os.PathLike[str] | bytes, *, btf: bool = False) -> list[str]:
     """Give the lines of an object's listing. With `btf`, they include .BTF and .BTF.ext."""
+    from bpfload.objects.listing.disassembler import disassemble_file
+    from bpfload.objects.reader import read_object
+    from bpfload.objects.source import object_bytes
+
     name = "object" if isinstance(source, bytes) else os.fspath(source)
     data = source if isinstance(source, bytes) else object_bytes(name)
     file = ElfFile(data, name)
-    with within(name):
-        return list(disassemble_file(file, btf=btf, functions=_functions(data)))
-
-
-def _functions(data: bytes) -> Mapping[str, Function]:
-    """They lend their source lines. An object that cannot be loaded can still be listed."""
     try:
-        return read_object(data).functions
+        functions = read_object(data).functions  # for their source lines
     except BpfError:
-        return {}
+        functions = {}  # an object that cannot be loaded can still be listed
+    with within(name):
+        return list(disassemble_file(file, btf=btf, functions=functions))

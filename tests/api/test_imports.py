@@ -1,0 +1,48 @@
+"""Each command's budget of imports. Importing is most of what a short command costs."""
+
+import sys
+
+import pytest
+
+from support import CHECKOUT
+
+EXAMPLES = CHECKOUT / "examples"
+# Each of these costs from 10 ms to several hundred. Only debug info justifies the second kind.
+HEAVY, FOR_DEBUG_INFO = {"asyncio", "numpy", "pandas"}, {"capstone", "elftools", "subprocess"}
+ROOT = pytest.mark.root
+
+
+@pytest.mark.parametrize(
+    ("command", "most", "without"),
+    [
+        ("--version", 8, "formats kernel"),
+        ("asm {listing} -o {out}", 45, "planner lang vm"),
+        ("disasm {object}", 68, "planner sites vm"),
+        ("inspect {object}", 66, "sites kernel.linux vm"),
+        ("explain {object}", 100, "kernel.session formats.dwarf"),
+        ("step -q {code}", 95, "kernel.session formats.dwarf"),
+        ("sites -x {app} handle", 140, "kernel.session stacks objects.reader"),
+        pytest.param("check {object}", 110, "kernel.session formats.dwarf", marks=ROOT),
+        pytest.param("run {object} -- true", 155, "formats.dwarf stacks query", marks=ROOT),
+        pytest.param("trace -o {out} -- true", 160, "formats.dwarf stacks query", marks=ROOT),
+        pytest.param("record -o {out} -- true", 130, "kernel.session query", marks=ROOT),
+        pytest.param("probe -x {app} handle -- true", 265, "record trace vm", marks=ROOT),
+    ],
+)
+def test_budget(cli, compile_bpf, compile_native, tmp_path, command, most, without):
+    (tmp_path / "one.s").write_text("r0 = 1\nexit\n")
+    files = {
+        "object": compile_bpf(EXAMPLES / "opens.bpf.c"),
+        "app": compile_native(EXAMPLES / "demo/server.c"),
+        "listing": EXAMPLES / "by_number.s",
+        "code": tmp_path / "one.s",
+        "out": tmp_path / "out",
+    }
+    words = [word.format(**files) for word in command.split()]
+    report = cli(*words, program=[sys.executable, "-X", "importtime", "-m", "bpfload"]).stderr
+    loaded = {line.split("|")[-1].strip() for line in report.splitlines() if "|" in line}
+    ours = {name.removeprefix("bpfload.") for name in loaded if name.startswith("bpfload.")}
+    assert 0 < len(ours) <= most
+    assert not ours & set(without.split())
+    assert not loaded & HEAVY
+    assert "{app}" in command or not loaded & FOR_DEBUG_INFO
