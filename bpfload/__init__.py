@@ -40,6 +40,8 @@ if TYPE_CHECKING:
     from bpfload.query.sites import find_sites as find_sites
     from bpfload.query.watch import Query as Query
     from bpfload.record.profile import Profile as Profile
+    from bpfload.record.recorder import Recorder as Recorder
+    from bpfload.record.report import Report as Report
     from bpfload.target import Target as Target
     from bpfload.trace.tracer import Tracer as Tracer
 
@@ -47,6 +49,8 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "probe": "query.options",
     "Query": "query.watch",
+    "Recorder": "record.recorder",
+    "Report": "record.report",
     "Runner": "api.run",
     "check": "api.check",
     "find_sites": "query.sites",

@@ -6,13 +6,9 @@ import argparse
 import os
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from bpfload.cli.output import CommandLineError, note
 from bpfload.kernel.tracee import Tracee
-
-if TYPE_CHECKING:
-    from bpfload.planner.plan import Scope
 
 
 def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -61,36 +57,29 @@ def require_target(args: argparse.Namespace) -> None:
         raise CommandLineError("nothing to trace", remedy=remedy)
 
 
-def scope_of(args: argparse.Namespace) -> Scope:
+def tracee_of(args: argparse.Namespace) -> Tracee:
     if args.pid and args.command:
         raise CommandLineError("-p and a command contradict each other", remedy="give one")
     if args.user and not args.command:
         raise CommandLineError("--user needs a command to run")
-    scope: Scope = (
-        "all" if args.system_wide or args.no_guard else "cgroup" if args.cgroup else "process"
-    )
-    if args.wait_all and (scope != "process" or not args.inherit):
+    system_wide = args.system_wide or args.no_guard
+    if args.wait_all and (system_wide or args.cgroup or not args.inherit):
         cause = "-a, --cgroup, --no-guard and --no-inherit do not follow a process's descendants"
         raise CommandLineError(
             "--wait-all has nobody to wait for", cause, "-- COMMAND or -p PID alone"
         )
-    return scope
-
-
-def tracee_of(args: argparse.Namespace) -> Tracee:
-    scope = scope_of(args)
     return Tracee(
         args.command,
         args.pid,
-        cgroup=args.cgroup if scope == "cgroup" else None,
-        system_wide=scope == "all",
+        cgroup=None if system_wide else args.cgroup,
+        system_wide=system_wide,
         inherit=args.inherit,
         wait_all=args.wait_all,
-        user=command_user(args) if args.command else None,
+        user=_command_user(args) if args.command else None,
     )
 
 
-def command_user(args: argparse.Namespace) -> str | None:
+def _command_user(args: argparse.Namespace) -> str | None:
     caller = os.environ.get("SUDO_USER", "root")
     if not args.user and caller != "root" and os.geteuid() == 0 and sys.stderr.isatty():
         note(f"the command runs as root; --user caller runs it as {caller}")

@@ -5,8 +5,7 @@ from __future__ import annotations
 import argparse
 
 from bpfload.errors import CommandLineError
-from bpfload.kernel import output_file
-from bpfload.kernel.output_file import Input, command_inputs, is_same_file
+from bpfload.kernel.output_file import Input, OutputFile, command_inputs, is_same_file
 
 # The arguments, of any command, that name a file to read.
 _INPUTS = {
@@ -20,15 +19,12 @@ _OUTPUTS = ("output", "timeline", "flamegraph", "pprof")
 
 def create_file(
     path: str, args: argparse.Namespace, *, keep_old: bool = False, is_elf: bool = False
-) -> output_file.OutputFile:
-    file = output_file.OutputFile(path, inputs_of(args), keep_old=keep_old, is_elf=is_elf)
+) -> OutputFile:
+    file = OutputFile(path, inputs_of(args), keep_old=keep_old, is_elf=is_elf)
     if sum(is_same_file(path, getattr(args, name, None)) for name in _OUTPUTS) > 1:
         file.close()
         raise CommandLineError(f"{path} is named for two outputs", remedy="another name")
     return file
-
-
-OutputFile = create_file
 
 
 def inputs_of(args: argparse.Namespace) -> list[Input]:

@@ -30,6 +30,7 @@ ATTRIBUTES = {
     "KernelError": "errno",
     "VerifierError": "log",
     "FunctionNotFound": "name binary",
+    "Report": "profile",
     "Tracer": "carriers",
     "Runner": "session readers stacks",
     "Session": "maps variables programs sites",
@@ -69,7 +70,17 @@ RETURNED = {
 }
 # The manual gives these options to spawn() and hold(), which pass them on.
 COMMAND_OPTIONS = ("user", "env", "cwd", "stdin", "stdout", "stderr")
-CONSTRUCTED = ("Tracer", "Runner", "Ending", "Sandbox", "World", "Listing", "Label")
+CONSTRUCTED = (
+    "Tracer",
+    "Runner",
+    "Recorder",
+    "Report",
+    "Ending",
+    "Sandbox",
+    "World",
+    "Listing",
+    "Label",
+)
 PROTOCOLS = (
     "__iter__", "__aiter__", "__enter__", "__len__", "__getitem__", "__setitem__", "__delitem__",
     "__bytes__",
