@@ -30,7 +30,7 @@ class Output:
     def __init__(
         self, stream: TextIO, as_json: bool = False, file: OutputFile | None = None
     ) -> None:
-        self.stream, self.json, self._file = stream, as_json, file
+        self.stream, self._json, self._file = stream, as_json, file
         if as_json:
             import json
 
@@ -38,7 +38,7 @@ class Output:
 
     def results(self, rows: Iterable[Row], lines: Iterable[str], keep: str = "") -> None:
         """Write a batch. Text is made safe for a terminal, but for the characters in `keep`."""
-        if self.json:
+        if self._json:
             self.stream.writelines(map(self._json_line, rows))
         else:
             self.stream.writelines(printable(line, keep) + "\n" for line in lines)
@@ -52,16 +52,13 @@ class Output:
 
     def aside(self, lines: Iterable[str]) -> None:
         """Write text that is no result, such as the answer to a prompt. It avoids JSON's stream."""
-        (Output(sys.stderr) if self.json else self).lines(lines)
+        (Output(sys.stderr) if self._json else self).lines(lines)
 
     def warn_of_text(self, message: str) -> None:
         """Warn of what text leaves out, and what JSON has a row for."""
-        if not self.json:
+        if not self._json:
             self.flush()
             warn(message)
-
-    def row(self, kind: str, /, **fields: object) -> None:
-        self.result(kind, fields)
 
     def line(self, text: str = "") -> None:
         self.lines([text])

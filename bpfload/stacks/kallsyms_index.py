@@ -63,7 +63,9 @@ class KallsymsIndex(Kallsyms):
         # As the kernel writes them, addresses sort as text.
         if not _IRREGULAR.search(b"\n" + self.data):
             return sorted(self.data.splitlines(), key=_address)
-        return [
-            text.encode(f"{s.address:016x} {s.type} {s.name}" + f" [{s.module}]" * bool(s.module))
-            for s in self.symbols
-        ]
+        return [text.encode(_line(symbol)) for symbol in self.symbols]
+
+
+def _line(symbol: KernelSymbol) -> str:
+    module = f" [{symbol.module}]" if symbol.module else ""
+    return f"{symbol.address:016x} {symbol.type} {symbol.name}{module}"
