@@ -13,7 +13,6 @@ from bpfload.errors import FormatError, UsageError, suggest, within
 from bpfload.formats.btf.types import Type
 from bpfload.lang import decoding
 from bpfload.lang.btf_types import from_btf
-from bpfload.lang.render import to_json as to_json
 from bpfload.lang.types import ByteOrder, Member, SourceType, integer
 from bpfload.lang.values import Record
 
