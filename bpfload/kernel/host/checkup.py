@@ -5,12 +5,13 @@ from __future__ import annotations
 import errno
 import mmap
 import os
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
 from bpfload.asm.builder import R0, Listing
-from bpfload.errors import BpfError
+from bpfload.errors import BpfError, UnsupportedError
 from bpfload.formats.abi.bpf import AttachType, BpfCommand, MapType, ProgType
 from bpfload.formats.btf.types import Kind
 from bpfload.kernel.host import features, tracefs
@@ -41,6 +42,10 @@ class _Unknown(Exception):
 
 
 def checks() -> Iterator[Check]:
+    """Try each thing that some feature needs."""
+    if sys.platform != "linux":
+        remedy = "sites, inspect, explain, asm, disasm, step and report, which run anywhere"
+        raise UnsupportedError("BPF programs can be loaded only on Linux", remedy=remedy)
     target = live_target()
     for name, attempt, needed_for, remedy in _CHECKS:
         try:

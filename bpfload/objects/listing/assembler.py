@@ -74,7 +74,7 @@ def assemble_unit(
         line = source.split("\n")[error.line - 1].replace("\t", " ")
         before = text.printable(line[: error.column - 1])[-80:]
         after = text.printable(line[error.column - 1 :][:80])
-        error.what += f"\n    {before}{after}\n    {' ' * len(before)}^"
+        error.excerpt = f"{before}{after}\n{' ' * len(before)}^"
         error.where.append(f"{name}:{error.line}:{error.column}")
         raise
 
