@@ -1,55 +1,443 @@
-"""Compiles trees of values to BPF, with a reason on every instruction.
+"""The code generator: compiles the IR's statements to BPF, with a reason on every instruction.
 
-A value is computed into one register, with r0 as its partner. What must outlive a helper call
-waits on the stack. No instruction is newer than Linux 5.5.
+A value is computed in r0 to r5. One that must outlive a helper call waits on the stack. No
+instruction is newer than Linux 5.5.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, TypeGuard, cast
 
-from bpfload.asm.builder import FP, R0, R1, R2, R3, R6, R7, R8, U8, U64, Listing, Register, Width
+from bpfload.asm import opcodes as op
+from bpfload.asm.builder import (
+    FP,
+    R0,
+    R1,
+    R2,
+    R3,
+    R4,
+    R5,
+    R6,
+    R7,
+    R8,
+    R9,
+    U64,
+    Address,
+    Listing,
+    Register,
+    Width,
+)
+from bpfload.asm.insn import Insn, Part
 from bpfload.asm.refs import Label
 from bpfload.formats.abi.arch import Arch
-from bpfload.lang import ir
-from bpfload.lang.ir import (
-    Binary,
-    Choice,
-    Const,
-    Copy,
-    CString,
-    Extend,
-    HelperCall,
-    Load,
-    Reg,
-    Source,
-    Unknown,
-    Value,
-    Words,
-    binary,
-)
-from bpfload.lang.model import Fetch, Site
+from bpfload.lang import ir, lowering
+from bpfload.lang.delivery import Slot as Slot
+from bpfload.lang.delivery import deliver
+from bpfload.lang.frame import FrameAllocator, FrameFull
+from bpfload.lang.ir import Binary, Const, Local, Statement, Statements, Value
+from bpfload.lang.model import Site
 
-READ_FAILED, NO_VALUE = 1, 2  # what `err` can be, besides 0
-
-# bpf_probe_read_kernel and _user, and their _str forms. abi.helpers is slow to import.
-_READ, _READ_STRING = (113, 112), (115, 114)
-_COPY_FROM_USER = 148  # as _READ, but it brings the page in
-_KERNEL_BIT = {"x86_64": 63, "arm64": 55}
+_ARGUMENTS = (R1, R2, R3, R4, R5)
 _ARITHMETIC = {
     "+": "add", "-": "sub", "*": "mul", "/": "div", "%": "mod", "&": "and_", "|": "or_",
     "^": "xor", "<<": "lsh", ">>": "rsh", "s>>": "arsh",
 }  # fmt: skip
+# For each comparison, the jump that is taken if it holds, and the one if it does not.
 _JUMPS = {
-    "==": "jeq", "!=": "jne", "<": "jlt", "<=": "jle", ">": "jgt", ">=": "jge",
-    "s<": "jslt", "s<=": "jsle", "s>": "jsgt", "s>=": "jsge",
+    "==": ("jeq", "jne"), "!=": ("jne", "jeq"),
+    "<": ("jlt", "jge"), "<=": ("jle", "jgt"), ">": ("jgt", "jle"), ">=": ("jge", "jlt"),
+    "s<": ("jslt", "jsge"), "s<=": ("jsle", "jsgt"),
+    "s>": ("jsgt", "jsle"), "s>=": ("jsge", "jslt"),
 }  # fmt: skip
 
 
-class Slot(NamedTuple):
-    offset: int
-    size: int
+class Code(NamedTuple):
+    listing: Listing  # it falls through at its end, unless it returns
+    stack: int  # the bytes below the frame pointer that it reaches
+
+
+def generate(
+    statements: Sequence[Statement],
+    arch: Arch,
+    *,
+    part: Part = "body",
+    may_sleep: bool = False,
+    bound: Mapping[Local, Register] | None = None,
+    reserved: int = 0,
+    no_scratch: Statements | None = None,
+) -> Code:
+    """Compile statements that start with ctx in r1. They may change every register but `bound`.
+
+    may_sleep   the program is sleepable, so a read may wait for a page
+    bound       locals that are in r6 to r9 already, and stay there; ctx may be one
+    reserved    bytes at the top of the stack to leave alone
+    no_scratch  lets large buffers lie in lowering.SCRATCH_MAP, and runs if none of that is free
+    """
+
+    def compiled(body: Statements) -> Code:
+        return _Generator(arch, part, may_sleep, body, bound or {}, reserved).code
+
+    try:
+        return compiled(tuple(statements))
+    except FrameFull:
+        if no_scratch is None:
+            raise
+        return compiled(lowering.with_scratch(tuple(statements), no_scratch))
+
+
+class _ReachableListing(Listing):
+    """Leaves out the instructions that no path reaches, as the verifier refuses those."""
+
+    def __init__(self, part: Part) -> None:
+        super().__init__(part)
+        self._is_reached = True
+        self._targets: set[Label] = set()
+
+    def emit(self, insn: Insn, why: str = "") -> None:
+        if self._is_reached:
+            super().emit(insn, why)
+            if isinstance(insn.ref, Label):
+                self._targets.add(insn.ref)
+            self._is_reached = insn.opcode not in (op.JMP | op.JA, op.JMP | op.EXIT)
+
+    def place(self, label: Label) -> None:
+        if label not in self._targets:
+            return
+        last = self._insns[-1]
+        if last.opcode == op.JMP | op.JA and last.ref is label:
+            self._pending += self._insns.pop().labels
+        super().place(label)
+        self._is_reached = True
+
+    def place_loop(self, label: Label) -> None:
+        if self._is_reached:
+            super().place(label)
+
+
+class _Generator:
+    def __init__(
+        self,
+        arch: Arch,
+        part: Part,
+        may_sleep: bool,
+        body: Statements,
+        bound: Mapping[Local, Register],
+        reserved: int,
+    ) -> None:
+        self._arch, self._may_sleep, self._a = arch, may_sleep, _ReachableListing(part)
+        self._what = ""
+        self._blocks: dict[str, Label] = {}
+        self._failure: tuple[Label, Label] | None = None  # where no value leads; unreadable memory
+        if ir.CONTEXT not in bound:
+            moves = lowering.calls_helper(body) and lowering.uses_context(body)
+            if moves:
+                self._a.mov(R6, R1, why="keep ctx, as calls clobber r1")
+            bound = {**bound, ir.CONTEXT: R6 if moves else R1}
+        self._frame = FrameAllocator(bound, (R7, R8, R9, R6), reserved)
+        self._spare = [r for r in (R0, R2, R4, R5, R1, R3) if r not in bound.values()]
+        self._statements(body)
+        self.code = Code(self._a, self._frame.deepest)
+
+    def _statements(self, statements: Statements) -> None:
+        with self._frame.scope():
+            for statement in statements:
+                self._statement(statement)
+
+    def _statement(self, statement: Statement) -> None:
+        a, outer = self._a, self._what
+        self._what = getattr(statement, "what", "") or outer
+        match statement:
+            case ir.Assign(local, value):
+                self._what = outer or local.name
+                self._assign(local, value)
+            case ir.Allot(buffer):
+                self._frame.allot(buffer)
+            case ir.Store(to, size, source) if isinstance(source, Value):
+                self._store(to, min(size, 8), source)
+            case ir.Store() | ir.Clear():
+                self._statements(lowering.writing(statement, self._arch, self._may_sleep))
+            case ir.AtomicAdd(to, value):
+                self._value(value, R3)
+                with self._holding(R3):
+                    place = self._address(to, self._spare[0])
+                a.atomic_add(U64, place, R3, why=self._why("add to it, as other CPUs may too"))
+            case ir.HelperCall():
+                self._value(statement, R0)
+            case ir.If(condition, _, then, otherwise):
+                other, end = Label("otherwise"), Label("end_if")
+                self._unless(condition, other)
+                skip, self._what = self._why("skip the other case"), outer
+                self._statements(then)
+                a.goto(end, why=skip)
+                a.place(other)
+                self._statements(otherwise)
+                a.place(end)
+            case ir.Require(condition, failure):
+                self._require(condition, failure, R0)
+            case ir.Try():
+                self._try(statement)
+            case ir.Block(name, body):
+                around, self._blocks = self._blocks, {**self._blocks, name: Label("done")}
+                self._statements(body)
+                a.place(self._blocks[name])
+                self._blocks = around
+            case ir.Leave(name):
+                a.goto(self._blocks[name], why=f"skip the rest of {name}")
+            case ir.Repeat(counter, times, body):
+                again = Label("again")
+                self._assign(counter, Const(0))
+                a.place_loop(again)
+                self._statements(body)
+                self._what = counter.name
+                self._assign(counter, ir.binary("+", counter, 1))
+                self._unless(Binary(">=", counter, Const(times)), again)
+            case ir.Return(value, what):
+                self._value(value, R0)
+                a.exit(why=f"return {what}")
+            case ir.Pass(values, names):
+                self._arguments(values, names)
+        self._what = outer
+
+    def _try(self, statement: ir.Try) -> None:
+        a, around, end, missing = self._a, self._failure, Label("end_try"), Label("missing")
+        unreadable = missing if statement.unreadable is None else Label("unreadable")
+        self._failure = missing, unreadable
+        self._statements(statement.body)
+        self._failure = around
+        handlers = {unreadable: statement.unreadable or (), missing: statement.missing}
+        for label, handler in handlers.items():
+            a.goto(end, why="skip the code for a missing value")
+            a.place(label)
+            self._statements(handler)
+        a.place(end)
+
+    def _assign(self, local: Local, value: Value) -> None:
+        home = self._frame.home(local)
+        if isinstance(home, int):
+            # From a register, as older verifiers forget a constant that is stored directly.
+            self._a.store(
+                U64, FP[home], self._anywhere(value, R3), why=self._why("keep it on the stack")
+            )
+        elif _is_update(local, value) or not (ir.can_fail(value) or lowering.uses(value, local)):
+            self._value(value, home)
+        else:
+            self._a.mov(home, self._anywhere(value, R3), why=self._why("keep it in a register"))
+
+    def _store(self, to: Value, size: int, value: Value) -> None:
+        parts = lowering.aligned_parts(ir.base_and_offset(to)[1], size)
+        stored: Register | int = R3
+        if len(parts) > 1:
+            self._value(value, R3)
+        else:
+            stored = value.value if _is_immediate(value) else self._anywhere(value, R3)
+        with self._holding(R0 if stored is R0 else R3):
+            place = self._address(to, self._spare[0])
+        for at, width in parts:
+            into = place._replace(offset=place.offset + at)
+            self._a.store(Width(width), into, stored, why=self._why(f"store {_bytes(width)}"))
+            if at + width < size:
+                self._a.rsh(R3, 8 * width, why=self._why("move on to its next bytes"))
+
+    def _value(self, value: Value, dst: Register) -> None:
+        """Leave a value in `dst`. Unless it calls a helper, only spare registers change."""
+        a = self._a
+        match value:
+            case Const():
+                a.mov(dst, value.value, why=self._why(f"the constant {value}"))
+            case ir.Reg(name):
+                saved = self._address(ir.binary("+", ir.CONTEXT, self._arch.pt_regs[name]), dst)
+                a.load(U64, dst, saved, why=self._why(f"{value}, as the probe saved it"))
+            case Local():
+                home = self._frame.locals[value]
+                if isinstance(home, int):
+                    a.load(U64, dst, FP[home], why=self._why(f"take {value} from the stack"))
+                elif home is not dst:
+                    a.mov(dst, home, why=self._why(f"take {value} from its register"))
+            case ir.Buffer():
+                self._value(self._frame.buffers[value], dst)
+            case ir.MapAddress(ref):
+                a.load_wide(dst, ref, why=self._why(f"the address of {value}"))
+            case ir.HelperCall(helper, name, arguments):
+                self._arguments(arguments, [self._what or name] * len(arguments))
+                a.call(helper, why=self._why(f"call the helper for {name}"))
+                if dst is not R0:
+                    a.mov(dst, R0, why=self._why("take the helper's result"))
+            case ir.Load():
+                self._value(lowering.loading(value, self._may_sleep), dst)
+            case ir.DirectLoad(address, size):
+                place = self._address(address, dst)
+                a.load(Width(size), dst, place, why=self._why(f"load {_bytes(size)}"))
+            case ir.Extend(inner, bits, signed):
+                self._value(inner, dst)
+                self._extend(dst, bits, signed)
+            case Binary():
+                self._binary(value, dst)
+            case ir.Choice():
+                self._choice(value, dst)
+            case ir.Unknown():
+                a.goto(self._exit(value), why=self._why(f"missing, as {value.absent.detail}"))
+            case ir.Computed(statements, result):
+                with self._frame.scope():
+                    for statement in statements:
+                        self._statement(statement)
+                    self._value(result, dst)
+            case _:
+                raise TypeError(f"{value!r} has no code of its own")
+
+    def _choice(self, choice: ir.Choice, dst: Register) -> None:
+        a, (condition, then, otherwise) = self._a, choice
+        if isinstance(otherwise, ir.Unknown):
+            self._require(condition, otherwise, dst)
+            self._value(then, dst)
+            return
+        other, chosen = Label("otherwise"), Label("chosen")
+        self._unless(condition, other, dst)
+        self._value(then, dst)
+        a.goto(chosen, why=self._why("skip the other case"))
+        a.place(other)
+        self._value(otherwise, dst)
+        a.place(chosen)
+
+    def _require(self, condition: Value, failure: ir.Unknown, dst: Register) -> None:
+        self._unless(
+            condition, self._exit(failure), dst, f"give up here if {failure.absent.detail}"
+        )
+
+    def _unless(self, condition: Value, target: Label, dst: Register = R0, why: str = "") -> None:
+        """Jump to `target` if the condition is 0. It is computed in `dst`."""
+        if not (isinstance(condition, Binary) and condition.operator in _JUMPS):
+            condition = Binary("!=", condition, Const(0))
+        symbol, left, right = condition
+        operand: Register | int
+        if _is_immediate(right):
+            register, operand = self._anywhere(left, dst), right.value
+        else:
+            register, operand = dst, self._pair(left, right, dst)
+        why = why or f"jump unless {str(condition)[:70]}"
+        getattr(self._a, _JUMPS[symbol][1])(register, operand, target, why=self._why(why))
+
+    def _binary(self, node: Binary, dst: Register) -> None:
+        a, (symbol, left, right) = self._a, node
+        if symbol in _JUMPS:
+            self._choice(ir.Choice(node, Const(1), Const(0)), dst)
+            return
+        if symbol == "min":
+            fits, most = Label("fits"), cast(Const, right).value
+            self._value(left, dst)
+            a.jle(dst, most, fits, why=self._why(f"it may be at most {most}"))
+            a.mov(dst, most, why=self._why(f"cut it to {most}"))
+            a.place(fits)
+            return
+        if symbol in ("s/", "s%"):
+            self._value(lowering.signed_division(node), dst)
+            return
+        operand: Register | int
+        if _is_immediate(right) and not ir.may_divide_by_zero(node):
+            self._value(left, dst)
+            operand = right.value
+        else:
+            operand = self._pair(left, right, dst)
+        if isinstance(operand, Register) and ir.may_divide_by_zero(node):
+            a.jeq(operand, 0, self._exit(ir.Unknown()), why=self._why("give up on a divisor of 0"))
+        if isinstance(operand, Register) and symbol in ir.SHIFTS:
+            within, shift = Label("within"), getattr(a, _ARITHMETIC[symbol])
+            a.jlt(operand, 64, within, why=self._why("BPF would wrap a shift by 64 or more"))
+            shift(dst, 63, why=self._why("shift out all bits but one"))
+            a.mov(operand, 1, why=self._why("one bit remains to be shifted out"))
+            a.place(within)
+        why = self._why(f"apply {symbol} {str(right)[:60]}")
+        getattr(a, _ARITHMETIC[symbol])(dst, operand, why=why)
+
+    def _pair(self, left: Value, right: Value, dst: Register) -> Register:
+        """Leave `left` in `dst`, and `right` in the spare register that is returned."""
+        self._value(left, dst)
+        other, *more = (register for register in self._spare if register is not dst)
+        if _is_leaf(right) or (more and not lowering.clobbers(right)):
+            with self._holding(dst):
+                self._value(right, other)
+            return other
+        with self._frame.scope():
+            slot = FP[self._frame.push(8)]
+            self._a.store(U64, slot, dst, why=self._why("set the left operand aside"))
+            self._value(right, dst)
+            self._a.mov(other, dst, why=self._why("make way for the left operand"))
+            self._a.load(U64, dst, slot, why=self._why("take the left operand back"))
+        return other
+
+    def _arguments(self, values: Sequence[Value], names: Sequence[str]) -> None:
+        """Fill r1 and up. Those that clobber registers go first, and all but one of them wait."""
+        outer, pending = self._what, list(zip(_ARGUMENTS, values, names, strict=False))
+        early = [row for row in pending if lowering.clobbers(row[1])]
+        pending = early[-1:] + [row for row in reversed(pending) if row not in early]
+        spare = self._spare
+        with self._frame.scope():
+            for register, value, self._what in early[:-1]:
+                local = Local(f"the value for {register}")
+                self._assign(local, value)
+                pending.append((register, local, self._what))
+            for register, value, self._what in pending:
+                self._value(value, register)
+                self._spare = [other for other in self._spare if other is not register]
+        self._what, self._spare = outer, spare
+
+    def _anywhere(self, value: Value, dst: Register) -> Register:
+        """Return a register that holds the value, and is only to be read. It may be `dst`."""
+        home = self._frame.locals[value] if isinstance(value, Local) else None
+        if isinstance(home, Register):
+            return home
+        dst = R0 if isinstance(value, ir.HelperCall) else dst
+        self._value(value, dst)
+        return dst
+
+    def _address(self, pointer: Value, dst: Register) -> Address:
+        base, offset = ir.base_and_offset(pointer)
+        if isinstance(base, ir.Buffer):
+            return self._address(ir.binary("+", self._frame.buffers[base], offset), dst)
+        return self._anywhere(base, dst)[offset]
+
+    def _extend(self, dst: Register, bits: int, signed: bool) -> None:
+        a = self._a
+        if bits in (8, 16, 32) and not signed:
+            a.extend(Width(bits // 8), dst, why=self._why(f"keep its low {bits} bits"))
+        elif bits < 64:
+            a.lsh(dst, 64 - bits, why=self._why(f"move its {bits} bits to the top"))
+            shift, fill = (a.arsh, "its sign") if signed else (a.rsh, "zeros")
+            shift(dst, 64 - bits, why=self._why(f"move them back down, filling with {fill}"))
+
+    @contextmanager
+    def _holding(self, register: Register) -> Iterator[None]:
+        spare, self._spare = self._spare, [other for other in self._spare if other is not register]
+        yield
+        self._spare = spare
+
+    def _exit(self, unknown: ir.Unknown) -> Label:
+        if self._failure is None:
+            raise TypeError(f"{self._what} can fail, and no Try is around it")
+        return self._failure[unknown == lowering.UNREADABLE]
+
+    def _why(self, action: str) -> str:
+        return f"{self._what[:60]}: {action}" if self._what else action
+
+
+def _is_immediate(value: Value) -> TypeGuard[Const]:
+    return isinstance(value, Const) and -(1 << 31) <= value.value < 1 << 31
+
+
+def _is_leaf(value: Value) -> bool:
+    return isinstance(value, Const | ir.Reg | Local | ir.Buffer | ir.MapAddress)
+
+
+def _is_update(local: Local, value: Value) -> bool:
+    """Whether it is `local OP leaf`, which one instruction does in place."""
+    if not isinstance(value, Binary) or value.operator not in ("+", "-", "&", "|", "^"):
+        return False
+    return value.left is local and _is_leaf(value.right)
+
+
+def _bytes(count: int) -> str:
+    return "1 byte" if count == 1 else f"{count} bytes"
 
 
 def emit_fetches(
@@ -60,313 +448,17 @@ def emit_fetches(
     base: Register,
     scratch: int = 0,
 ) -> None:
-    """Write each argument to its slot, which counts from `base` (r9 or the frame pointer).
-
-    r6 must hold ctx. Afterwards r7 has a bit for each argument not delivered, and r8 is `err`.
-    r0 to r5 are lost, and so are `scratch_size` bytes below the top `scratch` of the stack.
-    """
-    Emitter(a, arch, R6, scratch, site.may_sleep).fetches(site.fetches, slots, base)
-
-
-def scratch_size(site: Site, arch: Arch) -> int:
-    emitter = Emitter(Listing(), arch, R6)
-    emitter.fetches(
-        site.fetches, [Slot(0, 8 if f.type.is_scalar else 512) for f in site.fetches], R6
+    """Goes with its last caller."""
+    bits = Local("the bits of the missing values")
+    statements = deliver(site.fetches, slots, ir.FRAME, missing=bits)
+    bound = {ir.CONTEXT: R6, bits: R7}
+    a.include(
+        generate(
+            statements,
+            arch,
+            part="prologue",
+            may_sleep=site.may_sleep,
+            bound=bound,
+            reserved=scratch,
+        ).listing
     )
-    return emitter.deepest
-
-
-def cannot_fail(source: Source) -> bool:
-    """Nor does it call a helper."""
-    return not any(
-        isinstance(node, HelperCall | Load | Copy | CString | Unknown) or _may_divide_by_zero(node)
-        for node in ir.nodes(source)
-    )
-
-
-class Emitter:
-    def __init__(
-        self, a: Listing, arch: Arch, context: Register, scratch: int = 0, may_sleep: bool = False
-    ) -> None:
-        self._readers = (_READ[False], _COPY_FROM_USER) if may_sleep else _READ
-        self.a, self._arch, self._context = a, arch, context
-        self._depth = self.deepest = scratch
-        self._name = ""
-        self._exits: dict[int, Label] = {}
-
-    def fetches(
-        self,
-        fetches: Sequence[Fetch],
-        slots: Sequence[Slot | None],
-        base: Register,
-        bits: bool = True,
-    ) -> None:
-        """As `emit_fetches`. Without `bits`, r7 is left alone."""
-        a = self.a
-        wanted = [
-            (n, f, slot) for n, (f, slot) in enumerate(zip(fetches, slots, strict=True)) if slot
-        ]
-        absent = [(number, fetch) for number, fetch, _ in wanted if fetch.source is None]
-        if bits:
-            a.mov(
-                R7, sum(1 << number for number, _ in absent), why="a bit for each missing argument"
-            )
-        if absent:
-            a.mov(R8, NO_VALUE, why=f"err: no value of {', '.join(f.name for _, f in absent)} here")
-        else:
-            a.mov(R8, 0, why="err: none so far")
-        for number, fetch, slot in wanted:
-            self._name, self._exits = fetch.expression, {}
-            if fetch.source is None:
-                self._clear(fetch, slot, base, f"{fetch.name} is zero: {fetch.reason}")
-                continue
-            self._deliver(fetch, fetch.source, slot, base)
-            if self._exits:
-                self._recover(fetch, slot, base, 1 << number if bits else 0)
-
-    def compute(self, fetch: Fetch, value: Value, dst: Register) -> None:
-        """For a value that `cannot_fail`. Only `dst` and r0 change."""
-        self._name = fetch.expression
-        self._value(value, dst)
-
-    def _deliver(self, fetch: Fetch, source: Source, slot: Slot, base: Register) -> None:
-        a, name = self.a, self._name
-        if isinstance(source, Copy):
-            self._value(source.address, R3)
-            a.mov(R2, min(source.size, slot.size), why=f"the size of {name}")
-            self._read(self._readers[source.user], base, slot.offset)
-        elif isinstance(source, CString):
-            self._text(source, slot, base)
-        elif isinstance(source, Words):
-            is_text = fetch.type.kind == "string"
-            size = min(slot.size, 8 * len(source.words) if is_text else fetch.type.size)
-            for at, word in zip(range(0, size, 8), source.words, strict=False):
-                self._value(word, R3)
-                self._store(base, Slot(slot.offset + at, min(8, size - at)))
-            if is_text:
-                a.store(U8, base[slot.offset + size - 1], 0, why="end the string")
-        else:
-            self._value(source, R3)
-            self._store(base, Slot(slot.offset, min(slot.size, 8)))
-
-    def _text(self, text: CString, slot: Slot, base: Register) -> None:
-        a, read, copied = self.a, _READ_STRING[text.user], Label("copied")
-        if self._readers[text.user] == _COPY_FROM_USER:
-            self._aim_at_text(text, slot)
-            self._call(read, base, slot.offset)
-            a.jsge(R0, 0, copied, why="otherwise its page may just not be in memory yet")
-            self._aim_at_text(text, slot)
-            self._call(_COPY_FROM_USER, base, slot.offset)
-            # That copy went past the string's end, and equal strings must make equal keys.
-            a.mov(R3, 0, why="the pages are in; a read from NULL fails, and so clears the buffer")
-            a.mov(R2, slot.size, why="all of it")
-            self._call(_READ[False], base, slot.offset)
-        self._aim_at_text(text, slot)
-        if not text.user:
-            # Few kernels' debug info tells a __user pointer from another. Its top bits do.
-            in_kernel = Label("in_kernel")
-            a.mov(R0, R3, why="whose memory is that?")
-            a.lsh(R0, 63 - _KERNEL_BIT[self._arch.name], why="one bit of the address tells")
-            a.jslt(R0, 0, in_kernel, why="set: the kernel's")
-            self._read(_READ_STRING[True], base, slot.offset)
-            a.goto(copied, why="it was the user's")
-            a.place(in_kernel)
-        self._read(read, base, slot.offset)
-        a.place(copied)
-
-    def _aim_at_text(self, text: CString, slot: Slot) -> None:
-        """Leave the address in r3, and the most bytes to copy in r2."""
-        a = self.a
-        if text.length is None or isinstance(text.length, Const):
-            self._value(text.address, R3)
-            room = slot.size if text.length is None else min(slot.size, text.length.value + 1)
-            a.mov(R2, room, why="room for the string and its NUL")
-        else:
-            fits = Label("fits")
-            self._pair(text.address, text.length, R3)
-            a.mov(R2, R0, why=f"the length of {self._name}")
-            a.jlt(R2, slot.size, fits, why="does it fit?")
-            a.mov(R2, slot.size - 1, why="no: cut it")
-            a.place(fits)
-            a.add(R2, 1, why="and a NUL")
-
-    def _recover(self, fetch: Fetch, slot: Slot, base: Register, bit: int) -> None:
-        a, done, lost = self.a, Label("fetched"), Label("lost")
-        a.goto(done, why=f"{fetch.name} has arrived")
-        if NO_VALUE in self._exits:
-            a.place(self._exits[NO_VALUE])
-            a.jne(R8, 0, lost, why="keep an earlier error")
-            a.mov(R8, NO_VALUE, why=f"err: no value of {fetch.name} this time")
-            if READ_FAILED in self._exits:
-                a.goto(lost, why="skip the other error")
-        if READ_FAILED in self._exits:
-            a.place(self._exits[READ_FAILED])
-            a.mov(R8, READ_FAILED, why=f"err: reading {fetch.name} failed")
-        a.place(lost)
-        if bit:
-            a.mov(R0, bit, why=f"the bit of {fetch.name}")
-            a.or_(R7, R0, why="mark it missing")
-        self._clear(fetch, slot, base, f"a missing {fetch.name} is zero")
-        a.place(done)
-
-    def _clear(self, fetch: Fetch, slot: Slot, base: Register, why: str) -> None:
-        type_ = fetch.type
-        size = 1 if type_.kind == "string" else min(slot.size, 8 if type_.is_scalar else type_.size)
-        if size > 64:
-            self.a.mov(R3, 0, why=f"{why}: a read from NULL fails, and so clears the buffer")
-            self.a.mov(R2, size, why="all of it")
-            self._call(_READ[False], base, slot.offset)
-            return
-        for offset, width in aligned_parts(Slot(slot.offset, size)):
-            self.a.store(Width(width), base[offset], 0, why=why)
-
-    def _store(self, base: Register, slot: Slot) -> None:
-        for offset, width in aligned_parts(slot):
-            self.a.store(Width(width), base[offset], R3, why=f"deliver {self._name}")
-            if offset + width < slot.offset + slot.size:
-                self.a.rsh(R3, 8 * width, why="its next bytes")
-
-    def _value(self, value: Value, dst: Register) -> None:
-        a, name = self.a, self._name
-        if isinstance(value, Const):
-            a.mov(dst, value.value, why=f"{name}: the constant {value}")
-        elif isinstance(value, Reg):
-            saved = self._context[self._arch.pt_regs[value.name]]
-            a.load(U64, dst, saved, why=f"{name}: {value}, as the probe saved it")
-        elif isinstance(value, HelperCall):
-            a.mov(R1, self._context, why="ctx")
-            a.call(value.helper, why=f"{name}: ask for {value}")
-            a.mov(dst, R0, why="the answer")
-        elif isinstance(value, Extend):
-            self._value(value.value, dst)
-            self._extend(dst, value.bits, value.signed)
-        elif isinstance(value, Load):
-            self._load(value, dst)
-        elif isinstance(value, Binary):
-            self._binary(value, dst)
-        elif isinstance(value, Choice):
-            otherwise, chosen = Label("otherwise"), Label("chosen")
-            self._value(value.condition, dst)
-            if isinstance(value.otherwise, Unknown):
-                a.jeq(dst, 0, self._exit(NO_VALUE), why=f"{name}: otherwise it is not known")
-                self._value(value.then, dst)
-                return
-            a.jeq(dst, 0, otherwise, why=f"{name}: its location depends on that")
-            self._value(value.then, dst)
-            a.goto(chosen, why="skip the other case")
-            a.place(otherwise)
-            self._value(value.otherwise, dst)
-            a.place(chosen)
-
-    def _load(self, load: Load, dst: Register) -> None:
-        a, is_odd = self.a, load.size not in (1, 2, 4, 8)
-        self._value(load.address, R3)
-        slot = self._push()
-        if is_odd:
-            a.store(U64, FP[slot], 0, why="clear the bytes that the read leaves")
-        a.mov(R2, load.size, why="read just its width")
-        self._read(self._readers[load.user], FP, slot)
-        a.load(
-            U64 if is_odd else Width(load.size), dst, FP[slot], why=f"{self._name}: what was read"
-        )
-        if load.signed:
-            self._extend(dst, 8 * load.size, True)
-        self._depth -= 8
-
-    def _binary(self, node: Binary, dst: Register) -> None:
-        a, (symbol, left, right) = self.a, node
-        why = f"{self._name}: {symbol} {right}"[:80]
-        if symbol in ("s/", "s%"):
-            self._value(_without_sign(node), dst)
-            return
-        operand: Register | int = R0
-        if isinstance(right, Const) and -(1 << 31) <= right.value < 1 << 31 and right.value:
-            self._value(left, dst)
-            operand = right.value
-        else:
-            self._pair(left, right, dst)
-        if _may_divide_by_zero(node):
-            a.jeq(R0, 0, self._exit(NO_VALUE), why="nothing divides by zero")
-        if symbol in ir.SHIFTS and operand is R0:
-            within = Label("within")
-            a.jlt(R0, 64, within, why="BPF would wrap a longer shift")
-            getattr(a, _ARITHMETIC[symbol])(dst, 63, why="so shift out all but one bit,")
-            a.mov(R0, 1, why="and then that one")
-            a.place(within)
-        if symbol in _ARITHMETIC:
-            getattr(a, _ARITHMETIC[symbol])(dst, operand, why=why)
-            return
-        holds, compared = Label("holds"), Label("compared")
-        getattr(a, _JUMPS[symbol])(dst, operand, holds, why=why)
-        a.mov(dst, 0, why="false")
-        a.goto(compared, why="skip the other case")
-        a.place(holds)
-        a.mov(dst, 1, why="true")
-        a.place(compared)
-
-    def _pair(self, left: Value, right: Value, dst: Register) -> None:
-        """Leave `left` in `dst`, and `right` in r0."""
-        if isinstance(right, Const | Reg):
-            self._value(left, dst)
-            self._value(right, R0)
-            return
-        self._value(right, dst)
-        slot = self._push()
-        self.a.store(U64, FP[slot], dst, why="set that aside")
-        self._value(left, dst)
-        self.a.load(U64, R0, FP[slot], why="take back what was set aside")
-        self._depth -= 8
-
-    def _extend(self, dst: Register, bits: int, signed: bool) -> None:
-        why = f"{self._name}: keep {bits} bits"
-        if bits in (8, 16, 32):
-            self.a.extend(Width(bits // 8, signed), dst, why=why + ", with their sign" * signed)
-        elif bits < 64:
-            self.a.lsh(dst, 64 - bits, why=f"{why}: move them to the top,")
-            shift = self.a.arsh if signed else self.a.rsh
-            shift(dst, 64 - bits, why="and back down" + ", copying the sign bit" * signed)
-
-    def _read(self, helper: int, base: Register, offset: int) -> None:
-        self._call(helper, base, offset)
-        self.a.jslt(R0, 0, self._exit(READ_FAILED), why="negative: the memory was unreadable")
-
-    def _call(self, helper: int, base: Register, offset: int) -> None:
-        self.a.mov(R1, base, why="into the stack," if base is FP else "into the buffer,")
-        self.a.add(R1, offset, why="at this offset")
-        self.a.call(helper, why="a bad pointer fails safely")
-
-    def _push(self) -> int:
-        self._depth += 8
-        self.deepest = max(self.deepest, self._depth)
-        return -self._depth
-
-    def _exit(self, error: int) -> Label:
-        return self._exits.setdefault(error, Label("fault" if error == READ_FAILED else "unknown"))
-
-
-def aligned_parts(slot: Slot) -> list[Slot]:
-    """The stack takes only aligned stores."""
-    parts, (offset, left) = [], slot
-    while left > 0:
-        width = next(size for size in (8, 4, 2, 1) if size <= left and offset % size == 0)
-        parts.append(Slot(offset, width))
-        offset, left = offset + width, left - width
-    return parts
-
-
-def _may_divide_by_zero(node: Source) -> bool:
-    if not isinstance(node, Binary) or node.operator[-1] not in "/%":
-        return False
-    return not (isinstance(node.right, Const) and node.right.value)
-
-
-def _without_sign(node: Binary) -> Value:
-    """Signed division came with Linux 6.6, so divide the magnitudes."""
-
-    def negated_if(negative: Value, value: Value) -> Value:
-        sign = binary("s>>", negative, 63)
-        return binary("-", binary("^", value, sign), sign)
-
-    _, left, right = node
-    result = Binary(node.operator[1], negated_if(left, left), negated_if(right, right))
-    return negated_if(binary("^", left, right) if node.operator == "s/" else left, result)

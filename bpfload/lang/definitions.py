@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from bpfload.errors import UsageError, suggest
-from bpfload.lang.model import MAX_ARGUMENTS, Accessor, Argument, Probe, Where
+from bpfload.lang.builtins import BUILT_INS
+from bpfload.lang.formats import format_of
+from bpfload.lang.model import MAX_ARGUMENTS, Argument, Probe, Where
+from bpfload.lang.nodes import walk
+from bpfload.lang.parser import IDENTIFIER, Parser
+from bpfload.lang.syntax import Call, Cast, Formatted, Index, MemberOf, Name, Node, TypeName
 
 GROUP = "perf_bpf_probe"
-EXPANDING = ("$params", "$vars")
+EXPANDING = (Name("$params"), Name("$vars"))
 MAX_LENGTH = 4096
-MAX_STEPS = 32
 
 # Each key, and the values that it takes; none listed means any.
 _KEYS = {
@@ -23,14 +27,8 @@ _KEYS = {
     "doubtful": ("yes", "no"),
     "args": ("struct",),
 }
-_SPECIAL = ("$retval", *EXPANDING)
-_NAME = r"[^\W\d]\w*"
 _NUMBER = r"0[xX][0-9a-fA-F]{1,16}|[0-9]{1,20}"
-_ROOT = rf"[%$]\w+|@[\w.]+(?:::[\w.]+)*|(?:::)?{_NAME}(?:::{_NAME})*"
-_STEP = rf"(->|\.)(\w+)|\[(-?(?:{_NUMBER}))\]"
-_LOOSE = r" ?(->|[=.[]|(?<!:):(?!:)) ?| (])"  # a space that does not end an argument
-_CAST = r"[usx](?:8|16|32|64)?|u?string|b([0-9]{1,2})@([0-9]{1,2})/(8|16|32|64)"
-_CASTS = "u8 to u64, s8 to s64, x8 to x64, string, ustring or bWIDTH@OFFSET/CONTAINER"
+_ARGUMENT = "[NAME=]EXPRESSION[:FORMAT], such as r->id, path:string or kb=(r->size / 1024)"
 _POINTS = "FUNC, FUNC+OFFSET, FUNC:LINE, FUNC%return, FUNC@FILE, FILE:LINE or 0xADDRESS"
 
 
@@ -45,26 +43,27 @@ def parse_definition(text: str, *, binary: str | None = None, module: str | None
     return _checked(probe._replace(binary=probe.binary or binary, module=probe.module or module))
 
 
-def parse_argument(text: str) -> Argument:
-    """`[NAME=]SOURCE[:TYPE][@user]`."""
-    name, rest = text.split("=", 1) if "=" in text else (None, text)
-    user = rest.endswith("@user") and rest != "@user"
-    rest = rest.removesuffix("@user") if user else rest
-    root = re.match(_ROOT, rest)
-    if not root or (name is not None and not re.fullmatch(_NAME, name)):
-        raise _bad_argument(text, "it must start with a variable, %REG, @SYMBOL or $retval")
-    steps, at = [], root.end()
-    while step := re.compile(_STEP).match(rest, at):
-        steps.append(Accessor(step[1], step[2]) if step[1] else Accessor("[", _number(step[3])))
-        at = step.end()
-    if rest[at:] and rest[at] != ":":
-        raise _bad_argument(text, f"{rest[at:]!r} is not ->MEMBER, .MEMBER or [NUMBER]")
-    cast = rest[at + 1 :] if rest[at:] else None
-    members = [str(step.key) for step in steps if step.operator != "["]
-    default = members[-1] if members else root[0].lstrip("%$@").rpartition("::")[2]
-    argument = Argument(name or default, root[0], tuple(steps), cast, user, name is not None)
-    _check_argument(argument, text)
-    return argument
+def check_words(tree: Node, others: Sequence[str] = ()) -> None:
+    """Refuse the formats and $names that no site has. `others` are $names that the caller knows."""
+    known = (*BUILT_INS, "$retval", *others)
+    for part in walk(tree):
+        if isinstance(part, Formatted) and part.format:
+            format_of(part)
+        elif part in EXPANDING:
+            raise part.span.marking(UsageError(f"{part} can only stand alone, as an argument"))
+        elif isinstance(part, Name) and part.text.startswith("$") and part.text not in known:
+            remedy = suggest(part.text, (*known, *map(str, EXPANDING)))
+            raise part.span.marking(UsageError(f"unknown value {part.text!r}", remedy=remedy))
+
+
+def check_at_point(tree: Node, point: Where) -> None:
+    for part in walk(tree):
+        if part == Name("$retval") and not point.is_return:
+            remedy = f"{point.function or 'FUNC'}%return"
+            raise part.span.marking(UsageError("$retval needs a return probe", remedy=remedy))
+        if part in EXPANDING and point.is_return:
+            cause = "a function's variables are gone when it returns"
+            raise part.span.marking(UsageError(f"cannot fetch {part} at {point}", cause))
 
 
 def distinct_names(arguments: Sequence[Argument]) -> tuple[Argument, ...]:
@@ -91,21 +90,23 @@ def _parse(text: str, needs_name: bool) -> Probe:
         raise UsageError(
             "the probe definition is too long", f"the limit is {MAX_LENGTH} characters"
         )
-    *settings, definition = re.split(r"(?<!\\);", text)
-    keys = dict(map(_parse_key, settings))
-    name = None
-    if named := re.match(r"\s*([^\s=\\]*)\s*=", definition):
-        name, definition = _parse_event(named[1]), definition[named.end() :]
+    at, keys, name = 0, dict[str, str](), None
+    while setting := re.compile(
+        r"""((?:\\;|[^;"'])*|\s*(?:exec|module)\s*=(?:\\;|[^;])*)(?<!\\);"""
+    ).match(text, at):
+        keys.update([_parse_key(setting[1])])
+        at = setting.end()
+    if named := re.compile(r"\s*([^\s=\\]*)\s*=").match(text, at):
+        name, at = _parse_event(named[1]), named.end()
     elif needs_name:
         raise UsageError(f"bad probe {text!r}", "it has no name", "NAME=POINT [ARG]...")
-    words = re.findall(r"(?:\\.|\S)+", definition)
-    if not words:
+    point = re.compile(r"(?:\\.|\S)+").search(text, at)
+    if point is None:
         raise UsageError(f"bad probe {text!r}", "it does not say where to probe", _POINTS)
-    words[1:] = re.sub(_LOOSE, r"\1\2", " ".join(words[1:])).split()
     probe = Probe(
-        name or words[0],
-        _parse_point(words[0]),
-        distinct_names([parse_argument(word) for word in words[1:]]),
+        name or point[0],
+        _parse_point(point[0]),
+        distinct_names(list(_parse_arguments(text, point.end()))),
         binary=keys.get("exec"),
         module=keys.get("module"),
         inlines=keys.get("inlines") != "no",
@@ -120,15 +121,7 @@ def _checked(probe: Probe) -> Probe:
     if probe.binary and probe.module:
         raise UsageError("a probe cannot be in both a program and a module", remedy="drop one")
     for argument in probe.args:
-        if argument.root == "$retval" and not probe.point.is_return:
-            remedy = f"{probe.point.function or 'FUNC'}%return"
-            raise UsageError("$retval needs a return probe", remedy=remedy)
-        if probe.point.is_return and argument.root != "$retval" and argument.root[0] not in "%@":
-            raise UsageError(
-                f"cannot fetch {argument.root!r} at {probe.point}",
-                "a function's variables are gone when it returns",
-                "$retval, @GLOBAL, or a second probe at the entry",
-            )
+        check_at_point(argument.expression, probe.point)
     return probe
 
 
@@ -149,7 +142,7 @@ def _parse_event(text: str) -> str:
     group, colon, name = text.rpartition(":")
     if colon and group != GROUP:
         raise UsageError(f"bad probe group {group!r}", f"the only group is {GROUP}", f"{name}=...")
-    if not re.fullmatch(_NAME, name):
+    if not re.fullmatch(IDENTIFIER, name):
         raise UsageError(f"bad probe name {name!r}", "it must be a C identifier")
     return name
 
@@ -178,22 +171,29 @@ def _parse_point(text: str) -> Where:
     return Where(head, suffixes.get("@"), line, offset, None, "%" in suffixes, text)
 
 
-def _check_argument(argument: Argument, text: str) -> None:
-    root, cast = argument.root, argument.cast
-    if root[0] == "$" and root not in _SPECIAL:
-        raise UsageError(f"unknown argument {root!r}", remedy=suggest(root, _SPECIAL))
-    if root in EXPANDING and text != root:
-        raise _bad_argument(text, f"{root} takes no name, member or type")
-    if root[0] == "%" and argument.steps:
-        raise _bad_argument(text, "a register has no members")
-    if len(argument.steps) > MAX_STEPS:
-        raise _bad_argument(text, f"it takes more than {MAX_STEPS} steps")
-    if cast is not None:
-        form = re.fullmatch(_CAST, cast)
-        if not form:
-            raise UsageError(f"unknown type {cast!r} in {text!r}", remedy=_CASTS)
-        if form[1] and not 0 < int(form[1]) <= int(form[3]) - int(form[2]):
-            raise _bad_argument(text, "the bits do not lie within their container")
+def _parse_arguments(text: str, at: int) -> Iterator[Argument]:
+    parser = Parser(text, at, arguments=True, subject="bad argument", remedy=_ARGUMENT)
+    while not parser.is_done():
+        name, tree = parser.argument()
+        if name and tree in EXPANDING:
+            raise tree.span.marking(UsageError(f"{tree} takes no name"))
+        if tree not in EXPANDING:
+            check_words(tree)
+        yield Argument(name or _default_name(tree), tree, name is not None)
+
+
+def _default_name(tree: Node) -> str:
+    """A value is named after its last member, or else its variable."""
+    match tree:
+        case MemberOf(name=name):
+            return name
+        case Name(text):
+            return text.lstrip("%$@").rpartition("::")[2]
+        case Index(base=inner) | Formatted(operand=inner) | Cast(operand=inner):
+            return _default_name(inner)
+        case Call("entry", [inner]) if not isinstance(inner, TypeName):
+            return _default_name(inner)
+    return str(tree)
 
 
 def _number(text: str) -> int:
@@ -202,7 +202,3 @@ def _number(text: str) -> int:
 
 def _bad_point(text: str, cause: str) -> UsageError:
     return UsageError(f"bad probe point {text!r}", cause, _POINTS)
-
-
-def _bad_argument(text: str, cause: str) -> UsageError:
-    return UsageError(f"bad argument {text!r}", cause, "[NAME=]VAR[->MEMBER|.MEMBER|[N]]...[:TYPE]")

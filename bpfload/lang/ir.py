@@ -1,6 +1,7 @@
-"""A small tree of 64-bit operations: what a location comes to, before it becomes BPF.
+"""The IR: trees of 64-bit operations, and the statements that use them.
 
-The nodes are tuples, so tell them apart with isinstance. `str` gives a form for people to read.
+A value can fail, by an unreadable `Load` or by reaching `Unknown`. The nearest `Try` then takes
+over. `str` gives a value's form for people to read.
 """
 
 from __future__ import annotations
@@ -10,14 +11,14 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from bpfload.asm.encoding import signed
+from bpfload.asm.refs import MapRef, MapValueRef
+from bpfload.lang.missing import Absent, Reason
+from bpfload.lang.nodes import node, walk
 
 _MASK = (1 << 64) - 1
 
 
-class Unavailable(Exception):
-    """There is no value at this site. The text says why."""
-
-
+@node
 class Const(NamedTuple):
     value: int  # signed
 
@@ -25,31 +26,67 @@ class Const(NamedTuple):
         return str(self.value) if abs(self.value) < 1 << 16 else hex(self.value & _MASK)
 
 
+@node
 class Reg(NamedTuple):
+    """A register of the probed code."""
+
     name: str
 
     def __str__(self) -> str:
         return f"%{self.name}"
 
 
-class HelperCall(NamedTuple):
-    """What a helper answers, given ctx."""
+class Local:
+    """A variable of the generated program. It lasts from its first `Assign` to that list's end."""
 
-    helper: int
-    name: str
+    def __init__(self, name: str) -> None:
+        self.name = name
 
     def __str__(self) -> str:
-        return f"${self.name}"
+        return self.name
 
 
-CPU, CURRENT_TASK = HelperCall(8, "cpu"), HelperCall(35, "task")
-FUNCTION = HelperCall(
-    173, "function"
-)  # the address of the probed one; for a uprobe, 0 before Linux 6.6
+class Buffer:
+    """The address of temporary bytes. They last from their `Allot` to the end of that list."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self.name, self.size = name, size
+
+    def __str__(self) -> str:
+        return self.name
 
 
+CONTEXT, FRAME = Local("ctx"), Local("the frame")  # these two are always there
+
+
+@node
+class MapAddress(NamedTuple):
+    """A map, as helpers take it, or the address of a place in a one-entry array."""
+
+    ref: MapRef | MapValueRef
+
+    def __str__(self) -> str:
+        return f"the map {self.ref[0]}"
+
+
+@node
+class HelperCall(NamedTuple):
+    helper: int
+    name: str  # of what it gives or does, such as "$cpu" or "reserve a record"
+    arguments: tuple[Value, ...] = ()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+CPU, CURRENT_TASK = HelperCall(8, "$cpu"), HelperCall(35, "$task")
+# The address of the probed function. For a uprobe, it is 0 before Linux 6.6.
+FUNCTION = HelperCall(173, "$function", (CONTEXT,))
+
+
+@node
 class Load(NamedTuple):
-    """One to eight bytes of memory. It can fail."""
+    """One to eight bytes of the kernel's or the program's memory. It can fail."""
 
     address: Value
     size: int
@@ -57,9 +94,21 @@ class Load(NamedTuple):
     signed: bool = False
 
     def __str__(self) -> str:
-        return f"*({'us'[self.signed]}{8 * self.size} *){_grouped(self.address)}"
+        return f"*({_width(8 * self.size, self.signed)} *){_grouped(self.address)}"
 
 
+@node
+class DirectLoad(NamedTuple):
+    """1, 2, 4 or 8 bytes of ctx, a buffer or a map's value, which the verifier knows to exist."""
+
+    address: Value
+    size: int = 8
+
+    def __str__(self) -> str:
+        return f"*(u{8 * self.size} *){_grouped(self.address)}"
+
+
+@node
 class Extend(NamedTuple):
     """The low bits of a value."""
 
@@ -68,10 +117,16 @@ class Extend(NamedTuple):
     signed: bool
 
     def __str__(self) -> str:
-        return f"({'us'[self.signed]}{self.bits}){_grouped(self.value)}"
+        return f"({_width(self.bits, self.signed)}){_grouped(self.value)}"
 
 
+@node
 class Binary(NamedTuple):
+    """A shift by 64 or more shifts everything out, and a division by zero fails.
+
+    The operator "min" takes a small constant on its right, and gives the verifier a bound.
+    """
+
     operator: str  # as in C, on unsigned numbers; a leading s makes them signed
     left: Value
     right: Value
@@ -82,6 +137,7 @@ class Binary(NamedTuple):
         return f"{_grouped(self.left)} {self.operator} {_grouped(self.right)}"
 
 
+@node
 class Choice(NamedTuple):
     condition: Value
     then: Value
@@ -91,16 +147,49 @@ class Choice(NamedTuple):
         return f"{_grouped(self.condition)} ? {_grouped(self.then)} : {self.otherwise}"
 
 
+@node
 class Unknown(NamedTuple):
-    """The arm of a Choice on which there turns out to be no value."""
+    """A value that turns out to be missing on this hit."""
+
+    absent: Absent = Absent(Reason.OVERWRITTEN, "it can be recovered on some hits only")
 
     def __str__(self) -> str:
         return "unknown"
 
 
-Value = Const | Reg | HelperCall | Load | Extend | Binary | Choice | Unknown
+@node
+class Computed(NamedTuple):
+    """A value that some statements lead up to. Their locals and buffers last until it is known."""
+
+    statements: Statements
+    value: Value
+    name: str = ""
+
+    def __str__(self) -> str:
+        return self.name or str(self.value)
 
 
+@node
+class AtEntry(NamedTuple):
+    """At a return, the address of what the call's entry kept. It fails if that was missing.
+
+    The planner replaces it before any code is generated.
+    """
+
+    source: Source
+    size: int
+
+    def __str__(self) -> str:
+        return f"&entry({self.source})"
+
+
+Value = (
+    Const | Reg | Local | Buffer | MapAddress | HelperCall | Load | DirectLoad | Extend | Binary
+    | Choice | Unknown | Computed | AtEntry
+)  # fmt: skip
+
+
+@node
 class Copy(NamedTuple):
     """A struct or array that lies whole in memory."""
 
@@ -112,15 +201,19 @@ class Copy(NamedTuple):
         return f"{self.size} bytes at {self.address}"
 
 
+@node
 class Words(NamedTuple):
     """A struct, array or string that is put together eight bytes at a time."""
 
     words: tuple[Value, ...]
+    size: int
+    is_text: bool = False  # it ends in NUL, even where it is cut
 
     def __str__(self) -> str:
         return "{" + ", ".join(map(str, self.words)) + "}"
 
 
+@node
 class CString(NamedTuple):
     address: Value
     user: bool
@@ -131,6 +224,111 @@ class CString(NamedTuple):
 
 
 Source = Value | Copy | Words | CString
+
+# A statement's `what` names its subject, for the reasons on its instructions.
+
+
+@node
+class Assign(NamedTuple):
+    local: Local
+    value: Value
+
+
+@node
+class Allot(NamedTuple):
+    buffer: Buffer
+
+
+@node
+class Store(NamedTuple):
+    """Write at most `size` bytes. The address `to` must need no helper."""
+
+    to: Value
+    size: int
+    source: Source
+    what: str
+
+
+@node
+class Clear(NamedTuple):
+    to: Value
+    size: int
+    what: str
+
+
+@node
+class AtomicAdd(NamedTuple):
+    to: Value
+    value: Value
+    what: str
+
+
+@node
+class If(NamedTuple):
+    condition: Value
+    what: str
+    then: Statements
+    otherwise: Statements = ()
+
+
+@node
+class Require(NamedTuple):
+    """Fail as `failure` does, unless the condition holds."""
+
+    condition: Value
+    failure: Unknown
+
+
+@node
+class Try(NamedTuple):
+    """Run `body` until a value fails, and then `missing`; or `unreadable`, if it applies."""
+
+    body: Statements
+    missing: Statements = ()
+    unreadable: Statements | None = None
+
+
+@node
+class Block(NamedTuple):
+    """Statements that a `Leave` of the same name ends early."""
+
+    name: str
+    body: Statements
+
+
+@node
+class Leave(NamedTuple):
+    name: str
+
+
+@node
+class Repeat(NamedTuple):
+    """Run `body` with `counter` from 0 up to, but not including, `times`, which is at least 1."""
+
+    counter: Local
+    times: int
+    body: Statements
+
+
+@node
+class Return(NamedTuple):
+    value: Value
+    what: str
+
+
+@node
+class Pass(NamedTuple):
+    """Leave values in r1 and up, for the code that follows. It is the last statement."""
+
+    values: tuple[Value, ...]
+    names: tuple[str, ...]
+
+
+Statement = (
+    Assign | Allot | Store | Clear | AtomicAdd | HelperCall | If | Try | Block | Leave | Repeat
+    | Require | Return | Pass
+)  # fmt: skip
+Statements = tuple[Statement, ...]
 
 _FOLDS: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
@@ -146,6 +344,7 @@ _FOLDS: dict[str, Callable[[int, int], int]] = {
     "!=": operator.ne,
 }
 _NEUTRAL_ZERO = ("+", "-", "|", "^", "<<", ">>", "s>>")
+_COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 SHIFTS = ("<<", ">>", "s>>")
 
 
@@ -164,16 +363,16 @@ def binary(symbol: str, left: Value, right: Value | int) -> Value:
             return binary("+", left, -right.value)
         if symbol in SHIFTS and not 0 <= right.value < 64:
             return Binary(symbol, left, Const(63)) if symbol == "s>>" else Const(0)
-        is_sum = symbol == "+" and isinstance(left, Binary) and left.operator == "+"
-        if is_sum and isinstance(left, Binary) and isinstance(left.right, Const):
-            return binary("+", left.left, left.right.value + right.value)
+        base, offset = base_and_offset(left)
+        if symbol == "+" and offset:
+            return binary("+", base, offset + right.value)
     elif isinstance(left, Const) and symbol in ("+", "*", "&", "|", "^"):
         return binary(symbol, right, left)
     return Binary(symbol, left, right)
 
 
 def extend(value: Value, bits: int, is_signed: bool) -> Value:
-    if bits >= 64:
+    if bits >= 64 or (bits > 1 and is_truth(value)):
         return value
     if isinstance(value, Const):
         return Const(signed(value.value, bits) if is_signed else value.value & (1 << bits) - 1)
@@ -181,22 +380,63 @@ def extend(value: Value, bits: int, is_signed: bool) -> Value:
         return value._replace(signed=is_signed)
     if isinstance(value, Extend) and value.bits >= bits:
         return Extend(value.value, bits, is_signed)
+    if isinstance(value, Load | Extend) and (is_signed or not value.signed):
+        is_narrower = (8 * value.size if isinstance(value, Load) else value.bits) < bits
+        return value if is_narrower else Extend(value, bits, is_signed)
     return Extend(value, bits, is_signed)
 
 
-def nodes(source: Source) -> Iterator[Source]:
-    """`source` and all that it is made of."""
-    pending = [source]
-    while pending:
-        node = pending.pop()
-        yield node
-        parts = node.words if isinstance(node, Words) else node
-        pending += [part for part in parts if isinstance(part, tuple)]  # type: ignore[misc]
+def is_truth(value: Value) -> bool:
+    """Say whether a value can only be 0 or 1."""
+    if isinstance(value, Choice):
+        return is_truth(value.then) and is_truth(value.otherwise)
+    if isinstance(value, Computed):
+        return is_truth(value.value)
+    if isinstance(value, Const | Unknown):
+        return value in (Const(0), Const(1)) or isinstance(value, Unknown)
+    return isinstance(value, Binary) and value.operator.removeprefix("s") in _COMPARISONS
 
 
-def is_certain(source: Source) -> bool:
-    """Whether there is a value on every hit, given that memory can be read."""
-    return not any(isinstance(node, Unknown) for node in nodes(source))
+def choice(condition: Value, then: Value, otherwise: Value) -> Value:
+    if isinstance(condition, Const):
+        return then if condition.value else otherwise
+    return Choice(condition, then, otherwise)
+
+
+def let(value: Value, use: Callable[[Value], Value]) -> Value:
+    """Return `use(value)`, in which the value is computed once however often it appears."""
+    if isinstance(value, Const | Reg | Local):
+        return use(value)
+    local = Local(_grouped(value)[:60])
+    return Computed((Assign(local, value),), use(local))
+
+
+def otherwise(value: Value, fallback: Value) -> Value:
+    """Return a value that is `fallback` where `value` fails."""
+    local = Local(_grouped(value)[:60])
+    return Computed((Assign(local, fallback), Try((Assign(local, value),))), local)
+
+
+def nodes(tree: Source | Statements) -> Iterator[Source | Statement]:
+    """Yield all that a tree is made of, but for the locals and buffers inside it."""
+    return walk(tree)
+
+
+def can_fail(source: Source) -> bool:
+    failing = Load | Copy | CString | Unknown | AtEntry
+    return any(isinstance(part, failing) or may_divide_by_zero(part) for part in nodes(source))
+
+
+def may_divide_by_zero(part: object) -> bool:
+    if not isinstance(part, Binary) or part.operator[-1] not in "/%":
+        return False
+    return not (isinstance(part.right, Const) and part.right.value)
+
+
+def gap_in(source: Source) -> Absent | None:
+    """Say why there is no value on some hits, even if memory can be read and operands are sound."""
+    gaps = (part.absent for part in nodes(source) if isinstance(part, Unknown))
+    return next((gap for gap in gaps if gap.reason is not Reason.UNDEFINED), None)
 
 
 def on_this_cpu(address: Value, offsets: Value) -> Value:
@@ -204,15 +444,21 @@ def on_this_cpu(address: Value, offsets: Value) -> Value:
     return binary("+", Load(binary("+", binary("*", CPU, 8), offsets), 8, False), address)
 
 
+def base_and_offset(value: Value) -> tuple[Value, int]:
+    if isinstance(value, Binary) and value.operator == "+" and isinstance(value.right, Const):
+        return value.left, value.right.value
+    return value, 0
+
+
 def register_offset(value: Value) -> tuple[str, int] | None:
     """The two parts of a value that is a register plus a constant."""
-    if isinstance(value, Reg):
-        return value.name, 0
-    is_sum = isinstance(value, Binary) and value.operator == "+"
-    if is_sum and isinstance(value, Binary) and isinstance(value.left, Reg):
-        return (value.left.name, value.right.value) if isinstance(value.right, Const) else None
-    return None
+    base, offset = base_and_offset(value)
+    return (base.name, offset) if isinstance(base, Reg) else None
 
 
 def _grouped(value: Value) -> str:
     return f"({value})" if isinstance(value, Binary | Choice) else str(value)
+
+
+def _width(bits: int, is_signed: bool) -> str:
+    return f"s{bits}" if is_signed else f"u{bits}"

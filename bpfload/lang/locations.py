@@ -5,30 +5,39 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from bpfload.lang.ir import Const, Load, Unavailable, Value, binary, const, extend
+from bpfload.lang.ir import Const, Load, Source, Value, binary, const, extend
+from bpfload.lang.missing import Absent, Reason, Unavailable
+from bpfload.lang.nodes import node
 
-OPTIMISED_OUT = "the compiler kept no value here"
+_ONLY_THE_TARGET = "the compiler kept what this pointer points to, but not the pointer"
 
 
+@node
 class InMemory(NamedTuple):
     address: Value
     user: bool
 
 
+@node
 class RegisterValue(NamedTuple):
     """In a register, or computed: up to 64 bits, with no address."""
 
     value: Value
 
 
+@node
 class Literal(NamedTuple):
     data: bytes
 
 
-class Absent(NamedTuple):
-    reason: str = OPTIMISED_OUT
+@node
+class Captured(NamedTuple):
+    """Text, or the like, that a format has made ready to be copied."""
+
+    source: Source
 
 
+@node
 class ImplicitPointer(NamedTuple):
     """A pointer that no longer exists, to an object that does."""
 
@@ -36,17 +45,19 @@ class ImplicitPointer(NamedTuple):
     offset: int
 
 
+@node
 class Piece(NamedTuple):
     bits: int
     place: Location
     start: int = 0  # the first bit of `place` that it takes
 
 
+@node
 class Pieces(NamedTuple):
     pieces: tuple[Piece, ...]
 
 
-Location = InMemory | RegisterValue | Literal | Absent | ImplicitPointer | Pieces
+Location = InMemory | RegisterValue | Literal | Captured | Absent | ImplicitPointer | Pieces
 
 
 def spans(place: Location, start: int, bits: int) -> Iterator[Piece]:
@@ -67,7 +78,7 @@ def spans(place: Location, start: int, bits: int) -> Iterator[Piece]:
 def read(place: Location, start: int, bits: int, *, holes: bool = False) -> Value:
     """Up to 64 bits; those above them hold anything. With `holes`, absent bits are zero."""
     if start < 0 and not isinstance(place, InMemory):
-        raise Unavailable(OPTIMISED_OUT)
+        raise Unavailable(*Absent())
     pieces = list(spans(place, start, bits))
     if len(pieces) == 1 and not holes:
         return _read(pieces[0])
@@ -96,5 +107,5 @@ def _read(piece: Piece) -> Value:
     if isinstance(place, Literal) and start + bits <= 8 * len(place.data):
         return const(int.from_bytes(place.data[start // 8 :][:9], "little") >> start % 8)
     if isinstance(place, ImplicitPointer):
-        raise Unavailable("the compiler kept what this pointer points to, but not the pointer")
-    raise Unavailable(place.reason if isinstance(place, Absent) else OPTIMISED_OUT)
+        raise Unavailable(Reason.OPTIMISED_OUT, _ONLY_THE_TARGET)
+    raise Unavailable(*(place if isinstance(place, Absent) else Absent()))

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from bpfload.lang.ir import Source
-    from bpfload.lang.types import SourceType
+from bpfload.errors import ResolveError
+from bpfload.lang.ir import Source
+from bpfload.lang.missing import Absent, Reason
+from bpfload.lang.nodes import node
+from bpfload.lang.syntax import Conditional, Node, Operation
+from bpfload.lang.types import SourceType
 
 MAX_ARGUMENTS = 64  # each has a bit in the word that says which are missing
 
 
+@node
 class Where(NamedTuple):
     """Where to probe: a function, a line of a file, or an address."""
 
@@ -27,42 +31,22 @@ class Where(NamedTuple):
         return self.text
 
 
-class Accessor(NamedTuple):
-    operator: str  # "->", "." or "["
-    key: str | int
-
-    def __str__(self) -> str:
-        return f"[{self.key}]" if self.operator == "[" else f"{self.operator}{self.key}"
-
-
+@node
 class Argument(NamedTuple):
     name: str
-    root: str  # a variable, %REG, @SYM, $retval, $params or $vars
-    steps: tuple[Accessor, ...] = ()
-    cast: str | None = None
-    user: bool = False  # @user
+    expression: Node
     is_named: bool = False  # the user wrote NAME=
-    is_local: bool = False  # it comes from $params or $vars, and so never means a global
-
-    @property
-    def expression(self) -> str:
-        return self.root + "".join(map(str, self.steps))
-
-    def readings(self) -> Iterator[Argument]:
-        """`@a.b` is a symbol of that name, or else a member of `@a`."""
-        parts = self.root.split(".")
-        for count in range(len(parts), 0, -1):
-            members = (Accessor(".", name) for name in parts[count:])
-            yield self._replace(root=".".join(parts[:count]), steps=(*members, *self.steps))
+    is_number: bool = False  # it is computed with, so text stands for its address
 
     def __str__(self) -> str:
-        name = f"{self.name}=" if self.is_named else ""
-        cast = f":{self.cast}" if self.cast else ""
-        return name + self.expression + cast + ("@user" if self.user else "")
+        text = str(self.expression)
+        text = f"({text})" if isinstance(self.expression, Operation | Conditional) else text
+        return f"{self.name}={text}" if self.is_named else text
 
 
+@node
 class Probe(NamedTuple):
-    """A parsed definition: where to probe, and what to fetch. `str(probe)` gives its text back."""
+    """A parsed probe definition: where to probe, and what to fetch. `str` gives its text back."""
 
     name: str
     point: Where
@@ -94,8 +78,14 @@ class Fetch(NamedTuple):
     expression: str  # as the user wrote it, without name or cast
     type: SourceType
     source: Source | None  # None where there is no value
-    reason: str = ""  # why there is none
+    missing: Absent | None = None  # why there is none
     doubt: str = ""  # why the value may be wrong, whether it is given or withheld
+    errors: tuple[tuple[str, ResolveError], ...] = ()  # the parts that mean nothing at this site
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def reason(self) -> str:
+        return self.missing.detail if self.missing else ""
 
     @property
     def location(self) -> str | None:
@@ -106,7 +96,11 @@ class Fetch(NamedTuple):
         """The same, but without a value if that may be wrong."""
         if not self.doubt or self.source is None:
             return self
-        return self._replace(source=None, reason=f"{self.doubt}; doubtful=yes gives it anyway")
+        return self._replace(source=None, missing=withholding(self.doubt))
+
+
+def withholding(doubt: str) -> Absent:
+    return Absent(Reason.UNCERTAIN, f"{doubt}; doubtful=yes gives it anyway")
 
 
 class Site(NamedTuple):

@@ -1,15 +1,14 @@
-"""Where a program is to run, as a section name or `--attach` says it.
-
-These are tuples, so two of different kinds can compare equal: tell them apart with isinstance.
-"""
+"""Where a program is to run, as a section name or `--attach` says it."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from bpfload.lang.model import Probe
+from bpfload.lang.nodes import node
 
 
+@node
 class Tracepoint(NamedTuple):
     group: str
     event: str
@@ -18,6 +17,7 @@ class Tracepoint(NamedTuple):
         return f"{self.group}:{self.event}"
 
 
+@node
 class RawTracepoint(NamedTuple):
     name: str
 
@@ -25,6 +25,7 @@ class RawTracepoint(NamedTuple):
         return f"raw_tp/{self.name}"
 
 
+@node
 class BtfHook(NamedTuple):
     """tp_btf, fentry, fexit, fmod_ret, lsm, iter or freplace: `kind` says which."""
 
@@ -38,6 +39,7 @@ class BtfHook(NamedTuple):
         return f"{self.kind}/{self.name}"
 
 
+@node
 class Kprobe(NamedTuple):
     """By symbol and offset; or by `address` alone, where that is not 0."""
 
@@ -52,6 +54,7 @@ class Kprobe(NamedTuple):
         return f"{'kretprobe' if self.is_return else 'kprobe'}/{self.symbol}{offset}"
 
 
+@node
 class Ksyscall(NamedTuple):
     name: str
     is_return: bool = False
@@ -60,6 +63,7 @@ class Ksyscall(NamedTuple):
         return f"{'kretsyscall' if self.is_return else 'ksyscall'}/{self.name}"
 
 
+@node
 class UprobeByName(NamedTuple):
     binary: str
     symbol: str
@@ -70,6 +74,7 @@ class UprobeByName(NamedTuple):
         return f"{'uretprobe' if self.is_return else 'uprobe'}/{self.binary}:{self.symbol}"
 
 
+@node
 class Uprobe(NamedTuple):
     path: str
     file_offset: int
@@ -85,6 +90,7 @@ class Uprobe(NamedTuple):
         return f"{'uretprobe' if self.is_return else 'uprobe'}/{self.path}:{self.file_offset:#x}"
 
 
+@node
 class Usdt(NamedTuple):
     binary: str
     provider: str
@@ -94,6 +100,7 @@ class Usdt(NamedTuple):
         return f"usdt/{self.binary}:{self.provider}:{self.name}"
 
 
+@node
 class PerfEvent(NamedTuple):
     """A sampled event such as cpu-clock: `frequency` times a second, or once in `period`."""
 
@@ -105,6 +112,7 @@ class PerfEvent(NamedTuple):
         return f"perf_event/{self.event}"
 
 
+@node
 class Socket(NamedTuple):
     """An open socket's fd, or else a packet socket of ours on `interface`."""
 
@@ -115,6 +123,7 @@ class Socket(NamedTuple):
         return f"socket/{self.interface or self.fd}"
 
 
+@node
 class Xdp(NamedTuple):
     interface: str
 
@@ -122,6 +131,7 @@ class Xdp(NamedTuple):
         return f"xdp/{self.interface}"
 
 
+@node
 class Tc(NamedTuple):
     interface: str
     egress: bool = False
@@ -130,6 +140,7 @@ class Tc(NamedTuple):
         return f"tc/{self.interface}:{'egress' if self.egress else 'ingress'}"
 
 
+@node
 class Cgroup(NamedTuple):
     path: str
 

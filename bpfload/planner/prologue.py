@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from bpfload.asm.builder import FP, R1, R2, R3, R4, R5, R6, R7, R8, U64, Listing
+from collections.abc import Sequence
+
+from bpfload.asm.builder import Listing
 from bpfload.asm.opcodes import STACK_SIZE
 from bpfload.errors import ResolveError, UsageError, suggest
 from bpfload.formats.abi.arch import Arch
 from bpfload.formats.btf.types import BtfMember, Kind, Type
+from bpfload.lang import ir
 from bpfload.lang.btf_types import BtfType
-from bpfload.lang.codegen import NO_VALUE, Emitter, Slot, cannot_fail, scratch_size
-from bpfload.lang.ir import Copy, CString, Words
+from bpfload.lang.codegen import Code, generate
+from bpfload.lang.delivery import NO_VALUE, Slot, attempt, deliver
+from bpfload.lang.frame import aligned
+from bpfload.lang.ir import Assign, Const, Local, Statement, Statements, Value
 from bpfload.lang.model import Fetch, Site
+from bpfload.lang.types import integer
 
 MISSING = "__missing"
 
-_ARGUMENTS = (R3, R4, R5)
+_IN_REGISTERS = 3
 _USE_STRUCT = "args=struct; before the probe's name, and a pointer to a struct as third parameter"
 
 
@@ -23,85 +29,87 @@ def prologue(site: Site, arch: Arch, args_struct: Type | None = None, frame: int
 
     `frame` is how many bytes of stack the user's function takes. The struct goes below them.
     """
-    a = Listing("prologue")
+
+    def compiled(statements: Statements) -> Code:
+        return generate(statements, arch, part="prologue", may_sleep=site.may_sleep)
+
     if args_struct is None:
-        _in_registers(a, site, arch)
-    else:
-        _in_struct(a, site, arch, args_struct, frame)
-    return a
-
-
-def _in_registers(a: Listing, site: Site, arch: Arch) -> None:
-    fetches = site.fetches
-    if len(fetches) > len(_ARGUMENTS):
-        cause = f"a function receives at most {len(_ARGUMENTS)} in registers"
-        raise UsageError(f"{len(fetches)} arguments are too many", cause, _USE_STRUCT)
-    for fetch in fetches:
-        if fetch.type.kind == "string" or fetch.type.size > 8:
-            cause = f"it is {'a ' * (fetch.type.kind == 'string')}{fetch.type}"
-            raise UsageError(f"{fetch.expression} does not fit in a register", cause, _USE_STRUCT)
-    # What can fail waits on the stack, as helpers clobber r1 to r5. The rest goes straight there.
-    slots = [None if _is_direct(f) else Slot(-8 * n, 8) for n, f in enumerate(fetches, 1)]
-    if any(fetch.source is not None and slot for fetch, slot in zip(fetches, slots, strict=True)):
-        a.mov(R6, R1, why="calls clobber r1; keep ctx")
-        for fetch, slot in zip(fetches, slots, strict=True):
-            if slot and not fetch.type.is_scalar:
-                a.store(U64, FP[slot.offset], 0, why=f"clear the bytes that {fetch.name} leaves")
-        Emitter(a, arch, R6, 8 * len(slots), site.may_sleep).fetches(fetches, slots, FP, bits=False)
-        a.mov(R1, R6, why="hand ctx back")
-        a.mov(R2, R8, why="and err")
-    elif any(slots):
-        a.mov(R2, NO_VALUE, why="err: an argument has no value here")
-    else:
-        a.mov(R2, 0, why="err: nothing here can fail")
-    direct = Emitter(a, arch, R1, 8 * len(slots))
-    for register, fetch, slot in zip(_ARGUMENTS, fetches, slots, strict=False):
-        if fetch.source is None:
-            a.mov(register, 0, why=f"{fetch.name} is zero: {fetch.reason}")
-        elif slot:
-            a.load(U64, register, FP[slot.offset], why=f"pass {fetch.name}")
-        elif not isinstance(fetch.source, Copy | Words | CString):
-            direct.compute(fetch, fetch.source, register)
-    for register in _ARGUMENTS[len(fetches) :]:
-        a.mov(register, 0, why="no argument, but the verifier wants it set")
-
-
-def _is_direct(fetch: Fetch) -> bool:
-    return fetch.source is not None and fetch.type.is_scalar and cannot_fail(fetch.source)
-
-
-def _in_struct(a: Listing, site: Site, arch: Arch, declared: Type, frame: int) -> None:
-    struct = declared.resolved
-    struct = struct.target.resolved if struct.kind == Kind.PTR else struct
-    if struct.kind != Kind.STRUCT:
-        cause = f"it points to {struct}"
-        raise UsageError("with args=struct; the third parameter must point to a struct", cause)
-    # Scratch slots may overlap the function's frame, which holds nothing yet.
-    above = _rounded(max(frame, scratch_size(site, arch)))
-    start = -above - _rounded(struct.size)
-    if -start > STACK_SIZE:
+        return compiled(_in_registers(site)).listing
+    struct = _struct_of(args_struct)
+    # The generator's own stack may overlap the function's frame, which holds nothing yet.
+    above = aligned(max(frame, compiled(_in_struct(site, struct, 0)).stack))
+    if above + aligned(struct.size) > STACK_SIZE:
         raise UsageError(
             f"{struct} does not fit on the stack",
             f"it has {struct.size} bytes, and the function leaves {STACK_SIZE - above}",
             "shorter strings, fewer members, or fewer local variables",
         )
+    return compiled(_in_struct(site, struct, -above - aligned(struct.size))).listing
+
+
+def _in_registers(site: Site) -> Statements:
+    fetches = site.fetches
+    if len(fetches) > _IN_REGISTERS:
+        cause = f"a function receives at most {_IN_REGISTERS} in registers"
+        raise UsageError(f"{len(fetches)} arguments are too many", cause, _USE_STRUCT)
+    for fetch in fetches:
+        if fetch.type.kind == "string" or fetch.type.size > 8:
+            cause = "it is a string" if fetch.type.kind == "string" else f"it is {fetch.type}"
+            raise UsageError(f"{fetch.expression} does not fit in a register", cause, _USE_STRUCT)
+    err, values = Local("err"), list[Value]()
+    statements: list[Statement] = []
+    for fetch in fetches:
+        value = _as_word(fetch)
+        if ir.can_fail(value):
+            values.append(local := Local(fetch.expression))
+            statements += [Assign(local, Const(0)), attempt(Assign(local, value), (), err)]
+        else:
+            values.append(value)
+    lack = Const(NO_VALUE if any(fetch.source is None for fetch in fetches) else 0)
+    names = [f"{f.name} is zero ({f.reason})" if f.missing else f.expression for f in fetches]
+    if not statements:
+        return (_passing(lack, values, names),)
+    return (Assign(err, lack), *statements, _passing(err, values, names))
+
+
+def _as_word(fetch: Fetch) -> Value:
+    if fetch.source is None or isinstance(fetch.source, Value):
+        return Const(0) if fetch.source is None else fetch.source
+    word = ir.Buffer(fetch.expression, 8)
+    fill = ir.Allot(word), ir.Clear(word, 8, ""), ir.Store(word, 8, fetch.source, "")
+    return ir.Computed(fill, ir.DirectLoad(word))
+
+
+def _struct_of(declared: Type) -> Type:
+    struct = declared.resolved
+    struct = struct.target.resolved if struct.kind == Kind.PTR else struct
+    if struct.kind != Kind.STRUCT:
+        cause = f"it points to {struct}"
+        raise UsageError("with args=struct; the third parameter must point to a struct", cause)
+    return struct
+
+
+def _in_struct(site: Site, struct: Type, start: int) -> Statements:
+    """`start` counts from the frame pointer."""
     members = [_member_for(fetch, struct) for fetch in site.fetches]
+    slots = [Slot(member.bit_offset // 8, member.type.size) for member in members]
+    base, err, bits = ir.binary("+", ir.FRAME, start), Local("err"), Local(MISSING)
     missing = _missing_member(struct, site)
-    a.mov(R6, R1, why="calls clobber r1; keep ctx")
-    for offset in range(start, -above, 8):
-        a.store(U64, FP[offset], 0, why=f"clear {struct}")
-    slots = [Slot(start + member.bit_offset // 8, member.type.size) for member in members]
-    Emitter(a, arch, R6, 0, site.may_sleep).fetches(
-        site.fetches, slots, FP, bits=missing is not None
-    )
+    statements = [
+        ir.Clear(base, aligned(struct.size), f"{struct} starts as zeros"),
+        *deliver(site.fetches, slots, base, missing=bits if missing else None, err=err),
+    ]
     if missing:
-        a.store(U64, FP[start + missing.bit_offset // 8], R7, why=f"fill in {MISSING}")
-    a.mov(R1, R6, why="hand ctx back")
-    a.mov(R2, R8, why="and err")
-    a.mov(R3, FP, why="and the struct,")
-    a.add(R3, start, why="which lies below the function's own frame")
-    for register in (R4, R5):
-        a.mov(register, 0, why="no argument, but the verifier wants it set")
+        statements.append(ir.Store(ir.binary("+", base, missing.bit_offset // 8), 8, bits, MISSING))
+    return (*statements, _passing(err, [base], [f"{struct}, below the function's own frame"]))
+
+
+def _passing(err: Value, values: Sequence[Value], names: Sequence[str]) -> ir.Pass:
+    unused = _IN_REGISTERS - len(values)
+    return ir.Pass(
+        (ir.CONTEXT, err, *values, *[Const(0)] * unused),
+        ("ctx", "err", *names, *["no argument, but the verifier wants it set"] * unused),
+    )
 
 
 def _member_for(fetch: Fetch, struct: Type) -> BtfMember:
@@ -141,7 +149,7 @@ def _mismatch(fetch: Fetch, member: BtfMember) -> str:
     if have.kind == "float" and (want.kind, want.size) != ("float", have.size):
         return f"a member of type {want}"
     if have.size < want.size:
-        return f"a wider member, or {fetch.expression}:{'us'[have.signed]}{8 * have.size} to cut it"
+        return f"a wider member, or {fetch.expression}:{integer(have.size, have.signed)} to cut it"
     return ""
 
 
@@ -158,7 +166,3 @@ def _missing_member(struct: Type, site: Site) -> BtfMember | None:
                 f"add {unfilled.name}=... to the probe, or start the member's name with _",
             )
     return member
-
-
-def _rounded(size: int) -> int:
-    return (size + 7) // 8 * 8

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import struct
 
-from bpfload.asm.builder import R0, R1, R2, R3, R4, R6, R7, R8, R9, U64, Listing
-from bpfload.asm.refs import Label
 from bpfload.formats.abi.arch import Arch
 from bpfload.formats.abi.helpers import Helper
+from bpfload.lang import ir
+from bpfload.lang.ir import Const, HelperCall, Local, Statements, Store, Value, binary
 from bpfload.query.request import BoundSite, Request
 
 STACK_SIZES = struct.Struct("=qq")
@@ -34,49 +34,36 @@ def _chunks(request: Request) -> int:
     return -(-request.stack_size // CHUNK_SIZE) + 1
 
 
-def capture_stacks(a: Listing, offset: int, place: BoundSite, arch: Arch) -> None:
-    """Write them at r9 + offset. Needs ctx in r6, and clobbers all but r6 and r9."""
+def capture_stacks(to: Value, place: BoundSite, arch: Arch) -> Statements:
+    def walk(at: int, size_at: int, flags: int, what: str) -> Store:
+        arguments = ir.CONTEXT, binary("+", to, at), Const(_CHAIN), Const(flags)
+        size = HelperCall(Helper.get_stack, "walking it", arguments)
+        return Store(binary("+", to, size_at), 8, size, what)
 
-    def aim(at: int, why: str) -> None:
-        a.mov(R1, R8, why=why)
-        a.add(R1, at, why="here")
-
-    def walk(at: int, size_at: int, flags: int) -> None:
-        a.mov(R1, R6, why="start from the probed registers")
-        a.mov(R2, R8, why="the addresses go")
-        a.add(R2, at, why="here,")
-        a.mov(R3, _CHAIN, why="as many as fit")
-        a.mov(R4, flags, why="the user's stack" if flags else "the kernel's stack")
-        a.call(Helper.get_stack, why="walk it")
-        a.store(U64, R8[size_at], R0, why="its size")
-
-    a.mov(R8, R9, why="the stacks")
-    a.add(R8, offset, why="follow the payload")
-    a.store(U64, R8[0], 0, why="no kernel stack yet")
-    a.store(U64, R8[8], 0, why="nor a user stack")
+    statements: list[ir.Statement] = [ir.Clear(to, STACK_SIZES.size, "the sizes of the stacks")]
+    registers: Value = ir.CONTEXT
     if not place.site.binary:
-        walk(STACK_SIZES.size, 0, 0)
+        statements.append(walk(STACK_SIZES.size, 0, 0, "the kernel's stack"))
+        task = HelperCall(Helper.get_current_task_btf, "the current task")
+        registers = HelperCall(Helper.task_pt_regs, "its registers on entering the kernel", (task,))
     if not place.request.stack_size:
-        walk(USER_OFFSET, 8, _BPF_F_USER_STACK)
-        return
+        return (*statements, walk(USER_OFFSET, 8, _BPF_F_USER_STACK, "the user's stack"))
 
-    if not place.site.binary:
-        a.call(Helper.get_current_task_btf, why="the current task")
-        a.mov(R1, R0, why="has")
-        a.call(Helper.task_pt_regs, why="the registers with which it entered the kernel")
-    a.mov(R3, R6 if place.site.binary else R0, why="the user's registers")
-    aim(USER_OFFSET, "go")
-    a.mov(R2, arch.pt_regs_size, why="all of them")
-    a.call(Helper.probe_read_kernel, why="copy them")
-    a.load(U64, R7, R8[USER_OFFSET + arch.pt_regs[arch.stack_pointer]], why="the user's stack")
-    a.and_(R7, -CHUNK_SIZE, why="in pieces that cross no page")
+    copy, top = binary("+", to, USER_OFFSET), Local("the user's stack, in pieces within pages")
+    arguments = copy, Const(arch.pt_regs_size), registers
+    pointer = ir.DirectLoad(binary("+", copy, arch.pt_regs[arch.stack_pointer]))
+    statements += [
+        HelperCall(Helper.probe_read_kernel, "copying the user's registers", arguments),
+        ir.Assign(top, binary("&", pointer, -CHUNK_SIZE)),
+    ]
+    # A piece fails past the stack's end, or on a page that was never touched.
     for start in range(0, CHUNK_SIZE * _chunks(place.request), CHUNK_SIZE):
-        unreadable = Label("unreadable")
-        aim(USER_OFFSET + REGISTERS_SIZE + start, "a piece goes")
-        a.mov(R2, CHUNK_SIZE, why="its size")
-        a.mov(R3, R7, why="its address")
-        a.add(R3, start, why="further up the stack")
-        a.call(Helper.probe_read_user, why="copy it")
-        a.jne(R0, 0, unreadable, why="past the end, or a page that was never touched")
-        a.store(U64, R8[8], start + CHUNK_SIZE, why="the copy reaches this far")
-        a.place(unreadable)
+        piece = (
+            binary("+", copy, REGISTERS_SIZE + start),
+            Const(CHUNK_SIZE),
+            binary("+", top, start),
+        )
+        failure = HelperCall(Helper.probe_read_user, "copying it", piece)
+        reach = Store(binary("+", to, 8), 8, Const(start + CHUNK_SIZE), "how far the copy reaches")
+        statements.append(ir.If(binary("==", failure, 0), "a piece of the user's stack", (reach,)))
+    return tuple(statements)

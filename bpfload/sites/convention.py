@@ -10,13 +10,14 @@ from typing import Literal, NamedTuple
 
 from bpfload.formats.abi.arch import Arch
 from bpfload.lang.ir import Reg, binary
-from bpfload.lang.locations import Absent, InMemory, Location, Piece, Pieces, RegisterValue
+from bpfload.lang.locations import InMemory, Location, Piece, Pieces, RegisterValue
+from bpfload.lang.missing import Absent, Reason
 from bpfload.lang.types import MAX_DEPTH, SourceType, leaves
 
 IN_VECTOR = "it is in a floating-point register, which BPF cannot read"
 
 _Class = Literal["integer", "vector"]
-UNCERTAIN = Absent("the calling convention does not say for certain where it is")
+UNCERTAIN = Absent(Reason.UNCERTAIN, "the calling convention does not say for certain where it is")
 _VECTOR_REGISTERS = 8
 
 
@@ -93,9 +94,12 @@ def _is_returned_in_memory(result: SourceType) -> bool:
 def _in_registers(classes: Sequence[str], free: list[str]) -> Location:
     """Takes the registers that it uses from `free`."""
     if "integer" not in classes:
-        return Absent(IN_VECTOR)
+        return Absent(Reason.OUT_OF_REACH, IN_VECTOR)
     words = [
-        RegisterValue(Reg(free.pop(0))) if c == "integer" else Absent(IN_VECTOR) for c in classes
+        RegisterValue(Reg(free.pop(0)))
+        if c == "integer"
+        else Absent(Reason.OUT_OF_REACH, IN_VECTOR)
+        for c in classes
     ]
     return words[0] if len(words) == 1 else Pieces(tuple(Piece(64, word) for word in words))
 

@@ -14,7 +14,8 @@ from bpfload.formats.image import Image
 from bpfload.lang import ir, locations
 from bpfload.lang.dwarf_types import language_of
 from bpfload.lang.ir import Reg
-from bpfload.lang.locations import Absent, InMemory, Location, Piece, Pieces, RegisterValue
+from bpfload.lang.locations import InMemory, Location, Piece, Pieces, RegisterValue
+from bpfload.lang.missing import Absent, Reason
 from bpfload.lang.types import MAX_DEPTH, SourceType
 from bpfload.sites.convention import IN_VECTOR, UNCERTAIN
 
@@ -45,8 +46,15 @@ def registers_of(function: Entry, image: Image, start: int) -> Sequence[str]:
 
 def result_place(first: SourceType, registers: Sequence[str]) -> Location:
     if not (registers and first.is_scalar):
-        return Absent("of a Go function's results, only a first one that is a number is fetched")
-    return Absent(IN_VECTOR) if first.kind == "float" else RegisterValue(Reg(registers[0]))
+        return Absent(
+            Reason.UNSUPPORTED,
+            "of a Go function's results, only a first one that is a number is fetched",
+        )
+    return (
+        Absent(Reason.OUT_OF_REACH, IN_VECTOR)
+        if first.kind == "float"
+        else RegisterValue(Reg(registers[0]))
+    )
 
 
 def parameter_places(
@@ -99,7 +107,11 @@ def _alignment(type_: SourceType) -> int:
 def _in_registers(parts: list[tuple[int, SourceType]], registers: list[str]) -> Location:
     pieces, at, free = [], 0, iter(registers)
     for start, part in parts:
-        held = Absent(IN_VECTOR) if part.kind == "float" else RegisterValue(Reg(next(free)))
+        held = (
+            Absent(Reason.OUT_OF_REACH, IN_VECTOR)
+            if part.kind == "float"
+            else RegisterValue(Reg(next(free)))
+        )
         pieces += [Piece(start - at, Absent()), Piece(8 * part.size, held)]
         at = start + 8 * part.size
     return Pieces(tuple(piece for piece in pieces if piece.bits > 0))

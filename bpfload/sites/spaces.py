@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from bpfload.errors import ResolveError
 from bpfload.formats.elf.file import STT_OBJECT, Section
 from bpfload.formats.image import Image
-from bpfload.lang.ir import FUNCTION, Load, Reg, Unavailable, Value, binary, const, on_this_cpu
+from bpfload.lang.ir import FUNCTION, Load, Reg, Value, binary, const, on_this_cpu
+from bpfload.lang.missing import Reason, Unavailable
 from bpfload.lang.model import Site
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class ProgramSpace:
     def static(self, address: int, here: Here, is_storage: bool = False) -> Value:
         image = self.image
         if image.section_of(address) is None:
-            raise Unavailable("the linker discarded it")
+            raise Unavailable(Reason.OPTIMISED_OUT, "the linker discarded it")
         if image.elf.type == "ET_EXEC":
             return const(address)
         ip: Value = Reg(image.arch.instruction_pointer)
@@ -79,7 +80,9 @@ class ProgramSpace:
         from bpfload.sites.thread_locals import address_of
 
         if self.image.arch.name != self._target.arch.name:
-            raise Unavailable("it is thread-local, in a file for another machine")
+            raise Unavailable(
+                Reason.OUT_OF_REACH, "it is thread-local, in a file for another machine"
+            )
         return address_of(offset, self.image.elf, self._target, lambda at: self.static(at, here))
 
     def refusal(self, address: int) -> str:
@@ -119,26 +122,31 @@ class KernelSpace:
     def static(self, address: int, here: Here, is_storage: bool = False) -> Value:
         section = self.image.section_of(address) if address else None
         if section is None:
-            raise Unavailable("the linker discarded it")
+            raise Unavailable(Reason.OPTIMISED_OUT, "the linker discarded it")
         if section.name.startswith(".init"):
-            raise Unavailable("the kernel freed it after start-up")
+            raise Unavailable(Reason.OPTIMISED_OUT, "the kernel freed it after start-up")
         if "percpu" not in section.name:
             return self._moved(address, section, here)
         offsets = self._address_of("__per_cpu_offset") if is_storage and not self._module else None
         if not offsets:
-            raise Unavailable("it is a module's per-CPU variable, or the address of a per-CPU one")
+            raise Unavailable(
+                Reason.OUT_OF_REACH,
+                "it is a module's per-CPU variable, or the address of a per-CPU one",
+            )
         # On x86-64 before Linux 6.15 they count from 0, and so do not move with the kernel.
         own = self._moved(address, section, here) if section.address else const(address)
         return on_this_cpu(own, self.static(offsets, here))
 
     def thread_local(self, offset: int, here: Here) -> Value:
-        raise Unavailable("it is thread-local")
+        raise Unavailable(Reason.OUT_OF_REACH, "it is thread-local")
 
     def _moved(self, address: int, section: Section, here: Here) -> Value:
         if (slide := self._slide(section)) is not None:
             return const(address + slide)
         if here.is_return or self._module:
-            raise Unavailable("kallsyms does not tell its address (as root, it may)")
+            raise Unavailable(
+                Reason.OUT_OF_REACH, "kallsyms does not tell its address (as root, it may)"
+            )
         # The saved ip is a few bytes off, and the kernel moves by whole pages.
         near = binary("+", Reg(self.image.arch.instruction_pointer), _PAGE // 2 - here.address)
         return binary("+", binary("&", near, -_PAGE), address)

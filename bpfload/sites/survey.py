@@ -6,10 +6,10 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from bpfload.errors import ResolveError
-from bpfload.lang.model import Argument, Fetch, Probe, Site
+from bpfload.lang.model import Fetch, Probe, Site
 from bpfload.progress import tracked
-from bpfload.sites.locate import Findings, candidates, open_space
-from bpfload.sites.resolve import site_of
+from bpfload.sites.providers.candidate import Search
+from bpfload.sites.resolve import Resolver, local_argument
 from bpfload.target import Target
 
 
@@ -24,13 +24,9 @@ def variables(
     probe: Probe, target: Target, *, strings: bool = False
 ) -> list[tuple[Site, tuple[Fetch, ...]]]:
     """Every variable in scope at each site, with or without a value. Parameters come first."""
-    found = []
-    for candidate in tracked(
-        candidates(probe, target, Findings([], []), False, strings), "listing variables"
-    ):
-        arguments = [Argument(name, name) for name in candidate.names()]
-        candidate.settle(arguments)
-        site = site_of(candidate, arguments, probe)
+    resolver, found = Resolver(probe, target, False, strings), []
+    for candidate in tracked(resolver.candidates, "listing variables"):
+        site = resolver.site_of(candidate, [local_argument(name) for name in candidate.names()])
         found.append((site._replace(fetches=()), site.fetches))
     return found
 
@@ -38,9 +34,10 @@ def variables(
 def lines(probe: Probe, target: Target) -> list[FunctionLines]:
     """The lines on which code starts, for each function that the point names, or for its file."""
     from bpfload.sites.providers.btf import GET_DWARF
+    from bpfload.sites.providers.dwarf import open_space
     from bpfload.sites.spots import search, statements
 
-    space, point = open_space(probe, target, Findings([], []), False), probe.point
+    space, point = open_space(Search(probe, target, False, [], [])), probe.point
     if space is None:
         raise ResolveError(f"cannot list the lines of {point}", "lines need DWARF", GET_DWARF)
     if point.function is None and point.file:

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from bpfload.formats.elf.file import ElfFile, decoding
-from bpfload.lang.ir import CURRENT_TASK, Load, Unavailable, Value, binary
+from bpfload.lang.ir import CURRENT_TASK, Load, Value, binary
+from bpfload.lang.missing import Reason, Unavailable
 
 if TYPE_CHECKING:
     from bpfload.target import Target
@@ -35,7 +36,9 @@ def program_block_offset(elf: ElfFile) -> int | None:
         tables = elf.reader.iter_sections("SHT_DYNAMIC")
         tags = [tag.entry for table in tables for tag in table.iter_tags()]  # type: ignore[attr-defined]
     if block is None:
-        raise Unavailable("it is thread-local, and the file has no thread-local block")
+        raise Unavailable(
+            Reason.OUT_OF_REACH, "it is thread-local, and the file has no thread-local block"
+        )
     is_pie = any(tag.d_tag == "DT_FLAGS_1" and tag.d_val & _DF_1_PIE for tag in tags)
     if elf.type == "ET_EXEC" or is_pie:
         # A program's block ends at the thread pointer, but for its alignment.
@@ -50,7 +53,9 @@ def thread_pointer(target: Target) -> Value:
     thread = task.member("thread") if task else None
     base = thread.type.member("fsbase") if thread else None
     if thread is None or base is None:
-        raise Unavailable("it is thread-local, which needs x86-64 and a kernel with BTF")
+        raise Unavailable(
+            Reason.OUT_OF_REACH, "it is thread-local, which needs x86-64 and a kernel with BTF"
+        )
     return Load(binary("+", CURRENT_TASK, (thread.bit_offset + base.bit_offset) // 8), 8, False)
 
 
@@ -65,4 +70,6 @@ def _slot(elf: ElfFile, offset: int) -> tuple[int, int]:
             return slot.offset, symbol.value + slot.addend
     for slot in (slot for slot in slots if not slot.symbol):
         return slot.offset, slot.addend
-    raise Unavailable("it is thread-local, in a block that the C library allocates on demand")
+    raise Unavailable(
+        Reason.OUT_OF_REACH, "it is thread-local, in a block that the C library allocates on demand"
+    )

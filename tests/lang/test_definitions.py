@@ -3,8 +3,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bpfload.errors import UsageError
+from bpfload.lang import ir
 from bpfload.lang.definitions import parse_definition, parse_probe
-from bpfload.lang.model import Accessor, Where
+from bpfload.lang.locations import ImplicitPointer, InMemory, Literal
+from bpfload.lang.model import Argument, Where
+from bpfload.lang.syntax import Formatted, Index, MemberOf, Name, Number
+from bpfload.objects.hooks import Cgroup, Xdp
 
 
 @pytest.mark.parametrize(
@@ -38,14 +42,46 @@ def test_a_whole_definition():
         False,
         True,
     )
-    steps = Accessor("->", "b"), Accessor("[", 2), Accessor(".", "c")
-    assert probe.args[0][:6] == ("p", "a", steps, "string", True, True)
+    path = MemberOf(Index(MemberOf(Name("a"), "->", "b"), Number(2)), ".", "c")
+    assert probe.args[0] == Argument("p", Formatted(path, "string", None, True), is_named=True)
     assert parse_probe(str(probe)) == probe
 
 
 def test_names_come_from_the_last_member_unless_they_collide():
     probe = parse_definition("f how->flags a->id b->id v[0] @g %di")
     assert [a.name for a in probe.args] == ["flags", "a->id", "b->id", "v", "g", "di"]
+
+
+@pytest.mark.parametrize(
+    ("text", "expressions"),
+    [
+        ("a *p %di &x -1 +8(%di):u32 @g", ["a", "p[0]", "%di", "&x", "-1", "+8(%di):u32", "@g"]),
+        ("a*b a * b (a %b) a -> b [ 1 ] : u8", ["a * b", "a * b", "a % b", "a->b[1]:u8"]),
+        ("(a) b (T)b (u8) b (a)-b", ["a", "b", "(T)b", "(u8)b", "a - b"]),
+        ("a?x:s (a?(x:s):u) p[010]", ["a ? x : s", "a ? (x:s) : u", "p[8]"]),
+        ("((const struct hdr *)buf)->len", ["((struct hdr *)buf)->len"]),
+        (
+            'container_of(p, struct s, m.n) (s == "a; b")',
+            ["container_of(p, struct s, m.n)", 's == "a; b"'],
+        ),
+    ],
+)
+def test_where_an_argument_ends(text, expressions):
+    probe = parse_definition(f"f {text}")
+    assert [str(argument.expression) for argument in probe.args] == expressions
+    assert parse_definition(str(probe)) == probe
+
+
+def test_an_error_points_at_its_place():
+    with pytest.raises(UsageError) as caught:
+        parse_definition("f a (b + ) c")
+    assert caught.value.excerpt == "f a (b + ) c\n         ^"
+
+
+def test_nodes_and_hooks_of_different_classes_differ():
+    assert Xdp("a") != Cgroup("a") and len({Xdp("a"), Cgroup("a"), Xdp("a"), ("a",)}) == 3
+    assert ir.Const(1) != (1,) and ir.Reg("a") != Literal("a") and ir.Const(1) == ir.Const(1)
+    assert InMemory(ir.Const(0), True) != ImplicitPointer(ir.Const(0), 1)
 
 
 @pytest.mark.parametrize(
@@ -61,11 +97,11 @@ def test_names_come_from_the_last_member_unless_they_collide():
         ("e=f%ret", "return"),
         ("e=f:x", "not a number"),
         ("e=f a->", "bad argument"),
-        ("e=f a[i]", "bad argument"),
+        ("e=f a[i", "bad argument"),
         ("e=f a:u7", "unknown type"),
         ("e=f a:b9@0/8", "container"),
         ("e=f $retval", "f%return"),
-        ("e=f%return a", "gone when it returns"),
+        ("e=f%return $vars", "gone when it returns"),
         ("e=f $parms", "params"),
         ("e=f x=a x=b", "two arguments"),
         ("e=f " + " ".join(f"a{n}" for n in range(65)), "too many"),

@@ -73,7 +73,7 @@ def test_a_declared_struct_is_laid_out_as_clang_does(compile_bpf):
         return found.size, fields
 
     assert layout(declare(f"struct {{ {members} }}", btf)) == layout(btf.first("all"))
-    lengths = ("{ char a[SIZE]; }", "{ char a[010]; }")
-    for wrong in ("{ int a:3; }", *lengths, "{ nope a; }", "{ int a, b; }", "{ }"):
+    assert declare("{ char a[010]; }", btf).size == 8
+    for wrong in ("{ int a:3; }", "{ char a[SIZE]; }", "{ nope a; }", "{ int a, b; }", "{ }"):
         with pytest.raises(bpfload.UsageError):
             declare(wrong, btf)

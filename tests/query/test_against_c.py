@@ -79,22 +79,27 @@ def test_numbers(probe):
 
 
 def test_a_comparison_that_the_type_decides_is_pointed_out(probe):
-    conditions = ["v->u64 > -4096", "0 > v->u32", "v->s8 == 200", "v->s32 < 0", "v->u32 == -1"]
+    conditions = [
+        "v->u64 > -1",
+        "v->u64 > -4096",
+        "0 > v->u32",
+        "v->s8 == 200",
+        "v->s32 < 0",
+        "v->u32 == -1",
+    ]
     result, _ = probe(["look(row, 0, v, 0);"], "look", "--if", " || ".join(conditions))
     assert re.findall(r"'(.*)' is (\w+) true", result.stderr) == [
-        ("v->u64 > -4096", "always"),
+        ("v->u64 > -1", "never"),
         ("v->u32 < 0", "never"),
         ("v->s8 == 200", "never"),
     ]
 
 
-def test_an_enumerator_of_two_enums_must_say_whose_it_is(cli, compile_native):
+def test_an_enumerator_is_that_of_the_enum_beside_it(cli, compile_native):
     program = compile_native(ENUMS, compiler="g++", suffix=".cc")
 
-    def run(condition, status):
-        arguments = ["--json", "-x", program, "look lid", "--if", condition, "--", program]
-        return cli("probe", *arguments, status=status)
-
-    assert "NAME::open" in run("door == open && lid == open", 1).stderr
-    hits = run("door == Door::open && lid == Lid::open", 0).rows("hit")
+    condition = "door == open && lid == open && lid == Lid::open"
+    hits = cli("probe", "--json", "-x", program, "look lid", "--if", condition, "--", program).rows(
+        "hit"
+    )
     assert [hit["args"] for hit in hits] == [{"lid": "open"}]

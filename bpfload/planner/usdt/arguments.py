@@ -5,15 +5,14 @@ from __future__ import annotations
 import errno
 from collections.abc import Mapping, Sequence
 
-from bpfload.asm.builder import R0, R1, R2, R3, R6, R7, R8, R9, Listing
+from bpfload.asm.builder import R2, R3, R7, R8, Listing
 from bpfload.asm.insn import Function
-from bpfload.asm.refs import Label
 from bpfload.errors import UnsupportedError, UsageError
 from bpfload.formats.abi.arch import Arch
 from bpfload.formats.abi.helpers import Helper
-from bpfload.lang import codec
-from bpfload.lang.codegen import Emitter, Slot
-from bpfload.lang.ir import Const, Extend, Load, Reg, register_offset
+from bpfload.lang import codec, ir
+from bpfload.lang.codegen import generate
+from bpfload.lang.ir import Assign, Const, Extend, If, Load, Local, Reg, binary, register_offset
 from bpfload.objects.spec import MapSpec
 from bpfload.planner.program import prepend
 from bpfload.planner.usdt.operands import UsdtArgument
@@ -49,41 +48,40 @@ def extended_reader(
     reader: Function, sites: Mapping[int, Sequence[UsdtArgument]], arch: Arch, may_sleep: bool
 ) -> Function:
     """Return bpf_usdt_arg(ctx, number, result) with code in front. `sites` goes by cookie."""
-    a = Listing("prologue")
-    a.mov(R6, R1, why="calls clobber r1; keep ctx")
-    a.mov(R7, R2, why="and the argument's number")
-    a.mov(R9, R3, why="and the place for its value")
-    a.call(Helper.get_attach_cookie, why="which USDT site is this?")
-    for number in range(max(map(len, sites.values()))):
-        cases = {
-            cookie: arguments[number]
-            for cookie, arguments in sites.items()
-            if number < len(arguments) and needs_code(number, arguments[number], arch)
-        }
+    number, result = Local("the argument's number"), Local("the place for its value")
+    cookie = Local("the USDT site")
+    statements: list[ir.Statement] = [
+        Assign(cookie, ir.HelperCall(Helper.get_attach_cookie, "its cookie", (ir.CONTEXT,)))
+    ]
+    for index in range(max(map(len, sites.values()))):
+        cases = tuple(
+            If(
+                binary("==", cookie, site),
+                arguments[index].text,
+                _fetching(arguments[index], result),
+            )
+            for site, arguments in sites.items()
+            if index < len(arguments) and needs_code(index, arguments[index], arch)
+        )
         if cases:
-            other = Label("other_argument")
-            a.jne(R7, number, other, why=f"is argument {number} wanted?")
-            for cookie, argument in cases.items():
-                _fetch_at_site(a, cookie, argument, Emitter(a, arch, R6, 0, may_sleep))
-            a.place(other)
-    a.mov(R1, R6, why="the header's table has the other arguments: hand ctx back")
-    a.mov(R2, R7, why="and the number")
-    a.mov(R3, R9, why="and the place")
-    first, *rest = prepend(reader, a).insns
+            statements.append(If(binary("==", number, index), f"argument {index}", cases))
+    rest = "the header's own code has the other arguments"
+    statements.append(ir.Pass((ir.CONTEXT, number, result), (rest,) * 3))
+    a = Listing("prologue")
+    a.mov(R7, R2, why=f"keep {number}, as calls clobber r2")
+    a.mov(R8, R3, why=f"keep {result}, as calls clobber r3")
+    bound = {number: R7, result: R8}
+    a.include(generate(statements, arch, part="prologue", may_sleep=may_sleep, bound=bound).listing)
+    first, *others = prepend(reader, a).insns
     # The kernel wants a source line at the start of every function.
-    return reader._replace(insns=(first._replace(source=reader.insns[0].source), *rest))
+    return reader._replace(insns=(first._replace(source=reader.insns[0].source), *others))
 
 
-def _fetch_at_site(a: Listing, cookie: int, argument: UsdtArgument, emitter: Emitter) -> None:
-    other, done = Label("other_site"), Label("done")
-    a.jne(R0, cookie, other, why=f"is it {argument.text} here?")
-    emitter.fetches([argument.fetch], [Slot(0, 8)], R9, bits=False)
-    a.mov(R0, 0, why="success,")
-    a.jeq(R8, 0, done, why="if there was no error")
-    a.mov(R0, -errno.EFAULT, why="the argument could not be read")
-    a.place(done)
-    a.exit(why="skip the header's own code")
-    a.place(other)
+def _fetching(argument: UsdtArgument, result: Local) -> ir.Statements:
+    assert argument.value is not None
+    failure = ir.Clear(result, 8, argument.text), ir.Return(Const(-errno.EFAULT), "the failure")
+    store = ir.Store(result, 8, argument.value, argument.text)
+    return ir.Try((store,), failure), ir.Return(Const(0), "success")
 
 
 def _row(argument: UsdtArgument, arch: Arch) -> dict[str, int]:

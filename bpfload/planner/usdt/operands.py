@@ -11,7 +11,8 @@ from typing import NamedTuple
 from bpfload.errors import BpfError
 from bpfload.formats.abi.arch import X86_64, by_machine
 from bpfload.formats.elf.file import STT_TLS, ElfFile
-from bpfload.lang.ir import Choice, Load, Reg, Unavailable, Unknown, Value, binary, const, extend
+from bpfload.lang.ir import Choice, Load, Reg, Unknown, Value, binary, const, extend
+from bpfload.lang.missing import Reason, Unavailable
 from bpfload.lang.model import Fetch
 from bpfload.lang.types import integer
 from bpfload.planner.usdt.symbols import OperandSymbols
@@ -71,7 +72,7 @@ class OperandReader:
 
     def _operand(self, text: str, size: int, is_real: bool) -> Value:
         if not 1 <= size <= 8:
-            raise Unavailable(f"{size} bytes do not fit in a long")
+            raise Unavailable(Reason.UNSUPPORTED, f"{size} bytes do not fit in a long")
         if is_real and size in (2, 4, 8) and re.fullmatch(r"#?-?\d+\.\d+(e[-+]\d+)?", text):
             return _real(float(text.lstrip("#")), size)
         if self._arch is not X86_64:
@@ -105,12 +106,12 @@ class OperandReader:
         # AT&T writes the memory at a fixed address as a bare number too.
         is_intel = re.search(r"(?i)\[|@[a-z]", self._note)
         if not is_intel and text.isdecimal() and int(text[:20]) >= _LOWEST_ADDRESS:
-            raise Unavailable("it may be a number or an address")
+            raise Unavailable(Reason.UNCERTAIN, "it may be a number or an address")
         return self._sum(text)
 
     def _x86_memory(self, segment: str, address: str, size: int) -> Value:
         if segment not in ("", "ds", "fs"):
-            raise Unavailable(f"the base of segment {segment} is not known")
+            raise Unavailable(Reason.OUT_OF_REACH, f"the base of segment {segment} is not known")
         # sym(%rip) is only a way to spell the address of sym.
         address, is_relative = re.subn(r"\+?%rip\b", "", address)
         if is_relative and not _SYMBOL.search(re.sub(r"0x\w+", "", address)):
@@ -146,7 +147,7 @@ class OperandReader:
         in_page = Counter(anchor & ~_PAGE_MASK for anchor in anchors)
         alone = [anchor for anchor in anchors if in_page[anchor & ~_PAGE_MASK] == 1]
         if not alone or addend != const(0):
-            raise Unavailable("the linker kept no symbol for that label")
+            raise Unavailable(Reason.OPTIMISED_OUT, "the linker kept no symbol for that label")
         address: Value = Unknown()
         for anchor in alone[:MAX_TERMS]:
             is_there = binary("==", page, self._loaded(anchor & ~_PAGE_MASK))
@@ -197,7 +198,7 @@ class OperandReader:
         for slot in elf.relocations(elf.section_at(0)):
             if slot.type == _R_X86_64_GLOB_DAT and [slot.symbol] == numbers:
                 return slot.offset
-        raise Unavailable(f"the linker made no GOT slot for {name}")
+        raise Unavailable(Reason.OPTIMISED_OUT, f"the linker made no GOT slot for {name}")
 
     def _loaded(self, address: int) -> Value:
         """Return where an address of the file lies in the process."""
@@ -214,7 +215,9 @@ class OperandReader:
             return const(0)
         elif (wide := re.sub("^w", "x", name)) in self._arch.pt_regs:
             return Reg(wide)
-        raise Unavailable("the kernel saves only the general registers for a probe")
+        raise Unavailable(
+            Reason.OUT_OF_REACH, "the kernel saves only the general registers for a probe"
+        )
 
 
 def _real(number: float, size: int) -> Value:
@@ -226,4 +229,4 @@ def _real(number: float, size: int) -> Value:
 
 
 def _unknown_form() -> Unavailable:
-    return Unavailable("bpfload does not know this form of operand")
+    return Unavailable(Reason.UNSUPPORTED, "bpfload does not know this form of operand")

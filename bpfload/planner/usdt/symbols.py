@@ -13,7 +13,7 @@ from typing import NamedTuple
 from bpfload.formats.elf import file as elf_file
 from bpfload.formats.elf.file import ElfFile, Symbol
 from bpfload.formats.image import Image
-from bpfload.lang.ir import Unavailable
+from bpfload.lang.missing import Reason, Unavailable
 
 _ANCHOR_STEP = 4352  # gcc on arm64 starts another anchor after so many bytes of a section
 _ANCHORED = (".data", ".bss", ".rodata")
@@ -34,7 +34,7 @@ class OperandSymbols:
         """Return the symbol that the code at address `site` knows by this name."""
         found = self._by_name.get(name, [])
         if not found:
-            raise Unavailable(f"the linker kept no symbol {name}")
+            raise Unavailable(Reason.OPTIMISED_OUT, f"the linker kept no symbol {name}")
         if not any(map(self._is_static, found)):
             return self._only(name, found)
         if unit := self._unit_of(site):
@@ -60,7 +60,9 @@ class OperandSymbols:
     @staticmethod
     def _only(name: str, found: list[Symbol]) -> Symbol:
         if len({symbol.value for symbol in found}) != 1:
-            raise Unavailable(f"nothing says which variable named {name} is meant")
+            raise Unavailable(
+                Reason.UNCERTAIN, f"nothing says which variable named {name} is meant"
+            )
         return found[0]
 
     def _is_static(self, symbol: Symbol) -> bool:
@@ -89,7 +91,9 @@ class OperandSymbols:
             local = (s for s in elf.symbols() if s.binding == elf_file.STB_LOCAL)
             if any(s.type in (elf_file.STT_FUNC, elf_file.STT_OBJECT) for s in local):
                 return [symbol for symbol in elf.symbols() if symbol.section]
-        raise Unavailable("the file is stripped of its symbols, and has no debug file")
+        raise Unavailable(
+            Reason.OUT_OF_REACH, "the file is stripped of its symbols, and has no debug file"
+        )
 
     @cached_property
     def _by_name(self) -> dict[str, list[Symbol]]:

@@ -1,30 +1,44 @@
-"""Kernel probes without DWARF: kallsyms has the functions, and BTF their parameters."""
+"""The provider for a kernel without DWARF: kallsyms has its functions, and BTF their parameters."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
 
-from bpfload.errors import ResolveError, suggest
+from bpfload.errors import FunctionNotFound, ResolveError, suggest
 from bpfload.formats.btf.types import Kind, Type
 from bpfload.formats.elf.symtab import is_glob
 from bpfload.formats.kallsyms import KernelSymbol
-from bpfload.lang import access
 from bpfload.lang.access import Object
 from bpfload.lang.btf_types import BtfType
+from bpfload.lang.formats import UNTYPED
 from bpfload.lang.ir import Reg, const, on_this_cpu
-from bpfload.lang.locations import Absent, InMemory, RegisterValue
-from bpfload.lang.model import Argument, Fetch, Probe, Site, SiteWarning
-from bpfload.lang.types import integer
+from bpfload.lang.locations import InMemory, RegisterValue
+from bpfload.lang.missing import Absent, Reason
+from bpfload.lang.model import Probe, Site
+from bpfload.lang.syntax import Name
+from bpfload.lang.type_lookup import find_in_btf
+from bpfload.lang.types import SourceType, integer
 from bpfload.sites import convention
 from bpfload.sites.functions import is_entry_of
+from bpfload.sites.providers.candidate import Candidate, Search, gone_at_return
 from bpfload.sites.spaces import ROOT_SEES_ADDRESSES
 from bpfload.target import Target
 
 GET_DWARF = "the kernel's debug package (on Debian, linux-image-RELEASE-dbg), or --vmlinux FILE"
 
 
-def find_sites(probe: Probe, target: Target, assumptions: list[str]) -> list[Site]:
+def find(search: Search) -> list[Candidate]:
+    probe, function = search.probe, search.probe.point.function
+    sites = _find_sites(probe, search.target, search.assumptions)
+    if probe.inlines and function and not probe.point.is_return:
+        search.assumptions.append(f"{function} is not inlined anywhere (only DWARF would tell)")
+        unseen = f"inlined copies of {function} cannot be seen without debug info"
+        sites = [site._replace(may_be_short=(unseen,)) for site in sites]
+    return [BtfCandidate(search.target, site) for site in sites]
+
+
+def _find_sites(probe: Probe, target: Target, assumptions: list[str]) -> list[Site]:
     point, kallsyms = probe.point, target.kallsyms()
     if point.address is not None:
         # The kernel itself refuses an address inside an instruction.
@@ -83,41 +97,25 @@ def find_sites(probe: Probe, target: Target, assumptions: list[str]) -> list[Sit
         near = [other for other in known if other[:3] == name[:3] or other[-4:] == name[-4:]]
         where = f"module {probe.module}" if probe.module else "the kernel"
         cause = "it is misspelt, inlined everywhere, or in a module that is not loaded"
-        raise ResolveError(
-            f"no function {name!r} in {where}", cause, suggest(name, near, GET_DWARF)
-        )
+        remedy = suggest(name, near, GET_DWARF)
+        raise FunctionNotFound(f"no function {name!r} in {where}", cause, remedy, name=name)
     return list(sites.values())
 
 
-class BtfFetcher:
-    def __init__(self, target: Target, site: Site, strings: bool) -> None:
-        self._target, self._site, self._strings = target, site, strings
+class BtfCandidate(Candidate):
+    """The calling convention holds at the entry alone, so the probe never moves."""
+
+    def __init__(self, target: Target, site: Site) -> None:
+        super().__init__(target, site)
         self._btf = target.module_btf(site.module) if site.module else target.btf()
         self._described = self._btf.find(site.function, Kind.FUNC) if self._btf else []
-        self.errors: dict[str, ResolveError] = {}
 
     def names(self, parameters_only: bool = False) -> list[str]:
         parameters = self._prototype.parameters if self._prototype else ()
         return [] if self._site.is_return else [p.name for p in parameters if p.name]
 
-    def fetch(self, argument: Argument) -> Fetch:
-        kallsyms = self._target.kallsyms() if "." in argument.root else None
-        known = (r for r in argument.readings() if kallsyms and kallsyms.named(r.root[1:]))
-        argument = next(known, argument)
-        try:
-            return access.fetch(argument, self._root(argument), False, self._strings)
-        except ResolveError as error:
-            self.errors[argument.name] = error
-            return access.failed(argument, error)
-
-    def settle(self, arguments: Sequence[Argument]) -> None:
-        """The calling convention holds at the entry alone, so the probe stays there."""
-
-    def site(self) -> Site:
-        return self._site
-
-    def doubts(self) -> list[SiteWarning]:
-        return []
+    def find_type(self, name: str) -> SourceType | None:
+        return find_in_btf(self._btf, name) or super().find_type(name)
 
     def lack_of_names(self) -> str:
         return "" if self._prototype else "neither DWARF nor BTF describes the function"
@@ -140,12 +138,14 @@ class BtfFetcher:
             return "several functions have that name, and BTF does not tell them apart"
         return ""
 
-    def _root(self, argument: Argument) -> Object:
-        name, arch, prototype = argument.root, self._target.arch, self._prototype
-        if name[0] == "%":
-            return access.register(name, arch)
-        if name[0] == "@":
-            return self._global(name[1:], argument.cast)
+    def lookup(self, name: Name) -> Object:
+        text = name.text
+        return self._global(text[1:]) if text[0] == "@" else self._of_function(text)
+
+    def _of_function(self, name: str) -> Object:
+        arch, prototype = self.arch, self._prototype
+        if self._site.is_return and name != "$retval":
+            raise gone_at_return(name, self._site.function)
         if name == "$retval" and prototype is None:
             return Object(integer(8, is_hex=True), RegisterValue(Reg(arch.result)))
         if prototype is None:
@@ -160,7 +160,10 @@ class BtfFetcher:
             if result.kind == "void":
                 raise ResolveError(f"{self._site.function} has no $retval", "it returns nothing")
             return Object(
-                result, Absent(doubt) if doubt else convention.result_place(arch, result, False)
+                result,
+                Absent(Reason.UNCERTAIN, doubt)
+                if doubt
+                else convention.result_place(arch, result, False),
             )
         names = [parameter.name for parameter in prototype.parameters]
         if name not in names:
@@ -176,30 +179,35 @@ class BtfFetcher:
         at = names.index(name)
         return Object(
             types[at],
-            Absent(doubt) if doubt else convention.parameter_places(arch, types, result, False)[at],
+            Absent(Reason.UNCERTAIN, doubt)
+            if doubt
+            else convention.parameter_places(arch, types, result, False)[at],
         )
 
-    def _global(self, name: str, cast: str | None) -> Object:
+    def _global(self, name: str) -> Object:
         kallsyms = self._target.kallsyms()
         symbols = kallsyms.named(name) if kallsyms else []
         if len(symbols) != 1:
             cause = f"{len(symbols)} symbols have that name" if symbols else "it is not in kallsyms"
             raise ResolveError(f"cannot find the global {name!r}", cause, GET_DWARF)
         variable = self._btf.first(name, Kind.VAR) if self._btf else None
-        type_ = BtfType(variable.target) if variable else integer(8, is_hex=True)
+        type_ = BtfType(variable.target) if variable else UNTYPED
         untyped = f"its type is unknown, so 8 bytes are read; try @{name}:u32"
-        doubt = "" if variable or cast else untyped
+        doubt = "" if variable else untyped
         start, end, offsets = (
             next((s.address for s in kallsyms.named(f"__per_cpu_{part}")), 0) if kallsyms else 0
             for part in ("start", "end", "offset")
         )
         address = symbols[0].address
         if not address:
-            return Object(type_, Absent("kallsyms hides its address"))
+            return Object(type_, Absent(Reason.OUT_OF_REACH, "kallsyms hides its address"))
         if start <= address < end and offsets:
             return Object(
                 type_, InMemory(on_this_cpu(const(address), const(offsets)), False), doubt=doubt
             )
         if symbols[0].type in "aA" or start <= address < end:
-            return Object(type_, Absent("it is a module's per-CPU variable, or only a number"))
+            return Object(
+                type_,
+                Absent(Reason.OUT_OF_REACH, "it is a module's per-CPU variable, or only a number"),
+            )
         return Object(type_, InMemory(const(address), False), doubt=doubt)

@@ -80,9 +80,7 @@ def function_entries(image: Image, point: Where) -> list[Spot]:
         error = functions.no_such_function(
             image.elf, image.symbols, point.function or "", known, image.root
         )
-        if not error.cause.startswith("it imports") and (
-            not image.info or image.info.missing_parts
-        ):
+        if not error.is_elsewhere and (not image.info or image.info.missing_parts):
             error.cause = image.why_no_debug_info()
         raise error
     return found

@@ -14,8 +14,9 @@ from bpfload.formats.dwarf.cfi import UnwindRow
 from bpfload.formats.dwarf.lists import Position
 from bpfload.formats.dwarf.units import Entry, Unit
 from bpfload.formats.image import Image
-from bpfload.lang.ir import Choice, Load, Unavailable, Unknown, Value, binary
-from bpfload.lang.locations import Absent, Location, RegisterValue
+from bpfload.lang.ir import Choice, Load, Unknown, Value, binary
+from bpfload.lang.locations import Location, RegisterValue
+from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.sites.spaces import Space
 from bpfload.sites.spots import instances
 from bpfload.sites.variables.dwarf_expressions import (
@@ -42,7 +43,7 @@ def value_on_entry(
     calls = list(_calls_that_tell(function, space.image, number))
     row = space.image.frames.row(position.address) if calls else None
     if row is None:
-        raise Unavailable(_GONE)
+        raise Unavailable(Reason.OVERWRITTEN, _GONE)
     return_address = _restored(callee, row, row.return_register)
     value: Value = Unknown()
     for call, returns_to, expression in calls[:MAX_CALLERS]:
@@ -53,7 +54,7 @@ def value_on_entry(
             is_this_call = binary("==", return_address, callee.static(returns_to))
             value = Choice(is_this_call, place.value, value)
     if isinstance(value, Unknown):
-        raise Unavailable(_GONE)
+        raise Unavailable(Reason.OVERWRITTEN, _GONE)
     return value
 
 
@@ -104,7 +105,7 @@ def _restored(callee: ProbedState, row: UnwindRow, number: int) -> Value:
     is_popped = row.cfa.register in _STACK_POINTER.values() and row.cfa.offset + rule.offset < 0
     if rule.kind == "offset" and not is_popped:
         return Load(binary("+", callee.cfa(), rule.offset), 8, callee.user)
-    raise Unavailable(_GONE)
+    raise Unavailable(Reason.OVERWRITTEN, _GONE)
 
 
 class _Caller:
@@ -121,26 +122,26 @@ class _Caller:
         if number == _STACK_POINTER[self._image.arch.name]:
             return self._callee.cfa()
         if number not in _PRESERVED[self._image.arch.name]:
-            raise Unavailable(_GONE)
+            raise Unavailable(Reason.OVERWRITTEN, _GONE)
         return _restored(self._callee, self._row, number)
 
     def cfa(self) -> Value:
         row = self._image.frames.row(self._call)
         if row is None or row.cfa.kind != "register":
-            raise Unavailable(_GONE)
+            raise Unavailable(Reason.OVERWRITTEN, _GONE)
         return binary("+", self.register(row.cfa.register), row.cfa.offset)
 
     def frame_base(self) -> Value:
         expression = lists.single_location(self._function, "frame_base") or b""
         if len(expression) != 1:
-            raise Unavailable(_GONE)
+            raise Unavailable(Reason.OVERWRITTEN, _GONE)
         return value_of(evaluate(expression, self._function.unit, self))
 
     def on_entry(self, number: int) -> Value:
-        raise Unavailable(_GONE)
+        raise Unavailable(Reason.OVERWRITTEN, _GONE)
 
     def type_in(self, number: int, on_entry: bool) -> OperandType | None:
         return None
 
     def place_of(self, variable: Entry) -> Location:
-        return Absent(_GONE)
+        return Absent(Reason.OVERWRITTEN, _GONE)

@@ -15,7 +15,8 @@ from bpfload.formats.dwarf.units import Entry
 from bpfload.formats.image import Image
 from bpfload.formats.machine.code import Instruction
 from bpfload.lang.ir import Binary, Const, Extend, Load, Reg, Value
-from bpfload.lang.locations import Absent, InMemory, Literal, Location, RegisterValue
+from bpfload.lang.locations import InMemory, Literal, Location, RegisterValue
+from bpfload.lang.missing import Absent
 from bpfload.lang.types import SourceType
 from bpfload.sites import go_convention
 from bpfload.sites.spots import instances, source_text, unrolling

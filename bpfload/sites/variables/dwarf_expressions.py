@@ -11,9 +11,8 @@ from bpfload.formats.dwarf.units import Entry, Unit
 from bpfload.formats.elf.file import decoding
 from bpfload.lang import ir, locations
 from bpfload.lang.dwarf_types import FLOAT_ENCODINGS, SIGNED_ENCODINGS
-from bpfload.lang.ir import Choice, Const, Load, Unavailable, Value, binary, const, extend
+from bpfload.lang.ir import Choice, Const, Load, Value, binary, const, extend
 from bpfload.lang.locations import (
-    Absent,
     ImplicitPointer,
     InMemory,
     Literal,
@@ -22,6 +21,7 @@ from bpfload.lang.locations import (
     Pieces,
     RegisterValue,
 )
+from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.sites.variables.operands import DwarfOperand, OperandType, Reading, typed
 
 MAX_NODES = 300
@@ -100,7 +100,9 @@ def evaluate(expression: bytes, unit: Unit, machine: ProbedState, size: int = 0)
         try:
             operations = list(map(_normalised, unit.operations(expression)))
         except KeyError as error:
-            return Absent(f"bpfload cannot compile DWARF operation {error.args[0]:#x}")
+            return Absent(
+                Reason.UNSUPPORTED, f"bpfload cannot compile DWARF operation {error.args[0]:#x}"
+            )
     pieces, first = [], 0
     for at, (name, operands, _) in enumerate(operations):
         if name in ("piece", "bit_piece"):
@@ -153,7 +155,7 @@ class _Run:
             return Absent()
         for operation in self._operations:
             if operation.name in _WHY_NOT:
-                return Absent(_WHY_NOT[operation.name])
+                return Absent(Reason.OPTIMISED_OUT, _WHY_NOT[operation.name])
         name, operands, _ = self._operations[-1]
         try:
             if name == "regx" and len(self._operations) == 1:
@@ -167,9 +169,9 @@ class _Run:
                 return ImplicitPointer(self._machine.place_of(target), operands[1])
             value = self._run(0, [])
         except Unavailable as lack:
-            return Absent(str(lack))
+            return lack.absent
         except (IndexError, RecursionError):
-            return Absent("its location expression is malformed")
+            return Absent(Reason.UNSUPPORTED, "its location expression is malformed")
         return (
             RegisterValue(value) if name == "stack_value" else InMemory(value, self._machine.user)
         )
@@ -196,7 +198,7 @@ class _Run:
                 item = self._item(name, operands, stack, at)
                 stack.append(item._replace(value=_limited(item.value)))
             if self._steps > MAX_STEPS:
-                raise Unavailable("its location expression loops")
+                raise Unavailable(Reason.UNSUPPORTED, "its location expression loops")
         return stack[-1].value
 
     def _item(
@@ -250,7 +252,7 @@ class _Run:
                     return DwarfOperand(machine.on_entry(inner.operands[0]), origin=origin)
                 if inner.name == "regval_type":
                     return typed(machine.on_entry(inner.operands[0]), self._type(inner.operands[1]))
-        raise Unavailable(f"bpfload cannot compile DW_OP_{name}")
+        raise Unavailable(Reason.UNSUPPORTED, f"bpfload cannot compile DW_OP_{name}")
 
     def _take(
         self, name: str, count: int, stack: list[DwarfOperand], following: int
@@ -279,7 +281,7 @@ class _Run:
         named = _LLVM_TYPE.fullmatch(entry.name)
         bits = int(named[1]) if named else entry.own("bit_size") or bits
         if not 0 < bits <= 64:
-            raise Unavailable(f"bpfload cannot compile {bits}-bit arithmetic")
+            raise Unavailable(Reason.UNSUPPORTED, f"bpfload cannot compile {bits}-bit arithmetic")
         return OperandType(bits, encoding in SIGNED_ENCODINGS, encoding in FLOAT_ENCODINGS)
 
 
@@ -299,17 +301,13 @@ def _combine(name: str, left: DwarfOperand, right: DwarfOperand) -> DwarfOperand
 
 def _integer(item: DwarfOperand) -> DwarfOperand:
     if item.type.is_float:
-        raise Unavailable("it takes floating-point arithmetic, which BPF lacks")
+        raise Unavailable(Reason.UNSUPPORTED, "it takes floating-point arithmetic, which BPF lacks")
     return item
 
 
 def _limited(value: Value) -> Value:
-    if any(True for _ in islice(ir.nodes(value), MAX_NODES, None)) or _cost(value) > MAX_NODES:
-        raise Unavailable(f"its location takes more than {MAX_NODES} operations")
+    if any(True for _ in islice(ir.nodes(value), MAX_NODES, None)):
+        raise Unavailable(
+            Reason.UNSUPPORTED, f"its location takes more than {MAX_NODES} operations"
+        )
     return value
-
-
-def _cost(node: tuple[Any, ...]) -> int:
-    """Signed division is compiled from several copies of its operands, and nesting multiplies."""
-    copies = 4 if isinstance(node, ir.Binary) and node[0] in ("s/", "s%") else 1
-    return 1 + copies * sum(_cost(part) for part in node if isinstance(part, tuple))

@@ -10,6 +10,7 @@ import re
 from functools import cached_property
 from itertools import takewhile
 
+from bpfload import text
 from bpfload.formats.dwarf import lists
 from bpfload.formats.dwarf.cfi import UnwindRule
 from bpfload.formats.dwarf.index import DebugInfo
@@ -18,8 +19,9 @@ from bpfload.formats.dwarf.units import Entry
 from bpfload.formats.image import Image
 from bpfload.lang import ir, locations
 from bpfload.lang.dwarf_types import C_LANGUAGES, CPP_LANGUAGES, language_of, type_of
-from bpfload.lang.ir import Reg, Unavailable, Value, binary
-from bpfload.lang.locations import Absent, InMemory, Literal, Location, RegisterValue
+from bpfload.lang.ir import Reg, Value, binary
+from bpfload.lang.locations import InMemory, Literal, Location, RegisterValue
+from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.sites import convention, go_convention
 from bpfload.sites.spaces import Here, Space
 from bpfload.sites.spots import instances
@@ -69,7 +71,9 @@ class FunctionFrame:
         place = self.place_of(entry)
         is_passed = self._is_at_entry and entry.parent is self._function
         if is_passed and go_convention.is_go(entry):
-            return self._passed_in_go.get(entry, Absent("it has no value until the function runs"))
+            return self._passed_in_go.get(
+                entry, Absent(Reason.NOT_YET_SET, "it has no value until the function runs")
+            )
         # gcc's callers pass even what is never used. clang's may leave the register as it is.
         if is_passed and place == Absent() and self._function.unit.is_from_gcc:
             return self._passed.get(instances.origin_of(entry), place)
@@ -80,13 +84,15 @@ class FunctionFrame:
         ):
             return self._before_assignment(entry, place)
         if self._is_passed_by_address(entry, place):
-            stale = Absent("the register with its address may have been reused")
+            stale = Absent(Reason.OVERWRITTEN, "the register with its address may have been reused")
             return self._passed.get(instances.origin_of(entry), stale) if is_passed else stale
         if not self._is_too_early(entry, place):
             return place
         if is_passed:
-            return self._passed.get(instances.origin_of(entry), Absent(NOT_SET_UP))
-        return Absent(NOT_SET_UP)
+            return self._passed.get(
+                instances.origin_of(entry), Absent(Reason.NOT_YET_SET, NOT_SET_UP)
+            )
+        return Absent(Reason.NOT_YET_SET, NOT_SET_UP)
 
     def place_of(self, variable: Entry) -> Location:
         """As the debug info states it."""
@@ -101,7 +107,10 @@ class FunctionFrame:
             if location.end.address == address and instances.code_of(
                 self._function, self._image
             ).is_join(address):
-                return Absent("several paths meet here, and its location may hold for only one")
+                return Absent(
+                    Reason.UNCERTAIN,
+                    "several paths meet here, and its location may hold for only one",
+                )
             size = type_of(variable, self._info).size if len(expression) > 2 else 0
             return self._evaluate(expression, holder, size)
         if holder := variable.holder("const_value"):
@@ -118,9 +127,11 @@ class FunctionFrame:
     def register(self, number: int) -> Value:
         names = self._arch.dwarf_registers
         if number >= _FIRST_VECTOR[self._arch.name]:
-            raise Unavailable(convention.IN_VECTOR)
+            raise Unavailable(Reason.OUT_OF_REACH, convention.IN_VECTOR)
         if number >= len(names) or names[number] == self._arch.instruction_pointer:
-            raise Unavailable(f"it is in DWARF register {number}, which a probe does not see")
+            raise Unavailable(
+                Reason.OUT_OF_REACH, f"it is in DWARF register {number}, which a probe does not see"
+            )
         return Reg(names[number])
 
     def type_in(self, number: int, on_entry: bool) -> OperandType | None:
@@ -153,7 +164,7 @@ class FunctionFrame:
     def frame_base(self) -> Value:
         expression = lists.location_at(self._function, self._position, "frame_base")
         if expression is None:
-            raise Unavailable("its function has no frame base here")
+            raise Unavailable(Reason.OPTIMISED_OUT, "its function has no frame base here")
         place = self._evaluate(expression, self._function)
         if not isinstance(place, RegisterValue):
             return value_of(place)
@@ -168,7 +179,7 @@ class FunctionFrame:
 
     def _evaluate(self, expression: bytes, holder: Entry, size: int = 0) -> Location:
         if self._depth >= _MAX_INDIRECTION:
-            return Absent("its location refers to itself")
+            return Absent(Reason.UNSUPPORTED, "its location refers to itself")
         self._depth += 1
         try:
             return evaluate(expression, holder.unit, self, size)
@@ -190,7 +201,9 @@ class FunctionFrame:
     def _cfa_rule(self, address: int) -> UnwindRule:
         row = self._image.frames.row(address)
         if row is None or row.cfa.kind == "undefined":
-            raise Unavailable("it lives on the stack, and there is no call frame information")
+            raise Unavailable(
+                Reason.OUT_OF_REACH, "it lives on the stack, and there is no call frame information"
+            )
         return row.cfa
 
     def _steady(self, base: Value) -> Value:
@@ -200,7 +213,10 @@ class FunctionFrame:
             return base
         here, body = self._cfa_rule(self._position.address), self._cfa_rule(self._prologue_end)
         if here == rows[0].cfa and any(row.cfa != here for row in rows):
-            raise Unavailable("it lives in the function's frame, which is not there at this point")
+            raise Unavailable(
+                Reason.NOT_YET_SET,
+                "it lives in the function's frame, which is not there at this point",
+            )
         is_pushed = here.kind == "register" and self.register(here.register) == base
         if (
             is_pushed
@@ -232,11 +248,15 @@ class FunctionFrame:
             and (is_shared or _is_exported(self._image, self._start))
         ):
             if is_shared:
-                return Absent(ASSIGNED)
-            return Absent(NOT_SET_UP) if self._is_too_early(parameter, place) else place
+                return Absent(Reason.ASSIGNED, ASSIGNED)
+            return (
+                Absent(Reason.NOT_YET_SET, NOT_SET_UP)
+                if self._is_too_early(parameter, place)
+                else place
+            )
         # Callers need not pass a value that the function never reads.
         is_read = isinstance(place, RegisterValue) and passed.value in ir.nodes(place.value)
-        return passed if is_read else Absent(ASSIGNED)
+        return passed if is_read else Absent(Reason.ASSIGNED, ASSIGNED)
 
     def _is_passed_by_address(self, variable: Entry, place: Location) -> bool:
         """For a large struct on arm64, gcc names a register that holds its address only a while."""
@@ -364,8 +384,8 @@ def _constant(holder: Entry) -> Location:
     if isinstance(value, list):
         return Literal(bytes(value))
     if "str" in form:
-        return Literal(holder.unit.string(attribute).encode("utf-8", "surrogateescape") + b"\0")
+        return Literal(text.encode(holder.unit.string(attribute)) + b"\0")
     if "addr" in form or not isinstance(value, int):
-        return Absent(f"bpfload cannot compile a constant of the form {form}")
+        return Absent(Reason.UNSUPPORTED, f"bpfload cannot compile a constant of the form {form}")
     # Compilers write a negative number as sdata, so the other forms extend with zeros.
     return Literal((value % (1 << 128)).to_bytes(16, "little"))

@@ -25,15 +25,23 @@ class Stop(NamedTuple):
 
 
 def onward(
-    space: Space, instance: Entry, start: int, kept: Collection[Source], reads: bool, pinned: bool
+    space: Space,
+    instance: Entry,
+    start: int,
+    kept: Collection[Source],
+    *,
+    reads: bool,
+    follows: bool,
+    pinned: bool,
 ) -> Iterator[Stop]:
     """Where a probe still fires as often, and `kept` still gives what it does at `start`.
 
-    `reads` says that other memory is read too. A `pinned` probe passes only padding.
+    `reads` says that other memory is read too, and `follows` that `kept` may lead there.
+    A `pinned` probe passes only padding.
     """
     nodes = [node for source in kept for node in ir.nodes(source)]
     held = {node.name for node in nodes if isinstance(node, Reg)}
-    loads = any(isinstance(node, Load) or not isinstance(node, Value) for node in nodes)
+    loads = follows or any(isinstance(node, Load) or not isinstance(node, Value) for node in nodes)
     unsafe = ["store"] if reads or loads else []
     if loads and instance.tag == "inlined_subroutine":
         unsafe.append("spill")  # its pointers may lead into the frame

@@ -15,6 +15,13 @@ from bpfload.lang.dwarf_types import scope_names
 from bpfload.sites.spots import instances
 from bpfload.sites.spots.entries import Spot
 
+_CLASSES = ("structure_type", "class_type")
+_TAGS = {
+    "struct": _CLASSES,
+    "class": _CLASSES,
+    "union": ("union_type",),
+    "enum": ("enumeration_type",),
+}
 _VARIABLES = ("formal_parameter", "variable")
 
 
@@ -109,6 +116,29 @@ def find_global(info: DebugInfo, name: str, user: Entry | None, anywhere: bool) 
         cause = f"it may be {' or '.join(sorted(distinct)[:4])}"
         raise ResolveError(f"the name {name!r} is ambiguous", cause)
     return next(iter(found), None)
+
+
+def find_type(info: DebugInfo, name: str, user: Entry | None) -> Entry | None:
+    """Find `struct file` or `pid_t` as the function `user` sees it. A tag may be left out."""
+    tag, _, qualified = name.rpartition(" ")
+    last, home = last_component(qualified), instances.origin_of(user).unit if user else None
+    for kind in ("typedefs", "types"):
+        entries = (entry for entry in info.find(kind, last) if entry.name == last)
+        found = [
+            e
+            for e in entries
+            if e.tag in _TAGS.get(tag, (e.tag,)) and instances.is_called(e, qualified)
+        ]
+        found = [entry for entry in found if entry.unit is home] or found
+        # Each unit has its own copy of a header's type, from the same line.
+        if len({(*scope_names(e), e.own("byte_size"), e.own("decl_line")) for e in found}) > 1:
+            units = sorted({f"{instances.full_name(e)} in {e.unit.root.name}" for e in found})
+            raise ResolveError(
+                f"the type {name!r} is ambiguous", f"it may be {' or '.join(units[:4])}"
+            )
+        if found:
+            return found[0]
+    return None
 
 
 def _nearest(variables: list[Entry], around: list[str]) -> list[Entry]:

@@ -1,0 +1,118 @@
+"""The values that every site has, such as `$pid`. Each is a row of BUILT_INS."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from bpfload.errors import UnsupportedError
+from bpfload.formats.btf.table import Btf
+from bpfload.formats.btf.types import Kind
+from bpfload.lang import ir
+from bpfload.lang.access import Object
+from bpfload.lang.btf_types import BtfType
+from bpfload.lang.ir import Assign, Binary, Buffer, Const, HelperCall, Load, Local, Value, binary
+from bpfload.lang.locations import Piece, Pieces, RegisterValue
+from bpfload.lang.types import CHAR, VOID, SourceType, array_of, integer, pointer_to
+from bpfload.target import Target
+
+MAX_NESTING = 32  # of pid namespaces, as the kernel has it
+COMM_SIZE = 16
+
+TIME = HelperCall(5, "$time")  # CLOCK_MONOTONIC
+_IDS, _UID = HelperCall(14, "the process and thread ids"), HelperCall(15, "$uid")
+_GET_COMM, _GET_IDS_IN_NAMESPACE = 16, 120
+
+
+def task_id(target: Target, *, of_process: bool, task: Value | None = None) -> Value:
+    """Return a task's id as the pid namespace of bpfload has it, or 0 for a task outside.
+
+    `task` is the address of a task_struct, which needs BTF; by default it is the current one.
+    """
+    namespace = target.pid_namespace()
+    btf = target.btf() if namespace or task is not None else None
+    if btf and namespace:
+        return _searched(btf, namespace[1], ir.CURRENT_TASK if task is None else task, of_process)
+    if btf and task is not None:
+        member = "task_struct.tgid" if of_process else "task_struct.pid"
+        return ir.otherwise(_member(btf, task, 4, member), Const(0))
+    if not namespace:
+        return binary(">>", _IDS, 32) if of_process else ir.extend(_IDS, 32, False)
+    # The helper knows only of tasks right in the namespace, not of those nested in it.
+    ids = Buffer("the ids", 8)
+    arguments = ir.const(namespace[0]), ir.const(namespace[1]), ids, Const(ids.size)
+    ask = HelperCall(_GET_IDS_IN_NAMESPACE, "the ids in our pid namespace", arguments)
+    own = ir.DirectLoad(binary("+", ids, 4 if of_process else 0), 4)
+    return ir.Computed((ir.Allot(ids), ask), own, "$pid" if of_process else "$tid")
+
+
+def copy_comm(to: Value) -> HelperCall:
+    """Write the current task's name, padded with zeros."""
+    return HelperCall(_GET_COMM, "$comm", (to, Const(COMM_SIZE)))
+
+
+def _searched(btf: Btf, inode: int, task: Value, of_process: bool) -> Value:
+    """A task has one id for each namespace, from the first one down to its own."""
+    name = "$pid" if of_process else "$tid"
+    found, ids, depth = Local(name), Local("the task's ids"), Local("the namespace's depth")
+    leader = _member(btf, task, 8, "task_struct.group_leader") if of_process else task
+    entry = binary("+", binary("*", depth, 16), ids)
+    namespace = _member(btf, entry, 8, "pid.numbers", "upid.ns")
+    is_ours = Binary(
+        "==", _member(btf, namespace, 4, "pid_namespace.ns", "ns_common.inum"), Const(inode)
+    )
+    stop = ir.Leave("the search")
+    step = (
+        ir.If(
+            is_ours, name, (Assign(found, _member(btf, entry, 4, "pid.numbers", "upid.nr")), stop)
+        ),
+        ir.If(Binary("<=", _member(btf, ids, 4, "pid.level"), depth), name, (stop,)),
+    )
+    search = (
+        Assign(ids, _member(btf, leader, 8, "task_struct.thread_pid")),
+        ir.Block("the search", (ir.Repeat(depth, MAX_NESTING + 1, step),)),
+    )
+    return ir.Computed((Assign(found, Const(0)), ir.Try(search)), found, name)
+
+
+def _member(btf: Btf, pointer: Value, size: int, *path: str) -> Value:
+    for struct, name in (step.split(".") for step in path):
+        found = btf.first(struct, Kind.STRUCT)
+        member = found.member(name) if found else None
+        if member is None:
+            raise UnsupportedError(
+                "cannot find process ids inside a pid namespace",
+                f"this kernel's struct {struct} has no {name}",
+                "running bpfload outside the container",
+            )
+        pointer = binary("+", pointer, member.bit_offset // 8)
+    return Load(pointer, size, False)
+
+
+def _comm(target: Target) -> Object:
+    name = Buffer("$comm", COMM_SIZE)
+    halves = (
+        ir.Computed((ir.Allot(name), copy_comm(name)), ir.DirectLoad(binary("+", name, at)))
+        for at in (0, 8)
+    )
+    pieces = Pieces(tuple(Piece(64, RegisterValue(half)) for half in halves))
+    return Object(array_of(CHAR, COMM_SIZE), pieces)
+
+
+def _task(target: Target) -> Object:
+    struct = btf.first("task_struct", Kind.STRUCT) if (btf := target.btf()) else None
+    return _held(pointer_to(BtfType(struct) if struct else VOID), ir.CURRENT_TASK)
+
+
+def _held(type_: SourceType, value: Value) -> Object:
+    return Object(type_, RegisterValue(value))
+
+
+BUILT_INS: dict[str, Callable[[Target], Object]] = {
+    "$pid": lambda target: _held(integer(4), task_id(target, of_process=True)),
+    "$tid": lambda target: _held(integer(4), task_id(target, of_process=False)),
+    "$uid": lambda target: _held(integer(4), _UID),
+    "$cpu": lambda target: _held(integer(4), ir.CPU),
+    "$time": lambda target: _held(integer(8), TIME),
+    "$comm": _comm,
+    "$task": _task,
+}

@@ -1,0 +1,393 @@
+"""The checker: gives a syntax tree its meaning at one site, as a typed object in the IR's terms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Protocol, cast
+
+from bpfload.errors import BpfError, ResolveError, UsageError, suggest
+from bpfload.formats.abi.arch import Arch
+from bpfload.lang import access, arithmetic, c_types, formats, ir, matching, syntax
+from bpfload.lang.access import Object
+from bpfload.lang.builtins import BUILT_INS
+from bpfload.lang.ir import Value
+from bpfload.lang.locations import Captured, InMemory, Literal, RegisterValue
+from bpfload.lang.missing import Absent, Reason, Unavailable
+from bpfload.lang.model import Argument, Fetch, withholding
+from bpfload.lang.syntax import Call, Formatted, Name, Node, Number, Operation, Quoted, TypeName
+from bpfload.lang.type_lookup import find_in_btf
+from bpfload.lang.types import CHAR, STRING, VOID, SourceType, array_of, integer, pointer_to
+from bpfload.target import Target
+
+_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
+
+
+class Names(Protocol):
+    """What an expression can refer to at one site. Each provider supplies it."""
+
+    arch: Arch
+    user: bool  # the site is in a program, and so are the targets of its pointers
+
+    def lookup(self, name: Name) -> Object:
+        """Find a variable, an @symbol or $retval, or raise ResolveError."""
+
+    def find_type(self, name: str) -> SourceType | None:
+        """Find a type such as `struct file` or `pid_t`."""
+
+    def type_names(self) -> set[str]:
+        """List the names of the types, without their tags, for suggestions."""
+
+
+class Checker:
+    """Checks expressions at one site.
+
+    strings   a `char *` needs no format to be text
+    doubtful  the values that may be wrong are given too
+    settled   paths whose objects the provider has chosen already
+    """
+
+    def __init__(
+        self,
+        names: Names,
+        target: Target,
+        strings: bool = False,
+        doubtful: bool = True,
+        settled: Mapping[Node, Object] | None = None,
+    ) -> None:
+        self._names, self._target, self._settled = names, target, settled or {}
+        self.strings, self._doubtful, self._user = strings, doubtful, False
+        self._beside: tuple[Node, ...] = ()  # the other operands of the operators around
+        self._errors: dict[str, ResolveError] = {}
+        self._warnings: list[str] = []
+
+    def given(self, settled: Mapping[Node, Object], *, doubtful: bool = True) -> Checker:
+        """Return a checker for which some paths have their objects already."""
+        return Checker(self._names, self._target, self.strings, doubtful, settled)
+
+    def fetch(self, argument: Argument) -> Fetch:
+        """Say how to get an argument. One that means nothing here has its `errors`."""
+        tree, self._errors, self._warnings = argument.expression, {}, []
+        found = self._or_absent(tree, self._number if argument.is_number else self._shown)
+        plain = tree.operand if isinstance(tree, Formatted) and tree.length is None else tree
+        fetch = Fetch(argument.name, str(plain), found.type, None)
+        fetch = fetch._replace(errors=tuple(self._errors.items()), warnings=tuple(self._warnings))
+        try:
+            fetch = fetch._replace(source=access.whole(found), doubt=found.doubt)
+        except Unavailable as lack:
+            return fetch._replace(missing=lack.absent)
+        return fetch if self._doubtful else fetch.withheld()
+
+    def check(self, tree: Node) -> Object:
+        if tree in self._settled:
+            return self._settled[tree]
+        try:
+            return access.referent(self._meaning(tree))
+        except BpfError as error:
+            raise tree.span.marking(error) from None
+
+    def _meaning(self, tree: Node) -> Object:
+        match tree:
+            case Number():
+                return self._constant(c_types.named(tree.type), tree.value)
+            case Quoted(value, is_character=True):
+                return self._constant(c_types.INT, c_types.wrapped(value[0], self._char))
+            case Quoted(value):
+                return Object(array_of(CHAR, len(value) + 1), Literal(value + b"\0"))
+            case Name():
+                return self._name(tree)
+            case syntax.MemberOf(base):
+                return access.member(self._alone(base), tree)
+            case syntax.Index(base, index):
+                return access.element(self._alone(base), self._number(index), tree)
+            case syntax.RawOffset(offset, base):
+                address = arithmetic.converted(self._number(base), pointer_to(formats.RAW_MEMORY))
+                return access.pointee(address)._replace(start=8 * offset)
+            case syntax.Unary("&", operand):
+                found = self._alone(operand)
+                if found.bit_size:
+                    raise UsageError(f"{operand} is a bitfield, and so has no address")
+                return access.address_of(_trusted(found), found.type)
+            case syntax.Unary(symbol, operand):
+                return arithmetic.unary(symbol, self._number(operand))
+            case Operation("&&" | "||" as symbol, left, right):
+                holds = arithmetic.logical(symbol, self._truth(left), self._truth(right))
+                return self._here(Object(c_types.INT, RegisterValue(holds)))
+            case Operation():
+                return self._operation(tree)
+            case syntax.Conditional():
+                return self._conditional(tree)
+            case syntax.Cast(name, operand):
+                found = _trusted(self._number(operand))
+                type_ = self._type(name, found)
+                if not arithmetic.is_number(type_):
+                    remedy = f"a pointer, as in *({name} *)&{operand}"
+                    raise UsageError(
+                        f"cannot cast to {name}", "it is no integer or pointer", remedy
+                    )
+                return arithmetic.converted(found, type_)
+            case Call():
+                return self._call(tree)
+            case Formatted():
+                return self._formatted(tree)
+
+    def _name(self, name: Name) -> Object:
+        arch, text = self._names.arch, name.text
+        if text in BUILT_INS:
+            found = BUILT_INS[text](self._target)
+            is_kernels = found.type.kind == "pointer"
+            return found._replace(user=self._user) if is_kernels else self._here(found)
+        if text.startswith("%"):
+            register = arch.aliases.get(text[1:].lower(), text[1:].lower())
+            if register not in arch.pt_regs:
+                remedy = suggest(text, (f"%{known}" for known in (*arch.pt_regs, *arch.aliases)))
+                raise ResolveError(f"{arch.name} has no register {text}", remedy=remedy)
+            return self._here(Object(integer(8, is_hex=True), RegisterValue(ir.Reg(register))))
+        enums = [] if text[0] in "$@" else list(self._enums_beside())
+        for enum in enums:
+            for value, enumerator in enum.enumerators.items():
+                if enumerator == text.rpartition("::")[2]:
+                    return self._constant(enum, c_types.wrapped(value, enum))
+        try:
+            return self._variable(name)
+        except ResolveError:
+            if not enums:
+                raise
+        known = [enumerator for enum in enums for enumerator in enum.enumerators.values()]
+        what = f"{text!r} is neither a variable nor of {enums[0]}"
+        raise ResolveError(what, remedy=suggest(text, known))
+
+    def _variable(self, name: Name) -> Object:
+        """`@a.b` is a symbol of that name, or else a member of `@a`."""
+        try:
+            return self._here(self._names.lookup(name))
+        except ResolveError:
+            if "." not in name.text:
+                raise
+        symbol, _, member = name.text.rpartition(".")
+        return self._meaning(syntax.MemberOf(Name(symbol), ".", member))
+
+    def _enums_beside(self) -> Iterator[SourceType]:
+        for path, _ in syntax.paths(self._beside[::-1]):
+            with suppress(ResolveError):
+                if (type_ := self._alone(path).type).kind == "enum":
+                    yield type_
+
+    def _operation(self, tree: Operation) -> Object:
+        symbol = tree.operator
+        left, right = self._among(tree.left, tree.right), self._among(tree.right, tree.left)
+        for literal, text in ((tree.right, left), (tree.left, right)):
+            if isinstance(literal, Quoted) and (
+                not literal.is_character or formats.is_text(text.type)
+            ):
+                return self._text_test(symbol, text, literal.value.partition(b"\0")[0])
+        if symbol == "~":
+            raise _bad_text_test()
+        left, right = _numeric(left, tree.left), _numeric(right, tree.right)
+        if symbol in _MIRRORED:
+            self._warn_if_foregone(symbol, tree.left, left, tree.right, right)
+            self._warn_if_foregone(_MIRRORED[symbol], tree.right, right, tree.left, left)
+        return arithmetic.operation(symbol, left, right)
+
+    def _text_test(self, symbol: str, found: Object, literal: bytes) -> Object:
+        if symbol not in ("==", "!=", "~"):
+            raise _bad_text_test()
+        if not formats.is_text(found.type):
+            remedy = "NAME:string, which reads the text that a pointer points to"
+            raise UsageError(f"cannot compare {found.type} with a string", remedy=remedy)
+        test = matching.matches if symbol == "~" else matching.equals
+        try:
+            holds = test(access.whole(formats.as_text(found)), literal)
+        except Unavailable as lack:
+            return found.at(c_types.INT, lack.absent)
+        return found.computed(c_types.INT, ir.binary("==", holds, 0) if symbol == "!=" else holds)
+
+    def _warn_if_foregone(
+        self, symbol: str, path: Node, variable: Object, other: Node, constant: Object
+    ) -> None:
+        if not (syntax.root_of(path) and isinstance(other, Number | Quoted)):
+            return
+        value = cast(ir.Const, access.scalar(constant)).value
+        if (holds := arithmetic.foregone(symbol, variable, value, constant.type)) is not None:
+            type_, bits = variable.type, variable.bit_size or 8 * variable.type.size
+            warning = (
+                f"'{path} {symbol} {other}' is {'always' if holds else 'never'} true, "
+                f"as {path} ({type_}) has {bits} bits and {'a' if type_.signed else 'no'} sign"
+            )
+            if value <= 0 and not type_.signed:
+                warning += f"; the cast (s{8 * type_.size}) gives it one"
+            self._warnings.append(warning)
+
+    def _conditional(self, tree: syntax.Conditional) -> Object:
+        condition, arms = self._number(tree.condition), (tree.then, tree.otherwise)
+        if not all(isinstance(arm, Quoted) and not arm.is_character for arm in arms):
+            return arithmetic.conditional(condition, *map(self._number, arms))
+        texts = [cast(ir.Words, access.whole(formats.as_text(self.check(arm)))) for arm in arms]
+        size = max(text.size for text in texts)
+        words = ((*text.words, *[ir.Const(0)] * ((size - text.size) // 8)) for text in texts)
+        holds = arithmetic.or_unknown(lambda: arithmetic.truth(condition))
+        chosen = tuple(ir.choice(holds, *pair) for pair in zip(*words, strict=True))
+        return condition.at(STRING, Captured(ir.Words(chosen, size, is_text=True)))
+
+    def _call(self, tree: Call) -> Object:
+        match tree.function, tree.arguments:
+            case "sizeof", [operand]:
+                return self._constant(c_types.UNSIGNED_LONG, self._sized(operand).size)
+            case "offsetof", [TypeName() as name, syntax.MemberOf() | syntax.Index() as path]:
+                return self._constant(c_types.UNSIGNED_LONG, self._offset(self._type(name), path))
+            case "container_of", [
+                operand,
+                TypeName() as name,
+                syntax.MemberOf() | syntax.Index() as path,
+            ]:
+                inner = arithmetic.converted(self._number(cast(Node, operand)), pointer_to(VOID))
+                type_ = self._type(name, inner)
+                offset = self._constant(c_types.LONG, self._offset(type_, path))
+                return arithmetic.operation("-", inner, offset)._replace(type=pointer_to(type_))
+        raise UsageError(f"{tree.function}() has no meaning here", remedy="a return probe")
+
+    def _sized(self, operand: Node | TypeName) -> SourceType:
+        if isinstance(operand, TypeName):
+            type_ = self._type(operand)
+        elif isinstance(operand, Name) and not self._is_variable(operand):
+            type_ = self._type(TypeName(operand.text, span=operand.span))
+        else:
+            type_ = self._alone(operand).type
+        if not type_.size and type_.kind not in ("struct", "union"):
+            raise ResolveError(f"{type_} has no known size")
+        return type_
+
+    def _offset(self, type_: SourceType, path: Node) -> int:
+        start = {cast(Node, Name("")): Object(type_, InMemory(ir.Const(0), False))}
+        found = self.given(start).check(path)
+        if found.place != start[Name("")].place or found.bit_size:
+            raise UsageError(f"{str(path)[1:]} has no fixed offset in {type_}")
+        return found.start // 8
+
+    def _formatted(self, tree: Formatted) -> Object:
+        outer, self._user = self._user, self._user or tree.user
+        try:
+            found = self._alone(tree.operand)
+        finally:
+            self._user = outer
+        found = found._replace(user=found.user or tree.user)
+        if not tree.format:
+            return found
+        size = None if tree.length is None else self._number(tree.length)
+        length = None if size is None else arithmetic.or_unknown(lambda: access.scalar(size))
+        found = found._replace(doubt=found.doubt or (size.doubt if size else ""))
+        return formats.format_of(tree)(found, tree, length)
+
+    def _type(self, name: TypeName, operand: Object | None = None) -> SourceType:
+        found = self._base_type(name, is_kernels=operand is not None and not operand.user)
+        for _ in range(name.pointers):
+            found = pointer_to(found)
+        for length in reversed(name.lengths):
+            found = array_of(found, length)
+        return found
+
+    def _base_type(self, name: TypeName, is_kernels: bool) -> SourceType:
+        base = name.base
+        if base in ("void", "char"):
+            return VOID if base == "void" else self._char
+        if c_types.is_built_in(base):
+            return c_types.named(base)
+        # In a program, a pointer that came from $task leads to the kernel's types.
+        if not (is_kernels and self._names.user) and (found := self._names.find_type(base)):
+            return found
+        if found := find_in_btf(self._target.btf(), base):
+            if self._names.user and not is_kernels:
+                self._warnings.append(
+                    f"the program's debug info has no {base}, so the kernel's is used"
+                )
+            return found
+        remedy = suggest(base.rpartition(" ")[2], {*self._names.type_names(), *c_types.INTEGERS})
+        raise name.span.marking(ResolveError(f"there is no type {base!r}", remedy=remedy))
+
+    def _shown(self, tree: Node) -> Object:
+        found = self.check(tree)
+        type_ = found.type
+        if self.strings and type_.kind != "array" and formats.is_text(type_):
+            return formats.as_text(found)
+        if not type_.size and type_.kind not in ("struct", "union", "string"):
+            remedy = f"{tree}[0]" if type_.kind == "array" else "a type, such as :u64"
+            error = ResolveError(f"cannot fetch {tree}", f"{type_} has no known size", remedy)
+            raise tree.span.marking(error)
+        return found
+
+    def _truth(self, tree: Node) -> Value:
+        """Check one half of && or ||, which the other half may make up for."""
+        outer, self._beside = self._beside, ()
+        found = self._or_absent(tree, self._number)
+        self._beside = outer
+        if found.doubt and not self._doubtful:
+            return ir.Unknown(withholding(found.doubt))
+        return arithmetic.or_unknown(lambda: arithmetic.truth(found))
+
+    def _or_absent(self, tree: Node, check: Callable[[Node], Object]) -> Object:
+        try:
+            return check(tree)
+        except ResolveError as error:
+            self._errors[str(tree)] = error
+            detail = f"{error.what} ({error.cause})" if error.cause else error.what
+            return Object(VOID, Absent(Reason.NO_SUCH_NAME, detail))
+
+    def _number(self, tree: Node) -> Object:
+        return _numeric(self.check(tree), tree)
+
+    def _among(self, tree: Node, *others: Node) -> Object:
+        outer, self._beside = self._beside, (*self._beside, *others) if others else ()
+        try:
+            return self.check(tree)
+        finally:
+            self._beside = outer
+
+    def _alone(self, tree: Node) -> Object:
+        """Check a tree in which no word is an enumerator of the operands around."""
+        return self._among(tree)
+
+    def _is_variable(self, name: Name) -> bool:
+        with suppress(ResolveError):
+            return bool(self._alone(name))
+        return False
+
+    def _constant(self, type_: SourceType, value: int) -> Object:
+        return self._here(Object(type_, RegisterValue(ir.const(value))))
+
+    def _here(self, found: Object) -> Object:
+        return found._replace(user=self._names.user or self._user)
+
+    @property
+    def _char(self) -> SourceType:
+        return integer(1, self._names.arch.name != "arm64", name="char")
+
+
+def _numeric(found: Object, tree: Node) -> Object:
+    """As in C, an array stands for its address. So does text, as in `name != NULL`."""
+    type_, place = found.type, found.place
+    if isinstance(place, Captured) and isinstance(place.source, ir.CString):
+        return found.computed(pointer_to(CHAR), place.source.address)
+    if type_.kind == "string" and isinstance(place, Absent):
+        return found._replace(type=pointer_to(CHAR))
+    if type_.kind == "array" and not isinstance(place, Literal):
+        return access.address_of(found, type_.target)
+    if not arithmetic.is_number(type_):
+        error = UsageError(
+            f"cannot compute with {tree}, which is {type_}",
+            "the kernel computes only with integers, enums and pointers",
+            'comparing it with "text"' if formats.is_text(type_) else "a member, or a cast",
+        )
+        raise tree.span.marking(error)
+    return found
+
+
+def _trusted(found: Object) -> Object:
+    """A symbol without a type is in doubt only until the user says what it is."""
+    return found._replace(doubt="") if found.type is formats.UNTYPED else found
+
+
+def _bad_text_test() -> UsageError:
+    return UsageError(
+        "text can only be compared with a string in quotes, by ==, != or ~",
+        remedy="""a form such as 'name == "x"' or 'path ~ "*.so"'""",
+    )

@@ -1,0 +1,195 @@
+"""Spells out the IR's larger operations, such as reading a string, in terms of its small ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from bpfload.asm.refs import MapRef
+from bpfload.formats.abi.arch import Arch
+from bpfload.lang import ir
+from bpfload.lang.frame import SCRATCH, SCRATCH_SIZE
+from bpfload.lang.ir import (
+    Allot,
+    Assign,
+    AtomicAdd,
+    Binary,
+    Block,
+    Buffer,
+    Choice,
+    Computed,
+    Const,
+    DirectLoad,
+    HelperCall,
+    If,
+    Leave,
+    Local,
+    Statement,
+    Statements,
+    Store,
+    Unknown,
+    Value,
+    binary,
+)
+from bpfload.lang.missing import Absent, Reason
+
+UNREADABLE = Unknown(Absent(Reason.UNREADABLE, "the memory was unreadable"))
+
+# A per-CPU array. Each value is scratch memory, and after that the number of its claimants.
+SCRATCH_MAP, SCRATCH_SLOTS, SCRATCH_VALUE_SIZE = "bpfload.scratch", 8, SCRATCH_SIZE + 8
+
+# Helpers by their numbers, as the table of those is slow to import.
+_LOOK_UP, _READ_USER, _READ_KERNEL, _READ_USER_STRING, _READ_KERNEL_STRING = 1, 112, 113, 114, 115
+_COPY_FROM_USER = 148  # as _READ_USER, but it brings the page in
+_KERNEL_BIT = {"x86_64": 63, "arm64": 55}
+_MOST_CLEARED_BY_STORES = 64
+
+
+def loading(load: ir.Load, may_sleep: bool) -> Value:
+    word, width = Buffer("a word", 8), load.size if load.size in (1, 2, 4, 8) else 8
+    clear = [ir.Clear(word, 8, "")] if width != load.size else []
+    read = _read(_reader(load.user, may_sleep), word, Const(load.size), load.address)
+    value = Computed((Allot(word), *clear, _checked(read)), DirectLoad(word, width))
+    return ir.extend(value, 8 * load.size, True) if load.signed else value
+
+
+def writing(statement: Store | ir.Clear, arch: Arch, may_sleep: bool) -> Statements:
+    """Return what clears memory, or stores there anything but a single value."""
+    to, size = statement.to, statement.size
+    if isinstance(statement, ir.Clear):
+        if size > _MOST_CLEARED_BY_STORES:
+            return (_clearing(to, size),)
+        parts = aligned_parts(ir.base_and_offset(to)[1], size)
+        return tuple(Store(binary("+", to, at), width, Const(0), "") for at, width in parts)
+    source = statement.source
+    if isinstance(source, ir.Copy):
+        reader = _reader(source.user, may_sleep)
+        return (_checked(_read(reader, to, Const(min(size, source.size)), source.address)),)
+    if isinstance(source, ir.CString):
+        return _copying_text(source, to, size, arch, may_sleep)
+    assert isinstance(source, ir.Words)
+    size = min(size, source.size)
+    words = zip(range(0, size, 8), source.words, strict=False)
+    stores = [Store(binary("+", to, at), min(8, size - at), word, "") for at, word in words]
+    end = [Store(binary("+", to, size - 1), 1, Const(0), "")] if source.is_text else []
+    return (*stores, *end)
+
+
+def signed_division(division: Binary) -> Value:
+    """Divide the magnitudes, as BPF has signed division only from Linux 6.6."""
+
+    def divided(left: Value, right: Value) -> Value:
+        result = Binary(division.operator[1], negated_if(left, left), negated_if(right, right))
+        return negated_if(binary("^", left, right) if division.operator == "s/" else left, result)
+
+    return ir.let(division.left, lambda a: ir.let(division.right, lambda b: divided(a, b)))
+
+
+def negated_if(negative: Value, value: Value) -> Value:
+    """Negate `value` if `negative` is so, without a branch."""
+    sign = binary("s>>", negative, 63)
+    return binary("-", binary("^", value, sign), sign)
+
+
+def with_scratch(body: Statements, none_free: Statements) -> Statements:
+    """Claim scratch memory around `body`, which must not return.
+
+    A program can be preempted, or sleep, so its CPU's memory is not its alone. Whoever counts
+    itself in as the only claimant of a slot has it.
+    """
+    slot, key = Local("the scratch slot"), Buffer("the scratch slot's number", 4)
+    claimants, what = binary("+", SCRATCH, SCRATCH_SIZE), "the claimants of the scratch slot"
+    look_up = HelperCall(
+        _LOOK_UP, "finding a scratch slot", (ir.MapAddress(MapRef(SCRATCH_MAP)), key)
+    )
+    release = AtomicAdd(claimants, Const(-1), what)
+    attempt = (
+        Store(key, 4, slot, key.name),
+        Assign(SCRATCH, look_up),
+        If(SCRATCH, SCRATCH.name, (
+            AtomicAdd(claimants, Const(1), what),
+            If(Binary("==", DirectLoad(claimants), Const(1)), what, (Leave("the search"),)),
+            release,
+        )),
+    )  # fmt: skip
+    search = (Allot(key), ir.Repeat(slot, SCRATCH_SLOTS, attempt), *none_free, Leave("the code"))
+    claim = Assign(SCRATCH, Const(0)), Block("the search", search)
+    return (Block("the code", (*claim, Block("the code with scratch memory", body), release)),)
+
+
+def aligned_parts(offset: int, size: int) -> list[tuple[int, int]]:
+    """Divide bytes into stores, each a start from `offset` and a width. The stack wants that."""
+    parts, at = [], 0
+    while at < size:
+        width = next(n for n in (8, 4, 2, 1) if n <= size - at and (offset + at) % n == 0)
+        parts.append((at, width))
+        at += width
+    return parts
+
+
+def calls_helper(tree: ir.Source | Statements) -> bool:
+    calling = HelperCall | ir.Load | ir.Copy | ir.CString
+    return any(
+        isinstance(part, calling)
+        or (isinstance(part, ir.Clear) and part.size > _MOST_CLEARED_BY_STORES)
+        for part in ir.nodes(tree)
+    )
+
+
+def clobbers(value: Value) -> bool:
+    """Say whether computing it may change any of r0 to r5."""
+    return any(
+        isinstance(part, HelperCall | ir.Load | Computed)
+        or (isinstance(part, Binary) and part.operator in ("s/", "s%"))
+        for part in ir.nodes(value)
+    )
+
+
+def uses(tree: Any, local: Local) -> bool:
+    return tree is local or (isinstance(tree, tuple) and any(uses(part, local) for part in tree))
+
+
+def uses_context(body: Statements) -> bool:
+    return any(isinstance(part, ir.Reg) for part in ir.nodes(body)) or uses(body, ir.CONTEXT)
+
+
+def _copying_text(
+    text: ir.CString, to: Value, size: int, arch: Arch, may_sleep: bool
+) -> Statements:
+    address = Local("its address")
+    steps: list[Statement] = [Assign(address, text.address)]
+    room: Value = Const(size)  # for the text and its NUL
+    if isinstance(text.length, Const):
+        room = Const(min(size, max(text.length.value, 0) + 1))
+    elif text.length is not None:
+        steps.append(Assign(length := Local("its length"), text.length))
+        room = binary("+", Binary("min", length, Const(size - 1)), 1)
+    from_user = _read(_READ_USER_STRING, to, room, address)
+    if not text.user:
+        # Few kernels' debug info tells a __user pointer from another. Its top bits do.
+        is_kernels = Binary("s<", binary("<<", address, 63 - _KERNEL_BIT[arch.name]), Const(0))
+        from_kernel = _read(_READ_KERNEL_STRING, to, room, address)
+        return (*steps, _checked(Choice(is_kernels, from_kernel, from_user)))
+    if not may_sleep:
+        return (*steps, _checked(from_user))
+    # The copy that brings the page in goes past the NUL, and equal strings must make equal keys.
+    again = (_read(_COPY_FROM_USER, to, room, address), _clearing(to, size), _checked(from_user))
+    return (*steps, If(Binary("s<", from_user, Const(0)), "", again))
+
+
+def _reader(user: bool, may_sleep: bool) -> int:
+    if not user:
+        return _READ_KERNEL
+    return _COPY_FROM_USER if may_sleep else _READ_USER
+
+
+def _read(helper: int, to: Value, size: Value, address: Value) -> HelperCall:
+    return HelperCall(helper, "a read that a bad pointer cannot crash", (to, size, address))
+
+
+def _clearing(to: Value, size: int) -> HelperCall:
+    name = "a read from NULL, which fails and so clears the buffer"
+    return HelperCall(_READ_KERNEL, name, (to, Const(size), Const(0)))
+
+
+def _checked(result: Value) -> Statement:
+    return ir.Require(Binary("s>=", result, Const(0)), UNREADABLE)

@@ -1,0 +1,46 @@
+"""Makes named tuples fit to be the nodes of a tree. Dataclasses would take 20 ms more to import."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def node(cls: type[T]) -> type[T]:
+    """Let instances equal only those of their own class, wherever in a text they stood."""
+    fields: Any = cls
+    compared = slice(-1 if fields._fields[-1:] == ("span",) else None)
+
+    def is_equal(self: Any, other: Any) -> bool:
+        return type(other) is type(self) and bool(self[compared] == other[compared])
+
+    def hashed(self: Any) -> int:
+        return hash(self[compared])
+
+    fields.__eq__, fields.__ne__ = is_equal, lambda self, other: not is_equal(self, other)
+    fields.__hash__ = hashed
+    return cls
+
+
+def walk(tree: Any) -> Iterator[Any]:
+    """Yield a node and all the nodes in it, each before its parts, from left to right."""
+    pending = [tree]
+    while pending:
+        part = pending.pop()
+        if type(part) is not tuple:
+            yield part
+        if isinstance(part, tuple):
+            pending += [inner for inner in reversed(part) if isinstance(inner, tuple)]
+
+
+def rewritten(tree: T, replacement: Callable[[Any], Any]) -> T:
+    """Return a tree in which each node gives way to its `replacement`, unless that is None."""
+    if not isinstance(tree, tuple):
+        return tree
+    parts = (rewritten(part, replacement) for part in tree)
+    if type(tree) is tuple:
+        return tuple(parts)  # type: ignore[return-value]
+    other: T | None = replacement(tree)
+    return type(tree)(*parts) if other is None else other

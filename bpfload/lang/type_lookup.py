@@ -1,0 +1,27 @@
+"""Finds a type of BTF's by the name that C gives it, such as `struct file` or `pid_t`."""
+
+from __future__ import annotations
+
+from bpfload.formats.btf.table import Btf
+from bpfload.formats.btf.types import ENUMS, Kind, Type
+from bpfload.lang.btf_types import BtfType
+from bpfload.lang.types import SourceType
+
+_TAGS = {"struct": (Kind.STRUCT,), "union": (Kind.UNION,), "enum": ENUMS}
+_ANY = (Kind.TYPEDEF, Kind.STRUCT, Kind.UNION, *ENUMS)
+
+
+def btf_entry(btf: Btf | None, name: str) -> Type | None:
+    """The tag may be left out, unless a typedef has the same name."""
+    tag, _, bare = name.rpartition(" ")
+    found = (btf.first(bare, kind) for kind in _TAGS.get(tag, _ANY) if btf)
+    return next(filter(None, found), None)
+
+
+def find_in_btf(btf: Btf | None, name: str) -> SourceType | None:
+    entry = btf_entry(btf, name)
+    return BtfType(entry) if entry else None
+
+
+def names_in_btf(btf: Btf | None) -> set[str]:
+    return {entry.name for kind in _ANY if btf for entry in btf.of_kind(kind)}

@@ -1,0 +1,69 @@
+"""What a provider returns: sites in the making, each with the names that exist there."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from bpfload.errors import ResolveError
+from bpfload.lang.access import Object
+from bpfload.lang.check import Checker
+from bpfload.lang.model import Argument, Probe, Site, SiteWarning
+from bpfload.lang.syntax import Name, Node
+from bpfload.lang.type_lookup import find_in_btf, names_in_btf
+from bpfload.lang.types import SourceType
+from bpfload.target import Target
+
+
+class Search(NamedTuple):
+    """A request to a provider, and room for what it has to say besides."""
+
+    probe: Probe
+    target: Target
+    attaching: bool  # otherwise any file is read, even one that belongs to no running code
+    warnings: list[str]
+    assumptions: list[str]  # what could not be learned from the target
+
+
+class Candidate:
+    """A site with no variables, and the kernel's types. A provider overrides what it knows."""
+
+    def __init__(self, target: Target, site: Site) -> None:
+        self._target, self._site = target, site
+        self.arch, self.user = target.arch, bool(site.binary)
+
+    def site(self) -> Site:
+        """Return the site, as yet without fetches."""
+        return self._site
+
+    def names(self, parameters_only: bool = False) -> list[str]:
+        """List the variables, for `$params`, `$vars` and suggestions."""
+        return []
+
+    def lack_of_names(self) -> str:
+        """Say why no variable is known, unless there simply are none."""
+        return ""
+
+    def lookup(self, name: Name) -> Object:
+        raise ResolveError(f"no variable {name.text!r} at {self._site}")
+
+    def find_type(self, name: str) -> SourceType | None:
+        return None if self.user else find_in_btf(self._target.btf(), name)
+
+    def type_names(self) -> set[str]:
+        return set() if self.user else names_in_btf(self._target.btf())
+
+    def settle(self, arguments: Sequence[Argument], checker: Checker) -> Mapping[Node, Object]:
+        """Move the site to where the arguments are, and return those that stay as they were."""
+        return {}
+
+    def warnings(self) -> list[SiteWarning]:
+        return []
+
+
+def gone_at_return(name: str, function: str) -> ResolveError:
+    return ResolveError(
+        f"cannot fetch {name!r} in a return probe on {function}",
+        "a function's variables are gone when it returns",
+        "$retval, @GLOBAL, or a second probe at the entry",
+    )
