@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from bpfload.kernel.attach.gaps import Gap
+from bpfload.lang.matching import PATTERN_TEXT
+from bpfload.lang.nodes import walk
 from bpfload.lang.render import to_json
+from bpfload.lang.syntax import Operation
 from bpfload.lang.values import truncated
 from bpfload.query.counts import Count
-from bpfload.query.evaluate import PATTERN_TEXT
-from bpfload.query.expression import Operation, walk
 from bpfload.query.hits import Hit
 from bpfload.query.request import Request
 

@@ -7,14 +7,7 @@ import struct
 from bpfload.formats.abi.arch import Arch
 from bpfload.kernel.events.mappings import MappingWatcher
 from bpfload.query.request import Request
-from bpfload.query.stack_capture import (  # noqa: F401
-    CHUNK_SIZE,
-    REGISTERS_SIZE,
-    STACK_SIZES,
-    USER_OFFSET,
-    capture_stacks,
-    stacks_size,
-)
+from bpfload.query.stack_capture import CHUNK_SIZE, REGISTERS_SIZE, STACK_SIZES, USER_OFFSET
 from bpfload.stacks.resolver import CallStack, StackResolver
 from bpfload.stacks.symbolizer import Frame
 
