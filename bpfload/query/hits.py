@@ -41,14 +41,6 @@ class _SiteDecoder:
     def read_key(self) -> ValuesReader:
         return values_reader(self.layout.fields)
 
-    def missing(self, computed: int, fetched: int) -> int:
-        """A bit for each field, from those for the computed ones and those for the fetched."""
-        if not computed and not fetched:
-            return 0
-        lacking = [f for n, f in enumerate(self.layout.computed) if computed >> n & 1]
-        lacking += [f for n, f in enumerate(self.layout.fetched) if fetched >> n & 1]
-        return sum(1 << self.layout.fields.index(field) for field in lacking)
-
 
 class Hit(Packed):
     """One firing of a probe. Its attributes are the fields of its JSON row, decoded on demand."""
@@ -61,7 +53,6 @@ class Hit(Packed):
     tid: int = _attribute(integer(4), 12)
     comm: str = _attribute(array_of(CHAR, 16), 16)
     _site_number: int = _attribute(integer(4), HEADER.size)
-    _uncomputed: int = _attribute(integer(4), HEADER.size + 4)
     _missing: int = _attribute(integer(8), HEADER.size + 8)
     call_stack: CallStack | None = None
 
@@ -72,8 +63,7 @@ class Hit(Packed):
     @property
     def values(self) -> dict[str, Any]:
         """The arguments with their types, such as Record; None where one could not be had."""
-        site = self._sites[self._site_number]
-        return site.read_hit(self._data, site.missing(self._uncomputed, self._missing))
+        return self._sites[self._site_number].read_hit(self._data, self._missing)
 
     @property
     def args(self) -> dict[str, Any]:
@@ -152,6 +142,6 @@ class HitDecoder:
 
     def key(self, data: bytes) -> tuple[BoundSite, dict[str, Any]]:
         """Decode a key of the kernel's table of counts."""
-        number, computed, fetched = PAYLOAD.unpack_from(data)
+        number, *_, missing = PAYLOAD.unpack_from(data)
         site = self._sites[number]
-        return site.place, site.read_key(data, site.missing(computed, fetched))
+        return site.place, site.read_key(data, missing)
