@@ -230,9 +230,11 @@ class PerfData:
             self._end = self._start + data_size
             self._read_features(bits, self._end)
         elif data_size and self._start + data_size >= self._size:
-            self._warn("the recording was cut short, or has no header tables")
+            self._warn("the recording was cut short, or has no header tables", is_cut=True)
         else:
-            self._warn("the recording was cut short; it is read up to its last whole record")
+            self._warn(
+                "the recording was cut short; it is read up to its last whole record", is_cut=True
+            )
 
     def _spool(self, start: bytes) -> None:
         """A file's tables come after its data, so one that arrives by a pipe is stored first."""
@@ -254,7 +256,10 @@ class PerfData:
             if at + 16 <= self._size:
                 offset, size = struct.unpack(self.order + "QQ", self._section(at, 16, at))
             if offset + size > self._size:
-                self._warn(f"the recording is cut short at offset {self._size}: tables are missing")
+                self._warn(
+                    f"the recording is cut short at offset {self._size}: tables are missing",
+                    is_cut=True,
+                )
             elif bit in _FEATURES_READ:
                 with _fitting(offset):
                     self._read_feature(bit, self._section(offset, size, at))
@@ -299,10 +304,10 @@ class PerfData:
         self._file.seek(offset)
         return self._file.read(size)
 
-    def _warn(self, message: str) -> None:
+    def _warn(self, message: str, *, is_cut: bool = False) -> None:
         # One note that it is cut short is enough, and so are a few about unknown types.
-        topic = "cut" if "cut short" in message else message
-        if topic not in self._warned and (len(self._warned) < 20 or topic == "cut"):
+        topic = "cut" if is_cut else message
+        if topic not in self._warned and (len(self._warned) < 20 or is_cut):
             self._warned.add(topic)
             warnings.warn(f"{self.name}: {message}", BpfWarning, stacklevel=2)
 

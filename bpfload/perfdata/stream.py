@@ -44,7 +44,7 @@ class Run:
 
 class RecordStream:
     def __init__(
-        self, file: IO[bytes], order: str, start: int, end: int | None, warn: Callable[[str], None]
+        self, file: IO[bytes], order: str, start: int, end: int | None, warn: Callable[..., None]
     ) -> None:
         """`file` stands at `start`. Without an `end`, the records run to the end of the file."""
         self._file, self._order, self._warn = file, order, warn
@@ -75,7 +75,7 @@ class RecordStream:
         if data and self._position == self._end:
             raise damaged(offset, "a record runs past the end of the data section")
         if data or self._inflated or (self._end or 0) > self._position:
-            self._warn(f"the recording is cut short; it is read up to offset {offset}")
+            self._warn(f"the recording is cut short; it is read up to offset {offset}", is_cut=True)
 
     def _next_run(self, data: bytes, at: int, offset: int, *, compressed: bool) -> Run | None:
         header, end, start = self._header, len(data), at
@@ -114,7 +114,7 @@ class RecordStream:
             if kind == r.TRACING_DATA:
                 parts.append(chunk)
         if missing:
-            self._warn(f"the recording is cut short at offset {self._position}")
+            self._warn(f"the recording is cut short at offset {self._position}", is_cut=True)
         return b"".join(parts) if kind == r.TRACING_DATA else b""
 
     def _inflate(self, outer: Run) -> Iterator[Run]:
