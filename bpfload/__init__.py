@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from bpfload.kernel.session import Session as Session
     from bpfload.kernel.tracee import Tracee as Tracee
     from bpfload.lang.values import Record as Record
-    from bpfload.objects.listing.conversion import assemble as assemble
-    from bpfload.objects.listing.conversion import disassemble as disassemble
+    from bpfload.objects.conversion import assemble as assemble
+    from bpfload.objects.conversion import disassemble as disassemble
     from bpfload.objects.spec import ObjectSpec as ObjectSpec
     from bpfload.perfdata.reader import PerfData as PerfData
     from bpfload.planner.plan import Plan as Plan
@@ -56,8 +56,8 @@ _EXPORTS = {
     "find_sites": "query.sites",
     "find_lines": "query.sites",
     "Execution": "api.step",
-    "assemble": "objects.listing.conversion",
-    "disassemble": "objects.listing.conversion",
+    "assemble": "objects.conversion",
+    "disassemble": "objects.conversion",
     "checks": "kernel.host.checkup",
     "Tracee": "kernel.tracee",
     "Ending": "kernel.ending",

@@ -8,8 +8,8 @@ import sys
 
 from bpfload.cli.files import create_file
 from bpfload.errors import UsageError
+from bpfload.objects.conversion import assemble
 from bpfload.objects.listing.assembler import listing_name, read_listing
-from bpfload.objects.listing.conversion import assemble
 
 EXAMPLES = """\
 bpfload asm count.s -o count.o

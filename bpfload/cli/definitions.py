@@ -29,7 +29,9 @@ def add_definition_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def probes_of(args: argparse.Namespace) -> list[Probe]:
-    from bpfload.query.definition import read_definition
+    from bpfload.lang.definitions import parse_definition
 
-    probes = [read_definition(text, args.binary, args.module) for text in args.definitions]
+    probes = [
+        parse_definition(text, binary=args.binary, module=args.module) for text in args.definitions
+    ]
     return [probe._replace(doubtful=probe.doubtful or args.doubtful) for probe in probes]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from bpfload.cli.output import open_output
-from bpfload.objects.listing.conversion import disassemble
+from bpfload.objects.conversion import disassemble
 
 EXAMPLES = """\
 bpfload disasm count.bpf.o

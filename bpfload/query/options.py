@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from bpfload.errors import CommandLineError
 from bpfload.kernel.host.target import live_target
 from bpfload.kernel.tracee import Path, scope_of
-from bpfload.query.definition import read_definition
-from bpfload.query.expression import Name, Operation, parse_expression
+from bpfload.lang.definitions import parse_definition
 from bpfload.query.request import Request
 from bpfload.query.watch import Query
 
@@ -52,23 +51,16 @@ def probe(
     The sizes are those of the command's flags, and the other options those of `bpfload.plan`.
     """
     path = None if binary is None else os.fspath(binary)
-    probes = [read_definition(text, path, module) for text in definitions]
-    condition = None
-    for node in map(parse_expression, _listed(where)):
-        condition = node if condition is None else Operation("&&", condition, node)
-    labels = [label.strip() for words in _listed(by) for label in words.split(",")]
-    keys = {label: parse_expression(label) for label in labels}
-    stacks = stacks or Name("$stack") in keys.values()
-    if max_hits and (keys or hist is not None):
+    probes = [parse_definition(text, binary=path, module=module) for text in definitions]
+    probes = [probe._replace(doubtful=probe.doubtful or doubtful) for probe in probes]
+    request = Request.parse(probes, _listed(where), _listed(by), hist)
+    stacks = stacks or request.stacks
+    if max_hits and request.counts:
         cause = "it limits the hits that are printed, and --count-by and --hist print none"
         raise CommandLineError("--max-events cannot end a count", cause, "--duration S")
     size = (64 if stacks else 8) << 20 if buffer_size is None else buffer_size
     size = _within("--buffer-size", size, 1, _MAX_BUFFER)
-    request = Request(
-        [probe._replace(doubtful=probe.doubtful or doubtful) for probe in probes],
-        condition,
-        keys=keys,
-        histogram=None if hist is None else parse_expression(hist),
+    request = request._replace(
         stacks=stacks,
         stack_size=_within("--stack-size", stack_size, 0, _MAX_STACK),
         string_size=_within("--string-size", string_size, 1, _MAX_STRING),

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from bpfload.errors import BpfWarning
 from bpfload.kernel.host.target import Path, live_target
+from bpfload.lang.definitions import parse_definition
 from bpfload.lang.model import Probe, Site
 from bpfload.planner.return_probes import ReturnProbe, return_probes
-from bpfload.query.definition import read_definition
 from bpfload.sites import survey
 from bpfload.sites.resolve import resolve
 from bpfload.target import Target
@@ -59,4 +59,6 @@ def find_lines(
 def _parsed(definition: str | Probe, binary: Path | None, module: str | None) -> Probe:
     if isinstance(definition, Probe):
         return definition
-    return read_definition(definition, None if binary is None else str(binary), module)
+    return parse_definition(
+        definition, binary=None if binary is None else str(binary), module=module
+    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -11,18 +10,17 @@ from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from bpfload.errors import BpfWarning, KernelError
+from bpfload.kernel.attach.sites import SiteRefused
 from bpfload.kernel.session import Session
 from bpfload.kernel.tool import Tool
 from bpfload.kernel.tracee import Path
 from bpfload.planner.plan import Plan, Scope
-from bpfload.planner.points import point_of
-from bpfload.query.code import COUNTS, HITS, LOST, hit_size
+from bpfload.query.aggregates import COUNTS, LOST, UNDECIDED
+from bpfload.query.code import HITS, hit_size
 from bpfload.query.counts import Count, Tally
-from bpfload.query.evaluate import UNDECIDED
 from bpfload.query.hits import Hit, HitDecoder
 from bpfload.query.program import generate
 from bpfload.query.request import Request, find_places
-from bpfload.query.task import this_caller
 from bpfload.target import Target
 
 if TYPE_CHECKING:
@@ -46,7 +44,7 @@ class Query(Tool):
         super().__init__()
         self.request, self._partial = request, partial
         self.places, self._warnings = find_places(request, target)
-        plan, _, layouts = generate(self.places, target, scope, this_caller())
+        plan, _, layouts = generate(self.places, target, scope)
         plan, self._layouts = plan._replace(replan=self._plan_again), [*layouts]
         self._warnings += plan.warnings
         self._tally = Tally(self.places, request.max_keys)
@@ -126,22 +124,13 @@ class Query(Tool):
                 yield
         except KernelError as error:
             error.where.clear()  # the generated program's names mean nothing to the user
-            what, error.what = error.what, self._with_site_names(error.what)
-            if what != error.what and len(self.places) > 1 and not self._partial:
+            if isinstance(error, SiteRefused) and len(self.places) > 1 and not self._partial:
                 error.remedy = "; or ".join(filter(None, (error.remedy, "--partial")))
             raise
         for site in self._session.sites if is_first else ():
-            if error_ := site.error:
-                place = self._with_site_names(str(site.point))
-                warnings.warn(f"skipped {place}: {error_.cause or error_.what}", BpfWarning, 4)
-
-    def _with_site_names(self, message: str) -> str:
-        """The session knows a site only as an offset in a file; the user knows its function."""
-        for place in self.places:
-            point = re.escape(str(point_of(place.site))) + r"(?![\w+])"
-            if found := re.search(point, message):
-                return message.replace(found[0], f"{place.site} ({found[0]})")
-        return message
+            if refusal := site.error:
+                message = f"skipped {site.place}: {refusal.cause or refusal.what}"
+                warnings.warn(message, BpfWarning, stacklevel=4)
 
     def _watch_mappings(self, pid: int | None, inherit: bool) -> None:
         if self._stacks:
@@ -155,7 +144,7 @@ class Query(Tool):
             refuse_address(probe)
         places, found = find_places(self.request, target)
         scope = self._session.plan.scope
-        plan, _, layouts = generate(places, target, scope, this_caller(), self._layouts)
+        plan, _, layouts = generate(places, target, scope, earlier=self._layouts)
         self._layouts += layouts
         self._decoder.add(places, layouts)
         news = (warning for warning in found if warning not in self._warnings)

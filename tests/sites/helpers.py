@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 from collections import defaultdict
-from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +13,7 @@ from bpfload.kernel.host.target import live_target
 from bpfload.lang.definitions import parse_definition
 from bpfload.query.request import Request
 from bpfload.query.watch import Query
-from bpfload.sites.resolve import resolve
+from bpfload.sites.resolve import Resolver, resolve
 from bpfload.target import Target
 
 HERE = Path(__file__).parent
@@ -58,7 +57,7 @@ def observe(binary, definitions, command=None, target=None, allow_missing=False)
     ]
     hits = {definition: [] for definition in definitions}
     request, target = Request(probes), target or live_target()
-    with mock.patch("bpfload.query.request.resolve", partial(_resolve, allow_missing)):
+    with mock.patch.dict(Resolver.resolve.__kwdefaults__, allow_missing=allow_missing):
         watch = Query(request, target)
     with watch, open(os.devnull, "w") as nowhere:
         running = watch.spawn(command or [binary], stdout=nowhere)
@@ -66,12 +65,8 @@ def observe(binary, definitions, command=None, target=None, allow_missing=False)
         assert running.wait() == 0
         assert watch.lost == 0
     for hit in seen:
-        hits[hit.place.probe].append(list(hit.values.values()))
+        hits[hit.place.probe].append(list(hit.args.values()))
     return hits
-
-
-def _resolve(is_lenient, *arguments, allow_missing=False, **options):
-    return resolve(*arguments, allow_missing=allow_missing or is_lenient, **options)
 
 
 def resolution(binary, definition, target=None, **options):
