@@ -9,7 +9,7 @@ from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import Kind
 from bpfload.lang import ir
 from bpfload.lang.access import Object
-from bpfload.lang.btf_types import BtfType
+from bpfload.lang.btf_types import from_btf
 from bpfload.lang.ir import Assign, Binary, Buffer, Const, HelperCall, Load, Local, Value, binary
 from bpfload.lang.locations import Piece, Pieces, RegisterValue
 from bpfload.lang.types import CHAR, VOID, SourceType, array_of, integer, pointer_to
@@ -100,7 +100,7 @@ def _comm(target: Target) -> Object:
 
 def _task(target: Target) -> Object:
     struct = btf.first("task_struct", Kind.STRUCT) if (btf := target.btf()) else None
-    return _held(pointer_to(BtfType(struct) if struct else VOID), ir.CURRENT_TASK)
+    return _held(pointer_to(from_btf(struct) if struct else VOID), ir.CURRENT_TASK)
 
 
 def _held(type_: SourceType, value: Value) -> Object:

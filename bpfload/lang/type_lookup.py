@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import ENUMS, Kind, Type
-from bpfload.lang.btf_types import BtfType
+from bpfload.lang.btf_types import from_btf
 from bpfload.lang.types import SourceType
 
 _TAGS = {"struct": (Kind.STRUCT,), "union": (Kind.UNION,), "enum": ENUMS}
@@ -20,7 +20,7 @@ def btf_entry(btf: Btf | None, name: str) -> Type | None:
 
 def find_in_btf(btf: Btf | None, name: str) -> SourceType | None:
     entry = btf_entry(btf, name)
-    return BtfType(entry) if entry else None
+    return from_btf(entry) if entry else None
 
 
 def names_in_btf(btf: Btf | None) -> set[str]:

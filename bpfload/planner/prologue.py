@@ -10,7 +10,7 @@ from bpfload.errors import ResolveError, UsageError, suggest
 from bpfload.formats.abi.arch import Arch
 from bpfload.formats.btf.types import BtfMember, Kind, Type
 from bpfload.lang import ir
-from bpfload.lang.btf_types import BtfType
+from bpfload.lang.btf_types import from_btf
 from bpfload.lang.codegen import Code, generate
 from bpfload.lang.delivery import NO_VALUE, Slot, attempt, deliver
 from bpfload.lang.frame import aligned
@@ -130,7 +130,7 @@ def _member_for(fetch: Fetch, struct: Type) -> BtfMember:
 
 def _mismatch(fetch: Fetch, member: BtfMember) -> str:
     """What the member should be, if it could not hold every value of the argument."""
-    have, want = BtfType(member.type), fetch.type
+    have, want = from_btf(member.type), fetch.type
     is_text = have.kind == "array" and have.target.size == 1 and have.size > 0
     if want.kind == "string":
         return "" if is_text else f"char {member.name}[64];"

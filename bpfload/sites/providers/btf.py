@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 
 from bpfload.errors import FunctionNotFound, ResolveError, suggest
 from bpfload.formats.btf.types import Kind, Type
 from bpfload.formats.elf.symtab import is_glob
 from bpfload.formats.kallsyms import KernelSymbol
 from bpfload.lang.access import Object
-from bpfload.lang.btf_types import BtfType
+from bpfload.lang.btf_types import from_btf
 from bpfload.lang.formats import UNTYPED
 from bpfload.lang.ir import Reg, const, on_this_cpu
 from bpfload.lang.locations import InMemory, RegisterValue
@@ -155,7 +154,7 @@ class BtfCandidate(Candidate):
                 else "the kernel has neither DWARF nor BTF"
             )
             raise ResolveError(f"no variable {name!r} in {self._site.function}", cause, GET_DWARF)
-        result, doubt = BtfType(prototype.target), self._doubt
+        result, doubt = from_btf(prototype.target), self._doubt
         if name == "$retval":
             if result.kind == "void":
                 raise ResolveError(f"{self._site.function} has no $retval", "it returns nothing")
@@ -175,7 +174,7 @@ class BtfCandidate(Candidate):
                 cause,
                 suggest(name, names, GET_DWARF),
             )
-        types: Sequence[BtfType] = [BtfType(parameter.type) for parameter in prototype.parameters]
+        types = [from_btf(parameter.type) for parameter in prototype.parameters]
         at = names.index(name)
         return Object(
             types[at],
@@ -191,7 +190,7 @@ class BtfCandidate(Candidate):
             cause = f"{len(symbols)} symbols have that name" if symbols else "it is not in kallsyms"
             raise ResolveError(f"cannot find the global {name!r}", cause, GET_DWARF)
         variable = self._btf.first(name, Kind.VAR) if self._btf else None
-        type_ = BtfType(variable.target) if variable else UNTYPED
+        type_ = from_btf(variable.target) if variable else UNTYPED
         untyped = f"its type is unknown, so 8 bytes are read; try @{name}:u32"
         doubt = "" if variable else untyped
         start, end, offsets = (
