@@ -13,7 +13,6 @@ from bpfload.formats.abi import arch
 from bpfload.formats.kallsyms import Kallsyms
 from bpfload.lang.definitions import parse_definition
 from bpfload.objects.sections import parse_section
-from bpfload.query.definition import read_definition
 from bpfload.sites.resolve import resolve
 from bpfload.target import Target
 from support import CHECKOUT, require
@@ -211,7 +210,7 @@ def test_spaces_and_tabs_in_a_definition(mini_kernel):
 
 
 def test_a_star_is_a_glob_in_the_point_and_follows_a_pointer_after_it():
-    loose = read_definition("inlines = no ; e = *_lseek *file f = *file", None, None)
+    loose = parse_definition("inlines = no ; e = *_lseek *file f = *file")
     assert loose == parse_definition("inlines=no;e=*_lseek file[0] f=file[0]")
 
 
