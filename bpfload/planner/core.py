@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
+from functools import cache
 from typing import NamedTuple
 
 from bpfload.asm.encoding import signed
@@ -66,17 +67,12 @@ class _Field(NamedTuple):
     bit_size: int
 
 
-class Resolver:
+class CoreResolver:
     """`modules` is asked only for a type that vmlinux lacks."""
 
     def __init__(self, local: Btf, kernel: Btf, modules: Callable[[], Iterable[Btf]]) -> None:
         self._local, self._kernel, self._modules = local, kernel, modules
-        self._answers: dict[CoreRef, Answer] = {}
-
-    def answer(self, ref: CoreRef) -> Answer:
-        if ref not in self._answers:
-            self._answers[ref] = self._work_out(ref)
-        return self._answers[ref]
+        self.answer = cache(self._work_out)
 
     def _work_out(self, ref: CoreRef) -> Answer:
         question, root, indexes = _parse(ref, self._local)

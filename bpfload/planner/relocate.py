@@ -14,7 +14,7 @@ from bpfload.formats.btf.compare import essential, types_compatible
 from bpfload.formats.btf.types import MAX_DEPTH, Kind, Type
 from bpfload.objects.data import KCONFIG
 from bpfload.objects.spec import ExternSpec, ObjectSpec
-from bpfload.planner.core import Answer, Question, Resolver
+from bpfload.planner.core import Answer, CoreResolver, Question
 from bpfload.planner.kconfig import given_value, kconfig_value
 from bpfload.planner.kernel_types import NO_BTF, find_in_kernel, module_tables
 from bpfload.planner.notes import Notes
@@ -98,11 +98,11 @@ class Relocator:
         return _patch(insn, self._core.answer(ref))
 
     @cached_property
-    def _core(self) -> Resolver | None:
+    def _core(self) -> CoreResolver | None:
         local, kernel = self._spec.btf, self._target.btf()
         if local is None or kernel is None:
             return None
-        return Resolver(local, kernel, lambda: [btf for _, btf in module_tables(self._target)])
+        return CoreResolver(local, kernel, lambda: [btf for _, btf in module_tables(self._target)])
 
     def _extern(self, insn: Insn, ref: ExternRef) -> list[Insn]:
         extern = self._spec.externs.get(ref.name)

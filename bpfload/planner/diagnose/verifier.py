@@ -6,6 +6,7 @@ import errno as codes
 import os
 import re
 from collections.abc import Sequence
+from itertools import accumulate
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.encoding import positions
@@ -19,6 +20,10 @@ from bpfload.planner.plan import Plan, PlannedProgram
 from bpfload.text import printable
 
 _SEE_LOG = "-v (the error's .log), which shows the path that the verifier took"
+_REPORT = (
+    "bpfload doctor, as lockdown or an old kernel may withhold a helper; "
+    "otherwise this is a bug in bpfload, so please report it with the output of -v"
+)
 # What a refusal means when the verifier has said nothing.
 _SILENT = {
     codes.EPERM: ("this user or this kernel may not load such a program", "bpfload doctor"),
@@ -48,7 +53,10 @@ def explain_rejection(program: PlannedProgram, plan: Plan, log: str, errno: int)
         what, cause, remedy = path[-1].ref
         return error(_headline(program, what, source), cause, remedy)
     if path and (path[-1].part != "body" or (path[-1].why and not source)):
-        return _generated(program, path[-1], said, errno, log)
+        part = "code" if path[-1].part == "body" else path[-1].part
+        what = f"the verifier rejected the {part} generated for {program.name}: {said}"
+        cause = f"it stopped at the instruction that is there for this: {path[-1].why}"
+        return error(printable(what), cause, _REPORT)
     for rejection in REJECTIONS:
         if match := re.search(rejection.pattern, complaint):
             facts = match.groupdict() | {
@@ -70,27 +78,10 @@ def _headline(program: PlannedProgram, what: str, source: SourceLine | None) -> 
     return headline
 
 
-def _generated(
-    program: PlannedProgram, insn: Insn, said: str, errno: int, log: str
-) -> VerifierError:
-    part = "code" if insn.part == "body" else insn.part
-    return VerifierError(
-        printable(f"the verifier rejected the {part} generated for {program.name}: {said}"),
-        printable(f"it stopped at the instruction that is there for this: {insn.why}"),
-        "bpfload doctor, as lockdown or an old kernel may withhold a helper; "
-        "otherwise this is a bug in bpfload, so please report it with the output of -v",
-        errno=errno,
-        log=log,
-    )
-
-
 def _source(program: PlannedProgram, index: int) -> SourceLine | None:
     """The statement that an instruction belongs to. Line 0 marks code that has no one line."""
-    start = 0
-    for function in program.functions:
-        if index < start + len(function.insns):
-            break
-        start += len(function.insns)
+    starts = accumulate((len(function.insns) for function in program.functions), initial=0)
+    start = max(first for first in starts if first <= index)
     earlier = (insn.source for insn in reversed(program.insns[start : index + 1]))
     return next((source for source in earlier if source and source.line), None)
 
