@@ -139,6 +139,7 @@ u64 number_of(const Node *node, Bytes parent);
 bool is_omitted(const Node *node, Bytes parent);
 void write_plain_number(Writer *writer, u32 kind, u64 value);
 void write_number(Writer *writer, const Node *node, u64 value);
+void write_name_or_number(Writer *writer, const Node *node, u64 value);
 void write_signal_name(Writer *writer, u64 number);
 
 /* trace_values.c */
@@ -179,21 +180,22 @@ static inline bool is_json(const Writer *writer)
 	return writer->style != STYLE_TEXT;
 }
 
+#define PUT_BY_STYLE(writer, text, json) \
+	(is_json(writer) ? PUT((writer)->out, json) : PUT((writer)->out, text))
+
 /* Write `name: ` or `"name": `, after a comma unless it comes first. */
 static inline void put_key(Writer *writer, const char *name, size_t size, bool first)
 {
 	if (!first)
 		PUT(writer->out, ", ");
-	if (is_json(writer))
-		PUT(writer->out, "\"");
+	PUT_BY_STYLE(writer, "", "\"");
 	put(writer->out, name, size);
-	if (is_json(writer))
-		PUT(writer->out, "\"");
-	PUT(writer->out, ": ");
+	PUT_BY_STYLE(writer, ": ", "\": ");
 }
 
 #define FIRST_KEY(writer, literal) put_key(writer, "" literal, sizeof(literal) - 1, true)
 #define KEY(writer, literal) put_key(writer, "" literal, sizeof(literal) - 1, false)
+#define PUT_MEMBER(writer, key, number) (KEY(writer, key), put_unsigned((writer)->out, number))
 
 static inline void put_node_key(Writer *writer, const Node *node, bool first)
 {

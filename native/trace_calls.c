@@ -162,10 +162,13 @@ static void write_call(Writer *writer, const Row *row, size_t column)
 	}
 }
 
-static void write_argument_names(Writer *writer, const Row *row, u32 set)
+static void write_argument_names(Writer *writer, const Row *row, const char *key, u32 set)
 {
 	const Node *arguments = &writer->tables->nodes[row->call->arguments];
 
+	if (!set)
+		return;
+	put_key(writer, key, strlen(key), false);
 	PUT(writer->out, "[");
 	for (u32 index = 0; index < arguments->count; index++) {
 		if (!(set >> index & 1))
@@ -247,18 +250,9 @@ static void write_call_row(Printer *printer, Writer *writer, const Thread *threa
 	KEY(writer, "text");
 	write_quoted_call(printer, writer, row, out);
 	write_paths(writer, row);
-	if (flaws & 0xff) {
-		KEY(writer, "truncated");
-		write_argument_names(writer, row, flaws & 0xff);
-	}
-	if (flaws >> 8) {
-		KEY(writer, "unreadable");
-		write_argument_names(writer, row, flaws >> 8);
-	}
-	if (writer->augmented_set) {
-		KEY(writer, "augmented");
-		write_argument_names(writer, row, writer->augmented_set);
-	}
+	write_argument_names(writer, row, "truncated", flaws & 0xff);
+	write_argument_names(writer, row, "unreadable", flaws >> 8);
+	write_argument_names(writer, row, "augmented", writer->augmented_set);
 	if (row->ending == RESULT_LOST)
 		PUT(out, ", \"result_lost\": true");
 }

@@ -22,6 +22,17 @@ void write_signal_name(Writer *writer, u64 number)
 		put_unsigned(writer->out, number);
 }
 
+/* JSON always has the number. */
+void write_name_or_number(Writer *writer, const Node *node, u64 value)
+{
+	const Name *name = is_json(writer) ? NULL : name_of(writer->tables, node, value);
+
+	if (name)
+		put_word(writer, name->word);
+	else
+		put_unsigned(writer->out, value);
+}
+
 u64 number_of(const Node *node, Bytes parent)
 {
 	u64 value = number_at(parent, node->offset, node->size);

@@ -34,14 +34,11 @@ void write_line_head(Writer *writer, u64 origin, const Thread *thread, u64 time,
 
 void write_row_head(Writer *writer, const Thread *thread, u64 time)
 {
-	KEY(writer, "pid");
-	put_unsigned(writer->out, thread->pid);
-	KEY(writer, "tid");
-	put_unsigned(writer->out, thread->tid);
+	PUT_MEMBER(writer, "pid", thread->pid);
+	PUT_MEMBER(writer, "tid", thread->tid);
 	KEY(writer, "comm");
 	put_json_string(writer->out, comm_of(thread));
-	KEY(writer, "time_ns");
-	put_unsigned(writer->out, time);
+	PUT_MEMBER(writer, "time_ns", time);
 }
 
 /* Open an event in Chrome's trace format, up to the first character of its name. */
@@ -51,10 +48,9 @@ Writer begin_event(Printer *printer, const char *phase, const Thread *thread, u6
 
 	PUT(writer.out, ",\n{\"ph\": \"");
 	put(writer.out, phase, 1);
-	PUT(writer.out, "\", \"pid\": ");
-	put_unsigned(writer.out, thread->pid);
-	KEY(&writer, "tid");
-	put_unsigned(writer.out, thread->tid);
+	PUT(writer.out, "\"");
+	PUT_MEMBER(&writer, "pid", thread->pid);
+	PUT_MEMBER(&writer, "tid", thread->tid);
 	KEY(&writer, "ts");
 	put_thousandths(writer.out, time, 0);
 	PUT(writer.out, ", \"name\": \"");
@@ -95,13 +91,10 @@ void print_signal(Printer *printer, const Thread *thread, const struct signal_re
 		write_row_head(&writer, thread, record->header.time);
 		KEY(&writer, "code");
 		put_signed(writer.out, code);
-		if (has_address) {
-			KEY(&writer, "address");
-			put_unsigned(writer.out, record->details[0]);
-		} else if (has_sender) {
-			KEY(&writer, "sender");
-			put_unsigned(writer.out, (u32)record->details[0]);
-		}
+		if (has_address)
+			PUT_MEMBER(&writer, "address", record->details[0]);
+		else if (has_sender)
+			PUT_MEMBER(&writer, "sender", (u32)record->details[0]);
 		PUT(writer.out, "}\n");
 	}
 	if (printer->with_timeline) {
@@ -134,8 +127,7 @@ void print_gone(Printer *printer, const Thread *thread, const struct header *rec
 			write_signal_name(&writer, status & 0x7f);
 			PUT(writer.out, "\"}\n");
 		} else {
-			KEY(&writer, "status");
-			put_unsigned(writer.out, status >> 8 & 0xff);
+			PUT_MEMBER(&writer, "status", status >> 8 & 0xff);
 			PUT(writer.out, ", \"signal\": null}\n");
 		}
 	}

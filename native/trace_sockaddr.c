@@ -7,8 +7,7 @@ static void write_internet(Writer *writer, int family, Bytes bytes, size_t addre
 	char text[INET6_ADDRSTRLEN] = "";
 
 	inet_ntop(family, bytes.data + address_at, text, sizeof(text));
-	KEY(writer, "port");
-	put_unsigned(writer->out, ntohs(number_at(bytes, 2, 2)));
+	PUT_MEMBER(writer, "port", ntohs(number_at(bytes, 2, 2)));
 	KEY(writer, "addr");
 	if (is_json(writer))
 		write_string(writer, (Bytes){(u8 *)text, strlen(text)});
@@ -42,29 +41,21 @@ void write_sockaddr(Writer *writer, const Node *node, Bytes bytes)
 		return;
 	}
 	u64 family = number_at(bytes, 0, 2);
-	const Name *name = name_of(writer->tables, node, family);
 
 	PUT(writer->out, "{");
 	FIRST_KEY(writer, "family");
-	if (name && !is_json(writer))
-		put_word(writer, name->word);
-	else
-		put_unsigned(writer->out, family);
+	write_name_or_number(writer, node, family);
 	if (family == AF_INET && bytes.size >= 8) {
 		write_internet(writer, AF_INET, bytes, 4);
 	} else if (family == AF_INET6 && bytes.size >= 24) {
 		write_internet(writer, AF_INET6, bytes, 8);
-		if (bytes.size >= 28 && number_at(bytes, 24, 4)) {
-			KEY(writer, "scope_id");
-			put_unsigned(writer->out, number_at(bytes, 24, 4));
-		}
+		if (bytes.size >= 28 && number_at(bytes, 24, 4))
+			PUT_MEMBER(writer, "scope_id", number_at(bytes, 24, 4));
 	} else if (family == AF_UNIX && bytes.size > 2) {
 		write_unix(writer, slice(bytes, 2, bytes.size));
 	} else if (family == AF_NETLINK && bytes.size >= 12) {
-		KEY(writer, "pid");
-		put_unsigned(writer->out, number_at(bytes, 4, 4));
-		KEY(writer, "groups");
-		put_unsigned(writer->out, number_at(bytes, 8, 4));
+		PUT_MEMBER(writer, "pid", number_at(bytes, 4, 4));
+		PUT_MEMBER(writer, "groups", number_at(bytes, 8, 4));
 	} else if (bytes.size > 2) {
 		KEY(writer, "data");
 		write_string(writer, slice(bytes, 2, bytes.size));

@@ -57,20 +57,15 @@ static void write_buffer(Writer *writer, Bytes bytes)
 static void mark_cut(Writer *writer, bool after_comma)
 {
 	writer->truncated = true;
-	if (is_json(writer))
-		return;
 	if (after_comma)
-		PUT(writer->out, ", ");
-	PUT(writer->out, "...");
+		PUT_BY_STYLE(writer, ", ", "");
+	PUT_BY_STYLE(writer, "...", "");
 }
 
 static void write_unreadable(Writer *writer)
 {
 	writer->unreadable = true;
-	if (is_json(writer))
-		PUT(writer->out, "null");
-	else
-		PUT(writer->out, "<unreadable>");
+	PUT_BY_STYLE(writer, "<unreadable>", "null");
 }
 
 static void separate(Writer *writer, size_t *written)
@@ -131,13 +126,8 @@ static void write_bitset(Writer *writer, const Node *node, Bytes bytes, bool cut
 	for (size_t bit = 0; bit < 8 * bytes.size; bit++) {
 		if ((bytes.data[bit / 8] >> bit % 8 & 1) == inverted)
 			continue;
-		const Name *name = name_of(writer->tables, node, bit + node->detail);
-
 		separate(writer, &written);
-		if (name && !is_json(writer))
-			put_word(writer, name->word);
-		else
-			put_unsigned(writer->out, bit + node->detail);
+		write_name_or_number(writer, node, bit + node->detail);
 	}
 	close_list(writer, written, cut);
 }
@@ -189,8 +179,7 @@ static void write_list(Writer *writer, const Node *node, u32 step)
 		PUT(writer->out, "{");
 		FIRST_KEY(writer, "iov_base");
 		write_item(writer, NODE_BUFFER, &data);
-		KEY(writer, "iov_len");
-		put_unsigned(writer->out, piece.total);
+		PUT_MEMBER(writer, "iov_len", piece.total);
 		PUT(writer->out, "}");
 		piece = data;
 	}
@@ -252,12 +241,10 @@ static void write_data(Writer *writer, const Node *node, Bytes bytes, bool cut)
 		write_dirents(writer, node, bytes, cut);
 		break;
 	default: /* a number on its own */
-		if (!is_json(writer))
-			PUT(writer->out, "[");
+		PUT_BY_STYLE(writer, "[", "");
 		if (node->kind <= NODE_POINTER)
 			write_value(writer, node, bytes);
-		if (!is_json(writer))
-			PUT(writer->out, "]");
+		PUT_BY_STYLE(writer, "]", "");
 	}
 }
 
