@@ -49,13 +49,4 @@ static PyObject *btf_index(PyObject *self, PyObject *args)
 	return result;
 }
 
-static PyMethodDef functions[] = {
-	{"btf_index", btf_index, METH_VARARGS, "Find where each BTF type starts."},
-	{0},
-};
-
-static int add_btf_index(PyObject *module)
-{
-	return PyModule_AddFunctions(module, functions);
-}
-NATIVE_PART(add_btf_index);
+NATIVE_FUNCTIONS({"btf_index", btf_index, METH_VARARGS, "Find where each BTF type starts."});

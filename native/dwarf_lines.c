@@ -1,5 +1,4 @@
-/* Runs a line program.
- * bpfload/formats/dwarf/line_program.py describes the rows, and does the same slowly. */
+/* Runs a line program. bpfload/formats/dwarf/lines.py describes the rows. */
 #include "dwarf_bytes.h"
 #include <stdlib.h>
 
@@ -151,13 +150,4 @@ static PyObject *dwarf_lines(PyObject *self, PyObject *args)
 	return rows;
 }
 
-static PyMethodDef functions[] = {
-	{"dwarf_lines", dwarf_lines, METH_VARARGS, "Run a line program, and sort its rows."},
-	{0},
-};
-
-static int add_dwarf_lines(PyObject *module)
-{
-	return PyModule_AddFunctions(module, functions);
-}
-NATIVE_PART(add_dwarf_lines);
+NATIVE_FUNCTIONS({"dwarf_lines", dwarf_lines, METH_VARARGS, "Run a line program, and sort its rows."});

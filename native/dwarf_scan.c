@@ -1,6 +1,6 @@
 /*
  * Skips through the entries of one DWARF unit without decoding them. The kernel has about
- * 15 million. bpfload/formats/dwarf/scan.py describes the results, and does the same slowly.
+ * 15 million. bpfload/formats/dwarf/scan.py describes the results.
  */
 #include "dwarf_bytes.h"
 
@@ -30,7 +30,7 @@ struct abbreviation {
 
 struct unit {
 	struct bytes entries, table, tags, attributes, barren_tags;
-	int address_size, offset_size, reference_size;
+	unsigned char address_size, offset_size, reference_size;
 	struct abbreviation *codes;
 	size_t code_count;
 };
@@ -322,26 +322,17 @@ static PyObject *finish(struct unit *u, struct output *out, bool is_complete)
 }
 
 #define UNIT_FORMAT "(y#ny#nbbb)"
-#define UNIT(u, sizes) \
-	BYTES((u).entries), &(u).entries.at, BYTES((u).table), &(u).table.at, &sizes[0], &sizes[1], &sizes[2]
-
-static bool start(struct unit *u, const unsigned char *sizes)
-{
-	u->address_size = sizes[0];
-	u->offset_size = sizes[1];
-	u->reference_size = sizes[2];
-	return read_table(u);
-}
+#define UNIT(u) \
+	BYTES(u.entries), &u.entries.at, BYTES(u.table), &u.table.at, &u.address_size, &u.offset_size, &u.reference_size
 
 static PyObject *dwarf_outline(PyObject *self, PyObject *args)
 {
 	struct unit u = {0};
 	struct output out = {0};
-	unsigned char sizes[3];
 
-	if (!PyArg_ParseTuple(args, UNIT_FORMAT, UNIT(u, sizes)))
+	if (!PyArg_ParseTuple(args, UNIT_FORMAT, UNIT(u)))
 		return NULL;
-	return finish(&u, &out, start(&u, sizes) && list_rows(&u, &out));
+	return finish(&u, &out, read_table(&u) && list_rows(&u, &out));
 }
 
 static PyObject *dwarf_names(PyObject *self, PyObject *args)
@@ -349,26 +340,16 @@ static PyObject *dwarf_names(PyObject *self, PyObject *args)
 	struct unit u = {0};
 	struct strings s = {0};
 	struct output out = {0};
-	unsigned char sizes[3];
 	unsigned int base, closed_tag;
 
-	if (!PyArg_ParseTuple(args, UNIT_FORMAT "(y#y#y#I)y#y#y#nI", UNIT(u, sizes), BYTES(u.tags),
+	if (!PyArg_ParseTuple(args, UNIT_FORMAT "(y#y#y#I)y#y#y#nI", UNIT(u), BYTES(u.tags),
 			      BYTES(u.attributes), BYTES(u.barren_tags), &closed_tag, BYTES(s.own), BYTES(s.alternate),
 			      BYTES(s.offsets), &s.offsets.at, &base))
 		return NULL;
 	if (s.offsets.at < 0)
 		return finish(&u, &out, damaged());
-	return finish(&u, &out, start(&u, sizes) && list_names(&u, &s, base, closed_tag, &out));
+	return finish(&u, &out, read_table(&u) && list_names(&u, &s, base, closed_tag, &out));
 }
 
-static PyMethodDef functions[] = {
-	{"dwarf_outline", dwarf_outline, METH_VARARGS, "Find where each entry of a unit lies."},
-	{"dwarf_names", dwarf_names, METH_VARARGS, "List the names of some entries of a unit."},
-	{0},
-};
-
-static int add_dwarf_scan(PyObject *module)
-{
-	return PyModule_AddFunctions(module, functions);
-}
-NATIVE_PART(add_dwarf_scan);
+NATIVE_FUNCTIONS({"dwarf_outline", dwarf_outline, METH_VARARGS, "Find where each entry of a unit lies."},
+		 {"dwarf_names", dwarf_names, METH_VARARGS, "List the names of some entries of a unit."});

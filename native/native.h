@@ -12,3 +12,9 @@ void register_part(native_part add);
 /* Parts register as the library is loaded, so that a part is one self-contained file. */
 #define NATIVE_PART(add) \
 	__attribute__((constructor)) static void register_##add(void) { register_part(add); }
+
+/* A part that has only functions. Each argument is a PyMethodDef. */
+#define NATIVE_FUNCTIONS(...) \
+	static PyMethodDef functions[] = {__VA_ARGS__, {0}}; \
+	static int add_functions(PyObject *module) { return PyModule_AddFunctions(module, functions); } \
+	NATIVE_PART(add_functions)

@@ -17,7 +17,6 @@ from bpfload.formats.elf.symtab import SymbolTable
 
 if TYPE_CHECKING:
     from bpfload.formats.dwarf.index import DebugInfo
-    from bpfload.formats.dwarf.units import Dwarf
 
 # A module's sections have no addresses yet. They get some from here up, as 0 means "discarded".
 _FIRST_ADDRESS = 0x10_0000
@@ -56,10 +55,14 @@ class Image:
             return None
         from bpfload.formats.dwarf.index import DebugInfo
         from bpfload.formats.dwarf.split import SplitFiles
+        from bpfload.formats.dwarf.units import Dwarf
 
-        dwarf = self._dwarf(self.debug)
+        def dwarf_of(elf: ElfFile) -> Dwarf:
+            return Dwarf(lambda name: self._relocated(elf, f".debug_{name}")[0])
+
+        dwarf = dwarf_of(self.debug)
         if supplement := debugfile.find_supplement(self.debug, self.root):
-            dwarf.supplement = self._dwarf(supplement)
+            dwarf.supplement = dwarf_of(supplement)
         split = SplitFiles([elf.path for elf in self._files], self.root)
         identity = self.debug.build_id
         return DebugInfo(dwarf, split, identity.hex()[:128] if identity else None, self._release)
@@ -117,11 +120,6 @@ class Image:
 
     def _section_address(self, number: int) -> int:
         return self._addresses.get(number, 0)
-
-    def _dwarf(self, elf: ElfFile) -> Dwarf:
-        from bpfload.formats.dwarf.units import Dwarf
-
-        return Dwarf(lambda name: self._relocated(elf, f".debug_{name}")[0])
 
     def _relocated(self, elf: ElfFile, name: str) -> tuple[Data, int]:
         """A section's contents with their addresses filled in, and its own address."""

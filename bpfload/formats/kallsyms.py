@@ -5,11 +5,15 @@ from __future__ import annotations
 import re
 from bisect import bisect_right
 from functools import cached_property
+from operator import itemgetter
 from typing import NamedTuple
 
 from bpfload import text
 
 _LINE = re.compile(r"^[ \t]*([0-9a-fA-F]+)[ \t]+(\S)[ \t]+(\S+)(?:[ \t]+\[(.*)\])?", re.MULTILINE)
+_DIGITS = 16
+_address = itemgetter(slice(_DIGITS))
+_IRREGULAR = re.compile(rb"\n(?![0-9a-f]{16} |\Z)")
 
 
 class KernelSymbol(NamedTuple):
@@ -25,7 +29,7 @@ class KernelSymbol(NamedTuple):
 
 class Kallsyms:
     def __init__(self, data: bytes) -> None:
-        self._text = text.decode_file(data).replace("\r", "\n")
+        self.data = data
 
     def named(self, name: str, clones: bool = False) -> list[KernelSymbol]:
         """Every symbol of this name, and with `clones` those such as `name.isra.0`.
@@ -54,9 +58,45 @@ class Kallsyms:
         return sorted(symbols, key=lambda symbol: symbol.address)
 
     def containing(self, address: int) -> KernelSymbol | None:
-        """The last symbol at or before `address`."""
-        index = bisect_right(self.symbols, address, key=lambda symbol: symbol.address)
-        return self.symbols[index - 1] if index and self.symbols[index - 1].address else None
+        """The last symbol at or before `address`. Only the line that it lands on is parsed."""
+        symbol = self._parsed(self._position(address) - 1)
+        return symbol if symbol and symbol.address else None
+
+    def after(self, address: int) -> KernelSymbol | None:
+        return self._parsed(self._position(address))
+
+    def beyond_image(self) -> Kallsyms:
+        """The symbols of modules and BPF code. /proc/kallsyms has them last, and they are few."""
+        first = self.data.find(b"\t[")
+        return Kallsyms(self.data[self.data.rfind(b"\n", 0, first) + 1 :] if first > 0 else b"")
+
+    def address(self, name: str) -> int:
+        """0 if the symbol is absent or hidden."""
+        return next((symbol.address for symbol in self.named(name)), 0)
+
+    def _position(self, address: int) -> int:
+        return bisect_right(self._lines, b"%016x" % max(address, 0), key=_address)
+
+    def _parsed(self, index: int) -> KernelSymbol | None:
+        if not 0 <= index < len(self._lines):
+            return None
+        return next(iter(Kallsyms(self._lines[index]).symbols), None)
+
+    @cached_property
+    def _lines(self) -> list[bytes]:
+        # As the kernel writes them, addresses sort as text.
+        if not _IRREGULAR.search(b"\n" + self.data):
+            return sorted(self.data.splitlines(), key=_address)
+        return [text.encode(_line(symbol)) for symbol in self.symbols]
+
+
+def _line(symbol: KernelSymbol) -> str:
+    module = f" [{symbol.module}]" if symbol.module else ""
+    return f"{symbol.address:016x} {symbol.type} {symbol.name}{module}"
+
+    @cached_property
+    def _text(self) -> str:
+        return text.decode_file(self.data).replace("\r", "\n")
 
 
 def _symbol(address: str, letter: str, name: str, module: str) -> KernelSymbol:

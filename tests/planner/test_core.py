@@ -162,7 +162,7 @@ def test_candidates_that_disagree_are_refused(compile_bpf, tmp_path):
 
 def test_a_longer_header_is_honoured():
     writer = BtfWriter()
-    writer.enum("wide", 8, [("HUGE", -(1 << 40))], signed=True)
+    writer.add(Kind.ENUM64, "wide", 8, [writer.string("HUGE"), 0, -(1 << 8)], vlen=1, flag=True)
     plain = writer.to_bytes()
     longer = plain[:4] + struct.pack("=I", 40) + plain[8:24] + bytes(8) + b"\xff" * 8 + plain[24:]
     assert Btf(longer).first("wide", Kind.ENUM64).enumerators == (("HUGE", -(1 << 40)),)

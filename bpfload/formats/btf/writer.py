@@ -70,17 +70,9 @@ class BtfWriter:
         items = [(self.string(n), id_, bits << 24 | offset) for n, id_, offset, bits in members]
         return self.add(kind, name, size, chain(*items), vlen=len(items), flag=True)
 
-    def enum(self, name: str, size: int, values: Iterable[tuple[str, int]], signed: bool) -> int:
-        kind, words = (Kind.ENUM64, 3) if size > 4 else (Kind.ENUM, 2)
-        items = [(self.string(n), value, value >> 32)[:words] for n, value in values]
-        return self.add(kind, name, size, chain(*items), vlen=len(items), flag=signed)
-
-    def prototype(
-        self, result: int, parameters: Iterable[tuple[str, int]], replacing: int = 0
-    ) -> int:
+    def prototype(self, result: int, parameters: Iterable[tuple[str, int]]) -> int:
         items = [(self.string(name), type_id) for name, type_id in parameters]
-        tail = chain(*items)
-        return self.add(Kind.FUNC_PROTO, "", result, tail, vlen=len(items), replacing=replacing)
+        return self.add(Kind.FUNC_PROTO, "", result, chain(*items), vlen=len(items))
 
     def to_bytes(self, byte_order: str = sys.byteorder) -> bytes:
         words = array("I", b"".join(self._records))

@@ -83,14 +83,8 @@ _CFA_RULES: dict[str, Callable[[UnwindRule, list[Any], int], UnwindRule]] = {
 def entry_row(machine: int, start: int, end: int, depth: int) -> UnwindRow:
     """The rules at a function's entry, but with the stack pointer `depth` bytes lower."""
     if machine == EM_X86_64:
-        return UnwindRow(
-            start,
-            end,
-            UnwindRule("register", 7, depth + 8),
-            {16: UnwindRule("offset", 0, -8)},
-            16,
-            False,
-        )
+        saved = {16: UnwindRule("offset", 0, -8)}
+        return UnwindRow(start, end, UnwindRule("register", 7, depth + 8), saved, 16, False)
     return UnwindRow(start, end, UnwindRule("register", 31, depth), {}, 30, False)
 
 
@@ -146,11 +140,8 @@ class _GoFrames:
 
     @cached_property
     def _table(self) -> gopclntab.GoTable | None:
-        return (
-            gopclntab.find_table(self._elf)
-            if self._elf.machine in (EM_X86_64, EM_AARCH64)
-            else None
-        )
+        is_known = self._elf.machine in (EM_X86_64, EM_AARCH64)
+        return gopclntab.find_table(self._elf) if is_known else None
 
 
 class _Frames:

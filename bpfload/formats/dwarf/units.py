@@ -51,6 +51,7 @@ class Dwarf:
         self.section = cache(read)
         self.skeleton = skeleton  # for a split file: the unit in the binary that stands for it
         self.supplement: Dwarf | None = None
+        self._units: dict[int, Unit] = {}
 
     @cached_property
     def info(self) -> Data:
@@ -101,10 +102,6 @@ class Dwarf:
     @cached_property
     def _signatures(self) -> dict[int, int]:
         return {u.identity: u.type_offset for u in self.each_unit() if u.type_offset}
-
-    @cached_property
-    def _units(self) -> dict[int, Unit]:
-        return {}
 
 
 class Unit:

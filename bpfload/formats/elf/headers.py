@@ -68,6 +68,7 @@ class Segment(NamedTuple):
     offset: int
     file_size: int
     memory_size: int
+    alignment: int
 
 
 class Headers:
@@ -99,10 +100,10 @@ class Headers:
     def segments(self) -> list[Segment]:
         count = self._segment_count
         count = self._first_section().info if count == _ESCAPE else count
-        layout = "IIQQ8xQQ8x" if self._is_64_bit else "III4xIII4x"
+        layout = "IIQQ8xQQQ" if self._is_64_bit else "III4xIIII"
         rows = self._rows("segment table", layout, self._segments_at, count, self._segment_size)
-        if not self._is_64_bit:  # the flags come last
-            rows = [(kind, flags, *rest) for kind, *rest, flags in rows]
+        if not self._is_64_bit:  # the flags come just before the alignment
+            rows = [(kind, flags, *rest, alignment) for kind, *rest, flags, alignment in rows]
         return [
             Segment(_SEGMENT_TYPES.get(kind, str(kind)), flags, address, offset, *sizes)
             for kind, flags, offset, address, *sizes in rows

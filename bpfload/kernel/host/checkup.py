@@ -10,14 +10,17 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from bpfload import proc, text
 from bpfload.asm.builder import R0, Listing
 from bpfload.errors import BpfError, UnsupportedError
 from bpfload.formats.abi.bpf import AttachType, BpfCommand, MapType, ProgType
 from bpfload.formats.btf.types import Kind
+from bpfload.formats.elf.file import ElfFile
 from bpfload.kernel.host import features, tracefs
 from bpfload.kernel.host.target import live_target
 from bpfload.kernel.linux import bpf, perf
 from bpfload.kernel.linux.refusals import privileges, refusal
+from bpfload.objects.clang import find_clang
 from bpfload.perfdata.attr import CPU_CLOCK, DISABLED, SOFTWARE, Attr
 from bpfload.target import Target
 
@@ -122,10 +125,8 @@ def _btf_hook(prog_type: ProgType, kind: AttachType, name: str, target: Target) 
 
 def _lsm(target: Target) -> str:
     _btf_hook(ProgType.LSM, AttachType.LSM_MAC, "bpf_lsm_file_open", target)
-    try:
-        with open("/sys/kernel/security/lsm", encoding="ascii") as file:
-            active = file.read().strip()
-    except OSError:
+    active = text.decode(proc.read("/sys/kernel/security/lsm")).strip()
+    if not active:
         return "they load; securityfs is not mounted, to tell whether they would run"
     if "bpf" not in active.split(","):
         raise _Lacking("bpf is not among the active modules", f"boot with lsm={active},bpf")
@@ -149,8 +150,6 @@ def _kernel_btf(target: Target) -> str:
 
 
 def _kernel_dwarf(target: Target) -> str:
-    from bpfload.formats.elf.file import ElfFile
-
     path = target.debug_file()
     package = f"linux-image-{target.release}-dbg (Debian), its -dbgsym (Ubuntu) or kernel-debuginfo"
     remedy = f"install {package}, or give --vmlinux FILE"
@@ -171,17 +170,11 @@ def _kernel_addresses(target: Target) -> str:
 
 
 def _mounted(kind: str, target: Target) -> str:
-    with open("/proc/self/mounts", encoding="utf-8", errors="replace") as file:
-        places = [words[1] for words in map(str.split, file) if words[2:3] == [kind]]
+    mounts = map(str.split, text.decode(proc.read("/proc/self/mounts")).splitlines())
+    places = [words[1] for words in mounts if words[2:3] == [kind]]
     if not places:
         raise _Lacking("it is not mounted")
     return places[0]
-
-
-def _compiler(target: Target) -> str:
-    from bpfload.objects.clang import find_clang
-
-    return find_clang()
 
 
 _fentry = partial(_btf_hook, ProgType.TRACING, AttachType.TRACE_FENTRY, "bpf_fentry_test1")
@@ -214,5 +207,5 @@ _CHECKS: tuple[tuple[str, Callable[[Target], str], str, str], ...] = (
      "run as root or with CAP_SYSLOG, and keep kernel.kptr_restrict below 2"),
     ("cgroup v2", partial(_mounted, "cgroup2"), "--cgroup", "mount -t cgroup2 none /sys/fs/cgroup"),
     ("bpffs", partial(_mounted, "bpf"), "--pin", "mount -t bpf none /sys/fs/bpf"),
-    ("clang", _compiler, "running a .c file", "apt install clang libbpf-dev"),
+    ("clang", lambda _: find_clang(), "running a .c file", "apt install clang libbpf-dev"),
 )  # fmt: skip

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import errno
 import mmap
 import os
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from bpfload import text
+from bpfload import proc, text
 from bpfload.errors import BpfError, FormatError, KernelError, UsageError, within
 from bpfload.formats.abi.arch import Arch, by_name
 from bpfload.formats.btf.table import Btf
@@ -20,7 +18,7 @@ from bpfload.formats.btf.types import Kind
 from bpfload.formats.elf.headers import is_elf
 from bpfload.formats.elf.notes import build_id_in
 from bpfload.kernel.host import cpus
-from bpfload.kernel.linux.refusals import CAP_SYS_ADMIN, privileges, refusal
+from bpfload.kernel.linux.refusals import CAP_SYS_ADMIN, explained, privileges
 from bpfload.target import Feature, PidNamespace, Target
 
 if TYPE_CHECKING:
@@ -133,8 +131,7 @@ class LiveTarget(Target):
             self._tracepoints = self._tracepoints or tracefs.events()
         except KernelError:
             return None
-        known = self._tracepoints
-        return sorted((g, e) for g, e in known if fnmatchcase(g, group) and fnmatchcase(e, event))
+        return super().tracepoints(group, event)
 
     def tracepoint_format(self, group: str, event: str) -> str | None:
         from bpfload.kernel.host import tracefs
@@ -185,11 +182,11 @@ class LiveTarget(Target):
         path = "/sys/kernel/notes"
         if module:
             path = f"/sys/module/{module.replace('-', '_')}/notes/.note.gnu.build-id"
-        return build_id_in(_contents(path) or b"")
+        return build_id_in(_contents(path))
 
     def version(self) -> int:
         # Debian and Ubuntu keep the release's third number at 0, and give the real one elsewhere.
-        words = text.decode(_contents("/proc/version_signature") or b"").split()[2:3]
+        words = text.decode(_contents("/proc/version_signature")).split()[2:3]
         words += os.uname().version.partition("Debian ")[2].split()[:1]
         return Target(self.arch, release=words[0] if words else self.release).version()
 
@@ -296,12 +293,6 @@ def _embedded_btf(path: str | None) -> Btf | None:
     return Btf(data) if data else None
 
 
-def _contents(path: str) -> bytes | None:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read()
-    except OSError as error:
-        # A shortage must not pass for a kernel that lacks the file.
-        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
-            raise refusal(f"cannot read {path}", error) from None
-        return None
+def _contents(path: str) -> bytes:
+    with explained(f"cannot read {path}"):
+        return proc.read(path)

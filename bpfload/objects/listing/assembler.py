@@ -15,15 +15,9 @@ from bpfload.asm.encoding import ByteOrder, encode, signed
 from bpfload.errors import UsageError, suggest
 from bpfload.formats.abi.helpers import Helper
 from bpfload.formats.elf import file as elf
-from bpfload.objects.listing import maps, unit
+from bpfload.objects.listing import maps, tokens, unit
 from bpfload.objects.listing.parser import Parsed, parse_insn
-from bpfload.objects.listing.tokens import (
-    AssemblyError,
-    SymbolicValue,
-    Token,
-    TokenCursor,
-    statements,
-)
+from bpfload.objects.listing.tokens import AssemblyError, SymbolicValue, Token, TokenCursor
 from bpfload.objects.listing.unit import Assembled, AssembledSection, AssembledSymbol
 
 MAX_TEXT = 1 << 26
@@ -61,14 +55,13 @@ def read_listing(path: str) -> str:
 
 
 def assemble_unit(
-    source: str, name: str = "listing", byte_order: ByteOrder = "little", section: str = ".text"
+    source: str, name: str = "listing", byte_order: ByteOrder = "little"
 ) -> Assembled:
-    """`section` takes whatever comes before the first directive that names one."""
     source = source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    assembler = _Assembler(byte_order, section)
+    assembler = _Assembler(byte_order)
     try:
-        for tokens in statements(source):
-            assembler.statement(TokenCursor(tokens, assembler.constants))
+        for statement in tokens.statements(source):
+            assembler.statement(TokenCursor(statement, assembler.constants))
         return assembler.finish()
     except AssemblyError as error:
         line = source.split("\n")[error.line - 1].replace("\t", " ")
@@ -80,10 +73,10 @@ def assemble_unit(
 
 
 class _Assembler:
-    def __init__(self, byte_order: ByteOrder, section: str) -> None:
+    def __init__(self, byte_order: ByteOrder) -> None:
         self.constants: dict[str, int] = {}
         self._unit, self._size = Assembled(byte_order), 0
-        self._enter(section)
+        self._enter(".text")
         self._maps: list[tuple[AssembledSymbol, Mapping[str, int]]] = []
         self._later: list[Callable[[], None]] = []  # what needs symbols that may yet be defined
         self._directives: dict[str, Callable[[TokenCursor], None]] = {
