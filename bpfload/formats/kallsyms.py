@@ -83,6 +83,10 @@ class Kallsyms:
         return next(iter(Kallsyms(self._lines[index]).symbols), None)
 
     @cached_property
+    def _text(self) -> str:
+        return text.decode_file(self.data).replace("\r", "\n")
+
+    @cached_property
     def _lines(self) -> list[bytes]:
         # As the kernel writes them, addresses sort as text.
         if not _IRREGULAR.search(b"\n" + self.data):
@@ -93,10 +97,6 @@ class Kallsyms:
 def _line(symbol: KernelSymbol) -> str:
     module = f" [{symbol.module}]" if symbol.module else ""
     return f"{symbol.address:016x} {symbol.type} {symbol.name}{module}"
-
-    @cached_property
-    def _text(self) -> str:
-        return text.decode_file(self.data).replace("\r", "\n")
 
 
 def _symbol(address: str, letter: str, name: str, module: str) -> KernelSymbol:

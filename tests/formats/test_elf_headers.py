@@ -29,7 +29,7 @@ def assert_read_alike(path, step=1):
             assert section.name == other.name
             assert section.type == other["sh_type"] or section.type.isdecimal()
         for segment, other in zip(ours.segments, theirs.iter_segments(), strict=True):
-            fields = ("flags", "vaddr", "offset", "filesz", "memsz")
+            fields = ("flags", "vaddr", "offset", "filesz", "memsz", "align")
             assert segment[1:] == tuple(other[f"p_{field}"] for field in fields)
             assert segment.type == other["p_type"] or segment.type.isdecimal()
 
