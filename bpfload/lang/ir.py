@@ -7,8 +7,8 @@ over. `str` gives a value's form for people to read.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple, cast
 
 from bpfload.asm.encoding import signed
 from bpfload.asm.refs import MapRef, MapValueRef
@@ -420,6 +420,20 @@ def otherwise(value: Value, fallback: Value) -> Value:
 def nodes(tree: Source | Statements) -> Iterator[Source | Statement]:
     """Yield all that a tree is made of, but for the locals and buffers inside it."""
     return walk(tree)
+
+
+def shape(tree: Source | Statement) -> Hashable:
+    """Return what is equal for trees that compile alike, though each has locals of its own."""
+    numbers: dict[object, int] = {CONTEXT: 0, FRAME: 1}
+
+    def of(part: Any) -> Hashable:
+        if isinstance(part, tuple):
+            return type(part), *map(of, part)
+        if isinstance(part, Local | Buffer):
+            return numbers.setdefault(part, len(numbers)), part.name, getattr(part, "size", None)
+        return cast(Hashable, part)
+
+    return of(tree)
 
 
 def can_fail(source: Source) -> bool:

@@ -10,13 +10,12 @@ from bpfload.lang import builtins, ir
 from bpfload.lang.delivery import Slot, deliver
 from bpfload.lang.ir import Buffer, Const, HelperCall, If, Local, Statements, Store, Value, binary
 from bpfload.lang.model import Fetch
-from bpfload.query.aggregates import COUNT_LOSS, COUNTS, LOST, UNDECIDED, add_one, count_under
+from bpfload.query.aggregates import COUNT_LOSS, UNDECIDED, add_one, count_under
 from bpfload.query.layout import HEADER, HitLayout
 from bpfload.query.request import BoundSite, Request
 from bpfload.query.stack_capture import capture_stacks, stacks_size
 from bpfload.target import Target
 
-__all__ = ["COUNTS", "LOST"]
 HITS = "hits"
 SITE = Local("the site's number")
 _HIT = "this hit"

@@ -34,14 +34,6 @@ class HitLayout(NamedTuple):
     fields: tuple[HitField, ...]
     size: int
 
-    @property
-    def fetched(self) -> list[HitField]:
-        return [*self.fields]
-
-    @property
-    def computed(self) -> list[HitField]:
-        return []
-
 
 def lay_out(place: BoundSite) -> HitLayout:
     request, fetches = place.request, place.site.fetches

@@ -24,7 +24,6 @@ from bpfload.planner import sleeping
 from bpfload.planner.plan import HookAtSite, Options, Plan, Scope
 from bpfload.planner.planner import plan
 from bpfload.planner.points import point_of
-from bpfload.planner.program import fingerprint
 from bpfload.query.aggregates import COUNT_LOSS, COUNTS, LOST, UNDECIDED
 from bpfload.query.code import HITS, SITE, site_code
 from bpfload.query.layout import HitLayout, lay_out
@@ -58,7 +57,6 @@ def generate(
     places: Sequence[BoundSite],
     target: Target,
     scope: Scope,
-    caller: object = None,
     earlier: Sequence[HitLayout] = (),
 ) -> Generated:
     """`earlier` are the layouts of sites that use the same maps; the numbers go on from theirs."""
@@ -69,19 +67,16 @@ def generate(
     key_size = max(layout.size for layout in (*earlier, *layouts))
     has_cookies = target.has("bpf_cookie") is not False
 
-    families: dict[object, dict[bytes, _Variant]] = {}
+    families: dict[object, dict[object, _Variant]] = {}
     for number, (place, layout) in enumerate(zip(places, layouts, strict=True), len(earlier)):
-        with within(str(place.site)):
-            code = codegen.generate(
-                [site_code(place, layout, key_size, target)], target.arch,
-                may_sleep=place.site.may_sleep, bound={ir.CONTEXT: R6, SITE: R7},
-                no_scratch=(COUNT_LOSS,),
-            ).listing  # fmt: skip
+        code = site_code(place, layout, key_size, target)
         # An fexit program serves one function.
         shares = has_cookies and (place.site.binary or not place.site.is_return)
         family = (place.site.binary, place.site.is_return) if shares else number
         variants = families.setdefault(family, {})
-        variants.setdefault(fingerprint(code), _Variant(code, [])).sites.append(number)
+        if (shape := ir.shape(code)) not in variants:
+            variants[shape] = _Variant(_compiled(code, place.site, target), [])
+        variants[shape].sites.append(number)
 
     sites = {number: place.site for number, place in enumerate(places, len(earlier))}
     functions: dict[str, Function] = {}
@@ -111,6 +106,17 @@ def generate(
         unguarding="-a sees every task, beside a command or in place of -p or --cgroup",
     )
     return Generated(plan(spec, target, options), places, layouts)
+
+
+def _compiled(code: ir.Statement, site: Site, target: Target) -> Listing:
+    with within(str(site)):
+        return codegen.generate(
+            [code],
+            target.arch,
+            may_sleep=site.may_sleep,
+            bound={ir.CONTEXT: R6, SITE: R7},
+            no_scratch=(COUNT_LOSS,),
+        ).listing
 
 
 def _maps(request: Request, key_size: int) -> dict[str, MapSpec]:

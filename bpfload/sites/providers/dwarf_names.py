@@ -44,6 +44,7 @@ class DwarfCandidate(Candidate):
         self.position = spot.position  # where locations are looked up
         self.scope = Scope(spot, spot.instance) if spot.instance else None
         self.function = instances.outermost(spot.instance) if spot.instance else None
+        self._found: dict[Name, Object] = {}
         self._evidence: dict[Position, Evidence] = {}
 
     def names(self, parameters_only: bool = False) -> list[str]:
@@ -65,7 +66,7 @@ class DwarfCandidate(Candidate):
 
     def move(self, address: int, position: Position) -> None:
         self.spot = self.spot._replace(position=position._replace(address=address))
-        self.position = position
+        self.position, self._found = position, {}
 
     def frame_at(self, position: Position) -> FunctionFrame:
         assert self._info and self.function
@@ -74,6 +75,11 @@ class DwarfCandidate(Candidate):
         )
 
     def lookup(self, name: Name) -> Object:
+        if name not in self._found:
+            self._found[name] = self._find(name)
+        return self._found[name]
+
+    def _find(self, name: Name) -> Object:
         text, scope = name.text, self.scope
         if text == "$retval":
             return self._result()

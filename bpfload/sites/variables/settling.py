@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
+from bpfload.errors import ResolveError
 from bpfload.formats.dwarf import lists
 from bpfload.formats.dwarf.lists import Position
 from bpfload.formats.dwarf.units import Entry
@@ -54,10 +55,8 @@ class Settler:
         self._start, self._trees = site.spot, tuple(a.expression for a in arguments)
         self._roots = dict(syntax.paths(self._trees))
         variables = ((path, scope.variables.get(root.text)) for path, root in self._roots.items())
-        parameters = {path: v for path, v in variables if v and v.tag != "variable"}
+        self._wanted = {path: v for path, v in variables if v and v.tag != "variable"}
         self._kept: dict[Node, Object] = {}
-        # A path that means nothing here is reported when its argument is checked.
-        self._wanted = {path: v for path, v in parameters.items() if not self._fetch(path).errors}
         self._is_pinned = any(root.text[0] == "%" for root in self._roots.values())
 
     def settle(self) -> dict[Node, Object]:
@@ -93,7 +92,7 @@ class Settler:
                     type_ = self._site.type_of(self._wanted[path])
                     # clang places a bool only once it has masked it.
                     if type_.is_scalar and type_.kind != "bool":
-                        self._kept[path] = before[path]
+                        self._keep_as(path, before[path])
             if (now := self._available()) > best:
                 chosen, best = (address, position), now
         self._site.move(*chosen)
@@ -120,13 +119,13 @@ class Settler:
                 is_ready = store is None
             found, filling = self._object(path), prior if is_ready else store and store.passed
             if is_scalar and filling and home.is_assignment(filling, instance):
-                self._kept[path] = found._replace(doubt=_FILLED_LATE)
+                self._keep_as(path, found, _FILLED_LATE)
             elif is_ready:
-                self._kept[path] = found
+                self._keep_as(path, found)
             elif store and self._home(variable, store.position) == home:
                 filled.append(store)
             else:
-                self._kept[path] = found._replace(doubt=_UNFILLED)
+                self._keep_as(path, found, _UNFILLED)
         if filled:
             self._site.move(*max(filled)[:2])
 
@@ -135,7 +134,11 @@ class Settler:
         for path in paths:
             fetch = self._fetch(path)
             if _is_certain(fetch) or (fetch.missing and fetch.missing.reason is Reason.ASSIGNED):
-                self._kept[path] = self._object(path)
+                self._keep_as(path, self._object(path))
+
+    def _keep_as(self, path: Node, found: Object | None, doubt: str = "") -> None:
+        if found:
+            self._kept[path] = found._replace(doubt=doubt or found.doubt)
 
     def _onward(self) -> Iterator[moving.Stop]:
         assert self._start.instance
@@ -163,8 +166,11 @@ class Settler:
         # A flexible array has no size, but an expression may index it.
         return checker.fetch(Argument("", syntax.Unary("&", path))) if fetch.errors else fetch
 
-    def _object(self, path: Node) -> Object:
-        return self._checker.given(self._kept).check(path)
+    def _object(self, path: Node) -> Object | None:
+        try:
+            return self._checker.given(self._kept).check(path)
+        except ResolveError:
+            return None  # it is reported when its argument is checked
 
     def _home(self, parameter: Entry, position: Position) -> FrameSlot | None:
         """Return the slot in the frame that an inlined parameter has, in optimised code."""
