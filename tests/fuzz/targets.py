@@ -35,13 +35,13 @@ from bpfload.kernel.linux.ring import map_ring
 from bpfload.lang import codec
 from bpfload.lang.btf_types import from_btf
 from bpfload.lang.definitions import parse_definition
+from bpfload.lang.parser import parse_expression
 from bpfload.lang.render import to_json
 from bpfload.objects.listing.assembler import assemble_unit
 from bpfload.objects.sections import parse_section
 from bpfload.planner import planner
 from bpfload.planner.plan import Options
 from bpfload.planner.prologue import prologue
-from bpfload.query.expression import parse_expression
 from bpfload.sites import survey
 from bpfload.sites.resolve import resolve
 from bpfload.stacks import expressions
