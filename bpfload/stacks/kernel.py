@@ -9,10 +9,9 @@ from functools import cached_property
 
 from bpfload import proc
 from bpfload.errors import BpfWarning
-from bpfload.formats.kallsyms import KernelSymbol
+from bpfload.formats.kallsyms import Kallsyms, KernelSymbol
 from bpfload.perfdata.records import KERNEL_DSO, Ksymbol, Mmap, same_build_id
 from bpfload.stacks import buildids, procfs
-from bpfload.stacks.kallsyms_index import KallsymsIndex
 from bpfload.stacks.ranges import Ranges
 
 BPF_DSO = "[bpf]"
@@ -31,7 +30,7 @@ def warn_of_hidden_addresses() -> None:
 class KernelNames:
     def __init__(self, live: bool, build_ids: Mapping[str, bytes], given: bytes | None) -> None:
         self._live, self._build_ids = live, build_ids
-        self._given = None if given is None else KallsymsIndex(given)
+        self._given = None if given is None else Kallsyms(given)
         self._image: Mmap | None = None
         self._modules: Ranges[Mmap] = Ranges()
         self._generated: Ranges[Ksymbol] = Ranges()
@@ -79,10 +78,10 @@ class KernelNames:
         return name.replace("-", "_") == symbol.module
 
     @cached_property
-    def _table(self) -> tuple[KallsymsIndex, int]:
+    def _table(self) -> tuple[Kallsyms, int]:
         """The symbols, and how far the recorded kernel lay from them."""
         if self._live:
-            kallsyms = self._given or KallsymsIndex(proc.read("/proc/kallsyms"))
+            kallsyms = self._given or Kallsyms(proc.read("/proc/kallsyms"))
             if not kallsyms.containing((1 << 64) - 1):
                 warn_of_hidden_addresses()
             return kallsyms, 0
@@ -100,15 +99,15 @@ class KernelNames:
             return moved
         message = "no kernel symbols: the recorded kernel's are hidden or elsewhere; try --kallsyms"
         warnings.warn(message, BpfWarning, 1)
-        return KallsymsIndex(b""), 0
+        return Kallsyms(b""), 0
 
-    def _sources(self, build_id: bytes | None) -> Iterator[KallsymsIndex]:
+    def _sources(self, build_id: bytes | None) -> Iterator[Kallsyms]:
         paths = list(buildids.candidates(build_id, KERNEL_DSO)) if build_id else []
         if not build_id or same_build_id(build_id, procfs.kernel_build_id()):
             paths.insert(0, "/proc/kallsyms")
-        return (KallsymsIndex(data) for data in map(proc.read, paths) if data)
+        return (Kallsyms(data) for data in map(proc.read, paths) if data)
 
-    def _slide(self, kallsyms: KallsymsIndex) -> int | None:
+    def _slide(self, kallsyms: Kallsyms) -> int | None:
         """The image's record has a symbol's name in its path, and that symbol's address."""
         if self._image is None or not self._image.offset:
             return 0 if self._given else None
