@@ -70,7 +70,8 @@ def test_casts_indexes_and_raw_offsets(program):
         program,
         "take ((struct header *)buffer)->length letter=((header *)buffer)->name[index] "
         "container_of(buffer, parcel_t, inner)->weight kind=+0(buffer):s16 text=+8(buffer):string "
-        'size=sizeof(parcel_t) at=offsetof(parcel_t, inner.name[2]) side=(index > 1 ? "far" : "near")',
+        "size=sizeof(parcel_t) at=offsetof(parcel_t, inner.name[2]) "
+        'side=(index > 1 ? "far" : "near")',
     )
     common = {"length": 1200, "weight": -5, "kind": 3, "text": "alice", "size": 24, "at": 18}
     assert first == common | {"letter": ord("l"), "side": "near"}
