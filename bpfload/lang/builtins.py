@@ -45,6 +45,14 @@ def task_id(target: Target, *, of_process: bool, task: Value | None = None) -> V
     return ir.Computed((ir.Allot(ids), ask), own, "$pid" if of_process else "$tid")
 
 
+def process_birth(target: Target) -> Value:
+    """Return what tells the current process from an earlier one with its id, or 0 without BTF."""
+    if (btf := target.btf()) is None:
+        return Const(0)
+    leader = _member(btf, ir.CURRENT_TASK, 8, "task_struct.group_leader")
+    return ir.otherwise(_member(btf, leader, 8, "task_struct.start_time"), Const(0))
+
+
 def copy_comm(to: Value) -> HelperCall:
     """Write the current task's name, padded with zeros."""
     return HelperCall(_GET_COMM, "$comm", (to, Const(COMM_SIZE)))

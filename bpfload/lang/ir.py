@@ -173,7 +173,7 @@ class Computed(NamedTuple):
 class AtEntry(NamedTuple):
     """At a return, the address of what the call's entry kept. It fails if that was missing.
 
-    The planner replaces it before any code is generated.
+    `kept.bound` replaces it before any code is generated.
     """
 
     source: Source

@@ -18,6 +18,7 @@ class Reason(Enum):
     UNSUPPORTED = auto()  # bpfload cannot compile its location
     NO_SUCH_NAME = auto()  # the expression means nothing at this site, though it may at another
     UNREADABLE = auto()  # on this hit, the memory could not be read
+    NOT_KEPT = auto()  # the call's entry was not seen, found no room, or had no value
     UNDEFINED = auto()  # the operation has no answer, as a division by zero has none
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from bpfload.errors import ResolveError
-from bpfload.lang.ir import Source
+from bpfload.lang.ir import AtEntry, Source
 from bpfload.lang.missing import Absent, Reason
 from bpfload.lang.nodes import node
 from bpfload.lang.syntax import Conditional, Node, Operation
@@ -127,6 +127,7 @@ class Site(NamedTuple):
     call_line: int | None = None
     force: bool = False  # as for Probe
     loop_head: int = 0  # the file offset of its function, if a loop there is not to count as calls
+    kept: tuple[AtEntry, ...] = ()  # at a return: what the call's entry is to keep for it
     may_sleep: bool = False  # its program is sleepable, so a read may wait for a page
     # The reasons why its probe may fire less often than the source runs there, and more often.
     may_be_short: tuple[str, ...] = ()

@@ -11,6 +11,7 @@ from bpfload.formats.elf.symtab import is_glob
 from bpfload.lang.check import Checker
 from bpfload.lang.definitions import EXPANDING, distinct_names
 from bpfload.lang.ir import gap_in
+from bpfload.lang.kept import bound
 from bpfload.lang.model import Argument, Fetch, Probe, Resolution, Site, listed
 from bpfload.lang.syntax import Formatted, Name
 from bpfload.progress import tracked
@@ -71,7 +72,7 @@ class Resolver:
             warnings.extend(warning for fetch in fetches for warning in fetch.warnings)
             warnings.extend(_gaps(sites, index))
         assumptions = tuple(self._search.assumptions)
-        return Resolution(tuple(sites), tuple(dict.fromkeys(warnings)), assumptions)
+        return Resolution(tuple(map(bound, sites)), tuple(dict.fromkeys(warnings)), assumptions)
 
     def site_of(self, candidate: Candidate, arguments: Sequence[Argument]) -> Site:
         """Finish a site. It says how its count may be off, and lacks the values in doubt."""
