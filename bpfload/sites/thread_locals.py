@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from bpfload.formats.elf.file import ElfFile, decoding
+from bpfload.formats.elf import dynamic
+from bpfload.formats.elf.file import ElfFile
 from bpfload.lang.ir import CURRENT_TASK, Load, Value, binary
 from bpfload.lang.missing import Reason, Unavailable
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from bpfload.target import Target
 
 _TPOFF64 = 18  # the relocation that gives a variable's distance from the thread pointer
-_DF_1_PIE = 0x0800_0000
+_DT_FLAGS_1, _DF_1_PIE = 0x6FFF_FFFB, 0x0800_0000
 
 
 def address_of(offset: int, elf: ElfFile, target: Target, static: Callable[[int], Value]) -> Value:
@@ -31,19 +32,16 @@ def address_of(offset: int, elf: ElfFile, target: Target, static: Callable[[int]
 
 def program_block_offset(elf: ElfFile) -> int | None:
     """Return how far a program's block lies from the thread pointer, or None for a library."""
-    with decoding("the program headers"):
-        block = next(elf.reader.iter_segments("PT_TLS"), None)
-        tables = elf.reader.iter_sections("SHT_DYNAMIC")
-        tags = [tag.entry for table in tables for tag in table.iter_tags()]  # type: ignore[attr-defined]
+    block = next((segment for segment in elf.segments if segment.type == "PT_TLS"), None)
     if block is None:
         raise Unavailable(
             Reason.OUT_OF_REACH, "it is thread-local, and the file has no thread-local block"
         )
-    is_pie = any(tag.d_tag == "DT_FLAGS_1" and tag.d_val & _DF_1_PIE for tag in tags)
+    is_pie = dict(dynamic.tags(elf)).get(_DT_FLAGS_1, 0) & _DF_1_PIE
     if elf.type == "ET_EXEC" or is_pie:
         # A program's block ends at the thread pointer, but for its alignment.
-        gap = -(block["p_vaddr"] + block["p_memsz"]) % max(block["p_align"], 1)
-        return -int(block["p_memsz"] + gap)
+        gap = -(block.address + block.memory_size) % max(block.alignment, 1)
+        return -(block.memory_size + gap)
     return None
 
 
