@@ -54,27 +54,22 @@ def directory(kind: str) -> str | None:
 
 def make_private(folder: str) -> bool:
     """Create the absolute path `folder`, going no further than where others could interfere."""
-    parent = os.path.dirname(folder)
-    if parent != folder and not _make_safe_ancestor(parent):
+    if not _make_safe(folder):
         return False
-    status = _ensure(folder)
+    status = os.lstat(folder)
     return status.st_uid == os.geteuid() and not status.st_mode & 0o022
 
 
-def _make_safe_ancestor(folder: str) -> bool:
+def _make_safe(folder: str) -> bool:
     parent = os.path.dirname(folder)
-    if parent != folder and not _make_safe_ancestor(parent):
+    if parent != folder and not _make_safe(parent):
         return False
-    status = _ensure(folder)
+    with suppress(FileExistsError):
+        os.mkdir(folder, 0o700)
+    status = os.lstat(folder)
     # In a sticky folder such as /tmp, nobody else can replace what is ours.
     shared = status.st_mode & 0o022 and not status.st_mode & stat.S_ISVTX
     return status.st_uid in (0, os.geteuid()) and not shared
-
-
-def _ensure(folder: str) -> os.stat_result:
-    with suppress(FileExistsError):
-        os.mkdir(folder, 0o700)
-    return os.lstat(folder)
 
 
 def _checksum(data: bytes) -> bytes:

@@ -146,7 +146,7 @@ def _structs(source: str) -> list[str]:
             conditions += directive.startswith("if") - (directive == "endif")
         elif match[0].endswith("{"):
             if not depth and not conditions:
-                found += [f"struct {match['tag']}"] * bool(match["tag"])
+                found += [f"struct {match['tag']}"] if match["tag"] else []
                 wants_alias = bool(match["typedef"] and not match["tag"])
             depth += 1
         else:

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING
 
 from bpfload.cli.objects import add_kernel_arguments
-
-if TYPE_CHECKING:
-    from bpfload.lang.model import Probe
 
 
 def add_definition_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,12 +22,3 @@ def add_definition_arguments(parser: argparse.ArgumentParser) -> None:
     text = "give the values that may be wrong, too, as doubtful=yes; does for one definition"
     parser.add_argument("--doubtful", action="store_true", help=text)
     add_kernel_arguments(parser)
-
-
-def probes_of(args: argparse.Namespace) -> list[Probe]:
-    from bpfload.lang.definitions import parse_definition
-
-    probes = [
-        parse_definition(text, binary=args.binary, module=args.module) for text in args.definitions
-    ]
-    return [probe._replace(doubtful=probe.doubtful or args.doubtful) for probe in probes]

@@ -17,17 +17,15 @@ _INPUTS = {
 _OUTPUTS = ("output", "timeline", "flamegraph", "pprof")
 
 
-def create_file(
-    path: str, args: argparse.Namespace, *, keep_old: bool = False, is_elf: bool = False
-) -> OutputFile:
-    file = OutputFile(path, inputs_of(args), keep_old=keep_old, is_elf=is_elf)
+def create_file(path: str, args: argparse.Namespace, *, is_elf: bool = False) -> OutputFile:
+    file = OutputFile(path, _inputs(args), is_elf=is_elf)
     if sum(is_same_file(path, getattr(args, name, None)) for name in _OUTPUTS) > 1:
         file.close()
         raise CommandLineError(f"{path} is named for two outputs", remedy="another name")
     return file
 
 
-def inputs_of(args: argparse.Namespace) -> list[Input]:
+def _inputs(args: argparse.Namespace) -> list[Input]:
     inputs: list[Input] = []
     for name, role in _INPUTS.items():
         value = getattr(args, name, None)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from bpfload.cli.common import positive
-from bpfload.cli.definitions import add_definition_arguments, probes_of
+from bpfload.cli.definitions import add_definition_arguments
 from bpfload.cli.output import Output, add_output_arguments, note, open_output, show_progress
 from bpfload.table import table
 
@@ -34,9 +34,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from bpfload.kernel.host.target import live_target
+    from bpfload.lang.definitions import parse_definition
     from bpfload.query.sites import find_lines, find_sites
 
-    probes = probes_of(args)
+    probes = [parse_definition(d, binary=args.binary, module=args.module) for d in args.definitions]
+    probes = [probe._replace(doubtful=probe.doubtful or args.doubtful) for probe in probes]
     show_progress()
     target = live_target(btf=args.btf, vmlinux=args.vmlinux, pid=args.pid)
     with open_output(args) as output:

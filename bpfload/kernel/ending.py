@@ -14,27 +14,17 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from queue import SimpleQueue
 from types import FrameType
-from typing import TYPE_CHECKING, Protocol
 
 from bpfload.errors import BpfWarning, KernelError
 from bpfload.kernel.attach.gaps import Gap
-from bpfload.kernel.tracee import Startable, Tracee
-
-if TYPE_CHECKING:
-    from bpfload.kernel.runtime.process import Process
+from bpfload.kernel.runtime.process import Process
+from bpfload.kernel.tracee import Tracee, Tracing
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Ctrl-C reaches the command too. This is how long it gets to end, so that its status is ours.
 _GRACE_SECONDS = 0.3
 _TICK_SECONDS = 0.05
 _PIDS_SHOWN = 5
-
-
-class Stoppable(Startable, Protocol):
-    """A tool, such as a Tracer. Another thread calls `stop`."""
-
-    def stop(self) -> None: ...
-    def outlast_descendants(self) -> None: ...
 
 
 class Ending:
@@ -81,10 +71,8 @@ class Ending:
         with self._owned:
             self.stop()
 
-    def start(self, tool: Stoppable, enough: Callable[[], bool] = bool) -> Process | None:
+    def start(self, tool: Tracing, enough: Callable[[], bool] = bool) -> Process | None:
         """Begin tracing. It also ends once `enough()` holds, which another thread will ask."""
-        if self._tracee.wait_all:
-            tool.outlast_descendants()
         self._process = self._tracee.start(tool)
         self._orders.put(partial(self._end, tool, time.monotonic() + self._duration, enough))
         return self._process
@@ -121,7 +109,7 @@ class Ending:
         with suppress(OSError):
             os.write(self._wake, b"!")
 
-    def _end(self, tool: Stoppable, deadline: float, enough: Callable[[], bool]) -> None:
+    def _end(self, tool: Tracing, deadline: float, enough: Callable[[], bool]) -> None:
         try:
             try:
                 self._wait(deadline, enough)

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 from bpfload.errors import CommandLineError, UsageError
 from bpfload.formats.elf.headers import MAGIC
+from bpfload.kernel.tracee import Path
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
-Path = str | os.PathLike[str]
 Input = tuple[Path | int, str]  # a file or a descriptor, and what it is, such as "the object"
 _FLAGS = os.O_WRONLY | os.O_CREAT | os.O_NOCTTY
 _PRIVATE = 0o600

@@ -5,21 +5,20 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from bpfload.errors import UsageError
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.ending import left_running
+from bpfload.kernel.linux.fd import Closeable
 from bpfload.kernel.runtime.process import Command, Process
 from bpfload.kernel.tracee import Path
 
 if TYPE_CHECKING:
     from bpfload.kernel.session import Session
 
-_Self = TypeVar("_Self", bound="Tool")
 
-
-class Tool:
+class Tool(Closeable):
     """A subclass loads `_session`, and leaves it to `_owned` with all else that must be closed."""
 
     _session: Session
@@ -85,12 +84,6 @@ class Tool:
         """Free everything. A traced process runs on."""
         with self._owned:
             self.stop()
-
-    def __enter__(self: _Self) -> _Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _watch_mappings(self, pid: int | None, inherit: bool) -> None:
         """A tool that names stacks follows what this process maps, or with None what all do."""

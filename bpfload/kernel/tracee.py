@@ -15,12 +15,14 @@ if TYPE_CHECKING:
 Path = str | os.PathLike[str]
 
 
-class Startable(Protocol):
-    """A session or a tool. Each of these methods returns once everything is attached."""
+class Tracing(Protocol):
+    """A tool, such as a Tracer. The three ways to start return once everything is attached."""
 
     def spawn(self, argv: Sequence[Path], *, inherit: bool = True, **options: Any) -> Process: ...
     def follow(self, pid: int, *, inherit: bool = True) -> Process: ...
     def attach(self) -> None: ...
+    def stop(self) -> None: ...
+    def outlast_descendants(self) -> None: ...
 
 
 class Tracee(NamedTuple):
@@ -41,8 +43,10 @@ class Tracee(NamedTuple):
     def scope(self) -> Scope:
         return scope_of(self.system_wide, self.cgroup)
 
-    def start(self, tool: Startable) -> Process | None:
+    def start(self, tool: Tracing) -> Process | None:
         """Attach the tool, and give the process whose exit ends tracing, if there is one."""
+        if self.wait_all:
+            tool.outlast_descendants()
         if self.command:
             return tool.spawn(self.command, inherit=self.inherit, user=self.user)
         if self.pid:

@@ -8,12 +8,15 @@ import time
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from bpfload import proc
+from bpfload._native import TraceFormatter
 from bpfload.errors import BpfWarning, FormatError, UsageError
 from bpfload.kernel.host.target import live_target
 from bpfload.kernel.linux.ring import map_ring
+from bpfload.kernel.runtime.process import Process
 from bpfload.kernel.session import Session, scope_map
 from bpfload.kernel.tool import Tool
 from bpfload.kernel.tracee import Path, scope_of
@@ -25,7 +28,6 @@ from bpfload.trace.tables import abis_of, slots
 
 if TYPE_CHECKING:
     from bpfload.api import Source
-    from bpfload.kernel.runtime.process import Process
     from bpfload.trace.events import Event, Syscall
     from bpfload.trace.stacks import StackWriter
     from bpfload.trace.summary import Summary
@@ -234,23 +236,16 @@ class Tracer(Tool):
 
     def _output(self, style: int, **options: bool) -> Iterator[tuple[bytes, bytes]]:
         """Rows and timeline events, as they come. `options` are the formatter's."""
-        from bpfload._native import TraceFormatter
-
         if self._stacks:
             self._stacks.as_json = style != TEXT
-        formatter = TraceFormatter(
-            self._tables.for_formatter(),
-            style,
-            filtered=self._settings.filtered,
-            max_calls=self._max_calls,
-            stack_writer=self._stacks,
-            **options,
+        make = partial(TraceFormatter, self._tables.for_formatter(), style)
+        filtered = self._settings.filtered
+        formatter = make(
+            filtered=filtered, max_calls=self._max_calls, stack_writer=self._stacks, **options
         )
-        if self._blocked and not self._settings.filtered:
+        if self._blocked and not filtered:
             # Only text shows a call before it returns, and its exit will bring a whole line.
-            early = TraceFormatter(
-                self._tables.for_formatter(), style, stack_writer=None, **options
-            )
+            early = make(stack_writer=None, **options)
             early.feed(self._blocked)
             yield early.idle(time.monotonic_ns(), 0, 0)[0], b""
         nap = _SHORTEST_NAP

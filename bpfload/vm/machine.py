@@ -125,11 +125,11 @@ class Machine:
     def get(self, register: int) -> int:
         value = self.registers[register]
         if value is None:
-            cause = "nothing has set it" + (", or a call has clobbered it" * (1 <= register <= 5))
-            remedy = (
-                "keep values in r6 to r9 across calls" if 1 <= register <= 5 else "set it first"
-            )
-            raise Fault(f"r{register} holds no value", cause, remedy)
+            what = f"r{register} holds no value"
+            if 1 <= register <= 5:
+                cause = "nothing has set it, or a call has clobbered it"
+                raise Fault(what, cause, "keep values in r6 to r9 across calls")
+            raise Fault(what, "nothing has set it", "set it first")
         return value
 
     def map_in(self, register: int) -> SimulatedMap:

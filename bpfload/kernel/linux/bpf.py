@@ -48,10 +48,7 @@ class ProgramInfo(NamedTuple):
     id: int
     tag: str
     btf_id: int
-    run_time_ns: int
-    run_count: int
     recursion_misses: int
-    verified_instructions: int
 
 
 def call(
@@ -163,7 +160,7 @@ def map_info(fd: int) -> MapInfo:
 
 
 def program_info(fd: int) -> ProgramInfo:
-    found = _info(fd, "II8s112xI60xQQQI4x")
+    found = _info(fd, "II8s112xI76xQ")
     return ProgramInfo._make((*found[:2], found[2].hex(), *found[3:]))
 
 

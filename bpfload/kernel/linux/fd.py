@@ -6,12 +6,29 @@ import os
 import resource
 import warnings
 from contextlib import ExitStack, suppress
+from typing import TypeVar
 
 _HEADROOM = 64  # for the files that Python and the caller open meanwhile
 _original_limit: int | None = None
+_Self = TypeVar("_Self")
 
 
-class Fd:
+class Closeable:
+    """Something that a `with` block closes."""
+
+    __slots__ = ()
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Fd(Closeable):
     """Sole owner of a descriptor; others borrow it through fileno()."""
 
     __slots__ = ("_number", "what")
@@ -34,12 +51,6 @@ class Fd:
         number, self._number = self._number, -1
         if number >= 0:
             os.close(number)
-
-    def __enter__(self) -> Fd:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __del__(self) -> None:
         if self._number >= 0:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from bpfload import proc, text
 from bpfload.errors import KernelError
 
 Hints = Mapping[int, tuple[str, str]]  # errno -> cause, remedy
@@ -40,13 +41,14 @@ class Privileges(NamedTuple):
 
 
 def privileges() -> Privileges:
-    lines = (line.partition(":") for line in _text("/proc/self/status").splitlines())
-    status = {name: value.strip() for name, _, value in lines}
+    status = proc.fields("/proc/self/status")
     try:
         nested = os.stat("/proc/self/ns/user").st_ino != _FIRST_USER_NAMESPACE
     except OSError:
         nested = False
-    lockdown = _text("/sys/kernel/security/lockdown").partition("[")[2].partition("]")[0]
+    lockdown = (
+        text.decode(proc.read("/sys/kernel/security/lockdown")).partition("[")[2].partition("]")[0]
+    )
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     release = tuple(int(n) for n in os.uname().release.split(".")[:2] if n.isdecimal())
     charged = release < (5, 11) and limit != resource.RLIM_INFINITY
@@ -56,7 +58,7 @@ def privileges() -> Privileges:
         lockdown or "none",
         limit if charged else None,
         status.get("Seccomp", "0") != "0",
-        int(_text("/proc/sys/kernel/perf_event_paranoid") or 2),
+        int(proc.read("/proc/sys/kernel/perf_event_paranoid") or 2),
     )
 
 
@@ -101,11 +103,3 @@ def explained(what: str, hints: Hints | None = None) -> Iterator[None]:
         yield
     except OSError as error:
         raise refusal(what, error, hints) from None
-
-
-def _text(path: str) -> str:
-    try:
-        with open(path, encoding="ascii", errors="replace") as file:
-            return file.read()
-    except OSError:
-        return ""

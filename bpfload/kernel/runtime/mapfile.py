@@ -75,15 +75,8 @@ def _create(spec: MapSpec, btf: Fd | None, inner: int) -> Fd:
 
     def attempt(btf_fd: int, key: Type | None, value: Type | None) -> Fd:
         types = (btf_fd, key.id if key else 0, value.id if value else 0)
-        fields = (
-            spec.type,
-            *shape,
-            inner,
-            spec.numa_node,
-            bpf.ObjectName(spec.name),
-            *types,
-            spec.extra,
-        )
+        name = bpf.ObjectName(spec.name)
+        fields = (spec.type, *shape, inner, spec.numa_node, name, *types, spec.extra)
         return bpf.create(f"map {spec.name}", BpfCommand.MAP_CREATE, "7I16s4xIII4xQ", *fields)
 
     with explained(f"cannot create map {spec.name!r}", hints):

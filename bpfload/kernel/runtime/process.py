@@ -13,7 +13,7 @@ from typing import Protocol
 
 from bpfload.errors import KernelError, UsageError
 from bpfload.kernel.linux import syscall
-from bpfload.kernel.linux.fd import Fd, pipe
+from bpfload.kernel.linux.fd import Closeable, Fd, pipe
 from bpfload.kernel.linux.refusals import explained, refusal
 from bpfload.kernel.runtime import child
 
@@ -35,7 +35,7 @@ class HasFileno(Protocol):
     def fileno(self) -> int: ...
 
 
-class Process:
+class Process(Closeable):
     """Held by a pidfd, so a reused pid is never mistaken for it."""
 
     def __init__(self, pid: int) -> None:
@@ -75,12 +75,6 @@ class Process:
         if not self._fd.closed:
             with self._fd:
                 self.poll()
-
-    def __enter__(self) -> Process:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _reap(self) -> int:
         return 0  # only its parent can learn the status
@@ -146,9 +140,6 @@ class Command(Process):
                     os.kill(self.pid, signal.SIGKILL)
                 self.wait()
         super().close()
-
-    def __enter__(self) -> Command:
-        return self
 
     def _check(self, report: bytes) -> None:
         if report == child.DIED:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from bpfload import text
 from bpfload.formats.abi.bpf import BpfCommand, ProgType
 from bpfload.kernel.linux import bpf
-from bpfload.kernel.linux.fd import Fd
+from bpfload.kernel.linux.fd import Closeable, Fd
 from bpfload.kernel.linux.refusals import ENOTSUPP, explained
 from bpfload.kernel.runtime import pins
 from bpfload.planner.guard import without_guard
@@ -44,7 +44,7 @@ class RunResult(NamedTuple):
     duration_ns: int  # of one run, where the kernel measures it
 
 
-class Program:
+class Program(Closeable):
     def __init__(
         self, planned: PlannedProgram, fd: Fd, load: Callable[[PlannedProgram], Program]
     ) -> None:
@@ -96,12 +96,6 @@ class Program:
 
     def close(self) -> None:
         self._fd.close()
-
-    def __enter__(self) -> Program:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"<program {self.name!r} in {self.planned.section!r}>"
