@@ -49,8 +49,8 @@ def _without_trampolines(frames: list[Frame]) -> list[Frame]:
 
 
 def _may_be_trampoline(frame: Frame) -> bool:
-    """One that is newer than our symbols has no name, or that of other BPF code."""
-    return frame.symbol is None or frame.symbol.startswith("bpf_")
+    """One that is newer than our symbols has no name, or that of other generated code."""
+    return frame.symbol is None or frame.symbol.startswith(("bpf_", "ftrace_trampoline"))
 
 
 def _words(data: bytes, offset: int, size: int) -> tuple[int, ...]:
