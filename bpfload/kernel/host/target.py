@@ -214,8 +214,9 @@ class LiveTarget(Target):
         )
         return next(filter(None, (_embedded_btf(elf.path) for elf in ours)), None)
 
-    @cached_property
+    @property
     def _own_namespace(self) -> os.stat_result | None:
+        """It is not kept, as a child in a new namespace may load its parent's plan."""
         with suppress(OSError):  # without /proc, or a kernel without pid namespaces
             return os.stat("/proc/self/ns/pid")
         return None
