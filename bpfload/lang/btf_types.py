@@ -1,4 +1,6 @@
 """Source types as BTF describes them."""
+# mypy takes a cached_property for read-only, and so will not let it stand for an attribute.
+# mypy: disable-error-code="override"
 
 from __future__ import annotations
 
@@ -29,12 +31,12 @@ def from_btf(declared: btf.Type) -> SourceType:
     memo = vars(declared)  # kept there, so that it goes when the BTF goes
     if "source_type" not in memo:
         is_variable = declared.resolved.kind == btf.Kind.VAR
-        memo["source_type"] = BtfType(declared.resolved.target if is_variable else declared)
+        memo["source_type"] = _BtfType(declared.resolved.target if is_variable else declared)
     found: SourceType = memo["source_type"]
     return found
 
 
-class BtfType(SourceType):
+class _BtfType(SourceType):
     def __init__(self, declared: btf.Type) -> None:
         self._type = type_ = declared.resolved
         kind = "bool" if type_.is_bool else _KINDS.get(type_.kind, "opaque")

@@ -1,8 +1,10 @@
 """Source types as DWARF describes them. What a type refers to is read on first use."""
+# mypy takes a cached_property for read-only, and so will not let it stand for an attribute.
+# mypy: disable-error-code="override"
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from math import prod
 
@@ -18,7 +20,8 @@ FLOAT_ENCODINGS = (0x03, 0x04, 0x0F)
 C_LANGUAGES = (0x01, 0x02, 0x0C, 0x1D, 0x2C, 0x3E)
 CPP_LANGUAGES = (0x04, 0x19, 0x1A, 0x21, 0x2A, 0x2B, 0x3A)
 
-_BOOLEAN, _REAL = 0x02, 0x04
+# By their encodings: a boolean, a complex number, a real one and a decimal one.
+_BASE_KINDS: dict[int | None, Kind] = {0x02: "bool", 0x03: "opaque", 0x04: "float", 0x0F: "opaque"}
 _PASS_BY_VALUE = 5
 _PLUS_UCONST = b"\x23"
 _QUALIFIERS = {"const_type": "const", "volatile_type": "volatile", "atomic_type": "_Atomic"}
@@ -91,10 +94,7 @@ class _DwarfType(SourceType):
         self._entry, self._info, self._depth, self._skip = entry, info, depth, skip
         self.tag, encoding = entry.name, entry.own("encoding")
         if entry.tag == "base_type":
-            self.kind = "opaque" if encoding in FLOAT_ENCODINGS else "int"
-            self.kind = (
-                "float" if encoding == _REAL else "bool" if encoding == _BOOLEAN else self.kind
-            )
+            self.kind = _BASE_KINDS.get(encoding, "int")
             self.signed, self.is_char = encoding in SIGNED_ENCODINGS, self.tag == "char"
         elif kind == "pointer":
             self.size, self.is_reference = self.size or 8, entry.tag != "pointer_type"
@@ -116,7 +116,9 @@ class _DwarfType(SourceType):
 
     @cached_property
     def members(self) -> Sequence[Member]:
-        return tuple(self._members())
+        entries = self._entry.children("member", "inheritance") if self.is_composite else ()
+        # The others are static.
+        return [self._member(e) for e in entries if not (e.own("declaration") or e.own("external"))]
 
     @cached_property
     def constants(self) -> Mapping[str, int]:
@@ -138,7 +140,7 @@ class _DwarfType(SourceType):
         return Variants(tag, by_tag)
 
     @cached_property
-    def is_plain(self) -> bool:  # type: ignore[override]
+    def is_plain(self) -> bool:
         entry, language = self._entry, language_of(self._entry)
         # clang may state an alignment only on the member or the typedef that asks for it.
         members = list(entry.children("member"))
@@ -165,14 +167,6 @@ class _DwarfType(SourceType):
         if "type" in self._entry.attributes:
             return type_of(self._entry, self._info, self._depth + 1).signed
         return any((e.own("const_value") or 0) < 0 for e in self._entry.children("enumerator"))
-
-    def _members(self) -> Iterator[Member]:
-        if not self.is_composite:
-            return
-        for entry in self._entry.children("member", "inheritance"):
-            if entry.own("declaration") or entry.own("external"):
-                continue  # static
-            yield self._member(entry)
 
     def _member(self, entry: Entry) -> Member:
         type_ = type_of(entry, self._info, self._depth + 1)
@@ -216,11 +210,8 @@ def _lengths(array: Entry) -> list[int | None]:
 
 def _constant(entry: Entry, name: str) -> int | None:
     """The bound of a variable-length array refers to a variable instead."""
-    return (
-        None
-        if name not in entry.attributes or "ref" in entry.attributes[name].form
-        else entry.own(name)
-    )
+    is_stated = name in entry.attributes and "ref" not in entry.attributes[name].form
+    return entry.own(name) if is_stated else None
 
 
 def _beneath(entry: Entry | None) -> Entry | None:

@@ -40,8 +40,15 @@ class Variants(NamedTuple):
 
 
 class SourceType:
-    """Typedefs and qualifiers survive only in `name`, which is the source's spelling."""
+    """Typedefs and qualifiers survive only in `name`, which is the source's spelling.
 
+    An adapter reads the first four of these from its file when they are first used.
+    """
+
+    target: SourceType  # what a pointer points to, or an array holds; else VOID
+    members: Sequence[Member] = ()
+    constants: Mapping[str, int] = {}  # an enum's values by name, as its description spells them
+    variants: Variants | None = None
     is_char = False  # plain `char`, which holds text
     is_hex = False  # the user asked for :x32 or the like
     is_reference = False  # a C++ reference: a pointer that is followed without being asked
@@ -56,20 +63,6 @@ class SourceType:
         self.kind, self.name, self.size, self.signed = kind, name, size, signed
         self._memo: dict[str, Any] = {}
 
-    @property
-    def target(self) -> SourceType:
-        """What a pointer points to, or an array holds."""
-        return VOID
-
-    @property
-    def members(self) -> Sequence[Member]:
-        return ()
-
-    @property
-    def constants(self) -> Mapping[str, int]:
-        """An enum's values by name, as its description spells them."""
-        return {}
-
     @cached_property
     def enumerators(self) -> Mapping[int, str]:
         """The first name of each value. A producer may spell one with the other sign."""
@@ -79,10 +72,6 @@ class SourceType:
         for name, value in self.constants.items():
             names.setdefault((value - low) % modulus + low, name)
         return names
-
-    @property
-    def variants(self) -> Variants | None:
-        return None
 
     @property
     def is_scalar(self) -> bool:
@@ -134,7 +123,7 @@ class SourceType:
         return f"<{self.kind} {self.name}>"
 
 
-VOID = SourceType("void", "void")
+VOID = SourceType.target = SourceType("void", "void")
 STRING = SourceType("string", "string")
 
 
@@ -163,7 +152,9 @@ CHAR = integer(1, signed=True, name="char")
 
 def pointer_to(target: SourceType) -> SourceType:
     name = target.name + ("*" if target.name.endswith("*") else " *")
-    return target.once("*", lambda: _Made("pointer", name, POINTER_SIZE, target))
+    made = SourceType("pointer", name, POINTER_SIZE)
+    made.target = target
+    return target.once("*", lambda: made)
 
 
 def array_of(element: SourceType, length: int | None) -> SourceType:
@@ -171,36 +162,15 @@ def array_of(element: SourceType, length: int | None) -> SourceType:
     brackets = "[]" if length is None else f"[{length}]"
     is_nested = element.kind == "array"
     name = element.name.replace("[", brackets + "[", 1) if is_nested else element.name + brackets
-    size = (length or 0) * element.size
-    return element.once(brackets, lambda: _Made("array", name, size, element, length))
+    made = SourceType("array", name, (length or 0) * element.size)
+    made.target, made.length = element, length
+    return element.once(brackets, lambda: made)
 
 
 def struct_of(name: str, members: Sequence[Member], size: int) -> SourceType:
-    return _Made("struct", name, size, members=members)
-
-
-class _Made(SourceType):
-    """A type that no file describes."""
-
-    def __init__(
-        self,
-        kind: Kind,
-        name: str,
-        size: int,
-        target: SourceType = VOID,
-        length: int | None = None,
-        members: Sequence[Member] = (),
-    ) -> None:
-        super().__init__(kind, name, size)
-        self._target, self.length, self._members = target, length, members
-
-    @property
-    def target(self) -> SourceType:
-        return self._target
-
-    @property
-    def members(self) -> Sequence[Member]:
-        return self._members
+    made = SourceType("struct", name, size)
+    made.members = members
+    return made
 
 
 def leaves(type_: SourceType, most: int = 4096) -> Iterator[Member]:

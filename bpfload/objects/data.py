@@ -127,22 +127,16 @@ def _data_map(name: str, size: int, data: bytes, table: Type | None) -> MapSpec:
 def read_externs(elf: ElfFile, btf: Btf | None) -> dict[str, ExternSpec]:
     if btf is None:
         return {}
-    undefined = {s.name: s for s in elf.symbols() if s.section == SHN_UNDEF and s.name}
+    undefined = (s for s in elf.symbols() if s.section == SHN_UNDEF and s.name)
+    is_weak = {symbol.name: symbol.binding == STB_WEAK for symbol in undefined}
     externs = {}
-    for table in btf.find(KCONFIG, Kind.DATASEC) + btf.find(".ksyms", Kind.DATASEC):
-        for declared, offset, _ in table.placements:
-            if symbol := undefined.get(declared.name):
-                weak = symbol.binding == STB_WEAK
-                if table.name == KCONFIG:
-                    externs[symbol.name] = ExternSpec(
-                        symbol.name, ".kconfig", declared, weak, offset
-                    )
-                else:
-                    externs[symbol.name] = ExternSpec(symbol.name, ".ksyms", declared, weak)
+    for section in (".kconfig", ".ksyms"):
+        for table in btf.find(section, Kind.DATASEC):
+            for declared, offset, _ in table.placements:
+                if (name := declared.name) in is_weak:
+                    externs[name] = ExternSpec(name, section, declared, is_weak[name], offset)
     # An extern function can only be a kfunc, with or without __ksym.
-    for name in undefined.keys() - externs.keys():
+    for name in is_weak.keys() - externs.keys():
         if function := btf.first(name, Kind.FUNC):
-            externs[name] = ExternSpec(
-                name, ".ksyms", function, undefined[name].binding == STB_WEAK
-            )
+            externs[name] = ExternSpec(name, ".ksyms", function, is_weak[name])
     return externs

@@ -28,13 +28,14 @@ def _pair(text: str, separator: str) -> tuple[str, str]:
     return first, second
 
 
-def _with_offset(text: str) -> tuple[str, int]:
-    name, plus, offset = text.rpartition("+")
+def _with_offset(text: str, is_return: bool) -> tuple[str, int]:
+    name, plus, digits = text.rpartition("+")
     if not plus or name.endswith(("operator", "operator+")):
         return text, 0
-    if not name or not 0 <= int(offset, 0) < 1 << 63:
+    offset = int(digits, 0)
+    if not name or not 0 <= offset < 1 << 63 or (offset and is_return):
         raise ValueError(text)
-    return name.strip(), int(offset, 0)
+    return name.strip(), offset
 
 
 def _address(text: str, bits: int) -> int:
@@ -47,10 +48,7 @@ def kprobe(is_return: bool, form: str = "") -> HookForm:
     def parse(text: str) -> Hook:
         if text.startswith("0x"):
             return hooks.Kprobe(text, 0, is_return, _address(text, 64))
-        symbol, offset = _with_offset(text)
-        if offset and is_return:
-            raise ValueError(text)
-        return hooks.Kprobe(symbol, offset, is_return)
+        return hooks.Kprobe(*_with_offset(text, is_return), is_return)
 
     return HookForm(form or ("FUNCTION" if is_return else "FUNCTION[+OFFSET]"), parse)
 
@@ -60,10 +58,7 @@ def uprobe(is_return: bool, form: str = "") -> HookForm:
         binary, function = _pair(text, ":")
         if function.startswith("0x"):
             return hooks.Uprobe(binary, _address(function, 63), is_return)
-        symbol, offset = _with_offset(function)
-        if offset and is_return:
-            raise ValueError(text)
-        return hooks.UprobeByName(binary, symbol, offset, is_return)
+        return hooks.UprobeByName(binary, *_with_offset(function, is_return), is_return)
 
     return HookForm(form or "BINARY:FUNCTION" + ("" if is_return else "[+OFFSET]"), parse)
 

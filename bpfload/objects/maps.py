@@ -9,20 +9,14 @@ from bpfload.errors import FormatError, suggest, within
 from bpfload.formats.abi.bpf import MapType
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import ENUMS, POINTER_SIZE, BtfMember, Kind, Type
-from bpfload.formats.elf.file import STT_SECTION, ElfFile, Section, Symbol
+from bpfload.formats.elf.file import STT_SECTION, ElfFile, Section
 from bpfload.objects.data import unused_name
 from bpfload.objects.spec import MapSpec
 
 MAP_OF_MAPS = (MapType.ARRAY_OF_MAPS, MapType.HASH_OF_MAPS)
-_NUMBERS = {
-    "type": "type",
-    "max_entries": "max_entries",
-    "map_flags": "flags",
-    "numa_node": "numa_node",
-    "key_size": "key_size",
-    "value_size": "value_size",
-    "map_extra": "extra",
-    "pinning": "pinning",
+# The members of a definition that hold numbers, each with its field of MapSpec.
+_NUMBERS = {"map_flags": "flags", "map_extra": "extra", "pinning": "pinning"} | {
+    name: name for name in ("type", "max_entries", "numa_node", "key_size", "value_size")
 }
 _BPF_F_NUMA_NODE = 1 << 2
 _LEGACY_FIELDS = 7
@@ -45,13 +39,9 @@ def read_maps(elf: ElfFile, btf: Btf | None) -> Definitions:
     return found
 
 
-def _symbols_in(elf: ElfFile, section: Section) -> list[Symbol]:
-    inside = (s for s in elf.symbols_in(section) if s.type != STT_SECTION)
-    return sorted((symbol for symbol in inside if symbol.name), key=lambda symbol: symbol.value)
-
-
 def _legacy_maps(elf: ElfFile, section: Section, btf: Btf | None) -> Definitions:
-    data, symbols = elf.contents(section), _symbols_in(elf, section)
+    named = (s for s in elf.symbols_in(section) if s.name and s.type != STT_SECTION)
+    data, symbols = elf.contents(section), sorted(named, key=lambda symbol: symbol.value)
     maps, inner_indexes = [], []
     for symbol in symbols:
         raw = data[symbol.value : symbol.value + (symbol.size or len(data) // len(symbols))]

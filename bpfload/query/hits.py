@@ -34,12 +34,9 @@ class _SiteDecoder:
         self.place, self.layout = place, layout
 
     @cached_property
-    def read_hit(self) -> ValuesReader:
-        return values_reader(self.layout.fields, HEADER.size)
-
-    @cached_property
-    def read_key(self) -> ValuesReader:
-        return values_reader(self.layout.fields)
+    def read(self) -> ValuesReader:
+        start = 0 if self.place.request.counts_in_kernel else HEADER.size  # a key has no header
+        return values_reader(self.layout.fields, start)
 
 
 class Hit(Packed):
@@ -63,7 +60,7 @@ class Hit(Packed):
     @property
     def values(self) -> dict[str, Any]:
         """The arguments with their types, such as Record; None where one could not be had."""
-        return self._sites[self._site_number].read_hit(self._data, self._missing)
+        return self._sites[self._site_number].read(self._data, self._missing)
 
     @property
     def args(self) -> dict[str, Any]:
@@ -144,4 +141,4 @@ class HitDecoder:
         """Decode a key of the kernel's table of counts."""
         number, *_, missing = PAYLOAD.unpack_from(data)
         site = self._sites[number]
-        return site.place, site.read_key(data, missing)
+        return site.place, site.read(data, missing)

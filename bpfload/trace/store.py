@@ -20,16 +20,7 @@ from bpfload.target import Target
 T = TypeVar("T")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # The packages that decide what an entry holds.
-_INPUTS = (
-    "formats/abi",
-    "formats/btf",
-    "asm",
-    "lang",
-    "objects",
-    "planner",
-    "kernel/host",
-    "trace",
-)
+_INPUTS = "formats/abi formats/btf asm lang objects planner kernel/host trace"
 
 
 class Store:
@@ -53,7 +44,7 @@ class Store:
 
 def _checksum_of_sources() -> int:
     checksum = 0
-    for folder in _INPUTS:
+    for folder in _INPUTS.split():
         for entry in sorted(os.scandir(os.path.join(_PACKAGE, folder)), key=attrgetter("name")):
             if entry.is_file():
                 with open(entry, "rb", buffering=0) as file:

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from bpfload.errors import UsageError, suggest
 from bpfload.formats.btf.table import Btf
-from bpfload.formats.btf.types import COMPOSITES, ENUMS, Kind, Type
+from bpfload.formats.btf.types import COMPOSITES, Kind, Type
+from bpfload.lang.type_lookup import btf_entry
 from bpfload.objects.spec import ObjectSpec
 from bpfload.planner.plan import Plan
 from bpfload.planner.sends import sends
@@ -15,8 +16,6 @@ from bpfload.planner.sends import sends
 Sizes = dict[str, set[int | None]]  # for each buffer; None stands for a size that varies
 _AT_RUN_TIME = ""  # stands for whichever buffer a program chooses as it runs
 
-_KEYWORDS = {"struct": (Kind.STRUCT,), "union": (Kind.UNION,), "enum": ENUMS}
-_ANY_KIND = (*COMPOSITES, *ENUMS, Kind.TYPEDEF, Kind.INT, Kind.FLOAT)
 # Up to this size, unrelated structs are often equally large.
 _COMMON_SIZE = 16
 
@@ -29,9 +28,7 @@ def named(btf: Btf | None, name: str) -> Type:
         return declare(name, btf)
     if btf is None:
         raise UsageError(f"cannot find {name!r}", "the object has no BTF", "compile it with -g")
-    keyword, *rest = name.split() or [""]
-    bare = " ".join(rest if keyword in _KEYWORDS else [keyword, *rest])
-    if found := btf.first(bare, *_KEYWORDS.get(keyword, _ANY_KIND)):
+    if found := btf_entry(btf, " ".join(name.split())) or btf.first(name, Kind.INT, Kind.FLOAT):
         return found
     known = [str(type_) for type_ in btf.of_kind(*COMPOSITES, Kind.TYPEDEF) if type_.name]
     supply = f"write it out, as in `struct {{ u32 pid; }}`, or declare `{name} *unused;` in the C"

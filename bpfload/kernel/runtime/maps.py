@@ -5,12 +5,12 @@ from __future__ import annotations
 import errno
 import os
 import sys
-from collections.abc import ItemsView, Iterable, Iterator, Mapping, MutableMapping, ValuesView
+from collections.abc import ItemsView, Iterator, Mapping, MutableMapping, ValuesView
 from itertools import chain
 from typing import Any
 
 from bpfload.errors import KernelError, UsageError, within
-from bpfload.formats.abi.bpf import BpfCommand, MapType
+from bpfload.formats.abi.bpf import BpfCommand
 from bpfload.formats.btf.types import Kind, Type
 from bpfload.kernel.linux import bpf
 from bpfload.kernel.linux.refusals import explained
@@ -257,21 +257,6 @@ class _Values(ValuesView[Any]):
     def __iter__(self) -> Iterator[Any]:
         decode = self._mapping._decode_values
         return chain.from_iterable(decode(data) for _, data in self._mapping._batches())
-
-
-def _kinds(cls: type[Map], kinds: Iterable[MapType]) -> dict[int, type[Map]]:
-    return dict.fromkeys(kinds, cls)
-
-
-CLASSES: dict[int, type[Map]] = {
-    **_kinds(Map, (MapType.HASH, MapType.PERCPU_HASH, MapType.LRU_HASH, MapType.LRU_PERCPU_HASH)),
-    **_kinds(Map, (MapType.LPM_TRIE, MapType.CGROUP_STORAGE, MapType.PERCPU_CGROUP_STORAGE)),
-    **_kinds(Map, (MapType.DEVMAP, MapType.DEVMAP_HASH, MapType.CPUMAP)),
-    **_kinds(ArrayMap, (MapType.ARRAY, MapType.PERCPU_ARRAY)),
-    **_kinds(QueueMap, (MapType.QUEUE, MapType.STACK)),
-    MapType.BLOOM_FILTER: BloomFilter,
-    MapType.STACK_TRACE: StackTraceMap,
-}
 
 
 def _fitting(type_: Type | None, size: int) -> Type | None:

@@ -12,10 +12,10 @@ from bpfload.formats.btf.table import Btf
 from bpfload.kernel.linux import bpf
 from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.linux.refusals import explained
-from bpfload.kernel.runtime import mapfile, pins
+from bpfload.kernel.runtime import mapfile, maps, pins
 from bpfload.kernel.runtime.drop_counters import DropCounters
 from bpfload.kernel.runtime.mapfile import MapFile
-from bpfload.kernel.runtime.maps import CLASSES, Map, Unlisted
+from bpfload.kernel.runtime.maps import Map, Unlisted
 from bpfload.lang import codec, decoding
 from bpfload.objects.spec import MapSpec
 
@@ -108,19 +108,26 @@ class MapOfMaps(_Holder):
             inner.counters = self.counters
 
 
-_CLASSES: dict[int, type[Map]] = {
-    **CLASSES,
-    MapType.PROG_ARRAY: ProgramArray,
-    MapType.RINGBUF: RingMap,
-    MapType.ARRAY_OF_MAPS: MapOfMaps,
-    MapType.HASH_OF_MAPS: MapOfMaps,
+_KINDS: dict[type[Map], tuple[MapType, ...]] = {
+    Map: (
+        *(MapType.HASH, MapType.PERCPU_HASH, MapType.LRU_HASH, MapType.LRU_PERCPU_HASH),
+        *(MapType.LPM_TRIE, MapType.CGROUP_STORAGE, MapType.PERCPU_CGROUP_STORAGE),
+        *(MapType.DEVMAP, MapType.DEVMAP_HASH, MapType.CPUMAP),
+    ),
+    maps.ArrayMap: (MapType.ARRAY, MapType.PERCPU_ARRAY),
+    maps.QueueMap: (MapType.QUEUE, MapType.STACK),
+    maps.BloomFilter: (MapType.BLOOM_FILTER,),
+    maps.StackTraceMap: (MapType.STACK_TRACE,),
+    ProgramArray: (MapType.PROG_ARRAY,),
+    RingMap: (MapType.RINGBUF,),
+    MapOfMaps: (MapType.ARRAY_OF_MAPS, MapType.HASH_OF_MAPS),
 }
 
 
 def wrap(file: MapFile) -> Map:
     """The map takes over `file`."""
     try:
-        return _CLASSES.get(file.spec.type, Unlisted)(file)
+        return next((cls for cls in _KINDS if file.spec.type in _KINDS[cls]), Unlisted)(file)
     except BaseException:
         file.close()
         raise
