@@ -11,7 +11,7 @@ from bpfload.asm.insn import Insn
 from bpfload.asm.printer import format_labelled, renumber_labels, unique_labels
 from bpfload.asm.refs import FunctionRef
 from bpfload.asm.table import form_of
-from bpfload.explain.text import reason, source_text
+from bpfload.explain.text import reason, shown, source_text
 from bpfload.planner.plan import Plan, PlannedProgram
 
 _GREY = "#ececec"
@@ -24,10 +24,10 @@ _COLOURS = {
 }
 
 
-def draw(plan: Plan) -> Iterator[str]:
+def draw(plan: Plan, support: bool = False) -> Iterator[str]:
     yield "digraph plan {"
     yield '  node [shape=box, style=filled, fontname="monospace", fontsize=10];'
-    for index, program in enumerate(plan.programs):
+    for index, program in enumerate(shown(plan, support)):
         yield f"  subgraph cluster_{index} {{"
         yield f'    label="{_escape(f"{program.name}: {program.section}")}";'
         yield from (f"    {line}" for line in _blocks(program, f"p{index}_"))
@@ -59,9 +59,9 @@ def _blocks(program: PlannedProgram, prefix: str) -> Iterator[str]:
         yield f'{node} [label="{label}", fillcolor="{_COLOURS.get(last.part, _GREY)}"];'
         forks = last.is_jump and not _ends(last)
         if last.is_jump and last.ref in places:
-            yield f"{node} -> {prefix}{places[last.ref]}{' [label=yes]' * forks};"
+            yield f"{node} -> {prefix}{places[last.ref]}{' [label=yes]' if forks else ''};"
         if not _ends(last) and end < len(insns):
-            yield f"{node} -> {prefix}{slots[end]}{' [label=no]' * forks};"
+            yield f"{node} -> {prefix}{slots[end]}{' [label=no]' if forks else ''};"
 
 
 def _ends(insn: Insn) -> bool:

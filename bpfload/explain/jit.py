@@ -18,12 +18,12 @@ from bpfload.asm.insn import Insn
 from bpfload.asm.printer import format_insn
 from bpfload.asm.refs import MapRef, MapValueRef
 from bpfload.errors import UnsupportedError
-from bpfload.explain.text import Annotations
+from bpfload.explain.text import Annotations, shown
 from bpfload.formats.abi.bpf import BpfCommand
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import Kind
 from bpfload.formats.btf.writer import BtfWriter
-from bpfload.formats.machine.disassembler import load_capstone
+from bpfload.formats.machine.disassembler import disassembler
 from bpfload.kernel.linux import bpf, syscall
 from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.runtime.loader import Loader
@@ -33,10 +33,6 @@ from bpfload.planner.plan import Plan, PlannedProgram
 _INFO = struct.Struct("=16x IIQQ 64x IIQQ 20x IQQ III4x")
 _LINE = struct.Struct("=4I")
 _COLUMN_BITS = 10
-_DISASSEMBLERS = {
-    "x86_64": ("CS_ARCH_X86", "CS_MODE_64"),
-    "arm64": ("CS_ARCH_ARM64", "CS_MODE_ARM"),
-}
 
 
 class _Code(NamedTuple):
@@ -48,14 +44,14 @@ class _Code(NamedTuple):
     line_addresses: list[int]
 
 
-def kernel_code(plan: Plan) -> dict[int, Annotations]:
+def kernel_code(plan: Plan, support: bool = False) -> dict[int, Annotations]:
     """Load each program, attach none, and give lines to show under each instruction."""
     btf = BtfWriter(Btf(plan.btf) if plan.btf else None)
-    programs = [_with_slot_lines(program, btf) for program in plan.programs]
+    programs = [_with_slot_lines(program, btf) for program in shown(plan, support)]
     kallsyms = plan.target.kallsyms()
     names = {symbol.address: symbol.name for symbol in kallsyms.symbols} if kallsyms else {}
     found: dict[int, Annotations] = {}
-    with Loader(plan._replace(btf=btf.to_bytes())) as loader:
+    with Loader(plan._replace(btf=btf.to_bytes(), maps={**plan.maps, **plan.lent_maps})) as loader:
         for index, program in enumerate(programs):
             code = _fetch(loader.load(program).fd)
             lines = _rewrites(program, code, names)
@@ -148,9 +144,7 @@ def _rewritten(insn: Insn, base: int, names: Mapping[int, str]) -> str:
 
 
 def _machine_code(code: _Code, arch: str, names: Mapping[int, str]) -> Iterator[tuple[int, str]]:
-    capstone = load_capstone()
-    reader = capstone.Cs(*(getattr(capstone, name) for name in _DISASSEMBLERS[arch]))
-    reader.skipdata = True
+    reader = disassembler(arch, skips_data=True)
     places = sorted(zip(code.line_addresses, (slot for _, slot in code.lines), strict=False))
     starts, offsets = [address for address, _ in places], accumulate(code.lengths, initial=0)
     for address, length, offset in zip(code.addresses, code.lengths, offsets, strict=False):

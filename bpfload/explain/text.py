@@ -10,8 +10,12 @@ from bpfload.asm.encoding import positions
 from bpfload.asm.insn import Insn, SourceLine
 from bpfload.asm.printer import format_labelled, renumber_labels, unique_labels
 from bpfload.asm.refs import MapRef, MapValueRef, Poison
+from bpfload.formats.tracepoints import fields_of
 from bpfload.lang.model import Site
+from bpfload.planner import trackers
+from bpfload.planner.guard import SCOPE_MAP
 from bpfload.planner.plan import Attachment, Plan, PlannedProgram
+from bpfload.planner.support import SupportProgram
 
 PARTS = {
     "guard": "scope guard",
@@ -27,8 +31,10 @@ PARTS = {
 Annotations = Mapping[int, Sequence[str]]
 
 
-def explain(plan: Plan, annotations: Mapping[int, Annotations]) -> Iterator[str]:
-    """`annotations` go by the program's index in the plan."""
+def explain(
+    plan: Plan, annotations: Mapping[int, Annotations], support: bool = False
+) -> Iterator[str]:
+    """`annotations` go by the index in `shown`. `support` asks for those programs' code too."""
     yield f"{plan.spec.path}, for {plan.target.arch.name}"
     yield from (f"assuming {assumption}" for assumption in plan.assumptions)
     firsts: dict[str, int] = {}
@@ -38,6 +44,37 @@ def explain(plan: Plan, annotations: Mapping[int, Annotations]) -> Iterator[str]
         yield from _heading(plan, index, first)
         same_as = first + 1 if first != index and index not in annotations else None
         yield from _listing(program, annotations.get(index, {}), same_as)
+    supporting = list(support_programs(plan))
+    if supporting and not support:
+        yield ""
+        yield "These programs support the session. --support shows their instructions."
+    for index, (program, point, purpose) in enumerate(supporting, len(plan.programs)):
+        yield ""
+        yield f"support program: {program.name} ({_kind(program)})"
+        yield f"  purpose  {purpose}"
+        yield from [f"  site     {point}"] if point else []
+        yield from _listing(program, annotations.get(index, {}), None) if support else ()
+
+
+def support_programs(plan: Plan) -> Iterator[SupportProgram]:
+    """The programs that the scope guard and the keeper of the uprobes will load."""
+    target = plan.target
+    if plan.scope == "process" and SCOPE_MAP in plan.maps:
+        yield from (forks := list(trackers.typed_forks(target)))
+        if not forks and (description := target.tracepoint_format(*trackers.NEW_TASK)):
+            yield trackers.untyped_fork(target, fields_of(description))
+        yield trackers.exec_tracker(target)
+        if target.has("global_pids") is False:
+            yield from filter(None, (trackers.own_pid(target), trackers.task_pids(target)))
+    if plan.defines_uprobes:
+        from bpfload.planner.newcomers import watchers  # it needs the code generator
+
+        yield from watchers(target, plan.scope)
+
+
+def shown(plan: Plan, support: bool) -> list[PlannedProgram]:
+    """The programs whose instructions are shown."""
+    return [*plan.programs, *(each.program for each in support_programs(plan) if support)]
 
 
 def reason(insn: Insn) -> str:
@@ -81,10 +118,7 @@ def _listing(
 def _heading(plan: Plan, index: int, first: int) -> Iterator[str]:
     program = plan.programs[index]
     attachments = [a for a in plan.attachments if a.program == index]
-    kind = program.prog_type.name.lower()
-    if program.attach_type is not None:
-        kind += f", {program.attach_type.name.lower()}"
-    yield f"program {index + 1}: {program.name} ({kind})"
+    yield f"program {index + 1}: {program.name} ({_kind(program)})"
     yield f"  section  {program.section}"
     for attachment in attachments:
         yield from _site(attachment)
@@ -102,6 +136,11 @@ def _heading(plan: Plan, index: int, first: int) -> Iterator[str]:
         yield f"  apart    from program {first + 1}, as {_difference(attachments[0], others[0])}"
 
 
+def _kind(program: PlannedProgram) -> str:
+    kinds = (program.prog_type, program.attach_type)
+    return ", ".join(kind.name.lower() for kind in kinds if kind is not None)
+
+
 def _site(attachment: Attachment) -> Iterator[str]:
     site = attachment.site
     if site is None:
@@ -109,7 +148,7 @@ def _site(attachment: Attachment) -> Iterator[str]:
         return
     line = f", {site.file.rpartition('/')[2]}:{site.line}" if site.file and site.line else ""
     owner = site.binary.removeprefix(os.getcwd() + os.sep) if site.binary else site.module
-    yield f"  site     {site}{'%return' * site.is_return}{line}" + (
+    yield f"  site     {site}{'%return' if site.is_return else ''}{line}" + (
         f", in {owner}" if owner else ""
     )
     for fetch in site.fetches:

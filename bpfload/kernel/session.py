@@ -25,6 +25,7 @@ from bpfload.kernel.attach.sites import LoadedSite, attach_all
 from bpfload.kernel.attach.uprobes.probed import Audience
 from bpfload.kernel.events import waiting
 from bpfload.kernel.events.reader import Reader, converter
+from bpfload.kernel.linux.fd import Closeable, Fd
 from bpfload.kernel.runtime import pins
 from bpfload.kernel.runtime.loader import Loader
 from bpfload.kernel.runtime.maps import Map
@@ -32,8 +33,7 @@ from bpfload.kernel.runtime.nested import ProgramArray
 from bpfload.kernel.runtime.process import Command, Process
 from bpfload.kernel.runtime.programs import Program
 from bpfload.kernel.runtime.variables import Named, Variables
-from bpfload.objects.hooks import Uprobe
-from bpfload.planner.guard import CGROUP_ID, SCOPE_MAP
+from bpfload.planner.guard import CGROUP_ID, INHERITED, SCOPE_MAP
 from bpfload.planner.plan import CALL_MAPS, Plan
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 
 Path = str | os.PathLike[str]
 
-_HIDDEN = (SCOPE_MAP, CGROUP_ID.name, *CALL_MAPS)
+_HIDDEN = (SCOPE_MAP, CGROUP_ID.name, INHERITED.name, *CALL_MAPS)
 
 # A session lives until it is closed, even if its owner forgets it: the collector would otherwise
 # detach its programs and empty its PROG_ARRAYs at some random moment.
@@ -58,7 +58,7 @@ def _close_forgotten() -> None:
             session.close()
 
 
-class Session:
+class Session(Closeable):
     """Creates the plan's maps and loads its programs. `spawn`, `follow` or `attach` starts them.
 
     `cgroup` is the folder that a plan with scope="cgroup" traces. `pin` is a folder for the maps.
@@ -86,8 +86,7 @@ class Session:
         self._semaphores: Semaphores | None = None
         self._owned = ExitStack()
         with self._owned, within(plan.spec.path):
-            self.plan = plan.extended(self._with_own_semaphores)
-            self._loader = self._owned.enter_context(Loader(self.plan, pin=pin))
+            self._loader = self._owned.enter_context(Loader(plan, pin=pin))
             self._load(partial, cgroup)
             self._fill_maps(cgroup)
             self._loader.keep_pins()
@@ -288,15 +287,9 @@ class Session:
         with self._owned:
             self.detach()
 
-    def __enter__(self) -> Session:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _with_own_semaphores(self, plan: Plan) -> Plan:
-        if not any(isinstance(a.point, Uprobe) and a.point.semaphore for a in plan.attachments):
-            return plan
+    def _take_over_semaphores(self, plan: Plan) -> dict[str, Fd]:
+        if not plan.semaphores:
+            return {}
         from bpfload.kernel.attach.semaphores import Semaphores
 
         self._semaphores = self._semaphores or self._owned.enter_context(closing(Semaphores()))
@@ -312,7 +305,8 @@ class Session:
         self.maps: Mapping[str, Map] = maps
         self.variables = Variables(plan.spec.variables, loader.files)
         folder = None if cgroup is None else _cgroup_folder(cgroup)
-        self._plans = self._owned.enter_context(closing(LoadedPlans(loader, folder)))
+        self._plans = LoadedPlans(loader, folder, self._take_over_semaphores)
+        self._owned.callback(self._plans.close)
         self._programs = self._plans.programs
         programs: Named[Program] = Named("program")
         attached = {attachment.program for attachment in plan.attachments}
@@ -349,7 +343,6 @@ class Session:
             with open_cgroup(cgroup) as folder:
                 if SCOPE_MAP in self.plan.maps:
                     self._loader.maps[SCOPE_MAP][0] = folder.fileno()
-                if CGROUP_ID.name in self.plan.maps:
                     self._loader.maps[CGROUP_ID.name][0] = os.fstat(folder.fileno()).st_ino
         elif SCOPE_MAP in self.plan.maps:
             self._scope = self._owned.enter_context(closing(ProcessScope(self._loader)))

@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from bpfload.asm.insn import Function
 from bpfload.formats.btf.writer import BtfWriter
+from bpfload.lang.model import Site
+from bpfload.objects.hooks import Point, Uprobe
 from bpfload.objects.spec import MapSpec, ObjectSpec, ProgramSpec, SectionKind
 from bpfload.planner.kernel_btf import kernel_btf
 from bpfload.planner.notes import Notes
 from bpfload.planner.plan import Options
-from bpfload.planner.points import Located
 from bpfload.target import Target
 
 
@@ -25,15 +26,19 @@ class Draft(NamedTuple):
     program: ProgramSpec
     kind: SectionKind  # how it is loaded, which may differ from what its section says
     functions: Sequence[Function]  # the first one has its prologue
-    points: list[Located]
+    points: list[tuple[Point, Site | None]]
     is_internal: bool = False  # it is bpfload's own, and no function of the object
-    function_slot: int = 0  # at an exit: where on its stack it has what bpf_get_func_ip means
+    function_slot: int = 0  # always 0; it goes with its last reader
     is_guarded: bool = True  # does it get the scope's guard, if its kind can have one?
     slots: Sequence[tuple[str, int]] = ()  # the entries of PROG_ARRAYs that hold it
 
 
 def own_draft(
-    function: Function, purpose: str, kind: SectionKind, points: list[Located], *callees: Function
+    function: Function,
+    purpose: str,
+    kind: SectionKind,
+    points: list[tuple[Point, Site | None]],
+    *callees: Function,
 ) -> Draft:
     """A program of bpfload's own. `explain` shows `purpose` in place of a section."""
     program = ProgramSpec(function.name, purpose, kind)
@@ -49,6 +54,10 @@ class DraftPlan:
         self.maps: dict[str, MapSpec] = {}
         self.entries: dict[str, Mapping[bytes, bytes]] = {}
         self.event_maps: dict[str, str] = {}
+        self.lent_maps: dict[str, MapSpec] = {}
+        self.defines_uprobes = False
+        self.semaphores: list[Uprobe] = []
+        self.followed: dict[int, str] = {}
         self.btf: BtfWriter | None = kernel_btf(spec)
         self.notes = Notes()
 

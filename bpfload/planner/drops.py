@@ -9,15 +9,15 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from bpfload.asm import opcodes as op
-from bpfload.asm.builder import FP, R0, R1, R2, R3, R4, U32, U64, Listing
+from bpfload.asm.builder import FP, R0, R1, R2, R3, R4, U32, U64, Listing, expanded
 from bpfload.asm.insn import Function, Insn
 from bpfload.asm.refs import Label, MapRef, MapValueRef
 from bpfload.formats.abi.bpf import MapType
 from bpfload.formats.abi.helpers import Helper
-from bpfload.formats.btf.types import Kind
 from bpfload.objects.spec import MapSpec, ObjectSpec
+from bpfload.planner.kernel_types import member_offset
 from bpfload.planner.notes import Notes
-from bpfload.planner.plan import Options, PlannedProgram
+from bpfload.planner.plan import Options
 from bpfload.planner.sends import sends
 from bpfload.planner.stack_depth import frame_size
 from bpfload.target import Target
@@ -36,15 +36,6 @@ def rings(maps: Mapping[str, MapSpec]) -> list[str]:
 
 def uncounted(function: str, reason: str) -> str:
     return f"events that {function} drops from a full ring buffer cannot be counted: {reason}"
-
-
-def without_counters(program: PlannedProgram) -> PlannedProgram | None:
-    """Their slots do nothing instead, so that line info stays right. None if it has none."""
-    if all(insn.part != "drops" for insn in program.insns):
-        return None
-    nothing = Insn(op.JMP | op.JA)
-    parts = ([nothing] * insn.slots if insn.part == "drops" else [insn] for insn in program.insns)
-    return program._replace(insns=tuple(insn for part in parts for insn in part))
 
 
 class DropCounting:
@@ -71,24 +62,23 @@ class DropCounting:
         insns = function.insns
         calls = {at: ring for at, ring, _ in sends(insns) if insns[at].imm in _HELPERS}
         frame = frame_size(function) if None in calls.values() else 0
-        a = Listing("drops")
-        for at, insn in enumerate(insns):
+
+        def count(at: int, insn: Insn) -> Listing | None:
             if at in calls and (ring := calls[at]) in self._rings:
-                _count_by_name(a, insn, self._rings.index(ring))
-            elif at in calls and not ring and (id_at := self._id_offset(function, frame)):
-                _count_by_id(a, insn, id_at, frame)
-            else:
-                a.include([insn])
-        return function._replace(insns=tuple(a))
+                return _count_by_name(insn, self._rings.index(ring))
+            if at in calls and not ring and (id_at := self._id_offset(function, frame)):
+                return _count_by_id(insn, id_at, frame)
+            return None
+
+        return expanded(function, count) if calls else function
 
     def _id_offset(self, function: Function, frame: int) -> int | None:
         """Where a map keeps its id. None, with a warning, if `function` cannot count by that."""
         btf = self._target.btf()
-        struct = btf and btf.first("bpf_map", Kind.STRUCT)
-        member = struct and struct.member("id")
-        if member and frame + _STACK_NEEDED <= op.STACK_SIZE:
-            return member.bit_offset // 8
-        lack = "its stack is full" if member else "the kernel has no BTF"
+        offset = member_offset(btf, "bpf_map.id") if btf else None
+        if offset and frame + _STACK_NEEDED <= op.STACK_SIZE:
+            return offset
+        lack = "its stack is full" if offset else "the kernel has no BTF"
         self._notes.warn(uncounted(function.name, f"it picks the ring at run time, and {lack}"))
         return None
 
@@ -103,42 +93,39 @@ def _call(a: Listing, call: Insn, sent: Label) -> None:
         a.jeq(R0, 0, sent, why="the ring had room")
 
 
-def _count_by_name(a: Listing, call: Insn, number: int) -> None:
-    sent = Label("not_dropped")
+def _count_by_name(call: Insn, number: int) -> Listing:
+    a, sent = Listing("drops"), Label("not_dropped")
     _call(a, call, sent)
     a.load_wide(R1, MapValueRef(BY_NAME, 8 * number), why="the number of this ring's drops")
-    a.mov(R2, 1, why="one more")
-    a.atomic_add(U64, R1[0], R2, why="other CPUs count too")
+    a.mov(R2, 1, why="one more drop")
+    a.atomic_add(U64, R1[0], R2, why="add atomically, as other CPUs count too")
     a.place(sent)
+    return a
 
 
-def _count_by_id(a: Listing, call: Insn, id_at: int, frame: int) -> None:
-    sent, restore = Label("not_dropped"), Label("counted")
+def _count_by_id(call: Insn, id_at: int, frame: int) -> Listing:
+    a, sent, restore = Listing("drops"), Label("not_dropped"), Label("counted")
     key, spare, zero = -frame - 8, -frame - 16, -frame - 24
 
     def aim() -> None:
         a.load_wide(R1, MapRef(BY_ID), why="the drops of each ring")
-        a.mov(R2, FP, why="the key is on the stack:")
-        a.add(R2, key, why="the ring's id")
+        a.address_of(R2, FP[key], what="the ring's id")
 
-    for label in call.labels:
-        a.place(label)
     a.load(U32, R0, R1[id_at], why="the id of the ring that was chosen")
-    a.store(U32, FP[key], R0, why="keep it, as the call clobbers r1")
-    _call(a, call._replace(labels=()), sent)
+    a.store(U32, FP[key], R0, why="keep the id, as the call clobbers r1")
+    _call(a, call, sent)
     a.store(U64, FP[spare], R0, why="keep the call's result")
-    a.mov(R0, 0, why="a new count")
-    a.store(U64, FP[zero], R0, why="starts at zero")
+    a.store(U64, FP[zero], 0, why="a new count starts at zero")
     aim()
-    a.mov(R3, FP, why="the value is on the stack:")
-    a.add(R3, zero, why="that zero")
-    a.mov(R4, _BPF_NOEXIST, why="unless the ring has a count")
-    a.call(Helper.map_update_elem, why="add it")
+    a.address_of(R3, FP[zero], what="the new count")
+    a.mov(R4, _BPF_NOEXIST, why="keep the count that the ring may have")
+    a.call(Helper.map_update_elem, why="give the ring a count")
     aim()
     a.call(Helper.map_lookup_elem, why="find the ring's count")
     a.jeq(R0, 0, restore, why="the verifier needs this test")
-    a.mov(R1, 1, why="one more")
-    a.atomic_add(U64, R0[0], R1, why="other CPUs count too")
+    a.mov(R1, 1, why="one more drop")
+    a.atomic_add(U64, R0[0], R1, why="add atomically, as other CPUs count too")
     a.place(restore)
-    a.load(U64, R0, FP[spare], why="the call's result")
+    a.load(U64, R0, FP[spare], why="restore the call's result")
     a.place(sent)
+    return a

@@ -7,9 +7,7 @@ parent's, so the table cannot fill up, and a reused id never inherits an old mar
 
 from __future__ import annotations
 
-from bpfload.asm import opcodes as op
-from bpfload.asm.builder import R0, R1, R2, R6, R7, U8, U64, Listing
-from bpfload.asm.insn import Insn
+from bpfload.asm.builder import R0, R1, R2, R6, R7, U8, U64, Listing, Register
 from bpfload.asm.refs import Label, MapRef, MapValueRef
 from bpfload.errors import UsageError
 from bpfload.formats.abi.bpf import AttachType, MapType, ProgType
@@ -24,12 +22,14 @@ PID_LIMIT = 1 << 22
 OUTSIDE, STARTING, RUNNING = range(3)
 
 SCOPE_MAP = "bpfload.scope"
-MAPS = {
-    "process": MapSpec(SCOPE_MAP, MapType.ARRAY, 4, PID_LIMIT, 1, BPF_F_MMAPABLE),
-    "cgroup": MapSpec(SCOPE_MAP, MapType.CGROUP_ARRAY, 4, 4, 1),
-}
 # A sleepable program may not use a CGROUP_ARRAY, so its guard compares the cgroup's id.
 CGROUP_ID = MapSpec("bpfload.cgroup", MapType.ARRAY, 4, 8, 1)
+# The bits of its parent's mark that a new process gets.
+INHERITED = MapSpec("bpfload.inherit", MapType.ARRAY, 4, 1, 1)
+MAPS = {
+    "process": (MapSpec(SCOPE_MAP, MapType.ARRAY, 4, PID_LIMIT, 1, BPF_F_MMAPABLE), INHERITED),
+    "cgroup": (MapSpec(SCOPE_MAP, MapType.CGROUP_ARRAY, 4, 4, 1), CGROUP_ID),
+}
 _DEEPEST_CGROUP = 256
 
 # What to return for a task out of scope. On a perf event, 0 would hide it from other tracers.
@@ -79,20 +79,27 @@ def fires_for_other_tasks(point: Point) -> bool:
 
 
 def without_guard(program: PlannedProgram) -> PlannedProgram:
-    """The guard's slots do nothing instead, so that all function and line info stays right."""
-    nothing = Insn(op.JMP | op.JA)
-    parts = ([nothing] * insn.slots if insn.part == "guard" else [insn] for insn in program.insns)
-    return program._replace(insns=tuple(insn for part in parts for insn in part))
+    """This goes with its last caller."""
+    return program.without("guard")
+
+
+def current_pid(a: Listing) -> None:
+    a.call(Helper.get_current_pid_tgid, why="who is running?")
+    a.rsh(R0, 32, why="the upper half is the process id")
+
+
+def address_of_mark(a: Listing, pid: Register) -> None:
+    """Leave the address in r1."""
+    a.and_(pid, PID_LIMIT - 1, why="show the verifier that the id is inside the table")
+    a.load_wide(R1, MapValueRef(SCOPE_MAP), why="the table with a byte for each process")
+    a.add(R1, pid, why="this process's byte")
 
 
 def current_mark(a: Listing) -> None:
-    """Leave the current process's mark in r0. Clobbers r1 to r5."""
-    a.call(Helper.get_current_pid_tgid, why="who is running?")
-    a.rsh(R0, 32, why="the upper half is the process id")
-    a.and_(R0, PID_LIMIT - 1, why="show the verifier that it is inside the table")
-    a.load_wide(R1, MapValueRef(SCOPE_MAP), why="the table with a byte for each process")
-    a.add(R1, R0, why="this process's byte")
-    a.load(U8, R0, R1[0], why="its mark")
+    """Leave the current process's mark in r0, and its address in r1. Clobbers r2 to r5."""
+    current_pid(a)
+    address_of_mark(a, R0)
+    a.load(U8, R0, R1[0], why="this process's mark")
 
 
 def guard(
@@ -105,9 +112,9 @@ def guard(
         _find_ancestor(a, inside)
     elif scope == "cgroup":
         a.load_wide(R1, MapRef(SCOPE_MAP), why="the array that holds the traced cgroup")
-        a.mov(R2, 0, why="in its only slot")
-        a.call(Helper.current_task_under_cgroup, why="is this task in it, or below it?")
-        a.jeq(R0, 1, inside, why="1 means yes")
+        a.mov(R2, 0, why="the array's only slot")
+        a.call(Helper.current_task_under_cgroup, why="is this task in that cgroup, or below it?")
+        a.jeq(R0, 1, inside, why="1 means that the task is traced")
     else:
         current_mark(a)
         a.jge(R0, RUNNING if user_code else STARTING, inside, why="marked: a traced process")
@@ -127,12 +134,12 @@ def _find_ancestor(a: Listing, found: Label) -> None:
     level, outside = Label("cgroup_level"), Label("out_of_scope")
     a.mov(R7, 0, why="start at the root cgroup")
     a.place(level)
-    a.mov(R1, R7, why="at this level,")
-    a.call(Helper.get_current_ancestor_cgroup_id, why="which cgroup holds this task?")
-    a.jeq(R0, 0, outside, why="none: its own was the one before")
+    a.mov(R1, R7, why="the level to ask about")
+    a.call(Helper.get_current_ancestor_cgroup_id, why="which cgroup holds this task at that level?")
+    a.jeq(R0, 0, outside, why="the task's own cgroup was the level before")
     a.load_wide(R1, MapValueRef(CGROUP_ID.name), why="the traced cgroup")
-    a.load(U64, R1, R1[0], why="its id")
-    a.jeq(R0, R1, found, why="that is the one")
+    a.load(U64, R1, R1[0], why="the traced cgroup's id")
+    a.jeq(R0, R1, found, why="the task is in the traced cgroup, or below it")
     a.add(R7, 1, why="one level down")
-    a.jlt(R7, _DEEPEST_CGROUP, level, why="the verifier needs a bound")
+    a.jlt(R7, _DEEPEST_CGROUP, level, why="try that level, up to a bound that the verifier needs")
     a.place(outside)

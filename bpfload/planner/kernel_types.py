@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from bpfload.asm.builder import FP, R0, R1, R2, R3, U64, Listing
 from bpfload.errors import ResolveError, suggest
+from bpfload.formats.abi.helpers import Helper
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import Kind, Type
 from bpfload.objects.hooks import BtfHook
@@ -71,3 +73,20 @@ def _similar(btf: Btf, prefix: str, name: str, kind: Kind) -> list[str]:
     parts = {prefix + name[: len(name) // 2], name[len(name) // 2 :]}
     names = {found for part in parts for found in btf.names_containing(part, limit=100)}
     return [n.removeprefix(prefix) for n in names if n.startswith(prefix) and btf.find(n, kind)]
+
+
+def member_offset(btf: Btf, name: str) -> int | None:
+    """The offset in bytes of a member such as "task_struct.pid"."""
+    owner, member = name.split(".")
+    found = (struct := btf.first(owner, Kind.STRUCT)) and struct.member(member)
+    return found.bit_offset // 8 if found else None
+
+
+def read_kernel(a: Listing, slot: int, offset: int, *, what: str) -> None:
+    """Replace r0 by the 8 bytes at r0 + `offset`, by way of a slot on the stack."""
+    a.mov(R3, R0, why=f"the struct that holds {what}")
+    a.add(R3, offset, why=f"the address of {what}")
+    a.address_of(R1, FP[slot], what="a slot for the copy")
+    a.mov(R2, 8, why="copy 8 bytes")
+    a.call(Helper.probe_read_kernel, why=f"read {what}")
+    a.load(U64, R0, FP[slot], why=f"the value of {what}")

@@ -8,23 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from bpfload.asm.builder import FP, R0, R1, R6, Listing
 from bpfload.formats.abi.arch import Arch
-from bpfload.lang.codegen import Slot, emit_fetches
-from bpfload.lang.ir import Copy, CString, Load, nodes
+from bpfload.lang import ir
+from bpfload.lang.codegen import generate
+from bpfload.lang.delivery import Slot, deliver
 from bpfload.lang.model import Site
 from bpfload.objects.hooks import Point
 from bpfload.objects.spec import BPF_F_SLEEPABLE
 from bpfload.planner import sleeping
 from bpfload.planner.drafts import Draft, DraftPlan, own_draft
-from bpfload.planner.plan import Plan
 
 _BUFFER = 256  # bytes read of each value
-
-
-def extend(plan: Plan) -> Plan:
-    """The planner has added the pagers already. This goes with its last caller."""
-    return plan
 
 
 def add_pagers(plan: DraftPlan, usdt_site: Callable[[Point], Site | None] | None) -> None:
@@ -46,16 +40,17 @@ def add_pagers(plan: DraftPlan, usdt_site: Callable[[Point], Site | None] | None
 
 def _reads_memory(site: Site) -> bool:
     sources = (fetch.source for fetch in site.fetches if fetch.source is not None)
-    reads = (node for source in sources for node in nodes(source))
-    return bool(site.binary) and any(isinstance(node, Load | Copy | CString) for node in reads)
+    reads = (node for source in sources for node in ir.nodes(source))
+    return bool(site.binary) and any(
+        isinstance(node, ir.Load | ir.Copy | ir.CString) for node in reads
+    )
 
 
 def _pager(draft: Draft, site: Site, arch: Arch) -> Draft:
-    a = Listing("prologue")
-    a.mov(R6, R1, why="calls clobber r1; keep ctx")
-    slots = [Slot(-_BUFFER, 8 if fetch.type.is_scalar else _BUFFER) for fetch in site.fetches]
-    emit_fetches(a, site._replace(may_sleep=True), arch, slots, FP, _BUFFER)
-    a.mov(R0, 0, why="nothing for perf to record")
-    a.exit(why="the pages are in")
+    buffer = ir.Buffer("a buffer that is thrown away", _BUFFER)
+    slots = [Slot(0, 8 if fetch.type.is_scalar else _BUFFER) for fetch in site.fetches]
+    end = ir.Return(ir.Const(0), "nothing for perf to record")
+    body = ir.Allot(buffer), *deliver(site.fetches, slots, buffer), end
+    code = generate(body, arch, part="prologue", may_sleep=True).listing
     kind = draft.kind._replace(flags=BPF_F_SLEEPABLE)
-    return own_draft(a.function(f"{draft.program.name}.pages"), draft.program.section, kind, [])
+    return own_draft(code.function(f"{draft.program.name}.pages"), draft.program.section, kind, [])

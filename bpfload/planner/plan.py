@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.encoding import encode
-from bpfload.asm.insn import Function, Insn
+from bpfload.asm.insn import Function, Insn, Part
 from bpfload.asm.refs import KernelRef, MapRef, MapValueRef
 from bpfload.errors import BpfError
 from bpfload.formats.abi.bpf import AttachType, ProgType
+from bpfload.formats.abi.helpers import Helper
 from bpfload.lang.model import Site
-from bpfload.objects.hooks import Hook, Point
+from bpfload.objects.hooks import Hook, Point, Uprobe
 from bpfload.objects.spec import MapSpec, ObjectSpec
 from bpfload.target import Target
-
-if TYPE_CHECKING:
-    from bpfload.planner.drafts import DraftPlan
 
 # Who the guard lets in: marked processes, one cgroup, or (with no guard) everybody.
 Scope = Literal["process", "cgroup", "all"]
@@ -50,10 +48,9 @@ class Options(NamedTuple):
     count_drops: bool = True  # count what finds no room in a ring? Never with verify_only
     follow_calls: bool = True  # see returns at exits, and ignore loops? Never with verify_only
     stacks: Literal["fp", "dwarf"] | None = None  # how user stacks are taken, beside helpers
-    are_checked: bool = False  # do the uprobes of `attach` come from resolved sites?
     unguarding: str = "use --no-guard if the program filters for itself"  # advice, for a warning
     verify_only: bool = False  # programs need no place to attach, unless it decides their code
-    extensions: Sequence[Callable[[DraftPlan], None]] = ()  # see drafts.py; they run in this order
+    extensions: Sequence[Callable[[Any], None]] = ()  # each gets the DraftPlan, in this order
 
 
 class PlannedProgram(NamedTuple):
@@ -72,7 +69,6 @@ class PlannedProgram(NamedTuple):
     attach_module: str | None = None
     attach_program_id: int = 0
     tail_call_only: bool = False
-    function_slot: int = 0  # at an exit: where on its stack it has what bpf_get_func_ip means
     is_internal: bool = False  # it is bpfload's own, and no function of the object
 
     @property
@@ -80,6 +76,22 @@ class PlannedProgram(NamedTuple):
         """The modules whose BTF fds make up fd_array, from index 1 on."""
         calls = (i.ref for i in self.insns if i.ref and isinstance(i.ref, KernelRef) and i.is_call)
         return list(dict.fromkeys(ref.module for ref in calls if ref.module))
+
+    def without(self, part: Part) -> PlannedProgram:
+        """That part's slots do nothing instead, so that all function and line info stays right."""
+        nothing = Insn(op.JMP | op.JA)
+        slots = ([nothing] * insn.slots if insn.part == part else [insn] for insn in self.insns)
+        return self._replace(insns=tuple(insn for each in slots for insn in each))
+
+    def asking_for_cookies(self) -> PlannedProgram:
+        """The program with bpf_get_attach_cookie, in place of reading its sites' definitions."""
+        insns = (
+            insn._replace(imm=Helper.get_attach_cookie, part="body")
+            if insn.part == "cookie" and insn.helper == Helper.get_current_task
+            else insn
+            for insn in self.insns
+        )
+        return self._replace(insns=tuple(insns)).without("cookie")
 
     def code(self, map_fd: Callable[[str], int], module_fd: Callable[[str], int]) -> bytes:
         """The bytes for the kernel, given the fd of each map and of each module's BTF."""
@@ -126,6 +138,9 @@ class Plan(NamedTuple):
     warnings: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = ()  # what the target could not tell; such a plan may not load
     named_files: Collection[str] = ()  # those that hooks name; tail calls may lead to others
+    lent_maps: Mapping[str, MapSpec] = {}  # those that their owner creates, and lends to the loader
+    defines_uprobes: bool = False  # in tracefs, with a keeper; otherwise they are plain links
+    semaphores: tuple[Uprobe, ...] = ()  # the USDT probes whose semaphores the session raises
     replan: Callable[[Target], Plan] | None = None  # makes it anew, once a probed file has changed
 
     def extended(self, extend: Callable[[Plan], Plan]) -> Plan:

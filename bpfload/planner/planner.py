@@ -41,10 +41,6 @@ def plan(spec: ObjectSpec, target: Target, options: Options | None = None) -> Pl
             raise FormatError("the object has no program", "all its code is in .text", remedy)
         chosen = options or Options()
         planned = _Planner(spec, target, chosen).plan()
-        if chosen.fexit and any(isinstance(a.point, Kprobe) for a in planned.attachments):
-            from bpfload.planner.fexit import prefer_fexit
-
-            planned = prefer_fexit(planned)
         return planned._replace(replan=lambda now: _plan_again(spec, now, chosen))
 
 
@@ -83,7 +79,6 @@ class _Planner:
         for program in selection.selected(spec, options, slots):
             with self._blaming(program):
                 self._add(program, [slot for slot, name in slots.items() if name == program.name])
-        self._keep(self._specialiser.following())
         if self._relocator.kconfig:
             pieces[KCONFIG] = self._relocator.kconfig
         for name, found in plan.maps.items():
@@ -98,15 +93,33 @@ class _Planner:
         if usdt:
             yield usdt.add_arguments
         yield from self._options.extensions
-        if self._options.verify_only or not self._options.for_session:
+        options = self._options
+        points = [point for draft in self._plan.drafts for point, _ in draft.points]
+        uprobes = [point for point in points if isinstance(point, Uprobe)]
+        if options.fexit and any(isinstance(p, Kprobe) and p.is_return for p in points):
+            from bpfload.planner.fexit import prefer_fexit
+
+            yield prefer_fexit
+        if options.verify_only:
             return
-        if any(isinstance(p, Uprobe) for draft in self._plan.drafts for p, _ in draft.points):
+        if options.follow_calls and any(p.is_return or p.loop_head for p in uprobes):
+            from bpfload.planner.calls.follower import follow_calls
+
+            yield follow_calls
+            yield self._specialiser.share_links
+        if options.for_session and any(point.semaphore for point in uprobes):
+            from bpfload.planner.usdt.semaphores import take_over_semaphores
+
+            yield take_over_semaphores
+        if options.for_session and uprobes:
             from bpfload.planner.paging import add_pagers
+            from bpfload.planner.uprobe_programs import fit_to_way
 
             yield partial(add_pagers, usdt_site=usdt.site_to_page_in if usdt else None)
+            yield fit_to_way
 
     def _finish(self) -> Plan:
-        plan, follower = self._plan, self._specialiser.follower
+        plan = self._plan
         programs, attachments, tail_calls = list[PlannedProgram](), list[Attachment](), {}
         for draft in plan.drafts:
             with self._blaming(draft.program):
@@ -118,7 +131,7 @@ class _Planner:
             spec=self._spec,
             target=self._target,
             scope=self._options.scope,
-            maps=plan.maps | self._own_maps(programs) | (follower.maps() if follower else {}),
+            maps=plan.maps | self._own_maps(programs),
             programs=tuple(programs),
             attachments=tuple(attachments),
             btf=plan.btf.to_bytes() if plan.btf else b"",
@@ -126,11 +139,14 @@ class _Planner:
             entries=plan.entries,
             event_maps=plan.event_maps,
             unattached=self._unattached,
-            followed=follower.names if follower else {},
+            followed=plan.followed,
             failures=self._failures,
             warnings=(*self._spec.warnings, *plan.notes.warnings),
             assumptions=tuple(plan.notes.assumptions),
             named_files=self._specialiser.named_files,
+            lent_maps=plan.lent_maps,
+            defines_uprobes=plan.defines_uprobes,
+            semaphores=tuple(plan.semaphores),
         )
 
     @contextmanager
@@ -179,11 +195,7 @@ class _Planner:
             planned = planned._replace(
                 attach_btf_id=type_id, attach_module=module, attach_program_id=kind.hook.program_id
             )
-        return planned._replace(
-            tail_call_only=kind.tail_call_only,
-            is_internal=draft.is_internal,
-            function_slot=draft.function_slot,
-        )
+        return planned._replace(tail_call_only=kind.tail_call_only, is_internal=draft.is_internal)
 
     def _guard(self, draft: Draft) -> Listing:
         scope = self._options.scope
@@ -195,9 +207,10 @@ class _Planner:
         return guard.guard(scope, untraced_result, user_code=user_code, may_sleep=may_sleep)
 
     def _own_maps(self, programs: Iterable[PlannedProgram]) -> dict[str, MapSpec]:
-        """Those of the guard and of the drop counters that some program uses."""
+        """Those of the guard and of the drop counters, if some program uses them."""
         refs = (insn.ref for program in programs for insn in program.insns)
         used = {ref[0] for ref in refs if isinstance(ref, MapRef | MapValueRef)}
-        specs = (guard.MAPS.get(self._options.scope), guard.CGROUP_ID)
-        guards = {spec.name: spec for spec in specs if spec and spec.name in used}
-        return guards | self._drops.maps(self._plan.maps, used)
+        guards = guard.MAPS.get(self._options.scope, ())
+        is_guarded = any(spec.name in used for spec in guards)
+        own = {spec.name: spec for spec in guards if is_guarded}
+        return own | self._drops.maps(self._plan.maps, used)

@@ -1,14 +1,16 @@
-"""Decides whether a BPF trampoline, and so fexit, can stand at a kernel function's return."""
+"""Decides whether a BPF trampoline, and so fentry or fexit, can stand for a kernel probe."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from functools import cached_property
 from typing import NamedTuple
 
 from bpfload.formats.btf.types import COMPOSITES, ENUMS, Kind, Type
 from bpfload.formats.kallsyms import Kallsyms, KernelSymbol
 from bpfload.objects.hooks import BtfHook, Kprobe
+from bpfload.planner.context import Read
 from bpfload.target import Target
 
 # Trampolines, helpers and maps call these. The kernel holds back a kprobe's program there, but an
@@ -29,8 +31,11 @@ _STRUCTS_SINCE = {"x86_64": 0x060100, "arm64": 0x060500}
 
 class Trampoline(NamedTuple):
     hook: BtfHook
-    type_id: int
-    result_offset: int | None  # in the context; None where the verifier forbids reading it
+    # For each register that the verifier lets a program read, from its offset in pt_regs to ctx's.
+    offsets: Mapping[int, int]
+
+    def holds(self, read: Read) -> bool:
+        return read.offset & -8 in self.offsets and read.offset % 8 + read.size <= 8
 
 
 class NoTrampoline(NamedTuple):
@@ -77,8 +82,9 @@ class Trampolines:
         result = prototype.target.resolved
         if result.id and (result.kind not in _WORDS or result.size > 8):
             return NoTrampoline(f"it returns {prototype.target}")
+        offsets = {target.arch.pt_regs[target.arch.result]: 8 * sum(sizes)}
         hook = BtfHook("fexit", found[0].name, symbol.module)
-        return Trampoline(hook, found[0].id, 8 * sum(sizes) if _is_readable(result) else None)
+        return Trampoline(hook, offsets if _is_readable(result) else {})
 
     def _words(self, argument: Type) -> int:
         """How many registers it takes, or 0 if a trampoline cannot pass it on."""

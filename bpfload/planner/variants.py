@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from bpfload.asm.builder import Listing
 from bpfload.asm.insn import Function
@@ -21,9 +21,6 @@ from bpfload.planner.program import fingerprint, prepend
 from bpfload.planner.selection import Placed
 from bpfload.target import Feature
 
-if TYPE_CHECKING:
-    from bpfload.planner.calls.follower import Follower
-
 _MULTI_FEATURES: dict[AttachType | None, Feature] = {
     AttachType.TRACE_KPROBE_MULTI: "kprobe_multi",
     AttachType.TRACE_UPROBE_MULTI: "uprobe_multi",
@@ -36,12 +33,10 @@ class Specialiser:
         self._notes = plan.notes
         self.named_files: set[str] = set()
         self.locator = Locator(plan.spec, plan.target, plan.notes, plan.options.attaching)
-        self.follower: Follower | None = None
 
     def attached(
         self, program: ProgramSpec, places: Sequence[Placed], functions: Sequence[Function]
     ) -> list[Draft]:
-        """Those that must follow calls are kept for `following`."""
         drafts: dict[object, Draft] = {}
         for kind, located, prologue in self._sites(places, functions):
             hook = kind.hook if isinstance(kind.hook, BtfHook) else None
@@ -53,27 +48,16 @@ class Specialiser:
                 drafts[key] = Draft(program, kind, (entry, *functions[1:]), [])
             drafts[key].points.extend(located)
             self._warn_of_other_tasks(kind, located)
-        return list(filter(None, map(self._without_followed, drafts.values())))
+        return list(drafts.values())
 
-    def following(self) -> Iterator[Draft]:
-        """The programs that follow calls, in the order in which they must run at one address."""
-        for draft in self.follower.drafts() if self.follower else ():
-            many = len(draft.points) > 1
-            attach_type = self._attach_type(draft.kind, draft.points, draft.functions, many)
-            yield draft._replace(kind=draft.kind._replace(attach_type=attach_type))
-
-    def _without_followed(self, draft: Draft) -> Draft | None:
-        if not self._options.follow_calls or self._options.verify_only:
-            return draft
-        if not any(isinstance(p, Uprobe) and (p.is_return or p.loop_head) for p, _ in draft.points):
-            return draft
-        from bpfload.planner.calls.follower import Follower
-
-        self.follower = self.follower or Follower(
-            self._target, self._options, self._spec, self._notes
-        )
-        plain = self.follower.take(draft)
-        return draft._replace(points=plain) if plain else None
+    def share_links(self, plan: DraftPlan) -> None:
+        """Choose the kind of link anew, for uprobes whose points have changed."""
+        for index, (_, kind, functions, points, *_) in enumerate(plan.drafts):
+            if in_user_code(points):
+                kind = kind._replace(
+                    attach_type=self._attach_type(kind, points, functions, len(points) > 1)
+                )
+                plan.drafts[index] = plan.drafts[index]._replace(kind=kind)
 
     def _sites(
         self, places: Sequence[Placed], functions: Sequence[Function]
@@ -102,7 +86,7 @@ class Specialiser:
         self.named_files |= {point.path for point, _ in located if isinstance(point, Uprobe)}
         if site:
             return [(point, site) for point, _ in located]
-        if isinstance(kind.hook, Probe) or self._options.are_checked or not in_user_code(located):
+        if isinstance(kind.hook, Probe) or not in_user_code(located):
             return located
         from bpfload.planner.uprobes import UprobeChecker
 

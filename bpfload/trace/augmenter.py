@@ -10,12 +10,11 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 
 from bpfload import api
-from bpfload.asm import opcodes as op
-from bpfload.asm.builder import FP, R0, R1, R2, R3, R4, R5, U32, U64, Listing
-from bpfload.asm.insn import Function
+from bpfload.asm.builder import FP, R0, R1, R2, R3, R4, R5, U32, U64, Listing, expanded
+from bpfload.asm.insn import Function, Insn
 from bpfload.asm.refs import MapRef
 from bpfload.errors import KernelError, UsageError, within
 from bpfload.formats.abi import syscalls
@@ -29,6 +28,7 @@ from bpfload.kernel.runtime.maps import Map
 from bpfload.objects.hooks import Tracepoint
 from bpfload.objects.spec import MapSpec, ObjectSpec, ProgramSpec, SectionKind
 from bpfload.planner import planner
+from bpfload.planner.drafts import Draft, DraftPlan
 from bpfload.planner.guard import SCOPE_MAP
 from bpfload.planner.plan import Options, Scope
 from bpfload.planner.stack_depth import frame_size
@@ -44,7 +44,6 @@ _RING = "bpfload.records"
 _RECORD_AUGMENTED, _NO_WAKEUP = 5, 1
 _PHASES = ("sys_enter", "sys_exit")
 _PATH_LIKE = re.compile("name|path|file|root|description")
-_FIELD = re.compile(r"field:(?!__data_loc)(.*?) ?(\w+);")
 _TRACEFS_NAME = {name: alias for alias, name in syscalls.TRACEFS_NAMES.items()}
 
 
@@ -59,25 +58,15 @@ class Augmenter:
         with within(spec.path):
             spec = _with_dispatchers(_with_tail_targets(spec))
             slots = self._slots(spec, set(selected))
-            spec = spec._replace(
-                functions={n: _diverted(f, n in spec.programs) for n, f in spec.functions.items()},
-                maps={**spec.maps, _RING: MapSpec(_RING, MapType.RINGBUF)},
-            )
-        plan = planner.plan(spec, target, Options(scope, terms=api.terms_of(source)))
-        numbers = {program.name: index for index, program in enumerate(plan.programs)}
-        self.plan = plan._replace(
-            maps={name: m for name, m in plan.maps.items() if name not in (_RING, SCOPE_MAP)},
-            tail_calls={
-                **{slot: n for slot, n in plan.tail_calls.items() if slot[0][9:] not in _PHASES},
-                **{slot: numbers[name] for slot, name in slots.items()},
-            },
-        )
+        divert = partial(_divert, slots=slots)
+        options = Options(scope, terms=api.terms_of(source), for_session=False, extensions=[divert])
+        self.plan = planner.plan(spec, target, options)
 
     def attach(self, ring: Map, scope: Map | None, owner: ExitStack) -> None:
         """Do this before the tracer attaches, so that these programs run first."""
         with within(self.plan.spec.path):
-            loader = owner.enter_context(Loader(self.plan))
-            loader.maps.update({_RING: ring} | ({SCOPE_MAP: scope} if scope is not None else {}))
+            borrowed = {_RING: ring} | ({SCOPE_MAP: scope} if scope is not None else {})
+            loader = owner.enter_context(Loader(self.plan, borrowed=borrowed))
             programs = [loader.load(planned) for planned in self.plan.programs]
             for (name, index), number in self.plan.tail_calls.items():
                 loader.maps[name][index] = programs[number]
@@ -180,46 +169,58 @@ def _with_dispatchers(spec: ObjectSpec) -> ObjectSpec:
         a.load_wide(R2, MapRef(array), why="the augmenters, by number")
         a.call(Helper.tail_call, why="returns only if the call has none")
         a.mov(R0, 1, why="other tracers still get the event")
-        a.exit()
+        a.exit(why="no augmenter has run")
         functions[name] = a.function(name)
         programs[name] = ProgramSpec(name, str(hook), SectionKind(ProgType.TRACEPOINT, hook=hook))
         maps.setdefault(array, MapSpec(array, MapType.PROG_ARRAY, 4, 4, ABI_SLOTS))
     return spec._replace(programs=programs, functions=functions, maps=maps)
 
 
+def _divert(plan: DraftPlan, slots: Mapping[tuple[str, int], str]) -> None:
+    """An extension. `slots` replace what perf's convention has put in the dispatchers' arrays."""
+
+    def divert(draft: Draft) -> Draft:
+        functions = [_diverted(f, is_program=f is draft.functions[0]) for f in draft.functions]
+        kept = [slot for slot in draft.slots if slot[0].removeprefix("syscalls_") not in _PHASES]
+        ours = [slot for slot, name in slots.items() if name == draft.program.name]
+        return draft._replace(functions=functions, slots=kept + ours)
+
+    plan.wrap(divert)
+    plan.lent_maps[_RING] = MapSpec(_RING, MapType.RINGBUF)
+
+
 def _diverted(function: Function, is_program: bool) -> Function:
-    a, below = Listing(), -frame_size(function)
-    for insn in function.insns:
-        # This keeps the labels and source line of the instruction that it stands for.
-        first = insn._replace(dst=0, src=0, offset=0, imm=1, opcode=op.ALU64 | op.MOV | op.K)
-        if is_program and insn.opcode == op.JMP | op.EXIT:
-            a.emit(first, why="other tracers still get the event")
-            a.exit()
-        elif insn.is_call and insn.ref is None and insn.imm == Helper.perf_event_output:
-            a.emit(first, why="in place of bpf_perf_event_output:")
-            a.store(U64, FP[below - 8], R4, why="keep the payload")
-            a.store(U64, FP[below - 16], R5, why="and its size")
-            a.call(Helper.get_current_pid_tgid, why="whose is it?")
-            a.load(U64, R2, FP[below - 8], why="the payload's first 8 bytes mean nothing,")
-            a.store(U32, R2[0], _RECORD_AUGMENTED, why="so they can hold its kind")
-            a.store(U32, R2[4], R0, why="and its thread")
-            a.load(U64, R3, FP[below - 16], why="its size")
-            a.load_wide(R1, MapRef(_RING), why="the tracer's ring")
-            a.mov(R4, _NO_WAKEUP, why="the reader polls")
-            a.call(Helper.ringbuf_output, why="send it")
-        else:
+    below = -frame_size(function)
+
+    def expand(_: int, insn: Insn) -> Listing | None:
+        a = Listing()
+        if is_program and insn.is_exit:
+            a.mov(R0, 1, why="other tracers still get the event")
             a.include([insn])
-    return function._replace(insns=tuple(a))
+        elif insn.helper == Helper.perf_event_output:
+            a.store(U64, FP[below - 8], R4, why="keep the payload, for the tracer's ring")
+            a.store(U64, FP[below - 16], R5, why="keep the payload's size")
+            a.call(Helper.get_current_pid_tgid, why="which thread sends the payload?")
+            a.load(U64, R2, FP[below - 8], why="the payload, whose first 8 bytes mean nothing")
+            a.store(U32, R2[0], _RECORD_AUGMENTED, why="put the record's kind in those bytes")
+            a.store(U32, R2[4], R0, why="put the thread beside the kind")
+            a.load(U64, R3, FP[below - 16], why="the payload's size")
+            a.load_wide(R1, MapRef(_RING), why="the tracer's ring")
+            a.mov(R4, _NO_WAKEUP, why="wake nobody, as the reader polls")
+            a.call(Helper.ringbuf_output, why="send it, in place of bpf_perf_event_output")
+        return a
+
+    return expanded(function, expand)
 
 
 @cache
 def _prototype(name: str) -> Prototype:
     """Empty for a call that this kernel lacks."""
     try:
-        text = tracefs.read(f"events/syscalls/sys_enter_{_TRACEFS_NAME.get(name, name)}/format")
+        fields = tracefs.fields("syscalls", f"sys_enter_{_TRACEFS_NAME.get(name, name)}")
     except KernelError:
         return []
-    return _FIELD.findall(text.partition("__syscall_nr;")[2])
+    return [(f.type, f.name) for f in fields if f.name != "__syscall_nr" and not f.is_dynamic]
 
 
 def _serves(donor: str, name: str) -> bool:

@@ -181,6 +181,13 @@ def test_a_keeper_that_is_held_up_loses_nothing_in_silence(plan, family):
         assert hits <= 31 + 30 and [gap.kind for gap in gaps] == ["unarmed"]
 
 
+def with_cookies(path, programs, function, cookies):
+    """A plan in which each program is at the function once for each cookie."""
+    point = bpfload.plan(path, attach={programs[0]: function}).attachments[0].point
+    hooks = [point._replace(cookie=cookie) for cookie in cookies]
+    return bpfload.plan(path, attach=dict.fromkeys(programs, hooks))
+
+
 @everywhere
 def test_cookies_repeats_and_order_at_one_address(build, family):
     source = """
@@ -189,8 +196,8 @@ def test_cookies_repeats_and_order_at_one_address(build, family):
         { seen[count++ & 15] = bpf_get_attach_cookie(c) + tag; return 1; }
     NOTE(first, 0) NOTE(second, 1000)
     """
-    plan = bpfload.plan(build(source), attach=dict.fromkeys(("first", "second"), f"{family}:main"))
-    first, second = plan.attachments
+    plan = with_cookies(build(source), ("first", "second"), f"{family}:main", (1, 2))
+    first, second = plan.attachments[::2]
     hot = bpfload.plan(build(source), attach={"first": f"{family}:hot"}).attachments[0].point
     wanted = [
         (second, {"cookie": 1}), (first, {"cookie": 7}), (first, {"cookie": 7}),
@@ -213,10 +220,7 @@ def test_cookies_of_a_program_with_a_full_stack(build, family):
         volatile char room[512]; room[0] = 0; sum += bpf_get_attach_cookie(c); return room[0];
     }
     """
-    plan = bpfload.plan(build(source), attach={"f": f"{family}:main"})
-    [site] = plan.attachments
-    sites = [site._replace(point=site.point._replace(cookie=cookie)) for cookie in (3, 40)]
-    with bpfload.load(plan._replace(attachments=sites)) as session:
+    with bpfload.load(with_cookies(build(source), ["f"], f"{family}:main", (3, 40))) as session:
         session.spawn([family, "call"]).wait()
         assert session.variables["sum"] == 43
 

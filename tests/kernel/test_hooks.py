@@ -6,7 +6,6 @@ import subprocess
 import pytest
 
 import bpfload
-from bpfload.kernel.attach.uprobes import inherited
 from bpfload.kernel.host import features
 from bpfload.objects.hooks import Uprobe
 from tests.kernel.helpers import bpftool, fdinfo, resources
@@ -49,7 +48,7 @@ def test_several_bound_processes_at_once(
 ):
     """From Linux 6.6 to 6.9 a multi link cannot be bound to a process."""
     if not has_tracefs:
-        monkeypatch.setattr(inherited, "is_possible", lambda *_: False)
+        monkeypatch.setattr(features, "can_define_uprobes", lambda: False)
     real = features.has
     if not links_can_bind:
         monkeypatch.setattr(features, "has", lambda name: name != "uprobe_multi_pid" and real(name))
@@ -66,7 +65,7 @@ def test_several_bound_processes_at_once(
 
 
 def test_without_tracefs_return_probes_in_two_processes_warn(counter, workload, monkeypatch):
-    monkeypatch.setattr(inherited, "is_possible", lambda *_: False)
+    monkeypatch.setattr(features, "can_define_uprobes", lambda: False)
     plan = bpfload.plan(counter("uprobe"), attach={"count": f"{workload}:work"})
     [site] = plan.attachments
     returning = site._replace(point=site.point._replace(is_return=True))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 
 from bpfload.errors import BpfWarning, ResolveError
@@ -13,10 +12,10 @@ from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.attach.sites import LoadedSite
 from bpfload.kernel.attach.unreturned import unreturned_calls
 from bpfload.kernel.attach.uprobes.probed import Way
+from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.runtime.loader import Loader
 from bpfload.kernel.runtime.programs import Program
 from bpfload.objects.hooks import Uprobe
-from bpfload.planner.guard import SCOPE_MAP
 from bpfload.planner.plan import CALL_MAPS, Attachment, Plan
 
 # Cookies lead into these, so each plan needs its own. The last is that of libbpf's usdt.bpf.h.
@@ -24,10 +23,16 @@ _TABLES_OF_SITES = (*CALL_MAPS, "__bpf_usdt_specs")
 
 
 class LoadedPlans:
-    """`programs` and `sites` are those of the first plan, whose loader stays the caller's."""
+    """`programs` and `sites` are those of the first plan, whose loader stays the caller's.
 
-    def __init__(self, first: Loader, cgroup: str | None) -> None:
-        self._first, plan = first, first.plan
+    `lend` gives the maps that a plan's programs borrow from the session.
+    """
+
+    def __init__(
+        self, first: Loader, cgroup: str | None, lend: Callable[[Plan], dict[str, Fd]]
+    ) -> None:
+        self._first, self._lend, plan = first, lend, first.plan
+        first.borrowed |= lend(plan)
         self._later: dict[Loader, set[Program]] = {}
         self._gaps: list[Gap] = []  # of plans that have been unloaded
         self.way = _way(first, cgroup)
@@ -54,14 +59,12 @@ class LoadedPlans:
         for name in shared:
             if plan.maps[name][:4] != first.plan.maps[name][:4]:
                 raise ResolveError(f"the new file's values do not fit the map {name!r}")
-        own = {name: spec for name, spec in plan.maps.items() if name not in shared}
+        borrowed = {name: first.files[name].fd for name in shared} | self._lend(plan)
         chosen = [
             a for a in plan.attachments if isinstance(a.point, Uprobe) and a.point.path in paths
         ]
         with ExitStack() as undo:
-            loader = undo.enter_context(Loader(plan._replace(maps=own)))
-            loader.files |= {name: first.files[name] for name in shared}
-            loader.maps.update({name: first.maps[name] for name in shared if name in first.maps})
+            loader = undo.enter_context(Loader(plan, borrowed=borrowed))
             programs = self._load(loader, {attachment.program for attachment in chosen})
             self._later[loader] = set(programs.values())
             undo.pop_all()
@@ -86,15 +89,8 @@ class LoadedPlans:
             self._later.popitem()[0].close()
 
     def _load(self, loader: Loader, numbers: Iterable[int]) -> dict[int, Program]:
-        programs = loader.plan.programs
-        if not self.way:
-            return {number: loader.load(programs[number]) for number in numbers}
-        points = defaultdict(list)
-        for attachment in loader.plan.attachments:
-            points[attachment.program].append(attachment.point)
-        return {
-            number: self.way.load(loader, programs[number], points[number]) for number in numbers
-        }
+        chosen = ((number, loader.plan.programs[number]) for number in numbers)
+        return {n: loader.load(self.way.fitted(p) if self.way else p) for n, p in chosen}
 
 
 def _sites(programs: dict[int, Program], attachments: Iterable[Attachment]) -> list[LoadedSite]:
@@ -102,16 +98,13 @@ def _sites(programs: dict[int, Program], attachments: Iterable[Attachment]) -> l
 
 
 def _way(loader: Loader, cgroup: str | None) -> Way | None:
-    plan = loader.plan
-    if not any(isinstance(attachment.point, Uprobe) for attachment in plan.attachments):
-        return None
-    from bpfload.kernel.attach.uprobes import inherited
+    # The caller may have given up its privileges since it planned.
+    if loader.plan.defines_uprobes and loader.plan.target.has("sys_admin"):
+        from bpfload.kernel.attach.uprobes.inherited import InheritedUprobes
 
-    if (btf := plan.target.hook_btf()) and inherited.is_possible(plan.target, btf):
-        has_marks = plan.scope == "process" and SCOPE_MAP in plan.maps
-        return inherited.InheritedUprobes(
-            btf, loader.maps[SCOPE_MAP].fileno() if has_marks else None, cgroup
-        )
-    from bpfload.kernel.attach.uprobes.plain import PlainUprobes
+        return InheritedUprobes(loader, cgroup)
+    if any(isinstance(attachment.point, Uprobe) for attachment in loader.plan.attachments):
+        from bpfload.kernel.attach.uprobes.plain import PlainUprobes
 
-    return PlainUprobes()
+        return PlainUprobes()
+    return None

@@ -5,21 +5,21 @@ from __future__ import annotations
 import os
 import struct
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 
 from bpfload.errors import UnsupportedError, UsageError, VerifierError
-from bpfload.formats.btf.table import Btf
-from bpfload.kernel.attach import tracing, trackers
+from bpfload.kernel.attach import tracing
 from bpfload.kernel.attach.link import Link, close_all
 from bpfload.kernel.attach.sites import LoadedSite, attach_all
-from bpfload.kernel.host import processes
+from bpfload.kernel.host import processes, tracefs
 from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.runtime.loader import Loader
 from bpfload.kernel.runtime.programs import Program
 from bpfload.lang.decoding import numbers
-from bpfload.planner.guard import OUTSIDE, RUNNING, SCOPE_MAP
-from bpfload.planner.plan import PlannedProgram
+from bpfload.planner import trackers
+from bpfload.planner.guard import INHERITED, OUTSIDE, RUNNING, SCOPE_MAP
+from bpfload.planner.support import SupportProgram
 
 _MAX_SCANS = 100
 
@@ -29,18 +29,17 @@ class ProcessScope:
         self._loader = loader
         self._table = loader.files[SCOPE_MAP].memory()
         self._inherit: bool | None = None
-        self._own_pid = self._load(trackers.own_pid()) if processes.in_pid_namespace() else None
+        self._target, self._own_pid = loader.plan.target, None
+        if processes.in_pid_namespace():
+            self._own_pid = loader.load(trackers.own_pid(self._target).program)
         self._task_pids: Program | None = None
         self.links: list[Link] = []
 
     def track(self, inherit: bool) -> None:
         """Start to follow forks and execs."""
         if self._inherit is None:
-            try:
-                sites = self._trackers(self._loader.plan.target.hook_btf(), inherit)
-            except VerifierError:  # some kernels refuse all programs that are typed by BTF
-                sites = self._trackers(None, inherit)
-            attached = attach_all(sites, {}, None, partial=False)
+            self._loader.maps[INHERITED.name][0] = 0xFF if inherit else 0
+            attached = attach_all(self._trackers(), {}, None, partial=False)
             self.links, self._inherit = [site.link for site in attached if site.link], inherit
         elif inherit != self._inherit:
             raise UsageError("all processes of one session must agree in `inherit`")
@@ -67,9 +66,18 @@ class ProcessScope:
     def close(self) -> None:
         close_all(self.links)
 
-    def _trackers(self, btf: Btf | None, inherit: bool) -> list[LoadedSite]:
-        planned = trackers.trackers(btf, inherit)
-        return [LoadedSite(self._load(program), point) for program, point in planned]
+    def _trackers(self) -> list[LoadedSite]:
+        forks = []
+        with suppress(VerifierError):  # some kernels refuse all programs that are typed by BTF
+            forks = [self._site(fork) for fork in trackers.typed_forks(self._target)]
+        if not forks:
+            fields = tracefs.fields(*trackers.NEW_TASK)
+            forks = [self._site(trackers.untyped_fork(self._target, fields))]
+        return [*forks, self._site(trackers.exec_tracker(self._target))]
+
+    def _site(self, support: SupportProgram) -> LoadedSite:
+        assert support.point
+        return LoadedSite(self._loader.load(support.program), support.point)
 
     def _mark(self, pid: int) -> bool:
         """True if that changed anything."""
@@ -88,7 +96,13 @@ class ProcessScope:
         if pid == os.getpid():
             return self._own_global_pid()
         if self._task_pids is None:
-            self._task_pids = self._load(trackers.task_pids(self._loader.plan.target.hook_btf()))
+            if not (finder := trackers.task_pids(self._target)):
+                raise UnsupportedError(
+                    "cannot follow a running process from inside a pid namespace",
+                    "translating its pid needs task iterators, and so a kernel with BTF",
+                    "start it as a command, or run bpfload outside the namespace",
+                )
+            self._task_pids = self._loader.load(finder.program)
         only = struct.pack("=III", 0, pid, 0)
         with closing(tracing.iterator(self._task_pids.fd, "iter/task", only)) as link:
             found = set(numbers("I", tracing.read_iterator(link)))
@@ -97,7 +111,3 @@ class ProcessScope:
             remedy = "Linux 6.1, or run bpfload outside the pid namespace"
             raise UnsupportedError(f"cannot follow process {pid}", cause, remedy)
         return found.pop() if found else None
-
-    def _load(self, planned: PlannedProgram) -> Program:
-        # Reading a task_struct needs a GPL-compatible license, whatever the object's is.
-        return self._loader.load(planned, license="Dual BSD/GPL")

@@ -24,7 +24,6 @@ _FLAG, _FLAG_BYTE = 0x40, 1  # the kernel takes the count as signed, so the top 
 _MAPPING = re.compile(rb"^(\w+)-(\w+) (\S+) (\w+) (\S+ \d+)", re.MULTILINE)
 _MOST_SCANS = 10
 _LINGER_SECONDS = 5
-RING_PAGES = 4
 _RECORD_SIZE, _BEING_WRITTEN = 16, 1 << 31  # a record is the ring's header, and a pid
 
 
@@ -151,13 +150,13 @@ def _mappings(task: str) -> list[_Mapping]:
     return found
 
 
-def _watch(ring_fd: int) -> None:
+def _watch(ring_fd: int, size: int) -> None:
     """Serve starting processes until standard input ends, and then lower everything.
 
     After a line that says it is ready, it prints a byte for each process that it cannot write to.
     """
     semaphores = [Semaphore(*fields) for fields in json.loads(sys.stdin.readline())]
-    page, size = mmap.PAGESIZE, RING_PAGES * mmap.PAGESIZE
+    page = mmap.PAGESIZE
     consumed = memoryview(mmap.mmap(ring_fd, page)).cast("Q")
     shared = memoryview(mmap.mmap(ring_fd, page + size, prot=mmap.PROT_READ, offset=page))
     produced, records = shared[:8].cast("Q"), shared[page:].cast("Q")
@@ -179,4 +178,4 @@ def _watch(ring_fd: int) -> None:
 
 
 if __name__ == "__main__":
-    _watch(int(sys.argv[1]))
+    _watch(*map(int, sys.argv[1:]))

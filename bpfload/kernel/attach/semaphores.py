@@ -3,31 +3,24 @@
 from __future__ import annotations
 
 import json
-import mmap
 import os
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
-from bpfload.formats.abi.bpf import MapType
-from bpfload.formats.btf.table import Btf
-from bpfload.formats.btf.writer import BtfWriter
 from bpfload.formats.elf.file import SHF_EXECINSTR, ElfFile
 from bpfload.kernel.attach import semaphore_flags
 from bpfload.kernel.attach.gaps import Gap
-from bpfload.kernel.attach.semaphore_flags import RING_PAGES, Semaphore
+from bpfload.kernel.attach.semaphore_flags import Semaphore
+from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.runtime import mapfile
 from bpfload.kernel.runtime.mapfile import MapFile
 from bpfload.objects.hooks import Uprobe
-from bpfload.objects.spec import MapSpec
-from bpfload.planner.plan import Attachment, Plan
-from bpfload.planner.sleeping import can_sleep
-from bpfload.planner.usdt.semaphores import first_code, kernel_miscounts, waiting_program
+from bpfload.planner.plan import Plan
+from bpfload.planner.usdt.semaphores import REQUESTS, STATE, first_code
 
-_REQUESTS = MapSpec("bpfload.starts", MapType.RINGBUF, max_entries=RING_PAGES * mmap.PAGESIZE)
-_STATE = MapSpec("bpfload.waits", MapType.ARRAY, 4, 16, 1)
 _HEADER_SIZE = 1024  # it holds the segments' sizes, and as a rule the build id
 
 
@@ -44,32 +37,22 @@ class Semaphores:
         self._refused = self._late_told = 0
         self._owner = os.getpid()
         with ExitStack() as owned:
-            self._requests = owned.enter_context(mapfile.create(_REQUESTS, None))
-            self._state = MapFile(_STATE, owned.enter_context(mapfile.create(_STATE, None)))
+            self._requests = owned.enter_context(mapfile.create(REQUESTS, None))
+            self._state = MapFile(STATE, owned.enter_context(mapfile.create(STATE, None)))
             owned.callback(self._stop_watcher)
             self.close = owned.pop_all().close
 
-    def take_over(self, plan: Plan) -> Plan:
-        """Return the plan with such semaphores kept from the kernel, and with our own probes."""
-        by_file: dict[str, list[Uprobe]] = {}
-        for attachment in plan.attachments:
-            if isinstance(attachment.point, Uprobe) and attachment.point.semaphore:
-                by_file.setdefault(attachment.point.path, []).append(attachment.point)
-        for path, points in by_file.items():
+    def take_over(self, plan: Plan) -> dict[str, Fd]:
+        """Raise this plan's semaphores too. The result is the maps that its programs borrow."""
+        for path in dict.fromkeys(point.path for point in plan.semaphores):
             elf = ElfFile.open(path)
-            if ours := [point for point in points if kernel_miscounts(elf, point)]:
-                self._note(elf, ours)
-                attachments = (
-                    a._replace(point=a.point._replace(semaphore=0))
-                    if isinstance(a.point, Uprobe) and a.point in ours
-                    else a
-                    for a in plan.attachments
-                )
-                plan = self._with_probe(plan._replace(attachments=tuple(attachments)), elf)
+            self._note(elf, [point for point in plan.semaphores if point.path == path])
+            if first_code(elf) is None:
+                self._without_first_code.append(path)
         if self._watcher:  # a file has changed, and a new watcher will know of its semaphores
             self._stop_watcher()
             self._start_watcher()
-        return plan
+        return {REQUESTS.name: self._requests, STATE.name: self._state.fd}
 
     @contextmanager
     def raising(self) -> Iterator[None]:
@@ -110,27 +93,17 @@ class Semaphores:
                 Semaphore(file, offset, probes, header, address - (elf.address_of(0) or 0))
             )
 
-    def _with_probe(self, plan: Plan, elf: ElfFile) -> Plan:
-        start = first_code(elf)
-        if start is None or (place := elf.file_offset(start)) is None:
-            self._without_first_code.append(elf.path)
-            return plan
-        btf, target = BtfWriter(Btf(plan.btf) if plan.btf else None), plan.target
-        fds = self._requests.fileno(), self._state.fd.fileno()
-        return plan._replace(
-            programs=(*plan.programs, waiting_program(*fds, target.arch, btf, can_sleep(target))),
-            attachments=(
-                *plan.attachments,
-                Attachment(len(plan.programs), Uprobe(elf.path, place)),
-            ),
-            btf=btf.to_bytes(),
-        )
-
     def _start_watcher(self) -> None:
         ring = self._requests.fileno()
         with explained("cannot start the process that raises USDT semaphores"):
             self._watcher = watcher = subprocess.Popen(
-                [sys.executable, "-IS", semaphore_flags.__file__, str(ring)],
+                [
+                    sys.executable,
+                    "-IS",
+                    semaphore_flags.__file__,
+                    str(ring),
+                    str(REQUESTS.max_entries),
+                ],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

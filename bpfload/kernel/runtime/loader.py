@@ -6,7 +6,7 @@ import errno
 import re
 import struct
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
@@ -15,7 +15,7 @@ from bpfload.errors import BpfWarning, ResolveError, UsageError, VerifierError, 
 from bpfload.formats.abi import arch
 from bpfload.formats.abi.bpf import BpfCommand, MapType
 from bpfload.kernel.linux import bpf
-from bpfload.kernel.linux.fd import Fd, make_room
+from bpfload.kernel.linux.fd import Closeable, Fd, make_room
 from bpfload.kernel.linux.refusals import LOCKED_DOWN, explained, privileges, refusal
 from bpfload.kernel.runtime import mapfile, nested, pins
 from bpfload.kernel.runtime.drop_counters import DropCounters
@@ -33,14 +33,17 @@ _BTF_LOG_SIZE = 1 << 22
 _NO_KERNEL_READS = r"(unknown func|cannot use helper) bpf_probe_read(?!_user)"
 
 
-class Loader:
+class Loader(Closeable):
     """Creates a plan's maps at once, and loads programs on request. It owns them all.
 
     With `pin`, each declared map is pinned in that folder, or taken from it if already there.
+    `borrowed` has the maps that others own: the plan's lent maps, and any in place of its own.
     """
 
-    def __init__(self, plan: Plan, *, pin: pins.Path | None = None) -> None:
-        self.plan = plan
+    def __init__(
+        self, plan: Plan, *, pin: pins.Path | None = None, borrowed: Mapping[str, Fd | Map] = {}
+    ) -> None:
+        self.plan, self.borrowed = plan, dict(borrowed)
         self.maps: Named[Map] = Named("map")
         self.files: dict[str, MapFile] = {}
         self._owned, self._new_pins = ExitStack(), ExitStack()
@@ -53,21 +56,24 @@ class Loader:
             make_room(len(plan.maps))
             self._btf = self._load_btf()
             for spec in plan.maps.values():
-                self._create(mapfile.sized(spec))
+                if spec.name not in borrowed:
+                    self._create(mapfile.sized(spec))
             self._fill()
         except BaseException:
             self.close()
             raise
 
-    def load(self, planned: PlannedProgram, *, license: str | None = None) -> Program:
+    def load(self, planned: PlannedProgram) -> Program:
+        """What we have added can be the last straw, as for a full stack. It is then left out."""
         try:
-            return self._load(planned, license)
+            return self._load(planned)
         except VerifierError as error:
-            if (uncounted := drops.without_counters(planned)) is None:
+            parts, reason = {insn.part for insn in planned.insns}, error.cause or error.what
+            if parts.isdisjoint(("cookie", "drops")):
                 raise
-            reason = error.cause or error.what
-        # The counters can be the last straw, as for a full stack. They must not cost a program.
-        program = self._load(uncounted, license)
+        if "cookie" in parts:
+            return self.load(planned.asking_for_cookies())
+        program = self._load(planned.without("drops"))
         warnings.warn(drops.uncounted(planned.name, reason), BpfWarning, stacklevel=2)
         return program
 
@@ -84,14 +90,8 @@ class Loader:
         with self._owned:
             self._new_pins.close()
 
-    def __enter__(self) -> Loader:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _load(self, planned: PlannedProgram, license: str | None) -> Program:
-        with self._request(planned, license) as load:
+    def _load(self, planned: PlannedProgram) -> Program:
+        with self._request(planned) as load:
             try:
                 fd = load()
             except OSError as error:
@@ -171,9 +171,7 @@ class Loader:
                     self.maps[name][index] = self.maps[inner]
 
     @contextmanager
-    def _request(
-        self, planned: PlannedProgram, license: str | None = None
-    ) -> Iterator[Callable[..., Fd]]:
+    def _request(self, planned: PlannedProgram) -> Iterator[Callable[..., Fd]]:
         """The load, ready to be made with or without a log."""
         with within(planned.section), ExitStack() as borrowed:
             attach_fd = self._module_fd(planned.attach_module) if planned.attach_module else 0
@@ -183,13 +181,12 @@ class Loader:
                 attach_fd = borrowed.enter_context(other).fileno()
             modules = [0, *map(self._module_fd, planned.kfunc_modules)]
             btf = self._btf if planned.func_info else None
-            usual = _OUR_LICENSE if planned.is_internal else self.plan.spec.license
             yield partial(
                 bpf.load_program,
                 planned.name,
                 planned.prog_type,
                 planned.code(self._map_fd, self._module_fd),
-                license=license or usual,
+                license=_OUR_LICENSE if planned.is_internal else self.plan.spec.license,
                 attach_type=planned.attach_type or 0,
                 flags=planned.flags,
                 version=self.plan.spec.version,
@@ -202,7 +199,7 @@ class Loader:
             )
 
     def _map_fd(self, name: str) -> int:
-        return (self.files[name].fd if name in drops.MAPS else self.maps[name]).fileno()
+        return (self.borrowed[name] if name in self.borrowed else self.files[name].fd).fileno()
 
     def _module_fd(self, module: str) -> int:
         if module not in self._modules:

@@ -11,17 +11,15 @@ from bpfload.errors import UnsupportedError, within
 from bpfload.formats.abi.bpf import ProgType
 from bpfload.formats.abi.helpers import Helper
 from bpfload.objects.hooks import Uprobe
-from bpfload.objects.spec import MapSpec, ObjectSpec, ProgramSpec, SectionKind
+from bpfload.objects.spec import MapSpec, SectionKind
 from bpfload.planner.calls import tables
 from bpfload.planner.calls.answers import HELPERS, answered, place_reads, with_answers
 from bpfload.planner.calls.code import Shape
 from bpfload.planner.calls.entry_code import EntryCode
 from bpfload.planner.calls.exit_code import Answers, ExitCode
 from bpfload.planner.calls.tables import ROW, Flag, WatchRow
-from bpfload.planner.drafts import Draft
+from bpfload.planner.drafts import Draft, DraftPlan, own_draft
 from bpfload.planner.guard import verdict
-from bpfload.planner.notes import Notes
-from bpfload.planner.plan import Options
 from bpfload.planner.points import Located
 from bpfload.planner.program import prepend
 from bpfload.sites.code import harmless
@@ -29,7 +27,6 @@ from bpfload.sites.code.exits import Departure, ExitProbe, ExitProbes, loops_of
 from bpfload.sites.code.library import NativeFunction, library_of
 from bpfload.sites.code.returns import routed
 from bpfload.sites.convention import pushed_by_call
-from bpfload.target import Target
 
 _STACK_WALKS = (Helper.get_stack, Helper.get_stackid)
 _GO_NEEDS_GPL = (
@@ -42,11 +39,23 @@ _RUNS_EARLY = (
 )
 
 
-class Follower:
+def follow_calls(plan: DraftPlan) -> None:
+    """Move the programs that need it to probes of our choice, which run after all others."""
+    follower, plain = _Follower(plan), []
+    for draft in plan.drafts:
+        with within(f"section {draft.program.section!r}"):
+            points = follower.take(draft)
+        plain += [draft._replace(points=points)] if points or not draft.points else []
+    plan.drafts = [*plain, *follower.drafts()]
+    plan.maps |= follower.maps()
+
+
+class _Follower:
     """It must `take` every program first. Only then are the maps and the code known."""
 
-    def __init__(self, target: Target, options: Options, spec: ObjectSpec, notes: Notes) -> None:
-        self._spec, self._notes = spec, notes
+    def __init__(self, plan: DraftPlan) -> None:
+        spec, target, options = plan.spec, plan.target, plan.options
+        self._spec, self._notes, self._names = spec, plan.notes, plan.followed
         self._target, self._options, self._library = target, options, library_of(target)
         self._walks_stacks = bool(options.stacks) or calls_helper(
             spec.functions.values(), *_STACK_WALKS
@@ -59,7 +68,6 @@ class Follower:
         self._jumps: list[Located] = []
         self._gated: list[Draft] = []
         self._exits: list[Draft] = []
-        self.names: dict[int, str] = {}  # of the probed functions, by row
 
     def take(self, draft: Draft) -> list[Located]:
         """Keep the points at which calls must be followed, and give back the others."""
@@ -82,7 +90,7 @@ class Follower:
             plain += by_kernel
             exits += by_exits
         cookies = {point.cookie for point, _ in draft.points if isinstance(point, Uprobe)}
-        if len(cookies) == 1:  # as in any object; then its callees may ask too
+        if len(cookies) == 1 and (gated or exits):  # as in any object; then its callees may ask too
             known = {Helper.get_attach_cookie: cookies.pop()}
             code = [f._replace(insns=tuple(with_answers(f.insns, known))) for f in draft.functions]
             draft = draft._replace(functions=code)
@@ -99,11 +107,9 @@ class Follower:
             ("bpfload_jump", EntryCode.jump, self._jumps),
         ):
             if points:
-                program = ProgramSpec(name, "following calls", SectionKind(ProgType.KPROBE))
-                function = write(EntryCode(self._shape()), verdict(program.kind) or 0).function(
-                    name
-                )
-                yield Draft(program, program.kind, [function], points, is_internal=True)
+                kind = SectionKind(ProgType.KPROBE)
+                function = write(EntryCode(self._shape()), verdict(kind) or 0).function(name)
+                yield own_draft(function, "following calls", kind, points)
         for draft in self._exits:
             yield self._behind(
                 ExitCode.exit, draft, HELPERS, self._place_reads(draft.functions) or {}
@@ -124,8 +130,7 @@ class Follower:
             self._check_tail_calls(draft, [HELPERS[name] for name in asked])
             entry, answers = answered(draft.functions, asked, reads)
         entry = prepend(entry, write(ExitCode(self._shape()), verdict(draft.kind) or 0, answers))
-        slot = answers.function.offset if answers.function else 0
-        return draft._replace(functions=(entry, *draft.functions[1:]), function_slot=slot)
+        return draft._replace(functions=(entry, *draft.functions[1:]))
 
     def _check_tail_calls(self, draft: Draft, helpers: Sequence[Helper]) -> None:
         """The next program has a stack of its own, and would learn of our probe instead."""
@@ -184,7 +189,7 @@ class Follower:
             if is_probed and function.text.is_go and not self._may_read_memory:
                 self._notes.warn(_GO_NEEDS_GPL)
             elif is_probed:
-                self.names[rows[function]] = _uprobe(asked[function]).function or str(function)
+                self._names[rows[function]] = _uprobe(asked[function]).function or str(function)
         self._watch_jumps(group, route.departures)
         as_returned = bool(route.exits) and self._must_run_in_caller(program)
         for place, end in (*route.exits.items(), *route.returns_to_callers.items()):

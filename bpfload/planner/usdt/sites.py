@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from bpfload import text
 from bpfload.errors import FormatError, ResolveError, UnsupportedError, suggest
-from bpfload.formats.elf.file import SHF_EXECINSTR, ElfFile
+from bpfload.formats.elf.file import ElfFile
 from bpfload.lang.ir import Load, nodes
 from bpfload.lang.model import Site
 from bpfload.objects.hooks import Point, Uprobe, Usdt
@@ -46,7 +46,7 @@ class UsdtSites:
     def sites(self, hook: Usdt, path: str) -> list[Uprobe]:
         elf = ElfFile.open(path)
         # A linker may keep the note of a function that it has discarded.
-        notes = [note for note in _notes(elf) if _is_code(elf, note.address)]
+        notes = [note for note in _notes(elf) if elf.is_code(note.address)]
         chosen = {note.address: note for note in notes if note[:2] == (hook.provider, hook.name)}
         if not chosen:
             wanted, names = f"{hook.provider}:{hook.name}", [":".join(n[:2]) for n in notes]
@@ -117,11 +117,6 @@ class UsdtSites:
             for f in draft.functions
         ]
         return draft._replace(kind=kind, functions=functions)
-
-
-def _is_code(elf: ElfFile, address: int) -> bool:
-    executable = (section for section in elf.sections if section.flags & SHF_EXECINSTR)
-    return any(0 <= address - section.address < section.size for section in executable)
 
 
 def _notes(elf: ElfFile) -> list[_Note]:

@@ -16,11 +16,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from bpfload.kernel.attach.uprobes.newcomers import MOVED, Newcomers
+from bpfload.kernel.attach.uprobes.newcomers import Newcomers
 from bpfload.kernel.host import cpus, processes
 from bpfload.kernel.linux import perf
 from bpfload.kernel.linux.fd import Fd
 from bpfload.perfdata import attr as a
+from bpfload.planner.newcomers import MOVED
 
 _FOR_EVERYONE = -1
 _UNSHARED = a.Attr(a.SOFTWARE, a.DUMMY, flags=a.DISABLED)

@@ -13,84 +13,52 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Any, cast
 
-from bpfload.errors import KernelError, VerifierError
+from bpfload.errors import KernelError
 from bpfload.formats.abi.bpf import AttachType
 from bpfload.formats.abi.helpers import Helper
-from bpfload.formats.btf.table import Btf
 from bpfload.kernel.attach import perf_events
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.attach.link import Link, close_all
 from bpfload.kernel.attach.sites import LoadedSite, attach_groups
-from bpfload.kernel.attach.uprobes import newcomers, remapped
+from bpfload.kernel.attach.uprobes import remapped
 from bpfload.kernel.attach.uprobes.definitions import Definitions
 from bpfload.kernel.attach.uprobes.keeper import Keeper, News
+from bpfload.kernel.attach.uprobes.newcomers import Newcomers
 from bpfload.kernel.attach.uprobes.probed import Audience, ProbedFile, mapped
-from bpfload.kernel.host import processes
 from bpfload.kernel.linux import bpf
 from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.runtime.loader import Loader
 from bpfload.kernel.runtime.process import Command
 from bpfload.kernel.runtime.programs import Program
 from bpfload.objects.hooks import Point, Uprobe
-from bpfload.planner import uprobe_programs
+from bpfload.planner.newcomers import watchers
 from bpfload.planner.plan import PlannedProgram
-from bpfload.target import Target
 
-_NOT_FOR_US = (errno.EPERM, errno.EACCES, errno.ENOENT, errno.ENODEV, errno.EROFS, errno.ENOSYS)
 _PATIENCE_SECONDS = 3
 _ROOT_CGROUP = 1  # its id
 _KEEPER_DIED = "the process that keeps the uprobes armed was killed"
 _HINTS = {**perf_events.UPROBE_HINTS, errno.EPIPE: (_KEEPER_DIED, "once more")}
 
 
-def is_possible(target: Target, btf: Btf) -> bool:
-    if not (target.has("sys_admin") and target.has("perf_link")):
-        return False
-    try:
-        with explained("cannot open uprobe_events in tracefs"):
-            Definitions().close()
-    except KernelError as error:
-        if error.errno not in _NOT_FOR_US:
-            raise
-        return False
-    return newcomers.can_watch(btf)
-
-
 class InheritedUprobes:
-    """`marks` is the descriptor of the process guard's table, if there is one.
+    """`cgroup` is the folder of the traced cgroup, if there is one."""
 
-    `cgroup` is the folder of the traced cgroup, if there is one.
-    """
-
-    def __init__(self, btf: Btf, marks: int | None, cgroup: str | None) -> None:
-        self._btf, self._cgroup = btf, None
-        self._traced = None if marks is None else newcomers.Traced(marks)
-        # A pid namespace hides some of a cgroup's tasks, and the root cgroup holds everyone.
-        if cgroup and newcomers.can_watch_cgroups(btf) and not processes.in_pid_namespace():
+    def __init__(self, loader: Loader, cgroup: str | None) -> None:
+        self._loader, self._watchers = loader, watchers(loader.plan.target, loader.plan.scope)
+        if cgroup and self._watchers:
             with explained(f"cannot open the cgroup {cgroup}"):
-                if (number := os.stat(cgroup).st_ino) != _ROOT_CGROUP:
-                    self._cgroup, self._traced = cgroup, newcomers.Traced(cgroup_id=number)
-        self._one_cookie: set[Program] = set()  # these need an event for each cookie
+                if os.stat(cgroup).st_ino == _ROOT_CGROUP:  # it holds everyone
+                    self._watchers = []
+        self._cgroup = cgroup if self._watchers else None
         self._started: tuple[Definitions, Keeper] | None = None
         self._owned = ExitStack()
         self._pid = os.getpid()
         self._attached: set[ProbedFile] = set()
         self._pinned = False
 
-    def load(self, loader: Loader, planned: PlannedProgram, points: Sequence[Point]) -> Program:
-        cookies = {point.cookie for point in points if isinstance(point, Uprobe)}
-        if planned.attach_type == AttachType.TRACE_UPROBE_MULTI:
-            planned = planned._replace(attach_type=None)
-        asks = bool(cookies) and uprobe_programs.calls(planned, Helper.get_attach_cookie)
-        jumps = bool(cookies) and uprobe_programs.calls(planned, Helper.tail_call)
-        if asks and not jumps and len(cookies) > 1 and all(isinstance(p, Uprobe) for p in points):
-            with suppress(VerifierError):  # for a full stack, or a license that is not the GPL
-                if reading := uprobe_programs.reading_defined_cookies(planned, self._btf):
-                    return loader.load(reading)
-        program = loader.load(planned)
-        if asks or jumps:
-            self._one_cookie.add(program)
-        return program
+    def fitted(self, planned: PlannedProgram) -> PlannedProgram:
+        is_multi = planned.attach_type == AttachType.TRACE_UPROBE_MULTI
+        return planned._replace(attach_type=None) if is_multi else planned
 
     def attach(self, file: ProbedFile, audience: Audience, partial: bool) -> None:
         if file in self._attached:
@@ -101,6 +69,13 @@ class InheritedUprobes:
         definitions = self._start()[0]
         self._ask("hold", file.number, file.path)
         self._await_others(file)
+
+        programs = {site.program for site in file.sites.values()}
+        by_cookie = {program for program in programs if _asks_for_cookie(program)}
+
+        def event_of(site: LoadedSite) -> object:
+            point = cast("Uprobe", site.point)
+            return site.program, point.is_return, site.program in by_cookie and point.cookie
 
         def link(program: Program, points: list[Point]) -> Link:
             sites = cast("list[Uprobe]", points)
@@ -117,8 +92,7 @@ class InheritedUprobes:
         with mapped([file.path]):
             stand_in = Command(["/never/run"])
         with stand_in:
-            done = attach_groups([*file.sites.values()], self._event_of, link, partial=partial)
-            file.keep(done)
+            file.keep(attach_groups([*file.sites.values()], event_of, link, partial=partial))
         self._ask("arm", file.number, events)
 
     def admit(self, audience: Audience, descendants: Iterable[int]) -> None:
@@ -170,8 +144,8 @@ class InheritedUprobes:
                 definitions = self._owned.enter_context(closing(Definitions()))
                 definitions.remove_abandoned()
                 watch = None
-                if self._traced:
-                    watch = newcomers.Newcomers(self._btf, self._traced)
+                if self._watchers:
+                    watch = Newcomers(self._loader, self._watchers)
                     passed_on.callback(watch.close)
                 keeper = self._owned.enter_context(closing(Keeper(definitions, watch)))
             self._started, self._pid = (definitions, keeper), os.getpid()
@@ -200,10 +174,6 @@ class InheritedUprobes:
             time.sleep(0.02)
             self._start()[0].remove_abandoned()
 
-    def _event_of(self, site: LoadedSite) -> object:
-        point = cast("Uprobe", site.point)
-        return site.program, point.is_return, site.program in self._one_cookie and point.cookie
-
     def _gaps(self, probed: Sequence[ProbedFile]) -> list[Gap]:
         if not (news := self._news()):
             return [Gap("unarmed", f"{_KEEPER_DIED}, and no uprobe has fired since")]
@@ -220,3 +190,9 @@ class InheritedUprobes:
             cause = os.strerror(news.failures[0])
             gaps.append(Gap("unarmed", f"{what} ({cause}), so calls may not have been seen"))
         return gaps
+
+
+def _asks_for_cookie(program: Program) -> bool:
+    """The kernel has one cookie for a whole event. After a tail call, any program may ask."""
+    helpers = (Helper.get_attach_cookie, Helper.tail_call)
+    return any(insn.helper in helpers for insn in program.planned.insns)

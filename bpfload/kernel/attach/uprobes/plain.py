@@ -16,11 +16,8 @@ from bpfload.kernel.attach.link import Link, close_all
 from bpfload.kernel.attach.sites import LoadedSite, attach_all
 from bpfload.kernel.attach.uprobes.probed import Audience, ProbedFile, mapped
 from bpfload.kernel.host import features, files, processes
-from bpfload.kernel.runtime.loader import Loader
 from bpfload.kernel.runtime.process import Process
-from bpfload.kernel.runtime.programs import Program
-from bpfload.objects.hooks import Point, Uprobe
-from bpfload.planner import uprobe_programs
+from bpfload.objects.hooks import Uprobe
 from bpfload.planner.plan import PlannedProgram
 
 _SHARED_RETURNS = (
@@ -35,10 +32,8 @@ class PlainUprobes:
         self._leased: set[ProbedFile] = set()
         self._orphaned: set[int] = set()  # processes whose first thread ended while bound to
 
-    def load(self, loader: Loader, planned: PlannedProgram, points: Sequence[Point]) -> Program:
-        return loader.load(
-            uprobe_programs.returning_zero(planned) if _is_multi(planned) else planned
-        )
+    def fitted(self, planned: PlannedProgram) -> PlannedProgram:
+        return planned.asking_for_cookies()
 
     def attach(self, file: ProbedFile, audience: Audience, partial: bool) -> None:
         if file not in self._bound and file.fd and files.take_lease(file.fd):

@@ -14,10 +14,7 @@ from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.attach.link import Link
 from bpfload.kernel.attach.sites import LoadedSite
 from bpfload.kernel.linux.fd import Fd
-from bpfload.kernel.runtime.loader import Loader
 from bpfload.kernel.runtime.process import Process
-from bpfload.kernel.runtime.programs import Program
-from bpfload.objects.hooks import Point
 from bpfload.planner.plan import PlannedProgram
 
 _NUMBERS = count()
@@ -58,8 +55,8 @@ class Audience(NamedTuple):
 
 
 class Way(Protocol):
-    def load(self, loader: Loader, planned: PlannedProgram, points: Sequence[Point]) -> Program:
-        """Load a program to suit this way. `points` are where it is to be attached."""
+    def fitted(self, planned: PlannedProgram) -> PlannedProgram:
+        """The program as this way needs it loaded."""
 
     def attach(self, file: ProbedFile, audience: Audience, partial: bool) -> None:
         """Give the sites of an open file their links, or errors. This may be repeated."""
