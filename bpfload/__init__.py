@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from bpfload.errors import UnsupportedError as UnsupportedError
     from bpfload.errors import UsageError as UsageError
     from bpfload.errors import VerifierError as VerifierError
+    from bpfload.explain.programs import explain_programs as explain_programs
     from bpfload.kernel.ending import Ending as Ending
     from bpfload.kernel.events.reader import Reader as Reader
     from bpfload.kernel.host.checkup import checks as checks
@@ -55,6 +56,7 @@ _EXPORTS = {
     "check": "api.check",
     "find_sites": "query.sites",
     "find_lines": "query.sites",
+    "explain_programs": "explain.programs",
     "Execution": "api.step",
     "assemble": "objects.conversion",
     "disassemble": "objects.conversion",

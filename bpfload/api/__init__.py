@@ -49,6 +49,7 @@ def plan(
     btf: Path | None = None,
     vmlinux: Path | None = None,
     pid: int | None = None,
+    name_stacks: bool = False,
 ) -> Plan:
     """Find every site and generate every instruction, without loading anything.
 
@@ -63,8 +64,10 @@ def plan(
     btf          the kernel's types for CO-RE, where it has none of its own
     vmlinux      the kernel's debug info
     pid          the process whose root folder and libraries decide what a binary's name means
+    name_stacks  note whose each user stack is, so that a Runner's `stacks` can name its frames
     """
     from bpfload.planner.planner import plan as make_plan
+    from bpfload.planner.stack_owners import add_owners
 
     if target is None:
         from bpfload.kernel.host.target import live_target
@@ -75,6 +78,7 @@ def plan(
     options = plan_options(
         source, scope_of(system_wide, cgroup), constants=constants, only=only, skip=skip,
         attach=attach, tail_calls=tail_calls, map_sizes=map_sizes,
+        extensions=[add_owners] if name_stacks else (),
     )  # fmt: skip
     return make_plan(read(source, arch=target.arch.name), target, options)
 

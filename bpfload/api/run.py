@@ -13,6 +13,7 @@ from bpfload.formats.abi.bpf import MapType
 from bpfload.kernel.tool import Tool
 from bpfload.objects.hooks import BtfHook, Point
 from bpfload.planner.plan import Plan
+from bpfload.planner.stack_owners import OWNERS
 
 if TYPE_CHECKING:
     from bpfload.kernel.events.reader import Reader
@@ -40,18 +41,15 @@ class Runner(Tool):
     ) -> None:
         super().__init__()
         _check_hooks(plan)
-        # Stack ids can be named only if there is no doubt about the map that they refer to.
-        traces = [spec.name for spec in plan.maps.values() if spec.type == MapType.STACK_TRACE]
-        if len(traces) == 1:
-            from bpfload.cli.stacks import with_owners
-            from bpfload.kernel.stack_map import StackMap
-
-            plan = plan.extended(with_owners)
         self.stacks: StackMap | None = None
         with self._owned as owned, within(plan.spec.path):
             self.session = self._session = owned.enter_context(api.load(plan, **options))
-            if len(traces) == 1:
-                stacks = StackMap(self.session.maps[traces[0]], self.session.maps)
+            if OWNERS in plan.maps:
+                from bpfload.kernel.stack_map import StackMap
+
+                maps = self.session.maps
+                [traces] = (m for m in maps.values() if m.spec.type == MapType.STACK_TRACE)
+                stacks = StackMap(traces, maps)
                 self.stacks = owned.enter_context(closing(stacks))
             self.readers = self._open_readers(types, pages)
             self._owned = owned.pop_all()

@@ -83,7 +83,7 @@ def _plan(args: argparse.Namespace, tracee: Tracee) -> Plan:
     show_progress()
     plan = api.plan(
         source, system_wide=tracee.system_wide, cgroup=tracee.cgroup,
-        btf=args.btf, vmlinux=args.vmlinux, pid=args.pid, **options,
+        btf=args.btf, vmlinux=args.vmlinux, pid=args.pid, name_stacks=True, **options,
     )  # fmt: skip
     if SCOPE_MAP in plan.maps:
         common.require_target(args)

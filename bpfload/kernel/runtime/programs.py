@@ -15,7 +15,6 @@ from bpfload.kernel.linux import bpf
 from bpfload.kernel.linux.fd import Closeable, Fd
 from bpfload.kernel.linux.refusals import ENOTSUPP, explained
 from bpfload.kernel.runtime import pins
-from bpfload.planner.guard import without_guard
 from bpfload.planner.plan import PlannedProgram
 
 FIRST_LOG_SIZE, LARGEST_LOG_SIZE = 1 << 20, 1 << 28
@@ -89,7 +88,7 @@ class Program(Closeable):
     def _unguarded(self) -> Program:
         """The guard would turn away whoever asks for a test run."""
         guarded = self.planned.insns[0].part == "guard" and self.planned.insns[-1].part == "body"
-        return self._load(without_guard(self.planned)) if guarded else self
+        return self._load(self.planned.without("guard")) if guarded else self
 
     def pin(self, path: str | os.PathLike[str]) -> None:
         pins.pin(self.fd, path)
