@@ -5,7 +5,6 @@ Symbols and relocations come in hundreds of thousands, so they are unpacked in b
 
 from __future__ import annotations
 
-import io
 import mmap
 import os
 import stat
@@ -13,7 +12,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import IO, TYPE_CHECKING, NamedTuple, cast
+from typing import NamedTuple
 
 from bpfload import text
 from bpfload.errors import BpfError, FormatError, UsageError
@@ -27,9 +26,6 @@ from bpfload.formats.elf.headers import Section as Section
 from bpfload.formats.elf.headers import Segment as Segment
 from bpfload.formats.elf.notes import build_id_in, parse_notes
 from bpfload.formats.elf.segments import ElfSegments
-
-if TYPE_CHECKING:
-    from elftools.elf.elffile import ELFFile
 
 STT_NOTYPE, STT_OBJECT, STT_FUNC, STT_SECTION, STT_FILE, STT_COMMON, STT_TLS = range(7)
 STT_GNU_IFUNC = 10
@@ -136,15 +132,6 @@ class ElfFile(ElfSegments):
     def has_changed(self) -> bool:
         """Whether it was overwritten under us. Whoever keeps a file asks before each use."""
         return isinstance(self.data, _Mapped) and self.data.has_changed()
-
-    @cached_property
-    def reader(self) -> ELFFile:
-        """All of pyelftools, which is slow to import. Use it under `decoding`."""
-        from elftools.elf.elffile import ELFFile
-
-        stream = io.BytesIO(self.data) if isinstance(self.data, bytes) else self.data
-        with decoding("the ELF header"):
-            return ELFFile(cast(IO[bytes], stream))
 
     @property
     def type(self) -> str:

@@ -17,7 +17,3 @@ def disassembler(arch: str, *, skips_data: bool = False, with_details: bool = Fa
         reader = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
     reader.skipdata, reader.detail = skips_data, with_details
     return reader
-
-
-def load_capstone() -> Any:
-    return __import__("capstone")
