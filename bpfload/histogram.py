@@ -1,4 +1,4 @@
-"""Counts of values by range, and their bars."""
+"""Counts of values by range, and their bars: as text, or as a picture."""
 
 from __future__ import annotations
 
@@ -7,11 +7,20 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from bpfload.table import table
+from bpfload.text import printable
+from bpfload.units import duration_text
 
 # Gives the lowest and the highest value of the bucket with an index.
 Scale = Callable[[int], tuple[int, int]]
 
 _LONGEST_BAR = 40
+_MOST_DIGITS = 17
+_ROW, _LETTER, _BAR = 18, 8, 320  # pixels: a row's height, a letter's width, and the longest bar
+
+
+def signed_bit_length(value: int) -> int:
+    """The index of a value's bucket in the scale `by_bit_length`."""
+    return -value.bit_length() if value < 0 else value.bit_length()
 
 
 def by_bit_length(index: int) -> tuple[int, int]:
@@ -25,6 +34,11 @@ def by_log2(index: int) -> tuple[int, int]:
     return 1 << index if index else 0, (2 << index) - 1
 
 
+def by_step(step: int) -> Scale:
+    """Make the linear scale in which bucket n has the values from n * step up."""
+    return lambda index: (index * step, (index + 1) * step - 1)
+
+
 class Bucket(NamedTuple):
     low: int
     high: int  # it is in the bucket too
@@ -34,8 +48,10 @@ class Bucket(NamedTuple):
 class Histogram:
     """How many values fell into each bucket of a scale, and how many could not be had."""
 
-    def __init__(self, scale: Scale, counts: Mapping[int, int] | None = None) -> None:
-        self.scale, self.missing = scale, 0
+    def __init__(
+        self, scale: Scale, counts: Mapping[int, int] | None = None, *, is_duration: bool = False
+    ) -> None:
+        self.scale, self.is_duration, self.missing = scale, is_duration, 0
         self._counts = {index: count for index, count in (counts or {}).items() if count}
 
     def add(self, index: int | None, count: int = 1) -> None:
@@ -66,7 +82,8 @@ class Histogram:
         `numbered` puts each bucket's index before its range.
         """
         spans = list(self._spans(every_bucket))
-        labels = [self._label(*span) for span in spans]
+        ranges = [(self.scale(first)[0], self.scale(last)[1]) for first, last in spans]
+        labels = _duration_labels(ranges) if self.is_duration else list(map(_label, ranges))
         if numbered:
             width = max(map(len, labels), default=0)
             labels = [f"[{s[0]}]  {text:>{width}}" for s, text in zip(spans, labels, strict=True)]
@@ -82,6 +99,37 @@ class Histogram:
         rows = ([label, count, "#" * -(-_LONGEST_BAR * count // most)] for label, count in bars)
         return table([], rows, indent, right=(0, 1))
 
+    def svg(self, title: str = "") -> str:
+        """The same bars as a picture, in the colour of the text around it."""
+        from html import escape
+
+        bars, title = self.bars(), printable(title)
+        most = max([1, *(count for _, count in bars)])
+        left = _LETTER * max([0, *(len(label) for label, _ in bars)])
+        width = max(left + _BAR + _LETTER * (len(str(most)) + 3), _LETTER * len(title))
+        parts = [f'<text y="{_ROW - 5}">{escape(title)}</text>'] if title else []
+        for label, count in bars:
+            top, length = _ROW * len(parts), -(-_BAR * count // most)
+            parts.append(
+                f'<text x="{left}" y="{top + _ROW - 5}" text-anchor="end">{escape(label)}</text>'
+                f'<rect x="{left + _LETTER}" y="{top + 2}" width="{length}" height="{_ROW - 4}"'
+                ' fill="steelblue"/>'
+                f'<text x="{left + length + 2 * _LETTER}" y="{top + _ROW - 5}">{count}</text>'
+            )
+        return (
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{_ROW * len(parts)}"'
+            f' font-family="monospace" font-size="13" fill="currentColor">{"".join(parts)}</svg>'
+        )
+
+    def _repr_svg_(self) -> str:
+        return self.svg()
+
+    def __repr__(self) -> str:
+        return f"<histogram of {self.total} values in {len(self._counts)} buckets>"
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
+
     def _spans(self, every_bucket: bool) -> Iterator[tuple[int, int]]:
         """The first and the last index of each bar."""
         used = sorted(self._counts)
@@ -93,6 +141,19 @@ class Histogram:
             elif empty:
                 yield empty[0], empty[-1]
 
-    def _label(self, first: int, last: int) -> str:
-        low, high = self.scale(first)[0], self.scale(last)[1]
-        return f"{low}" if low == high else f"{low} .. {high}"
+
+def _label(bounds: tuple[int, int]) -> str:
+    low, high = bounds
+    return f"{low}" if low == high else f"{low} .. {high}"
+
+
+def _duration_labels(ranges: list[tuple[int, int]]) -> list[str]:
+    """Each ends where the next begins, with as few digits as tell all the edges apart."""
+    edges = {edge for low, high in ranges for edge in (low, high + 1)}
+    for digits in range(3, _MOST_DIGITS + 1):
+        texts = {edge: duration_text(edge, digits) for edge in edges}
+        if len(set(texts.values())) == len(edges):
+            break
+    return [
+        texts[low] if low == high else f"{texts[low]} .. {texts[high + 1]}" for low, high in ranges
+    ]

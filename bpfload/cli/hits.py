@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
 
+from bpfload.cli.counts import CountPrinter, hits_text, stack_lines
 from bpfload.cli.output import Output, gap_fields, warn
 from bpfload.lang.render import render
 from bpfload.query.counts import Count, unmarked_probes
 from bpfload.query.hits import Hit
 from bpfload.query.request import BoundSite, Request
-from bpfload.query.rows import count_row, hit_row, untested_gap
-from bpfload.table import table
-
-if TYPE_CHECKING:
-    from bpfload.stacks.resolver import CallStack
+from bpfload.query.rows import hit_row, untested_gap
+from bpfload.query.totals import Interval
 
 
 class HitPrinter:
-    def __init__(self, output: Output, request: Request, places: Sequence[BoundSite]) -> None:
+    def __init__(
+        self, output: Output, request: Request, places: Sequence[BoundSite], top: int | None = None
+    ) -> None:
+        self._counts = CountPrinter(output, request, top)
         self._output, self._request, self._places = output, request, places
         self._sites = Counter(place.name for place in places)
         self._may_be_short = any(place.site.may_be_short for place in places)
@@ -36,11 +36,21 @@ class HitPrinter:
             self._report_lost(lost)
         self._output.flush()
 
-    def finish(self, counts: Sequence[Count], lost: int, undecided: int) -> None:
+    def interval(self, interval: Interval, lost: int) -> None:
+        self._counts.interval(interval, lost)
+        if not self._output.is_screen:
+            self._report_lost(lost)
+        self._output.flush()
+
+    def finish(self, totals: Callable[[], Sequence[Count]], lost: int, undecided: int) -> None:
+        """Intervals that were appended have shown every hit, and are followed by no totals."""
         request, output = self._request, self._output
-        output.results(map(count_row, counts), self._count_lines(counts))
+        counts = totals() if output.is_screen or not request.interval else []
+        if request.interval and output.is_screen:
+            output.redraw(["--- in all"])
+        self._counts.counts(counts)
         self._report_lost(lost)
-        short = unmarked_probes(self._places, counts)
+        short = unmarked_probes(self._places, counts[: self._counts.top])
         output.results(
             ({"kind": "short", "probe": probe} for probe in short if probe not in self._marked),
             (f"[hits of {probe} may be missing]" for probe in short),
@@ -52,7 +62,7 @@ class HitPrinter:
             warn(f"{lost} hits found no room; try --if, or a larger {' or '.join(remedies)}")
         if undecided:
             gap = untested_gap(request, undecided)
-            output.result("gap", gap_fields(gap), f"[{_hits(undecided)} could not be tested]")
+            output.result("gap", gap_fields(gap), f"[{hits_text(undecided)} could not be tested]")
             output.flush()
             warn(gap.message)
 
@@ -77,36 +87,4 @@ class HitPrinter:
                     line += f" {fetch.name}={'<unreadable>' if fetch.source else '<no value here>'}"
             yield line + " [may be a false hit]" if site.may_be_over else line
             if hit.call_stack:
-                yield from _stack_lines(hit.call_stack)
-
-    def _count_lines(self, counts: Sequence[Count]) -> Iterator[str]:
-        if self._request.histogram is None and not self._request.stacks:
-            rows = (
-                [count.count, *map(render, count.key.values()), _mark(count)] for count in counts
-            )
-            yield from table(["count", *self._request.keys, ""], rows)
-            return
-        for count in counts:
-            keys = (f"{label}={render(value)}" for label, value in count.key.items())
-            yield "  ".join([_hits(count.count), *keys, _mark(count)]).rstrip()
-            if count.stack:
-                yield from _stack_lines(count.stack)
-            if count.histogram:
-                yield from count.histogram.lines("  ")
-            yield ""
-
-
-def _hits(count: int) -> str:
-    return "1 hit" if count == 1 else f"{count} hits"
-
-
-def _mark(count: Count) -> str:
-    doubts = {"short": count.may_be_short, "over": count.may_be_over}
-    ways = [way for way, applies in doubts.items() if applies]
-    return f"[may be {' or '.join(ways)}]" if ways else ""
-
-
-def _stack_lines(stack: CallStack) -> Iterator[str]:
-    yield from (f"    {frame.line()}" for frame in stack.frames)
-    if not stack.complete:
-        yield "    ... (may be incomplete)"
+                yield from stack_lines(hit.call_stack)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 import io
+import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TextIO
 
@@ -17,6 +18,9 @@ from bpfload.text import printable
 
 if TYPE_CHECKING:
     from bpfload.kernel.attach.gaps import Gap
+
+_HOME, _ERASE_LINE, _ERASE_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
+_USUAL_SCREEN = 80, 24  # for a terminal that does not know its size
 
 Row = Mapping[str, object]  # a line of JSON, whose first field is its "kind"
 
@@ -31,6 +35,9 @@ class Output:
         self, stream: TextIO, as_json: bool = False, file: OutputFile | None = None
     ) -> None:
         self.stream, self._json, self._file = stream, as_json, file
+        # Whether results can be drawn over earlier ones.
+        self.is_screen = not as_json and stream.isatty() and os.environ.get("TERM") != "dumb"
+        self._has_drawn = False
         if as_json:
             import json
 
@@ -53,6 +60,18 @@ class Output:
     def aside(self, lines: Iterable[str]) -> None:
         """Write text that is no result, such as the answer to a prompt. It avoids JSON's stream."""
         (Output(sys.stderr) if self._json else self).lines(lines)
+
+    def redraw(self, lines: Sequence[str]) -> None:
+        """Replace all that a screen shows, with as much as fits."""
+        columns, rows = os.get_terminal_size(self.stream.fileno())
+        columns, rows = columns or _USUAL_SCREEN[0], max(rows or _USUAL_SCREEN[1], 3)
+        if len(lines) >= rows:
+            lines = [*lines[: rows - 2], f"[{len(lines) - rows + 2} more lines]"]
+        # What was there before, such as a warning, is scrolled away and not erased.
+        start = _HOME if self._has_drawn else "\n" * (rows - 1) + _HOME
+        self._has_drawn = True
+        drawn = "".join(f"{_ERASE_LINE}{printable(line)[:columns]}\n" for line in lines)
+        self.stream.write(start + drawn + _ERASE_BELOW)
 
     def warn_of_text(self, message: str) -> None:
         """Warn of what text leaves out, and what JSON has a row for."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from bpfload.cli import common
 from bpfload.cli.definitions import add_definition_arguments
 from bpfload.cli.output import add_output_arguments, open_output, show_progress
-from bpfload.errors import FunctionNotFound
+from bpfload.errors import CommandLineError, FunctionNotFound
 from bpfload.kernel.tracee import Tracee
 
 if TYPE_CHECKING:
@@ -19,12 +19,13 @@ EXAMPLES = """\
 bpfload probe -x ./app 'handle r->id r->path' -- ./app
 bpfload probe -x ./app 'handle *r' --if 'r->id > 100' --stack -p 1234
 bpfload probe -x libc malloc --hist bytes -- make
-bpfload probe do_sys_openat2 --count-by '$comm,filename' -a --duration 10"""
+bpfload probe do_sys_openat2 --by '$comm,filename' -a --duration 10"""
 
 # The flags that go to `bpfload.probe` as they are.
 _OPTIONS = (
-    "binary", "module", "where", "by", "hist", "stacks", "max_hits", "doubtful", "partial", "btf",
-    "vmlinux", "pid", "string_size", "stack_size", "buffer_size", "max_keys",
+    "binary", "module", "where", "by", "sum", "stats", "hist", "step", "interval", "stacks",
+    "max_hits", "doubtful", "partial", "btf", "vmlinux", "pid", "string_size", "stack_size",
+    "buffer_size", "max_keys",
 )  # fmt: skip
 
 
@@ -34,12 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--if", dest="where", action="append", default=[], metavar="CONDITION",
         help="keep only the hits for which it holds; the kernel decides",
     )  # fmt: skip
-    parser.add_argument(
-        "--count-by", dest="by", action="append", default=[], metavar="KEY,...",
-        help="count hits by expressions, or by $pid, $tid, $comm, $uid, $cpu, $probe, $function, "
-        "$site or $stack",
-    )  # fmt: skip
-    parser.add_argument("--hist", metavar="EXPRESSION", help="count hits by its power of two")
+    _add_aggregate_arguments(parser)
     text = "show each hit's callers"
     parser.add_argument("-g", "--stack", dest="stacks", action="store_true", help=text)
     text = "stop after N hits, and end the command if there is one"
@@ -61,11 +57,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
     common.add_target_arguments(parser)
 
 
+def _add_aggregate_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("aggregates, in place of hits").add_argument
+    add(
+        "--by", "--count-by", action="append", default=[], metavar="KEY,...",
+        help="count hits by expressions, or by $pid, $tid, $comm, $uid, $cpu, $probe, $function, "
+        "$site or $stack",
+    )  # fmt: skip
+    add("--sum", metavar="EXPRESSION", help="add up its values")
+    add("--stats", metavar="EXPRESSION", help="give its sum, extremes, mean and percentiles")
+    add("--hist", metavar="EXPRESSION", help="count hits by its power of two")
+    add("--step", metavar="N", help="give --hist buckets of this width, such as 10 or 5ms")
+    text = "show only the N keys with the greatest sums, or else counts"
+    add("--top", type=common.positive(int), metavar="N", help=text)
+    text = "show the aggregates of every S seconds; a terminal is redrawn"
+    add("--interval", type=common.positive(float), metavar="S", help=text)
+
+
 def run(args: argparse.Namespace) -> int:
     from bpfload.cli.hits import HitPrinter
     from bpfload.kernel.ending import Ending
 
     common.require_target(args)
+    if args.top and not (args.by or (args.stacks and (args.sum or args.stats or args.hist))):
+        raise CommandLineError("--top has no keys to choose from", remedy="add --by")
     tracee = common.tracee_of(args)
     show_progress()
     with (
@@ -73,12 +88,16 @@ def run(args: argparse.Namespace) -> int:
         _load(tracee, args) as query,
         Ending(tracee, args.duration, signals=True) as ending,
     ):
-        printer = HitPrinter(output, query.request, query.places)
+        printer = HitPrinter(output, query.request, query.places, args.top)
         ending.start(query, query.has_enough)
         output.begin()
-        for hits in query.batches():
-            printer.hits(hits, query.lost)
-        printer.finish(query.counts(), query.lost, query.untested)
+        if args.interval:
+            for interval in query.intervals():
+                printer.interval(interval, query.lost)
+        else:
+            for hits in query.batches():
+                printer.hits(hits, query.lost)
+        printer.finish(query.counts, query.lost, query.untested)
         output.gaps(query.gaps)
         return ending.exit_status()
 

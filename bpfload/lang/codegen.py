@@ -158,11 +158,18 @@ class _Generator:
                 self._store(to, min(size, 8), source)
             case ir.Store() | ir.Clear():
                 self._statements(lowering.writing(statement, self._arch, self._may_sleep))
-            case ir.AtomicAdd(to, value):
-                self._value(value, R3)
-                with self._holding(R3):
-                    place = self._address(to, self._spare[0])
-                a.atomic_add(U64, place, R3, why=self._why("add to it, as other CPUs may too"))
+            case ir.AtomicAdd(to, value, _, is_barrier):
+                operation = op.ADD | op.FETCH if is_barrier else op.ADD
+                self._atomic(operation, to, value, "add to it, as other CPUs may too")
+            case ir.CompareExchange(to, seen, value):
+                self._value(seen, R0)
+                with self._holding(R0):
+                    self._atomic(op.CMPXCHG, to, value, "replace it, unless another CPU just has")
+                home, why = self._frame.locals[seen], self._why("keep what it was")
+                if isinstance(home, int):
+                    a.store(U64, FP[home], R0, why=why)
+                else:
+                    a.mov(home, R0, why=why)
             case ir.HelperCall():
                 self._value(statement, R0)
             case ir.If(condition, _, then, otherwise):
@@ -199,6 +206,13 @@ class _Generator:
             case ir.Pass(values, names):
                 self._arguments(values, names)
         self._what = outer
+
+    def _atomic(self, operation: int, to: Value, value: Value, action: str) -> None:
+        self._value(value, R3)
+        with self._holding(R3):
+            base, offset = self._address(to, self._spare[0])
+        insn = Insn(op.STX | op.ATOMIC | op.SIZE_CODES[8], base, R3.number, offset, operation)
+        self._a.emit(insn, self._why(action))
 
     def _try(self, statement: ir.Try) -> None:
         a, around, end, missing = self._a, self._failure, Label("end_try"), Label("missing")

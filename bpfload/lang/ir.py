@@ -261,6 +261,17 @@ class AtomicAdd(NamedTuple):
     to: Value
     value: Value
     what: str
+    is_barrier: bool = False  # no load or store moves across it; this needs Linux 5.12
+
+
+@node
+class CompareExchange(NamedTuple):
+    """Store `value` if `to` holds `seen`, which becomes what it held. It needs Linux 5.12."""
+
+    to: Value
+    seen: Local
+    value: Local
+    what: str
 
 
 @node
@@ -326,7 +337,7 @@ class Pass(NamedTuple):
 
 Statement = (
     Assign | Allot | Store | Clear | AtomicAdd | HelperCall | If | Try | Block | Leave | Repeat
-    | Require | Return | Pass
+    | Require | Return | Pass | CompareExchange
 )  # fmt: skip
 Statements = tuple[Statement, ...]
 

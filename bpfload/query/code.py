@@ -10,7 +10,7 @@ from bpfload.lang import builtins, ir
 from bpfload.lang.delivery import Slot, deliver
 from bpfload.lang.ir import Buffer, Const, HelperCall, If, Local, Statements, Store, Value, binary
 from bpfload.lang.model import Fetch
-from bpfload.query.aggregates import COUNT_LOSS, UNDECIDED, add_one, count_under
+from bpfload.query.aggregates import COUNT_LOSS, UNDECIDED, add_one, aggregate
 from bpfload.query.layout import HEADER, HitLayout
 from bpfload.query.request import BoundSite, Request
 from bpfload.query.stack_capture import capture_stacks, stacks_size
@@ -30,8 +30,9 @@ def site_code(place: BoundSite, layout: HitLayout, key_size: int, target: Target
     if not place.request.counts_in_kernel:
         return ir.Block(_HIT, (*test, *_send(place, layout, target)))
     key = Buffer("the key", key_size)
+    count = aggregate(key, layout.fields[-1] if place.measured else None, place.request)
     clear = ir.Clear(key, key_size, "the key, whose every byte counts")
-    return ir.Block(_HIT, (*test, ir.Allot(key), clear, *_fill(key, layout), *count_under(key)))
+    return ir.Block(_HIT, (*test, ir.Allot(key), clear, *_fill(key, layout), *count))
 
 
 def _filter(condition: Fetch) -> Statements:

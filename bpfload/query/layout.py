@@ -12,14 +12,14 @@ from typing import NamedTuple
 from bpfload.errors import UsageError
 from bpfload.lang.frame import aligned
 from bpfload.lang.model import Fetch
-from bpfload.lang.types import SourceType
-from bpfload.query.aggregates import bucket_of
+from bpfload.lang.types import SourceType, integer
 from bpfload.query.request import BoundSite
 
 HEADER = struct.Struct("=QII16s")  # time, pid, tid, comm
 PAYLOAD = struct.Struct("=IIQ")
 MAX_PAYLOAD = 30_000  # an instruction's offset has 16 bits
 KEY_STRINGS = 256  # bytes for all the strings in one key
+MEASURED = ""  # names the field of the measured value, which no key's label can
 
 
 class HitField(NamedTuple):
@@ -39,7 +39,10 @@ def lay_out(place: BoundSite) -> HitLayout:
     request, fetches = place.request, place.site.fetches
     string_size = request.string_size
     if request.counts:
-        fetches = (*place.keys, *([bucket_of(place.measured)] if place.measured else []))
+        fetches = tuple(place.keys)
+        if measured := place.measured:
+            wide = integer(8, signed=measured.type.signed)  # as its bucket takes its place in a key
+            fetches += (measured._replace(name=MEASURED, type=wide),)
         if strings := sum(fetch.type.kind == "string" for fetch in fetches):
             string_size = min(string_size, KEY_STRINGS // strings // 8 * 8 - 2)
 

@@ -10,6 +10,7 @@ from bpfload.errors import CommandLineError
 from bpfload.kernel.host.target import live_target
 from bpfload.kernel.tracee import Path, scope_of
 from bpfload.lang.definitions import parse_definition
+from bpfload.query.aggregate_options import chosen_aggregate, with_step_and_interval
 from bpfload.query.request import Request
 from bpfload.query.watch import Query
 
@@ -22,7 +23,11 @@ def probe(
     module: str | None = None,
     where: str | Sequence[str] = (),
     by: str | Sequence[str] = (),
+    sum: str | None = None,
+    stats: str | None = None,
     hist: str | None = None,
+    step: int | str | None = None,
+    interval: float | None = None,
     stacks: bool = False,
     max_hits: int | None = None,
     doubtful: bool = False,
@@ -42,7 +47,10 @@ def probe(
     definitions  each a point and its arguments, such as "handle r->id r->path"
     binary       the program or library to probe, or else the kernel or its `module`
     where        keep only the hits for which this condition holds, or all of these
-    by, hist     count the hits by these keys, and by the power of two of this expression
+    by           count the hits by these keys
+    sum, stats   add up this expression; or also find its extremes, mean and percentiles
+    hist, step   count by this expression's power of two, or in steps such as 10 or "5ms"
+    interval     seconds, after each of which `intervals` gives the aggregates of that time
     stacks       take each hit's callers
     max_hits     stop after this many
     doubtful     give the values that may be wrong, too
@@ -53,10 +61,13 @@ def probe(
     path = None if binary is None else os.fspath(binary)
     probes = [parse_definition(text, binary=path, module=module) for text in definitions]
     probes = [probe._replace(doubtful=probe.doubtful or doubtful) for probe in probes]
-    request = Request.parse(probes, _listed(where), _listed(by), hist)
+    request = Request.parse(
+        probes, _listed(where), _listed(by), *chosen_aggregate(sum, stats, hist)
+    )
+    request = with_step_and_interval(request, step, interval)
     stacks = stacks or request.stacks
     if max_hits and request.counts:
-        cause = "it limits the hits that are printed, and --count-by and --hist print none"
+        cause = "it limits the hits that are printed, and aggregates print none"
         raise CommandLineError("--max-events cannot end a count", cause, "--duration S")
     size = (64 if stacks else 8) << 20 if buffer_size is None else buffer_size
     size = _within("--buffer-size", size, 1, _MAX_BUFFER)

@@ -24,7 +24,7 @@ from bpfload.planner import sleeping
 from bpfload.planner.plan import HookAtSite, Options, Plan, Scope
 from bpfload.planner.planner import plan
 from bpfload.planner.points import point_of
-from bpfload.query.aggregates import COUNT_LOSS, COUNTS, LOST, UNDECIDED
+from bpfload.query.aggregates import COUNT_LOSS, LOST, UNDECIDED, table_maps
 from bpfload.query.code import HITS, SITE, site_code
 from bpfload.query.layout import HitLayout, lay_out
 from bpfload.query.request import BoundSite, Request
@@ -120,11 +120,11 @@ def _compiled(code: ir.Statement, site: Site, target: Target) -> Listing:
 
 
 def _maps(request: Request, key_size: int) -> dict[str, MapSpec]:
-    results = MapSpec(HITS, MapType.RINGBUF, max_entries=request.buffer_size)
+    results = [MapSpec(HITS, MapType.RINGBUF, max_entries=request.buffer_size)]
     if request.counts_in_kernel:
-        results = MapSpec(COUNTS, MapType.HASH, key_size, 8, request.max_keys)
+        results = table_maps(request, key_size)
     counters = (MapSpec(name, MapType.ARRAY, 4, 8, 1) for name in (LOST, UNDECIDED))
-    return {spec.name: spec for spec in (results, *counters)}
+    return {spec.name: spec for spec in (*results, *counters)}
 
 
 def _batches(variants: Sequence[_Variant]) -> Iterator[list[_Variant]]:

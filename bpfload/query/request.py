@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 from bpfload.errors import UsageError, within
 from bpfload.formats.elf.symtab import is_glob
@@ -23,12 +23,17 @@ LABELS = ("$probe", "$function", "$site", "$stack")
 # These may go without their $. $stack may not, as it is settled before any variable is known.
 _SHORTHANDS = ("pid", "tid", "uid", "cpu", "comm", "probe", "function", "site")
 
+Aggregate = Literal["count", "sum", "stats", "hist"]
+
 
 class Request(NamedTuple):
     probes: Sequence[Probe]
     condition: Node | None = None
-    keys: Mapping[str, Node] = {}  # --count-by, under the user's spelling
-    histogram: Node | None = None
+    keys: Mapping[str, Node] = {}  # --by, under the user's spelling
+    measure: Node | None = None  # what `aggregate` is of
+    aggregate: Aggregate = "count"
+    step: int | None = None  # the width of a histogram's buckets, if they are linear
+    interval: float | None = None  # seconds
     stacks: bool = False
     stack_size: int = 16384  # of the user's stack to copy and unwind; 0 follows frame pointers
     string_size: int = 256
@@ -42,7 +47,8 @@ class Request(NamedTuple):
         probes: Sequence[Probe],
         where: Sequence[str] = (),
         by: Sequence[str] = (),
-        hist: str | None = None,
+        aggregate: Aggregate = "count",
+        measure: str | None = None,
     ) -> Request:
         """All of `where` must hold. Each of `by` may list several keys."""
         conditions = [parse_expression(text) for text in where]
@@ -50,14 +56,15 @@ class Request(NamedTuple):
         keys = {label: key for text in by for label, key in parse_list(text).items()}
         if len(keys) > MAX_KEYS:
             raise UsageError(f"hits can be counted by at most {MAX_KEYS} keys")
-        histogram = None if hist is None else parse_expression(hist)
-        for tree in filter(None, (condition, histogram, *keys.values())):
+        measured = None if measure is None else parse_expression(measure)
+        for tree in filter(None, (condition, measured, *keys.values())):
             check_words(tree, LABELS)
-        return cls(probes, condition, keys, histogram, stacks=Name("$stack") in keys.values())
+        stacks = Name("$stack") in keys.values()
+        return cls(probes, condition, keys, measured, aggregate, stacks=stacks)
 
     @property
     def counts(self) -> bool:
-        return bool(self.keys) or self.histogram is not None
+        return bool(self.keys) or self.measure is not None
 
     @property
     def counts_in_kernel(self) -> bool:
@@ -75,7 +82,7 @@ class BoundSite(NamedTuple):
     condition: Fetch | None
     keys: Sequence[Fetch]  # each is named by its label
     labels: Mapping[str, str]  # the other keys, which are known from the site alone
-    measured: Fetch | None  # for the histogram
+    measured: Fetch | None  # for the aggregate
 
 
 def find_places(request: Request, target: Target) -> tuple[list[BoundSite], list[str]]:
@@ -93,7 +100,7 @@ def _bind(probe: Probe, request: Request, target: Target, warnings: list[str]) -
     keys = {label: _spelt_out(key, probe, resolver) for label, key in request.keys.items()}
     labels = {label: str(key) for label, key in keys.items() if str(key) in LABELS}
     extra = {label: Argument(label, key) for label, key in keys.items() if label not in labels}
-    for role, tree in (("the condition", request.condition), ("the measure", request.histogram)):
+    for role, tree in (("the condition", request.condition), ("the measure", request.measure)):
         if tree is not None:
             extra[role] = Argument(role, _spelt_out(tree, probe, resolver), is_number=True)
     for argument in extra.values():
@@ -139,7 +146,9 @@ def _spelt_out(tree: Node, probe: Probe, resolver: Resolver) -> Node:
 def _refuse_labels(tree: Node) -> None:
     for part in walk(tree):
         if isinstance(part, Name) and part.text in LABELS:
-            raise part.span.marking(UsageError(f"{part} can only stand alone, in --count-by"))
+            raise part.span.marking(
+                UsageError(f"{part} can only stand alone, in --by or --count-by")
+            )
 
 
 def _hit_name(probe: Probe, site: Site) -> str:

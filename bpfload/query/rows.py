@@ -11,7 +11,7 @@ from bpfload.lang.nodes import walk
 from bpfload.lang.render import to_json
 from bpfload.lang.syntax import Operation
 from bpfload.lang.values import truncated
-from bpfload.query.counts import Count
+from bpfload.query.counts import STATISTICS, Count
 from bpfload.query.hits import Hit
 from bpfload.query.request import Request
 
@@ -31,11 +31,13 @@ def hit_row(hit: Hit) -> dict[str, Any]:
 
 
 def count_row(count: Count) -> dict[str, Any]:
-    row = {"kind": "count", "key": to_json(count.key), "count": count.count}
-    _marked(row, count.key, count.stack, count.may_be_short, count.may_be_over)
+    row = {"kind": "count", "key": count.key, "count": count.count}
+    _marked(row, count.values, count.call_stack, count.may_be_short, count.may_be_over)
     if count.histogram:
-        row["buckets"] = [bucket._asdict() for bucket in count.histogram.buckets]
-        row["missing"] = count.histogram.missing
+        row |= {"buckets": count.buckets, "missing": count.missing}
+    elif count.sum is not None:
+        statistics = STATISTICS if count.distribution else ()
+        row |= {name: getattr(count, name) for name in ("sum", *statistics, "missing")}
     return row
 
 

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from bpfload.errors import BpfWarning, KernelError
+from bpfload.errors import BpfWarning, KernelError, UsageError
 from bpfload.kernel.attach.sites import SiteRefused
 from bpfload.kernel.session import Session
 from bpfload.kernel.tool import Tool
 from bpfload.kernel.tracee import Path
 from bpfload.planner.plan import Plan, Scope
-from bpfload.query.aggregates import COUNTS, LOST, UNDECIDED
+from bpfload.query.aggregates import LOST, UNDECIDED
 from bpfload.query.code import HITS, hit_size
-from bpfload.query.counts import Count, Tally
+from bpfload.query.counts import Count
 from bpfload.query.hits import Hit, HitDecoder
 from bpfload.query.program import generate
 from bpfload.query.request import Request, find_places
+from bpfload.query.totals import Interval, Totals
 from bpfload.target import Target
 
 if TYPE_CHECKING:
@@ -47,7 +47,6 @@ class Query(Tool):
         plan, _, layouts = generate(self.places, target, scope)
         plan, self._layouts = plan._replace(replan=self._plan_again), [*layouts]
         self._warnings += plan.warnings
-        self._tally = Tally(self.places, request.max_keys)
         self._hits_left = request.max_hits
         self._unread: Iterator[Hit] = iter(())
         self._stacks: StackReader | None = None
@@ -58,6 +57,7 @@ class Query(Tool):
                 self._stacks = owned.enter_context(closing(StackReader(request, target.arch)))
             self._decoder = HitDecoder(self.places, layouts, self._stacks)
             self._session = owned.enter_context(Session(plan, cgroup=cgroup, partial=partial))
+            self._totals = Totals(request, self.places, self._decoder, self._session.maps)
             in_kernel = request.counts_in_kernel
             self._readers = [] if in_kernel else [self._session.events(HITS, type=bytes)]
             for warning in self._warnings:
@@ -88,20 +88,26 @@ class Query(Tool):
             yield from self._rest()
 
     def counts(self) -> list[Count]:
-        """Give the counts so far, the commonest first."""
-        if not self.request.counts_in_kernel:
-            for _ in self._rest() if self.request.counts else ():
+        """Give the aggregates so far: the greatest sum first, or else the commonest."""
+        self._add_waiting_hits()
+        return self._totals.counts()
+
+    def intervals(self) -> Iterator[Interval]:
+        """Give the aggregates of each `interval` as it ends, until tracing does."""
+        if not self.request.interval:
+            raise UsageError("this query has no intervals", remedy="probe(..., interval=SECONDS)")
+        has_ended = False
+        while not has_ended:
+            for _ in self.batches(self._totals.seconds_left):
                 pass
-            return self._tally.counts()
-        tally = Tally(self.places)
-        for key, count in self._session.maps[COUNTS].raw_items():
-            tally.add(*self._decoder.key(key), None, int.from_bytes(count, sys.byteorder))
-        return tally.counts()
+            if has_ended := self._stopped:
+                self._add_waiting_hits()
+            yield self._totals.turn()
 
     @property
     def lost(self) -> int:
         """How many hits so far have found no room in the buffer or the table."""
-        return int(self._session.maps[LOST][0]) + self._tally.lost
+        return int(self._session.maps[LOST][0]) + self._totals.lost
 
     @property
     def untested(self) -> int:
@@ -127,6 +133,8 @@ class Query(Tool):
             if isinstance(error, SiteRefused) and len(self.places) > 1 and not self._partial:
                 error.remedy = "; or ".join(filter(None, (error.remedy, "--partial")))
             raise
+        if is_first:
+            self._totals.begin()
         for site in self._session.sites if is_first else ():
             if refusal := site.error:
                 message = f"skipped {site.place}: {refusal.cause or refusal.what}"
@@ -155,6 +163,10 @@ class Query(Tool):
             while self._hits_left != 0 and (records := reader.read()):
                 yield self._take(records)
 
+    def _add_waiting_hits(self) -> None:
+        for _ in self._rest() if self.request.counts else ():
+            pass
+
     def _take(self, records: list[bytes]) -> list[Hit]:
         if self._stacks:
             self._stacks.poll()
@@ -163,6 +175,5 @@ class Query(Tool):
             self._hits_left -= len(hits)
         if not self.request.counts:
             return hits
-        for hit in hits:
-            self._tally.add(hit.place, hit.values, hit.call_stack)
+        self._totals.add(hits)
         return []

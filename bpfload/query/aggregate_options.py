@@ -1,0 +1,46 @@
+"""Checks the options that ask for aggregates, as flags or from Python."""
+
+from __future__ import annotations
+
+from bpfload.errors import CommandLineError, UsageError
+from bpfload.lang import c_types
+from bpfload.query.request import Aggregate, Request
+
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.001, 10**8
+_NEEDS_AGGREGATE = "--by, --sum, --stats or --hist; --by '$probe' counts every hit"
+
+
+def chosen_aggregate(
+    sum: str | None, stats: str | None, hist: str | None
+) -> tuple[Aggregate, str | None]:
+    """Give the aggregate, and the expression that it is of."""
+    options: dict[Aggregate, str | None] = {"sum": sum, "stats": stats, "hist": hist}
+    given = [(name, text) for name, text in options.items() if text is not None]
+    if len(given) > 1:
+        flags = " and ".join(f"--{name}" for name, _ in given)
+        raise CommandLineError(f"{flags} cannot go together", remedy="one; --stats has the sum too")
+    return given[0] if given else ("count", None)
+
+
+def with_step_and_interval(
+    request: Request, step: int | str | None, interval: float | None
+) -> Request:
+    if step is not None and request.aggregate != "hist":
+        raise CommandLineError("--step is the width of a histogram's buckets", remedy="add --hist")
+    if interval is not None and not request.counts:
+        raise CommandLineError("--interval has nothing to show", remedy=_NEEDS_AGGREGATE)
+    if interval is not None and not _SHORTEST_INTERVAL <= interval <= _LONGEST_INTERVAL:
+        remedy = f"{_SHORTEST_INTERVAL} to {_LONGEST_INTERVAL} seconds"
+        raise CommandLineError(f"--interval {interval} is out of range", remedy=remedy)
+    return request._replace(step=None if step is None else _width(str(step)), interval=interval)
+
+
+def _width(word: str) -> int:
+    try:
+        width = c_types.literal(word)[0] if word[:1].isdecimal() else 0
+    except UsageError:
+        width = 0
+    if not 0 < width < 1 << 63:
+        remedy = "a whole number from 1 up, or a duration such as 5ms"
+        raise CommandLineError(f"--step {word} is no width for a bucket", remedy=remedy)
+    return width

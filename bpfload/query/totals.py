@@ -1,0 +1,139 @@
+"""A query's aggregates: all so far, or those of one interval after another."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from bpfload.errors import BpfWarning
+from bpfload.kernel.runtime.maps import Map
+from bpfload.query.aggregates import ROWS, SIGN_BIT, TABLES, TURN, WRITER_BITS, WRITERS
+from bpfload.query.counts import Count, Tally
+from bpfload.query.hits import Hit, HitDecoder
+from bpfload.query.layout import MEASURED
+from bpfload.query.request import BoundSite, Request
+from bpfload.query.statistics import Octave
+
+_ONES = (1 << 64) - 1
+_PAUSE_SECONDS = 0.0002
+
+
+class Interval(NamedTuple):
+    time_ns: int  # its end, by CLOCK_MONOTONIC
+    duration_ns: int
+    counts: list[Count]  # of its own hits
+
+
+class Totals:
+    """Reads the kernel's tables. Hits with stacks are aggregated here instead, by `add`."""
+
+    def __init__(
+        self,
+        request: Request,
+        places: Sequence[BoundSite],
+        decoder: HitDecoder,
+        maps: Mapping[str, Map],
+    ) -> None:
+        self._request, self._places, self._decoder, self._maps = request, places, decoder, maps
+        self._added = Tally(request, places, request.max_keys)
+        self._earlier = Tally(request, places, request.max_keys)  # of the intervals that have ended
+        self._turn, self._began = 0, time.monotonic_ns()
+        self._due = 0.0
+        self._in_kernel = request.counts_in_kernel
+        self.lost = 0  # the added hits that found no room
+
+    def begin(self) -> None:
+        """Start the first interval."""
+        self._began = time.monotonic_ns()
+        self._due = self._began / 1e9 + (self._request.interval or 0)
+
+    def finish(self) -> None:
+        """Take over the table of programs that have stopped, so that it outlasts its map."""
+        if self._in_kernel:
+            self._added = Tally(self._request, self._places)
+            self._read(self._maps[TABLES[self._turn]], self._added)
+            self._in_kernel = False
+
+    @property
+    def seconds_left(self) -> float:
+        """Of this interval."""
+        return max(self._due - time.monotonic(), 0)
+
+    def add(self, hits: Iterable[Hit]) -> None:
+        for hit in hits:
+            values = hit.values
+            if not (count := self._added.count_for(hit.place, values, hit.call_stack)):
+                self.lost += 1
+            elif hit.place.measured and values[MEASURED] is None:
+                count.add_missing(1)
+            else:
+                count.add(values.get(MEASURED))
+
+    def counts(self) -> list[Count]:
+        """Give all so far. Later hits do not change them."""
+        tally = Tally(self._request, self._places)
+        tally.merge(self._earlier)
+        tally.merge(self._added)
+        if self._in_kernel:
+            self._read(self._maps[TABLES[self._turn]], tally)
+        if left_out := self._earlier.lost:
+            message = f"the total of all intervals lacks {left_out} hits; try a larger --max-keys"
+            warnings.warn(message, BpfWarning, stacklevel=3)
+        return tally.counts()
+
+    def turn(self) -> Interval:
+        """End this interval, and begin the next. Each hit is in exactly one."""
+        request, began = self._request, self._began
+        assert request.interval
+        self._began = now = time.monotonic_ns()
+        # One that is late keeps the rhythm, and the intervals that it overran are part of it.
+        self._due += request.interval * (max(now / 1e9 - self._due, 0) // request.interval + 1)
+        if self._in_kernel:
+            tally, table = Tally(request, self._places), self._take_table()
+            self._read(table, tally)
+            table.clear()
+        else:
+            tally, self._added = self._added, Tally(request, self._places, request.max_keys)
+        self._earlier.merge(tally)
+        return Interval(now, now - began, tally.counts())
+
+    def _take_table(self) -> Map:
+        """Send the programs to the other table, and wait for those that are still in this one."""
+        old, self._turn = self._turn, 1 - self._turn
+        self._maps[TURN][0] = self._turn
+        mask = (1 << WRITER_BITS) - 1 << WRITER_BITS * old
+        while any(word & mask for word in self._maps[WRITERS][0]):
+            time.sleep(_PAUSE_SECONDS)
+        return self._maps[TABLES[old]]
+
+    def _read(self, table: Map, tally: Tally) -> None:
+        unpack = ROWS[self._request.aggregate].unpack
+        for key, row in table.raw_items():
+            hits, *rest = unpack(row)
+            place, values = self._decoder.key(key)
+            # A row without hits has only just been added.
+            if not hits or not (count := tally.count_for(place, values, None)):
+                continue
+            if not place.measured:
+                count.count += hits
+            elif (bucket := values[MEASURED]) is None:
+                count.add_missing(hits)
+            else:
+                _add_row(count, bucket, hits, rest, place.measured.type.signed)
+
+
+def _add_row(count: Count, bucket: int, hits: int, rest: list[int], signed: bool) -> None:
+    count.count += hits
+    if count.histogram:
+        count.histogram.add(bucket, hits)
+    if count.sum is not None:
+        low, high, *rest = rest
+        count.sum += low + (high << 32)
+    if count.distribution:
+        least, most, *slices = rest
+        offset = SIGN_BIT if signed else 0
+        count.distribution.add_octave(
+            bucket, Octave((least ^ _ONES) - offset, most - offset, slices)
+        )

@@ -1,0 +1,14 @@
+"""Writes quantities as people read them."""
+
+from __future__ import annotations
+
+_TIME_UNITS = ((10**9, "s"), (10**6, "ms"), (10**3, "us"), (1, "ns"))
+
+
+def duration_text(ns: float, digits: int = 3) -> str:
+    """Such as 987ns, 1.25ms or 3600s: so many significant digits, and never less than all units."""
+    rounded = abs(float(f"{ns:.{digits}g}"))
+    size, unit = next((pair for pair in _TIME_UNITS if rounded >= pair[0]), _TIME_UNITS[-1])
+    decimals = max(digits - len(str(int(rounded / size))), 0)
+    number = f"{ns / size:.{decimals}f}"
+    return (number.rstrip("0").rstrip(".") if decimals else number) + unit
