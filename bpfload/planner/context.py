@@ -107,7 +107,7 @@ class _Walk:
             insn = insns[index]
             if insn.labels and index != start:
                 return self._reach(name, index, state)
-            if insn.opcode == op.JMP | op.EXIT:
+            if insn.is_exit:
                 if name != self._entry and _may_be_context(state.get(0)):
                     raise _OutOfSightError
                 return None

@@ -8,8 +8,9 @@ program that needs more than fexit can give stays a kretprobe.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.builder import R0, R3, R4, U64, Listing, Register, Width, expanded
@@ -40,7 +41,11 @@ def prefer_fexit(plan: DraftPlan) -> None:
     symbols = {point.symbol for draft in plan.drafts for point in _kretprobes(draft)}
     if 0 < len(symbols) <= MOST_FUNCTIONS and plan.target.fexit_frames() is not None:
         trampolines = Trampolines(plan.target)
-        plan.drafts = [new for old in plan.drafts for new in _divided(old, plan, trampolines)]
+        plan.drafts = [
+            new
+            for draft in plan.drafts
+            for new in divided(draft, set(_kretprobes(draft)), plan, trampolines)
+        ]
 
 
 def kretprobe_reasons(sites: Sequence[Site], target: Target) -> list[str]:
@@ -48,10 +53,56 @@ def kretprobe_reasons(sites: Sequence[Site], target: Target) -> list[str]:
     if len({site.symbol for site in sites}) > MOST_FUNCTIONS:
         return [f"more than {MOST_FUNCTIONS} functions are probed"] * len(sites)
     trampolines = Trampolines(target)
-    return [_kretprobe_reason(site, trampolines, target) for site in sites]
+
+    def reason(site: Site) -> str:
+        sources = tuple(fetch.source for fetch in site.fetches)
+        found = _place(point_of(site), _reads(sources, target), site, trampolines)
+        return found.reason if isinstance(found, NoTrampoline) else ""
+
+    return list(map(reason, sites))
 
 
-def on_trampoline(draft: Draft, use: ContextUse, place: Trampoline, target: Target) -> Draft:
+def divided(
+    draft: Draft, wanted: Container[Point], plan: DraftPlan, trampolines: Trampolines
+) -> list[Draft]:
+    """Give a draft for each wanted point that can have a trampoline, and one for the others."""
+    use = context_use(draft.functions) if wanted else None
+    if use is None or not _can_move(draft, use, plan):
+        return [draft]
+    moved, left = [], []
+    for point, site in draft.points:
+        place = _place(point, use.reads.values(), site, trampolines) if point in wanted else None
+        if isinstance(place, Trampoline):
+            single = draft._replace(points=[(point, site)])
+            moved.append(_on_trampoline(single, use, place, plan.target))
+        else:
+            left.append((point, site))
+    return [draft._replace(points=left), *moved] if left else moved
+
+
+def _kretprobes(draft: Draft) -> Iterator[Kprobe]:
+    points = (point for point, _ in draft.points if draft.kind.attach_type in _KINDS)
+    return (point for point in points if isinstance(point, Kprobe) and point.is_return)
+
+
+def _place(
+    point: Point, reads: Iterable[Read], site: Site | None, trampolines: Trampolines
+) -> Trampoline | NoTrampoline:
+    """A return that needs values from its entry can have fexit only if that can have fentry."""
+    assert isinstance(point, Kprobe)
+    found = trampolines.at(point, reads)
+    if isinstance(found, NoTrampoline) or not (site and site.kept):
+        return found
+    entry = trampolines.at(point._replace(is_return=False), _reads(site.kept, trampolines.target))
+    return entry if isinstance(entry, NoTrampoline) else found
+
+
+def _reads(tree: Any, target: Target) -> list[Read]:
+    registers = (part.name for part in ir.nodes(tree) if isinstance(part, ir.Reg))
+    return [Read(target.arch.pt_regs[name], 8) for name in registers]
+
+
+def _on_trampoline(draft: Draft, use: ContextUse, place: Trampoline, target: Target) -> Draft:
     """Write a kprobe's program anew for the trampoline of its only point."""
     ((point, site),) = draft.points
     assert isinstance(point, Kprobe)
@@ -78,40 +129,6 @@ def on_trampoline(draft: Draft, use: ContextUse, place: Trampoline, target: Targ
     functions = [expanded(f, partial(translated, f.name)) for f in draft.functions]
     kind = SectionKind(ProgType.TRACING, _ATTACH[place.hook.kind], draft.kind.flags, place.hook)
     return draft._replace(kind=kind, functions=functions, points=[(place.hook, site)])
-
-
-def _kretprobes(draft: Draft) -> Iterator[Kprobe]:
-    points: list[Point] = [point for point, _ in draft.points if draft.kind.attach_type in _KINDS]
-    return (point for point in points if isinstance(point, Kprobe) and point.is_return)
-
-
-def _divided(draft: Draft, plan: DraftPlan, trampolines: Trampolines) -> list[Draft]:
-    """Give a draft for each point that can have a trampoline, and one for all the others."""
-    returns = set(_kretprobes(draft))
-    use = context_use(draft.functions) if returns else None
-    if use is None or not _can_move(draft, use, plan):
-        return [draft]
-    moved, left = [], []
-    for point, site in draft.points:
-        place = trampolines.at(point) if isinstance(point, Kprobe) and point in returns else None
-        if isinstance(place, Trampoline) and all(map(place.holds, use.reads.values())):
-            single = draft._replace(points=[(point, site)])
-            moved.append(on_trampoline(single, use, place, plan.target))
-        else:
-            left.append((point, site))
-    return [draft._replace(points=left), *moved] if left else moved
-
-
-def _kretprobe_reason(site: Site, trampolines: Trampolines, target: Target) -> str:
-    point = point_of(site)
-    assert isinstance(point, Kprobe)
-    found = trampolines.at(point)
-    if isinstance(found, NoTrampoline):
-        return found.reason
-    nodes = (node for f in site.fetches if f.source is not None for node in ir.nodes(f.source))
-    registers = {node.name for node in nodes if isinstance(node, ir.Reg)}
-    lacking = [name for name in registers if target.arch.pt_regs[name] not in found.offsets]
-    return f"fexit cannot read %{min(lacking)}" if lacking else ""
 
 
 def _can_move(draft: Draft, use: ContextUse, plan: DraftPlan) -> bool:

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from bpfload.lang.model import Site, listed
+from bpfload.planner.fexit import kretprobe_reasons
+from bpfload.sites.code.library import NativeFunction, library_of
+from bpfload.sites.code.returns import routed
 from bpfload.target import Target
 
 
@@ -19,42 +22,30 @@ class ReturnProbe(NamedTuple):
     def __str__(self) -> str:
         if self.kind != "exits":
             return f"the kernel's {self.kind}" + (f", as {self.reason}" if self.reason else "")
-        text = f"{self.exits} exit{'s' * (self.exits != 1)}"
+        text = "1 exit" if self.exits == 1 else f"{self.exits} exits"
         text += f", with those of {listed(self.tail_calls)}" if self.tail_calls else ""
         return text + ("; a tail call may end out of sight" if self.may_end_unseen else "")
 
 
 def return_probes(sites: Sequence[Site], target: Target) -> list[ReturnProbe | None]:
     """One for each site, if it is a return. They are taken to be probed together."""
-    in_kernel = [site for site in sites if site.is_return and not site.binary]
-    in_programs = [site for site in sites if site.is_return and site.binary]
-    kernel = iter(_in_kernel(in_kernel, target) if in_kernel else ())
-    programs = iter(_in_programs(in_programs, target) if in_programs else ())
-    return [next(programs if s.binary else kernel) if s.is_return else None for s in sites]
+    library, returns = library_of(target), [site for site in sites if site.is_return]
+    reasons = iter(kretprobe_reasons([site for site in returns if not site.binary], target))
 
+    def function_of(site: Site) -> NativeFunction:
+        return NativeFunction(library.text(site.binary or ""), site.address)
 
-def _in_kernel(sites: Sequence[Site], target: Target) -> list[ReturnProbe]:
-    from bpfload.planner.fexit import kretprobe_reasons
-
-    reasons = kretprobe_reasons(sites, target)
-    return [ReturnProbe("kretprobe" if reason else "fexit", reason) for reason in reasons]
-
-
-def _in_programs(sites: Sequence[Site], target: Target) -> list[ReturnProbe]:
-    from bpfload.sites.code.library import NativeFunction, library_of
-    from bpfload.sites.code.returns import routed
-
-    library = library_of(target)
-    functions = [NativeFunction(library.text(site.binary or ""), site.address) for site in sites]
-    forced = {function: site.force for function, site in zip(functions, sites, strict=True)}
+    forced = {function_of(site): site.force for site in returns if site.binary}
     by_kernel, route = routed(target, forced, abroad=True)
 
-    def described(function: NativeFunction) -> ReturnProbe:
-        if function in by_kernel:
+    def described(site: Site) -> ReturnProbe:
+        if not site.binary:
+            return ReturnProbe("kretprobe" if (reason := next(reasons)) else "fexit", reason)
+        if (function := function_of(site)) in by_kernel:
             return ReturnProbe("uretprobe")
         reached = route.reached_by(function)
         exits = {(each.text, at) for each in reached for at in library.body(each).returns}
         names = tuple(map(str, reached[1:]))
         return ReturnProbe("exits", "", len(exits), names, route.is_open(function))
 
-    return list(map(described, functions))
+    return [described(site) if site.is_return else None for site in sites]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
+from itertools import count
 from typing import NamedTuple
 
 from bpfload.formats.btf.types import COMPOSITES, ENUMS, Kind, Type
@@ -34,9 +35,6 @@ class Trampoline(NamedTuple):
     # For each register that the verifier lets a program read, from its offset in pt_regs to ctx's.
     offsets: Mapping[int, int]
 
-    def holds(self, read: Read) -> bool:
-        return read.offset & -8 in self.offsets and read.offset % 8 + read.size <= 8
-
 
 class NoTrampoline(NamedTuple):
     reason: str
@@ -44,11 +42,22 @@ class NoTrampoline(NamedTuple):
 
 class Trampolines:
     def __init__(self, target: Target) -> None:
-        self._target = target
+        self.target = target
 
-    def at(self, point: Kprobe) -> Trampoline | NoTrampoline:
-        kallsyms = self._target.kallsyms()
-        if self._target.fexit_frames() is None or kallsyms is None:
+    def at(self, point: Kprobe, reads: Iterable[Read]) -> Trampoline | NoTrampoline:
+        """`reads` are the parts of pt_regs that the probe's program takes."""
+        found = self._named(point)
+        if isinstance(found, NoTrampoline):
+            return found
+        taken = {at & -8 for read in reads for at in range(read.offset, read.offset + read.size)}
+        names = {offset: f"%{name}" for name, offset in self.target.arch.pt_regs.items()}
+        if lacking := [names.get(at, "that") for at in taken - found.offsets.keys()]:
+            return NoTrampoline(f"{found.hook.kind} cannot read {min(lacking)}")
+        return found
+
+    def _named(self, point: Kprobe) -> Trampoline | NoTrampoline:
+        kallsyms = self.target.kallsyms()
+        if self.target.fexit_frames() is None or kallsyms is None:
             return NoTrampoline("the kernel refuses fexit programs, or only root may try one")
         module, _, name = point.symbol.rpartition(":")
         if "." in name:
@@ -60,12 +69,14 @@ class Trampolines:
             return NoTrampoline("the probe is not at the function's first instruction")
         if _USED_BY_BPF.match(name):
             return NoTrampoline("BPF programs call it themselves")
-        if _NEVER_RETURNS.fullmatch(name):
+        if point.is_return and _NEVER_RETURNS.fullmatch(name):
             return NoTrampoline("it never returns")
-        return self._described(symbols[0], kallsyms)
+        return self._described(symbols[0], kallsyms, point.is_return)
 
-    def _described(self, symbol: KernelSymbol, kallsyms: Kallsyms) -> Trampoline | NoTrampoline:
-        target, names = self._target, [symbol.name]
+    def _described(
+        self, symbol: KernelSymbol, kallsyms: Kallsyms, is_return: bool
+    ) -> Trampoline | NoTrampoline:
+        target, names = self.target, [symbol.name]
         btf = target.module_btf(symbol.module) if symbol.module else target.hook_btf()
         if btf and not (btf.find(symbol.name, Kind.FUNC) and self._is_hooked(names)):
             # BTF and ftrace each know a function under only one of its names.
@@ -76,21 +87,27 @@ class Trampolines:
         if not self._is_hooked(names):
             return NoTrampoline("ftrace cannot hook it")
         prototype = found[0].target
-        sizes = [self._words(parameter.type.resolved) for parameter in prototype.parameters]
+        types = [parameter.type.resolved for parameter in prototype.parameters]
+        sizes = list(map(self._words, types))
         if not all(sizes) or sum(sizes) > len(target.arch.arguments):
             return NoTrampoline("its arguments are variable, or not all in integer registers")
         result = prototype.target.resolved
         if result.id and (result.kind not in _WORDS or result.size > 8):
             return NoTrampoline(f"it returns {prototype.target}")
-        offsets = {target.arch.pt_regs[target.arch.result]: 8 * sum(sizes)}
-        hook = BtfHook("fexit", found[0].name, symbol.module)
-        return Trampoline(hook, offsets if _is_readable(result) else {})
+        # ctx has a word for each register of the arguments, and then the result.
+        words = [type_ for type_, size in zip(types, sizes, strict=True) for _ in range(size)]
+        held = [(target.arch.result, len(words), result)]
+        if not is_return:
+            held = list(zip(target.arch.arguments, count(), words, strict=False))
+        offsets = {target.arch.pt_regs[name]: 8 * n for name, n, t in held if _is_readable(t)}
+        hook = BtfHook("fexit" if is_return else "fentry", found[0].name, symbol.module)
+        return Trampoline(hook, offsets)
 
     def _words(self, argument: Type) -> int:
         """How many registers it takes, or 0 if a trampoline cannot pass it on."""
         if argument.kind in _WORDS and argument.size <= 8:
             return 1
-        takes_structs = self._target.version() >= _STRUCTS_SINCE[self._target.arch.name]
+        takes_structs = self.target.version() >= _STRUCTS_SINCE[self.target.arch.name]
         is_small_struct = argument.kind == Kind.STRUCT and argument.size <= 16
         return -(-argument.size // 8) if is_small_struct and takes_structs else 0
 
@@ -99,7 +116,7 @@ class Trampolines:
 
     @cached_property
     def _traceable(self) -> frozenset[str]:
-        return frozenset(self._target.traceable_functions() or ())
+        return frozenset(self.target.traceable_functions() or ())
 
 
 def _aliases(symbol: KernelSymbol, kallsyms: Kallsyms) -> list[str]:
@@ -109,8 +126,8 @@ def _aliases(symbol: KernelSymbol, kallsyms: Kallsyms) -> list[str]:
     return [name for name in names if name != symbol.name and len(kallsyms.named(name)) == 1]
 
 
-def _is_readable(result: Type) -> bool:
-    if result.kind != Kind.PTR:
-        return result.kind in _WORDS
-    pointee = result.target.resolved
+def _is_readable(word: Type) -> bool:
+    if word.kind != Kind.PTR:
+        return word.kind in (*_WORDS, Kind.STRUCT)
+    pointee = word.target.resolved
     return not pointee.id or pointee.kind in (Kind.INT, *COMPOSITES)

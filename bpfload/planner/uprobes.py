@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from bpfload.asm.insn import Function as BpfFunction
-from bpfload.asm.insn import calls_helper
+from bpfload.asm.insn import Function, calls_helper
 from bpfload.errors import ResolveError, UnsupportedError
 from bpfload.formats.abi.helpers import Helper
 from bpfload.formats.elf.file import ElfFile
 from bpfload.objects.hooks import Uprobe
+from bpfload.planner.context import registers_read
 from bpfload.planner.notes import Notes
 from bpfload.sites.code import placement, sites
 from bpfload.sites.code.hazards import hazard_at, x86_hazard
@@ -24,7 +24,7 @@ _READS_MEMORY = (
 
 
 class UprobeChecker:
-    def __init__(self, program: Sequence[BpfFunction], target: Target, notes: Notes) -> None:
+    def __init__(self, program: Sequence[Function], target: Target, notes: Notes) -> None:
         self._program, self._target, self._notes = program, target, notes
 
     def checked(self, points: Sequence[Uprobe], are_entries: bool) -> list[Uprobe]:
@@ -66,8 +66,6 @@ class UprobeChecker:
         return point._replace(file_offset=text.offset_of(safe))
 
     def _needs(self, point: Uprobe) -> placement.Needs:
-        from bpfload.planner.context import registers_read
-
         arch = self._target.arch
         registers = registers_read(self._program, arch)
         if point.loop_head or calls_helper(self._program, Helper.get_stack, Helper.get_stackid):

@@ -1,24 +1,58 @@
-"""Reads which of the followed calls had no return, once their probes are detached."""
+"""Reads which of the followed calls had no return, or no entry, once their probes are detached."""
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.runtime.mapfile import MapFile
 from bpfload.planner.plan import Plan
 
+_CAUSES = {
+    "unwound": "unwound by an exception or a long jump",
+    "unfinished": "unfinished or unwound when tracing ended",
+    "unseen": "unseen, as after a tail call through a pointer",
+}
+_UNENTERED = "those calls began before tracing or before a fork, or too many were pending"
+
 
 def unreturned_calls(plan: Plan, files: Mapping[str, MapFile]) -> Iterator[Gap]:
     """It starts the counts anew, so that no call is told of twice."""
-    if not plan.followed:
-        return
-    from bpfload.planner.calls import tables
+    for function, counts in _take_counts(plan, files).items() if plan.followed else ():
+        calls = {cause: counts[cause] for cause in _CAUSES}
+        if total := sum(calls.values()):
+            listed = "; ".join(f"{n} {_CAUSES[cause]}" for cause, n in calls.items() if n)
+            message = f"no return of {function} was seen for {total} of its calls: {listed}"
+            yield Gap("unreturned", message, total, {"function": function, **calls})
+        if count := counts["unentered"]:
+            what = f"{count} returns of {function} have no values from their entry"
+            yield Gap("unentered", f"{what}: {_UNENTERED}", count, {"function": function})
+
+
+def _take_counts(plan: Plan, files: Mapping[str, MapFile]) -> dict[str, Counter[str]]:
+    """Empty the tables, so that no later call finds a record there, and count by function."""
+    from bpfload.planner.calls import tables  # it loads the disassembler
 
     watches, pending = files[tables.WATCHES], files[tables.PENDING]
     table = watches.lookup(bytes(4)) or b""
-    values, size = b"".join(v for _, v in pending.batches(delete=True)), pending.spec.value_size
-    chains = (values[at : at + size] for at in range(0, len(values), size))
     watches.update(bytes(4), watches.spec.data or b"")
-    for calls in tables.unreturned(plan.followed, table, chains):
-        yield Gap("unreturned", str(calls), sum(calls[1:]), calls._asdict())
+    if tables.KEPT in files:
+        list(files[tables.KEPT].batches(delete=True))
+    chains, size = b"".join(v for _, v in pending.batches(delete=True)), pending.spec.value_size
+    left = Counter(
+        call
+        for at in range(0, len(chains), size)
+        for call in tables.calls_in(chains[at : at + size])
+    )
+    found: dict[str, Counter[str]] = defaultdict(Counter)
+    for offset, name in plan.followed.items():
+        row = tables.WatchRow(*tables.ROW.unpack_from(table, offset))
+        found[name].update(
+            unwound=max(row.unwound, 0),
+            # A moved return is taken off the unwound calls, perhaps before its call is among them.
+            unfinished=max(left[offset, False] + min(row.unwound, 0), 0),
+            unseen=row.unseen + left[offset, True] + max(row.unrecorded, 0),
+            unentered=row.unentered,
+        )
+    return found

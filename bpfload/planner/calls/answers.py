@@ -1,21 +1,29 @@
-"""Makes a program that runs at an exit learn of its place what a return probe would."""
+"""Puts our code in front of a user's program, which then learns what a return probe would."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
-from bpfload.asm.builder import FP, R0, R1, U64, Address, Listing, Register
+from bpfload.asm.builder import FP, R0, R1, R2, R6, U64, Address, Listing, Register, expanded
 from bpfload.asm.insn import Function, Insn, calls_helper
 from bpfload.asm.opcodes import STACK_SIZE
+from bpfload.asm.refs import Label, MapRef
 from bpfload.errors import UnsupportedError
 from bpfload.formats.abi.arch import Arch
 from bpfload.formats.abi.helpers import Helper
-from bpfload.planner.calls.code import FRAME_SIZE
+from bpfload.lang.codegen import Code
+from bpfload.lang.kept import RECORD
 from bpfload.planner.calls.exit_code import Answers
+from bpfload.planner.calls.tables import KEPT
 from bpfload.planner.context import Read, context_use
+from bpfload.planner.program import prepend
 from bpfload.planner.stack_depth import frame_size
 
-HELPERS = {"cookie": Helper.get_attach_cookie, "function": Helper.get_func_ip}
+HELPERS: dict[str, int] = {
+    "cookie": Helper.get_attach_cookie,
+    "function": Helper.get_func_ip,
+    "record": RECORD.helper,
+}
 
 
 def place_reads(functions: Sequence[Function], arch: Arch) -> dict[int, str] | None:
@@ -34,53 +42,79 @@ def place_reads(functions: Sequence[Function], arch: Arch) -> dict[int, str] | N
 
 
 def answered(
-    functions: Sequence[Function], asked: Collection[str], reads: Mapping[int, str]
-) -> tuple[Function, Answers]:
-    """The first function, asking its stack where it asked the kernel about its probe.
+    functions: Sequence[Function],
+    front: Callable[[Answers], Code],
+    asked: Collection[str],
+    reads: Mapping[int, str],
+    record_size: int,
+) -> Function:
+    """The first function, behind `front`, and asking its stack where it asked about its probe.
 
-    `asked` names fields of Answers, and `reads` is what `place_reads` gives.
+    `asked` has keys of HELPERS, and `reads` is what `place_reads` gives.
     """
     entry, *callees = functions
     helpers = {name: HELPERS[name] for name in asked if calls_helper(functions, HELPERS[name])}
     names = [*helpers, *sorted(set(reads.values()))]
-    depth = max(frame_size(entry), FRAME_SIZE) if names else 0
+    depth = max(frame_size(entry), front(dict.fromkeys(names, 0)).stack) if names else 0
     if calls_helper(callees, *helpers.values()) or depth + 8 * len(names) > STACK_SIZE:
         raise UnsupportedError(
-            f"cannot tell {entry.name} which function a hit belongs to",
+            f"cannot tell {entry.name} which call a hit belongs to",
             f"that takes {8 * len(names)} bytes of stack, in the program's first function",
             "less on the stack, and bpf_get_func_ip in that function only",
         )
-    slots = {name: FP[-depth - 8 * number] for number, name in enumerate(names, 1)}
-    insns = (
-        new
-        for index, insn in enumerate(entry.insns)
-        for new in (_read_from(slots[reads[index]], insn) if index in reads else [insn])
-    )
-    by_helper = {helper: slots[name] for name, helper in helpers.items()}
-    return entry._replace(insns=tuple(with_answers(insns, by_helper))), Answers(**slots)
+    slots = {name: -depth - 8 * number for number, name in enumerate(names, 1)}
+
+    def changed(index: int, insn: Insn) -> Listing | None:
+        if index in reads:
+            return _read_from(FP[slots[reads[index]]], insn)
+        if insn.is_exit and "record" in slots:
+            return _deleting_record(FP[slots["record"]], record_size, insn)
+        return None
+
+    by_helper = {helper: FP[slots[name]] for name, helper in helpers.items()}
+    return prepend(with_results(expanded(entry, changed), by_helper), front(slots).listing)
 
 
-def with_answers(insns: Iterable[Insn], answers: Mapping[Helper, Address | int]) -> Iterator[Insn]:
+def with_results(function: Function, answers: Mapping[int, Address | int]) -> Function:
     """Each call of one of these helpers becomes a load from a slot, or a constant."""
-    for insn in insns:
-        if not (insn.is_call and not insn.ref and insn.imm in answers):
-            yield insn
-            continue
-        a, helper = Listing(insn.part), Helper(insn.imm)
-        answer, why = answers[helper], f"what bpf_{helper.name} would say of the function"
-        a.mov(R0, answer, why=why) if isinstance(answer, int) else a.load(U64, R0, answer, why=why)
-        yield from _in_place_of(insn, a)
+
+    def answer(_: int, insn: Insn) -> Listing | None:
+        if insn.helper is None or (known := answers.get(insn.helper)) is None:
+            return None
+        a, name = Listing(insn.part), next(n for n in HELPERS if HELPERS[n] == insn.helper)
+        if isinstance(known, int):
+            a.mov(R0, known, why=f"the {name} of the call, which is always the same")
+        else:
+            a.load(U64, R0, known, why=f"the {name} of the call, which the code in front has found")
+        return a
+
+    return expanded(function, answer)
 
 
-def _read_from(slot: Address, insn: Insn) -> list[Insn]:
+def _read_from(slot: Address, insn: Insn) -> Listing:
     a, why = Listing(insn.part), "the register, as it is after the return"
     a.load(U64, R0 if insn.is_call else Register(insn.dst), slot, why=why)
     if insn.is_call:  # of bpf_probe_read
-        a.store(U64, R1[0], R0, why="put it where the helper would")
-        a.mov(R0, 0, why="the read succeeds")
-    return _in_place_of(insn, a)
+        a.store(U64, R1[0], R0, why="put the register where the helper would")
+        a.mov(R0, 0, why="the read of the register succeeds")
+    return a
 
 
-def _in_place_of(insn: Insn, code: Listing) -> list[Insn]:
-    first, *rest = code
-    return [first._replace(labels=insn.labels, source=insn.source), *rest]
+def _deleting_record(slot: Address, key_offset: int, exit: Insn) -> Listing:
+    """Only now may it go, as the kernel gives a deleted record's memory to the next call."""
+    a, none = Listing("calls"), Label("no_record")
+    a.load(U64, R2, slot, why="the record of the call's entry")
+    a.jeq(R2, 0, none, why="the call has no record to delete")
+    a.mov(R6, R0, why="keep the program's result")
+    a.load_wide(R1, MapRef(KEPT), why="the records of pending calls")
+    a.add(R2, key_offset, why="the record ends with its own key")
+    a.call(Helper.map_delete_elem, why="delete the record, as the call is over")
+    a.mov(R0, R6, why="take the program's result back")
+    a.place(none)
+    a.include([exit])
+    return a
+
+
+def with_answers(code: Listing, _: object) -> Listing:
+    """This goes with its last caller."""
+    return code

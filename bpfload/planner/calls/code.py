@@ -1,160 +1,158 @@
-"""The instructions that every probe of a followed call shares: finding its row and its chain.
-
-r6 holds ctx, r7 the probe's row, and r8 the chain of calls that are pending in this frame.
-"""
+"""The statements that all probes of a followed call share: its row, its key and its chain."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from typing import NamedTuple
 
-from bpfload.asm.builder import (  # fmt: skip
-    FP,
-    R0,
-    R1,
-    R2,
-    R3,
-    R6,
-    R7,
-    R8,
-    U32,
-    U64,
-    Listing,
-    Register,
-)
-from bpfload.asm.refs import Label, MapRef, MapValueRef
+from bpfload.asm.refs import MapRef, MapValueRef
 from bpfload.formats.abi.arch import Arch
 from bpfload.formats.abi.helpers import Helper
-from bpfload.planner.calls.tables import AT, KEY_SIZE, PENDING, ROW, WATCHES, Flag  # fmt: skip
+from bpfload.lang import ir
+from bpfload.lang.ir import Assign, Buffer, Const, If, Local, Statement, Statements, Value, binary
+from bpfload.planner.calls import tables
+from bpfload.planner.calls.tables import PENDING, WATCHES, Flag, Pairing
 from bpfload.sites.code.exits import GOROUTINE
+from bpfload.sites.convention import pushed_by_call
 
-_KEY = -KEY_SIZE
-OWN_ROW = FP[_KEY - 8]  # the offset of the probe's row
-SCRATCH = _KEY - 24  # 16 bytes
-FRAME_SIZE = -SCRATCH  # of the code that goes in front of a program
+ROW, CHAIN = Local("the probe's row"), Local("the calls that are pending in this frame")
+LINK = Local("the call's place in its chain")
+KEY = Buffer("the call's key", tables.KEPT_KEY_SIZE)
+_COOKIE = ir.HelperCall(Helper.get_attach_cookie, "the probe's cookie", (ir.CONTEXT,))
+_TASK_IDS = ir.HelperCall(Helper.get_current_pid_tgid, "the ids of the running task")
 
 
 class Shape(NamedTuple):
     """What the code must know of the plan's maps and files."""
 
     arch: Arch
-    rows: int
-    longest_chain: int
+    rows_size: int  # of the table's rows; zeros follow them
+    longest_chain: int  # a power of two, so that a mask keeps an index inside
+    record_size: int  # of the largest record of an entry, less its key
     tested_registers: Collection[int]  # by branches, as offsets in pt_regs
     has_go: bool
     reads_memory: bool  # the object's license allows that
     knows_site: bool  # bpf_get_func_ip serves uprobes
+    birth: Value  # tells a process from an earlier one with its id
+
+
+def word(base: Value, offset: int = 0, size: int = 8) -> ir.DirectLoad:
+    return ir.DirectLoad(binary("+", base, offset), size)
+
+
+def row(field: str, base: Value = ROW) -> ir.DirectLoad:
+    return word(base, 8 * tables.WatchRow._fields.index(field))
+
+
+def chain(field: str) -> ir.DirectLoad:
+    return word(CHAIN, 8 * tables.CHAIN_FIELDS.index(field))
+
+
+def put(place: ir.DirectLoad, value: Value | int, what: str) -> Statement:
+    source = ir.const(value) if isinstance(value, int) else value
+    return ir.Store(place.address, place.size, source, what)
+
+
+def count(counter: ir.DirectLoad, what: str, step: int = 1) -> Statement:
+    return ir.AtomicAdd(counter.address, Const(step), what)
+
+
+def on_map(helper: Helper, name: str, *more: Value) -> ir.HelperCall:
+    arguments = ir.MapAddress(MapRef(name)), KEY, *more
+    return ir.HelperCall(helper, f"{helper.name} in {name}", arguments)
 
 
 class CallCode:
-    """Each public method of a subclass writes one probe's code, which starts with ctx in r1."""
+    """Each public method of a subclass gives one probe's statements."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, verdict: int) -> None:
         self._shape, self._arch = shape, shape.arch
-        self._a, self._done = Listing("calls"), Label("nothing_ends")
+        self._sp = ir.Reg(shape.arch.stack_pointer)
+        self._ip = ir.Reg(shape.arch.instruction_pointer)
+        meaning = "1, so that other tracers get the event" if verdict else "0, as this is no hit"
+        self._done = ir.Return(Const(verdict), meaning)
 
-    def _key_by_caller(self, address: Register) -> None:
-        self._a.store(U32, FP[_KEY], 0, why="the key is the same for a process and its children")
-        self._a.store(U64, FP[_KEY + 8], address, why="it has the return address, not the frame")
-        self._a.store(U64, FP[_KEY + 16], 0, why="and no goroutine")
+    def _stop_if(self, condition: Value, what: str) -> Statement:
+        return If(condition, what, (self._done,))
 
-    def _ending(self, verdict: int) -> Listing:
-        self._a.place(self._done)
-        self._a.mov(R0, verdict, why="other tracers still get the event" if verdict else "no hit")
-        self._a.exit(why="nothing more to do")
-        return self._a
+    def _stop_unless(self, value: Value, what: str) -> Statement:
+        return self._stop_if(binary("==", value, 0), what)
 
-    def _find_chain(self) -> None:
-        self._find_row()
-        self._a.store(U64, OWN_ROW, R0, why="keep the row's offset")
-        self._write_key()
-        self._map_call(Helper.map_lookup_elem, "find the calls that are pending in this frame")
-        self._a.mov(R8, R0, why="keep their chain")
+    def _has(self, flag: Flag, base: Value = ROW) -> Value:
+        return binary("&", row("flags", base), flag)
 
-    def _find_row(self) -> None:
-        self._a.mov(R6, R1, why="calls clobber r1; keep ctx")
-        self._a.call(Helper.get_attach_cookie, why="the offset of this probe's row")
-        self._row_at(R7, R0, self._done)
+    def _user_bytes(self, buffer: Buffer, address: Value, start: int = 0) -> Statements:
+        """Fill a new buffer from `start` on with the program's memory, or else with zeros."""
+        arguments = binary("+", buffer, start), Const(buffer.size - start), address
+        read = ir.HelperCall(Helper.probe_read_user, f"reading {buffer}", arguments)
+        return ir.Allot(buffer), read
 
-    def _row_at(self, row: Register, offset: Register, otherwise: Label) -> None:
-        a = self._a
-        a.jgt(offset, ROW.size * (self._shape.rows - 1), otherwise, why="there is no such row")
-        a.and_(offset, -8, why="show the verifier that it is aligned")
-        a.load_wide(row, MapValueRef(WATCHES), why="the table with a row for each probe")
-        a.add(row, offset, why="that row")
+    def _row_at(self, offset: Value) -> Value:
+        """The mask shows the verifier that it is aligned, and inside the table."""
+        table = ir.MapAddress(MapValueRef(WATCHES))
+        return ir.Binary("+", binary("&", offset, tables.row_mask(self._shape.rows_size)), table)
 
-    def _write_key(self) -> None:
-        a = self._a
-        a.call(Helper.get_current_pid_tgid, why="who is running?")
-        a.rsh(R0, 32, why="the process: a fiber may change threads")
-        a.store(U32, FP[_KEY], R0, why="the key has the process")
-        a.load(U64, R0, R7[AT["group"]], why="the program that follows this call")
-        a.store(U32, FP[_KEY + 4], R0, why="the key has that too")
-        a.load(U64, R0, R6[self._arch.pt_regs[self._arch.stack_pointer]], why="the stack pointer")
-        a.load(U64, R1, R7[AT["stack"]], why="how far it is from that on entry")
-        a.add(R0, R1, why="the stack pointer on entry")
-        a.store(U64, FP[_KEY + 8], R0, why="the key has the frame")
-        a.store(U64, FP[_KEY + 16], 0, why="and no goroutine")
-        if self._shape.has_go:
-            self._key_by_goroutine()
+    def _link_at(self, number: Value) -> Value:
+        step = binary("*", binary("&", number, self._shape.longest_chain - 1), tables.LINK_SIZE)
+        return binary("+", step, chain("links").address)
 
-    def _key_by_goroutine(self) -> None:
+    def _find_row(self) -> Statement:
+        return Assign(ROW, self._row_at(_COOKIE))
+
+    def _find_chain(self) -> Statements:
+        found = Assign(CHAIN, on_map(Helper.map_lookup_elem, PENDING))
+        return self._find_row(), *self._write_key(), found
+
+    def _entry_sp(self) -> Value:
+        return binary("+", self._sp, row("stack"))
+
+    def _write_key(self, frame: Value | None = None) -> Statements:
+        """Without `frame`, the call is in a program, and the stack pointer tells its frame."""
+        return (
+            ir.Allot(KEY),
+            put(word(KEY, 0, 4), binary(">>", _TASK_IDS, 32), "the process in the call's key"),
+            put(word(KEY, 4, 4), row("group"), "the following program in the call's key"),
+            put(word(KEY, 8), frame or self._entry_sp(), "the frame in the call's key"),
+            put(word(KEY, 16), 0, "the goroutine in the call's key"),
+            *(self._key_by_goroutine() if self._shape.has_go and not frame else ()),
+        )
+
+    def _key_by_goroutine(self) -> Statements:
         """Go moves its stacks. A `g` starts with the bounds of its own."""
-        a, native = self._a, Label("not_a_goroutine")
-        goroutine = R6[self._arch.pt_regs[GOROUTINE[self._arch.name]]]
-        a.load(U64, R3, goroutine, why="the current goroutine, if this is Go code")
-        self._read_user(SCRATCH, 16, "read the bounds of its stack")
-        a.load(U64, R0, FP[_KEY + 8], why="the stack pointer on entry")
-        a.load(U64, R1, FP[SCRATCH], why="the stack's low end")
-        a.jlt(R0, R1, native, why="this is another stack")
-        a.load(U64, R1, FP[SCRATCH + 8], why="the stack's high end")
-        a.jge(R0, R1, native, why="this is another stack")
-        a.sub(R1, R0, why="the depth, which stays when the stack moves")
-        a.store(U64, FP[_KEY + 8], R1, why="the key has the depth in place of the frame")
-        a.load(U64, R0, goroutine, why="the goroutine")
-        a.store(U64, FP[_KEY + 16], R0, why="the key has that too")
-        a.place(native)
+        goroutine, bounds = ir.Reg(GOROUTINE[self._arch.name]), Buffer("the stack's bounds", 16)
+        frame, low, high = word(KEY, 8), word(bounds), word(bounds, 8)
+        is_inside = binary("<", binary("-", frame, low), binary("-", high, low))
+        by_depth = (
+            put(word(KEY, 8), binary("-", high, frame), "the depth in the call's key"),
+            put(word(KEY, 16), goroutine, "the goroutine in the call's key"),
+        )
+        test = If(is_inside, "whether the frame is on a goroutine's stack", by_depth)
+        return (ir.Block("the goroutine's key", (*self._user_bytes(bounds, goroutine), test)),)
 
-    def _return_address(self, register: Register) -> None:
-        a = self._a
+    def _key_by_caller(self, address: Value) -> Statements:
+        return (
+            put(word(KEY, 8), address, "the return address in the caller's key"),
+            put(word(KEY, 0, 4), 0, "no process in the caller's key, as children share it"),
+            put(word(KEY, 16), 0, "no goroutine in the caller's key"),
+        )
+
+    def _key_of_record(self, link: Value, birth: Value) -> Statement:
+        what = "the call's place plus its process's birth, in the record's key"
+        return put(word(KEY, tables.KEY_SIZE), binary("+", birth, link), what)
+
+    def _paired_key(self, pairing: Pairing, is_return: bool) -> Statements:
+        """The key of the record of a call whose return the kernel finds."""
+        frame: Value = binary("-", self._sp, pushed_by_call(self._arch) if is_return else 0)
+        if pairing is Pairing.TRAMPOLINE:
+            frame = ir.CONTEXT  # it lies in the trampoline's frame, for entry and return alike
+        birth = self._shape.birth if pairing is Pairing.URETPROBE else Const(0)
+        return self._find_row(), *self._write_key(frame), self._key_of_record(Const(0), birth)
+
+    def _return_address(self) -> Value:
         if self._arch.name == "arm64":
-            a.load(U64, register, R6[self._arch.pt_regs["x30"]], why="the return address")
-            return
-        a.load(U64, R3, R6[self._arch.pt_regs["sp"]], why="the top of the stack")
-        self._read_user(SCRATCH, 8, "holds the return address")
-        a.load(U64, register, FP[SCRATCH], why="the return address")
+            return ir.Reg("x30")
+        top = Buffer("the return address", 8)
+        return ir.Computed(self._user_bytes(top, self._sp), word(top), top.name)
 
-    def _function_address(self, register: Register, at_once: bool = False) -> None:
-        a = self._a
-        if self._shape.knows_site and not at_once:
-            a.mov(R1, R6, why="ip may be the caller's already, so ask")
-            a.call(Helper.get_func_ip, why="where is this probe?")
-            a.mov(register, R0, why="the probe's address")
-        else:
-            a.load(U64, register, R6[self._ip], why="the probe's address")
-        a.load(U64, R0, R7[AT["to_entry"]], why="how far that is from the function's")
-        a.add(register, R0, why="the function's address")
-
-    def _read_user(self, offset: int, size: int, why: str) -> None:
-        """From the address in r3. What cannot be read is zero."""
-        a = self._a
-        a.mov(R1, FP, why="the bytes go")
-        a.add(R1, offset, why="on the stack")
-        a.mov(R2, size, why="their number")
-        a.call(Helper.probe_read_user, why=why)
-
-    def _map_call(self, helper: Helper, why: str, name: str = PENDING) -> None:
-        a = self._a
-        a.load_wide(R1, MapRef(name), why="the pending calls" if name == PENDING else "the callers")
-        a.mov(R2, FP, why="the key")
-        a.add(R2, _KEY, why="lies on the stack")
-        a.call(helper, why=why)
-
-    def _unless(self, flag: Flag, target: Label, why: str) -> None:
-        self._a.load(U64, R0, R7[AT["flags"]], why="what kind of probe this is")
-        self._a.and_(R0, int(flag), why=f"is it {(flag.name or '').lower().replace('_', ' ')}?")
-        self._a.jeq(R0, 0, target, why=why)
-
-    @property
-    def _ip(self) -> int:
-        return self._arch.pt_regs[self._arch.instruction_pointer]
+    def _function_address(self, probe: Value) -> Value:
+        return binary("+", probe, row("to_entry"))

@@ -1,34 +1,33 @@
-"""Turns a plan's return probes into probes on exits, and makes entry probes ignore loops."""
+"""Decides which probes follow calls: to their exits, past loops, and with their entry's values."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
-from bpfload.asm.builder import Listing
-from bpfload.asm.insn import Function as BpfFunction
-from bpfload.asm.insn import calls_helper
+from bpfload.asm.insn import Function, calls_helper
 from bpfload.errors import UnsupportedError, within
-from bpfload.formats.abi.bpf import ProgType
 from bpfload.formats.abi.helpers import Helper
-from bpfload.objects.hooks import Uprobe
-from bpfload.objects.spec import MapSpec, SectionKind
+from bpfload.lang import builtins, ir, kept
+from bpfload.lang.kept import Kept
+from bpfload.objects.hooks import BtfHook, Kprobe, Point, Uprobe
 from bpfload.planner.calls import tables
-from bpfload.planner.calls.answers import HELPERS, answered, place_reads, with_answers
+from bpfload.planner.calls.answers import HELPERS, place_reads, with_results
 from bpfload.planner.calls.code import Shape
-from bpfload.planner.calls.entry_code import EntryCode
-from bpfload.planner.calls.exit_code import Answers, ExitCode
-from bpfload.planner.calls.tables import ROW, Flag, WatchRow
-from bpfload.planner.drafts import Draft, DraftPlan, own_draft
-from bpfload.planner.guard import verdict
-from bpfload.planner.points import Located
-from bpfload.planner.program import prepend
+from bpfload.planner.calls.exit_code import ExitCode
+from bpfload.planner.calls.programs import CallPrograms
+from bpfload.planner.calls.tables import ROW, Flag, Pairing, WatchRow
+from bpfload.planner.drafts import Draft, DraftPlan
+from bpfload.planner.points import Located, point_of
 from bpfload.sites.code import harmless
-from bpfload.sites.code.exits import Departure, ExitProbe, ExitProbes, loops_of
+from bpfload.sites.code.exits import Departure, ExitProbe, loops_of
 from bpfload.sites.code.library import NativeFunction, library_of
 from bpfload.sites.code.returns import routed
 from bpfload.sites.convention import pushed_by_call
 
 _STACK_WALKS = (Helper.get_stack, Helper.get_stackid)
+_PAIRINGS = {Uprobe: Pairing.URETPROBE, Kprobe: Pairing.KRETPROBE, BtfHook: Pairing.TRAMPOLINE}
 _GO_NEEDS_GPL = (
     "without a GPL-compatible license, a program cannot follow Go's moving stacks: an entry may"
     " fire again after one has grown, and calls without a return are not counted"
@@ -41,163 +40,164 @@ _RUNS_EARLY = (
 
 def follow_calls(plan: DraftPlan) -> None:
     """Move the programs that need it to probes of our choice, which run after all others."""
-    follower, plain = _Follower(plan), []
+    follower, plain = _Follower(plan), list[Draft]()
     for draft in plan.drafts:
         with within(f"section {draft.program.section!r}"):
-            points = follower.take(draft)
-        plain += [draft._replace(points=points)] if points or not draft.points else []
-    plan.drafts = [*plain, *follower.drafts()]
-    plan.maps |= follower.maps()
+            plain += follower.take(draft) if draft.points else [draft]
+    plan.drafts = [*plain, *follower.finish()]
+
+
+def without_records(plan: DraftPlan) -> None:
+    """Leave the entry's values missing in the programs that do not follow calls."""
+    plan.drafts = [_answering(draft, kept.RECORD.helper, 0) for draft in plan.drafts]
 
 
 class _Follower:
     """It must `take` every program first. Only then are the maps and the code known."""
 
     def __init__(self, plan: DraftPlan) -> None:
-        spec, target, options = plan.spec, plan.target, plan.options
-        self._spec, self._notes, self._names = spec, plan.notes, plan.followed
-        self._target, self._options, self._library = target, options, library_of(target)
-        self._walks_stacks = bool(options.stacks) or calls_helper(
-            spec.functions.values(), *_STACK_WALKS
-        )
-        self._may_read_memory = "GPL" in spec.license
-        self._rows: dict[WatchRow | int, int] = {}
-        self._table: list[WatchRow] = []
+        self._plan, self._target, self._options = plan, plan.target, plan.options
+        self._library, functions = library_of(plan.target), plan.spec.functions.values()
+        self._walks_stacks = bool(plan.options.stacks) or calls_helper(functions, *_STACK_WALKS)
+        self._may_read_memory = "GPL" in plan.spec.license
+        self._rows: dict[WatchRow, int] = {}
         self._groups, self._longest_chain, self._has_go = 0, 1, False
-        self._entries: list[Located] = []  # the points of our own two programs
+        self._entries: dict[tuple[Pairing, Kept], list[Located]] = defaultdict(list)
         self._jumps: list[Located] = []
         self._gated: list[Draft] = []
         self._exits: list[Draft] = []
+        self._paired: list[tuple[Draft, Pairing, int | None]] = []
 
-    def take(self, draft: Draft) -> list[Located]:
-        """Keep the points at which calls must be followed, and give back the others."""
-        plain, gated, exits = list[Located](), list[Located](), list[Located]()
-        layers: list[
-            dict[NativeFunction, Located]
-        ] = []  # a function may be asked for more than once
+    def take(self, draft: Draft) -> list[Draft]:
+        """Keep the points at which calls must be followed, and give back a draft for any others."""
+        others, gated, exits = list[Located](), list[Located](), list[Located]()
+        # A function may be asked for more than once, and each time its calls are followed apart.
+        layers: dict[int, dict[NativeFunction, Located]] = defaultdict(dict)
+        times = Counter[NativeFunction]()
         for point, site in draft.points:
-            if not isinstance(point, Uprobe) or not (point.is_return or point.loop_head):
-                plain.append((point, site))
-            elif point.loop_head:
+            if isinstance(point, Uprobe) and point.loop_head:
                 gated.append((self._gate(point), site))
-            else:
+            elif isinstance(point, Uprobe) and point.is_return:
                 function = self._function_at(point.path, point.file_offset)
-                if all(function in layer for layer in layers):
-                    layers.append({})
-                next(layer for layer in layers if function not in layer)[function] = point, site
-        for layer in layers:
+                times[function] += 1
+                layers[times[function]][function] = point, site
+            else:
+                others.append((point, site))
+        for layer in layers.values():
             by_kernel, by_exits = self._follow(layer, draft.functions)
-            plain += by_kernel
+            others += by_kernel
             exits += by_exits
-        cookies = {point.cookie for point, _ in draft.points if isinstance(point, Uprobe)}
-        if len(cookies) == 1 and (gated or exits):  # as in any object; then its callees may ask too
-            known = {Helper.get_attach_cookie: cookies.pop()}
-            code = [f._replace(insns=tuple(with_answers(f.insns, known))) for f in draft.functions]
-            draft = draft._replace(functions=code)
+        plain = [located for located in others if not _kept(located)]
+        left = [draft._replace(points=plain)] if plain else []
+        cookies = {point.cookie for point, _ in draft.points if isinstance(point, Uprobe | Kprobe)}
+        if len(cookies) == 1:  # as in any object; then its callees may ask too
+            draft = _answering(draft, Helper.get_attach_cookie, cookies.pop())
         self._gated += [draft._replace(points=gated)] if gated else []
         self._exits += [draft._replace(points=exits)] if exits else []
-        return plain
+        self._pair(draft, list(filter(_kept, others)))
+        return left
 
-    def drafts(self) -> Iterator[Draft]:
-        """The programs that it kept and our own, in the order in which they must run."""
-        for draft in self._gated:
-            yield self._behind(ExitCode.gate, draft, ["cookie"], {})
-        for name, write, points in (
-            ("bpfload_enter", EntryCode.entry, self._entries),
-            ("bpfload_jump", EntryCode.jump, self._jumps),
-        ):
-            if points:
-                kind = SectionKind(ProgType.KPROBE)
-                function = write(EntryCode(self._shape()), verdict(kind) or 0).function(name)
-                yield own_draft(function, "following calls", kind, points)
+    def finish(self) -> Iterator[Draft]:
+        """Give the programs that it kept and our own, in the order in which they must run.
+
+        They are attached from the last one back, so that each entry comes before the return that
+        the kernel pairs with it.
+        """
+        if not self._rows:
+            return
+        shape = self._shape()
+        sizes = shape.longest_chain, shape.record_size
+        self._plan.add_maps(*tables.maps(self._rows, *sizes, self._target.version()))
+        programs = CallPrograms(self._plan, shape)
+        yield from (programs.behind(draft, ExitCode.gate, ["cookie"]) for draft in self._gated)
+        for draft, pairing, row in self._paired:
+            write = partial(ExitCode.paired, pairing=pairing)
+            draft = programs.behind(draft, write, ["cookie", "record"])
+            # A trampoline has no cookie, but its program has only one point.
+            yield draft if row is None else _answering(draft, Helper.get_attach_cookie, row)
+        for (pairing, values), points in self._entries.items():
+            yield from programs.entry(pairing, values, points)
+        if self._jumps:
+            yield programs.jump(self._jumps)
         for draft in self._exits:
-            yield self._behind(
-                ExitCode.exit, draft, HELPERS, self._place_reads(draft.functions) or {}
-            )
+            reads = self._place_reads(draft.functions) or {}
+            yield programs.behind(draft, ExitCode.exit, HELPERS, reads)
 
-    def maps(self) -> dict[str, MapSpec]:
-        kernel = self._target.version()
-        return tables.maps(self._table, self._longest_chain, kernel) if self._table else {}
-
-    def _behind(
-        self,
-        write: Callable[[ExitCode, int, Answers], Listing],
-        draft: Draft,
-        asked: Collection[str],
-        reads: Mapping[int, str],
-    ) -> Draft:
-        with within(f"section {draft.program.section!r}"):
-            self._check_tail_calls(draft, [HELPERS[name] for name in asked])
-            entry, answers = answered(draft.functions, asked, reads)
-        entry = prepend(entry, write(ExitCode(self._shape()), verdict(draft.kind) or 0, answers))
-        return draft._replace(functions=(entry, *draft.functions[1:]))
-
-    def _check_tail_calls(self, draft: Draft, helpers: Sequence[Helper]) -> None:
-        """The next program has a stack of its own, and would learn of our probe instead."""
-        own = {function.name for function in draft.functions}
-        others = [f for name, f in self._spec.functions.items() if name not in own]
-        if calls_helper(draft.functions, Helper.tail_call) and calls_helper(others, *helpers):
-            raise UnsupportedError(
-                f"cannot tell the programs that {draft.program.name} tail-calls where they run",
-                "bpfload follows this function's calls itself, and answers only the first program",
-                "bpf_get_func_ip and bpf_get_attach_cookie in the first program only",
-            )
-
-    def _place_reads(self, program: Sequence[BpfFunction]) -> dict[int, str] | None:
+    def _place_reads(self, program: Sequence[Function]) -> dict[int, str] | None:
         reads = place_reads(program, self._target.arch)
         if reads is None and self._options.stacks == "dwarf":
             return {}  # it copies the registers to unwind from, and those must be as they are
         return None if reads and not self._may_read_memory else reads
 
     def _shape(self) -> Shape:
-        knows_site = bool(self._target.has("uprobe_multi"))  # both came with Linux 6.6
-        tested = sorted({row.register for row in self._table if row.bits})
-        reads, rows = self._may_read_memory, len(self._table)
-        facts = tested, self._has_go and reads, reads, knows_site
-        return Shape(self._target.arch, rows, self._longest_chain, *facts)
+        record_size = max((kept.record_size(values) for _, values in self._entries), default=0)
+        reads = self._may_read_memory
+        return Shape(
+            arch=self._target.arch,
+            rows_size=ROW.size * len(self._rows),
+            longest_chain=1 << (self._longest_chain - 1).bit_length(),
+            record_size=record_size,
+            tested_registers=sorted({row.register for row in self._rows if row.bits}),
+            has_go=self._has_go and reads,
+            reads_memory=reads,
+            knows_site=bool(self._target.has("uprobe_multi")),  # both came with Linux 6.6
+            birth=builtins.process_birth(self._target) if record_size and reads else ir.Const(0),
+        )
+
+    def _pair(self, draft: Draft, returns: list[Located]) -> None:
+        """Give each of the kernel's own return probes an entry that keeps values for it."""
+        points: list[Located] = []
+        for point, site in returns:
+            assert site
+            pairing, entry = _PAIRINGS[type(point)], point_of(site)
+            assert isinstance(entry, Uprobe | Kprobe)
+            cookie = point.cookie if isinstance(point, Uprobe | Kprobe) else 0
+            row = self._own_row(WatchRow(self._new_group(), cookie=cookie), site.function)
+            entry = entry._replace(is_return=False, cookie=row)
+            self._entries[pairing, site.kept].append((entry, None))
+            if isinstance(point, Uprobe | Kprobe):
+                points.append((point._replace(cookie=row), site))
+            else:
+                self._paired.append((draft, pairing, row))
+        if points:
+            self._paired.append((draft._replace(points=points), pairing, None))
 
     def _follow(
-        self, asked: dict[NativeFunction, Located], program: Sequence[BpfFunction]
+        self, asked: dict[NativeFunction, Located], program: Sequence[Function]
     ) -> tuple[list[Located], list[Located]]:
         """The points that keep the kernel's return probe, and the exits of the others."""
         # Before Linux 6.6, the kernel's return probe does not tell whose return it is.
-        is_blind = calls_helper(program, Helper.get_func_ip) and not self._target.has(
-            "uprobe_multi"
-        )
+        asks_whose = calls_helper(program, Helper.get_func_ip)
+        is_blind = asks_whose and not self._target.has("uprobe_multi")
         by_kernel, route = routed(
             self._target,
-            {
-                function: _uprobe(located).force and not is_blind
-                for function, located in asked.items()
-            },
+            {function: _uprobe(p).force and not is_blind for function, (p, _) in asked.items()},
             abroad=self._options.scope == "process",
             prefers_exits=self._walks_stacks or is_blind,
         )
-        plain = [located for function, located in asked.items() if function in by_kernel]
-        exits: list[Located] = []
-        group = self._new_group(route)
-        rows = {}
+        self._longest_chain = max(self._longest_chain, route.longest_chain)
+        group, rows = self._new_group(), {}
         for function, address in route.entries.items():
-            is_probed = function in asked and function not in by_kernel
-            flags = Flag.PROBED * is_probed | Flag.IMPORTED * (function in route.imported)
-            cookie = _uprobe(asked[function]).cookie if is_probed else 0
-            row = WatchRow(group, flags, to_entry=function.address - address, cookie=cookie)
-            rows[function] = self._row(row, is_shared=not is_probed)
-            self._entries.append(
-                (_at(NativeFunction(function.text, address), rows[function]), None)
-            )
-            if is_probed and function.text.is_go and not self._may_read_memory:
-                self._notes.warn(_GO_NEEDS_GPL)
-            elif is_probed:
-                self._names[rows[function]] = _uprobe(asked[function]).function or str(function)
+            flags = Flag.IMPORTED if function in route.imported else Flag(0)
+            row = WatchRow(group, flags, to_entry=function.address - address)
+            probed = None if function in by_kernel else asked.get(function)
+            rows[function] = self._probed_row(row, function, probed) if probed else self._row(row)
+            entry = _at(NativeFunction(function.text, address), rows[function])
+            self._entries[Pairing.CHAIN, _kept(probed) if probed else ()].append((entry, None))
         self._watch_jumps(group, route.departures)
         as_returned = bool(route.exits) and self._must_run_in_caller(program)
+        exits: list[Located] = []
         for place, end in (*route.exits.items(), *route.returns_to_callers.items()):
-            points = self._exit_points(
-                place, end, WatchRow(group, owner=rows[end.function]), as_returned, is_blind
-            )
+            row = WatchRow(group, owner=rows[end.function])
+            points = self._exit_points(place, end, row, as_returned, is_blind)
             exits += ((point, asked[end.function][1]) for point in points)
-        return plain, exits
+        return [located for function, located in asked.items() if function in by_kernel], exits
+
+    def _probed_row(self, row: WatchRow, function: NativeFunction, located: Located) -> int:
+        point = _uprobe(located[0])
+        flags = row.flags | Flag.PROBED | (Flag.KEEPS if _kept(located) else 0)
+        name = (point.function or str(function)) if self._can_follow(function) else ""
+        return self._own_row(row._replace(flags=flags, cookie=point.cookie), name)
 
     def _exit_points(
         self,
@@ -214,19 +214,19 @@ class _Follower:
         text = place.text
         is_late = (
             as_returned
-            and not (is_blind or end.stack)
-            and not end.is_in_caller
+            and not (is_blind or end.stack or end.is_in_caller)
             and harmless.survives_return_probe(text, self._target)
             and not harmless.may_switch_stacks_in_handler(text)
         )
         if as_returned and not (is_late or end.is_in_caller):
-            self._notes.warn(_RUNS_EARLY.format(text.path))
-        flags = Flag.BORROWED * end.is_borrowed | Flag.IN_CALLER * end.is_in_caller
-        flags |= Flag.AFTER * (is_late or end.is_in_caller)
+            self._plan.notes.warn(_RUNS_EARLY.format(text.path))
+        flags = Flag.BORROWED if end.is_borrowed else Flag(0)
+        flags |= Flag.IN_CALLER | Flag.AFTER if end.is_in_caller else 0
+        flags |= Flag.AFTER if is_late else 0
         stack = -pushed_by_call(text.arch) if is_late else end.stack
         shared = WatchRow(row.group, flags, stack, calls=end.calls)
         to_entry = end.function.address - place.address
-        flags |= Flag.OWN | Flag.MOVED * end.is_moved
+        flags |= Flag.OWN | Flag.MOVED if end.is_moved else Flag.OWN
         own = shared._replace(flags=flags, to_entry=to_entry, owner=row.owner)
         rows = [own if end.is_own else shared, *[shared] * (end.calls - 1)]
         if end.ends_tail_calls and not end.stack and rows[-1] is shared:
@@ -234,56 +234,68 @@ class _Follower:
         for each in rows:
             yield _at(place, self._row(each))._replace(is_return=is_late)
 
-    def _must_run_in_caller(self, program: Sequence[BpfFunction]) -> bool:
+    def _must_run_in_caller(self, program: Sequence[Function]) -> bool:
         """Frame pointers skip the caller of a function whose frame is gone. Unwinding does not."""
         walks = self._options.stacks == "fp" or calls_helper(program, *_STACK_WALKS)
         return walks or self._place_reads(program) is None
 
-    def _gate(self, point: Uprobe) -> Uprobe:
-        function = self._function_at(point.path, point.loop_head)
+    def _can_follow(self, function: NativeFunction) -> bool:
+        """Go's stacks are followed by reading them. Warn where the license forbids that."""
         self._has_go |= function.text.is_go
         if function.text.is_go and not self._may_read_memory:
-            self._notes.warn(_GO_NEEDS_GPL)
-        self._groups += 1
-        self._watch_jumps(self._groups, loops_of(self._library.body(function)), Flag.GATE)
-        row = WatchRow(self._groups, cookie=point.cookie)
-        return point._replace(cookie=self._row(row), loop_head=0)
+            self._plan.notes.warn(_GO_NEEDS_GPL)
+            return False
+        return True
+
+    def _gate(self, point: Uprobe) -> Uprobe:
+        function, group = self._function_at(point.path, point.loop_head), self._new_group()
+        self._can_follow(function)
+        self._watch_jumps(group, loops_of(self._library.body(function)), Flag.GATE)
+        return point._replace(cookie=self._row(WatchRow(group, cookie=point.cookie)), loop_head=0)
 
     def _watch_jumps(self, group: int, departures: Iterable[Departure], flags: int = 0) -> None:
-        for text, address, condition, passage in dict.fromkeys(departures):
-            register = text.arch.pt_regs.get(condition.register, -1)
-            row = WatchRow(
-                group, flags, passage=passage, cases=condition.cases, register=register,
-                bits=condition.bits,
-            )  # fmt: skip
+        for text, address, (cases, name, bits), passage in dict.fromkeys(departures):
+            register = text.arch.pt_regs.get(name, -1)
+            row = WatchRow(group, flags, passage=passage, cases=cases, register=register, bits=bits)
             self._jumps.append((_at(NativeFunction(text, address), self._row(row)), None))
 
-    def _new_group(self, route: ExitProbes) -> int:
-        self._longest_chain = max(self._longest_chain, route.longest_chain)
-        self._has_go |= any(function.text.is_go for function in route.entries)
+    def _new_group(self) -> int:
         self._groups += 1
         return self._groups
 
-    def _row(self, row: WatchRow, is_shared: bool = True) -> int:
-        """Its offset in the table. A row that counts a function's calls is never shared."""
+    def _own_row(self, row: WatchRow, name: str) -> int:
+        """Add the row in which a function's calls are counted. They are reported under `name`."""
+        offset = self._row(row._replace(owner=ROW.size * len(self._rows)))
+        if name:
+            self._plan.followed[offset] = name
+        return offset
+
+    def _row(self, row: WatchRow) -> int:
+        """Return its offset in the table."""
         if self._target.has("bpf_cookie") is False:
             cause = "this kernel has no BPF cookies"
             remedy = "Linux 5.15, or force=yes; for the kernel's return probe, which can do harm"
             raise UnsupportedError("cannot follow calls to their returns", cause, remedy)
-        key = row if is_shared else len(self._table)
-        if key not in self._rows:
-            self._rows[key] = ROW.size * len(self._table)
-            self._table.append(row)
-        return self._rows[key]
+        return self._rows.setdefault(row, ROW.size * len(self._rows))
 
     def _function_at(self, path: str, offset: int) -> NativeFunction:
         text = self._library.text(path)
         return NativeFunction(text, text.image.elf.address_of(offset) or 0)
 
 
-def _uprobe(located: Located) -> Uprobe:
-    assert isinstance(located[0], Uprobe)
-    return located[0]
+def _answering(draft: Draft, helper: int, answer: int) -> Draft:
+    if not calls_helper(draft.functions, helper):
+        return draft
+    return draft._replace(functions=[with_results(f, {helper: answer}) for f in draft.functions])
+
+
+def _kept(located: Located) -> Kept:
+    return located[1].kept if located[1] else ()
+
+
+def _uprobe(point: Point) -> Uprobe:
+    assert isinstance(point, Uprobe)
+    return point
 
 
 def _at(place: NativeFunction, cookie: int) -> Uprobe:

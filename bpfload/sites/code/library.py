@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, proxy
 
@@ -34,8 +36,8 @@ class Library:
         self._target = target
         self._images: dict[tuple[object, ...], Image] = {}
         self._texts: dict[tuple[object, ...], ProgramText] = {}
-        self._bodies: dict[NativeFunction, Body] = {}
-        self._definers: dict[tuple[ProgramText, str], ProgramText | None] = {}
+        self.body: Callable[[NativeFunction], Body] = cache(lambda function: Body(*function))
+        self._definer = cache(self._find_definer)
 
     def image(self, path: str, root: str = "") -> Image:
         """Open a file with its debug info, which is looked for under `root`."""
@@ -55,29 +57,20 @@ class Library:
             self._texts[key] = ProgramText(image)
         return self._texts[key]
 
-    def body(self, function: NativeFunction) -> Body:
-        if function not in self._bodies:
-            self._bodies[function] = Body(*function)
-        return self._bodies[function]
-
     def imported(self, text: ProgramText, slot: int, abroad: bool) -> list[NativeFunction]:
         """Where the pointer at `slot` probably leads. Only with `abroad` to another file."""
         finder = self._definer if abroad else lambda *_: None
         callees = imports.callees(text, slot, finder) if slot else []
         return [NativeFunction(*callee) for callee in callees]
 
-    def _definer(self, importer: ProgramText, name: str) -> ProgramText | None:
-        if (importer, name) not in self._definers:
-            found = None
-            with suppress(BpfError):
-                if path := defining_library(importer.image.elf, name, importer.image.root):
-                    seen = path.removeprefix(importer.image.root)
-                    seen = seen if importer.image.root else os.path.realpath(seen)
-                    found = self.text(binaries.find_binary(seen, self._target))
-            self._definers[importer, name] = (
-                found if found and found.arch == importer.arch else None
-            )
-        return self._definers[importer, name]
+    def _find_definer(self, importer: ProgramText, name: str) -> ProgramText | None:
+        root = importer.image.root
+        with suppress(BpfError):
+            if path := defining_library(importer.image.elf, name, root):
+                seen = path.removeprefix(root) if root else os.path.realpath(path)
+                found = self.text(binaries.find_binary(seen, self._target))
+                return found if found.arch == importer.arch else None
+        return None
 
 
 def library_of(target: Target) -> Library:
@@ -85,12 +78,3 @@ def library_of(target: Target) -> Library:
     if target not in _LIBRARIES:
         _LIBRARIES[target] = Library(proxy(target))
     return _LIBRARIES[target]
-
-
-def identity(path: str) -> tuple[int, ...]:
-    """What changes when a file does. Nothing, if it cannot be found."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return ()
-    return status.st_ino, status.st_size, status.st_mtime_ns

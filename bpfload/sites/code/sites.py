@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeVar
 
 from bpfload.errors import ResolveError
 from bpfload.lang import ir
-from bpfload.lang.ir import Copy, CString, Load, Reg, Source
+from bpfload.lang.ir import AtEntry, Copy, CString, Load, Reg, Source
+from bpfload.lang.missing import Absent, Reason
 from bpfload.lang.model import Probe, Site
+from bpfload.lang.nodes import rewritten, walk
 from bpfload.sites.code.exits import entry_address, loops_of
 from bpfload.sites.code.hazards import hazard_at
 from bpfload.sites.code.library import NativeFunction, library_of
-from bpfload.sites.code.placement import Needs, safe_address
+from bpfload.sites.code.placement import Needs, equivalents, safe_address
+from bpfload.sites.code.text import ProgramText
 from bpfload.target import Target
+
+T = TypeVar("T")
+_CHANGED = ir.Unknown(
+    Absent(Reason.OVERWRITTEN, "the first instruction, which cannot be probed, may change it")
+)
 
 
 def placed(site: Site, probe: Probe, target: Target) -> Site:
@@ -22,27 +30,23 @@ def placed(site: Site, probe: Probe, target: Target) -> Site:
     here = NativeFunction(text, site.address)
     if site.is_return:
         check_entry(here)
-        return site._replace(force=probe.force)
+        return _kept_where_seen(site._replace(force=probe.force), here)
     is_entry = point.function and not (point.line or site.caller) and point.offset is None
     if is_entry and starts_with_loop(here, target):
         site = site._replace(loop_head=site.file_offset)
         if target.has("bpf_cookie") is False:
             doubt = f"{site.function} starts with a loop, and before Linux 5.15 each pass is a hit"
             site = site._replace(loop_head=0, may_be_over=(*site.may_be_over, doubt))
-    sources = [fetch.source for fetch in site.fetches if fetch.source is not None]
-    nodes = [node for source in sources for node in ir.nodes(source)]
-    registers = {node.name for node in nodes if isinstance(node, Reg)}
-    reads = any(isinstance(node, Load | Copy | CString) for node in nodes)
-    needs = Needs(registers | ({text.arch.stack_pointer} if site.loop_head else set()), reads)
+    stack = [text.arch.stack_pointer] if site.loop_head else []
+    needs = _needs(tuple(fetch.source for fetch in site.fetches), *stack)
     step = safe_address(text, site.address, needs, target.version()) - site.address
     if not step:
         return site
-    ip = Reg(text.arch.instruction_pointer)
     return site._replace(
         address=site.address + step,
         file_offset=site.file_offset + step,
         symbol_offset=site.symbol_offset + step,
-        fetches=tuple(f._replace(source=_moved(f.source, ip, step)) for f in site.fetches),
+        fetches=tuple(f._replace(source=_moved(f.source, text, step)) for f in site.fetches),
     )
 
 
@@ -62,15 +66,30 @@ def starts_with_loop(function: NativeFunction, target: Target) -> bool:
     return any(loops_of(library_of(target).body(function)))
 
 
-def _moved(source: Source | None, ip: Reg, step: int) -> Source | None:
+def _needs(sources: tuple[Source | None, ...], *registers: str) -> Needs:
+    nodes = list(walk(sources))
+    reads = any(isinstance(node, Load | Copy | CString) for node in nodes)
+    return Needs({*registers, *(node.name for node in nodes if isinstance(node, Reg))}, reads)
+
+
+def _moved(source: T, text: ProgramText, step: int) -> T:
     """Addresses that count from the probe's own are to count from where that was."""
+    ip = Reg(text.arch.instruction_pointer)
+    return rewritten(source, lambda node: ir.binary("-", ip, step) if node == ip else None)
 
-    def rebuilt(node: Any) -> Any:
-        if isinstance(node, Reg) and node == ip:
-            return ir.binary("-", node, step)
-        if type(node) is tuple:
-            return tuple(map(rebuilt, node))
-        return type(node)(*map(rebuilt, node)) if isinstance(node, tuple) else node
 
-    moved: Source | None = rebuilt(source)
-    return moved
+def _kept_where_seen(site: Site, function: NativeFunction) -> Site:
+    """A call may be seen only after an instruction that has changed what its return needs."""
+    text, start = function
+    seen = entry_address(text, start) or start
+
+    def replacement(node: object) -> Source | None:
+        if not isinstance(node, AtEntry):
+            return None
+        is_same = seen in equivalents(text, start, _needs((node,)))
+        return _moved(node, text, seen - start) if is_same else _CHANGED
+
+    fetches = (
+        fetch._replace(source=rewritten(fetch.source, replacement)) for fetch in site.fetches
+    )
+    return site if seen == start else site._replace(fetches=tuple(fetches))
