@@ -232,9 +232,8 @@ class PerfData:
         elif data_size and self._start + data_size >= self._size:
             self._warn("the recording was cut short, or has no header tables", is_cut=True)
         else:
-            self._warn(
-                "the recording was cut short; it is read up to its last whole record", is_cut=True
-            )
+            message = "the recording was cut short; it is read up to its last whole record"
+            self._warn(message, is_cut=True)
 
     def _spool(self, start: bytes) -> None:
         """A file's tables come after its data, so one that arrives by a pipe is stored first."""
@@ -256,10 +255,8 @@ class PerfData:
             if at + 16 <= self._size:
                 offset, size = struct.unpack(self.order + "QQ", self._section(at, 16, at))
             if offset + size > self._size:
-                self._warn(
-                    f"the recording is cut short at offset {self._size}: tables are missing",
-                    is_cut=True,
-                )
+                message = f"the recording is cut short at offset {self._size}: tables are missing"
+                self._warn(message, is_cut=True)
             elif bit in _FEATURES_READ:
                 with _fitting(offset):
                     self._read_feature(bit, self._section(offset, size, at))

@@ -14,9 +14,9 @@ from bpfload import proc, text
 from bpfload.errors import BpfError
 from bpfload.formats.abi.bpf import BpfCommand, ProgType
 from bpfload.formats.btf.table import Btf
+from bpfload.formats.kallsyms import Kallsyms
 from bpfload.kernel.linux import bpf, syscall
 from bpfload.perfdata.records import BpfEvent, Ksymbol
-from bpfload.stacks.kallsyms_index import KallsymsIndex
 
 _IMAGE = re.compile(
     rb"([0-9a-fA-F]+)[ \t]+\S[ \t]+(bpf_(?:trampoline|dispatcher)_\S+)[ \t]+\[bpf\]"
@@ -35,18 +35,18 @@ class BpfCode:
         self._given = given  # a listing to use in place of /proc/kallsyms
         self._functions: dict[int, Ksymbol] = {}  # by address
 
-    def news(self, since: int, kallsyms: KallsymsIndex | None) -> Iterator[Ksymbol | BpfEvent]:
+    def news(self, since: int, kallsyms: Kallsyms | None) -> Iterator[Ksymbol | BpfEvent]:
         """Yields records of what has come since the last look, which was at that time, or 0."""
         fresh = [number for number in program_ids() if number not in self.known]
         if not fresh and kallsyms is None:
             return
         found = list(programs(fresh))
         if self._given is not None:
-            kallsyms = KallsymsIndex(self._given)
+            kallsyms = Kallsyms(self._given)
         else:
             # The kernel takes a tenth of a second to list its symbols, while the rings fill.
             listed = kallsyms is None and may_have_images(fresh)
-            kallsyms = kallsyms or KallsymsIndex(proc.read("/proc/kallsyms") if listed else b"")
+            kallsyms = kallsyms or Kallsyms(proc.read("/proc/kallsyms") if listed else b"")
             kallsyms = kallsyms.beyond_image()
         for record in found:
             # It may lie where an unloaded program did, whose earlier samples keep their name.
@@ -90,7 +90,7 @@ def may_have_images(ids: Iterable[int]) -> bool:
     return False
 
 
-def images(kallsyms: KallsymsIndex, others: Iterable[int] = ()) -> Iterator[Ksymbol]:
+def images(kallsyms: Kallsyms, others: Iterable[int] = ()) -> Iterator[Ksymbol]:
     """kallsyms has no lengths. An image has a page at most, but may be packed among `others`."""
     found = {}
     for hint in re.finditer(rb"bpf_(?:trampoline|dispatcher)_", kallsyms.data):
@@ -123,7 +123,7 @@ def _describe(fd: int, program_id: int) -> list[Ksymbol | BpfEvent]:
         # The kernel calls the functions of a program without BTF "F".
         function = names[n] if names else text.c_string(name) if n == 0 else "F"
         own_tag = tags[8 * n : 8 * n + 8] if n else tag
-        symbol = f"bpf_prog_{own_tag.hex()}" + f"_{function}" * bool(function)
+        symbol = f"bpf_prog_{own_tag.hex()}" + (f"_{function}" if function else "")
         if address and length:
             found.append(Ksymbol(address, length, symbol, time_ns=loaded_at))
     return [*found, BpfEvent(program_id, tag, time_ns=loaded_at)] if found else []

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 
 from bpfload import proc
 from bpfload.errors import BpfError, BpfWarning
+from bpfload.formats.kallsyms import Kallsyms
 from bpfload.perfdata.features import FileId
 from bpfload.perfdata.records import KERNEL_DSO, KERNEL_PID, Mmap
 from bpfload.stacks import buildids, procfs
 from bpfload.stacks.finder import is_file
-from bpfload.stacks.kallsyms_index import KallsymsIndex
 from bpfload.stacks.kernel import warn_of_hidden_addresses
 from bpfload.stacks.symbolizer import Symbolizer
 
@@ -41,7 +41,7 @@ class Catalogue:
                     self._kept.add(mapping.build_id)
                     self._keep(mapping)
 
-    def kernel_mappings(self, kallsyms: KallsymsIndex, sampled: bool) -> Iterator[Mmap]:
+    def kernel_mappings(self, kallsyms: Kallsyms, sampled: bool) -> Iterator[Mmap]:
         """`sampled` says whether any sample can have an address in the kernel."""
         # Some kernels list no _text.
         first = kallsyms.named("_text") or kallsyms.named("_stext")

@@ -18,9 +18,8 @@ def dump(data: PerfData) -> Iterator[str]:
     for offset, size, record in data.in_file_order():
         name, details = _describe(record)
         counts[name] += 1
-        yield text.printable(
-            f"{record.time_ns} {offset:#x} [{size:#x}]: PERF_RECORD_{name}{details}"
-        )
+        place = f"{record.time_ns} {offset:#x} [{size:#x}]"
+        yield text.printable(f"{place}: PERF_RECORD_{name}{details}")
         if isinstance(record, Sample):
             yield from _sample_parts(record)
     yield from ("", "Aggregated stats:", f"{'TOTAL':>16} events: {counts.total():10}")
@@ -38,20 +37,18 @@ def _describe(record: Record) -> tuple[str, str]:
         rest = f"period: {record.period} addr: {record.address:#x} event: {record.event.name}"
         return "SAMPLE", f"{where} {rest}"
     if isinstance(record, r.Mmap):
-        return "MMAP" + str(record.version) * (record.version > 1), _mapping(record)
+        return f"MMAP{record.version}" if record.version > 1 else "MMAP", _mapping(record)
     if isinstance(record, r.Comm):
-        return "COMM", f"{' exec' * record.is_exec}: {record.name}:{record.pid}/{record.tid}"
+        cause = " exec" if record.is_exec else ""
+        return "COMM", f"{cause}: {record.name}:{record.pid}/{record.tid}"
     if isinstance(record, r.Task):
         tasks = f"({record.pid}:{record.tid}):({record.parent_pid}:{record.parent_tid})"
         return "EXIT" if record.is_exit else "FORK", tasks
     if isinstance(record, r.Lost):
         return r.NAMES[record.type], f": id:{record.id}: lost:{record.lost}"
     if isinstance(record, r.Ksymbol):
-        kind = f"type {record.kind} flags {record.removed:#x}"
-        return (
-            "KSYMBOL",
-            f" addr {record.address:016x} len {record.length} {kind} name {record.name}",
-        )
+        span = f"addr {record.address:016x} len {record.length}"
+        return "KSYMBOL", f" {span} type {record.kind} flags {record.removed:#x} name {record.name}"
     if isinstance(record, r.BpfEvent):
         return "BPF_EVENT", f" type {record.kind}, id {record.program_id}, tag {record.tag.hex()}"
     return r.NAMES.get(record.type, f"UNKNOWN({record.type})"), ""
@@ -71,7 +68,7 @@ def _sample_parts(sample: Sample) -> Iterator[str]:
         yield f"... chain: nr:{len(sample.callchain)}"
         yield from (f"..... {n:2}: {address:016x}" for n, address in enumerate(sample.callchain))
     if sample.raw:
-        more = "..." * (len(sample.raw) > _RAW_SHOWN)
+        more = "..." if len(sample.raw) > _RAW_SHOWN else ""
         yield f"... raw: size {len(sample.raw)}: {sample.raw[:_RAW_SHOWN].hex()}{more}"
     if sample.registers:
         yield "... user regs: " + " ".join(f"{value:#x}" for value in sample.registers)

@@ -43,7 +43,7 @@ def _nodes(view: View, frames: dict[_Frame, int]) -> list[list[int]]:
             branch.append(nodes[-1])
         for node in branch:
             node[2] += weight
-            node[3] += weight * waiting
+            node[3] += weight if waiting else 0
         previous = path
     return nodes
 
@@ -58,5 +58,5 @@ def _path(stack: Stack, view: View) -> list[_Frame]:
 
 
 def _frame(function: ProfileFunction) -> _Frame:
-    remark = function.file_name + ", inlined" * function.inlined
+    remark = f"{function.file_name}, inlined" if function.inlined else function.file_name
     return function.label, "kernel" if function.is_kernel else "user", remark

@@ -8,19 +8,23 @@ from __future__ import annotations
 
 import json
 import struct
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from bpfload.asm import opcodes as op
-from bpfload.asm.builder import FP, R0, R1, R2, R3, R4, R5, R6, R7, R9, U64, W0, Listing
+from bpfload.asm.builder import FP, R0, R1, R6, R9, U64, Listing
 from bpfload.asm.insn import Function
 from bpfload.asm.refs import Label, MapRef
 from bpfload.errors import UsageError
 from bpfload.formats.abi.bpf import MapType, ProgType
 from bpfload.formats.abi.helpers import Helper
 from bpfload.kernel.host import tracefs
+from bpfload.lang import ir
 from bpfload.lang.captured import ValuesReader, values_reader
+from bpfload.lang.codegen import generate
+from bpfload.lang.delivery import Slot, deliver
+from bpfload.lang.frame import aligned
+from bpfload.lang.ir import Buffer, Const, HelperCall, Local, Statements, Value, binary
 from bpfload.lang.model import Probe, Site
 from bpfload.lang.render import to_json
 from bpfload.lang.tracepoint_types import field_type
@@ -29,7 +33,6 @@ from bpfload.lang.values import truncated
 from bpfload.objects.hooks import Kprobe, Tracepoint
 from bpfload.objects.spec import MapSpec
 from bpfload.perfdata.samples import Sample
-from bpfload.planner.calls.answers import with_answers
 from bpfload.planner.drafts import Draft, DraftPlan
 from bpfload.planner.points import Located
 from bpfload.planner.stack_depth import frame_size
@@ -83,87 +86,83 @@ def add_epilogues(plan: DraftPlan, layouts: list[SampleLayout]) -> None:
         plan.add_maps(MapSpec(HITS, MapType.PERF_EVENT_ARRAY, 4, 4, plan.target.possible_cpus()))
 
 
+def send(events: str, data: Value, size: Value, what: str) -> HelperCall:
+    """Write a sample to this CPU's event in a PERF_EVENT_ARRAY. The result is 0 if it had room."""
+    arguments = ir.CONTEXT, ir.MapAddress(MapRef(events)), Const(_THIS_CPU), data, size
+    return HelperCall(Helper.perf_event_output, what, arguments)
+
+
 def _wrapped(plan: DraftPlan, layouts: list[SampleLayout], draft: Draft) -> Draft:
     if draft.kind.prog_type not in _RECORDED or not (draft.points or draft.slots):
         return draft
-    entry, *callees = draft.functions
-    fetch, values = _fetcher(plan, draft.points)
-    size = max((value.offset + value.size for value in values), default=_HEAD.size)
-    size += -size % 8
+    hit = Buffer("the hit", 0)  # its size follows from what is put in it
+    values, fill = _arguments(draft.points, hit)
+    end = aligned(max((value.offset + value.size for value in values), default=_HEAD.size))
     returns = any(isinstance(point, Kprobe) and point.is_return for point, _ in draft.points)
-    if returns:
-        fetch = partial(_fetch_with_caller, fetch)
-    entry = _with_epilogue(entry, len(layouts), size + 8 * returns, fetch, draft.function_slot)
+    hit.size, result = end + 8 if returns else end, Local("the program's result")
+    caller = ir.CONTEXT, binary("+", hit, end), Const(8), Const(0)
+    statements = (
+        ir.If(ir.extend(result, 32, False), "a result other than 0 is a hit", (
+            ir.Allot(hit),
+            ir.Clear(hit, hit.size, "the hit starts as zeros"),
+            ir.Store(hit, 8, Const(len(layouts)), "the program's number"),
+            *fill,
+            *([HelperCall(Helper.get_stack, "the return address", caller)] if returns else []),
+            send(HITS, hit, Const(hit.size), "recording the hit"),
+        )),
+        ir.Return(result, result.name),
+    )  # fmt: skip
+    bound = {ir.CONTEXT: R6, result: R9}
+    code = generate(statements, plan.target.arch, part="support", bound=bound)
     hook = draft.program.kind.hook
     name = hook.name if isinstance(hook, Probe) else draft.program.name
-    layouts.append(SampleLayout(HIT_PREFIX + name, values_reader(values), size * returns))
-    return draft._replace(functions=(entry, *callees))
+    layouts.append(SampleLayout(HIT_PREFIX + name, values_reader(values), end if returns else 0))
+    entry, *callees = draft.functions
+    return draft._replace(functions=(_with_epilogue(entry, code.listing), *callees))
 
 
-# Writes the instructions that fill in a hit, given the hit's size. It lies at the top of the stack.
-_Fetch = Callable[[Listing, int], None]
-
-
-def _with_epilogue(
-    entry: Function, number: int, size: int, fetch: _Fetch | None, function_slot: int
-) -> Function:
+def _with_epilogue(entry: Function, code: Listing) -> Function:
+    """`code` runs in place of each exit, with ctx in r6, the result in r9, and the whole frame."""
     saved = -frame_size(entry) - 8
     if -saved > op.STACK_SIZE:
         cause = "it uses all 512 bytes of stack, and recording needs 8"
         raise UsageError(f"cannot record the hits of {entry.name}", cause, "keep less on the stack")
-    a, epilogue, leave = Listing(), Label("record_hit"), Label("no_hit")
+    a, start = Listing("support"), Label("record_hit")
     a.store(U64, FP[saved], R1, why="keep ctx for the epilogue")
     a.include(
-        insn._replace(opcode=op.JMP | op.JA, ref=epilogue)
-        if insn.opcode == op.JMP | op.EXIT and insn.part == "body"
+        insn._replace(opcode=op.JMP | op.JA, ref=start, why="go to the epilogue, and not return")
+        if insn.is_exit and insn.part == "body"
         else insn
         for insn in entry.insns
     )
-    if not any(insn.ref is epilogue for insn in a):
+    if not any(insn.ref is start for insn in a):
         return entry
-    a.place(epilogue)
-    a.jeq(W0, 0, leave, why="0 means that this is no hit")
-    a.mov(R9, R0)
-    a.load(U64, R6, FP[saved], why="ctx; the function's frame is now free")
-    function = FP[-size - 8]
-    if function_slot:
-        a.load(U64, R0, FP[function_slot], why="the address of the function that returns")
-        a.store(U64, function, R0, why="keep it below the hit")
-    for offset in range(-size, 0, 8):
-        a.store(U64, FP[offset], number if offset == -size else 0)
-    if fetch:
-        fetching = Listing()
-        fetch(fetching, size)
-        fetching.mov(R1, R6)  # for its last label to sit on
-        a.include(with_answers(fetching, {Helper.get_func_ip: function} if function_slot else {}))
-    a.mov(R1, R6)
-    a.load_wide(R2, MapRef(HITS))
-    a.mov(R3, _THIS_CPU)
-    a.mov(R4, FP)
-    a.add(R4, -size)
-    a.mov(R5, size)
-    a.call(Helper.perf_event_output, why="record the hit")
-    a.mov(R0, R9)
-    a.place(leave)
-    a.exit()
+    a.place(start)
+    a.mov(R9, R0, why="keep the program's result")
+    a.load(U64, R6, FP[saved], why="take ctx back; the function's frame is now free")
+    a.include(code)
     return entry._replace(insns=tuple(a))
 
 
-def _fetcher(
-    plan: DraftPlan, places: list[Located]
-) -> tuple[_Fetch | None, tuple[SampleValue, ...]]:
+def _arguments(places: list[Located], hit: Buffer) -> tuple[tuple[SampleValue, ...], Statements]:
+    """Return where a hit has its arguments, and the statements that put them there."""
     # Sites share a program only if they fetch alike.
-    site = places[0][1] if places else None
+    point, site = places[0] if places else (None, None)
     if site and site.fetches:
-        values = _probe_values(site)
-        return partial(_fetch_arguments, plan, site, values), values
-    if len(places) == 1 and isinstance(point := places[0][0], Tracepoint):
-        described = tracefs.fields(point.group, point.event)
-        fields = [f for f in described if not f.is_dynamic and 0 < f.size <= _ROOM - f.offset]
-        # ctx starts with 8 bytes that are not fields, where a hit has 16.
-        values = tuple(SampleValue(f.name, field_type(f), f.offset + 8, f.size) for f in fields)
-        return _copy_fields if values else None, values
-    return None, ()
+        values, missing = _probe_values(site), Local("the bits of the missing arguments")
+        slots = [Slot(value.offset, value.size) for value in values]
+        keep_bits = ir.Store(binary("+", hit, 8), 8, missing, missing.name)
+        return values, (*deliver(site.fetches, slots, hit, missing=missing), keep_bits)
+    if len(places) != 1 or not isinstance(point, Tracepoint):
+        return (), ()
+    described = tracefs.fields(point.group, point.event)
+    fields = [f for f in described if not f.is_dynamic and 0 < f.size <= _ROOM - f.offset]
+    # ctx starts with 8 bytes that are not fields, where a hit has 16.
+    values = tuple(SampleValue(f.name, field_type(f), f.offset + 8, f.size) for f in fields)
+    size = max((f.offset + f.size for f in fields), default=8) - 8
+    whole = ir.Copy(binary("+", ir.CONTEXT, 8), size, user=False)
+    copy = ir.Store(binary("+", hit, _HEAD.size), size, whole, "the tracepoint's fields")
+    return values, (ir.Try((copy,)),) if size else ()
 
 
 def _probe_values(site: Site) -> tuple[SampleValue, ...]:
@@ -176,35 +175,5 @@ def _probe_values(site: Site) -> tuple[SampleValue, ...]:
     for name, _, kind, *_ in site.fetches:
         size = 8 if kind.is_scalar else min(share, kind.size or share)
         values.append(SampleValue(name, kind, offset, size))
-        offset += size + -size % 8
+        offset += aligned(size)
     return tuple(values)
-
-
-def _fetch_arguments(
-    plan: DraftPlan, site: Site, values: tuple[SampleValue, ...], a: Listing, size: int
-) -> None:
-    from bpfload.lang.codegen import Slot, emit_fetches
-
-    slots = [Slot(value.offset - size, value.size) for value in values]
-    emit_fetches(a, site, plan.target.arch, slots, FP, size + 8)
-    a.store(U64, FP[8 - size], R7, why="which arguments are missing")
-
-
-def _fetch_with_caller(fetch: _Fetch | None, a: Listing, size: int) -> None:
-    if fetch:
-        fetch(a, size)
-    a.mov(R1, R6)
-    a.mov(R2, FP)
-    a.add(R2, -8)
-    a.mov(R3, 8)
-    a.mov(R4, 0)
-    a.call(Helper.get_stack, why="the hit ends with the address that the function returns to")
-
-
-def _copy_fields(a: Listing, size: int) -> None:
-    a.mov(R1, FP)
-    a.add(R1, _HEAD.size - size)
-    a.mov(R2, size - _HEAD.size)
-    a.mov(R3, R6)
-    a.add(R3, 8)
-    a.call(Helper.probe_read_kernel, why="copy the tracepoint's fields")

@@ -6,37 +6,20 @@ sums it, and forgets it. A wait is kept in the very form in which it is sent: a 
 
 from __future__ import annotations
 
-import os
 import struct
-from collections.abc import Callable
-from typing import NamedTuple
 
-from bpfload.asm.builder import (
-    FP,
-    R0,
-    R1,
-    R2,
-    R3,
-    R4,
-    R5,
-    R6,
-    R7,
-    R8,
-    R9,
-    U8,
-    U32,
-    U64,
-    Address,
-    Listing,
-    Register,
-    Width,
-)
-from bpfload.asm.refs import Label, MapRef, MapValueRef
+from bpfload.asm.builder import Listing
+from bpfload.asm.refs import MapRef, MapValueRef
 from bpfload.errors import UnsupportedError
 from bpfload.formats.abi.bpf import MapType, ProgType
 from bpfload.formats.abi.helpers import Helper
-from bpfload.formats.btf.table import Btf
-from bpfload.formats.btf.types import Kind
+from bpfload.formats.btf.types import BtfMember, Kind
+from bpfload.lang import access, builtins, ir
+from bpfload.lang.codegen import generate
+from bpfload.lang.ir import Assign, Buffer, Const, HelperCall, If, Local, Statements, Value, binary
+from bpfload.lang.locations import RegisterValue
+from bpfload.lang.type_lookup import find_in_btf
+from bpfload.lang.types import VOID, pointer_to
 from bpfload.objects.hooks import RawTracepoint
 from bpfload.objects.spec import MapSpec, SectionKind
 from bpfload.perfdata import attr
@@ -44,14 +27,21 @@ from bpfload.perfdata.samples import CONTEXT_USER
 from bpfload.planner import guard
 from bpfload.planner.drafts import DraftPlan, own_draft
 from bpfload.record import conventions
+from bpfload.record.hits import send
 from bpfload.record.options import RecordOptions
+from bpfload.target import Target
 
 WAITS, SUMS, LOST = "bpfload.waits", "bpfload.sums", "bpfload.lost"
-WAIT_EVENTS, STACK_EVENTS, _SCRATCH = "bpfload.waited", "bpfload.stacks", "bpfload.scratch"
+WAIT_EVENTS, STACK_EVENTS, _NEW_WAIT = "bpfload.waited", "bpfload.stacks", "bpfload.newwait"
 
 # ADDR holds the waker and ID the reason. TIME is when the wait began.
 EMBEDDED = attr.TID | attr.TIME | attr.ADDR | attr.ID | attr.PERIOD | attr.CALLCHAIN
-_PID, _TID, _START, _WAKER, _REASON, _PERIOD, _DEPTH, _CHAIN = 0, 4, 8, 16, 24, 32, 40, 48
+# The offset and size of each of those fields. The addresses of the call chain follow them.
+_FIELDS = {
+    "pid": (0, 4), "tid": (4, 4), "start": (8, 8), "waker": (16, 8), "reason": (24, 8),
+    "length": (32, 8), "depth": (40, 8),
+}  # fmt: skip
+_CHAIN = 48
 # A stack event's raw data is the start of its wait: the pid, the tid and the time.
 STACK_KEY = struct.Struct("=iiQ")
 # A sum: nanoseconds, and when its last wait ended.
@@ -60,63 +50,48 @@ SUM = struct.Struct("=QQ")
 LOSSES = struct.Struct("=QQ")
 
 _MOST_FRAMES = 127
-_NO_EXIST, _USER_STACK, _THIS_CPU = 1, 1 << 8, 0xFFFFFFFF
+_NO_EXIST, _USER_STACK = 1, 1 << 8
 _PF_KTHREAD, _TASK_DEAD = 0x200000, 0x80
 # Of the preempt count: serving a softirq, or inside a hardirq or an NMI.
 # Kernels that also count how often interrupts are disabled have moved the last two up.
 _IN_INTERRUPT, _IN_INTERRUPT_MOVED = 0xFF0100, 0x7F000100
-_FIRST_PID_NAMESPACE, _MOST_NAMESPACE_LEVELS = 0xEFFFFFFC, 8
-_KEY, _VALUE, _SUM = -8, -16, -32  # places on the stack
 
-
-class OffCpuSettings(NamedTuple):
-    threshold_ns: int
-    frame_pointers: bool  # else stacks are copied at each switch, and every wait is sent
-    most_stacks: int
-    most_tasks: int
-    pid_namespace: int  # its inode
+_WAIT, _KEY = Local("the wait"), Buffer("the key", 4)
+_DONE = ir.Return(Const(0), "the result, which nobody reads")
 
 
 def add_programs(plan: DraftPlan, options: RecordOptions) -> None:
-    settings = OffCpuSettings(
-        options.threshold_ns,
-        options.call_graph == "fp",
-        options.off_cpu_stacks,
-        options.off_cpu_tasks,
-        os.stat("/proc/self/ns/pid").st_ino,
-    )
-    btf = plan.target.btf()
-    if btf is None:
-        cause = "this kernel has no BTF, which tells where a task keeps its state"
-        raise UnsupportedError("cannot record off-CPU time", cause, "CONFIG_DEBUG_INFO_BTF=y")
-    size = _wait_size(settings)
-    specs = [
-        MapSpec(WAITS, MapType.HASH, 4, size, settings.most_tasks),
-        MapSpec(_SCRATCH, MapType.PERCPU_ARRAY, 4, size, 1),
+    """With frame pointers the kernel walks stacks and sums waits. Otherwise all is sent."""
+    kernel, has_chains = _KernelTypes(plan.target), options.call_graph == "fp"
+    size, cpus = _CHAIN + (8 * (_MOST_FRAMES + 1) if has_chains else 0), plan.target.possible_cpus()
+    plan.add_maps(
+        MapSpec(WAITS, MapType.HASH, 4, size, options.off_cpu_tasks),
+        MapSpec(_NEW_WAIT, MapType.PERCPU_ARRAY, 4, size, 1),
         MapSpec(LOST, MapType.ARRAY, 4, LOSSES.size, 1),
-        MapSpec(WAIT_EVENTS, MapType.PERF_EVENT_ARRAY, 4, 4, plan.target.possible_cpus()),
-        MapSpec(SUMS, MapType.HASH, size, SUM.size, settings.most_stacks)
-        if settings.frame_pointers
-        else MapSpec(STACK_EVENTS, MapType.PERF_EVENT_ARRAY, 4, 4, plan.target.possible_cpus()),
-    ]
-    plan.add_maps(*specs)
+        MapSpec(WAIT_EVENTS, MapType.PERF_EVENT_ARRAY, 4, 4, cpus),
+        MapSpec(SUMS, MapType.HASH, size, SUM.size, options.off_cpu_stacks)
+        if has_chains
+        else MapSpec(STACK_EVENTS, MapType.PERF_EVENT_ARRAY, 4, 4, cpus),
+    )
     # What ends a wait is attached before what begins one, so that no wait misses its end.
-    parts: list[tuple[Callable[[_Code], None], str]] = [
-        (_Code.switch_in, "sched_switch"),
-        (_Code.waking, "sched_waking"),
-        (_Code.switch_out, "sched_switch"),
-    ]
-    for write, tracepoint in parts:
-        code, name = _Code(btf, settings), write.__name__
-        if write is _Code.switch_out and plan.options.scope != "all":
+    for name, purpose, tracepoint, body in (
+        ("switch_in", "ends a wait", "sched_switch", _switch_in(kernel, options)),
+        ("waking", "notes who ends a wait", "sched_waking", _waking(kernel)),
+        (
+            "switch_out",
+            "begins a wait",
+            "sched_switch",
+            _switch_out(kernel, has_chains),
+        ),
+    ):
+        code, hook = Listing(), RawTracepoint(tracepoint)
+        # Only tasks in scope get a wait, so the others need no guard. A held command gets none.
+        if name == "switch_out" and plan.options.scope != "all":
             code.include(guard.guard(plan.options.scope, 0, user_code=True))
-        write(code)
-        code.place(code.done)
-        code.mov(R0, 0)
-        code.exit()
-        hook = RawTracepoint(tracepoint)
+        statements = ir.Allot(_KEY), ir.Try(body), _DONE
+        code.include(generate(statements, plan.target.arch, part="support").listing)
         kind = SectionKind(ProgType.RAW_TRACEPOINT, hook=hook)
-        draft = own_draft(code.function(name), "times waits", kind, [(hook, None)])
+        draft = own_draft(code.function(name), purpose, kind, [(hook, None)])
         plan.drafts.append(draft._replace(is_guarded=False))
 
 
@@ -127,262 +102,180 @@ def pack_wait(pid: int, tid: int, start: int, chain: tuple[int, ...], size: int)
     return struct.pack(f"=ii{5 + len(chain)}Q", *fields).ljust(size, b"\0")
 
 
-def _wait_size(settings: OffCpuSettings) -> int:
-    return _CHAIN + 8 * (_MOST_FRAMES + 1) * settings.frame_pointers
+def _switch_out(kernel: _KernelTypes, has_chains: bool) -> Statements:
+    """sched_switch(preempt, prev, next) runs while prev is still the current task."""
+    task = Local("prev")
+    is_kernel_thread = binary("&", kernel.of_task(task, "flags"), _PF_KTHREAD)
+    keep = _use_map(Helper.map_update_elem, "keeping the wait", WAITS, _KEY, _WAIT, Const(0))
+    copy_stack = send(STACK_EVENTS, _WAIT, Const(STACK_KEY.size), "sending a copy of the stack")
+    return (
+        Assign(task, _argument(1)),
+        If(is_kernel_thread, "leaving out kernel threads, which have no user stack", (_DONE,)),
+        *_find_wait(_NEW_WAIT, Const(0), "this CPU's room for a new wait"),
+        *_note_reason(kernel, task),
+        _set("pid", builtins.task_id(kernel.target, of_process=True)),
+        _set("tid", builtins.task_id(kernel.target, of_process=False)),
+        If(binary("==", _get("tid"), 0), "leaving out a task outside our pid namespace", (_DONE,)),
+        *(_set(field, Const(0)) for field in ("waker", "length", "depth")),
+        _set("start", builtins.TIME),
+        *(_note_call_chain() if has_chains else (copy_stack,)),
+        ir.Store(_KEY, 4, kernel.of_task(task, "pid"), "the task's id"),
+        If(keep, keep.name, (_count_loss(8, Const(1), "the waits not timed"),)),
+    )
 
 
-class _Code(Listing):
-    """Throughout, r6 is ctx, r7 the wait and r8 a task."""
+def _note_reason(kernel: _KernelTypes, task: Value) -> Statements:
+    state = Local("the task's state")
+    member = "__state" if kernel.member("task_struct", "__state") else "state"
+    in_iowait, was_preempted = kernel.of_task(task, "in_iowait"), binary("&", _argument(0), 0xFF)
+    blocked = ir.Choice(in_iowait, Const(conventions.IO), Const(conventions.SLEEP))
+    return (
+        Assign(state, ir.Choice(was_preempted, Const(0), kernel.of_task(task, member))),
+        If(binary("&", state, _TASK_DEAD), "leaving out a task that has died", (_DONE,)),
+        _set("reason", ir.Choice(state, blocked, Const(conventions.PREEMPTED))),
+    )
 
-    def __init__(self, btf: Btf, settings: OffCpuSettings) -> None:
-        super().__init__()
-        self._btf, self._settings = btf, settings
-        self.done = Label("done")
 
-    def switch_out(self) -> None:
-        """sched_switch(preempt, prev, next): prev is still the current task."""
-        self.mov(R6, R1)
-        self.load(U64, R8, R6[8], why="prev")
-        self._read(R0, R8, "task_struct.flags", U32)
-        self.jset(R0, _PF_KTHREAD, self.done, why="kernel threads have no user stack")
-        self.store(U32, FP[_KEY], 0)
-        self._find(R7, _SCRATCH, self.done)
-        self._note_reason()
-        self._note_current_task(R7[_PID], self.done)
-        self.store(U64, R7[_WAKER], 0)
-        self.store(U64, R7[_PERIOD], 0)
-        self.store(U64, R7[_DEPTH], 0)
-        self.call(Helper.ktime_get_ns)
-        self.store(U64, R7[_START], R0)
-        if self._settings.frame_pointers:
-            self._note_call_chain()
-        else:
-            self.mov(R9, STACK_KEY.size)
-            self._send(STACK_EVENTS, R9)
-        self._key_of(R8)
-        self._point_at_key(WAITS)
-        self.mov(R3, R7)
-        self.mov(R4, 0)
-        self.call(Helper.map_update_elem)
-        self.jeq(R0, 0, self.done)
-        self.mov(R9, 1)
-        self._count_loss(8, R9)
+def _note_call_chain() -> Statements:
+    size, frames = Local("the call chain's size"), binary("+", _WAIT, _CHAIN + 8)
+    # The helper fills the rest with zeros, so that equal stacks make equal keys.
+    arguments = ir.CONTEXT, frames, Const(8 * _MOST_FRAMES), Const(_USER_STACK)
+    depth = binary("+", binary(">>", size, 3), 1)  # with the marker
+    return (
+        ir.Store(binary("+", _WAIT, _CHAIN), 8, ir.const(CONTEXT_USER), "the user stack's marker"),
+        Assign(size, HelperCall(Helper.get_stack, "walking the user stack", arguments)),
+        If(binary("s>", size, 0), "a stack that could be walked", (_set("depth", depth),)),
+    )
 
-    def waking(self) -> None:
-        """sched_waking(task) runs in the waker, or in an interrupt of any task."""
-        by_task, outsider = Label("by_task"), Label("outsider")
-        self.load(U64, R8, R1[0], why="the task that is woken")
-        self._key_of(R8)
-        self._find(R7, WAITS, self.done)
-        self.call(Helper.get_current_task)
-        self.mov(R8, R0)
-        if not self._read_preempt_count(R0):
-            return
+
+def _waking(kernel: _KernelTypes) -> Statements:
+    """sched_waking(task) runs in the waker, or in an interrupt of any task."""
+    if (in_interrupt := kernel.in_interrupt()) is None:
+        return ()
+    pid, tid = (builtins.task_id(kernel.target, of_process=which) for which in (True, False))
+    outsider = If(_get("waker"), "a waker with no ids", (), (_set("waker", conventions.OUTSIDER),))
+    return (
+        *_find_wait(WAITS, kernel.of_task(_argument(0), "pid"), "the task's wait"),
+        If(in_interrupt, "waking by an interrupt", (_set("waker", conventions.INTERRUPT), _DONE)),
+        _set("waker", binary("|", binary("<<", pid, 32), tid)),
+        *((outsider,) if kernel.target.pid_namespace() else ()),
+    )
+
+
+def _switch_in(kernel: _KernelTypes, options: RecordOptions) -> Statements:
+    now, length = Local("the wait's end"), Local("the wait's length")
+    size: Value = Const(_CHAIN)
+    sum_up: Statements = ()
+    if options.call_graph == "fp":
+        size = binary("+", binary("*", binary("min", _get("depth"), _MOST_FRAMES + 1), 8), size)
+        is_short = binary("<", length, options.threshold_ns)
+        sum_up = (If(is_short, "a wait below the threshold", _add_to_sum(now, length)),)
+    report = send(WAIT_EVENTS, _WAIT, size, "sending the wait")
+    unsent = _count_loss(0, length, "the time of waits that could not be sent")
+    return (
+        *_find_wait(WAITS, kernel.of_task(_argument(2), "pid"), "the next task's wait"),
+        Assign(now, builtins.TIME),
+        Assign(length, binary("-", now, _get("start"))),
+        ir.Block("reporting the wait", (
+            *sum_up,
+            _set("length", length),
+            If(report, report.name, (unsent,)),
+        )),
+        _use_map(Helper.map_delete_elem, "forgetting the wait", WAITS, _KEY),
+    )  # fmt: skip
+
+
+def _add_to_sum(now: Value, length: Value) -> Statements:
+    """This falls through if there is no room for a new sum, and the wait is then sent."""
+    total, first = Local("the wait's sum"), Buffer("a new sum", SUM.size)
+    summed = ir.Leave("reporting the wait")
+    insert = _use_map(Helper.map_update_elem, "adding a sum", SUMS, _WAIT, first, Const(_NO_EXIST))
+    return (
+        _set("start", 0),  # without its time, a wait is the key of its sum
+        Assign(total, _use_map(Helper.map_lookup_elem, "finding the sum", SUMS, _WAIT)),
+        If(total, "a sum that exists", (
+            ir.Store(binary("+", total, 8), 8, now, "the end of the sum's last wait"),
+            ir.AtomicAdd(total, length, total.name),
+            summed,
+        )),
+        ir.Allot(first),
+        ir.Store(first, 8, length, "the new sum's time"),
+        ir.Store(binary("+", first, 8), 8, now, "the end of the new sum's wait"),
+        If(binary("==", insert, 0), insert.name, (summed,)),
+    )  # fmt: skip
+
+
+def _find_wait(table: str, key: Value, what: str) -> Statements:
+    """The program ends here if there is none."""
+    return (
+        ir.Store(_KEY, 4, key, f"the key of {what}"),
+        Assign(_WAIT, _use_map(Helper.map_lookup_elem, f"finding {what}", table, _KEY)),
+        If(binary("==", _WAIT, 0), f"ending without {what}", (_DONE,)),
+    )
+
+
+def _get(field: str) -> Value:
+    offset, size = _FIELDS[field]
+    return ir.DirectLoad(binary("+", _WAIT, offset), size)
+
+
+def _set(field: str, value: Value | int) -> ir.Store:
+    offset, size = _FIELDS[field]
+    stored = ir.const(value) if isinstance(value, int) else value
+    return ir.Store(binary("+", _WAIT, offset), size, stored, f"the wait's {field}")
+
+
+def _argument(number: int) -> Value:
+    return ir.DirectLoad(binary("+", ir.CONTEXT, 8 * number))
+
+
+def _use_map(helper: Helper, what: str, table: str, *arguments: Value) -> HelperCall:
+    return HelperCall(helper, what, (ir.MapAddress(MapRef(table)), *arguments))
+
+
+def _count_loss(offset: int, amount: Value, what: str) -> ir.AtomicAdd:
+    return ir.AtomicAdd(ir.MapAddress(MapValueRef(LOST, offset)), amount, what)
+
+
+class _KernelTypes:
+    """This finds the kernel's data by BTF."""
+
+    def __init__(self, target: Target) -> None:
+        if (btf := target.btf()) is None:
+            cause = "this kernel has no BTF, which tells where a task keeps its state"
+            raise UnsupportedError("cannot record off-CPU time", cause, "CONFIG_DEBUG_INFO_BTF=y")
+        self.target, self._btf = target, btf
+
+    def in_interrupt(self) -> Value | None:
+        """Return None if this kernel gives no way to tell. Wakers are then left unknown."""
         moved = self._btf.first("local_interrupt_disable_state", Kind.VAR)
-        self.and_(R0, _IN_INTERRUPT_MOVED if moved else _IN_INTERRUPT)
-        self.jeq(R0, 0, by_task)
-        self.store(U64, R7[_WAKER], conventions.INTERRUPT)
-        self.goto(self.done)
-        self.place(by_task)
-        self._note_current_task(FP[_SUM], outsider)
-        self.load(U32, R0, FP[_SUM + _PID])
-        self.load(U32, R1, FP[_SUM + _TID])
-        self.lsh(R0, 32)
-        self.or_(R0, R1)
-        self.store(U64, R7[_WAKER], R0)
-        if self._settings.pid_namespace != _FIRST_PID_NAMESPACE:
-            self.goto(self.done)
-            self.place(outsider)
-            self.store(U64, R7[_WAKER], conventions.OUTSIDER)
+        count = self._preempt_count()
+        return count and binary("&", count, _IN_INTERRUPT_MOVED if moved else _IN_INTERRUPT)
 
-    def switch_in(self) -> None:
-        """Only tasks in scope have a wait, so this needs no guard."""
-        send, forget = Label("send"), Label("forget")
-        self.mov(R6, R1)
-        self.load(U64, R8, R6[16], why="next")
-        self._key_of(R8)
-        self._find(R7, WAITS, self.done)
-        self.call(Helper.ktime_get_ns)
-        self.store(U64, FP[_SUM + 8], R0)
-        self.load(U64, R1, R7[_START])
-        self.mov(R8, R0)
-        self.sub(R8, R1, why="how long it waited")
-        self.mov(R9, _CHAIN)
-        if self._settings.frame_pointers:
-            self.mov(R1, self._settings.threshold_ns)
-            self.jge(R8, R1, send)
-            self._add_to_sum(forget)
-            self.place(send)
-            self.load(U64, R0, R7[_DEPTH])
-            self.jgt(R0, _MOST_FRAMES + 1, forget, why="never so, but the verifier must see it")
-            self.lsh(R0, 3)
-            self.add(R9, R0)
-        self.store(U64, R7[_PERIOD], R8)
-        self._send(WAIT_EVENTS, R9)
-        self.jeq(R0, 0, forget)
-        self._count_loss(0, R8)
-        self.place(forget)
-        self._point_at_key(WAITS)
-        self.call(Helper.map_delete_elem)
+    def of_task(self, task: Value, path: str) -> Value:
+        """Return a member of a task_struct. A dot in `path` also follows a pointer."""
+        struct = find_in_btf(self._btf, "struct task_struct") or VOID
+        found = access.Object(pointer_to(struct), RegisterValue(task))
+        for name in path.split("."):
+            whole = access.pointee(found) if found.type.kind == "pointer" else found
+            found = access.member_named(whole, name)
+        return access.scalar(found)
 
-    def _add_to_sum(self, added: Label) -> None:
-        """Add r8 to the wait's sum. Falls through if there is no room, and the wait is sent."""
-        first = Label("first")
-        self.store(U64, R7[_START], 0, why="without its time, a wait is the key of its sum")
-        self.load_wide(R1, MapRef(SUMS))
-        self.mov(R2, R7)
-        self.call(Helper.map_lookup_elem)
-        self.jeq(R0, 0, first)
-        self.load(U64, R1, FP[_SUM + 8])
-        self.store(U64, R0[8], R1)
-        self.atomic_add(U64, R0[0], R8)
-        self.goto(added)
-        self.place(first)
-        self.store(U64, FP[_SUM], R8)
-        self.load_wide(R1, MapRef(SUMS))
-        self.mov(R2, R7)
-        self._point(R3, FP, _SUM)
-        self.mov(R4, _NO_EXIST)
-        self.call(Helper.map_update_elem)
-        self.jeq(R0, 0, added)
+    def member(self, struct: str, name: str) -> BtfMember | None:
+        found = self._btf.first(struct, Kind.STRUCT)
+        return found.member(name) if found else None
 
-    def _note_reason(self) -> None:
-        noted = Label("reason_noted")
-        self.store(U64, R7[_REASON], conventions.PREEMPTED)
-        self.load(U64, R0, R6[0], why="preempt")
-        self.jset(R0, 0xFF, noted)
-        state = "task_struct.__state" if self._has("task_struct.__state") else "task_struct.state"
-        self._read(R0, R8, state, U32)
-        self.jeq(R0, 0, noted, why="still runnable")
-        self.jset(R0, _TASK_DEAD, self.done, why="it will never return")
-        self.store(U64, R7[_REASON], conventions.SLEEP)
-        self._read(R0, R8, "task_struct.in_iowait", U8)
-        self.and_(R0, 1 << self._bit_offset("task_struct.in_iowait") % 8)
-        self.jeq(R0, 0, noted)
-        self.store(U64, R7[_REASON], conventions.IO)
-        self.place(noted)
-
-    def _note_call_chain(self) -> None:
-        none = Label("no_stack")
-        self.store(U64, R7[_CHAIN], CONTEXT_USER)
-        self.mov(R1, R6)
-        self._point(R2, R7, _CHAIN + 8)
-        self.mov(R3, 8 * _MOST_FRAMES)
-        self.mov(R4, _USER_STACK)
-        self.call(Helper.get_stack, why="it fills the rest with zeros")
-        self.jsle(R0, 0, none)
-        self.rsh(R0, 3)
-        self.add(R0, 1, why="the marker")
-        self.store(U64, R7[_DEPTH], R0)
-        self.place(none)
-
-    def _note_current_task(self, place: Address, outsider: Label) -> None:
-        """Store the pid and the tid of the current task, r8, as our own namespace numbers them."""
-        base = Register(place.base)
-        if self._settings.pid_namespace == _FIRST_PID_NAMESPACE:
-            self.call(Helper.get_current_pid_tgid)
-            self.store(U32, base[place.offset + _TID], R0)
-            self.rsh(R0, 32)
-            self.store(U32, base[place.offset + _PID], R0)
-            return
-        # The helper for this fails for tasks in namespaces below ours.
-        noted, entry = Label("ids_noted"), self._btf.first("upid", Kind.STRUCT)
-        for level in range(1, _MOST_NAMESPACE_LEVELS + 1):
-            deeper, skip = Label("deeper"), level * (entry.size if entry else 16)
-            self._read(R9, R8, "task_struct.thread_pid")
-            self._read(R0, R9, "pid.level", U32)
-            self.jlt(R0, level, outsider)
-            self._read(R0, R9, "pid.numbers", U64, skip + self._offset("upid.ns"))
-            self._read(R0, R0, "pid_namespace.ns", U32, self._offset("ns_common.inum"))
-            self.mov(R1, self._settings.pid_namespace)
-            self.jne(R0, R1, deeper)
-            self._read(R0, R9, "pid.numbers", U32, skip)
-            self.store(U32, base[place.offset + _TID], R0)
-            self._read(R0, R8, "task_struct.group_leader")
-            self._read(R0, R0, "task_struct.thread_pid")
-            self._read(R0, R0, "pid.numbers", U32, skip)
-            self.store(U32, base[place.offset + _PID], R0)
-            self.goto(noted)
-            self.place(deeper)
-        self.goto(outsider)
-        self.place(noted)
-
-    def _read_preempt_count(self, result: Register) -> bool:
-        """Returns False if this kernel gives no way to it; wakers are then left unknown."""
-        if self._has("thread_info.preempt_count"):
-            self._read(result, R8, "thread_info.preempt_count", U32)
-            return True
+    def _preempt_count(self) -> Value | None:
+        if self.member("thread_info", "preempt_count"):
+            return self.of_task(ir.CURRENT_TASK, "thread_info.preempt_count")
         # On x86 it is a per-CPU variable, and naming one takes CONFIG_KALLSYMS_ALL. But it lies
         # at a fixed distance from the CPU's run queue, to which the running task points.
         section = self._btf.first(".data..percpu", Kind.DATASEC)
         places = {p.variable.name: p.offset for p in section.placements} if section else {}
-        if "pcpu_hot" in places:
-            places["__preempt_count"] = places["pcpu_hot"] + self._offset("pcpu_hot.preempt_count")
-        if not ({"runqueues", "__preempt_count"} <= places.keys() and self._has("cfs_rq.rq")):
-            return False
-        self._read(R0, R8, "task_struct.se", U64, self._offset("sched_entity.cfs_rq"))
-        self._read(R0, R0, "cfs_rq.rq")
-        self.jeq(R0, 0, self.done)
-        self._read_at(result, R0, places["__preempt_count"] - places["runqueues"], U32)
-        return True
-
-    def _key_of(self, task: Register) -> None:
-        self._read(R0, task, "task_struct.pid", U32)
-        self.store(U32, FP[_KEY], R0)
-
-    def _find(self, result: Register, table: str, absent: Label) -> None:
-        self._point_at_key(table)
-        self.call(Helper.map_lookup_elem)
-        self.jeq(R0, 0, absent)
-        self.mov(result, R0)
-
-    def _point_at_key(self, table: str) -> None:
-        self.load_wide(R1, MapRef(table))
-        self._point(R2, FP, _KEY)
-
-    def _send(self, events: str, size: Register) -> None:
-        self.mov(R1, R6)
-        self.load_wide(R2, MapRef(events))
-        self.mov(R3, _THIS_CPU)
-        self.mov(R4, R7)
-        self.mov(R5, size)
-        self.call(Helper.perf_event_output)
-
-    def _count_loss(self, offset: int, amount: Register) -> None:
-        self.load_wide(R1, MapValueRef(LOST))
-        self.atomic_add(U64, R1[offset], amount)
-
-    def _read(
-        self, result: Register, base: Register, member: str, width: Width = U64, skip: int = 0
-    ) -> None:
-        self._read_at(result, base, self._offset(member) + skip, width, why=member)
-
-    def _read_at(
-        self, result: Register, base: Register, offset: int, width: Width, why: str = ""
-    ) -> None:
-        self._point(R3, base, offset)
-        self._point(R1, FP, _VALUE)
-        self.mov(R2, width.size)
-        self.call(Helper.probe_read_kernel, why=why)
-        self.load(width, result, FP[_VALUE])
-
-    def _point(self, result: Register, base: Register, offset: int) -> None:
-        self.mov(result, base)
-        self.add(result, offset)
-
-    def _has(self, path: str) -> bool:
-        return self._lookup(path) is not None
-
-    def _offset(self, path: str) -> int:
-        return self._bit_offset(path) // 8
-
-    def _bit_offset(self, path: str) -> int:
-        if (offset := self._lookup(path)) is None:
-            raise UnsupportedError("cannot record off-CPU time", f"this kernel has no {path}")
-        return offset
-
-    def _lookup(self, path: str) -> int | None:
-        struct_name, member_name = path.split(".")
-        found = self._btf.first(struct_name, Kind.STRUCT)
-        member = found.member(member_name) if found else None
-        return member.bit_offset if member else None
+        if "pcpu_hot" in places and (inside := self.member("pcpu_hot", "preempt_count")):
+            places["__preempt_count"] = places["pcpu_hot"] + inside.bit_offset // 8
+        if not ({"runqueues", "__preempt_count"} <= places.keys() and self.member("cfs_rq", "rq")):
+            return None
+        run_queue = self.of_task(ir.CURRENT_TASK, "se.cfs_rq.rq")
+        distance = places["__preempt_count"] - places["runqueues"]
+        return ir.Load(binary("+", run_queue, distance), 4, user=False)

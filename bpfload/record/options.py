@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import mmap
+import os
 import re
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from bpfload.errors import CommandLineError
+from bpfload.errors import CommandLineError, UsageError
 
 if TYPE_CHECKING:
     from bpfload.api import Source
@@ -66,6 +67,17 @@ class RecordOptions(NamedTuple):
             raise CommandLineError("a recording cannot go to a pipe", remedy="-o FILE")
         size = self.buffer_size and max(mmap.PAGESIZE, 1 << (self.buffer_size - 1).bit_length())
         return self._replace(stack_size=self.stack_size + -self.stack_size % 8, buffer_size=size)
+
+
+def read_kallsyms(path: str | os.PathLike[str] | None) -> bytes | None:
+    """Read the file that --kallsyms names, if any. It may be /proc's, which has no size."""
+    if path is None:
+        return None
+    try:
+        with open(path, "rb") as file:
+            return file.read(1 << 28)
+    except OSError as error:
+        raise UsageError(f"cannot read {os.fspath(path)}", error.strerror or "") from None
 
 
 def sort_events(

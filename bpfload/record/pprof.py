@@ -31,26 +31,23 @@ def encode(profile: Profile, totals: Mapping[Stack, Total]) -> bytes:
     """Each sample has a count, and then a value for each event."""
     strings = _Numbering[str](0)
     strings[""] = 0
-    functions, files = (
-        _Numbering[ProfileFunction](1),
-        _Numbering[tuple[str | None, bytes | None]](1),
-    )
+    functions = _Numbering[ProfileFunction](1)
+    files = _Numbering[tuple[str | None, bytes | None]](1)
     if program := profile.main_program(totals):
         files[program] = 1  # the format reserves the first mapping for it
     locations = _Numbering[tuple[ProfileFunction, ...]](1)
     events = list(by_event(profile, totals))
     if len(events) > MOST_EVENTS:
         cause = f"each stack has a value for each of {len(events)} events"
-        raise UnsupportedError(
-            "cannot write a profile for pprof", cause, f"-e, for {MOST_EVENTS} at most"
-        )
+        remedy = f"-e, for {MOST_EVENTS} at most"
+        raise UnsupportedError("cannot write a profile for pprof", cause, remedy)
 
     parts = [_message(_SAMPLE_TYPE, _numbers(strings["samples"], strings["count"]))]
     for name in events:
         unit = "nanoseconds" if profile.event(name).counts_time else "count"
         parts.append(_message(_SAMPLE_TYPE, _numbers(strings[name], strings[unit])))
     for stack, total in totals.items():
-        values = [total.samples, *(total.period * (name == stack.event) for name in events)]
+        values = [total.samples, *(total.period if name == stack.event else 0 for name in events)]
         body = _packed(1, (locations[group] for group in _locations(stack))) + _packed(2, values)
         labels = {"comm": stack.comm, "reason": stack.reason, "waker": stack.waker}
         for key, value in labels.items():

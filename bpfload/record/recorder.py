@@ -17,20 +17,20 @@ from bpfload.errors import CommandLineError, KernelError, UsageError
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.ending import left_running
 from bpfload.kernel.events.sampling import Subject
-from bpfload.kernel.linux.fd import make_room
+from bpfload.kernel.linux.fd import Closeable, make_room
 from bpfload.kernel.output_file import Input, OutputFile, command_inputs
 from bpfload.kernel.runtime.process import Command, Process
 from bpfload.kernel.tracee import Path, scope_of
 from bpfload.record import options as defaults
-from bpfload.record.options import CallGraph, RecordOptions, sort_events
+from bpfload.record.options import CallGraph, RecordOptions, read_kallsyms, sort_events
 from bpfload.record.recording import Recording
-from bpfload.stacks.kallsyms_index import read_listing
 
 if TYPE_CHECKING:
     from bpfload.api import Source
+    from bpfload.kernel.session import Session
     from bpfload.planner.plan import Plan
+    from bpfload.record.offcpu import Waits
     from bpfload.record.planning import RecordingPlan
-    from bpfload.record.programs import Programs
 
 _TARGET = ("btf", "vmlinux", "pid")  # the options of a plan that are not about its object
 _POLL_MILLISECONDS = 100
@@ -38,7 +38,7 @@ _POLL_MILLISECONDS = 100
 _SETTLING_NS = 10**6
 
 
-class Recorder:
+class Recorder(Closeable):
     """A recorder writes one perf.data file. `spawn`, `follow` or `attach` starts it.
 
     output             the file; one that exists moves to OUTPUT.old once recording has begun
@@ -87,11 +87,12 @@ class Recorder:
         options = RecordOptions(
             os.fspath(output), tuple(sampled), frequency, period, call_graph, stack_size,
             off_cpu, off_cpu_threshold, off_cpu_stacks, off_cpu_tasks, buffer_size,
-            read_listing(None if kallsyms is None else os.fspath(kallsyms)), cache, guard,
+            read_kallsyms(kallsyms), cache, guard,
         ).checked()  # fmt: skip
         self._inputs = _inputs(source, kallsyms, plan_options)
         self._process: Process | None = None
-        self._programs: Programs | None = None
+        self._session: Session | None = None
+        self._waits: Waits | None = None
         self._is_used = self._outlasts = False
         self._detached_at, self._detaching = 0, threading.Lock()
         self._draining = threading.Lock()
@@ -123,8 +124,8 @@ class Recorder:
             for path, role in command_inputs(argv)
         ]
         with self._starting(inputs) as file:
-            if self._programs:
-                command = self._programs.session.hold(argv, inherit=inherit, **options)
+            if self._session:
+                command = self._session.hold(argv, inherit=inherit, **options)
             else:
                 command = self._owned.enter_context(Command(argv, **options))
             self._watch(file, command, Subject(command.pid, inherit, held=True))
@@ -134,8 +135,8 @@ class Recorder:
     def follow(self, pid: int, *, inherit: bool = True) -> Process:
         """Record a running process, its threads and, with `inherit`, its descendants."""
         with self._starting() as file:
-            if self._programs:
-                process = self._programs.session.follow(pid, inherit=inherit)
+            if self._session:
+                process = self._session.follow(pid, inherit=inherit)
             else:
                 process = self._owned.enter_context(Process(pid))
             self._watch(file, process, Subject(pid, inherit))
@@ -147,8 +148,8 @@ class Recorder:
             remedy = "spawn(command) or follow(pid); or Recorder(system_wide=True)"
             raise UsageError("nothing would be recorded", "no process is in scope", remedy)
         with self._starting() as file:
-            if self._programs:
-                self._programs.session.attach()
+            if self._session:
+                self._session.attach()
             self._watch(file, None, Subject())
 
     def wait(self, timeout: float | None = None) -> int | None:
@@ -208,12 +209,6 @@ class Recorder:
         with self._owned:
             self.stop()
 
-    def __enter__(self) -> Recorder:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     @contextmanager
     def _starting(self, inputs: Collection[Input] = ()) -> Iterator[OutputFile]:
         """The old file is replaced only if the block succeeds. If not, the recorder is closed."""
@@ -250,13 +245,16 @@ class Recorder:
             self._recording.sources.map_rings(with_programs=False)
             return
         from bpfload.api import load
-        from bpfload.record.programs import Programs
+        from bpfload.record.offcpu import Waits
+        from bpfload.record.programs import connect_programs
 
         plan = self._planned.plan
         cgroup = self._cgroup if plan.scope == "cgroup" else None
-        session = self._owned.enter_context(load(plan, cgroup=cgroup))
+        self._session = self._owned.enter_context(load(plan, cgroup=cgroup))
         self._recording.sources.map_rings(with_programs=True)
-        self._programs = Programs(self._recording, session, self._planned)
+        connect_programs(self._recording, self._session.maps, self._planned)
+        if self._recording.options.off_cpu:
+            self._waits = Waits(self._recording, self._session.maps)
 
     def _watch(self, file: OutputFile, process: Process | None, subject: Subject) -> None:
         """`subject` is the process, which a wider scope overrides."""
@@ -269,8 +267,8 @@ class Recorder:
             subject = Subject()
         self._process = process
         running = self._recording.start(file.fileno(), subject)
-        if self._programs and self._scope != "all":
-            self._programs.adopt(running)
+        if self._waits and self._scope != "all":
+            self._waits.adopt(running)
         if not subject.held:
             for rings in self._recording.sources.all:
                 rings.enable(True)
@@ -313,8 +311,8 @@ class Recorder:
                 recording.caveats.tell()
 
     def _end_round(self, now: int) -> None:
-        if self._programs:
-            self._programs.write_sums()
+        if self._waits:
+            self._waits.write_sums()
         self._recording.end_round(now)
 
     def _detach(self) -> None:
@@ -322,8 +320,8 @@ class Recorder:
             if not self._detached_at:
                 self._recording.sources.verbatim.enable(False)
                 try:
-                    if self._programs:
-                        self._programs.session.detach()
+                    if self._session:
+                        self._session.detach()
                 finally:
                     self._detached_at = time.monotonic_ns()
                     for rings in self._recording.sources.all:
@@ -332,9 +330,10 @@ class Recorder:
     def _finish(self, has_exited: bool) -> None:
         with self._draining:
             self._recording.drain_all(self._detached_at)
-        if self._programs:
-            self._programs.write_unfinished(self._detached_at)
-            self._recording.caveats.gaps += self._programs.session.gaps  # it has warned of them
+        if self._session:
+            self._recording.caveats.gaps += self._session.gaps  # it has warned of them
+        if self._waits:
+            self._waits.write_unfinished(self._detached_at)
         self._end_round(self._detached_at)
         if has_exited and not self._outlasts and (pids := self.survivors()):
             self._recording.caveats.add(*left_running(pids)[:2])

@@ -16,6 +16,7 @@ from operator import itemgetter
 from bpfload import proc
 from bpfload._version import VERSION
 from bpfload.errors import UnsupportedError
+from bpfload.formats.kallsyms import Kallsyms
 from bpfload.kernel.events import mappings
 from bpfload.kernel.events.sampling import Subject, split
 from bpfload.kernel.host import cpus
@@ -30,7 +31,6 @@ from bpfload.record.caveats import Caveats
 from bpfload.record.options import RecordOptions
 from bpfload.record.sources import Sources
 from bpfload.stacks import procfs
-from bpfload.stacks.kallsyms_index import KallsymsIndex
 from bpfload.stacks.resolver import StackResolver
 from bpfload.stacks.unwind import warm_up
 
@@ -80,7 +80,7 @@ class Recording:
         first = first._replace(attr=first.attr._replace(flags=flags), ids=(*first.ids, *task_ids))
         self._writer = Writer(fd, self.options.output, [first, *rest])
 
-        kallsyms = KallsymsIndex(proc.read("/proc/kallsyms"))
+        kallsyms = Kallsyms(proc.read("/proc/kallsyms"))
         in_kernel = any(not event.attr.flags & a.EXCLUDE_KERNEL for event in (first, *rest))
         for mapping in self._catalogue.kernel_mappings(kallsyms, in_kernel):
             self._out.append(r.encode(mapping, samples.trailer()))
@@ -227,7 +227,7 @@ class Recording:
         self._symbolizer.apply(record)
         self._out.append(r.encode(record, samples.trailer()))
 
-    def _list_bpf_code(self, when: int, kallsyms: KallsymsIndex | None = None) -> None:
+    def _list_bpf_code(self, when: int, kallsyms: Kallsyms | None = None) -> None:
         for record in self._bpf_code.news(when, kallsyms):
             self._out.append(r.encode(record, samples.trailer(record.time_ns)))
 

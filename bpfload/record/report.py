@@ -13,8 +13,8 @@ from bpfload.errors import BpfWarning, UsageError, suggest
 from bpfload.kernel.linux.fd import make_room
 from bpfload.perfdata.reader import PerfData
 from bpfload.record import views
+from bpfload.record.options import read_kallsyms
 from bpfload.record.profile import Observation, Profile, Stack, Total
-from bpfload.stacks.kallsyms_index import read_listing
 
 
 class Report:
@@ -35,7 +35,7 @@ class Report:
         inlines: bool = True,
     ) -> None:
         self._events = [events] if isinstance(events, str) else list(events)
-        symbols = read_listing(None if kallsyms is None else os.fspath(kallsyms))
+        symbols = read_kallsyms(kallsyms)
         make_room(sys.maxsize)  # each large binary is mapped, and holds a descriptor
         self.profile = Profile(PerfData(source), kallsyms=symbols, inlines=inlines)
 

@@ -107,7 +107,8 @@ def test_a_watcher_keeps_names_after_the_process_has_exited(compile_native):
         watcher = MappingWatcher(symbolizer, command.pid)
         command.release()
         command.wait()
-    watcher.drain()
+    for change in watcher.take():
+        symbolizer.apply(change)
     watcher.close()
     [frame] = symbolizer.user_stack(command.pid, [int(Path("address").read_text(), 16)])
     assert str(frame) == "main+0x0"

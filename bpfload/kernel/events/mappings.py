@@ -30,8 +30,7 @@ class MappingWatcher:
     """Watches a process, which may be a held command, or with None every process."""
 
     def __init__(self, symbolizer: Symbolizer, pid: int | None, *, inherit: bool = True) -> None:
-        self._symbolizer, self._rings = symbolizer, Rings(RING_SIZE)
-        self._has_lost = False
+        self._rings, self._has_lost = Rings(RING_SIZE), False
         subject = Subject(pid, inherit)
         try:
             map_together([self._rings])
@@ -41,11 +40,6 @@ class MappingWatcher:
         except BaseException:
             self.close()
             raise
-
-    def drain(self) -> None:
-        """Call this before naming a batch of stacks."""
-        for record in self.take():
-            self._symbolizer.apply(record)
 
     def take(self) -> list[records.Sideband]:
         """The new records in order, for a caller that applies each at its time."""
