@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 
 import bpfload
-from bpfload.record.recorder import Recorder
-from bpfload.record.report import Report
+from bpfload import Recorder, Report
 from tests.record.helpers import observations, perf, perf_script, total, under, wait_until
 
 WORKER = """
@@ -101,20 +100,17 @@ def test_a_warning_that_is_an_error_leaves_a_complete_file(worker, pipe):
 @pytest.mark.root
 def test_a_forgotten_recorder_is_completed_at_exit_but_not_by_a_forked_child():
     script = """if True:
-        import os, sys
-        from bpfload.record.recorder import Recorder
-        recorder = Recorder(events="page-faults", period=1)
+        import mmap, os, sys, time, bpfload
+        recorder = bpfload.Recorder(events="page-faults", period=20)
         recorder.follow(os.getpid(), inherit=False)
         if not os.fork():
             sys.exit()
         os.wait()
-        touched = b"x" * (8 << 20)
-        before = recorder.samples
-        while recorder.samples == before:
-            touched += b"x" * 4096
+        print(time.monotonic_ns())
+        mmap.mmap(-1, 1 << 20).write(b"x" * (1 << 20))
     """
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
-    assert is_complete() and perf_script()
+    child_ended = int(subprocess.check_output([sys.executable, "-c", script], timeout=120))
+    assert is_complete() and max(sample[3] for sample in perf_script()) > child_ended
 
 
 @pytest.mark.root
@@ -158,8 +154,7 @@ def test_a_recorder_makes_one_recording_and_keeps_the_old_file():
 def test_a_failure_to_write_is_raised_once():
     script = """if True:
         import resource
-        from bpfload import BpfError
-        from bpfload.record.recorder import Recorder
+        from bpfload import BpfError, Recorder
         with Recorder(frequency=9999, cache=False) as recorder:
             command = recorder.spawn(["sh", "-c", "while :; do :; done"])
             resource.setrlimit(resource.RLIMIT_FSIZE, (recorder.size + 4096,) * 2)
