@@ -33,23 +33,19 @@ from bpfload.asm.insn import Insn, Part
 from bpfload.asm.refs import Label
 from bpfload.formats.abi.arch import Arch
 from bpfload.lang import ir, lowering
-from bpfload.lang.delivery import Slot as Slot
-from bpfload.lang.delivery import deliver
 from bpfload.lang.frame import FrameAllocator, FrameFull
 from bpfload.lang.ir import Binary, Const, Local, Statement, Statements, Value
-from bpfload.lang.model import Site
 
 _ARGUMENTS = (R1, R2, R3, R4, R5)
 _ARITHMETIC = {
     "+": "add", "-": "sub", "*": "mul", "/": "div", "%": "mod", "&": "and_", "|": "or_",
     "^": "xor", "<<": "lsh", ">>": "rsh", "s>>": "arsh",
 }  # fmt: skip
-# For each comparison, the jump that is taken if it holds, and the one if it does not.
+# For each comparison, the jump that is taken if it holds, and its opposite.
 _JUMPS = {
-    "==": ("jeq", "jne"), "!=": ("jne", "jeq"),
-    "<": ("jlt", "jge"), "<=": ("jle", "jgt"), ">": ("jgt", "jle"), ">=": ("jge", "jlt"),
-    "s<": ("jslt", "jsge"), "s<=": ("jsle", "jsgt"),
-    "s>": ("jsgt", "jsle"), "s>=": ("jsge", "jslt"),
+    "==": ("jeq", "!="), "!=": ("jne", "=="),
+    "<": ("jlt", ">="), "<=": ("jle", ">"), ">": ("jgt", "<="), ">=": ("jge", "<"),
+    "s<": ("jslt", "s>="), "s<=": ("jsle", "s>"), "s>": ("jsgt", "s<="), "s>=": ("jsge", "s<"),
 }  # fmt: skip
 
 
@@ -172,9 +168,13 @@ class _Generator:
                     a.mov(home, R0, why=why)
             case ir.HelperCall():
                 self._value(statement, R0)
+            case ir.If(condition, _, (ir.Leave(name),), ()):
+                self._jump(_comparison(condition), self._blocks[name])
+            case ir.If(condition, what, (), otherwise) if otherwise:
+                self._statement(ir.If(_opposite(condition), what, otherwise))
             case ir.If(condition, _, then, otherwise):
                 other, end = Label("otherwise"), Label("end_if")
-                self._unless(condition, other)
+                self._jump(_opposite(condition), other)
                 skip, self._what = self._why("skip the other case"), outer
                 self._statements(then)
                 a.goto(end, why=skip)
@@ -199,7 +199,7 @@ class _Generator:
                 self._statements(body)
                 self._what = counter.name
                 self._assign(counter, ir.binary("+", counter, 1))
-                self._unless(Binary(">=", counter, Const(times)), again)
+                self._jump(Binary("<", counter, Const(times)), again)
             case ir.Return(value, what):
                 self._value(value, R0)
                 a.exit(why=f"return {what}")
@@ -307,7 +307,7 @@ class _Generator:
             self._value(then, dst)
             return
         other, chosen = Label("otherwise"), Label("chosen")
-        self._unless(condition, other, dst)
+        self._jump(_opposite(condition), other, dst)
         self._value(then, dst)
         a.goto(chosen, why=self._why("skip the other case"))
         a.place(other)
@@ -315,22 +315,23 @@ class _Generator:
         a.place(chosen)
 
     def _require(self, condition: Value, failure: ir.Unknown, dst: Register) -> None:
-        self._unless(
-            condition, self._exit(failure), dst, f"give up here if {failure.absent.detail}"
+        self._jump(
+            _opposite(condition),
+            self._exit(failure),
+            dst,
+            f"give up here if {failure.absent.detail}",
         )
 
-    def _unless(self, condition: Value, target: Label, dst: Register = R0, why: str = "") -> None:
-        """Jump to `target` if the condition is 0. It is computed in `dst`."""
-        if not (isinstance(condition, Binary) and condition.operator in _JUMPS):
-            condition = Binary("!=", condition, Const(0))
+    def _jump(self, condition: Binary, target: Label, dst: Register = R0, why: str = "") -> None:
+        """Jump to `target` if a comparison holds. It is computed in `dst`."""
         symbol, left, right = condition
         operand: Register | int
         if _is_immediate(right):
             register, operand = self._anywhere(left, dst), right.value
         else:
             register, operand = dst, self._pair(left, right, dst)
-        why = why or f"jump unless {str(condition)[:70]}"
-        getattr(self._a, _JUMPS[symbol][1])(register, operand, target, why=self._why(why))
+        why = why or f"jump if {str(condition)[:70]}"
+        getattr(self._a, _JUMPS[symbol][0])(register, operand, target, why=self._why(why))
 
     def _binary(self, node: Binary, dst: Register) -> None:
         a, (symbol, left, right) = self._a, node
@@ -435,6 +436,17 @@ class _Generator:
         return f"{self._what[:60]}: {action}" if self._what else action
 
 
+def _comparison(condition: Value) -> Binary:
+    if isinstance(condition, Binary) and condition.operator in _JUMPS:
+        return condition
+    return Binary("!=", condition, Const(0))
+
+
+def _opposite(condition: Value) -> Binary:
+    comparison = _comparison(condition)
+    return comparison._replace(operator=_JUMPS[comparison.operator][1])
+
+
 def _is_immediate(value: Value) -> TypeGuard[Const]:
     return isinstance(value, Const) and -(1 << 31) <= value.value < 1 << 31
 
@@ -452,27 +464,3 @@ def _is_update(local: Local, value: Value) -> bool:
 
 def _bytes(count: int) -> str:
     return "1 byte" if count == 1 else f"{count} bytes"
-
-
-def emit_fetches(
-    a: Listing,
-    site: Site,
-    arch: Arch,
-    slots: Sequence[Slot | None],
-    base: Register,
-    scratch: int = 0,
-) -> None:
-    """Goes with its last caller."""
-    bits = Local("the bits of the missing values")
-    statements = deliver(site.fetches, slots, ir.FRAME, missing=bits)
-    bound = {ir.CONTEXT: R6, bits: R7}
-    a.include(
-        generate(
-            statements,
-            arch,
-            part="prologue",
-            may_sleep=site.may_sleep,
-            bound=bound,
-            reserved=scratch,
-        ).listing
-    )
