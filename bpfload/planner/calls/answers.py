@@ -72,10 +72,10 @@ def answered(
         return None
 
     by_helper = {helper: FP[slots[name]] for name, helper in helpers.items()}
-    return prepend(with_results(expanded(entry, changed), by_helper), front(slots).listing)
+    return prepend(with_answers(expanded(entry, changed), by_helper), front(slots).listing)
 
 
-def with_results(function: Function, answers: Mapping[int, Address | int]) -> Function:
+def with_answers(function: Function, answers: Mapping[int, Address | int]) -> Function:
     """Each call of one of these helpers becomes a load from a slot, or a constant."""
 
     def answer(_: int, insn: Insn) -> Listing | None:
@@ -113,8 +113,3 @@ def _deleting_record(slot: Address, key_offset: int, exit: Insn) -> Listing:
     a.place(none)
     a.include([exit])
     return a
-
-
-def with_answers(code: Listing, _: object) -> Listing:
-    """This goes with its last caller."""
-    return code

@@ -13,7 +13,7 @@ from bpfload.lang import builtins, ir, kept
 from bpfload.lang.kept import Kept
 from bpfload.objects.hooks import BtfHook, Kprobe, Point, Uprobe
 from bpfload.planner.calls import tables
-from bpfload.planner.calls.answers import HELPERS, place_reads, with_results
+from bpfload.planner.calls.answers import HELPERS, place_reads, with_answers
 from bpfload.planner.calls.code import Shape
 from bpfload.planner.calls.exit_code import ExitCode
 from bpfload.planner.calls.programs import CallPrograms
@@ -286,7 +286,7 @@ class _Follower:
 def _answering(draft: Draft, helper: int, answer: int) -> Draft:
     if not calls_helper(draft.functions, helper):
         return draft
-    return draft._replace(functions=[with_results(f, {helper: answer}) for f in draft.functions])
+    return draft._replace(functions=[with_answers(f, {helper: answer}) for f in draft.functions])
 
 
 def _kept(located: Located) -> Kept:
