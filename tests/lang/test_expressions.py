@@ -19,7 +19,8 @@ from bpfload.lang.locations import InMemory, Literal, RegisterValue
 from bpfload.lang.model import Argument, Site
 from bpfload.lang.parser import parse_expression
 from bpfload.lang.types import CHAR, array_of, integer
-from bpfload.query.aggregates import bucket_of
+from bpfload.query.aggregates import _bucket
+from bpfload.query.request import Request
 from bpfload.sites.providers.candidate import Candidate
 from bpfload.target import Target
 from tests.lang.helpers import MISSING, program
@@ -82,8 +83,9 @@ def test_division_truncates(a, b):
 @seeded
 @given(SIGNED | UNSIGNED)
 def test_a_value_lies_in_its_bucket(value):
-    name = "u" if value >= 2**63 else "s"
-    low, high = by_bit_length(execute(bucket_of(fetch(name, **{name: value})).source))
+    local = ir.Local("value")
+    bucket = _bucket(local, value < 2**63, Request((), aggregate="hist"))
+    low, high = by_bit_length(execute(ir.Computed((ir.Assign(local, ir.const(value)),), bucket)))
     assert low <= value <= high
     assert abs(high - low) < max(1, abs(value))
 
