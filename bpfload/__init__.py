@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from bpfload.objects.spec import ObjectSpec as ObjectSpec
     from bpfload.perfdata.reader import PerfData as PerfData
     from bpfload.planner.plan import Plan as Plan
-    from bpfload.query.options import probe as probe
+    from bpfload.query.probe import probe as probe
     from bpfload.query.sites import find_lines as find_lines
     from bpfload.query.sites import find_sites as find_sites
     from bpfload.query.watch import Query as Query
@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 
 # Each name's module is imported on first use.
 _EXPORTS = {
-    "probe": "query.options",
+    "probe": "query.probe",
     "Query": "query.watch",
     "Recorder": "record.recorder",
     "Report": "record.report",

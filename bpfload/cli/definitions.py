@@ -1,10 +1,17 @@
-"""The arguments that `probe` and `sites` share."""
+"""The arguments of the commands that take probes' definitions."""
 
 from __future__ import annotations
 
 import argparse
+from typing import Any
 
+from bpfload.cli.common import positive
 from bpfload.cli.objects import add_kernel_arguments
+
+_REQUEST_OPTIONS = (
+    "binary", "module", "doubtful", "where", "by", "sum", "stats", "hist", "step", "interval",
+    "stacks", "string_size", "stack_size", "buffer_size", "max_keys",
+)  # fmt: skip
 
 
 def add_definition_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,10 +22,53 @@ def add_definition_arguments(parser: argparse.ArgumentParser) -> None:
         help="FUNC, FUNC:LINE, FUNC+OFFSET, FUNC%%return, FILE:LINE or 0xADDRESS; then variables "
         "such as n, p->next->id, *p, s:string, $params, $vars or $retval",
     )
+    add_place_arguments(parser)
+    add_kernel_arguments(parser)
+
+
+def add_place_arguments(parser: argparse.ArgumentParser) -> None:
     place = parser.add_mutually_exclusive_group()
-    text = "the program or library to probe, in place of the kernel"
+    text = "the program or library to probe; by default the kernel, or else the target's own"
     place.add_argument("-x", "--exec", dest="binary", metavar="BINARY", help=text)
     place.add_argument("-m", "--module", metavar="NAME", help="the kernel module to probe")
     text = "give the values that may be wrong, too, as doubtful=yes; does for one definition"
     parser.add_argument("--doubtful", action="store_true", help=text)
-    add_kernel_arguments(parser)
+
+
+def add_request_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that change a probe's generated code."""
+    parser.add_argument(
+        "--if", dest="where", action="append", default=[], metavar="CONDITION",
+        help="keep only the hits for which it holds; the kernel decides",
+    )  # fmt: skip
+    _add_aggregate_arguments(parser)
+    text = "show each hit's callers"
+    parser.add_argument("-g", "--stack", dest="stacks", action="store_true", help=text)
+    limits = parser.add_argument_group("limits")
+    for flag, default, text in (
+        ("--string-size", 256, "bytes to show of a string (256)"),
+        ("--stack-size", 16384, "bytes of user stack to unwind (16384); 0 follows frame pointers"),
+        ("--buffer-size", None, "bytes for the hits that wait to be read (8 MiB; 64 with stacks)"),
+        ("--max-keys", 32768, "distinct keys to count (32768)"),
+    ):
+        limits.add_argument(flag, type=int, default=default, metavar="N", help=text)
+
+
+def request_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Give the keywords for `request_of`, from the flags of the place and of the request."""
+    return {name: getattr(args, name) for name in _REQUEST_OPTIONS}
+
+
+def _add_aggregate_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("aggregates, in place of hits").add_argument
+    add(
+        "--by", "--count-by", action="append", default=[], metavar="KEY,...",
+        help="count hits by expressions, or by $pid, $tid, $comm, $uid, $cpu, $probe, $function, "
+        "$site or $stack",
+    )  # fmt: skip
+    add("--sum", metavar="EXPRESSION", help="add up its values")
+    add("--stats", metavar="EXPRESSION", help="give its sum, extremes, mean and percentiles")
+    add("--hist", metavar="EXPRESSION", help="count hits by its power of two")
+    add("--step", metavar="N", help="give --hist buckets of this width, such as 10 or 5ms")
+    text = "show the aggregates of every S seconds; a terminal is redrawn"
+    add("--interval", type=positive(float), metavar="S", help=text)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from bpfload.cli.counts import CountPrinter, hits_text, stack_lines
-from bpfload.cli.output import Output, gap_fields, warn
+from bpfload.cli.output import Output, gap_fields
 from bpfload.lang.render import render
 from bpfload.query.counts import Count, unmarked_probes
 from bpfload.query.hits import Hit
@@ -56,15 +56,10 @@ class HitPrinter:
             (f"[hits of {probe} may be missing]" for probe in short),
         )
         output.flush()
-        if lost:
-            remedies = ["--max-keys"] if request.counts else []
-            remedies += [] if request.counts_in_kernel else ["--buffer-size"]
-            warn(f"{lost} hits found no room; try --if, or a larger {' or '.join(remedies)}")
         if undecided:
             gap = untested_gap(request, undecided)
             output.result("gap", gap_fields(gap), f"[{hits_text(undecided)} could not be tested]")
             output.flush()
-            warn(gap.message)
 
     def _report_lost(self, total: int) -> None:
         count, self._lost = total - self._lost, total

@@ -26,7 +26,7 @@ class Tool(Closeable):
     def __init__(self) -> None:
         self._owned = ExitStack()
         self._processes: list[Process] = []
-        self._attached = self._stopped = False
+        self._attached = self._stopped = self._outlasts = False
         self._stopping = threading.RLock()
 
     def spawn(self, argv: Sequence[Path], *, inherit: bool = True, **options: Any) -> Command:
@@ -63,27 +63,35 @@ class Tool(Closeable):
                     self._session.gaps.append(left_running(pids))
             finally:
                 try:
-                    self._session.detach()
+                    if self._is_loaded:
+                        self._session.detach()
                 finally:
                     self._attached, self._stopped = False, True
 
     def survivors(self) -> list[int]:
         """Give the pids of the traced descendants that still run, also after `stop`."""
-        return self._session.survivors()
+        return self._session.survivors() if self._is_loaded else []
 
     def outlast_descendants(self) -> None:
         """Let iteration go on until every traced descendant has ended too."""
-        self._session.outlast_descendants()
+        self._outlasts = True
+        if self._attached:
+            self._session.outlast_descendants()
 
     @property
     def gaps(self) -> list[Gap]:
         """The reasons why results may be short, as in a session. It is whole after `stop`."""
-        return self._session.gaps
+        return self._session.gaps if self._is_loaded else []
 
     def close(self) -> None:
         """Free everything. A traced process runs on."""
         with self._owned:
             self.stop()
+
+    @property
+    def _is_loaded(self) -> bool:
+        """A tool may leave loading until it knows whom it traces."""
+        return True
 
     def _watch_mappings(self, pid: int | None, inherit: bool) -> None:
         """A tool that names stacks follows what this process maps, or with None what all do."""
@@ -96,6 +104,8 @@ class Tool(Closeable):
             )
         if not self._attached and self._session.plan.scope != "process":
             self._watch_mappings(None, True)
+        if self._outlasts:
+            self._session.outlast_descendants()
         yield
         self._attached = True
 

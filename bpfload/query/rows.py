@@ -41,6 +41,14 @@ def count_row(count: Count) -> dict[str, Any]:
     return row
 
 
+def lost_gap(request: Request, count: int) -> Gap:
+    """For the hits that found no room in the buffer or the table."""
+    limits = ["--max-keys"] if request.counts else []
+    limits += [] if request.counts_in_kernel else ["--buffer-size"]
+    message = f"{count} hits found no room; try --if, or a larger {' or '.join(limits)}"
+    return Gap("lost", message, count)
+
+
 def untested_gap(request: Request, count: int) -> Gap:
     """For the hits that were dropped because their condition was neither true nor false."""
     cause = "a value that it needs was unreadable or missing"

@@ -11,6 +11,8 @@ from bpfload.lang.definitions import parse_definition
 from bpfload.lang.model import Probe, Site
 from bpfload.planner.return_probes import ReturnProbe, return_probes
 from bpfload.sites import survey
+from bpfload.sites.default_binary import with_binary
+from bpfload.sites.linking import files_of_process
 from bpfload.sites.resolve import resolve
 from bpfload.target import Target
 
@@ -32,7 +34,8 @@ def find_sites(
     variables: bool = False,
 ) -> list[FoundSite]:
     """Resolve a definition. With `variables`, every variable in scope is among the fetches."""
-    probe, target = _parsed(definition, binary, module), target or live_target()
+    target = target or live_target()
+    probe = _parsed(definition, binary, module, target)
     assumptions: tuple[str, ...] = ()
     if variables:
         sites = [site._replace(fetches=found) for site, found in survey.variables(probe, target)]
@@ -53,12 +56,16 @@ def find_lines(
     module: str | None = None,
 ) -> list[survey.FunctionLines]:
     """List the lines that can be probed, for each function that it names, or for its file."""
-    return survey.lines(_parsed(definition, binary, module), target or live_target())
+    target = target or live_target()
+    return survey.lines(_parsed(definition, binary, module, target), target)
 
 
-def _parsed(definition: str | Probe, binary: Path | None, module: str | None) -> Probe:
-    if isinstance(definition, Probe):
+def _parsed(
+    definition: str | Probe, binary: Path | None, module: str | None, target: Target
+) -> Probe:
+    if isinstance(definition, str):
+        path = None if binary is None else str(binary)
+        definition = parse_definition(definition, binary=path, module=module)
+    if target.pid is None:
         return definition
-    return parse_definition(
-        definition, binary=None if binary is None else str(binary), module=module
-    )
+    return with_binary(definition, target, files_of_process(target.pid))

@@ -1,37 +1,55 @@
-"""One run of `bpfload probe`: from a request to its hits or counts."""
+"""One run of `bpfload probe`: when its probes are loaded, and how its hits and counts are read."""
 
 from __future__ import annotations
 
+import copy
+import os
+import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from operator import attrgetter
-from typing import TYPE_CHECKING
+from collections import deque
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 from bpfload.errors import BpfWarning, KernelError, UsageError
+from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.attach.sites import SiteRefused
-from bpfload.kernel.session import Session
+from bpfload.kernel.runtime import child
+from bpfload.kernel.runtime.process import Command, Process
 from bpfload.kernel.tool import Tool
 from bpfload.kernel.tracee import Path
-from bpfload.planner.plan import Plan, Scope
-from bpfload.query.aggregates import LOST, UNDECIDED
-from bpfload.query.code import HITS, hit_size
+from bpfload.planner.plan import Scope
 from bpfload.query.counts import Count
-from bpfload.query.hits import Hit, HitDecoder
-from bpfload.query.program import generate
-from bpfload.query.request import Request, find_places
-from bpfload.query.totals import Interval, Totals
+from bpfload.query.hits import Hit
+from bpfload.query.loaded import LoadedRequest
+from bpfload.query.request import BoundSite, Request
+from bpfload.query.rows import lost_gap, untested_gap
+from bpfload.query.totals import Interval
+from bpfload.sites import linking
+from bpfload.sites.binaries import find_binary
+from bpfload.sites.default_binary import needs_binary, with_binary
 from bpfload.target import Target
 
 if TYPE_CHECKING:
-    from bpfload.query.stacks import StackReader
+    from pandas import DataFrame
 
 _TICK_SECONDS = 0.1
-_RECORD_HEADER = 8  # bytes that a ring buffer puts in front of each
+
+
+class Counts(list[Count]):
+    """A list of counts, which a notebook shows as pictures if they have histograms."""
+
+    def _repr_html_(self) -> str | None:
+        pictures = (count._repr_svg_() for count in self)
+        return "".join(f"<div>{picture}</div>" for picture in pictures if picture) or None
 
 
 class Query(Tool):
-    """Loaded probes. `spawn`, `follow` or `attach` starts them; iterate to get the hits."""
+    """Probes, as `bpfload.probe` makes them. `spawn`, `follow` or `attach` starts them.
+
+    Any thread may read a query, and each hit goes to one reader. What has not been read when
+    tracing ends stays readable, also after `close`.
+    """
 
     def __init__(
         self,
@@ -40,87 +58,188 @@ class Query(Tool):
         scope: Scope = "process",
         cgroup: Path | None = None,
         partial: bool = False,
+        top: int | None = None,
     ) -> None:
         super().__init__()
-        self.request, self._partial = request, partial
-        self.places, self._warnings = find_places(request, target)
-        plan, _, layouts = generate(self.places, target, scope)
-        plan, self._layouts = plan._replace(replan=self._plan_again), [*layouts]
-        self._warnings += plan.warnings
-        self._hits_left = request.max_hits
-        self._unread: Iterator[Hit] = iter(())
-        self._stacks: StackReader | None = None
-        with self._owned as owned:
-            if request.stacks:
-                from bpfload.query.stacks import StackReader
+        self.request, self._target, self._top = request, target, top
+        self._scope, self._cgroup, self._partial = scope, cgroup, partial
+        self._loaded: LoadedRequest | None = None
+        self._unread = deque[Hit]()
+        self._queue, self._reader = threading.RLock(), threading.RLock()  # see _reading
+        self._final_losses: tuple[int, int] | None = None  # once stopped: lost, and untested
+        self._warned: dict[str, int | None] = {}  # the count last told, by the gap's kind
+        if target.pid is not None:
+            self._load(target, linking.files_of_process(target.pid))
+        elif not any(needs_binary(probe, target) for probe in request.probes):
+            self._load(target, ())
 
-                self._stacks = owned.enter_context(closing(StackReader(request, target.arch)))
-            self._decoder = HitDecoder(self.places, layouts, self._stacks)
-            self._session = owned.enter_context(Session(plan, cgroup=cgroup, partial=partial))
-            self._totals = Totals(request, self.places, self._decoder, self._session.maps)
-            in_kernel = request.counts_in_kernel
-            self._readers = [] if in_kernel else [self._session.events(HITS, type=bytes)]
-            for warning in self._warnings:
-                warnings.warn(warning, BpfWarning, stacklevel=3)
-            self._owned = owned.pop_all()
+    def spawn(self, argv: Sequence[Path], *, inherit: bool = True, **options: Any) -> Command:
+        self.load_for(argv, options.get("env"), options.get("cwd"))
+        return super().spawn(argv, inherit=inherit, **options)
+
+    def follow(self, pid: int, *, inherit: bool = True) -> Process:
+        if not (self._attached or self._stopped) and self._target.pid is None:
+            with Process(pid):  # which refuses what is no process
+                self._load_as_seen_by(pid)
+        return super().follow(pid, inherit=inherit)
+
+    def attach(self) -> None:
+        self.load_for(())
+        super().attach()
+
+    def load_for(
+        self, argv: Sequence[Path], env: Mapping[str, str] | None = None, cwd: Path | None = None
+    ) -> None:
+        """Load what had to wait until the command was known. `spawn` does this by itself."""
+        if self._loaded or self._stopped:
+            return
+        files = []
+        if argv:
+            program = os.fsdecode(child.prepare(argv, None, env, cwd, ()).path)
+            environment = os.environ if env is None else env
+            if not (files := linking.files_of_command(program, environment, os.fspath(cwd or ""))):
+                cause = "it or its interpreter is missing, or is not executable"
+                raise UsageError(f"cannot run {program!r}", cause, "check the path")
+        self._load(self._target, files)
 
     def __iter__(self) -> Iterator[Hit]:
         """Give each hit, until tracing ends. A loop that breaks off loses none."""
-        told = 0
-        for batch in self.batches():
-            if (lost := self.lost) > told:
-                warnings.warn(f"{lost - told} hits were lost", BpfWarning, stacklevel=2)
-                told = lost
-            self._unread = iter(batch)
-            yield from self._unread
+        for _ in self._arrivals():
+            self._warn_of_losses(again=False)
+            yield from self._take_unread()
+        self._warn_of_losses()
+
+    def __next__(self) -> Hit:
+        return next(iter(self))
+
+    async def __aiter__(self) -> AsyncIterator[Hit]:
+        import asyncio
+
+        # Waiting, unwinding and detaching all block. If we are cancelled, the hits stay unread.
+        arrivals = self._arrivals()
+        while await asyncio.to_thread(next, arrivals, False):
+            self._warn_of_losses(again=False)
+            for hit in self._take_unread():
+                yield hit
+        self._warn_of_losses()
 
     def batches(self, duration: float | None = None) -> Iterator[list[Hit]]:
         """Give lists of hits, until tracing ends or for `duration`. An empty list marks time."""
-        self._check_started()
-        yield list(self._unread)
-        stream = self._session.stream(self._readers, duration=duration, tick=_TICK_SECONDS)
-        for _, records in stream:
-            yield self._take(records)
-            if self._hits_left == 0:
-                break
-        if self._hits_left == 0 or self._stopped or self._has_ended():
-            self.stop()
-            yield from self._rest()
+        for _ in self._arrivals(duration):
+            yield list(self._take_unread())
+        self._warn_of_losses()
 
-    def counts(self) -> list[Count]:
+    def read(self) -> list[Hit]:
+        """Give the hits that have happened and were not read yet, without waiting for more."""
+        self._catch_up()
+        return list(self._take_unread())
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        """Keep the hits in memory, or count them, until tracing ends or for `timeout` seconds.
+
+        Gives the process's status as `Session.wait` does, and None while it runs.
+        """
+        for _ in self._arrivals(timeout):
+            pass
+        self._warn_of_losses()
+        return self._processes[-1].returncode if self._processes else None
+
+    def counts(self) -> Counts:
         """Give the aggregates so far: the greatest sum first, or else the commonest."""
-        self._add_waiting_hits()
-        return self._totals.counts()
+        if not self.request.counts:
+            raise UsageError("this query has no aggregates", remedy='by="$probe", for example')
+        totals = self._catch_up().totals
+        with self._reading():
+            return Counts(totals.counts()[: self._top])
 
     def intervals(self) -> Iterator[Interval]:
         """Give the aggregates of each `interval` as it ends, until tracing does."""
         if not self.request.interval:
             raise UsageError("this query has no intervals", remedy="probe(..., interval=SECONDS)")
-        has_ended = False
-        while not has_ended:
-            for _ in self.batches(self._totals.seconds_left):
+        totals, is_last = self._started().totals, False
+        while not is_last:
+            for _ in self._arrivals(totals.seconds_left):
                 pass
-            if has_ended := self._stopped:
-                self._add_waiting_hits()
-            yield self._totals.turn()
+            with self._reading():
+                interval, is_last = totals.turn(), self._final_losses is not None
+            yield interval._replace(counts=Counts(interval.counts[: self._top]))
+        self._warn_of_losses()
+
+    def to_pandas(self) -> DataFrame:
+        """Give a table of the aggregates so far; or of the unread hits, which stay unread."""
+        from bpfload.query import frames
+
+        if self.request.counts:
+            table = frames.of_counts(self.request, self.counts())
+        else:
+            table = frames.of_hits(self._catch_up().places, self._unread.copy())
+        table.attrs["gaps"] = [gap.message for gap in self.gaps]
+        return table
+
+    @property
+    def places(self) -> Sequence[BoundSite]:
+        return self._loaded.places if self._loaded else ()
 
     @property
     def lost(self) -> int:
         """How many hits so far have found no room in the buffer or the table."""
-        return int(self._session.maps[LOST][0]) + self._totals.lost
+        return self._lost_and_untested()[0]
 
     @property
     def untested(self) -> int:
-        """How many hits were dropped because their condition was neither true nor false."""
-        return int(self._session.maps[UNDECIDED][0])
+        """How many hits so far were dropped because their condition was neither true nor false."""
+        return self._lost_and_untested()[1]
+
+    @property
+    def gaps(self) -> list[Gap]:
+        """Every reason why results may be short, lost hits included. It is whole after `stop`."""
+        return [*self._losses(), *super().gaps]
 
     def has_enough(self) -> bool:
         """Tell whether `max_hits` have happened, read or not. Any thread may ask."""
-        if (left := self._hits_left) is None:
-            return False
-        largest = hit_size(max(self._layouts, key=attrgetter("size")), self.request)
-        waiting = sum(reader.pending() for reader in self._readers) // (_RECORD_HEADER + largest)
-        return waiting + self.lost >= left
+        with self._stopping:
+            return self._stopped or bool(self._loaded and self._loaded.has_enough())
+
+    def stop(self) -> None:
+        with self._stopping:
+            try:
+                super().stop()
+            finally:
+                with self._reading():
+                    if (loaded := self._loaded) and not self._final_losses:
+                        self._empty_buffers(loaded)
+                        loaded.totals.finish()
+                        self._final_losses = loaded.lost(), loaded.untested()
+
+    def close(self) -> None:
+        super().close()
+        self._warn_of_losses()
+
+    def __repr__(self) -> str:
+        state = "stopped" if self._stopped else "attached" if self._attached else "not started"
+        return f"<query of {', '.join(probe.name for probe in self.request.probes)}: {state}>"
+
+    @property
+    def _is_loaded(self) -> bool:
+        return self._loaded is not None
+
+    def _load(self, target: Target, files: Sequence[str]) -> None:
+        probes = [with_binary(probe, target, files) for probe in self.request.probes]
+        request = self.request._replace(probes=probes)
+        loaded = LoadedRequest(request, target, self._scope, self._cgroup, self._partial)
+        self._owned.close()
+        self._owned.callback(loaded.close)
+        self._target, self._loaded, self._session = target, loaded, loaded.session
+
+    def _load_as_seen_by(self, pid: int) -> None:
+        """A process in a container, or with a library of its own, means other files by a name."""
+        ours, theirs = self._target, copy.copy(self._target)
+        theirs.pid = pid
+        names = {probe.binary for probe in self.request.probes if probe.binary}
+        if not self._loaded or not all(
+            os.path.samefile(find_binary(name, ours), find_binary(name, theirs)) for name in names
+        ):
+            self._load(theirs, linking.files_of_process(pid))
 
     @contextmanager
     def _attaching(self) -> Iterator[None]:
@@ -134,46 +253,83 @@ class Query(Tool):
                 error.remedy = "; or ".join(filter(None, (error.remedy, "--partial")))
             raise
         if is_first:
-            self._totals.begin()
+            self._started().totals.begin()
         for site in self._session.sites if is_first else ():
             if refusal := site.error:
                 message = f"skipped {site.place}: {refusal.cause or refusal.what}"
                 warnings.warn(message, BpfWarning, stacklevel=4)
 
     def _watch_mappings(self, pid: int | None, inherit: bool) -> None:
-        if self._stacks:
-            self._stacks.watch(pid, inherit)
+        if self._loaded and self._loaded.stacks:
+            with self._reading():
+                self._loaded.stacks.watch(pid, inherit)
 
-    def _plan_again(self, target: Target) -> Plan:
-        """For a probed file that has changed. Hits of the earlier sites can still be read."""
-        from bpfload.planner.replanning import refuse_address
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Only one thread at a time may use the buffers and the tables.
 
-        for probe in self.request.probes:
-            refuse_address(probe)
-        places, found = find_places(self.request, target)
-        scope = self._session.plan.scope
-        plan, _, layouts = generate(places, target, scope, earlier=self._layouts)
-        self._layouts += layouts
-        self._decoder.add(places, layouts)
-        news = (warning for warning in found if warning not in self._warnings)
-        return plan._replace(warnings=(*news, *plan.warnings))
+        With one lock alone, a thread that iterates would take it again before any other could.
+        """
+        with self._queue:
+            self._reader.acquire()
+        try:
+            yield
+        finally:
+            self._reader.release()
 
-    def _rest(self) -> Iterator[list[Hit]]:
-        for reader in self._readers:
-            while self._hits_left != 0 and (records := reader.read()):
-                yield self._take(records)
+    def _started(self) -> LoadedRequest:
+        self._check_started()
+        if not self._loaded:
+            raise UsageError("this query was stopped before it had started")
+        return self._loaded
 
-    def _add_waiting_hits(self) -> None:
-        for _ in self._rest() if self.request.counts else ():
-            pass
+    def _arrivals(self, duration: float | None = None) -> Iterator[bool]:
+        """Move hits to `_unread`, and pause after each batch, and at least at each tick."""
+        loaded = self._started()
+        stream = loaded.session.stream(loaded.readers, duration=duration, tick=_TICK_SECONDS)
+        yield True
+        while loaded.hits_left != 0:
+            with self._reading():
+                if self._final_losses or not (arrival := next(stream, None)):
+                    break
+                self._unread += loaded.take(arrival[1])
+            yield True
+        with self._stopping:
+            if self._stopped or loaded.hits_left == 0 or self._has_ended():
+                self.stop()
+        yield True
 
-    def _take(self, records: list[bytes]) -> list[Hit]:
-        if self._stacks:
-            self._stacks.poll()
-        hits = self._decoder.hits(records[: self._hits_left])
-        if self._hits_left is not None:
-            self._hits_left -= len(hits)
-        if not self.request.counts:
-            return hits
-        self._totals.add(hits)
-        return []
+    def _take_unread(self) -> Iterator[Hit]:
+        take = self._unread.popleft
+        with suppress(IndexError):
+            while True:
+                yield take()
+
+    def _catch_up(self) -> LoadedRequest:
+        loaded = self._started()
+        with self._reading():
+            if not self._final_losses:
+                self._empty_buffers(loaded)
+        self._warn_of_losses()
+        return loaded
+
+    def _empty_buffers(self, loaded: LoadedRequest) -> None:
+        for _, records in loaded.session.stream(loaded.readers, duration=0):
+            self._unread += loaded.take(records)
+
+    def _lost_and_untested(self) -> tuple[int, int]:
+        with self._stopping:  # or another thread might close the maps
+            if self._final_losses or not self._loaded:
+                return self._final_losses or (0, 0)
+            return self._loaded.lost(), self._loaded.untested()
+
+    def _losses(self) -> list[Gap]:
+        counts = zip((lost_gap, untested_gap), self._lost_and_untested(), strict=True)
+        return [gap_of(self.request, count) for gap_of, count in counts if count]
+
+    def _warn_of_losses(self, again: bool = True) -> None:
+        """Without `again`, a kind of loss that has had a warning gets no other for now."""
+        for gap in self._losses():
+            if self._warned.get(gap.kind) != gap.count and (again or gap.kind not in self._warned):
+                self._warned[gap.kind] = gap.count
+                warnings.warn(gap.message, BpfWarning, stacklevel=3)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import re
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from bpfload.errors import BpfError, FunctionNotFound, ResolveError, suggest
-from bpfload.formats.dwarf.debugfile import find_debug_file, inside
-from bpfload.formats.elf import dynamic
+from bpfload.formats.dwarf.debugfile import find_debug_file
 from bpfload.formats.elf.demangle import demangle
 from bpfload.formats.elf.file import STT_GNU_IFUNC, ElfFile
 from bpfload.formats.elf.source_names import symbols_called
 from bpfload.formats.elf.symtab import SymbolDefinition, SymbolTable, is_glob
-from bpfload.sites.binaries import library_folders
-from bpfload.target import Target
+from bpfload.sites.linking import needed_libraries
 
 # The suffixes of a copy that is entered in place of its function. `.part` and `.cold` are not.
 _CLONE = re.compile(r"(\.(isra|constprop|lto_priv|llvm|__uniq|specialized|localalias|[0-9]+))*")
@@ -144,17 +142,8 @@ def _is_imported(symbols: SymbolTable, name: str) -> bool:
 
 
 def defining_library(elf: ElfFile, name: str, root: str) -> str | None:
-    from bpfload.formats.abi.arch import by_machine
-
-    origin = os.path.dirname(elf.path.removeprefix(root))
-    own = dynamic.strings(elf, dynamic.DT_RUNPATH, dynamic.DT_RPATH)
-    folders = [folder.replace("$ORIGIN", origin) for paths in own for folder in paths.split(":")]
-    folders = [*filter(None, folders), *library_folders(Target(by_machine(elf.machine)), root)]
-    for needed in dynamic.strings(elf, dynamic.DT_NEEDED):
-        for path in (inside(root, os.path.join(folder, needed)) for folder in folders):
-            try:
-                if any(s.may_be_code for s in SymbolTable([ElfFile.open(path)]).named(name)):
-                    return path
-            except BpfError:
-                continue
+    for path in needed_libraries(elf, root):
+        with suppress(BpfError):
+            if any(s.may_be_code for s in SymbolTable([ElfFile.open(path)]).named(name)):
+                return path
     return None

@@ -20,7 +20,7 @@ PARTLY_PUBLIC = {
     "PerfData": "in_file_order close events build_ids machine __init__ __iter__ __enter__",
     "Profile": "totals arguments truncated gaps __init__ __iter__",
     "Query": "spawn follow attach stop close survivors outlast_descendants gaps batches counts"
-    " lost untested has_enough __iter__ __enter__",
+    " lost untested has_enough read wait intervals to_pandas __iter__ __aiter__ __enter__",
     "Execution": "result __init__ __iter__",
     "Insn": "opcode dst src offset imm why",
 }
@@ -50,6 +50,17 @@ RETURNED = {
     "site": ("lang.model.Site", "function file line address fetches may_be_short may_be_over"),
     "found_site": ("query.sites.FoundSite", "site return_probe assumptions"),
     "function_lines": ("sites.survey.FunctionLines", "function file declared lines"),
+    "hit": (
+        "query.hits.Hit",
+        "probe pid tid time_ns comm function address args values truncated stack stack_complete"
+        " may_be_short may_be_over",
+    ),
+    "count": (
+        "query.counts.Count",
+        "key count sum min max mean p50 p90 p99 percentile buckets missing histogram truncated"
+        " stack stack_complete may_be_short may_be_over",
+    ),
+    "interval": ("query.totals.Interval", "time_ns duration_ns counts"),
     "verdict": ("api.check.CheckResult", "name section tag error skipped"),
     "check": ("kernel.host.checkup.Check", "name ok detail needed_for remedy"),
     "step": ("vm.machine.Executed", "program pc insn registers writes"),

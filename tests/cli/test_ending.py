@@ -115,7 +115,7 @@ def test_detaching_waits_for_no_reader(compile_native, tracer, tmp_path, name, o
             bpfload.send_signal(signal.SIGTERM)
         until(lambda: not is_attached())
         assert bpfload.poll() is None
-        rows = reading.read().strip().splitlines()
+        rows = reading.read().replace(b"bpfload: attached\n", b"").strip().splitlines()
         assert (bpfload.wait(), busy.poll()) == (0, None)
         assert len(rows) == 3000 if "--max-events" in options else rows
 

@@ -1,0 +1,95 @@
+"""A request in the kernel: its session, and the meaning of what its maps hold."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import ExitStack, closing
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from bpfload.errors import BpfWarning
+from bpfload.kernel.session import Session
+from bpfload.kernel.tracee import Path
+from bpfload.planner.plan import Plan, Scope
+from bpfload.query.aggregates import LOST, UNDECIDED
+from bpfload.query.code import HITS, hit_size
+from bpfload.query.hits import Hit, HitDecoder
+from bpfload.query.program import generate
+from bpfload.query.request import Request, find_places
+from bpfload.query.totals import Totals
+from bpfload.target import Target
+
+if TYPE_CHECKING:
+    from bpfload.query.stacks import StackReader
+
+_RECORD_HEADER = 8  # bytes that a ring buffer puts in front of each
+
+
+class LoadedRequest:
+    """The part of a query that depends on the probed files. One thread at a time may `take`."""
+
+    def __init__(
+        self, request: Request, target: Target, scope: Scope, cgroup: Path | None, partial: bool
+    ) -> None:
+        self.request = request
+        self.places, self._warnings = find_places(request, target)
+        plan, _, layouts = generate(self.places, target, scope)
+        plan, self._layouts = plan._replace(replan=self._plan_again), [*layouts]
+        self._warnings += plan.warnings
+        self.hits_left = request.max_hits
+        self.stacks: StackReader | None = None
+        with ExitStack() as owned:
+            if request.stacks:
+                from bpfload.query.stacks import StackReader
+
+                self.stacks = owned.enter_context(closing(StackReader(request, target.arch)))
+            self._decoder = HitDecoder(self.places, layouts, self.stacks)
+            self.session = owned.enter_context(Session(plan, cgroup=cgroup, partial=partial))
+            self.totals = Totals(request, self.places, self._decoder, self.session.maps)
+            in_kernel = request.counts_in_kernel
+            self.readers = [] if in_kernel else [self.session.events(HITS, type=bytes)]
+            for warning in self._warnings:
+                warnings.warn(warning, BpfWarning, stacklevel=5)
+            self._owned = owned.pop_all()
+
+    def take(self, records: list[bytes]) -> list[Hit]:
+        """Give the hits among a buffer's records, unless they are only to be counted."""
+        if self.stacks:
+            self.stacks.poll()
+        hits = self._decoder.hits(records[: self.hits_left])
+        if self.hits_left is not None:
+            self.hits_left -= len(hits)
+        if not self.request.counts:
+            return hits
+        self.totals.add(hits)
+        return []
+
+    def lost(self) -> int:
+        return int(self.session.maps[LOST][0]) + self.totals.lost
+
+    def untested(self) -> int:
+        return int(self.session.maps[UNDECIDED][0])
+
+    def has_enough(self) -> bool:
+        if (left := self.hits_left) is None:
+            return False
+        largest = hit_size(max(self._layouts, key=attrgetter("size")), self.request)
+        waiting = sum(reader.pending() for reader in self.readers) // (_RECORD_HEADER + largest)
+        return waiting + self.lost() >= left
+
+    def close(self) -> None:
+        self._owned.close()
+
+    def _plan_again(self, target: Target) -> Plan:
+        """For a probed file that has changed. Hits of the earlier sites can still be read."""
+        from bpfload.planner.replanning import refuse_address
+
+        for probe in self.request.probes:
+            refuse_address(probe)
+        places, found = find_places(self.request, target)
+        scope = self.session.plan.scope
+        plan, _, layouts = generate(places, target, scope, earlier=self._layouts)
+        self._layouts += layouts
+        self._decoder.add(places, layouts)
+        news = (warning for warning in found if warning not in self._warnings)
+        return plan._replace(warnings=(*news, *plan.warnings))

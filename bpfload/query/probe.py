@@ -1,0 +1,67 @@
+"""`bpfload.probe`, the Python entry of the command of that name."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from bpfload.errors import UsageError
+from bpfload.kernel.host.target import live_target
+from bpfload.kernel.tracee import Path, scope_of
+from bpfload.query.options import request_of
+from bpfload.query.watch import Query
+
+
+def probe(
+    *definitions: str,
+    binary: Path | None = None,
+    module: str | None = None,
+    where: str | Sequence[str] = (),
+    by: str | Sequence[str] = (),
+    sum: str | None = None,
+    stats: str | None = None,
+    hist: str | None = None,
+    step: int | str | None = None,
+    interval: float | None = None,
+    top: int | None = None,
+    stacks: bool = False,
+    max_hits: int | None = None,
+    doubtful: bool = False,
+    partial: bool = False,
+    system_wide: bool = False,
+    cgroup: Path | None = None,
+    btf: Path | None = None,
+    vmlinux: Path | None = None,
+    pid: int | None = None,
+    string_size: int = 256,
+    stack_size: int = 16384,
+    buffer_size: int | None = None,
+    max_keys: int = 32768,
+) -> Query:
+    """Load probes that give or count the values of variables. Nothing is attached yet.
+
+    definitions  each a point and its arguments, such as "handle r->id r->path"
+    binary       the program or library to probe. By default the kernel or its `module`; or, for a
+                 function that is not there, the traced process's program or libraries
+    where        keep only the hits for which this condition holds, or all of these
+    by           count the hits by these keys
+    sum, stats   add up this expression; or also find its extremes, mean and percentiles
+    hist, step   count by this expression's power of two, or in steps such as 10 or "5ms"
+    interval     seconds, after each of which `intervals` gives the aggregates of that time
+    top          give only so many keys, those with the greatest sums or counts
+    stacks       take each hit's callers
+    max_hits     stop after this many
+    doubtful     give the values that may be wrong, too
+    partial      go on without the sites that the kernel refuses
+
+    The sizes are those of the command's flags, and the other options those of `bpfload.plan`.
+    """
+    if top is not None and top < 1:
+        raise UsageError(f"top={top} is out of range", remedy="1 or more")
+    request = request_of(
+        *definitions, binary=binary, module=module, where=where, by=by, sum=sum, stats=stats,
+        hist=hist, step=step, interval=interval, stacks=stacks, max_hits=max_hits,
+        doubtful=doubtful, string_size=string_size, stack_size=stack_size,
+        buffer_size=buffer_size, max_keys=max_keys,
+    )  # fmt: skip
+    target = live_target(btf=btf, vmlinux=vmlinux, pid=pid)
+    return Query(request, target, scope_of(system_wide, cgroup), cgroup, partial, top)

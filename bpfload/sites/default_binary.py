@@ -1,0 +1,104 @@
+"""Chooses the binary for a definition that names none, where the kernel lacks its function."""
+
+from __future__ import annotations
+
+import shlex
+import warnings
+from collections.abc import Sequence
+
+from bpfload.errors import BpfError, BpfWarning, FunctionNotFound, ResolveError, within
+from bpfload.formats.dwarf.debugfile import find_debug_file
+from bpfload.formats.elf.file import ElfFile
+from bpfload.formats.elf.symtab import SymbolTable
+from bpfload.lang.model import Probe, Where, listed
+from bpfload.sites import binaries, functions
+from bpfload.sites.providers.candidate import Search
+from bpfload.sites.providers.table import find_candidates
+from bpfload.target import Target
+
+
+def needs_binary(probe: Probe, target: Target) -> bool:
+    """Tell whether it says nothing of where it is, and is not in the kernel."""
+    point = probe.point
+    if probe.binary or probe.module or not (point.function or point.file):
+        return False
+    kallsyms = target.kallsyms()
+    if point.function and kallsyms and any(s.is_code for s in kallsyms.named(point.function)):
+        return False
+    return _absence(probe, None, target) is not None
+
+
+def with_binary(probe: Probe, target: Target, files: Sequence[str]) -> Probe:
+    """Choose among a tracee's `files`: its program, or else the one library that fits."""
+    if not files or not needs_binary(probe, target):
+        return probe
+    with within(str(probe.point)):
+        return probe._replace(binary=_owner(probe, target, files))
+
+
+def _owner(probe: Probe, target: Target, files: Sequence[str]) -> str:
+    (program, *libraries), name = files, probe.point.function
+    absence = _absence(probe, program, target)
+    found = [path for path in libraries if name and _defines(path, name, target)]
+    if absence is None:
+        if found:
+            message = f"probing {name} in {program}, and not in {listed(found)}; -x chooses"
+            warnings.warn(message, BpfWarning, stacklevel=3)
+        return program
+    found = found or [path for path in libraries if _has_hidden(path, probe, target)]
+    if len(found) > 1:
+        choices = " or ".join(f"-x {shlex.quote(path)}" for path in found)
+        what = f"{name or probe.point.file} is in {len(found)} libraries of {program}"
+        raise ResolveError(what, "they may be different functions", choices)
+    if found:
+        return found[0]
+    if not isinstance(absence, FunctionNotFound):
+        raise absence
+    # A name that is close to one of the program's is more likely meant than one of the kernel's.
+    in_kernel = _absence(probe, None, target)
+    remedies = [absence.remedy, f"in the kernel, {in_kernel.remedy}" if in_kernel else ""]
+    what = f"no function {name!r} in the kernel, in {program} or in its libraries"
+    remedy = "; ".join(filter(None, remedies))
+    raise FunctionNotFound(what, absence.cause, remedy, name=absence.name)
+
+
+def _absence(probe: Probe, binary: str | None, target: Target) -> BpfError | None:
+    """Why that binary, or with None the kernel, lacks the probe's function or its source line."""
+    name = probe.point.function
+    point = Where(name, text=name) if name else probe.point
+    bare = probe._replace(point=point, args=(), binary=binary, inlines=True)
+    try:
+        find_candidates(Search(bare, target, False, [], []))
+    except ResolveError as error:
+        # Any other complaint about a function, such as that it is an IFUNC, shows that it exists.
+        return error if isinstance(error, FunctionNotFound) or not name else None
+    return None
+
+
+def _defines(path: str, name: str, target: Target) -> bool:
+    """Look only at a library's own symbols, which is quick."""
+    elf = _opened(path, target)
+    return elf is not None and any(
+        symbol.may_be_code and functions.is_entry_of(symbol.name, name)
+        for symbol in SymbolTable([elf]).named(name)
+    )
+
+
+def _has_hidden(path: str, probe: Probe, target: Target) -> bool:
+    """Look for a source line, a mangled name, or a symbol that only a library's debug file has."""
+    if (elf := _opened(path, target)) is None:
+        return False
+    if not (name := probe.point.function):
+        return _absence(probe, path, target) is None
+    debug = find_debug_file(elf, binaries.root_of(target))
+    symbols = SymbolTable([elf, debug] if debug else [elf])
+    is_named = any(symbol.may_be_code for symbol in symbols.named(name))
+    return is_named or bool(functions.source_entry_symbols(elf, symbols, name))
+
+
+def _opened(path: str, target: Target) -> ElfFile | None:
+    """A process may map code that is in no ELF file, such as a compiler's memfd."""
+    try:
+        return ElfFile.open(binaries.find_binary(path, target))
+    except BpfError:
+        return None

@@ -1,0 +1,113 @@
+"""Where -x is left out. Each function has a number of its own, so a hit shows which it was."""
+
+import os
+import subprocess
+
+import pytest
+
+import bpfload
+from support import require
+
+pytestmark = [pytest.mark.root, pytest.mark.filterwarnings("error::bpfload.BpfWarning")]
+
+LIBRARY = """
+__attribute__((noipa)) static int private_twin(int n) { return n; }
+__attribute__((noipa)) static int also_in_program(int n) { return n; }
+int ONLY(int n) { return private_twin(NUMBER) + also_in_program(NUMBER) + n NEXT; }
+"""
+PROGRAM = """#include <stdio.h>
+int only_in_near(int);
+__attribute__((noipa)) int also_in_program(int n) { return n; }
+__attribute__((noipa)) int only_in_program(int n) { return n; }
+int main(void) {
+    puts("ready"), fflush(stdout), getchar();
+    return !(only_in_program(1) + also_in_program(2) + only_in_near(3));
+}
+"""
+QUIET = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
+
+
+def build(folder, name, source, *flags):
+    (folder / f"{name}.c").write_text(source)
+    command = [require("gcc"), "-g", "-O1", f"{name}.c", "-o", name, "-L.", *flags]
+    subprocess.run(command, cwd=folder, check=True)
+
+
+def build_library(folder, name, number, following="", *flags):
+    macros = [f"-DONLY=only_in_{name}", f"-DNUMBER={number}", f"-DNEXT={following}"]
+    source = "int only_in_far(int);" + LIBRARY
+    build(folder, f"lib{name}.so", source, "-shared", "-fPIC", *macros, *flags)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """app needs libnear, which needs libfar. other/ has a second libfar."""
+    folder = tmp_path_factory.mktemp("linked")
+    (folder / "other").mkdir()
+    build_library(folder, "far", 20)
+    build_library(folder / "other", "far", 30)
+    rpath = "-Wl,--enable-new-dtags,-rpath,$ORIGIN"
+    build_library(folder, "near", 10, "+ only_in_far(4)", "-lfar", rpath)
+    build(folder, "app", PROGRAM, "-lnear", rpath)
+    return folder
+
+
+def seen(definitions, argv, **options):
+    with bpfload.probe(*definitions) as query:
+        query.spawn(argv, **QUIET, **options)
+        return [value for hit in query for value in hit.args.values()]
+
+
+def test_the_program_its_libraries_and_theirs(folder):
+    definitions = ["only_in_program n", "only_in_near n", "only_in_far n", "app.c:3 n"]
+    assert sorted(seen(definitions, ["./app"], cwd=folder)) == [1, 2, 3, 4]
+
+
+def test_the_commands_environment_decides(folder):
+    env = {"PATH": str(folder), "LD_LIBRARY_PATH": str(folder / "other")}
+    assert seen(["only_in_far%return $retval"], ["app"], env=env) == [30 + 30 + 4]
+
+
+def test_a_script_stands_for_its_interpreter(folder, tmp_path):
+    (tmp_path / "script").write_text("#!/usr/bin/env app\n")
+    (tmp_path / "script").chmod(0o755)
+    assert seen(["only_in_program n"], [tmp_path / "script"], env={"PATH": str(folder)}) == [1]
+
+
+def test_the_program_wins_and_a_warning_names_the_others(folder):
+    with pytest.warns(bpfload.BpfWarning, match=r"in \S+/app, and not in \S+libnear.so"):
+        assert seen(["also_in_program n"], [folder / "app"]) == [2]
+
+
+def test_two_libraries_are_a_choice_for_the_user_and_nothing_runs(cli, folder):
+    result = cli("probe", "private_twin", "--", folder / "app", status=1)
+    assert f"try: -x {folder}/libnear.so or -x {folder}/libfar.so" in result.stderr
+    assert result.stdout == ""
+
+
+def test_what_is_nowhere(folder):
+    with bpfload.probe("only_in_porgram") as query:
+        with pytest.raises(bpfload.FunctionNotFound, match=r"(?s)libraries.*try: only_in_program"):
+            query.spawn([folder / "app"])
+        with pytest.raises(bpfload.FunctionNotFound, match="in the kernel"):
+            query.attach()
+        with pytest.raises(bpfload.UsageError, match="cannot run"):
+            query.spawn([folder / "absent"])
+
+
+@pytest.mark.parametrize("binary", [None, "libfar"])
+def test_a_process_has_the_libraries_that_it_maps(cli, folder, binary, monkeypatch):
+    env = {**os.environ, "LD_LIBRARY_PATH": str(folder / "other")}
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(folder))  # so to us, libfar is the first one
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        subprocess.Popen([folder / "app"], env=env, **pipes) as app,
+        bpfload.probe("only_in_far%return $retval", binary=binary) as query,
+    ):
+        app.stdout.readline()
+        if not binary:
+            [site] = cli("sites", "--json", "only_in_far", "-p", app.pid).rows()
+            assert "other/libfar.so.c" in site["file"]
+        query.follow(app.pid)
+        app.stdin.close()
+        assert [hit.args["retval"] for hit in query] == [30 + 30 + 4]
