@@ -14,7 +14,7 @@ from bpfload.formats.abi.bpf import AttachType, MapType, ProgType
 from bpfload.formats.abi.helpers import Helper
 from bpfload.objects.hooks import BtfHook, Kprobe, Point, RawTracepoint, Tracepoint
 from bpfload.objects.spec import BPF_F_MMAPABLE, MapSpec, SectionKind
-from bpfload.planner.plan import PlannedProgram, Scope
+from bpfload.planner.plan import Scope
 
 PID_LIMIT = 1 << 22
 # A held command marks itself STARTING just before its execve, and is RUNNING once that succeeds.
@@ -76,11 +76,6 @@ def fires_for_other_tasks(point: Point) -> bool:
         return point.event.startswith(_FOREIGN_PREFIXES)
     named = isinstance(point, RawTracepoint | BtfHook | Kprobe)
     return named and str(point).partition("/")[2].startswith(_FOREIGN_PREFIXES)
-
-
-def without_guard(program: PlannedProgram) -> PlannedProgram:
-    """This goes with its last caller."""
-    return program.without("guard")
 
 
 def current_pid(a: Listing) -> None:

@@ -142,8 +142,3 @@ class Plan(NamedTuple):
     defines_uprobes: bool = False  # in tracefs, with a keeper; otherwise they are plain links
     semaphores: tuple[Uprobe, ...] = ()  # the USDT probes whose semaphores the session raises
     replan: Callable[[Target], Plan] | None = None  # makes it anew, once a probed file has changed
-
-    def extended(self, extend: Callable[[Plan], Plan]) -> Plan:
-        """`extend(self)`, which is extended likewise whenever it is made anew."""
-        again = self.replan
-        return extend(self)._replace(replan=again and (lambda target: extend(again(target))))

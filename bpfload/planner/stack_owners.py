@@ -13,9 +13,6 @@ from bpfload.formats.abi.bpf import MapType
 from bpfload.formats.abi.helpers import Helper
 from bpfload.objects.spec import MapSpec
 from bpfload.planner.drafts import DraftPlan
-from bpfload.planner.kernel_btf import kernel_btf
-from bpfload.planner.plan import Plan
-from bpfload.planner.program import finish
 from bpfload.planner.stack_depth import frame_size
 from bpfload.target import PidNamespace
 
@@ -25,19 +22,6 @@ KEY = struct.Struct("=II")  # a stack id and a pid. The value is the time when i
 _ENTRIES = 1 << 15  # the reader keeps emptying it
 _STACK_NEEDED, _FRAME_ALIGNMENT = 24, 32
 _BPF_F_USER_STACK, _BPF_NOEXIST = 1 << 8, 1
-
-
-def extend(plan: Plan, namespace: object) -> Plan:
-    """This goes with its last caller."""
-    btf, programs = kernel_btf(plan.spec), []
-    for program in plan.programs:
-        functions = _noting(program.functions, plan.target.pid_namespace())
-        done = finish(program.name, functions, program.prog_type, btf=btf)
-        code = ("functions", "insns", "func_info", "line_info")
-        programs.append(program._replace(**{name: getattr(done, name) for name in code}))
-    owners = MapSpec(OWNERS, MapType.HASH, KEY.size, 8, _ENTRIES)
-    types = btf.to_bytes() if btf else b""
-    return plan._replace(programs=tuple(programs), maps={**plan.maps, OWNERS: owners}, btf=types)
 
 
 def add_owners(plan: DraftPlan) -> None:

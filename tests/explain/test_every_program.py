@@ -1,0 +1,49 @@
+"""The programs that the kernel holds for a session are those that `explain` lists."""
+
+import os
+import re
+import subprocess
+
+import pytest
+
+import bpfload
+from bpfload.explain.programs import explain_programs
+from tests.kernel.helpers import NEW_MOUNTS, NEW_PIDS, bpftool, in_child, mount
+
+pytestmark = [pytest.mark.root, pytest.mark.also_guest("6.1")]
+
+LONGEST_NAME = 15  # of those that the kernel keeps
+
+
+def listed(lines):
+    found = re.findall(r"^(?:support program|program \d+): (\S+) \((\w+)", "\n".join(lines), re.M)
+    return sorted((name[:LONGEST_NAME], kind) for name, kind in found)
+
+
+def held(user):
+    ours = (program for program in bpftool("prog") if program["uid"] == user)
+    return sorted((program["name"][:LONGEST_NAME], program["type"]) for program in ours)
+
+
+@pytest.mark.parametrize("namespaces", [NEW_MOUNTS, NEW_MOUNTS | NEW_PIDS], ids=["first", "nested"])
+def test_an_object(everything, app, namespaces):
+    source, attach = everything
+    user = (1 << 24) + os.getpid()  # the kernel notes who loads a program, so nobody else is this
+
+    def body():
+        if namespaces & NEW_PIDS:
+            mount("proc", "/proc")
+        os.setresuid(user, 0, 0)
+        shown = listed(explain_programs(source, attach=attach))
+        with (
+            subprocess.Popen([app], stdin=subprocess.PIPE) as process,
+            bpfload.load(source, attach=attach, name_stacks=True) as session,
+        ):
+            session.follow(process.pid)
+            assert held(user) == shown
+        names = {name for name, _ in shown}
+        ours = {"on_entry.pages", "bpfload_enter", "bpfload_wait", "bpfload_fork", "bpfload_task"}
+        assert names >= ours
+        assert ("bpfload_pids" in names) == bool(namespaces & NEW_PIDS)
+
+    in_child(body, namespaces)
