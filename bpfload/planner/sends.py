@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from bpfload.asm import opcodes as op
@@ -34,14 +34,15 @@ class Send(NamedTuple):
 
 def sends(insns: Sequence[Insn]) -> Iterator[Send]:
     """Follow constants and maps through the registers, in one pass."""
-    loop_heads = _loop_heads(insns)
+    last_jumps = {insn.ref: at for at, insn in enumerate(insns) if isinstance(insn.ref, Label)}
     arriving: dict[Label, list[_Registers]] = defaultdict(list)
     known: _Registers | None = {}  # None where the previous instruction does not lead here
     for index, insn in enumerate(insns):
         if insn.labels or known is None:
             paths = [state for label in insn.labels for state in arriving[label]]
             paths += [] if known is None else [known]
-            known = _common(paths) if loop_heads.isdisjoint(insn.labels) else {}
+            starts_loop = any(last_jumps.get(label, -1) >= index for label in insn.labels)
+            known = {} if starts_loop else _common(paths)
         if insn.helper in _SENDERS:
             buffer, size = (known.get(register) for register in _SENDERS[insn.imm])
             name = buffer if isinstance(buffer, str) else None
@@ -70,16 +71,6 @@ def _step(known: _Registers, insn: Insn) -> None:
         known.pop(insn.dst, None)
     else:
         known[insn.dst] = value
-
-
-def _loop_heads(insns: Iterable[Insn]) -> set[Label]:
-    passed: set[Label] = set()
-    heads = set()
-    for insn in insns:
-        passed.update(insn.labels)
-        if isinstance(insn.ref, Label) and insn.ref in passed:
-            heads.add(insn.ref)
-    return heads
 
 
 def _common(paths: list[_Registers]) -> _Registers:
