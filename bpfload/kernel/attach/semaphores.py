@@ -94,16 +94,10 @@ class Semaphores:
             )
 
     def _start_watcher(self) -> None:
-        ring = self._requests.fileno()
+        ring, size = self._requests.fileno(), REQUESTS.max_entries
         with explained("cannot start the process that raises USDT semaphores"):
             self._watcher = watcher = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-IS",
-                    semaphore_flags.__file__,
-                    str(ring),
-                    str(REQUESTS.max_entries),
-                ],
+                [sys.executable, "-IS", semaphore_flags.__file__, str(ring), str(size)],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
