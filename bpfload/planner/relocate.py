@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, cached_property
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.encoding import signed
@@ -33,7 +33,7 @@ class Relocator:
         self, spec: ObjectSpec, target: Target, notes: Notes, constants: Mapping[str, object] = {}
     ) -> None:
         self._spec, self._target, self._notes, self._constants = spec, target, notes, constants
-        self._done: dict[str, Function] = {}
+        self._function = cache(self._relocated)  # programs share their callees
         self.kconfig: dict[int, bytes] = {}  # offset -> value, for the externs in use
 
     def link(self, name: str) -> tuple[Function, ...]:
@@ -70,20 +70,18 @@ class Relocator:
                 tagged.setdefault(tag.target.id, []).append(tag.name.removeprefix(_EXCEPTION_TAG))
         return tagged
 
-    def _function(self, name: str) -> Function:
-        if name not in self._done:
-            function = self._spec.functions[name]
-            insns: list[Insn] = []
-            source = None
-            for insn in function.insns:
-                source = insn.source or source
-                if isinstance(insn.ref, CoreRef | ExternRef | Poison):
-                    with within(f"{source.file}:{source.line}" if source else f"function {name}"):
-                        insns += self._relocate(insn, insn.ref)
-                else:
-                    insns.append(insn)
-            self._done[name] = function._replace(insns=tuple(insns))
-        return self._done[name]
+    def _relocated(self, name: str) -> Function:
+        function = self._spec.functions[name]
+        insns: list[Insn] = []
+        source = None
+        for insn in function.insns:
+            source = insn.source or source
+            if isinstance(insn.ref, CoreRef | ExternRef | Poison):
+                with within(f"{source.file}:{source.line}" if source else f"function {name}"):
+                    insns += self._relocate(insn, insn.ref)
+            else:
+                insns.append(insn)
+        return function._replace(insns=tuple(insns))
 
     def _relocate(self, insn: Insn, ref: CoreRef | ExternRef | Poison) -> list[Insn]:
         if isinstance(ref, Poison):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from bpfload.asm.builder import R0, Listing, expanded
+from bpfload.asm.builder import FP, R0, R1, R2, R3, U64, Listing, expanded
 from bpfload.asm.insn import Function, Insn, calls_helper
 from bpfload.formats.abi.bpf import AttachType
 from bpfload.formats.abi.helpers import Helper
@@ -13,7 +13,7 @@ from bpfload.formats.btf.table import Btf
 from bpfload.objects.hooks import Uprobe
 from bpfload.planner import newcomers
 from bpfload.planner.drafts import Draft, DraftPlan
-from bpfload.planner.kernel_types import member_offset, read_kernel
+from bpfload.planner.kernel_types import member_offset
 from bpfload.planner.stack_depth import frame_size
 
 # While a uprobe of tracefs runs, these pointers lead from the task to the probe's first argument.
@@ -77,5 +77,11 @@ def _read_cookie(function: Function, offsets: Sequence[int], _: int, insn: Insn)
     a, slot = Listing("cookie"), -frame_size(function) - 8
     a.call(Helper.get_current_task, why="the task leads to the site's definition, and its cookie")
     for names, offset in zip(_TO_COOKIE, offsets, strict=True):
-        read_kernel(a, slot, offset, what=names[-1])
+        member = names[-1]
+        a.mov(R3, R0, why=f"the struct that holds {member}")
+        a.add(R3, offset, why=f"the address of {member}")
+        a.address_of(R1, FP[slot], what="a slot for the copy")
+        a.mov(R2, 8, why="copy 8 bytes")
+        a.call(Helper.probe_read_kernel, why=f"read {member}")
+        a.load(U64, R0, FP[slot], why=f"the value of {member}")
     return a
