@@ -28,7 +28,6 @@ class Draft(NamedTuple):
     functions: Sequence[Function]  # the first one has its prologue
     points: list[tuple[Point, Site | None]]
     is_internal: bool = False  # it is bpfload's own, and no function of the object
-    function_slot: int = 0  # always 0; it goes with its last reader
     is_guarded: bool = True  # does it get the scope's guard, if its kind can have one?
     slots: Sequence[tuple[str, int]] = ()  # the entries of PROG_ARRAYs that hold it
 

@@ -19,7 +19,8 @@ from bpfload.target import Target
 
 # Who the guard lets in: marked processes, one cgroup, or (with no guard) everybody.
 Scope = Literal["process", "cgroup", "all"]
-CALL_MAPS = "bpfload.watches", "bpfload.pending", "bpfload.callers"  # see calls/tables.py
+# See calls/tables.py.
+CALL_MAPS = "bpfload.watches", "bpfload.pending", "bpfload.callers", "bpfload.kept"
 
 
 class HookAtSite(NamedTuple):

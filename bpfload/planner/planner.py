@@ -100,9 +100,19 @@ class _Planner:
             from bpfload.planner.fexit import prefer_fexit
 
             yield prefer_fexit
-        if options.verify_only:
-            return
-        if options.follow_calls and any(p.is_return or p.loop_head for p in uprobes):
+        keeps = any(site and site.kept for draft in self._plan.drafts for _, site in draft.points)
+        if not options.verify_only:
+            yield from self._for_attaching(uprobes, keeps)
+        if keeps:
+            from bpfload.planner.calls.follower import without_records
+
+            yield without_records
+
+    def _for_attaching(
+        self, uprobes: list[Uprobe], keeps: bool
+    ) -> Iterator[Callable[[DraftPlan], None]]:
+        options, usdt = self._options, self._specialiser.locator.usdt
+        if options.follow_calls and (keeps or any(p.is_return or p.loop_head for p in uprobes)):
             from bpfload.planner.calls.follower import follow_calls
 
             yield follow_calls

@@ -8,9 +8,9 @@ import bpfload
 from bpfload.asm.printer import format_insn
 from bpfload.explain.text import shown
 from bpfload.kernel.host.target import live_target
-from bpfload.lang.definitions import parse_definition
+from bpfload.query.options import request_of
 from bpfload.query.program import generate
-from bpfload.query.request import Request, find_places
+from bpfload.query.request import find_places
 from bpfload.record.options import RecordOptions
 from bpfload.record.planning import plan_recording
 from bpfload.trace.augmenter import Augmenter
@@ -50,7 +50,6 @@ def test_a_fragment_is_no_reason(why):
     assert not is_readable(why)
 
 
-@pytest.mark.xfail(reason="planner/calls has fragments")
 @pytest.mark.parametrize("scope", [{}, {"cgroup": "/sys/fs/cgroup"}, {"system_wide": True}])
 def test_an_object(everything, scope):
     source, attach = everything
@@ -58,7 +57,6 @@ def test_an_object(everything, scope):
     check(plan, plan.spec)
 
 
-@pytest.mark.xfail(reason="record has instructions without reasons")
 @pytest.mark.parametrize("call_graph", ["fp", "dwarf"])
 def test_a_recording(everything, call_graph):
     source, attach = everything
@@ -80,13 +78,13 @@ def test_an_augmenter(compile_bpf):
     [
         {"where": ['job->name ~ "f*t" && job->size / job->flags > -2 || $comm == "app"']},
         {"by": ["job->name,$pid,$cpu"], "hist": "job->size << 2"},
+        {"stats": "job->size", "interval": 1},
         {"by": ["$stack"]},
     ],
 )
 @pytest.mark.parametrize("scope", ["process", "all"])
 def test_a_query(app, options, scope):
     definitions = ["work *job job->name:string total", "work:4 job->flags"]
-    probes = [parse_definition(definition, binary=str(app)) for definition in definitions]
     target = live_target()
-    places, _ = find_places(Request.parse(probes, **options), target)
+    places, _ = find_places(request_of(*definitions, binary=app, **options), target)
     check(generate(places, target, scope).plan)

@@ -396,7 +396,7 @@ def test_code_that_was_remapped_is_an_error(cli, compile_native, tmp_path):
             process.stdout.read(1)
             target = ("-p", process.pid, "--duration", "0.1")
             assert "remapped" in cli("probe", "-x", program, "hot", *target, status=1).stderr
-            assert not cli("probe", "-x", program, "main", *target).stderr
+            assert cli("probe", "-x", program, "main", *target).stderr == "bpfload: attached\n"
         finally:
             process.kill()
 
