@@ -8,7 +8,9 @@ from typing import Literal, NamedTuple
 from bpfload.asm import opcodes as op
 from bpfload.asm.refs import Label, Ref
 
-Part = Literal["guard", "prologue", "body", "drops", "calls", "owners", "cookie", "support"]
+Part = Literal[
+    "guard", "prologue", "body", "probe", "drops", "calls", "owners", "cookie", "support"
+]
 
 
 class SourceLine(NamedTuple):

@@ -19,6 +19,7 @@ _COLOURS = {
     "guard": "#fde9d9",
     "prologue": "#dcebfa",
     "body": "#ffffff",
+    "probe": "#ffffff",
     "drops": "#e6f4e1",
     "calls": "#efe4f7",
 }

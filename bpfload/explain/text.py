@@ -22,6 +22,7 @@ PARTS = {
     "calls": "pending calls",
     "prologue": "prologue",
     "body": "your code",
+    "probe": "the probe's code",
     "drops": "drop counter",
     "owners": "note of the stack's owner",
     "cookie": "the site's cookie",

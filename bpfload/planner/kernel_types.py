@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from bpfload.asm.builder import FP, R0, R1, R2, R3, U64, Listing
 from bpfload.errors import ResolveError, suggest
-from bpfload.formats.abi.helpers import Helper
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import Kind, Type
 from bpfload.objects.hooks import BtfHook
@@ -80,13 +78,3 @@ def member_offset(btf: Btf, name: str) -> int | None:
     owner, member = name.split(".")
     found = (struct := btf.first(owner, Kind.STRUCT)) and struct.member(member)
     return found.bit_offset // 8 if found else None
-
-
-def read_kernel(a: Listing, slot: int, offset: int, *, what: str) -> None:
-    """Replace r0 by the 8 bytes at r0 + `offset`, by way of a slot on the stack."""
-    a.mov(R3, R0, why=f"the struct that holds {what}")
-    a.add(R3, offset, why=f"the address of {what}")
-    a.address_of(R1, FP[slot], what="a slot for the copy")
-    a.mov(R2, 8, why="copy 8 bytes")
-    a.call(Helper.probe_read_kernel, why=f"read {what}")
-    a.load(U64, R0, FP[slot], why=f"the value of {what}")
