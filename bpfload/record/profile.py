@@ -13,8 +13,6 @@ from typing import NamedTuple
 from bpfload import text
 from bpfload.errors import UnsupportedError
 from bpfload.kernel.attach.gaps import Gap
-from bpfload.lang.render import to_json
-from bpfload.lang.tracepoint_types import read_sample
 from bpfload.perfdata import attr as a
 from bpfload.perfdata import records as r
 from bpfload.perfdata.attr import Event
@@ -157,6 +155,10 @@ class Profile:
         """What a program was given when it hit, or the fields of a tracepoint."""
         event = sample.event
         if event.attr.type == a.TRACEPOINT and event.attr.config in self.data.tracepoint_fields:
+            # Few recordings need the type model, which would add a tenth to a report's start.
+            from bpfload.lang.render import to_json
+            from bpfload.lang.tracepoint_types import read_sample
+
             fields = self.data.tracepoint_fields[event.attr.config]
             little = self.data.order == "<"
             values = read_sample(fields, sample.raw, "little" if little else "big")

@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from bpfload import proc
 from bpfload.errors import BpfWarning, KernelError, UnsupportedError
@@ -16,13 +16,15 @@ from bpfload.kernel.events import mappings
 from bpfload.kernel.events.sampling import Rings, Subject, map_together
 from bpfload.kernel.host import counters, cpus
 from bpfload.kernel.linux.refusals import CAP_PERFMON, Hints, privileges
-from bpfload.kernel.runtime.maps import Map
 from bpfload.perfdata import attr as a
 from bpfload.perfdata import samples
 from bpfload.perfdata.attr import Attr, Event
 from bpfload.perfdata.samples import Sample, SampleFormat
 from bpfload.record.options import FREQUENCY, RecordOptions
 from bpfload.stacks.unwind import MACHINES
+
+if TYPE_CHECKING:  # plain sampling needs no maps, nor the types that they bring in
+    from bpfload.kernel.runtime.maps import Map
 
 Handler = Callable[[Sample], None]
 
