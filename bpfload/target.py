@@ -18,6 +18,7 @@ Feature = Literal[
     "kprobe_multi",
     "uprobe_multi",
     "sleepable_uprobes",
+    "sleepable_tracepoints",  # at system calls
     "bpf_cookie",
     "perf_link",
     "sys_admin",  # the caller has that capability

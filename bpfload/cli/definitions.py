@@ -14,13 +14,14 @@ _REQUEST_OPTIONS = (
 )  # fmt: skip
 
 
-def add_definition_arguments(parser: argparse.ArgumentParser) -> None:
+def add_definition_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
     parser.add_argument(
         "definitions",
-        nargs="+",
+        nargs="*" if optional else "+",
         metavar="'POINT ARG...'",
-        help="FUNC, FUNC:LINE, FUNC+OFFSET, FUNC%%return, FILE:LINE or 0xADDRESS; then variables "
-        "such as n, p->next->id, *p, s:string, $params, $vars or $retval",
+        help="FUNC, FUNC:LINE, FUNC+OFFSET, FUNC%%return, FILE:LINE, 0xADDRESS, GROUP:TRACEPOINT, "
+        "usdt:PROVIDER:NAME or profile:99hz; then values such as n, p->next->id, *p, s:string, "
+        "arg0, $params, $vars or $retval",
     )
     add_place_arguments(parser)
     add_kernel_arguments(parser)

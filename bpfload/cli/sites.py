@@ -10,21 +10,25 @@ from typing import TYPE_CHECKING
 from bpfload.cli.common import positive
 from bpfload.cli.definitions import add_definition_arguments
 from bpfload.cli.output import Output, add_output_arguments, note, open_output, show_progress
+from bpfload.errors import CommandLineError
 from bpfload.table import table
 
 if TYPE_CHECKING:
     from bpfload.lang.model import Fetch
     from bpfload.query.sites import FoundSite
+    from bpfload.sites.catalogue import Offer
     from bpfload.sites.survey import FunctionLines
 
 EXAMPLES = """\
+bpfload sites -x ./app
+bpfload sites 'sched:*'
 bpfload sites -x ./app 'handle r->id'
 bpfload sites -x ./app server.c:42 --vars
 bpfload sites --vmlinux ./vmlinux vfs_read --lines"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_definition_arguments(parser)
+    add_definition_arguments(parser, optional=True)
     parser.add_argument("--vars", action="store_true", help="list every variable at each site")
     parser.add_argument("--lines", action="store_true", help="list the lines that can be probed")
     text = "look for BINARY as this process sees it"
@@ -35,13 +39,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from bpfload.kernel.host.target import live_target
     from bpfload.lang.definitions import parse_definition
-    from bpfload.query.sites import find_lines, find_sites
+    from bpfload.query.sites import find_lines, find_points, find_sites
 
     probes = [parse_definition(d, binary=args.binary, module=args.module) for d in args.definitions]
     probes = [probe._replace(doubtful=probe.doubtful or args.doubtful) for probe in probes]
+    if not probes and (args.vars or args.lines):
+        raise CommandLineError("--vars and --lines need a point", remedy="a function, or a glob")
     show_progress()
     target = live_target(btf=args.btf, vmlinux=args.vmlinux, pid=args.pid)
     with open_output(args) as output:
+        if not probes:
+            program = f"/proc/{args.pid}/exe" if args.pid and not args.module else None
+            offers = list(find_points(target, binary=args.binary or program, module=args.module))
+            output.results(map(_offer_row, offers), map(_offer_line, offers))
         for probe in probes:
             for function in find_lines(probe, target) if args.lines else ():
                 _print_lines(output, function)
@@ -52,6 +62,19 @@ def run(args: argparse.Namespace) -> int:
                 lines = (line for found in sites for line in _site_lines(found))
                 output.results(map(_site_row, sites), lines)
     return 0
+
+
+def _offer_row(offer: Offer) -> dict[str, object]:
+    arguments = [{"name": name, "type": type_} for name, type_ in offer.args or ()]
+    return {"kind": "point", **offer._asdict(), "args": None if offer.args is None else arguments}
+
+
+def _offer_line(offer: Offer) -> str:
+    if offer.args is None:
+        return offer.point
+    declared = (type_ + ("" if type_.endswith("*") else " ") + name for name, type_ in offer.args)
+    result = "" if offer.returns in (None, "void") else f" -> {offer.returns}"
+    return f"{offer.point}  ({', '.join(declared)}){result}"
 
 
 def _site_row(found: FoundSite) -> dict[str, object]:

@@ -355,7 +355,7 @@ class Checker:
         return self._here(Object(type_, RegisterValue(ir.const(value))))
 
     def _here(self, found: Object) -> Object:
-        return found._replace(user=self._names.user or self._user)
+        return found._replace(user=found.user or self._names.user or self._user)
 
     @property
     def _char(self) -> SourceType:

@@ -269,6 +269,10 @@ class _Generator:
                     a.load(U64, dst, FP[home], why=self._why(f"take {value} from the stack"))
                 elif home is not dst:
                     a.mov(dst, home, why=self._why(f"take {value} from its register"))
+            case ir.RecordAddress(context):
+                self._value(context, dst)
+                a.neg(dst, why=self._why("negate ctx, so that the verifier takes it for a number"))
+                a.neg(dst, why=self._why("negate it back to the address of the record"))
             case ir.Buffer():
                 self._value(self._frame.buffers[value], dst)
             case ir.MapAddress(ref):

@@ -7,9 +7,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from bpfload.errors import UsageError, suggest
+from bpfload.lang import c_types
 from bpfload.lang.builtins import BUILT_INS
 from bpfload.lang.formats import format_of
-from bpfload.lang.model import MAX_ARGUMENTS, Argument, Probe, Where
+from bpfload.lang.model import MAX_ARGUMENTS, Argument, Probe, ProbeEvent, Where
 from bpfload.lang.nodes import walk
 from bpfload.lang.parser import IDENTIFIER, Parser
 from bpfload.lang.syntax import Call, Cast, Formatted, Index, MemberOf, Name, Node, TypeName
@@ -29,7 +30,16 @@ _KEYS = {
 }
 _NUMBER = r"0[xX][0-9a-fA-F]{1,16}|[0-9]{1,20}"
 _ARGUMENT = "[NAME=]EXPRESSION[:FORMAT], such as r->id, path:string or kb=(r->size / 1024)"
-_POINTS = "FUNC, FUNC+OFFSET, FUNC:LINE, FUNC%return, FUNC@FILE, FILE:LINE or 0xADDRESS"
+_POINTS = (
+    "FUNC, FUNC+OFFSET, FUNC:LINE, FUNC%return, FUNC@FILE, FILE:LINE, 0xADDRESS, GROUP:TRACEPOINT,"
+    " usdt:PROVIDER:NAME or profile:99hz"
+)
+_GLOB = r"[-\w*?\[\]!]+"
+# A line's number may be mistyped, but a name that starts with a digit has a _ too: 9p_client_req.
+_TRACEPOINT = re.compile(rf"({_GLOB}):(?!-|[0-9][^_]*$)({_GLOB})")
+_MARK = re.compile(r"usdt:(?:([^:/]+):)?(?![0-9]+$)([^:/%]+)")
+_TIMER = re.compile(r"profile:([0-9]{1,9})(hz|us|ms|s)", re.IGNORECASE)
+_SHORTEST_PERIOD_NS = 10_000  # the kernel's
 
 
 def parse_probe(text: str) -> Probe:
@@ -40,6 +50,8 @@ def parse_probe(text: str) -> Probe:
 def parse_definition(text: str, *, binary: str | None = None, module: str | None = None) -> Probe:
     """The same from a command line, where `EVENT=` is optional and the point then names it."""
     probe = _parse(text, needs_name=False)
+    if probe.point.event and probe.point.event.is_in_kernel:
+        return probe  # so one command can have both it and a function of the binary
     return _checked(probe._replace(binary=probe.binary or binary, module=probe.module or module))
 
 
@@ -60,7 +72,13 @@ def check_at_point(tree: Node, point: Where) -> None:
     for part in walk(tree):
         if part == Name("$retval") and not point.is_return:
             remedy = f"{point.function or 'FUNC'}%return"
+            if point.event and point.event.group.endswith("syscalls"):
+                remedy = "the field `ret` of a sys_exit tracepoint"
             raise part.span.marking(UsageError("$retval needs a return probe", remedy=remedy))
+        is_register = isinstance(part, Name) and part.text.startswith("%")
+        if is_register and point.event and point.event.kind == "tracepoint":
+            what, cause = f"cannot fetch {part} at {point}", "a tracepoint saves no registers"
+            raise part.span.marking(UsageError(what, cause, "one of its fields, or $params"))
         if part in EXPANDING and point.is_return:
             cause = "a function's variables are gone when it returns"
             raise part.span.marking(UsageError(f"cannot fetch {part} at {point}", cause))
@@ -120,6 +138,10 @@ def _parse(text: str, needs_name: bool) -> Probe:
 def _checked(probe: Probe) -> Probe:
     if probe.binary and probe.module:
         raise UsageError("a probe cannot be in both a program and a module", remedy="drop one")
+    if probe.binary and probe.point.event and probe.point.event.is_in_kernel:
+        raise UsageError(
+            f"{probe.point} is in the kernel, not in a program", remedy="dropping exec="
+        )
     for argument in probe.args:
         check_at_point(argument.expression, probe.point)
     return probe
@@ -150,6 +172,8 @@ def _parse_event(text: str) -> str:
 def _parse_point(text: str) -> Where:
     if re.fullmatch(r"0[xX][0-9a-fA-F]{1,16}", text):
         return Where(address=int(text, 16), text=text)
+    if event := _parse_hook(text):
+        return Where(text=text, event=event)
     # A file's name may hold a + that no number follows, as in libstdc++/x.h or f.c++.
     pieces = re.split(r"(?<!\\)(@@?|%|\+(?=[0-9]|$)|(?<!:):(?!:))", text)
     head, *rest = (re.sub(r"\\(.)", r"\1", piece) for piece in pieces)
@@ -169,6 +193,27 @@ def _parse_point(text: str) -> Where:
         return Where(file=head, line=numbers[":"], text=text)
     line, offset = numbers.get(":"), numbers.get("+")
     return Where(head, suffixes.get("@"), line, offset, None, "%" in suffixes, text)
+
+
+def _parse_hook(text: str) -> ProbeEvent | None:
+    """Return the timer, mark or tracepoint that a point names. `f.c:12` and `ns::f` name none."""
+    if timer := _TIMER.fullmatch(text):
+        number, unit = int(timer[1]), timer[2].lower()
+        if unit == "hz":
+            period = number and 10**9 // number
+        else:
+            period = c_types.literal(f"{number}{unit}")[0]
+        if period < _SHORTEST_PERIOD_NS:
+            raise _bad_point(text, "a timer's rate must be above 0, and at most 100000hz")
+        return ProbeEvent("timer", "profile", f"{number}{unit}", period)
+    if mark := _MARK.fullmatch(text):
+        return ProbeEvent("usdt", mark[1] or "*", mark[2])
+    if tracepoint := _TRACEPOINT.fullmatch(text):
+        return ProbeEvent("tracepoint", tracepoint[1], tracepoint[2])
+    if re.match(r"(usdt|tracepoint|t|profile):[^:]+:[^:]", text):
+        remedy = "sched:sched_switch, profile:99hz, or -x BINARY with usdt:PROVIDER:NAME"
+        raise UsageError(f"bad probe point {text!r}", "it has a part too many", remedy)
+    return None
 
 
 def _parse_arguments(text: str, at: int) -> Iterator[Argument]:

@@ -60,6 +60,19 @@ CONTEXT, FRAME = Local("ctx"), Local("the frame")  # these two are always there
 
 
 @node
+class RecordAddress(NamedTuple):
+    """ctx as a plain number. The verifier allows little arithmetic on the pointer itself."""
+
+    context: Local
+
+    def __str__(self) -> str:
+        return "ctx"
+
+
+RECORD = RecordAddress(CONTEXT)
+
+
+@node
 class MapAddress(NamedTuple):
     """A map, as helpers take it, or the address of a place in a one-entry array."""
 
@@ -185,7 +198,7 @@ class AtEntry(NamedTuple):
 
 Value = (
     Const | Reg | Local | Buffer | MapAddress | HelperCall | Load | DirectLoad | Extend | Binary
-    | Choice | Unknown | Computed | AtEntry
+    | Choice | Unknown | Computed | AtEntry | RecordAddress
 )  # fmt: skip
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from bpfload.errors import ResolveError
 from bpfload.lang.ir import AtEntry, Source
@@ -16,8 +16,25 @@ MAX_ARGUMENTS = 64  # each has a bit in the word that says which are missing
 
 
 @node
+class ProbeEvent(NamedTuple):
+    """A hook that is known by a name of its own, and not by its place in the code."""
+
+    kind: Literal["tracepoint", "usdt", "timer"]
+    group: str  # a tracepoint's group, or a mark's provider. In a definition it may be a glob
+    name: str  # likewise; for a timer, its rate as it was written
+    period_ns: int = 0  # of a timer
+
+    def __str__(self) -> str:
+        return f"{'usdt:' if self.kind == 'usdt' else ''}{self.group}:{self.name}"
+
+    @property
+    def is_in_kernel(self) -> bool:
+        return self.kind != "usdt"
+
+
+@node
 class Where(NamedTuple):
-    """Where to probe: a function, a line of a file, or an address."""
+    """Where to probe: a function, a line of a file, an address, or an event."""
 
     function: str | None = None  # may be a glob
     file: str | None = None  # after a function, it may also be a symbol version
@@ -26,6 +43,7 @@ class Where(NamedTuple):
     address: int | None = None
     is_return: bool = False
     text: str = ""
+    event: ProbeEvent | None = None
 
     def __str__(self) -> str:
         return self.text
@@ -132,11 +150,17 @@ class Site(NamedTuple):
     # The reasons why its probe may fire less often than the source runs there, and more often.
     may_be_short: tuple[str, ...] = ()
     may_be_over: tuple[str, ...] = ()
+    event: ProbeEvent | None = None  # then `function` is the event's whole name
+    semaphore: int = 0  # of a USDT mark: the file offset of its count of tracers
 
     def __str__(self) -> str:
+        if self.event and self.event.is_in_kernel:
+            return self.function
         place = f"{self.address:#x}"
         if self.symbol:
             place = self.symbol + (f"+{self.symbol_offset}" if self.symbol_offset else "")
+        if self.event:
+            return f"{self.function} (at {place})"
         return f"{self.function} (inlined at {place})" if self.caller else place
 
 

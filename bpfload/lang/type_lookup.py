@@ -6,6 +6,7 @@ from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import ENUMS, Kind, Type
 from bpfload.lang.btf_types import from_btf
 from bpfload.lang.types import SourceType
+from bpfload.target import Target
 
 _TAGS = {"struct": (Kind.STRUCT,), "union": (Kind.UNION,), "enum": ENUMS}
 _ANY = (Kind.TYPEDEF, Kind.STRUCT, Kind.UNION, *ENUMS)
@@ -21,6 +22,14 @@ def btf_entry(btf: Btf | None, name: str) -> Type | None:
 def find_in_btf(btf: Btf | None, name: str) -> SourceType | None:
     entry = btf_entry(btf, name)
     return from_btf(entry) if entry else None
+
+
+def find_in_kernel(target: Target, name: str) -> SourceType | None:
+    """Look in the kernel's own types, and then in those of each module."""
+    if found := find_in_btf(target.btf(), name):
+        return found
+    in_modules = (find_in_btf(target.module_btf(module), name) for module in target.modules())
+    return next(filter(None, in_modules), None)
 
 
 def names_in_btf(btf: Btf | None) -> set[str]:

@@ -5,8 +5,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from bpfload.errors import FormatError
 from bpfload.formats.abi.bpf import AttachType as At
 from bpfload.formats.abi.bpf import ProgType as Prog
+from bpfload.lang.model import ProbeEvent
 from bpfload.objects import hook_forms, hooks
 from bpfload.objects.hook_forms import HookForm
 from bpfload.objects.hooks import Hook
@@ -27,10 +29,18 @@ def _probe(text: str) -> Hook:
     return parse_probe(text)
 
 
+def program_type(event: ProbeEvent | None) -> Prog:
+    """Return the type of a program for a probe definition, given the event that it names."""
+    kinds = {"tracepoint": Prog.TRACEPOINT, "timer": Prog.PERF_EVENT}
+    return kinds.get(event.kind, Prog.KPROBE) if event else Prog.KPROBE
+
+
 def _perf_tracepoint(text: str) -> Hook:
     group, event = (part.strip() for part in text.split(":"))
     if not group or not event:
         raise ValueError(text)
+    if " " in event:
+        raise FormatError(f"{text!r} has arguments, but no name", remedy=f"NAME={text}")
     return hooks.Tracepoint(group, event)
 
 

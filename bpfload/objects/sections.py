@@ -10,7 +10,14 @@ from bpfload.formats.abi.bpf import ProgType
 from bpfload.lang.model import Probe
 from bpfload.objects.hook_forms import Incomplete
 from bpfload.objects.hooks import Hook
-from bpfload.objects.section_table import PERF_PROBE, PERF_TRACEPOINT, RULES, SectionRule, spellings
+from bpfload.objects.section_table import (
+    PERF_PROBE,
+    PERF_TRACEPOINT,
+    RULES,
+    SectionRule,
+    program_type,
+    spellings,
+)
 from bpfload.objects.spec import ProgramSpec, SectionKind
 
 _BY_NAME = {name: (rule, flags) for rule in RULES for name, flags in spellings(rule).items()}
@@ -41,7 +48,8 @@ def parse_section(name: str) -> SectionKind:
             "only ctx survives a tail call",
             "fetch them in the calling program, and pass them through a map",
         )
-    return SectionKind(rule.prog_type, rule.attach_type, flags, hook, "!" in marks, "?" in marks)
+    prog_type = program_type(hook.point.event) if isinstance(hook, Probe) else rule.prog_type
+    return SectionKind(prog_type, rule.attach_type, flags, hook, "!" in marks, "?" in marks)
 
 
 def parse_attach(program: ProgramSpec, text: str) -> SectionKind:
@@ -53,7 +61,7 @@ def parse_attach(program: ProgramSpec, text: str) -> SectionKind:
             return _attached(kind, rule, rest, flags)
     own = _split(program.section)[1]
     # A mistake in a probe definition should be reported as one, whatever the section says.
-    is_definition = kind.prog_type == PERF_PROBE.prog_type and "=" in text
+    is_definition = kind.prog_type in (ProgType.KPROBE, ProgType.TRACEPOINT) and "=" in text
     if not own.place:
         raise UnsupportedError(
             f"cannot attach a {kind.prog_type.name.lower()} program",
@@ -74,6 +82,10 @@ def _attached(kind: SectionKind, rule: SectionRule, rest: str, flags: int) -> Se
         hook = _parse_place(rule, rest, whole=True)
     except FormatError as error:
         raise UsageError(error.what, error.cause, error.remedy) from None
+    if isinstance(hook, Probe) and (needed := program_type(hook.point.event)) != kind.prog_type:
+        what = f"cannot attach a {kind.prog_type.name.lower()} program to {hook.point}"
+        cause = f"that takes a {needed.name.lower()} program, whose context differs"
+        raise UsageError(what, cause, "a section name of that kind")
     # A cgroup program's attach type is its own, whichever spelling names the cgroup.
     attach_type = rule.attach_type if rule.place and rule.place.in_section else kind.attach_type
     return SectionKind(kind.prog_type, attach_type, kind.flags | flags, hook)

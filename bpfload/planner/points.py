@@ -15,6 +15,7 @@ from bpfload.objects.hooks import (
     Hook,
     Kprobe,
     Ksyscall,
+    PerfEvent,
     Point,
     Tracepoint,
     Uprobe,
@@ -76,9 +77,9 @@ class Locator:
             self._notes.assume(f"tracepoint {hook} exists: tracefs cannot be read")
             return [hook]
         if not found:
-            known = [":".join(pair) for pair in self._target.tracepoints() or ()]
-            remedy = suggest(str(hook), known, "a name from /sys/kernel/tracing/available_events")
-            raise ResolveError(f"this kernel has no tracepoint {hook}", remedy=remedy)
+            from bpfload.sites.providers.tracepoint import no_such_tracepoint
+
+            raise no_such_tracepoint(self._target, *hook)
         return [Tracepoint(*pair) for pair in found]
 
     def _kprobes(self, hook: Kprobe) -> list[Point]:
@@ -161,8 +162,12 @@ def in_user_code(located: Sequence[Located]) -> bool:
 
 
 def point_of(site: Site) -> Point:
+    if site.event and site.event.kind == "tracepoint":
+        return Tracepoint(site.event.group, site.event.name)
+    if site.event and site.event.kind == "timer":
+        return PerfEvent("cpu-clock", period=site.event.period_ns)
     if site.binary:
-        point = Uprobe(site.binary, site.file_offset, site.is_return)
+        point = Uprobe(site.binary, site.file_offset, site.is_return, site.semaphore)
         return point._replace(function=site.function, force=site.force, loop_head=site.loop_head)
     symbol = site.symbol or site.function
     return Kprobe(symbol, site.symbol_offset, site.is_return, site.kernel_address)

@@ -19,6 +19,7 @@ from bpfload.formats.abi.helpers import Helper
 from bpfload.lang import builtins, codegen, ir, lowering
 from bpfload.lang.model import Site
 from bpfload.objects.hooks import Kprobe, Uprobe
+from bpfload.objects.section_table import program_type
 from bpfload.objects.spec import BPF_F_SLEEPABLE, MapSpec, ObjectSpec, ProgramSpec, SectionKind
 from bpfload.planner import sleeping
 from bpfload.planner.plan import HookAtSite, Options, Plan, Scope
@@ -33,6 +34,7 @@ from bpfload.target import Target
 # Of one program. Jumps reach 32,767 instructions, and each variant before a site's costs it a jump.
 MAX_INSNS, MAX_VARIANTS = 20_000, 64
 _DONE = ir.Return(ir.Const(0), "nothing for perf to record")
+_PASSED_ON = ir.Return(ir.Const(1), "1, as 0 would hide a tracepoint's hit from other tracers")
 _SCRATCH = MapSpec(
     lowering.SCRATCH_MAP,
     MapType.PERCPU_ARRAY,
@@ -70,9 +72,10 @@ def generate(
     families: dict[object, dict[object, _Variant]] = {}
     for number, (place, layout) in enumerate(zip(places, layouts, strict=True), len(earlier)):
         code = site_code(place, layout, key_size, target)
-        # An fexit program serves one function.
-        shares = has_cookies and (place.site.binary or not place.site.is_return)
-        family = (place.site.binary, place.site.is_return) if shares else number
+        site = place.site
+        # An fexit program serves one function, and the kernel fits a tracepoint's to its record.
+        shares = has_cookies and (site.binary or not (site.is_return or site.event))
+        family = (site.binary, site.is_return) if shares else number
         variants = families.setdefault(family, {})
         if (shape := ir.shape(code)) not in variants:
             variants[shape] = _Variant(_compiled(code, place.site, target), [])
@@ -84,9 +87,12 @@ def generate(
     hooks: dict[str, list[HookAtSite]] = {}
     for batch in (batch for family in families.values() for batch in _batches([*family.values()])):
         name = f"probe_{len(functions)}"
-        functions[name] = _dispatch(batch, target, scope).function(name)
-        flags = BPF_F_SLEEPABLE if sites[batch[0].sites[0]].may_sleep else 0
-        programs[name] = ProgramSpec(name, "kprobe", SectionKind(ProgType.KPROBE, flags=flags))
+        first = sites[batch[0].sites[0]]
+        kind = SectionKind(
+            program_type(first.event), flags=BPF_F_SLEEPABLE if first.may_sleep else 0
+        )
+        functions[name] = _dispatch(batch, kind.prog_type, target, scope).function(name)
+        programs[name] = ProgramSpec(name, kind.prog_type.name.lower(), kind)
         hooks[name] = [
             _hook(sites[number], index << 32 | number if has_cookies else 0)
             for index, variant in enumerate(batch)
@@ -139,12 +145,15 @@ def _batches(variants: Sequence[_Variant]) -> Iterator[list[_Variant]]:
     yield batch
 
 
-def _dispatch(batch: Sequence[_Variant], target: Target, scope: Scope) -> Listing:
+def _dispatch(
+    batch: Sequence[_Variant], prog_type: ProgType, target: Target, scope: Scope
+) -> Listing:
+    done = _PASSED_ON if prog_type == ProgType.TRACEPOINT else _DONE
     a, end = Listing(), Label("end")
     a.mov(R6, R1, why="keep ctx, as calls clobber r1")
     if scope == "all":
         is_reader = ir.binary("==", builtins.task_id(target, of_process=True), os.getpid())
-        skip = ir.If(is_reader, "printing a hit must not cause another", (_DONE,))
+        skip = ir.If(is_reader, "printing a hit must not cause another", (done,))
         a.include(codegen.generate([skip], target.arch, bound={ir.CONTEXT: R6}).listing)
     if len(batch) == 1 and len(batch[0].sites) == 1:
         a.mov(R7, batch[0].sites[0], why="the number of the only site")
@@ -161,11 +170,12 @@ def _dispatch(batch: Sequence[_Variant], target: Target, scope: Scope) -> Listin
         a.place(other)
     a.include(batch[-1].code)
     a.place(end)
-    a.include(codegen.generate([_DONE], target.arch).listing)
+    a.include(codegen.generate([done], target.arch).listing)
     return a
 
 
 def _hook(site: Site, cookie: int) -> HookAtSite:
     point = point_of(site)
-    assert isinstance(point, Kprobe | Uprobe)
-    return HookAtSite(point._replace(cookie=cookie), site)
+    if isinstance(point, Kprobe | Uprobe):
+        point = point._replace(cookie=cookie)
+    return HookAtSite(point, site)

@@ -153,6 +153,8 @@ def _refuse_labels(tree: Node) -> None:
 
 def _hit_name(probe: Probe, site: Site) -> str:
     name, point = probe.name, probe.point
+    if name == point.text and point.event and is_glob(str(point.event)):
+        return site.function
     if name == point.text and point.function and is_glob(point.function):
         return name.replace(point.function, site.function, 1)
     return name

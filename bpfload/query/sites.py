@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 from bpfload.errors import BpfWarning
+from bpfload.formats.elf.symtab import is_glob
 from bpfload.kernel.host.target import Path, live_target
 from bpfload.lang.definitions import parse_definition
 from bpfload.lang.model import Probe, Site
@@ -13,8 +15,11 @@ from bpfload.planner.return_probes import ReturnProbe, return_probes
 from bpfload.sites import survey
 from bpfload.sites.default_binary import with_binary
 from bpfload.sites.linking import files_of_process
-from bpfload.sites.resolve import resolve
+from bpfload.sites.resolve import Resolver
 from bpfload.target import Target
+
+if TYPE_CHECKING:
+    from bpfload.sites.catalogue import Offer
 
 
 class FoundSite(NamedTuple):
@@ -33,14 +38,17 @@ def find_sites(
     module: str | None = None,
     variables: bool = False,
 ) -> list[FoundSite]:
-    """Resolve a definition. With `variables`, every variable in scope is among the fetches."""
+    """Resolve a definition. With `variables`, every variable in scope is among the fetches.
+
+    For a glob, a tracepoint or a mark with no arguments, each site's own parameters are.
+    """
     target = target or live_target()
     probe = _parsed(definition, binary, module, target)
     assumptions: tuple[str, ...] = ()
     if variables:
         sites = [site._replace(fetches=found) for site, found in survey.variables(probe, target)]
     else:
-        resolution = resolve(probe, target, attaching=False)
+        resolution = Resolver(probe, target, attaching=False).resolve(listing=_is_listing(probe))
         for warning in resolution.warnings:
             warnings.warn(warning, BpfWarning, stacklevel=2)
         sites, assumptions = list(resolution.sites), tuple(resolution.assumptions)
@@ -58,6 +66,19 @@ def find_lines(
     """List the lines that can be probed, for each function that it names, or for its file."""
     target = target or live_target()
     return survey.lines(_parsed(definition, binary, module, target), target)
+
+
+def find_points(
+    target: Target | None = None, *, binary: Path | None = None, module: str | None = None
+) -> Iterator[Offer]:
+    """List the marks and functions of a binary, or the kernel's tracepoints and functions."""
+    from bpfload.sites.catalogue import offers
+
+    return offers(target or live_target(), None if binary is None else str(binary), module)
+
+
+def _is_listing(probe: Probe) -> bool:
+    return not probe.args and bool(probe.point.event or is_glob(probe.point.function or ""))
 
 
 def _parsed(

@@ -44,6 +44,14 @@ def registers_of(function: Entry, image: Image, start: int) -> Sequence[str]:
     return _INTEGERS[image.arch.name] if has_registers else ()
 
 
+def passed_word(arch: Arch, position: int) -> Location:
+    """Where a call from Go puts its word at a position. A string is two, and a slice three."""
+    registers = _INTEGERS[arch.name]
+    if position >= len(registers):
+        return Absent(Reason.UNCERTAIN, "it is on Go's stack, where only debug info can place it")
+    return RegisterValue(Reg(registers[position]))
+
+
 def result_place(first: SourceType, registers: Sequence[str]) -> Location:
     if not (registers and first.is_scalar):
         return Absent(

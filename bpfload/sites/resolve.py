@@ -46,7 +46,7 @@ class Resolver:
         self._search = Search(probe, target, attaching, [], [])
         self.candidates = find_candidates(self._search)
         # With one site, the kernel's own refusal says as much, and sooner.
-        if attaching and not probe.binary and len(self.candidates) > 1:
+        if attaching and not (probe.binary or probe.point.event) and len(self.candidates) > 1:
             self._leave_out_closed_functions()
 
     def has_variable(self, name: Name) -> bool:
@@ -55,12 +55,22 @@ class Resolver:
                 return bool(candidate.lookup(name))
         return False
 
-    def resolve(self, extra: Sequence[Argument] = (), *, allow_missing: bool = False) -> Resolution:
-        """The `extra` fetches follow the probe's own. `allow_missing` accepts one that all lack."""
+    def resolve(
+        self, extra: Sequence[Argument] = (), *, allow_missing: bool = False, listing: bool = False
+    ) -> Resolution:
+        """The `extra` fetches follow the probe's own. `allow_missing` accepts one that all lack.
+
+        For a `listing`, each site's own parameters come last, and so the sites differ.
+        """
         arguments, warnings = (*self._expanded(), *extra), self._search.warnings
         placing = tracked(self.candidates, f"placing the arguments of {self._probe.point}")
-        sites = [self.site_of(candidate, arguments) for candidate in placing]
-        if self._probe.binary:
+        sites = [
+            self.site_of(
+                each, (*arguments, *map(local_argument, each.names(True) if listing else ()))
+            )
+            for each in placing
+        ]
+        if self._probe.binary and not self._probe.point.event:  # a mark is a NOP of its own
             sites = self._safely_placed(sites)
         warnings.extend(_site_warnings(self.candidates))
         for index, argument in enumerate(arguments):

@@ -37,6 +37,8 @@ def lines(probe: Probe, target: Target) -> list[FunctionLines]:
     from bpfload.sites.providers.dwarf import open_space
     from bpfload.sites.spots import search, statements
 
+    if probe.point.event:
+        raise ResolveError(f"cannot list the lines of {probe.point}", "it is no function or file")
     space, point = open_space(Search(probe, target, False, [], [])), probe.point
     if space is None:
         raise ResolveError(f"cannot list the lines of {point}", "lines need DWARF", GET_DWARF)

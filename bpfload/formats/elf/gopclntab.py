@@ -85,6 +85,11 @@ class GoTable:
         if not self._count or elf.file_offset(self._address(0)) is None:
             raise LookupError("the table is of other code")
 
+    @property
+    def passes_in_registers(self) -> bool:
+        """Whether it is of Go 1.18 or later, which does so on both x86-64 and arm64."""
+        return self._version in (_GO_1_18, _GO_1_20)
+
     def symbols(self) -> list[tuple[str, int, int]]:
         """Returns the name, address and size of each function."""
         functions = [self._function(number) for number in range(self._count)]

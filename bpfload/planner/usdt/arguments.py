@@ -15,7 +15,7 @@ from bpfload.lang.codegen import generate
 from bpfload.lang.ir import Assign, Const, Extend, If, Load, Local, Reg, binary, register_offset
 from bpfload.objects.spec import MapSpec
 from bpfload.planner.program import prepend
-from bpfload.planner.usdt.operands import UsdtArgument
+from bpfload.sites.usdt.operands import UsdtArgument
 
 READER = "bpf_usdt_arg"
 _TABLE_ARGUMENTS = 12

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import struct
 from functools import partial
-from typing import NamedTuple
 
-from bpfload import text
-from bpfload.errors import FormatError, ResolveError, UnsupportedError, suggest
 from bpfload.formats.elf.file import ElfFile
 from bpfload.lang.ir import Load, nodes
 from bpfload.lang.model import Site
@@ -17,20 +14,12 @@ from bpfload.planner import sleeping
 from bpfload.planner.drafts import Draft, DraftPlan
 from bpfload.planner.notes import Notes
 from bpfload.planner.usdt.arguments import READER, extended_reader, needs_code, table_entry
-from bpfload.planner.usdt.operands import OperandReader, UsdtArgument
 from bpfload.sites.binaries import root_of
+from bpfload.sites.usdt.marks import file_offsets, find_marks
+from bpfload.sites.usdt.operands import OperandReader, UsdtArgument
 from bpfload.target import Target
 
 SPECS_MAP = "__bpf_usdt_specs"
-_NT_STAPSDT = 3
-
-
-class _Note(NamedTuple):
-    provider: str
-    name: str
-    address: int
-    semaphore: int
-    arguments: str
 
 
 class UsdtSites:
@@ -45,20 +34,12 @@ class UsdtSites:
 
     def sites(self, hook: Usdt, path: str) -> list[Uprobe]:
         elf = ElfFile.open(path)
-        # A linker may keep the note of a function that it has discarded.
-        notes = [note for note in _notes(elf) if elf.is_code(note.address)]
-        chosen = {note.address: note for note in notes if note[:2] == (hook.provider, hook.name)}
-        if not chosen:
-            wanted, names = f"{hook.provider}:{hook.name}", [":".join(n[:2]) for n in notes]
-            remedy = suggest(wanted, names) or "a build with <sys/sdt.h> probes"
-            raise ResolveError(f"{path} has no USDT probe {wanted}", remedy=remedy)
         reader, points = OperandReader(elf, root_of(self._target), self._target), []
-        for note in chosen.values():
-            offset, cookie = _offset(elf, note.address), 0
+        for mark in find_marks(elf, hook.provider, hook.name):
+            (offset, semaphore), cookie = file_offsets(elf, mark), 0
             if self._table:
-                arguments = reader.arguments(note.arguments, note.address)
+                arguments = reader.arguments(mark.arguments, mark.address)
                 cookie = self._points[path, offset] = self._cookie(hook, arguments)
-            semaphore = _offset(elf, note.semaphore) if note.semaphore else 0
             points.append(Uprobe(path, offset, semaphore=semaphore, cookie=cookie))
         return points
 
@@ -117,26 +98,3 @@ class UsdtSites:
             for f in draft.functions
         ]
         return draft._replace(kind=kind, functions=functions)
-
-
-def _notes(elf: ElfFile) -> list[_Note]:
-    section, base = elf.section(".note.stapsdt"), elf.section(".stapsdt.base")
-    if section and not elf.is_64_bit:
-        raise UnsupportedError(f"{elf.path} is a 32-bit program", "USDT needs a 64-bit one")
-    found = []
-    for owner, kind, data in elf.notes(section) if section else ():
-        strings = [text.decode(part) for part in data[24:].split(b"\0")]
-        if (owner, kind) == ("stapsdt", _NT_STAPSDT) and len(strings) > 3:
-            address, noted_base, semaphore = struct.unpack_from(elf.order + "3Q", data)
-            # Prelinking moves the code, and leaves the notes as they were.
-            moved = base.address - noted_base if base and noted_base else 0
-            semaphore += moved if semaphore else 0
-            found.append(_Note(strings[0], strings[1], address + moved, semaphore, strings[2]))
-    return found
-
-
-def _offset(elf: ElfFile, address: int) -> int:
-    offset = elf.file_offset(address)
-    if offset is None:
-        raise FormatError(f"a USDT note in {elf.path} names {address:#x}", "no segment holds it")
-    return offset

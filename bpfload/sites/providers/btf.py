@@ -10,16 +10,16 @@ from bpfload.formats.elf.symtab import is_glob
 from bpfload.formats.kallsyms import KernelSymbol
 from bpfload.lang.access import Object
 from bpfload.lang.btf_types import from_btf
-from bpfload.lang.formats import UNTYPED
-from bpfload.lang.ir import Reg, const, on_this_cpu
-from bpfload.lang.locations import InMemory, RegisterValue
+from bpfload.lang.ir import Reg
+from bpfload.lang.locations import RegisterValue
 from bpfload.lang.missing import Absent, Reason
 from bpfload.lang.model import Probe, Site
 from bpfload.lang.syntax import Name
 from bpfload.lang.type_lookup import find_in_btf
 from bpfload.lang.types import SourceType, integer
-from bpfload.sites import convention
+from bpfload.sites import convention, positions
 from bpfload.sites.functions import is_entry_of
+from bpfload.sites.kernel_globals import kernel_global
 from bpfload.sites.providers.candidate import Candidate, Search, gone_at_return
 from bpfload.sites.spaces import ROOT_SEES_ADDRESSES
 from bpfload.target import Target
@@ -139,7 +139,9 @@ class BtfCandidate(Candidate):
 
     def lookup(self, name: Name) -> Object:
         text = name.text
-        return self._global(text[1:]) if text[0] == "@" else self._of_function(text)
+        if text[0] == "@":
+            return kernel_global(self._target, self._btf, text[1:])
+        return self._of_function(text)
 
     def _of_function(self, name: str) -> Object:
         arch, prototype = self.arch, self._prototype
@@ -147,6 +149,9 @@ class BtfCandidate(Candidate):
             raise gone_at_return(name, self._site.function)
         if name == "$retval" and prototype is None:
             return Object(integer(8, is_hex=True), RegisterValue(Reg(arch.result)))
+        position = positions.position_of(name)
+        if position is not None and name not in self.names():
+            return self._at_position(position)
         if prototype is None:
             cause = (
                 "BTF does not describe the function"
@@ -174,39 +179,18 @@ class BtfCandidate(Candidate):
                 cause,
                 suggest(name, names, GET_DWARF),
             )
-        types = [from_btf(parameter.type) for parameter in prototype.parameters]
-        at = names.index(name)
-        return Object(
-            types[at],
-            Absent(Reason.UNCERTAIN, doubt)
-            if doubt
-            else convention.parameter_places(arch, types, result, False)[at],
-        )
+        return self._at_position(names.index(name))
 
-    def _global(self, name: str) -> Object:
-        kallsyms = self._target.kallsyms()
-        symbols = kallsyms.named(name) if kallsyms else []
-        if len(symbols) != 1:
-            cause = f"{len(symbols)} symbols have that name" if symbols else "it is not in kallsyms"
-            raise ResolveError(f"cannot find the global {name!r}", cause, GET_DWARF)
-        variable = self._btf.first(name, Kind.VAR) if self._btf else None
-        type_ = from_btf(variable.target) if variable else UNTYPED
-        untyped = f"its type is unknown, so 8 bytes are read; try @{name}:u32"
-        doubt = "" if variable else untyped
-        start, end, offsets = (
-            next((s.address for s in kallsyms.named(f"__per_cpu_{part}")), 0) if kallsyms else 0
-            for part in ("start", "end", "offset")
-        )
-        address = symbols[0].address
-        if not address:
-            return Object(type_, Absent(Reason.OUT_OF_REACH, "kallsyms hides its address"))
-        if start <= address < end and offsets:
-            return Object(
-                type_, InMemory(on_this_cpu(const(address), const(offsets)), False), doubt=doubt
-            )
-        if symbols[0].type in "aA" or start <= address < end:
-            return Object(
-                type_,
-                Absent(Reason.OUT_OF_REACH, "it is a module's per-CPU variable, or only a number"),
-            )
-        return Object(type_, InMemory(const(address), False), doubt=doubt)
+    def _at_position(self, position: int) -> Object:
+        prototype, doubt = self._prototype, self._doubt
+        if prototype is None:
+            word = positions.passed_word(self.arch, position, False)
+            return positions.unplaced(doubt) if doubt else word
+        result = from_btf(prototype.target)
+        # A parameter of type void stands for "...".
+        types = [from_btf(each.type) for each in prototype.parameters if each.type.id]
+        if position >= len(types) == len(prototype.parameters):
+            raise positions.beyond_last(self._site.function, position, self.names())
+        word = positions.passed_word(self.arch, position, False, types, result)
+        found = positions.unplaced(doubt) if doubt else word
+        return found._replace(type=types[position]) if position < len(types) else found

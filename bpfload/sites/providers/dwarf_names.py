@@ -21,6 +21,7 @@ from bpfload.lang.model import Argument, Site, SiteWarning
 from bpfload.lang.syntax import Name, Node
 from bpfload.lang.types import SourceType, integer
 from bpfload.sites import convention, go_convention
+from bpfload.sites.positions import position_of
 from bpfload.sites.providers.candidate import Candidate, gone_at_return
 from bpfload.sites.spaces import Here, Space
 from bpfload.sites.spots import counting, instances
@@ -29,6 +30,7 @@ from bpfload.sites.variables.doubts import Evidence
 from bpfload.sites.variables.frame import FunctionFrame, may_drop_result
 from bpfload.sites.variables.scopes import Scope, find_global, find_type
 from bpfload.sites.variables.settling import Settler
+from bpfload.sites.variables.undeclared import undeclared_argument
 from bpfload.target import Target
 
 _FALSE_HIT = "its probe may also fire where the variable has another value, or none"
@@ -95,6 +97,10 @@ class DwarfCandidate(Candidate):
                     return access.member_named(access.pointee(self._local(scope, this)), text)
         if not name.is_local and (found := self._global(text.removeprefix("@"), text[0] == "@")):
             return found
+        if (position := position_of(text)) is not None:
+            if scope and (parameter := scope.own(text)):
+                return self._local(scope, parameter)
+            return undeclared_argument(self.space, self._unmoved, scope, position)
         raise self._unknown(text)
 
     def find_type(self, name: str) -> SourceType | None:
@@ -254,10 +260,7 @@ class DwarfCandidate(Candidate):
             )
         what = f"no variable {name!r} in {self.spot.function}"
         if self.scope is None:
-            remedy = (
-                "building with -g, its debug package, or a register such as %"
-                + self._image.arch.arguments[0]
-            )
+            remedy = "building with -g, its debug package, or an argument by position, such as arg0"
             return ResolveError(what, self._image.why_no_debug_info(), remedy)
         if any(
             s.name == name and s.section and not s.may_be_code

@@ -6,11 +6,18 @@ from importlib import import_module
 
 from bpfload.sites.providers.candidate import Candidate, Search
 
-# Each is imported only when its turn comes. The last one takes whatever is left.
-PROVIDERS = ("dwarf", "btf")
+# For each kind of point, the modules to ask in turn. Each is imported only when its turn comes.
+PROVIDERS = {
+    "code": ("dwarf", "btf"),
+    "tracepoint": ("tracepoint",),
+    "usdt": ("usdt",),
+    "timer": ("timer",),
+}
 
 
 def find_candidates(search: Search) -> list[Candidate]:
-    answers = (import_module(f"{__package__}.{name}").find(search) for name in PROVIDERS)
+    event = search.probe.point.event
+    names = PROVIDERS[event.kind if event else "code"]
+    answers = (import_module(f"{__package__}.{name}").find(search) for name in names)
     found: list[Candidate] = next(answer for answer in answers if answer is not None)
     return found

@@ -12,6 +12,8 @@ from bpfload.formats.dwarf.lists import LAST_VIEW
 from bpfload.formats.dwarf.units import Entry
 from bpfload.formats.elf.source_names import last_component
 from bpfload.lang.dwarf_types import scope_names
+from bpfload.sites import go_convention
+from bpfload.sites.positions import position_of
 from bpfload.sites.spots import instances
 from bpfload.sites.spots.entries import Spot
 
@@ -33,6 +35,19 @@ class Scope:
     def variables(self) -> dict[str, Entry]:
         """The function's own: parameters first, and an inner one in place of what it shadows."""
         return self._declared_in(self._instance)
+
+    @cached_property
+    def parameters(self) -> list[Entry]:
+        """In the order of the source. Go lists its results too, which are left out."""
+        declared = (v for v in _variables(self._instance) if v.tag == "formal_parameter")
+        return [variable for variable in declared if not go_convention.is_result(variable)]
+
+    def own(self, name: str) -> Entry | None:
+        """Find one of the function's variables, or else a parameter by its position, as `arg0`."""
+        position = position_of(name)
+        if name in self.variables or position is None or position >= len(self.parameters):
+            return self.variables.get(name)
+        return self.parameters[position]
 
     def find(self, name: str) -> Entry | None:
         if name in self.variables or self._spot.position.view != LAST_VIEW:

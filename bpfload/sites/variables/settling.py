@@ -18,6 +18,7 @@ from bpfload.lang.nodes import walk
 from bpfload.lang.syntax import Formatted, Index, MemberOf, Name, Node, RawOffset
 from bpfload.lang.types import SourceType
 from bpfload.sites import go_convention
+from bpfload.sites.positions import position_of
 from bpfload.sites.spaces import Space
 from bpfload.sites.spots import instances
 from bpfload.sites.spots.entries import Spot
@@ -54,10 +55,13 @@ class Settler:
         self._site, self._function, self._checker = site, function, checker
         self._start, self._trees = site.spot, tuple(a.expression for a in arguments)
         self._roots = dict(syntax.paths(self._trees))
-        variables = ((path, scope.variables.get(root.text)) for path, root in self._roots.items())
+        variables = ((path, scope.own(root.text)) for path, root in self._roots.items())
         self._wanted = {path: v for path, v in variables if v and v.tag != "variable"}
         self._kept: dict[Node, Object] = {}
-        self._is_pinned = any(root.text[0] == "%" for root in self._roots.values())
+        self._is_pinned = any(
+            root.text[0] == "%" or (position_of(root.text) is not None and not scope.own(root.text))
+            for root in self._roots.values()
+        )
 
     def settle(self) -> dict[Node, Object]:
         spot, function = self._start, self._function

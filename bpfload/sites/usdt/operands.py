@@ -14,9 +14,9 @@ from bpfload.formats.elf.file import STT_TLS, ElfFile
 from bpfload.lang.ir import Choice, Load, Reg, Unknown, Value, binary, const, extend
 from bpfload.lang.missing import Reason, Unavailable
 from bpfload.lang.model import Fetch
-from bpfload.lang.types import integer
-from bpfload.planner.usdt.symbols import OperandSymbols
+from bpfload.lang.types import SourceType, integer
 from bpfload.sites import thread_locals
+from bpfload.sites.usdt.symbols import OperandSymbols
 from bpfload.target import Target
 
 _SIZED = re.compile(r"(?:^|(?<=\s))(-?\d{1,9})(f?)@")
@@ -37,6 +37,13 @@ class UsdtArgument(NamedTuple):
     signed: bool
     value: Value | None  # cut to its size and extended; None if it cannot be had
     reason: str = ""
+    is_real: bool = False
+
+    @property
+    def type(self) -> SourceType:
+        if self.is_real:
+            return SourceType("float", "float" if self.size == 4 else "double", self.size)
+        return integer(self.size, self.signed)
 
     @property
     def fetch(self) -> Fetch:
@@ -67,7 +74,7 @@ class OperandReader:
             except BpfError as error:  # such as damaged debug info
                 found.append(UsdtArgument(text, size, signed, None, error.what))
             else:
-                found.append(UsdtArgument(text, size, signed, value))
+                found.append(UsdtArgument(text, size, signed, value, is_real=bool(real)))
         return tuple(found)
 
     def _operand(self, text: str, size: int, is_real: bool) -> Value:
