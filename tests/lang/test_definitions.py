@@ -95,7 +95,7 @@ def test_nodes_and_hooks_of_different_classes_differ():
         ("e=", "where to probe"),
         ("e=f+1:2", "only one"),
         ("e=f%ret", "return"),
-        ("e=f:x", "not a number"),
+        ("e=f:1x", "not a number"),
         ("e=f a->", "bad argument"),
         ("e=f a[i", "bad argument"),
         ("e=f a:u7", "unknown type"),
