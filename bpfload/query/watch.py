@@ -27,7 +27,7 @@ from bpfload.query.rows import lost_gap, untested_gap
 from bpfload.query.totals import Interval
 from bpfload.sites import linking
 from bpfload.sites.binaries import find_binary
-from bpfload.sites.default_binary import needs_binary, with_binary
+from bpfload.sites.default_binary import needs_binary, warn_of_namesakes, with_binary
 from bpfload.target import Target
 
 if TYPE_CHECKING:
@@ -74,13 +74,17 @@ class Query(Tool):
             self._load(target, ())
 
     def spawn(self, argv: Sequence[Path], *, inherit: bool = True, **options: Any) -> Command:
-        self.load_for(argv, options.get("env"), options.get("cwd"))
+        program = self.load_for(argv, options.get("env"), options.get("cwd"))
+        if self._loaded and program:
+            warn_of_namesakes(self._loaded.request.probes, self._target, program)
         return super().spawn(argv, inherit=inherit, **options)
 
     def follow(self, pid: int, *, inherit: bool = True) -> Process:
         if not (self._attached or self._stopped) and self._target.pid is None:
             with Process(pid):  # which refuses what is no process
                 self._load_as_seen_by(pid)
+        if self._loaded and (files := linking.files_of_process(pid)):
+            warn_of_namesakes(self._loaded.request.probes, self._target, files[0])
         return super().follow(pid, inherit=inherit)
 
     def attach(self) -> None:
@@ -89,18 +93,21 @@ class Query(Tool):
 
     def load_for(
         self, argv: Sequence[Path], env: Mapping[str, str] | None = None, cwd: Path | None = None
-    ) -> None:
-        """Load what had to wait until the command was known. `spawn` does this by itself."""
-        if self._loaded or self._stopped:
-            return
-        files = []
-        if argv:
-            program = os.fsdecode(child.prepare(argv, None, env, cwd, ()).path)
-            environment = os.environ if env is None else env
-            if not (files := linking.files_of_command(program, environment, os.fspath(cwd or ""))):
+    ) -> str | None:
+        """Load what had to wait until the command was known, and give the program that it runs.
+
+        `spawn` does this by itself.
+        """
+        environment, folder = os.environ if env is None else env, os.fspath(cwd or "")
+        path = os.fsdecode(child.prepare(argv, None, env, cwd, ()).path) if argv else None
+        program = path and linking.program_of_command(path, environment, folder)
+        if not (self._loaded or self._stopped):
+            if path and not program:
                 cause = "it or its interpreter is missing, or is not executable"
-                raise UsageError(f"cannot run {program!r}", cause, "check the path")
-        self._load(self._target, files)
+                raise UsageError(f"cannot run {path!r}", cause, "check the path")
+            files = linking.files_of_command(program, environment, folder) if program else []
+            self._load(self._target, files)
+        return program
 
     def __iter__(self) -> Iterator[Hit]:
         """Give each hit, until tracing ends. A loop that breaks off loses none."""

@@ -36,6 +36,15 @@ def with_binary(probe: Probe, target: Target, files: Sequence[str]) -> Probe:
         return probe._replace(binary=_owner(probe, target, files))
 
 
+def warn_of_namesakes(probes: Sequence[Probe], target: Target, program: str) -> None:
+    """A user who meant the program's function would otherwise get no hits, and no reason."""
+    for probe in probes:
+        name = probe.point.function
+        if name and not (probe.binary or probe.module) and _defines(program, name, target):
+            message = f"probing {name} in the kernel, and not in {program}; -x chooses"
+            warnings.warn(message, BpfWarning, stacklevel=3)
+
+
 def _owner(probe: Probe, target: Target, files: Sequence[str]) -> str:
     (program, *libraries), name = files, probe.point.function
     absence = _absence(probe, program, target)

@@ -20,14 +20,11 @@ _LONGEST_FIRST_LINE, _MOST_INTERPRETERS = 256, 5  # the kernel's limits for scri
 
 
 def files_of_command(program: str, env: Mapping[str, str], cwd: str = "") -> list[str]:
-    """A script stands for its interpreter. What a program opens with dlopen cannot be known."""
-    path = _runs(program, env, cwd)
-    if path is None:
-        return []
+    """`program` is an ELF file. What it opens with dlopen cannot be known."""
     searched = [os.path.join(cwd, f) for f in env.get("LD_LIBRARY_PATH", "").split(":") if f]
     preloaded = re.findall(r"[^:\s]+", env.get("LD_PRELOAD", ""))
     preloaded = [os.path.join(cwd, name) if "/" in name else name for name in preloaded]
-    files = [os.path.realpath(path)]
+    files = [os.path.realpath(program)]
     for file in files:  # it grows, so that the search goes by breadth, as the linker's does
         with suppress(BpfError):
             first = preloaded if file == files[0] else []
@@ -70,8 +67,8 @@ def needed_libraries(
                     break
 
 
-def _runs(program: str, env: Mapping[str, str], cwd: str) -> str | None:
-    """The ELF file that executing `program` leads to."""
+def program_of_command(program: str, env: Mapping[str, str], cwd: str) -> str | None:
+    """Find the ELF file that executing `program` leads to. A script stands for its interpreter."""
     for _ in range(_MOST_INTERPRETERS):
         folders = [cwd] if "/" in program else os.get_exec_path(env)
         paths = (os.path.join(folder, program) for folder in folders)

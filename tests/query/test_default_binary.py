@@ -111,3 +111,16 @@ def test_a_process_has_the_libraries_that_it_maps(cli, folder, binary, monkeypat
         query.follow(app.pid)
         app.stdin.close()
         assert [hit.args["retval"] for hit in query] == [30 + 30 + 4]
+
+
+@pytest.mark.slow  # in a guest, searching the kernel's debug info takes a minute
+@pytest.mark.guest("6.1")
+def test_the_kernel_comes_first_and_shares_a_query_with_the_program(compile_native):
+    program = compile_native(
+        """#include <unistd.h>
+        __attribute__((noipa)) int ksys_write(int fd) { return fd; }
+        __attribute__((noipa)) int only_in_program(int n) { return write(n, "", 0); }
+        int main(void) { return ksys_write(5) + only_in_program(77); }"""
+    )
+    with pytest.warns(bpfload.BpfWarning, match="ksys_write in the kernel, and not in"):
+        assert seen(["ksys_write fd", "only_in_program n"], [program]) == [77, 77]

@@ -15,7 +15,6 @@ from typing import NamedTuple, NoReturn, Protocol
 
 from bpfload.errors import KernelError, UsageError
 from bpfload.kernel.linux.fd import restore_limit
-from bpfload.planner.guard import OUTSIDE, STARTING
 
 # The child reports an errno: 0 once it is ready, and another if its execve fails.
 REPORT_SIZE = 4
@@ -96,7 +95,7 @@ def _run(
 ) -> NoReturn:
     try:
         gc.disable()  # a finalizer could close a descriptor, or make some other system call
-        mark = marker.own_mark() if marker else lambda value: None
+        mark = _marking(marker) if marker else lambda is_starting: None
         gate, report = _above_streams(gate), _above_streams(report)
         _set_up(launch, keep=(gate, report))
         _reset_signals(mask)
@@ -104,14 +103,22 @@ def _run(
         os.write(report, bytes(REPORT_SIZE))
         if os.read(gate, 1):
             os.close(gate)
-            mark(STARTING)
+            mark(True)
             execve(*arguments)
-            mark(OUTSIDE)
+            mark(False)
             raise OSError(ctypes.get_errno(), "execve")
     except (OSError, KernelError) as error:
         os.write(report, (error.errno or errno.EIO).to_bytes(REPORT_SIZE, "little"))
     finally:
         os._exit(_NEVER_RAN)
+
+
+def _marking(marker: Marker) -> Callable[[bool], None]:
+    # It is loaded by now. A command without a marker does without the whole planner.
+    from bpfload.planner.guard import OUTSIDE, STARTING
+
+    mark = marker.own_mark()
+    return lambda is_starting: mark(STARTING if is_starting else OUTSIDE)
 
 
 def _set_up(launch: Launch, keep: tuple[int, ...]) -> None:
