@@ -25,11 +25,12 @@ from bpfload.lang import codec
 from bpfload.lang.model import Probe, Site
 from bpfload.objects.spec import ObjectSpec, VariableSpec
 from bpfload.planner.plan import Options, PlannedProgram
-from bpfload.vm.helpers import Helpers, World
+from bpfload.vm.helpers import Helpers
 from bpfload.vm.launch import Launcher, choose
 from bpfload.vm.machine import DEFAULT_LIMIT, MASK, HelperFunction, LinkedCode, Machine
 from bpfload.vm.maps import ARRAYS, SimulatedMap
 from bpfload.vm.memory import Fault, Region
+from bpfload.vm.task import World
 
 __all__ = ["Fault", "Sandbox", "World", "run_listing"]
 

@@ -10,6 +10,7 @@ from bpfload import text
 _NAME_AND_ID = rb"name: (\w{1,200})\nID: (\d{1,9})\nformat:\n((?:\t.*\n|\n){0,999})"
 _FIELD = r"\tfield:([^;\t\n]{1,400});\toffset:(\d{1,5});\tsize:(\d{1,5});\tsigned:(\d)"
 MOST_FIELDS = 256
+SYSTEM_CALL_GROUPS = ("syscalls", "raw_syscalls")
 
 
 class TracepointField(NamedTuple):

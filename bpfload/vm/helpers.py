@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+import struct
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from errno import E2BIG, EAGAIN, EFAULT, EINVAL, ENOENT
 from functools import partial
@@ -12,9 +13,11 @@ from random import Random
 from bpfload import text
 from bpfload.asm.encoding import signed
 from bpfload.formats.abi.bpf import MapType
+from bpfload.target import Target
 from bpfload.vm.machine import HelperFunction, Machine
 from bpfload.vm.maps import EXIST, SimulatedMap
 from bpfload.vm.memory import BYTE_ORDER, Fault, Region
+from bpfload.vm.task import World, made_up_task
 
 _CONVERSION = re.compile(r"%([-+ 0]*\d{0,3})(l{0,2})([diuxXcs%]|p\w*)")
 _ADDRESS_SIZES = {"pi4": 4, "pi6": 16}
@@ -22,29 +25,14 @@ _MAX_LOOPS = 1 << 23
 
 
 @dataclass
-class World:
-    """The made-up task and moment in which a program runs."""
-
-    pid: int = 1000
-    tid: int | None = None  # the same as pid
-    uid: int = 1000
-    gid: int = 1000
-    comm: str = "sandbox"
-    cpu: int = 0
-    time_ns: int = 1_000_000_000
-    cgroup_id: int = 1
-    task: int = 0  # the address of its task_struct
-    stack: Sequence[int] = ()  # return addresses, innermost first
-    cookie: int = 0
-
-
-@dataclass
 class Helpers:
+    target: Target | None = None  # whose types describe the task
     world: World = field(default_factory=World)
     printed: list[str] = field(default_factory=list)
     reserved: dict[int, tuple[SimulatedMap, Region]] = field(default_factory=dict)
     records: list[Region] = field(default_factory=list)  # all that this run has reserved
     random: Random = field(default_factory=lambda: Random(0))
+    _tasks: dict[object, int] = field(default_factory=dict)
 
     def table(self) -> dict[str, HelperFunction]:
         def now(m: Machine) -> int:
@@ -52,6 +40,7 @@ class Helpers:
 
         table: dict[str, HelperFunction] = {
             "map_lookup_elem": _lookup,
+            "map_lookup_percpu_elem": lambda m: _lookup(m) if m.get(3) == self.world.cpu else 0,
             "map_update_elem": _update,
             "map_delete_elem": lambda m: m.map_in(1).delete(_key(m)),
             "map_push_elem": _push,
@@ -64,12 +53,14 @@ class Helpers:
             "get_prandom_u32": lambda m: self.random.getrandbits(32),
             "get_smp_processor_id": lambda m: self.world.cpu,
             "get_numa_node_id": lambda m: 0,
-            "get_current_pid_tgid": lambda m: self.world.pid << 32 | self._tid(),
+            "get_current_pid_tgid": lambda m: self.world.pid << 32 | self.world.thread_id,
+            "get_ns_current_pid_tgid": self._ids_in_namespace,
             "get_current_uid_gid": lambda m: self.world.gid << 32 | self.world.uid,
             "get_current_cgroup_id": lambda m: self.world.cgroup_id,
-            "get_current_task": lambda m: self.world.task,
-            "get_current_task_btf": lambda m: self.world.task,
+            "get_current_task": self._task,
+            "get_current_task_btf": self._task,
             "get_attach_cookie": lambda m: self.world.cookie,
+            "get_func_ip": lambda m: self.world.function,
             "get_current_comm": self._comm,
             "get_stack": self._stack,
             "get_stackid": self._stack_id,
@@ -87,12 +78,24 @@ class Helpers:
         }
         return {f"bpf_{name}": function for name, function in table.items()}
 
-    def _tid(self) -> int:
-        return self.world.pid if self.world.tid is None else self.world.tid
+    def _task(self, m: Machine) -> int:
+        world = self.world
+        if world.task or not self.target:
+            return world.task
+        identity = world.pid, world.tid, world.comm
+        if identity not in self._tasks:
+            self._tasks[identity] = made_up_task(m.memory, self.target, world)
+        return self._tasks[identity]
+
+    def _ids_in_namespace(self, m: Machine) -> int:
+        ids = struct.pack("<II", self.world.thread_id, self.world.pid)
+        fits = _size(m, 4) == len(ids)
+        _fill(m, 3, _size(m, 4), ids if fits else b"")
+        return 0 if fits else -EINVAL
 
     def _comm(self, m: Machine) -> int:
         size = _size(m, 2)
-        _fill(m, 1, size, text.encode(self.world.comm)[: min(15, max(size - 1, 0))])
+        _fill(m, 1, size, self.world.comm_bytes[: max(size - 1, 0)])
         return 0
 
     def _frames(self, size: int) -> bytes:

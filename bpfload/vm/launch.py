@@ -9,8 +9,9 @@ from bpfload.errors import UsageError, suggest
 from bpfload.formats.abi.bpf import MapType, ProgType
 from bpfload.formats.abi.helpers import Helper
 from bpfload.formats.btf.types import COMPOSITES, Type
-from bpfload.lang.model import Probe, Site
-from bpfload.objects.hooks import Ksyscall
+from bpfload.formats.tracepoints import SYSTEM_CALL_GROUPS
+from bpfload.lang.model import Probe, ProbeEvent, Site
+from bpfload.objects.hooks import Kprobe, Ksyscall, Tracepoint, Uprobe, UprobeByName
 from bpfload.objects.spec import ObjectSpec, ProgramSpec, SectionKind
 from bpfload.planner import planner
 from bpfload.planner.plan import Options, Plan, PlannedProgram
@@ -56,7 +57,7 @@ class Launcher:
             for_session=False,
         )
         self.plan = plan = planner.plan(_unhooked(spec), target, self._options._replace(attach={}))
-        self.helpers = Helpers()
+        self.helpers = Helpers(target)
         self.machine = Machine(self.helpers.table(), plan.maps)
         self._plans: dict[str, Plan] = {}
         self._codes: dict[int, LinkedCode] = {}  # by the id of a program that a plan keeps alive
@@ -117,7 +118,7 @@ class Launcher:
         """The context in which the kernel would pass `arguments` to this program."""
         program, arch = self.spec.programs[name], self.target.arch
         kind = self.kind(name)
-        is_return = getattr(kind.hook, "is_return", False) or "retprobe" in program.section
+        is_return = _is_return(kind) if kind.hook else "retprobe" in program.section
         registers = (arch.result,) if is_return else arch.arguments
         limit = len(registers) if kind.prog_type == ProgType.KPROBE else contexts.MAX_WORDS
         if len(arguments) > limit:
@@ -128,7 +129,7 @@ class Launcher:
             return self.registers(dict(zip(registers, arguments, strict=False)))
         if kind.prog_type != ProgType.TRACEPOINT:
             return contexts.words(arguments)
-        if arguments and "syscalls" not in str(kind.hook):
+        if arguments and not _is_system_call(kind):
             cause = "only a system call's tracepoint has a plain list of them"
             raise UsageError(f"cannot pass arguments to {name}", cause, "give it a context")
         return contexts.words(arguments, contexts.SYSCALL_HEADER)
@@ -175,6 +176,17 @@ class Launcher:
         if id(program) not in self._codes:
             self._codes[id(program)] = LinkedCode(program.name, renumber_labels(program.insns))
         return self._codes[id(program)]
+
+
+def _is_return(kind: SectionKind) -> bool:
+    if isinstance(kind.hook, Probe):
+        return kind.hook.point.is_return
+    return isinstance(kind.hook, Kprobe | Ksyscall | Uprobe | UprobeByName) and kind.hook.is_return
+
+
+def _is_system_call(kind: SectionKind) -> bool:
+    named = kind.hook.point.event if isinstance(kind.hook, Probe) else kind.hook
+    return isinstance(named, Tracepoint | ProbeEvent) and named.group in SYSTEM_CALL_GROUPS
 
 
 def _unhooked(spec: ObjectSpec) -> ObjectSpec:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from errno import E2BIG, EEXIST, EINVAL, ENOENT
 
 from bpfload.formats.abi.bpf import MapType
@@ -11,6 +12,7 @@ from bpfload.vm.memory import BYTE_ORDER, Fault, Memory, Region
 ANY, NOEXIST, EXIST = range(3)
 ARRAYS = (MapType.ARRAY, MapType.PERCPU_ARRAY)
 _LRU = (MapType.LRU_HASH, MapType.LRU_PERCPU_HASH)
+_REPLACED = (MapType.HASH, MapType.LRU_HASH)
 _KEYED = (*ARRAYS, *_LRU, MapType.HASH, MapType.PERCPU_HASH, MapType.STACK_TRACE)
 
 
@@ -45,7 +47,9 @@ class SimulatedMap:
             if self.spec.type not in _LRU or not self.values:
                 return -E2BIG
             del self.values[next(iter(self.values))]
-        region = region or self._create(key)
+        # A hash map gets a new element, so an earlier look-up still sees the old value.
+        if region is None or self.spec.type in _REPLACED:
+            region = self._create(key)
         region.data[:] = value
         self._memory.writes.append((region.start, value))
         return 0
@@ -56,6 +60,9 @@ class SimulatedMap:
             return -EINVAL
         # The value stays readable, as it does in the kernel until the program ends.
         return -ENOENT if self.values.pop(key, None) is None else 0
+
+    def raw_items(self) -> Iterator[tuple[bytes, bytes]]:
+        return ((key, bytes(region.data)) for key, region in self.values.items())
 
     def _has_index(self, key: bytes) -> bool:
         return int.from_bytes(key, BYTE_ORDER) < self.spec.max_entries

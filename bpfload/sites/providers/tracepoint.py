@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bpfload.errors import ResolveError, UnsupportedError, suggest
-from bpfload.formats.tracepoints import TracepointField, fields_of
+from bpfload.formats.tracepoints import SYSTEM_CALL_GROUPS, TracepointField, fields_of
 from bpfload.lang import ir
 from bpfload.lang.access import Object
 from bpfload.lang.field_types import declared_type, type_at_system_call
@@ -18,7 +18,6 @@ from bpfload.sites.kernel_globals import kernel_global
 from bpfload.sites.providers.candidate import Candidate, Search
 from bpfload.target import Target
 
-_SYSTEM_CALLS = ("syscalls", "raw_syscalls")
 # The first field of a kprobe or uprobe that somebody has defined in tracefs.
 _OF_PROBES = ("__probe_ip", "__probe_func")
 
@@ -60,7 +59,7 @@ class TracepointCandidate(Candidate):
         self, target: Target, event: ProbeEvent, fields: Sequence[TracepointField]
     ) -> None:
         super().__init__(target, Site(str(event), 0, event=event))
-        self._is_system_call = event.group in _SYSTEM_CALLS
+        self._is_system_call = event.group in SYSTEM_CALL_GROUPS
         self._has_words = event.group == "syscalls"
         # Newer kernels add copies of a call's strings, but not to the record that BPF is given.
         self._fields = {f.name: f for f in fields if not (self._has_words and f.is_dynamic)}
