@@ -6,6 +6,7 @@ import argparse
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 from bpfload.cli.output import CommandLineError, note
 from bpfload.kernel.tracee import Tracee
@@ -68,6 +69,7 @@ def tracee_of(args: argparse.Namespace) -> Tracee:
         raise CommandLineError(
             "--wait-all has nobody to wait for", cause, "-- COMMAND or -p PID alone"
         )
+    _restore_environment()
     return Tracee(
         args.command,
         args.pid,
@@ -77,6 +79,15 @@ def tracee_of(args: argparse.Namespace) -> Tracee:
         wait_all=args.wait_all,
         user=_command_user(args) if args.command else None,
     )
+
+
+def _restore_environment() -> None:
+    """Python may set LC_CTYPE as it starts, which would change what a traced command does."""
+    with suppress(OSError), open("/proc/self/environ", "rb") as file:
+        given = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
+        os.environb.pop(b"LC_CTYPE", None)
+        if b"LC_CTYPE" in given:
+            os.environb[b"LC_CTYPE"] = given[b"LC_CTYPE"]
 
 
 def _command_user(args: argparse.Namespace) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import errno
 import gc
+import io
 import os
 import signal
 import sys
@@ -14,7 +15,6 @@ from functools import partial
 from importlib import import_module
 
 from bpfload._version import VERSION
-from bpfload.cli import locales
 from bpfload.errors import BpfError, BpfWarning, CommandLineError
 from bpfload.text import printable
 
@@ -70,7 +70,8 @@ def build_parser(chosen: Sequence[str] = tuple(COMMANDS)) -> argparse.ArgumentPa
 
 
 def main() -> int:
-    locales.settle()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for what the terminal's encoding lacks
     # Imports make many objects and no garbage, and at exit there is no point in collecting.
     gc.set_threshold(50_000)
     try:

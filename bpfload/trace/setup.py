@@ -13,7 +13,7 @@ from bpfload.planner import contents
 from bpfload.planner.plan import Options, Plan, Scope
 from bpfload.target import Target
 from bpfload.trace import rules
-from bpfload.trace.store import Store
+from bpfload.trace.store import TracerCache
 from bpfload.trace.tables import Tables, abis_of, compile_tables
 
 OBJECT = os.path.join(os.path.dirname(__file__), "tracer.bpf.o")
@@ -49,7 +49,7 @@ def prepare(target: Target, settings: TraceSettings) -> tuple[Tables, Plan]:
         raise UnsupportedError("cannot trace system calls", "this kernel has no BTF", remedy)
     # Where the exit decides whether a call is wanted, most stacks need never be copied.
     moments = rules.EXITING if settings.filtered else rules.ENTERING | rules.REPEATABLE
-    stacks, store = moments if settings.stacks else 0, Store(target)
+    stacks, store = moments if settings.stacks else 0, TracerCache(target)
     tables = store.get(
         f"tables-{settings.fd_paths:d}-{stacks}",
         lambda: compile_tables(abis_of(target), btf, fd_paths=settings.fd_paths, stacks=stacks),

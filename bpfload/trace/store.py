@@ -23,7 +23,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _INPUTS = "formats/abi formats/btf asm lang objects planner kernel/host trace"
 
 
-class Store:
+class TracerCache:
     """An entry holds for one kernel and one copy of bpfload. The cache is this user's alone."""
 
     def __init__(self, target: Target) -> None:
