@@ -112,6 +112,8 @@ def _site_lines(found: FoundSite) -> Iterator[str]:
     yield from (f"    [count may be short: {reason}]" for reason in site.may_be_short)
     yield from (f"    [count may be over: {reason}]" for reason in site.may_be_over)
     yield from table([], ([f.name, f.type, _location_text(f)] for f in site.fetches), "    ")
+    if site.condition:
+        yield f"    if {site.condition.expression}: {_location_text(site.condition)}"
 
 
 def _location_text(fetch: Fetch) -> str:

@@ -152,7 +152,7 @@ def _site(attachment: Attachment) -> Iterator[str]:
     yield f"  site     {site}{'%return' if site.is_return else ''}{line}" + (
         f", in {owner}" if owner else ""
     )
-    for fetch in site.fetches:
+    for fetch in site.all_fetches:
         place = fetch.location or f"missing, as {fetch.reason}"
         yield f"             {fetch.name} ({fetch.type}): {place}"
 
@@ -165,5 +165,5 @@ def _difference(here: Attachment, there: Attachment) -> str:
 
 
 def _places(site: Site | None) -> dict[str, str]:
-    fetches = site.fetches if site else ()
+    fetches = site.all_fetches if site else ()
     return {f.name: f"at {f.location}" if f.location else "missing" for f in fetches}

@@ -223,7 +223,7 @@ class Session(Closeable):
                     self.gaps += self._attachments.detach()
                 self.gaps += self._semaphores.lower_all() if self._semaphores else []
                 if self._life.attached:
-                    self.gaps += self._plans.unreturned()
+                    self.gaps += self._plans.unreturned() + self._plans.untested()
             finally:
                 self._life.attached, self._life.stopped = False, True
             untold, self._gaps_told = self.gaps[self._gaps_told :], len(self.gaps)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from bpfload.errors import UsageError, suggest
 from bpfload.lang import c_types
@@ -43,7 +43,7 @@ _SHORTEST_PERIOD_NS = 10_000  # the kernel's
 
 
 def parse_probe(text: str) -> Probe:
-    """A whole section name: `[KEY=VALUE;]...EVENT=POINT [ARG]...`."""
+    """A whole section name: `[KEY=VALUE;]...EVENT=POINT [ARG]... [if CONDITION]`."""
     return _parse(text, needs_name=True)
 
 
@@ -121,16 +121,19 @@ def _parse(text: str, needs_name: bool) -> Probe:
     point = re.compile(r"(?:\\.|\S)+").search(text, at)
     if point is None:
         raise UsageError(f"bad probe {text!r}", "it does not say where to probe", _POINTS)
+    where = _parse_point(point[0])
+    arguments, condition = _parse_arguments(text, point.end())
     probe = Probe(
         name or point[0],
-        _parse_point(point[0]),
-        distinct_names(list(_parse_arguments(text, point.end()))),
+        where,
+        distinct_names(arguments),
         binary=keys.get("exec"),
         module=keys.get("module"),
         inlines=keys.get("inlines") != "no",
         args_struct="args" in keys,
         force=keys.get("force") == "yes",
         doubtful=keys.get("doubtful") == "yes",
+        condition=condition,
     )
     return _checked(probe)
 
@@ -142,8 +145,8 @@ def _checked(probe: Probe) -> Probe:
         raise UsageError(
             f"{probe.point} is in the kernel, not in a program", remedy="dropping exec="
         )
-    for argument in probe.args:
-        check_at_point(argument.expression, probe.point)
+    for tree in probe.expressions:
+        check_at_point(tree, probe.point)
     return probe
 
 
@@ -216,15 +219,20 @@ def _parse_hook(text: str) -> ProbeEvent | None:
     return None
 
 
-def _parse_arguments(text: str, at: int) -> Iterator[Argument]:
+def _parse_arguments(text: str, at: int) -> tuple[list[Argument], Node | None]:
+    """Return the arguments, and the condition that may follow them."""
     parser = Parser(text, at, arguments=True, subject="bad argument", remedy=_ARGUMENT)
-    while not parser.is_done():
+    arguments = []
+    while (condition := parser.condition()) is None and not parser.is_done():
         name, tree = parser.argument()
         if name and tree in EXPANDING:
             raise tree.span.marking(UsageError(f"{tree} takes no name"))
         if tree not in EXPANDING:
             check_words(tree)
-        yield Argument(name or _default_name(tree), tree, name is not None)
+        arguments.append(Argument(name or _default_name(tree), tree, name is not None))
+    if condition is not None:
+        check_words(condition)
+    return arguments, condition
 
 
 def _default_name(tree: Node) -> str:

@@ -75,6 +75,7 @@ class Probe(NamedTuple):
     args_struct: bool = False
     force: bool = False  # use the kernel's return probe, even where it may do harm
     doubtful: bool = False  # give the values that may be wrong, too
+    condition: Node | None = None  # after `if`
 
     def __str__(self) -> str:
         keys = {
@@ -86,7 +87,14 @@ class Probe(NamedTuple):
             "args": "struct" if self.args_struct else None,
         }
         prefix = "".join(f"{key}={value};" for key, value in keys.items() if value)
-        return " ".join([f"{prefix}{self.name}={self.point}", *map(str, self.args)])
+        test = [] if self.condition is None else [f"if {self.condition}"]
+        return " ".join([f"{prefix}{self.name}={self.point}", *map(str, self.args), *test])
+
+    @property
+    def expressions(self) -> list[Node]:
+        """Those of the arguments, and then the condition."""
+        arguments = [argument.expression for argument in self.args]
+        return arguments if self.condition is None else [*arguments, self.condition]
 
 
 class Fetch(NamedTuple):
@@ -152,6 +160,12 @@ class Site(NamedTuple):
     may_be_over: tuple[str, ...] = ()
     event: ProbeEvent | None = None  # then `function` is the event's whole name
     semaphore: int = 0  # of a USDT mark: the file offset of its count of tracers
+    condition: Fetch | None = None  # there is a hit only where this is neither 0 nor missing
+
+    @property
+    def all_fetches(self) -> tuple[Fetch, ...]:
+        """The arguments, and then the condition."""
+        return (*self.fetches, self.condition) if self.condition else self.fetches
 
     def __str__(self) -> str:
         if self.event and self.event.is_in_kernel:

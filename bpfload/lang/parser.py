@@ -110,6 +110,15 @@ class Parser:
             self.expect_end("an operator or a space")
         return name, tree
 
+    def condition(self) -> Node | None:
+        """Read `if CONDITION`, if that is next. It takes the rest of the text."""
+        if not self.take(r"if\b"):
+            return None
+        self._splits, self._subject, self._remedy = False, "bad condition", _EXAMPLE
+        tree = self.whole_expression()
+        self.expect_end("an operator")
+        return tree
+
     def type_name(self) -> TypeName:
         start, words = self.at, []
         while word := self.take(f"{_QUALIFIER}|{_BASIC}"):

@@ -42,9 +42,9 @@ def parse_section(name: str) -> SectionKind:
         raise FormatError("unknown section name", f"nothing may follow {kind!r}", remedy)
     if rest:
         hook = _parse_place(rule, rest, whole=False)
-    if "!" in marks and isinstance(hook, Probe) and hook.args:
+    if "!" in marks and isinstance(hook, Probe) and hook.expressions:
         raise FormatError(
-            "a tail-call target cannot have arguments",
+            "a tail-call target cannot have arguments or a condition",
             "only ctx survives a tail call",
             "fetch them in the calling program, and pass them through a map",
         )
@@ -101,11 +101,11 @@ def _split(name: str) -> tuple[str, SectionRule, int, str]:
     bare = name.strip().removeprefix(marks)
     separator = re.search("[/:=]", bare)
     if separator and separator[0] != "/":
-        last = bare.rpartition(";")[2]
+        last = re.sub(r"""(?<=\s)(["']).*""", "", bare).rpartition(";")[2]  # not a ; in a string
         # "=" decides: "f=open.c:12" has a colon too.
         if "=" in last or ":" not in last:
             return marks, PERF_PROBE, 0, bare
-        if last != bare:
+        if not bare.startswith(last):
             remedy = "remove the keys, or write EVENT=POINT for a probe"
             raise FormatError("keys such as exec= apply only to probes", f"{last!r} is not", remedy)
         return marks, PERF_TRACEPOINT, 0, bare

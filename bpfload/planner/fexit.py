@@ -55,7 +55,7 @@ def kretprobe_reasons(sites: Sequence[Site], target: Target) -> list[str]:
     trampolines = Trampolines(target)
 
     def reason(site: Site) -> str:
-        sources = tuple(fetch.source for fetch in site.fetches)
+        sources = tuple(fetch.source for fetch in site.all_fetches)
         found = _place(point_of(site), _reads(sources, target), site, trampolines)
         return found.reason if isinstance(found, NoTrampoline) else ""
 

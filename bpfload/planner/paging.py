@@ -12,7 +12,7 @@ from bpfload.formats.abi.arch import Arch
 from bpfload.lang import ir
 from bpfload.lang.codegen import generate
 from bpfload.lang.delivery import Slot, deliver
-from bpfload.lang.model import Site
+from bpfload.lang.model import Fetch, Site
 from bpfload.objects.hooks import Point
 from bpfload.objects.spec import BPF_F_SLEEPABLE
 from bpfload.planner import sleeping
@@ -30,7 +30,7 @@ def add_pagers(plan: DraftPlan, usdt_site: Callable[[Point], Site | None] | None
         for point, named in () if is_served else draft.points:
             site = (usdt_site and usdt_site(point)) or named
             if site and _reads_memory(site) and sleeping.can_sleep(plan.target):
-                key = tuple(fetch.location for fetch in site.fetches)
+                key = tuple(fetch.location for fetch in site.all_fetches)
                 if key not in pagers:
                     pagers[key] = _pager(draft, site, plan.target.arch)
                 pagers[key].points.append((point, named))
@@ -39,7 +39,7 @@ def add_pagers(plan: DraftPlan, usdt_site: Callable[[Point], Site | None] | None
 
 
 def _reads_memory(site: Site) -> bool:
-    sources = (fetch.source for fetch in site.fetches if fetch.source is not None)
+    sources = (fetch.source for fetch in site.all_fetches if fetch.source is not None)
     reads = (node for source in sources for node in ir.nodes(source))
     return bool(site.binary) and any(
         isinstance(node, ir.Load | ir.Copy | ir.CString) for node in reads
@@ -47,10 +47,15 @@ def _reads_memory(site: Site) -> bool:
 
 
 def _pager(draft: Draft, site: Site, arch: Arch) -> Draft:
-    buffer = ir.Buffer("a buffer that is thrown away", _BUFFER)
-    slots = [Slot(0, 8 if fetch.type.is_scalar else _BUFFER) for fetch in site.fetches]
     end = ir.Return(ir.Const(0), "nothing for perf to record")
-    body = ir.Allot(buffer), *deliver(site.fetches, slots, buffer), end
+    body = *map(_reading, site.all_fetches), end
     code = generate(body, arch, part="prologue", may_sleep=True).listing
     kind = draft.kind._replace(flags=BPF_F_SLEEPABLE)
     return own_draft(code.function(f"{draft.program.name}.pages"), draft.program.section, kind, [])
+
+
+def _reading(fetch: Fetch) -> ir.Statement:
+    buffer = ir.Buffer("a buffer that is thrown away", 8 if fetch.type.is_scalar else _BUFFER)
+    return ir.Block(
+        fetch.name, (ir.Allot(buffer), *deliver([fetch], [Slot(0, buffer.size)], buffer))
+    )

@@ -21,6 +21,7 @@ from bpfload.target import Target
 Scope = Literal["process", "cgroup", "all"]
 # See calls/tables.py.
 CALL_MAPS = "bpfload.watches", "bpfload.pending", "bpfload.callers", "bpfload.kept"
+UNTESTED = "bpfload.unknown"  # counts the hits whose section's condition was neither true nor false
 
 
 class HookAtSite(NamedTuple):

@@ -18,7 +18,7 @@ from bpfload.planner import contents, guard, selection, sleeping
 from bpfload.planner.drafts import Draft, DraftPlan
 from bpfload.planner.drops import DropCounting
 from bpfload.planner.kernel_types import hook_type
-from bpfload.planner.plan import Attachment, Options, Plan, PlannedProgram
+from bpfload.planner.plan import UNTESTED, Attachment, Options, Plan, PlannedProgram
 from bpfload.planner.points import in_user_code
 from bpfload.planner.program import finish, prepend
 from bpfload.planner.relocate import Relocator
@@ -217,10 +217,12 @@ class _Planner:
         return guard.guard(scope, untraced_result, user_code=user_code, may_sleep=may_sleep)
 
     def _own_maps(self, programs: Iterable[PlannedProgram]) -> dict[str, MapSpec]:
-        """Those of the guard and of the drop counters, if some program uses them."""
+        """Those of the guard, the prologues and the drop counters, if some program uses them."""
         refs = (insn.ref for program in programs for insn in program.insns)
         used = {ref[0] for ref in refs if isinstance(ref, MapRef | MapValueRef)}
         guards = guard.MAPS.get(self._options.scope, ())
         is_guarded = any(spec.name in used for spec in guards)
         own = {spec.name: spec for spec in guards if is_guarded}
+        if UNTESTED in used:
+            own[UNTESTED] = MapSpec(UNTESTED, MapType.ARRAY, 4, 8, 1)
         return own | self._drops.maps(self._plan.maps, used)

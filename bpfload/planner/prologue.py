@@ -12,11 +12,13 @@ from bpfload.formats.btf.types import BtfMember, Kind, Type
 from bpfload.lang import ir
 from bpfload.lang.btf_types import from_btf
 from bpfload.lang.codegen import Code, generate
+from bpfload.lang.conditions import only_if
 from bpfload.lang.delivery import NO_VALUE, Slot, attempt, deliver
 from bpfload.lang.frame import aligned
 from bpfload.lang.ir import Assign, Const, Local, Statement, Statements, Value
 from bpfload.lang.model import Fetch, Site
 from bpfload.lang.types import integer
+from bpfload.planner.plan import UNTESTED
 
 MISSING = "__missing"
 
@@ -25,11 +27,26 @@ _USE_STRUCT = "args=struct; before the probe's name, and a pointer to a struct a
 
 
 def prologue(site: Site, arch: Arch, args_struct: Type | None = None, frame: int = 0) -> Listing:
-    """Starts with r1 = ctx, and falls through with r1 to r5 set.
+    """Starts with r1 = ctx, and falls through with r1 to r5 set, unless the condition fails.
 
     `frame` is how many bytes of stack the user's function takes. The struct goes below them.
     """
+    code = Listing()
+    if site.condition:
+        code.include(_test(site, arch))
+    code.include(_fetching(site, arch, args_struct, frame))
+    return code
 
+
+def _test(site: Site, arch: Arch) -> Listing:
+    leave = ir.Return(Const(0), "nothing, as the condition does not hold")
+    if site.event and site.event.kind == "tracepoint":
+        leave = ir.Return(Const(1), "1, as 0 would hide a tracepoint's hit from other tracers")
+    statements = *only_if(site.condition, leave, UNTESTED), ir.Pass((ir.CONTEXT,), ("ctx",))
+    return generate(statements, arch, part="prologue", may_sleep=site.may_sleep).listing
+
+
+def _fetching(site: Site, arch: Arch, args_struct: Type | None, frame: int) -> Listing:
     def compiled(statements: Statements) -> Code:
         return generate(statements, arch, part="prologue", may_sleep=site.may_sleep)
 

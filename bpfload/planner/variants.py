@@ -125,7 +125,7 @@ class Specialiser:
             )
 
     def _may_sleep(self, probe: Probe, functions: Sequence[Function]) -> bool:
-        if not (probe.binary and probe.args and self._options.may_sleep):
+        if not (probe.binary and probe.expressions and self._options.may_sleep):
             return False
         allowed = sleeping.can_sleep(self._target)
         return allowed and sleeping.tolerates_sleep(self._spec, functions)

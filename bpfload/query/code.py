@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import cast
-
 from bpfload.asm.refs import MapRef
 from bpfload.formats.abi.helpers import Helper
 from bpfload.lang import builtins, ir
+from bpfload.lang.conditions import only_if
 from bpfload.lang.delivery import Slot, deliver
 from bpfload.lang.ir import Buffer, Const, HelperCall, If, Local, Statements, Store, Value, binary
-from bpfload.lang.model import Fetch
-from bpfload.query.aggregates import COUNT_LOSS, UNDECIDED, add_one, aggregate
+from bpfload.query.aggregates import COUNT_LOSS, UNDECIDED, aggregate
 from bpfload.query.layout import HEADER, HitLayout
 from bpfload.query.request import BoundSite, Request
 from bpfload.query.stack_capture import capture_stacks, stacks_size
@@ -26,21 +24,13 @@ def hit_size(layout: HitLayout, request: Request) -> int:
 
 
 def site_code(place: BoundSite, layout: HitLayout, key_size: int, target: Target) -> ir.Block:
-    test = _filter(place.condition) if place.condition else ()
+    test = only_if(place.site.condition, ir.Leave(_HIT), UNDECIDED)
     if not place.request.counts_in_kernel:
         return ir.Block(_HIT, (*test, *_send(place, layout, target)))
     key = Buffer("the key", key_size)
     count = aggregate(key, layout.fields[-1] if place.measured else None, place.request)
     clear = ir.Clear(key, key_size, "the key, whose every byte counts")
     return ir.Block(_HIT, (*test, ir.Allot(key), clear, *_fill(key, layout), *count))
-
-
-def _filter(condition: Fetch) -> Statements:
-    untested = add_one(UNDECIDED, "the number of hits that could not be tested"), ir.Leave(_HIT)
-    if condition.source is None:
-        return untested
-    test = If(cast(Value, condition.source), condition.expression, (), (ir.Leave(_HIT),))
-    return (ir.Try((test,), untested),)
 
 
 def _send(place: BoundSite, layout: HitLayout, target: Target) -> Statements:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
-from typing import Any, Literal, NamedTuple, cast
+from typing import Literal, NamedTuple
 
 from bpfload.errors import UsageError, within
 from bpfload.formats.elf.symtab import is_glob
-from bpfload.lang import syntax
-from bpfload.lang.definitions import EXPANDING, check_at_point, check_words
+from bpfload.lang.definitions import check_at_point, check_words
 from bpfload.lang.model import Argument, Fetch, Probe, Site
-from bpfload.lang.nodes import rewritten, walk
+from bpfload.lang.nodes import walk
 from bpfload.lang.parser import parse_expression, parse_list
 from bpfload.lang.syntax import Name, Node, Operation
 from bpfload.sites.resolve import Resolver
@@ -21,7 +20,7 @@ MAX_KEYS = 16
 # Known from the site alone, or only after unwinding, so they serve only as keys to count by.
 LABELS = ("$probe", "$function", "$site", "$stack")
 # These may go without their $. $stack may not, as it is settled before any variable is known.
-_SHORTHANDS = ("pid", "tid", "uid", "cpu", "comm", "probe", "function", "site")
+_SHORTHANDS = ("probe", "function", "site")
 
 Aggregate = Literal["count", "sum", "stats", "hist"]
 
@@ -76,10 +75,9 @@ class BoundSite(NamedTuple):
     """A site, with how to get there each value that the request needs."""
 
     probe: str
-    site: Site  # its fetches are the definition's own arguments
+    site: Site  # its fetches are the definition's own arguments, and its condition includes --if
     request: Request
     name: str  # what its hits are called: the probe's name, or else the function that a glob found
-    condition: Fetch | None
     keys: Sequence[Fetch]  # each is named by its label
     labels: Mapping[str, str]  # the other keys, which are known from the site alone
     measured: Fetch | None  # for the aggregate
@@ -97,50 +95,35 @@ def find_places(request: Request, target: Target) -> tuple[list[BoundSite], list
 
 def _bind(probe: Probe, request: Request, target: Target, warnings: list[str]) -> list[BoundSite]:
     resolver = Resolver(probe, target, strings=True)
-    keys = {label: _spelt_out(key, probe, resolver) for label, key in request.keys.items()}
+    keys = {label: resolver.spelt_out(key, _SHORTHANDS) for label, key in request.keys.items()}
     labels = {label: str(key) for label, key in keys.items() if str(key) in LABELS}
     extra = {label: Argument(label, key) for label, key in keys.items() if label not in labels}
-    for role, tree in (("the condition", request.condition), ("the measure", request.measure)):
-        if tree is not None:
-            extra[role] = Argument(role, _spelt_out(tree, probe, resolver), is_number=True)
-    for argument in extra.values():
-        check_at_point(argument.expression, probe.point)
-        _refuse_labels(argument.expression)
-    resolution = resolver.resolve([*extra.values()])
+    condition, measure = (
+        tree and resolver.spelt_out(tree, _SHORTHANDS)
+        for tree in (request.condition, request.measure)
+    )
+    if measure:
+        extra["the measure"] = Argument("the measure", measure, is_number=True)
+    for tree in filter(None, (condition, *(argument.expression for argument in extra.values()))):
+        check_at_point(tree, probe.point)
+        _refuse_labels(tree)
+    resolution = resolver.resolve([*extra.values()], condition=condition)
     warnings += resolution.warnings
 
     places = []
     for site in resolution.sites:
         own = len(site.fetches) - len(extra)
         fetches = dict(zip(extra, site.fetches[own:], strict=True))
-        condition, measured = fetches.pop("the condition", None), fetches.pop("the measure", None)
+        measured = fetches.pop("the measure", None)
         known = {"$probe": probe.name, "$function": site.function, "$site": str(site)}
         places.append(
             BoundSite(
                 probe.name, site._replace(fetches=site.fetches[:own]), request,
-                _hit_name(probe, site), condition, [*fetches.values()],
+                _hit_name(probe, site), [*fetches.values()],
                 {label: known[name] for label, name in labels.items() if name in known}, measured,
             )
         )  # fmt: skip
     return places
-
-
-def _spelt_out(tree: Node, probe: Probe, resolver: Resolver) -> Node:
-    """Replace the names of the definition's arguments, and put back each $ that was left out."""
-    named = {a.name: a.expression for a in probe.args if a.expression not in EXPANDING}
-
-    def replacement(part: Any) -> Node | None:
-        root = syntax.root_of(part)
-        if root is None:
-            return None
-        # In `r->id`, r is the variable, even if the argument `*r` bears its name.
-        if part is root and root.text in named:
-            return named[root.text]
-        if root.text in _SHORTHANDS and not resolver.has_variable(root):
-            return rewritten(cast(Node, part), {root: root._replace(text=f"${root.text}")}.get)
-        return cast(Node, part)
-
-    return rewritten(tree, replacement)
 
 
 def _refuse_labels(tree: Node) -> None:

@@ -6,10 +6,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from bpfload.kernel.attach.gaps import Gap
-from bpfload.lang.matching import PATTERN_TEXT
-from bpfload.lang.nodes import walk
+from bpfload.lang.conditions import untested_message
 from bpfload.lang.render import to_json
-from bpfload.lang.syntax import Operation
 from bpfload.lang.values import truncated
 from bpfload.query.counts import STATISTICS, Count
 from bpfload.query.hits import Hit
@@ -51,12 +49,8 @@ def lost_gap(request: Request, count: int) -> Gap:
 
 def untested_gap(request: Request, count: int) -> Gap:
     """For the hits that were dropped because their condition was neither true nor false."""
-    cause = "a value that it needs was unreadable or missing"
-    parts = walk(request.condition) if request.condition else ()
-    if any(isinstance(part, Operation) and part.operator == "~" for part in parts):
-        cause += f", or a text went on past the {PATTERN_TEXT} bytes that a pattern sees"
-    hits, times = ("1 hit", "once") if count == 1 else (f"{count} hits", f"{count} times")
-    message = f"{hits} could not be tested, as --if was neither true nor false {times}: {cause}"
+    conditions = (request.condition, *(probe.condition for probe in request.probes))
+    message = untested_message(count, map(str, filter(None, conditions)))
     return Gap("untested", message, count)
 
 

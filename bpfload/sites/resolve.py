@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any, cast
 
 from bpfload.errors import ResolveError
 from bpfload.formats.elf.symtab import is_glob
@@ -13,12 +14,15 @@ from bpfload.lang.definitions import EXPANDING, distinct_names
 from bpfload.lang.ir import gap_in
 from bpfload.lang.kept import bound
 from bpfload.lang.model import Argument, Fetch, Probe, Resolution, Site, listed
-from bpfload.lang.syntax import Formatted, Name
+from bpfload.lang.nodes import rewritten
+from bpfload.lang.syntax import Formatted, Name, Node, Operation, root_of
 from bpfload.progress import tracked
 from bpfload.sites.notrace import closed_symbols
 from bpfload.sites.providers.candidate import Candidate, Search
 from bpfload.sites.providers.table import find_candidates
 from bpfload.target import Target
+
+_SHORTHANDS = ("pid", "tid", "uid", "cpu", "comm")  # these may go without their $
 
 
 def resolve(
@@ -55,14 +59,39 @@ class Resolver:
                 return bool(candidate.lookup(name))
         return False
 
+    def spelt_out(self, tree: Node, shorthands: Sequence[str] = ()) -> Node:
+        """Replace the names of the probe's arguments, and put back each $ that was left out."""
+        named = {a.name: a.expression for a in self._probe.args if a.expression not in EXPANDING}
+
+        def replacement(part: Any) -> Node | None:
+            root = root_of(part)
+            if root is None:
+                return None
+            # In `r->id`, r is the variable, even if the argument `*r` bears its name.
+            if part is root and root.text in named:
+                return named[root.text]
+            if root.text in (*_SHORTHANDS, *shorthands) and not self.has_variable(root):
+                return rewritten(cast(Node, part), {root: root._replace(text=f"${root.text}")}.get)
+            return cast(Node, part)
+
+        return rewritten(tree, replacement)
+
     def resolve(
-        self, extra: Sequence[Argument] = (), *, allow_missing: bool = False, listing: bool = False
+        self,
+        extra: Sequence[Argument] = (),
+        *,
+        condition: Node | None = None,
+        allow_missing: bool = False,
+        listing: bool = False,
     ) -> Resolution:
         """The `extra` fetches follow the probe's own. `allow_missing` accepts one that all lack.
 
+        A `condition` must hold as well as the probe's own.
         For a `listing`, each site's own parameters come last, and so the sites differ.
         """
-        arguments, warnings = (*self._expanded(), *extra), self._search.warnings
+        # The condition is placed like an argument, and is set apart once the sites are finished.
+        test = self._test(condition)
+        arguments, warnings = (*self._expanded(), *extra, *test), self._search.warnings
         placing = tracked(self.candidates, f"placing the arguments of {self._probe.point}")
         sites = [
             self.site_of(
@@ -82,7 +111,10 @@ class Resolver:
             warnings.extend(warning for fetch in fetches for warning in fetch.warnings)
             warnings.extend(_gaps(sites, index))
         assumptions = tuple(self._search.assumptions)
-        return Resolution(tuple(map(bound, sites)), tuple(dict.fromkeys(warnings)), assumptions)
+        sites = [bound(site) for site in sites]
+        if test:
+            sites = [_with_condition(site, len(arguments) - 1) for site in sites]
+        return Resolution(tuple(sites), tuple(dict.fromkeys(warnings)), assumptions)
 
     def site_of(self, candidate: Candidate, arguments: Sequence[Argument]) -> Site:
         """Finish a site. It says how its count may be off, and lacks the values in doubt."""
@@ -94,6 +126,13 @@ class Resolver:
             may_be_short=(*site.may_be_short, *(each.what for each in warnings if each.is_short)),
             may_be_over=(*site.may_be_over, *(each.what for each in warnings if each.is_over)),
         )
+
+    def _test(self, tree: Node | None) -> list[Argument]:
+        """Return the one argument that holds the probe's condition and this one, if either is."""
+        if self._probe.condition is not None:
+            own = self.spelt_out(self._probe.condition)
+            tree = own if tree is None else Operation("&&", own, tree)
+        return [] if tree is None else [Argument("the condition", tree, is_number=True)]
 
     def _safely_placed(self, sites: list[Site]) -> list[Site]:
         """Leave out those at an instruction that a kernel gets wrong, and that cannot move."""
@@ -168,6 +207,12 @@ class Resolver:
 
 def local_argument(name: str) -> Argument:
     return Argument(name, Name(name, is_local=True))
+
+
+def _with_condition(site: Site, index: int) -> Site:
+    fetches = list(site.fetches)
+    condition = fetches.pop(index)
+    return site._replace(fetches=tuple(fetches), condition=condition)
 
 
 def _is_whole_variable(argument: Argument) -> bool:

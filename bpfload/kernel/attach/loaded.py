@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
@@ -16,7 +17,7 @@ from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.runtime.loader import Loader
 from bpfload.kernel.runtime.programs import Program
 from bpfload.objects.hooks import Uprobe
-from bpfload.planner.plan import CALL_MAPS, Attachment, Plan
+from bpfload.planner.plan import CALL_MAPS, UNTESTED, Attachment, Plan
 
 # Cookies lead into these, so each plan needs its own. The last is that of libbpf's usdt.bpf.h.
 _TABLES_OF_SITES = (*CALL_MAPS, "__bpf_usdt_specs")
@@ -83,6 +84,19 @@ class LoadedPlans:
         for loader in (self._first, *self._later):
             gaps += unreturned_calls(loader.plan, loader.files)
         return gaps
+
+    def untested(self) -> list[Gap]:
+        """The hits that a section's condition could not decide, since this was last asked."""
+        counter = self._first.files.get(UNTESTED)
+        count = counter and int.from_bytes(counter.lookup(bytes(4)) or b"", sys.byteorder)
+        if not (counter and count):
+            return []
+        from bpfload.lang.conditions import untested_message
+
+        counter.update(bytes(4), bytes(8))
+        sites = (attachment.site for attachment in self._first.plan.attachments)
+        conditions = (site.condition.expression for site in sites if site and site.condition)
+        return [Gap("untested", untested_message(count, conditions), count)]
 
     def close(self) -> None:
         while self._later:
