@@ -1,4 +1,4 @@
-"""Chooses the binary for a definition that names none, where the kernel lacks its function."""
+"""Chooses the binary for a definition that names none, where the kernel lacks its point."""
 
 from __future__ import annotations
 
@@ -6,22 +6,25 @@ import shlex
 import warnings
 from collections.abc import Sequence
 
-from bpfload.errors import BpfError, BpfWarning, FunctionNotFound, ResolveError, within
+from bpfload.errors import BpfError, BpfWarning, FunctionNotFound, ResolveError, suggest, within
 from bpfload.formats.dwarf.debugfile import find_debug_file
 from bpfload.formats.elf.file import ElfFile
 from bpfload.formats.elf.symtab import SymbolTable
-from bpfload.lang.model import Probe, Where, listed
+from bpfload.lang.model import Probe, ProbeEvent, Where, listed
 from bpfload.sites import binaries, functions
 from bpfload.sites.providers.candidate import Search
 from bpfload.sites.providers.table import find_candidates
+from bpfload.sites.usdt.marks import marks_in, matching
 from bpfload.target import Target
 
 
 def needs_binary(probe: Probe, target: Target) -> bool:
     """Tell whether it says nothing of where it is, and is not in the kernel."""
     point = probe.point
-    if probe.binary or probe.module or not (point.function or point.file):
+    if probe.binary or probe.module:
         return False
+    if not (point.function or point.file):
+        return bool(point.event and not point.event.is_in_kernel)
     kallsyms = target.kallsyms()
     if point.function and kallsyms and any(s.is_code for s in kallsyms.named(point.function)):
         return False
@@ -33,6 +36,8 @@ def with_binary(probe: Probe, target: Target, files: Sequence[str]) -> Probe:
     if not files or not needs_binary(probe, target):
         return probe
     with within(str(probe.point)):
+        if event := probe.point.event:
+            return probe._replace(binary=_owner_of_mark(event, target, files))
         return probe._replace(binary=_owner(probe, target, files))
 
 
@@ -50,17 +55,9 @@ def _owner(probe: Probe, target: Target, files: Sequence[str]) -> str:
     absence = _absence(probe, program, target)
     found = [path for path in libraries if name and _defines(path, name, target)]
     if absence is None:
-        if found:
-            message = f"probing {name} in {program}, and not in {listed(found)}; -x chooses"
-            warnings.warn(message, BpfWarning, stacklevel=3)
-        return program
-    found = found or [path for path in libraries if _has_hidden(path, probe, target)]
-    if len(found) > 1:
-        choices = " or ".join(f"-x {shlex.quote(path)}" for path in found)
-        what = f"{name or probe.point.file} is in {len(found)} libraries of {program}"
-        raise ResolveError(what, "they may be different functions", choices)
-    if found:
-        return found[0]
+        return _choose(f"{name}", program, [program, *found])
+    if found := found or [path for path in libraries if _has_hidden(path, probe, target)]:
+        return _choose(f"{name or probe.point.file}", program, found)
     if not isinstance(absence, FunctionNotFound):
         raise absence
     # A name that is close to one of the program's is more likely meant than one of the kernel's.
@@ -69,6 +66,29 @@ def _owner(probe: Probe, target: Target, files: Sequence[str]) -> str:
     what = f"no function {name!r} in the kernel, in {program} or in its libraries"
     remedy = "; ".join(filter(None, remedies))
     raise FunctionNotFound(what, absence.cause, remedy, name=absence.name)
+
+
+def _owner_of_mark(event: ProbeEvent, target: Target, files: Sequence[str]) -> str:
+    marks = {path: marks_in(elf) for path in files if (elf := _opened(path, target))}
+    if found := [path for path in marks if matching(marks[path], event.group, event.name)]:
+        return _choose(str(event), files[0], found)
+    known = {f"usdt:{mark}": mark.name for its in marks.values() for mark in its}
+    namesakes = " or ".join(point for point, name in known.items() if name == event.name)
+    remedy = namesakes or suggest(str(event), known) or "-x BINARY, for a file that it loads later"
+    raise ResolveError(f"no such USDT mark in {files[0]} or in its libraries", remedy=remedy)
+
+
+def _choose(name: str, program: str, found: Sequence[str]) -> str:
+    """Of the files that have a name, the program wins. Among libraries, the user must choose."""
+    first, *others = found
+    if others and first != program:
+        choices = " or ".join(f"-x {shlex.quote(path)}" for path in found)
+        what = f"{name} is in {len(found)} libraries of {program}"
+        raise ResolveError(what, "they may be different code", choices)
+    if others:
+        message = f"probing {name} in {program}, and not in {listed(others)}; -x chooses"
+        warnings.warn(message, BpfWarning, stacklevel=4)
+    return first
 
 
 def _absence(probe: Probe, binary: str | None, target: Target) -> BpfError | None:

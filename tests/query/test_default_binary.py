@@ -10,16 +10,21 @@ from support import require
 
 pytestmark = [pytest.mark.root, pytest.mark.filterwarnings("error::bpfload.BpfWarning")]
 
-LIBRARY = """
+LIBRARY = """#include <sys/sdt.h>
 __attribute__((noipa)) static int private_twin(int n) { return n; }
 __attribute__((noipa)) static int also_in_program(int n) { return n; }
-int ONLY(int n) { return private_twin(NUMBER) + also_in_program(NUMBER) + n NEXT; }
+int ONLY(int n) {
+    STAP_PROBE1(lib, ONLY, NUMBER); STAP_PROBE(lib, twin); STAP_PROBE1(all, shared, NUMBER);
+    return private_twin(NUMBER) + also_in_program(NUMBER) + n NEXT;
+}
 """
 PROGRAM = """#include <stdio.h>
-int only_in_near(int);
+#include <sys/sdt.h>
 __attribute__((noipa)) int also_in_program(int n) { return n; }
 __attribute__((noipa)) int only_in_program(int n) { return n; }
+int only_in_near(int);
 int main(void) {
+    STAP_PROBE1(all, shared, 5);
     puts("ready"), fflush(stdout), getchar();
     return !(only_in_program(1) + also_in_program(2) + only_in_near(3));
 }
@@ -35,7 +40,7 @@ def build(folder, name, source, *flags):
 
 def build_library(folder, name, number, following="", *flags):
     macros = [f"-DONLY=only_in_{name}", f"-DNUMBER={number}", f"-DNEXT={following}"]
-    source = "int only_in_far(int);" + LIBRARY
+    source = "int only_in_far(int);\n" + LIBRARY
     build(folder, f"lib{name}.so", source, "-shared", "-fPIC", *macros, *flags)
 
 
@@ -83,6 +88,18 @@ def test_two_libraries_are_a_choice_for_the_user_and_nothing_runs(cli, folder):
     result = cli("probe", "private_twin", "--", folder / "app", status=1)
     assert f"try: -x {folder}/libnear.so or -x {folder}/libfar.so" in result.stderr
     assert result.stdout == ""
+
+
+def test_a_usdt_mark_is_looked_for_likewise(folder):
+    app = [folder / "app"]
+    assert seen(["usdt:lib:only_in_far arg0", "usdt:*:*_near arg0"], app) == [10, 20]
+    with pytest.warns(bpfload.BpfWarning, match=r"in \S+/app, and not in \S+libnear.so"):
+        assert seen(["usdt:all:shared arg0"], app) == [5]
+    with pytest.raises(bpfload.ResolveError, match=r"-x \S+libnear.so or -x \S+libfar.so"):
+        seen(["usdt:lib:twin"], app)
+    for typed in ("usdt:lib:only_in_fra", "usdt:postgresql:only_in_far"):
+        with pytest.raises(bpfload.ResolveError, match="try: usdt:lib:only_in_far"):
+            seen([typed], app)
 
 
 def test_what_is_nowhere(folder):
