@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from bpfload.errors import ResolveError
-from bpfload.lang.ir import AtEntry, Source
 from bpfload.lang.missing import Absent, Reason
 from bpfload.lang.nodes import node
-from bpfload.lang.syntax import Conditional, Node, Operation
-from bpfload.lang.types import SourceType
+
+if TYPE_CHECKING:  # an object without definitions is loaded without the language
+    from bpfload.lang.ir import AtEntry, Source
+    from bpfload.lang.syntax import Node
+    from bpfload.lang.types import SourceType
 
 MAX_ARGUMENTS = 64  # each has a bit in the word that says which are missing
 
@@ -57,6 +59,8 @@ class Argument(NamedTuple):
     is_number: bool = False  # it is computed with, so text stands for its address
 
     def __str__(self) -> str:
+        from bpfload.lang.syntax import Conditional, Operation
+
         text = str(self.expression)
         text = f"({text})" if isinstance(self.expression, Operation | Conditional) else text
         return f"{self.name}={text}" if self.is_named else text

@@ -11,7 +11,6 @@ from bpfload.formats.elf.symtab import is_glob
 from bpfload.kernel.host.target import Path, live_target
 from bpfload.lang.definitions import parse_definition
 from bpfload.lang.model import Probe, Site
-from bpfload.planner.return_probes import ReturnProbe, return_probes
 from bpfload.sites import survey
 from bpfload.sites.default_binary import with_binary
 from bpfload.sites.linking import files_of_process
@@ -19,6 +18,7 @@ from bpfload.sites.resolve import Resolver
 from bpfload.target import Target
 
 if TYPE_CHECKING:
+    from bpfload.planner.return_probes import ReturnProbe
     from bpfload.sites.catalogue import Offer
 
 
@@ -52,6 +52,10 @@ def find_sites(
         for warning in resolution.warnings:
             warnings.warn(warning, BpfWarning, stacklevel=2)
         sites, assumptions = list(resolution.sites), tuple(resolution.assumptions)
+    if not any(site.is_return for site in sites):
+        return [FoundSite(site, None, assumptions) for site in sites]
+    from bpfload.planner.return_probes import return_probes  # with much of the planner
+
     pairs = zip(sites, return_probes(sites, target), strict=True)
     return [FoundSite(site, how, assumptions) for site, how in pairs]
 

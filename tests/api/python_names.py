@@ -22,6 +22,7 @@ PARTLY_PUBLIC = {
     "Query": "spawn follow attach stop close survivors outlast_descendants gaps batches counts"
     " lost untested has_enough read wait intervals to_pandas __iter__ __aiter__ __enter__",
     "Execution": "result __init__ __iter__",
+    "World": "pid tid uid gid comm cpu time_ns cgroup_id task stack cookie function __init__",
     "Insn": "opcode dst src offset imm why",
 }
 # What `vars` cannot show of the others, as only instances have it.
@@ -88,7 +89,6 @@ CONSTRUCTED = (
     "Report",
     "Ending",
     "Sandbox",
-    "World",
     "Listing",
     "Label",
 )

@@ -21,7 +21,7 @@ ROOT = pytest.mark.root
         ("inspect {object}", 66, "sites kernel.linux vm"),
         ("explain {object}", 100, "kernel.session formats.dwarf"),
         ("step -q {code}", 95, "kernel.session formats.dwarf"),
-        ("sites -x {app} handle", 140, "kernel.session stacks objects.reader"),
+        ("sites -x {app} handle", 150, "kernel.session stacks objects.reader planner"),
         pytest.param("check {object}", 110, "kernel.session formats.dwarf", marks=ROOT),
         pytest.param("run {object} -- true", 155, "formats.dwarf stacks query", marks=ROOT),
         pytest.param("trace -o {out} -- true", 160, "formats.dwarf stacks query", marks=ROOT),
