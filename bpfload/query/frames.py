@@ -8,7 +8,7 @@ from typing import Any
 from bpfload.errors import UnsupportedError
 from bpfload.query.counts import STATISTICS, Count
 from bpfload.query.hits import Hit
-from bpfload.query.request import BoundSite, Request
+from bpfload.query.request import STACK_KEYS, BoundSite, Request
 from bpfload.query.rows import count_row, hit_row
 
 try:
@@ -44,7 +44,7 @@ def of_counts(request: Request, counts: Iterable[Count]) -> pandas.DataFrame:
     if request.aggregate == "hist":
         rows = [row | bucket for row in rows for bucket in _buckets(row)]
     figures = _FIGURES[request.aggregate]
-    labels = (label for label, key in request.keys.items() if str(key) != "$stack")
+    labels = (label for label, key in request.keys.items() if str(key) not in STACK_KEYS)
     return _table(_values(rows, "key", labels, figures) | _fields(rows, figures) | _marks(rows))
 
 

@@ -46,14 +46,15 @@ def request_of(
         probes, _listed(where), _listed(by), *chosen_aggregate(sum, stats, hist)
     )
     request = with_step_and_interval(request, step, interval)
-    stacks = stacks or request.stacks
+    if stacks:
+        request = request._replace(stacks=True, user_stacks=True)
     given = {name: _within(name, value) for name, value in limits.items() if value is not None}
     if "max_hits" in given and request.counts:
         cause = "it limits the hits that are printed, and aggregates print none"
         raise CommandLineError("--max-events cannot end a count", cause, "--duration S")
-    size = given.get("buffer_size", (64 if stacks else 8) << 20)
+    size = given.get("buffer_size", (64 if request.stacks else 8) << 20)
     given["buffer_size"] = max(mmap.PAGESIZE, 1 << (size - 1).bit_length())
-    return request._replace(stacks=stacks, **given)  # type: ignore[arg-type]
+    return request._replace(**given)  # type: ignore[arg-type]
 
 
 def _listed(texts: str | Sequence[str]) -> Sequence[str]:

@@ -18,8 +18,9 @@ from bpfload.target import Target
 
 MAX_KEYS = 16
 # Known from the site alone, or only after unwinding, so they serve only as keys to count by.
-LABELS = ("$probe", "$function", "$site", "$stack")
-# These may go without their $. $stack may not, as it is settled before any variable is known.
+STACK_KEYS = ("$stack", "$kstack")
+LABELS = ("$probe", "$function", "$site", *STACK_KEYS)
+# These may go without their $. Stacks may not, as they are settled before any variable is known.
 _SHORTHANDS = ("probe", "function", "site")
 
 Aggregate = Literal["count", "sum", "stats", "hist"]
@@ -34,6 +35,7 @@ class Request(NamedTuple):
     step: int | None = None  # the width of a histogram's buckets, if they are linear
     interval: float | None = None  # seconds
     stacks: bool = False
+    user_stacks: bool = False  # without them, `stacks` are only the kernel's
     stack_size: int = 16384  # of the user's stack to copy and unwind; 0 follows frame pointers
     string_size: int = 256
     max_keys: int = 32768
@@ -58,8 +60,9 @@ class Request(NamedTuple):
         measured = None if measure is None else parse_expression(measure)
         for tree in filter(None, (condition, measured, *keys.values())):
             check_words(tree, LABELS)
-        stacks = Name("$stack") in keys.values()
-        return cls(probes, condition, keys, measured, aggregate, stacks=stacks)
+        whole, kernel = (Name(key) in keys.values() for key in STACK_KEYS)
+        request = cls(probes, condition, keys, measured, aggregate)
+        return request._replace(stacks=whole or kernel, user_stacks=whole)
 
     @property
     def counts(self) -> bool:
@@ -94,6 +97,8 @@ def find_places(request: Request, target: Target) -> tuple[list[BoundSite], list
 
 
 def _bind(probe: Probe, request: Request, target: Target, warnings: list[str]) -> list[BoundSite]:
+    if probe.binary and request.stacks and not request.user_stacks:
+        raise UsageError("a place in a program has no kernel stack", remedy="--by '$stack'")
     resolver = Resolver(probe, target, strings=True)
     keys = {label: resolver.spelt_out(key, _SHORTHANDS) for label, key in request.keys.items()}
     labels = {label: str(key) for label, key in keys.items() if str(key) in LABELS}
@@ -115,11 +120,12 @@ def _bind(probe: Probe, request: Request, target: Target, warnings: list[str]) -
         own = len(site.fetches) - len(extra)
         fetches = dict(zip(extra, site.fetches[own:], strict=True))
         measured = fetches.pop("the measure", None)
-        known = {"$probe": probe.name, "$function": site.function, "$site": str(site)}
+        called = _hit_name(probe, site)
+        known = {"$probe": called, "$function": site.function, "$site": str(site)}
         places.append(
             BoundSite(
                 probe.name, site._replace(fetches=site.fetches[:own]), request,
-                _hit_name(probe, site), [*fetches.values()],
+                called, [*fetches.values()],
                 {label: known[name] for label, name in labels.items() if name in known}, measured,
             )
         )  # fmt: skip

@@ -1,7 +1,8 @@
 """The code that captures the stacks of a hit, and their layout.
 
 stacks = kernel bytes, user bytes (s64 each), kernel addresses, user part
-user part = registers and a copy of the stack; or addresses, if the kernel follows frame pointers
+user part = registers and a copy of the stack; or addresses, if the kernel follows frame pointers;
+            or nothing, for $kstack
 """
 
 from __future__ import annotations
@@ -23,8 +24,8 @@ _BPF_F_USER_STACK = 1 << 8
 
 
 def stacks_size(request: Request) -> int:
-    if not request.stacks:
-        return 0
+    if not request.user_stacks:
+        return USER_OFFSET if request.stacks else 0
     return USER_OFFSET + (
         REGISTERS_SIZE + CHUNK_SIZE * _chunks(request) if request.stack_size else _CHAIN
     )
@@ -46,6 +47,8 @@ def capture_stacks(to: Value, place: BoundSite, arch: Arch) -> Statements:
         statements.append(walk(STACK_SIZES.size, 0, 0, "the kernel's stack"))
         task = HelperCall(Helper.get_current_task_btf, "the current task")
         registers = HelperCall(Helper.task_pt_regs, "its registers on entering the kernel", (task,))
+    if not place.request.user_stacks:
+        return tuple(statements)
     if not place.request.stack_size:
         return (*statements, walk(USER_OFFSET, 8, _BPF_F_USER_STACK, "the user's stack"))
 

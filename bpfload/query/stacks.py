@@ -18,13 +18,19 @@ class StackReader(StackResolver):
     def __init__(self, request: Request, arch: Arch) -> None:
         super().__init__()
         self._is_copied, self._arch = bool(request.stack_size), arch
+        self._has_user_part = request.user_stacks
 
     def watch(self, pid: int | None, inherit: bool = True) -> None:
         """So that stacks keep their names after a process has exited. None stands for all."""
-        self.follow(MappingWatcher(self.symbolizer, pid, inherit=inherit))
+        if self._has_user_part:
+            self.follow(MappingWatcher(self.symbolizer, pid, inherit=inherit))
 
     def read(self, pid: int, time_ns: int, data: bytes) -> CallStack:
         kernel_size, user_size = STACK_SIZES.unpack_from(data)
+        addresses = _words(data, STACK_SIZES.size, kernel_size)
+        kernel = _without_trampolines(self.symbolizer.kernel_stack(addresses))
+        if not self._has_user_part:  # it is whole unless the walk failed, or filled its room
+            return CallStack(tuple(kernel), 0 <= kernel_size < USER_OFFSET - STACK_SIZES.size)
         if self._is_copied:
             arch, start = self._arch, USER_OFFSET + REGISTERS_SIZE
             (sp,) = _words(data, USER_OFFSET + arch.pt_regs[arch.stack_pointer], 8)
@@ -32,8 +38,7 @@ class StackReader(StackResolver):
             user = self.from_copy(pid, time_ns, arch, data[USER_OFFSET:start], copy)
         else:
             user = self.from_addresses(pid, time_ns, _words(data, USER_OFFSET, user_size))
-        kernel = self.symbolizer.kernel_stack(_words(data, STACK_SIZES.size, kernel_size))
-        return CallStack((*_without_trampolines(kernel), *user.frames), user.complete)
+        return CallStack((*kernel, *user.frames), user.complete)
 
 
 def _without_trampolines(frames: list[Frame]) -> list[Frame]:

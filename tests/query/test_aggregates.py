@@ -272,3 +272,25 @@ def test_a_picture_has_the_bars_and_keeps_text_as_text():
     assert texts == [r'<script>&"\x1b\xff', "0 .. 9", "4", "10 .. 19", "1", "<missing>", "2"]
     first, *others = (int(bar.get("width")) for bar in picture.iterfind("{*}rect"))
     assert others == [first / 4, first / 2]
+
+
+@root
+def test_kernel_stacks_alone_are_the_start_of_whole_ones(cli, program):
+    def stacks(key):
+        words = ("probe", "--json", "syscalls:sys_enter_exit_group", "--by", key, "--", "true")
+        [row] = cli(*words).rows()
+        assert row["stack_complete"]
+        return [(frame["symbol"], frame["dso"]) for frame in row["stack"]]
+
+    kernel, whole = stacks("$kstack"), stacks("$stack")
+    assert kernel == [frame for frame in whole if frame[1] == "[kernel.kallsyms]"]
+    assert 0 < len(kernel) < len(whole)
+    refused = cli("probe", "-x", program, "measure", "--by", "$kstack", "--", program, status=1)
+    assert "has no kernel stack" in refused.stderr
+
+
+@root
+def test_a_glob_counts_under_the_names_of_its_hits(cli):
+    words = ("probe", "--json", "sched:sched_process_e*", "--by", "$probe", "--", "true")
+    counts = {row["key"]["$probe"]: row["count"] for row in cli(*words).rows()}
+    assert counts == {"sched:sched_process_exec": 1, "sched:sched_process_exit": 1}
