@@ -100,8 +100,7 @@ def test_a_layout_that_numpy_refuses():
 
 def test_enumerators_that_share_one_long_name():
     writer = BtfWriter()
-    name = "n" * 100_000
-    writer.enum("many", 4, [(name, value) for value in range(60_000)], False)
+    writer.add(Kind.ENUM, "many", 4, [writer.string("n" * 100_000), 0] * 60_000, vlen=60_000)
     assert "longer than" in refusal(lambda: last_type(writer).enumerators)
 
 
