@@ -9,13 +9,14 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+from bpfload.formats.abi.constants import ALL_BITS, constants
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import COMPOSITES
 from bpfload.lang.btf_types import from_btf
 from bpfload.lang.decoding import start_of
 from bpfload.lang.types import Member, SourceType
 from bpfload.trace import nodes, rules
-from bpfload.trace.descriptions import ALL_BITS, Signature, constants, descriptions
+from bpfload.trace.descriptions import Signature, descriptions
 from bpfload.trace.nodes import OMIT_ZERO, NamedConstant, Node
 from bpfload.trace.rules import (
     ENTERING,

@@ -1,33 +1,19 @@
-"""Reads calls.txt and constants.txt, whose first lines give their grammar."""
+"""Reads calls.txt, whose first lines give its grammar."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
 
 from bpfload.formats.abi import syscalls
+from bpfload.formats.abi.constants import entries
 
 FOLDER = os.path.dirname(__file__)
-ALL_BITS = (1 << 64) - 1
 _ABIS = ("x86_64", "i386", "arm64")
 _FD_TYPES = {"fd", "dirfd"}
-
-
-class Constant(NamedTuple):
-    """It applies to a number if number & mask == value."""
-
-    name: str
-    mask: int
-    value: int
-    prefix: str = ""
-
-
-class ConstantSet(NamedTuple):
-    format: str
-    constants: tuple[Constant, ...]
 
 
 class CallVariant(NamedTuple):
@@ -63,41 +49,6 @@ class Descriptions(NamedTuple):
         return None
 
 
-def _entries(file_name: str) -> Iterator[str]:
-    """An indented line continues the entry above it."""
-    with open(os.path.join(FOLDER, file_name), encoding="ascii") as file:
-        text = re.sub(r"(?m)^#.*\n", "", file.read())
-    return (" ".join(entry.split()) for entry in re.split(r"\n(?! )", text) if entry)
-
-
-@cache
-def constants(abi: str) -> Mapping[str, ConstantSet]:
-    sets = {}
-    for entry in _entries("constants.txt"):
-        head, _, items = entry.partition(": ")
-        *only, name, number_format = head.split()
-        if not only or abi in only:
-            sets[name] = ConstantSet(number_format, tuple(_constants(items.split())))
-    return sets
-
-
-def _constants(items: list[str]) -> Iterator[Constant]:
-    prefix, following = "", 0
-    mask: int | None = ALL_BITS  # None among flags
-    for item in items:
-        if item.endswith("_"):
-            prefix = item.lstrip("_")
-        elif item == "|":
-            mask, following = None, 1
-        elif item.startswith("&"):
-            mask, following = int(item[1:], 0), 0
-        else:
-            name, _, given = item.partition("=")
-            value = int(given, 0) if given else following
-            following = value + 1 if mask else value << 1
-            yield Constant(name, mask or value, value & ALL_BITS, prefix)
-
-
 def _fields(text: str) -> dict[str, str]:
     pairs = (field.partition(": ") for field in text.split(", ") if field)
     return {name: type_name for name, _, type_name in pairs}
@@ -107,7 +58,7 @@ def _fields(text: str) -> dict[str, str]:
 def descriptions() -> Descriptions:
     signatures: dict[tuple[str, str], Signature] = {}
     structs = {}
-    for entry in _entries("calls.txt"):
+    for entry in entries(os.path.join(FOLDER, "calls.txt")):
         if entry.startswith("struct "):
             head, _, members = entry.rstrip("}").partition(" {")
             _, name, *btf_names = head.split()

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from bpfload import text
+from bpfload.formats.abi.constants import error_names
 from bpfload.table import Columns
-from bpfload.trace.tables import error_names
 
 # struct sum_key and struct sum, of native/bpf/state.h
 _KEY = struct.Struct("<IHH")

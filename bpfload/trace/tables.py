@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import errno
-import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from bpfload.formats.abi import syscalls
+from bpfload.formats.abi.constants import ALL_BITS, constants, error_names
 from bpfload.trace import rules
 
 if TYPE_CHECKING:
@@ -18,18 +17,6 @@ if TYPE_CHECKING:
 _FLAGS = dict.fromkeys(("fork", "vfork", "clone", "clone3"), rules.FORKS)
 _FLAGS |= dict.fromkeys(("execve", "execveat"), rules.EXECUTES)
 _FIRST_TIME64_CALL = 403
-_KERNEL_ERRORS = {
-    11: ("EAGAIN", os.strerror(11)),
-    35: ("EDEADLK", os.strerror(35)),
-    95: ("EOPNOTSUPP", os.strerror(95)),
-    133: ("EHWPOISON", os.strerror(133)),
-    512: ("ERESTARTSYS", "To be restarted if SA_RESTART is set"),
-    513: ("ERESTARTNOINTR", "To be restarted"),
-    514: ("ERESTARTNOHAND", "To be restarted if no handler"),
-    515: ("ENOIOCTLCMD", "No ioctl command"),
-    516: ("ERESTART_RESTARTBLOCK", "Interrupted by signal"),
-    524: ("ENOTSUPP", "Operation is not supported"),
-}
 
 
 class Tables(NamedTuple):
@@ -74,18 +61,13 @@ def slots(abis: tuple[str, ...]) -> Iterator[tuple[int, str]]:
             yield index * rules.ABI_SLOTS + number, name
 
 
-def error_names() -> dict[int, tuple[str, str]]:
-    known = {number: (name, os.strerror(number)) for number, name in errno.errorcode.items()}
-    return dict(sorted((known | _KERNEL_ERRORS).items()))
-
-
 def compile_tables(
     abis: tuple[str, ...], btf: Btf, *, fd_paths: bool = False, stacks: int = 0
 ) -> Tables:
     """`stacks` is the moments at which to copy the user stack."""
     from bpfload.trace import nodes
     from bpfload.trace.arguments import CallCompiler, Dialect, names_of
-    from bpfload.trace.descriptions import ALL_BITS, Signature, descriptions
+    from bpfload.trace.descriptions import Signature, descriptions
 
     encoder = nodes.Encoder()
 
@@ -130,8 +112,6 @@ def compile_tables(
 
 def _variants(abi: str, signature: Signature) -> Iterator[tuple[int, int, int, Signature]]:
     """The position of the selecting argument, its mask and value, and the signature for that."""
-    from bpfload.trace.descriptions import constants
-
     for variant in signature.variants:
         position = list(signature.arguments).index(variant.selector)
         changed = signature._replace(

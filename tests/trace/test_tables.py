@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from bpfload.formats.abi import syscalls
+from bpfload.formats.abi.constants import constants
 from bpfload.kernel.host import tracefs
-from bpfload.trace.descriptions import constants, descriptions
+from bpfload.trace.descriptions import descriptions
 from bpfload.trace.selection import selected_slots
 from bpfload.trace.setup import OBJECT
 from bpfload.trace.tables import slots
@@ -51,11 +52,7 @@ def test_numbers_and_constants_are_the_headers(abi, machine, compile_native):
         )
     for _, members in constants(abi).values():
         for word, _, value, prefix in members:
-            # These prefixes have no underscore of their own.
-            joined = prefix in ("AT_FD_", "S_IF_", "POLL_", "EPOLL_", "W_") or (
-                prefix == "SIG_" and word not in ("BLOCK", "UNBLOCK", "SETMASK", "DFL", "IGN")
-            )
-            name = (prefix[:-1] if joined else prefix) + word
+            name = prefix + word
             if not NOT_IN_LIBC.fullmatch(name) and not (
                 abi == "arm64" and NOT_ON_ARM64.match(name)
             ):
