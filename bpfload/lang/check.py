@@ -8,13 +8,14 @@ from typing import Protocol, cast
 
 from bpfload.errors import BpfError, ResolveError, UsageError, suggest
 from bpfload.formats.abi.arch import Arch
-from bpfload.lang import access, arithmetic, c_types, formats, ir, matching, syntax
+from bpfload.lang import access, arithmetic, c_types, formats, ir, matching, on_entry, syntax
 from bpfload.lang.access import Object
 from bpfload.lang.builtins import BUILT_INS
 from bpfload.lang.ir import Value
 from bpfload.lang.locations import Captured, InMemory, Literal, RegisterValue
 from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.lang.model import Argument, Fetch, withholding
+from bpfload.lang.nodes import rewritten, walk
 from bpfload.lang.syntax import Call, Formatted, Name, Node, Number, Operation, Quoted, TypeName
 from bpfload.lang.type_lookup import find_in_btf
 from bpfload.lang.types import CHAR, STRING, VOID, SourceType, array_of, integer, pointer_to
@@ -37,6 +38,12 @@ class Names(Protocol):
 
     def type_names(self) -> set[str]:
         """List the names of the types, without their tags, for suggestions."""
+
+    def at_entry(self) -> Names:
+        """Return the names at the entry of the call that returns here, or else these."""
+
+    def kept(self, found: Object) -> Object:
+        """Take an object of that entry to this site."""
 
 
 class Checker:
@@ -137,6 +144,8 @@ class Checker:
             found = BUILT_INS[text](self._target)
             is_kernels = found.type.kind == "pointer"
             return found._replace(user=self._user) if is_kernels else self._here(found)
+        if text == "$duration":
+            return self._here(on_entry.duration())
         if text.startswith("%"):
             register = arch.aliases.get(text[1:].lower(), text[1:].lower())
             if register not in arch.pt_regs:
@@ -175,6 +184,9 @@ class Checker:
 
     def _operation(self, tree: Operation) -> Object:
         symbol = tree.operator
+        for side, other in ((tree.left, tree.right), (tree.right, tree.left)):
+            if isinstance(other, Quoted) and (inner := _inside_entry(side)):  # its text as it was
+                return self._entered(self.check, rewritten(tree, {side: inner}.get))
         left, right = self._among(tree.left, tree.right), self._among(tree.right, tree.left)
         for literal, text in ((tree.right, left), (tree.left, right)):
             if isinstance(literal, Quoted) and (
@@ -244,7 +256,15 @@ class Checker:
                 type_ = self._type(name, inner)
                 offset = self._constant(c_types.LONG, self._offset(type_, path))
                 return arithmetic.operation("-", inner, offset)._replace(type=pointer_to(type_))
-        raise UsageError(f"{tree.function}() has no meaning here", remedy="a return probe")
+        return self._entered(self.check, cast(Node, _inside_entry(tree)))
+
+    def _entered(self, check: Callable[[Node], Object], tree: Node) -> Object:
+        """Check a tree at the call's entry, and have its value kept."""
+        names, self._names = self._names, self._names.at_entry()
+        try:
+            return names.kept(check(tree))
+        finally:
+            self._names = names
 
     def _sized(self, operand: Node | TypeName) -> SourceType:
         if isinstance(operand, TypeName):
@@ -265,6 +285,11 @@ class Checker:
         return found.start // 8
 
     def _formatted(self, tree: Formatted) -> Object:
+        # entry(p):string is the text on entry, unless only the return knows its length.
+        if (inner := _inside_entry(tree.operand)) and not any(
+            map(on_entry.is_of_return, walk(tree))
+        ):
+            return self._entered(self.check, tree._replace(operand=inner))
         outer, self._user = self._user, self._user or tree.user
         try:
             found = self._alone(tree.operand)
@@ -305,6 +330,8 @@ class Checker:
         raise name.span.marking(ResolveError(f"there is no type {base!r}", remedy=remedy))
 
     def _shown(self, tree: Node) -> Object:
+        if inner := _inside_entry(tree):
+            return self._entered(self._shown, inner)
         found = self.check(tree)
         type_ = found.type
         if self.strings and type_.kind != "array" and formats.is_text(type_):
@@ -366,7 +393,7 @@ def _numeric(found: Object, tree: Node) -> Object:
     """As in C, an array stands for its address. So does text, as in `name != NULL`."""
     type_, place = found.type, found.place
     if isinstance(place, Captured) and isinstance(place.source, ir.CString):
-        return found.computed(pointer_to(CHAR), place.source.address)
+        return found.computed(pointer_to(CHAR), on_entry.address_of_text(place.source))
     if type_.kind == "string" and isinstance(place, Absent):
         return found._replace(type=pointer_to(CHAR))
     if type_.kind == "array" and not isinstance(place, Literal):
@@ -379,6 +406,11 @@ def _numeric(found: Object, tree: Node) -> Object:
         )
         raise tree.span.marking(error)
     return found
+
+
+def _inside_entry(tree: Node) -> Node | None:
+    is_entry = isinstance(tree, Call) and tree.function == "entry"
+    return cast(Node, cast(Call, tree).arguments[0]) if is_entry else None
 
 
 def _trusted(found: Object) -> Object:

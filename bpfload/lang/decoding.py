@@ -13,6 +13,7 @@ from bpfload._native import Field, Records
 from bpfload.errors import FormatError
 from bpfload.lang.types import MAX_DEPTH, ByteOrder, Member, SourceType, Variants, integer
 from bpfload.lang.values import (
+    Duration,
     Enumerator,
     EnumVariant,
     HexNumber,
@@ -204,6 +205,8 @@ def _meaning(type_: SourceType) -> Callable[[int], Any]:
         return type_.once("names", lambda: _Names(named)).__getitem__
     if type_.kind == "bool":
         return _Names({0: False, 1: True}).__getitem__
+    if type_.is_duration:
+        return Duration
     return HexNumber if type_.kind == "pointer" or type_.is_hex else int
 
 

@@ -12,6 +12,7 @@ from bpfload.lang.builtins import BUILT_INS
 from bpfload.lang.formats import format_of
 from bpfload.lang.model import MAX_ARGUMENTS, Argument, Probe, ProbeEvent, Where
 from bpfload.lang.nodes import walk
+from bpfload.lang.on_entry import AT_RETURN, is_of_return
 from bpfload.lang.parser import IDENTIFIER, Parser
 from bpfload.lang.syntax import Call, Cast, Formatted, Index, MemberOf, Name, Node, TypeName
 
@@ -57,7 +58,7 @@ def parse_definition(text: str, *, binary: str | None = None, module: str | None
 
 def check_words(tree: Node, others: Sequence[str] = ()) -> None:
     """Refuse the formats and $names that no site has. `others` are $names that the caller knows."""
-    known = (*BUILT_INS, "$retval", *others)
+    known = (*BUILT_INS, *AT_RETURN, *others)
     for part in walk(tree):
         if isinstance(part, Formatted) and part.format:
             format_of(part)
@@ -70,18 +71,23 @@ def check_words(tree: Node, others: Sequence[str] = ()) -> None:
 
 def check_at_point(tree: Node, point: Where) -> None:
     for part in walk(tree):
-        if part == Name("$retval") and not point.is_return:
+        is_entry = isinstance(part, Call) and part.function == "entry"
+        if (is_entry or is_of_return(part)) and not point.is_return:
             remedy = f"{point.function or 'FUNC'}%return"
-            if point.event and point.event.group.endswith("syscalls"):
+            if part == Name("$retval") and point.event and point.event.group.endswith("syscalls"):
                 remedy = "the field `ret` of a sys_exit tracepoint"
-            raise part.span.marking(UsageError("$retval needs a return probe", remedy=remedy))
+            what = f"{'entry()' if is_entry else part} needs a return probe"
+            raise part.span.marking(UsageError(what, remedy=remedy))
+        if is_entry and (late := next(filter(is_of_return, walk(part)), None)):
+            what, remedy = f"{late} is not known at a call's entry", "moving it out of entry()"
+            raise late.span.marking(UsageError(what, remedy=remedy))
         is_register = isinstance(part, Name) and part.text.startswith("%")
         if is_register and point.event and point.event.kind == "tracepoint":
             what, cause = f"cannot fetch {part} at {point}", "a tracepoint saves no registers"
             raise part.span.marking(UsageError(what, cause, "one of its fields, or $params"))
-        if part in EXPANDING and point.is_return:
-            cause = "a function's variables are gone when it returns"
-            raise part.span.marking(UsageError(f"cannot fetch {part} at {point}", cause))
+        if part == Name("$vars") and point.is_return:
+            what, cause = f"cannot fetch {part} at {point}", "locals are gone when it returns"
+            raise part.span.marking(UsageError(what, cause, "$params"))
 
 
 def distinct_names(arguments: Sequence[Argument]) -> tuple[Argument, ...]:

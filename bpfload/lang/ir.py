@@ -61,12 +61,12 @@ CONTEXT, FRAME = Local("ctx"), Local("the frame")  # these two are always there
 
 @node
 class RecordAddress(NamedTuple):
-    """ctx as a plain number. The verifier allows little arithmetic on the pointer itself."""
+    """ctx, or another record's address, as a plain number. A pointer allows little arithmetic."""
 
-    context: Local
+    context: Value
 
     def __str__(self) -> str:
-        return "ctx"
+        return str(self.context)
 
 
 RECORD = RecordAddress(CONTEXT)

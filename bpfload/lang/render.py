@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from bpfload import text
 from bpfload.lang.values import (
     Cut,
+    Duration,
     Enumerator,
     EnumVariant,
     HexNumber,
@@ -15,6 +16,7 @@ from bpfload.lang.values import (
     Record,
     members_of,
 )
+from bpfload.units import duration_text
 
 MISSING = "<missing>"
 _SAME_IN_JSON = frozenset((int, bool, type(None)))
@@ -85,6 +87,8 @@ def to_json(value: object) -> Any:
 def _number(number: int, style: Style) -> str:
     if isinstance(number, Enumerator):
         return text.printable(number.name)
+    if isinstance(number, Duration):
+        return duration_text(number)
     if isinstance(number, bool):
         return "true" if number else "false"
     return hex(number) if isinstance(number, HexNumber) or number >= style.hex_from else str(number)

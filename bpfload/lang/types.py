@@ -51,6 +51,7 @@ class SourceType:
     variants: Variants | None = None
     is_char = False  # plain `char`, which holds text
     is_hex = False  # the user asked for :x32 or the like
+    is_duration = False  # a number of nanoseconds
     is_reference = False  # a C++ reference: a pointer that is followed without being asked
     is_user = False  # a kernel pointer tagged __user
     is_vector = False  # an array that the processor holds in one register
@@ -148,6 +149,8 @@ def _integer(name: str, size: int, signed: bool, is_hex: bool, byte_order: ByteO
 
 
 CHAR = integer(1, signed=True, name="char")
+DURATION = SourceType("int", "s64", 8, signed=True)
+DURATION.is_duration = True
 
 
 def pointer_to(target: SourceType) -> SourceType:

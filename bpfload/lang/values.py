@@ -79,6 +79,12 @@ class HexNumber(int):
     __slots__ = ()
 
 
+class Duration(int):
+    """A number of nanoseconds, which text shows with a unit."""
+
+    __slots__ = ()
+
+
 class Identifier(str):
     """A name, such as a function's, which is shown without quotes."""
 

@@ -112,7 +112,9 @@ def _bind(probe: Probe, request: Request, target: Target, warnings: list[str]) -
     for tree in filter(None, (condition, *(argument.expression for argument in extra.values()))):
         check_at_point(tree, probe.point)
         _refuse_labels(tree)
-    resolution = resolver.resolve([*extra.values()], condition=condition)
+    resolution = resolver.resolve(
+        [*extra.values()], condition=condition, string_size=request.string_size
+    )
     warnings += resolution.warnings
 
     places = []

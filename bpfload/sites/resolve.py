@@ -22,7 +22,7 @@ from bpfload.sites.providers.candidate import Candidate, Search
 from bpfload.sites.providers.table import find_candidates
 from bpfload.target import Target
 
-_SHORTHANDS = ("pid", "tid", "uid", "cpu", "comm")  # these may go without their $
+_SHORTHANDS = ("pid", "tid", "uid", "cpu", "comm", "duration")  # they may go without their $
 
 
 def resolve(
@@ -83,11 +83,13 @@ class Resolver:
         condition: Node | None = None,
         allow_missing: bool = False,
         listing: bool = False,
+        string_size: int = 0,
     ) -> Resolution:
         """The `extra` fetches follow the probe's own. `allow_missing` accepts one that all lack.
 
         A `condition` must hold as well as the probe's own.
         For a `listing`, each site's own parameters come last, and so the sites differ.
+        A text that is kept from a call's entry has room for at least `string_size` bytes.
         """
         # The condition is placed like an argument, and is set apart once the sites are finished.
         test = self._test(condition)
@@ -111,7 +113,7 @@ class Resolver:
             warnings.extend(warning for fetch in fetches for warning in fetch.warnings)
             warnings.extend(_gaps(sites, index))
         assumptions = tuple(self._search.assumptions)
-        sites = [bound(site) for site in sites]
+        sites = [bound(site, string_size) for site in sites]
         if test:
             sites = [_with_condition(site, len(arguments) - 1) for site in sites]
         return Resolution(tuple(sites), tuple(dict.fromkeys(warnings)), assumptions)

@@ -29,6 +29,7 @@ class Shape(NamedTuple):
     rows_size: int  # of the table's rows; zeros follow them
     longest_chain: int  # a power of two, so that a mask keeps an index inside
     record_size: int  # of the largest record of an entry, less its key
+    is_timed: bool  # some return wants its call's duration
     tested_registers: Collection[int]  # by branches, as offsets in pt_regs
     has_go: bool
     reads_memory: bool  # the object's license allows that

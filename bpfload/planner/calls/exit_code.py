@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from bpfload.formats.abi.helpers import Helper
-from bpfload.lang import ir
+from bpfload.lang import ir, kept
 from bpfload.lang.ir import Assign, Const, If, Local, Statements, Value, binary
 from bpfload.planner.calls import code
 from bpfload.planner.calls.code import CHAIN, LINK, CallCode, chain, count, on_map, put, row, word
@@ -70,11 +70,12 @@ class ExitCode(CallCode):
             put(word(record, size + at), word(code.KEY, at), "the record's copy of its key")
             for at in range(0, code.KEY.size, 8)
         )
+        clock = (kept.stopping_clock(record),) if self._shape.is_timed else ()
         lacking = count(row("unentered", owner), "the returns without values from their entry")
         return (
             Assign(record, on_map(Helper.map_lookup_elem, KEPT)),
             *_answer(answers, "record", record),
-            If(record, "whether the call's entry left a record", key, (lacking,)),
+            If(record, "whether the call's entry left a record", (*clock, *key), (lacking,)),
         )
 
     def _returned_to(self) -> Value:

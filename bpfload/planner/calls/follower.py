@@ -137,6 +137,7 @@ class _Follower:
             rows_size=ROW.size * len(self._rows),
             longest_chain=1 << (self._longest_chain - 1).bit_length(),
             record_size=record_size,
+            is_timed=any(kept.CLOCK in values for _, values in self._entries),
             tested_registers=sorted({row.register for row in self._rows if row.bits}),
             has_go=self._has_go and reads,
             reads_memory=reads,

@@ -20,7 +20,7 @@ from bpfload.lang.types import SourceType, integer
 from bpfload.sites import convention, positions
 from bpfload.sites.functions import is_entry_of
 from bpfload.sites.kernel_globals import kernel_global
-from bpfload.sites.providers.candidate import Candidate, Search, gone_at_return
+from bpfload.sites.providers.candidate import Candidate, Search
 from bpfload.sites.spaces import ROOT_SEES_ADDRESSES
 from bpfload.target import Target
 
@@ -111,7 +111,13 @@ class BtfCandidate(Candidate):
 
     def names(self, parameters_only: bool = False) -> list[str]:
         parameters = self._prototype.parameters if self._prototype else ()
-        return [] if self._site.is_return else [p.name for p in parameters if p.name]
+        return [parameter.name for parameter in parameters if parameter.name]
+
+    def at_entry(self) -> Candidate:
+        site = self._site
+        return (
+            BtfCandidate(self._target, site._replace(is_return=False)) if site.is_return else self
+        )
 
     def find_type(self, name: str) -> SourceType | None:
         return find_in_btf(self._btf, name) or super().find_type(name)
@@ -146,7 +152,7 @@ class BtfCandidate(Candidate):
     def _of_function(self, name: str) -> Object:
         arch, prototype = self.arch, self._prototype
         if self._site.is_return and name != "$retval":
-            raise gone_at_return(name, self._site.function)
+            return self.kept(self.at_entry().lookup(Name(name)))
         if name == "$retval" and prototype is None:
             return Object(integer(8, is_hex=True), RegisterValue(Reg(arch.result)))
         position = positions.position_of(name)

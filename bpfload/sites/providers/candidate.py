@@ -9,6 +9,7 @@ from bpfload.errors import ResolveError
 from bpfload.lang.access import Object
 from bpfload.lang.check import Checker
 from bpfload.lang.model import Argument, Probe, Site, SiteWarning
+from bpfload.lang.on_entry import as_on_entry
 from bpfload.lang.syntax import Name, Node
 from bpfload.lang.type_lookup import find_in_btf, names_in_btf
 from bpfload.lang.types import SourceType
@@ -53,6 +54,12 @@ class Candidate:
     def type_names(self) -> set[str]:
         return set() if self.user else names_in_btf(self._target.btf())
 
+    def at_entry(self) -> Candidate:
+        return self
+
+    def kept(self, found: Object) -> Object:
+        return found if self.at_entry() is self else as_on_entry(found)
+
     def settle(self, arguments: Sequence[Argument], checker: Checker) -> Mapping[Node, Object]:
         """Move the site to where the arguments are, and return those that stay as they were."""
         return {}
@@ -64,6 +71,6 @@ class Candidate:
 def gone_at_return(name: str, function: str) -> ResolveError:
     return ResolveError(
         f"cannot fetch {name!r} in a return probe on {function}",
-        "a function's variables are gone when it returns",
-        "$retval, @GLOBAL, or a second probe at the entry",
+        "a function's locals are gone when it returns",
+        "a parameter, $retval, or a probe on the line of its `return`",
     )

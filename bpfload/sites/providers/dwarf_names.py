@@ -18,9 +18,11 @@ from bpfload.lang.ir import Reg
 from bpfload.lang.locations import InMemory, Location, RegisterValue
 from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.lang.model import Argument, Site, SiteWarning
+from bpfload.lang.on_entry import as_on_entry
 from bpfload.lang.syntax import Name, Node
 from bpfload.lang.types import SourceType, integer
 from bpfload.sites import convention, go_convention
+from bpfload.sites.code.exits import GOROUTINE
 from bpfload.sites.positions import position_of
 from bpfload.sites.providers.candidate import Candidate, gone_at_return
 from bpfload.sites.spaces import Here, Space
@@ -30,7 +32,7 @@ from bpfload.sites.variables.doubts import Evidence
 from bpfload.sites.variables.frame import FunctionFrame, may_drop_result
 from bpfload.sites.variables.scopes import Scope, find_global, find_type
 from bpfload.sites.variables.settling import Settler
-from bpfload.sites.variables.undeclared import undeclared_argument
+from bpfload.sites.variables.undeclared import is_go_function, undeclared_argument
 from bpfload.target import Target
 
 _FALSE_HIT = "its probe may also fire where the variable has another value, or none"
@@ -50,9 +52,10 @@ class DwarfCandidate(Candidate):
         self._evidence: dict[Position, Evidence] = {}
 
     def names(self, parameters_only: bool = False) -> list[str]:
-        """The variables in scope. At an entry, locals hold nothing yet."""
-        if self.scope is None or self._is_return:
+        """The variables in scope. Locals hold nothing yet at an entry, and are gone at a return."""
+        if self.scope is None:
             return []
+        parameters_only |= self._is_return
         variables = self.scope.variables.items()
         return [
             name
@@ -60,6 +63,27 @@ class DwarfCandidate(Candidate):
             if (v.tag != "variable" and not go_convention.is_result(v))
             or not (parameters_only or v.number("artificial"))
         ]
+
+    def at_entry(self) -> DwarfCandidate:
+        return self._entry if self._is_return else self
+
+    @cached_property
+    def _entry(self) -> DwarfCandidate:
+        """It never moves, as a call is seen at its first instruction."""
+        spot = self.spot
+        if spot.instance and spot.is_entry and not self.user:  # ftrace's padding may come first
+            spot = spot._replace(
+                position=instances.entry_of(spot.instance, self._image) or spot.position
+            )
+        return DwarfCandidate(self._target, self.space, spot, False)
+
+    def kept(self, found: Object) -> Object:
+        return as_on_entry(found, self._goroutine) if self._is_return else found
+
+    @cached_property
+    def _goroutine(self) -> Reg | None:
+        is_go = self.user and is_go_function(self._image, self.spot)
+        return Reg(GOROUTINE[self.arch.name]) if is_go else None
 
     def settle(self, arguments: Sequence[Argument], checker: Checker) -> Mapping[Node, Object]:
         if not (self.scope and self.function and self.spot.is_entry) or self._is_return:
@@ -85,8 +109,6 @@ class DwarfCandidate(Candidate):
         text, scope = name.text, self.scope
         if text == "$retval":
             return self._result()
-        if self._is_return and text[0] != "@":
-            raise gone_at_return(text, self.spot.function)
         if scope and self._info and text[0] != "@":
             variable = scope.find(text)
             if variable and not variable.number("declaration"):
@@ -100,7 +122,8 @@ class DwarfCandidate(Candidate):
         if (position := position_of(text)) is not None:
             if scope and (parameter := scope.own(text)):
                 return self._local(scope, parameter)
-            return undeclared_argument(self.space, self._unmoved, scope, position)
+            start = self.at_entry()._unmoved
+            return self.kept(undeclared_argument(self.space, start, scope, position))
         raise self._unknown(text)
 
     def find_type(self, name: str) -> SourceType | None:
@@ -158,6 +181,10 @@ class DwarfCandidate(Candidate):
         )
 
     def _local(self, scope: Scope, variable: Entry) -> Object:
+        if self._is_return:
+            if variable.tag == "variable" or go_convention.is_result(variable):
+                raise gone_at_return(variable.name, self.spot.function)
+            return self.kept(self._entry._local(scope, variable))
         frame, type_ = self._frame(), self.type_of(variable)
         place = frame.variable(variable)
         if (

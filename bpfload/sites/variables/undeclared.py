@@ -33,13 +33,17 @@ def undeclared_argument(space: Space, spot: Spot, scope: Scope | None, position:
         result = type_of(function, image.info)
     if doubt := _doubt(image, spot):
         return positions.unplaced(doubt)
-    table = gopclntab.find_table(image.elf)
-    # Go's table also lists the C functions that its own linker took in. Theirs are plain names.
-    if table and table.function_at(spot.address) and "." in spot.function:
+    if (table := gopclntab.find_table(image.elf)) and is_go_function(image, spot):
         if not table.passes_in_registers or spot.function.endswith((".abi0", ".wrapper")):
             return positions.unplaced("this Go function takes its arguments on the stack")
         return Object(positions.WORD, go_convention.passed_word(image.arch, position))
     return positions.passed_word(image.arch, position, space.user, declared, result)
+
+
+def is_go_function(image: Image, spot: Spot) -> bool:
+    """Go's table also lists the C functions that its own linker took in. Theirs are plain names."""
+    table = gopclntab.find_table(image.elf) if "." in spot.function else None
+    return bool(table and table.function_at(spot.address))
 
 
 def _doubt(image: Image, spot: Spot) -> str:
