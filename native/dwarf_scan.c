@@ -8,6 +8,7 @@
 #define MAX_DEPTH 1024
 #define MAX_HOPS 8
 #define MAX_NAME 200
+#define POINTER_SIZE 9
 #define VARIES (-1)
 
 enum { AT_SIBLING = 0x01, AT_NAME = 0x03, AT_ORIGIN = 0x31, AT_SPECIFICATION = 0x47 };
@@ -201,8 +202,17 @@ static struct bytes string_of(const struct unit *u, const struct strings *s, uin
 	return (struct bytes){0};
 }
 
-/* The name of an entry, or of the one that it completes. Empty if that is in another unit. */
-static struct bytes name_at(const struct unit *u, const struct strings *s, uint64_t offset)
+static void put_offset(char *digits, uint32_t offset)
+{
+	for (int digit = 7; digit >= 0; digit--, offset >>= 4)
+		digits[digit] = "0123456789abcdef"[offset & 15];
+}
+
+/*
+ * The name of an entry, or of the one that it completes. If that is in another unit, `pointer`
+ * is made to say where. If it is in another file, the name is empty.
+ */
+static struct bytes name_at(const struct unit *u, const struct strings *s, uint64_t offset, char pointer[POINTER_SIZE])
 {
 	for (int hop = 0; hop < MAX_HOPS && offset; hop++) {
 		struct bytes entry = tail(u->entries, 0);
@@ -222,7 +232,14 @@ static struct bytes name_at(const struct unit *u, const struct strings *s, uint6
 
 			if (attribute == AT_NAME)
 				return string_of(u, s, form, value);
-			if ((attribute == AT_ORIGIN || attribute == AT_SPECIFICATION) && form >= REF1 && form <= REF_UDATA)
+			if (attribute != AT_ORIGIN && attribute != AT_SPECIFICATION)
+				continue;
+			if (form == REF_ADDR && value <= UINT32_MAX) {
+				pointer[0] = 2;
+				put_offset(pointer + 1, value);
+				return (struct bytes){(const unsigned char *)pointer, POINTER_SIZE, 0};
+			}
+			if (form >= REF1 && form <= REF_UDATA)
 				offset = value;
 		}
 	}
@@ -240,14 +257,14 @@ static bool add_name(struct output *out, struct bytes name, uint32_t offset)
 	if (length)
 		memcpy(record, name.data, length);
 	record[length] = 1;
-	for (int digit = 8; digit; digit--, offset >>= 4)
-		record[length + digit] = "0123456789abcdef"[offset & 15];
+	put_offset(record + length + 1, offset);
 	return true;
 }
 
 static bool list_names(struct unit *u, const struct strings *s, uint32_t base, uint32_t closed_tag, struct output *out)
 {
 	Py_ssize_t depth = 0, closed_depth = 0;
+	char pointer[POINTER_SIZE];
 
 	while (u->entries.at < u->entries.size) {
 		Py_ssize_t start = u->entries.at;
@@ -262,7 +279,7 @@ static bool list_names(struct unit *u, const struct strings *s, uint32_t base, u
 
 		if (!a)
 			return damaged();
-		if (a->is_wanted && !closed_depth && !add_name(out, name_at(u, s, start), base + start))
+		if (a->is_wanted && !closed_depth && !add_name(out, name_at(u, s, start, pointer), base + start))
 			return false;
 		if (a->may_leap && depth == 1) {
 			struct bytes last = tail(u->entries, u->entries.at - 4);

@@ -36,7 +36,7 @@ _TYPE_KINDS = ("types", "typedefs")
 _FORMAT = 1
 _CACHE_FROM = 4 << 20  # bytes of debug info; less is scanned as quickly as the cache is read
 _RELEASE_EVERY = 8 << 20
-_UNNAMED = re.compile(rb"\0\x01([0-9a-f]{8})")
+_UNNAMED = re.compile(rb"\0(?:\x02([0-9a-f]{8}))?\x01([0-9a-f]{8})")
 # Template arguments, which gcc parts from `operator<` by a space, and then the offset.
 _AFTER_NAME = rb"(?: ?<(?![<=\1])[^\0\1]*)?\x01([0-9a-f]{8})"
 _NAME = re.compile(rb"\0([^\0\1]+)\x01")
@@ -131,15 +131,20 @@ class DebugInfo:
             progress.reach(unit.offset)
         dwarf.unit_offsets = offsets
 
+        names: dict[bytes, str] = {}
+
         def named(record: re.Match[bytes]) -> bytes:
-            offset = int(record[1], 16)
+            # Under LTO each inlined call points into another unit, and many to the same entry.
+            offset = int(record[2], 16)
             progress.reach(offset)
-            entry = dwarf.entry(offset)
-            return scan.record(entry.name, offset)
+            if (origin := record[1] or record[2]) not in names:
+                names[origin] = dwarf.entry(int(origin, 16)).name
+            return scan.record(names[origin], offset)
 
         fill = b"" if kind in _TYPE_KINDS else named
         records = b"".join(
-            _UNNAMED.sub(fill, part) if b"\0\x01" in part else part for part in parts
+            _UNNAMED.sub(fill, part) if b"\0\1" in part or b"\0\2" in part else part
+            for part in parts
         )
         progress.finish()
         if key:

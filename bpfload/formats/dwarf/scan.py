@@ -72,7 +72,11 @@ def outline(unit: RawUnit) -> Outline:
 
 
 def names(unit: RawUnit, unit_offset: int, strings: Strings, wanted: Wanted) -> bytes:
-    """A `record` for each wanted entry. Its name is left empty if it lies in another unit."""
+    """A `record` for each wanted entry.
+
+    A name that lies in another unit is the byte 2, and in hex the offset of the entry that leads to
+    it. One that lies in another file is empty.
+    """
     with decoding("the debug info"):
         return dwarf_names(unit, wanted.for_scanner(), *strings, unit_offset)
 
