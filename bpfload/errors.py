@@ -96,6 +96,10 @@ class BpfWarning(UserWarning):
     """The request goes ahead, but its result may not be what the caller expects."""
 
 
+class GapWarning(BpfWarning):
+    """Tracing has ended, and its results may be short."""
+
+
 @contextmanager
 def within(place: str) -> Iterator[None]:
     """Name the file, section or program in any BpfError that passes through."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from bpfload import text
 
 DELETED = " (deleted)"  # follows the path of a mapped file that has been removed or replaced
+FIRST_PID_NAMESPACE = 0xEFFF_FFFC  # its inode
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
@@ -46,6 +47,19 @@ def fields(path: str) -> dict[str, str]:
 
 def pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
+def pid_namespace() -> os.stat_result | None:
+    """Our own. It is not kept, as a child in a new namespace may load its parent's plan."""
+    with suppress(OSError):  # without /proc, or a kernel without pid namespaces
+        return os.stat("/proc/self/ns/pid")
+    return None
+
+
+def in_pid_namespace() -> bool:
+    """Do our pids differ from those that BPF programs see? True where /proc does not say."""
+    own = pid_namespace()
+    return own is None or own.st_ino != FIRST_PID_NAMESPACE
 
 
 def living_folder(pid: int) -> str:

@@ -15,7 +15,7 @@ from functools import partial
 from importlib import import_module
 
 from bpfload._version import VERSION
-from bpfload.errors import BpfError, BpfWarning, CommandLineError
+from bpfload.errors import BpfError, BpfWarning, CommandLineError, GapWarning
 from bpfload.text import printable
 
 # Each is a module here, with configure(parser), run(args) and EXAMPLES. Only one is imported.
@@ -73,7 +73,7 @@ def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for what the terminal's encoding lacks
     # Imports make many objects and no garbage, and at exit there is no point in collecting.
-    gc.set_threshold(50_000)
+    gc.set_threshold(200_000)
     try:
         return _run(sys.argv[1:])
     finally:
@@ -84,12 +84,20 @@ def _run(words: list[str]) -> int:
     args = _parse(words)
     from bpfload.cli.output import report_error, warn  # which --version and --help do without
 
+    gaps: list[str] = []
+
+    def show(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
+        # Tracing ends while its last results are still being printed. Its gaps follow those.
+        (gaps.append if category is GapWarning else warn)(str(message))
+
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", BpfWarning)
-            warnings.showwarning = lambda message, *_, **__: warn(str(message))
+            warnings.showwarning = show
             status: int = args.run_subcommand(args)
         sys.stdout.flush()
+        for gap in gaps:
+            warn(gap)
         return status
     except CommandLineError as error:
         print(args.subparser.format_usage(), end="", file=sys.stderr)

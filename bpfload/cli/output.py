@@ -83,7 +83,7 @@ class Output:
         self.lines([text])
 
     def gaps(self, gaps: Iterable[Gap]) -> None:
-        """Each has had its warning. Whoever reads the rows, or the file, needs to know as well."""
+        """Each gets a warning too. Whoever reads the rows, or the file, needs to know as well."""
         for gap in gaps:
             self.result("gap", gap_fields(gap), *self.remark(gap.message))
         self.flush()

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from bpfload.errors import BpfWarning, UsageError, suggest, within
+from bpfload.errors import BpfWarning, GapWarning, UsageError, suggest, within
 from bpfload.formats.abi.bpf import AttachType, MapType
 from bpfload.formats.btf.types import Type
 from bpfload.kernel.attach import tracing
@@ -33,6 +33,7 @@ from bpfload.kernel.runtime.nested import ProgramArray
 from bpfload.kernel.runtime.process import Command, Process
 from bpfload.kernel.runtime.programs import Program
 from bpfload.kernel.runtime.variables import Named, Variables
+from bpfload.kernel.tracee import Path
 from bpfload.planner.guard import CGROUP_ID, INHERITED, SCOPE_MAP
 from bpfload.planner.plan import CALL_MAPS, Plan
 
@@ -42,7 +43,6 @@ if TYPE_CHECKING:
     from bpfload.kernel.attach.renewal import Renewal
     from bpfload.kernel.attach.semaphores import Semaphores
 
-Path = str | os.PathLike[str]
 
 _HIDDEN = (SCOPE_MAP, CGROUP_ID.name, INHERITED.name, *CALL_MAPS)
 
@@ -228,7 +228,7 @@ class Session(Closeable):
                 self._life.attached, self._life.stopped = False, True
             untold, self._gaps_told = self.gaps[self._gaps_told :], len(self.gaps)
         for gap in untold:  # last, as writing a warning can block
-            warnings.warn(gap.message, BpfWarning, stacklevel=2)
+            warnings.warn(gap.message, GapWarning, stacklevel=2)
 
     def survivors(self) -> list[int]:
         """The pids of the traced descendants that still run, also after `detach`."""

@@ -7,6 +7,7 @@ from bisect import bisect_left, bisect_right
 
 from bpfload.errors import FormatError, suggest, within
 from bpfload.formats.abi.bpf import MapType
+from bpfload.formats.abi.flags import BPF_F_NUMA_NODE
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import ENUMS, POINTER_SIZE, BtfMember, Kind, Type
 from bpfload.formats.elf.file import STT_SECTION, ElfFile, Section
@@ -18,7 +19,6 @@ MAP_OF_MAPS = (MapType.ARRAY_OF_MAPS, MapType.HASH_OF_MAPS)
 _NUMBERS = {"map_flags": "flags", "map_extra": "extra", "pinning": "pinning"} | {
     name: name for name in ("type", "max_entries", "numa_node", "key_size", "value_size")
 }
-_BPF_F_NUMA_NODE = 1 << 2
 _LEGACY_FIELDS = 7
 
 # (section number, offset) -> the map defined there
@@ -53,7 +53,7 @@ def _legacy_maps(elf: ElfFile, section: Section, btf: Btf | None) -> Definitions
             )
         fields = struct.unpack_from(elf.order + "7I", raw.ljust(4 * _LEGACY_FIELDS, b"\0"))
         map_type, key_size, value_size, entries, flags, inner_index, node = fields
-        node = node if flags & _BPF_F_NUMA_NODE else 0
+        node = node if flags & BPF_F_NUMA_NODE else 0
         spec = MapSpec(symbol.name, _map_type(map_type), key_size, value_size, entries, flags, node)
         maps.append(_with_annotated_types(spec, btf))
         inner_indexes.append(inner_index)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from bpfload.errors import UsageError, suggest, within
 from bpfload.formats.abi.bpf import MapType
+from bpfload.formats.abi.flags import BPF_F_STACK_BUILD_ID
 from bpfload.formats.btf.types import COMPOSITES, MAX_DEPTH, Kind
 from bpfload.objects.data import KCONFIG, MAX_DATA_SIZE
 from bpfload.objects.spec import MapSpec, ObjectSpec, VariableSpec
@@ -16,7 +17,6 @@ _TERM = re.compile(r"\s*map:([^\s\[=]+)\.(value|event)(?:\[([^]]*)\])?\s*=\s*([^
 _SIZE_NAME = re.compile(r"(.+?)(\.inner)?(?:\.(max_entries|key_size|value_size))?")
 MAX_TERM_ENTRIES = 1 << 22
 _DEFAULT_FRAMES, _DEFAULT_STACKS = 127, 16384
-_BPF_F_STACK_BUILD_ID = 1 << 5
 
 
 def named_map(maps: Mapping[str, MapSpec], name: str, *types: MapType) -> MapSpec:
@@ -66,7 +66,7 @@ def _with_defaults(spec: MapSpec) -> MapSpec:
     """Fill in what libbpf-tools leave for their user-space half to set."""
     if spec.type != MapType.STACK_TRACE:
         return spec
-    frame_size = 32 if spec.flags & _BPF_F_STACK_BUILD_ID else 8
+    frame_size = 32 if spec.flags & BPF_F_STACK_BUILD_ID else 8
     return spec._replace(
         key_size=spec.key_size or 4,
         value_size=spec.value_size or _DEFAULT_FRAMES * frame_size,

@@ -13,6 +13,7 @@ from bpfload.asm.builder import FP, R0, R1, R2, R3, R4, U32, U64, Listing, expan
 from bpfload.asm.insn import Function, Insn
 from bpfload.asm.refs import Label, MapRef, MapValueRef
 from bpfload.formats.abi.bpf import MapType
+from bpfload.formats.abi.flags import BPF_NOEXIST
 from bpfload.formats.abi.helpers import Helper
 from bpfload.objects.spec import MapSpec, ObjectSpec
 from bpfload.planner.kernel_types import member_offset
@@ -26,7 +27,6 @@ BY_NAME, BY_ID = MAPS = ("bpfload.drops", "bpfload.drops_id")
 _HELPERS = (Helper.ringbuf_output, Helper.ringbuf_reserve, Helper.ringbuf_reserve_dynptr)
 _STACK_NEEDED = 24  # bytes: the ring's id, the call's result, and a new count
 _SPARE_IDS, _MOST_IDS = 1024, 1 << 16  # inner maps may be replaced while the programs run
-_BPF_NOEXIST = 1
 
 
 def rings(maps: Mapping[str, MapSpec]) -> list[str]:
@@ -118,7 +118,7 @@ def _count_by_id(call: Insn, id_at: int, frame: int) -> Listing:
     a.store(U64, FP[zero], 0, why="a new count starts at zero")
     aim()
     a.address_of(R3, FP[zero], what="the new count")
-    a.mov(R4, _BPF_NOEXIST, why="keep the count that the ring may have")
+    a.mov(R4, BPF_NOEXIST, why="keep the count that the ring may have")
     a.call(Helper.map_update_elem, why="give the ring a count")
     aim()
     a.call(Helper.map_lookup_elem, why="find the ring's count")

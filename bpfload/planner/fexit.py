@@ -17,6 +17,7 @@ from bpfload.asm.builder import R0, R3, R4, U64, Listing, Register, Width, expan
 from bpfload.asm.insn import Function, Insn, calls_helper
 from bpfload.asm.refs import FunctionRef, Label, MapRef
 from bpfload.formats.abi.bpf import AttachType, MapType, ProgType
+from bpfload.formats.abi.flags import BPF_F_USER_STACK
 from bpfload.formats.abi.helpers import Helper
 from bpfload.lang import ir
 from bpfload.lang.model import Site
@@ -33,7 +34,6 @@ MOST_FUNCTIONS = 200
 _KINDS = (None, AttachType.TRACE_KPROBE_MULTI)
 _STACK_FLAGS: dict[int | None, Register] = {Helper.get_stack: R4, Helper.get_stackid: R3}
 _ATTACH = {"fentry": AttachType.TRACE_FENTRY, "fexit": AttachType.TRACE_FEXIT}
-_BPF_F_USER_STACK = 1 << 8
 
 
 def prefer_fexit(plan: DraftPlan) -> None:
@@ -116,7 +116,7 @@ def _on_trampoline(draft: Draft, use: ContextUse, place: Trampoline, target: Tar
             a.mov(R0, point.cookie, why="the cookie of this program's only site")
         elif insn.helper in _STACK_FLAGS:
             flags, user = _STACK_FLAGS[insn.helper], Label("user_stack")
-            a.jset(flags, _BPF_F_USER_STACK, user, why="the user's stack has no frames of ours")
+            a.jset(flags, BPF_F_USER_STACK, user, why="the user's stack has no frames of ours")
             skipped = (target.fexit_frames() or 0) + min(depths[function])
             a.add(flags, skipped, why="start at the function's caller, as a kretprobe does")
             a.place(user)

@@ -10,6 +10,7 @@ from bpfload.asm.builder import FP, R0, R1, R2, R3, R4, U32, U64, Listing, expan
 from bpfload.asm.insn import Function, Insn, calls_helper
 from bpfload.asm.refs import Label, MapRef
 from bpfload.formats.abi.bpf import MapType
+from bpfload.formats.abi.flags import BPF_F_USER_STACK, BPF_NOEXIST
 from bpfload.formats.abi.helpers import Helper
 from bpfload.objects.spec import MapSpec
 from bpfload.planner.drafts import DraftPlan
@@ -21,7 +22,6 @@ KEY = struct.Struct("=II")  # a stack id and a pid. The value is the time when i
 
 _ENTRIES = 1 << 15  # the reader keeps emptying it
 _STACK_NEEDED, _FRAME_ALIGNMENT = 24, 32
-_BPF_F_USER_STACK, _BPF_NOEXIST = 1 << 8, 1
 
 
 def add_owners(plan: DraftPlan) -> None:
@@ -58,7 +58,7 @@ def _note(call: Insn, frame: int, namespace: PidNamespace | None) -> Listing:
     a.include([call])
     a.jslt(R0, 0, done, why="skip the note: no stack was stored")
     a.load(U64, R1, FP[key], why="take the call's flags back")
-    a.and_(R1, _BPF_F_USER_STACK, why="is it a user stack?")
+    a.and_(R1, BPF_F_USER_STACK, why="is it a user stack?")
     a.jeq(R1, 0, done, why="skip the note: a kernel stack is alike in every process")
     a.store(U64, FP[result], R0, why="keep the stack's id")
     if namespace:
@@ -77,7 +77,7 @@ def _note(call: Insn, frame: int, namespace: PidNamespace | None) -> Listing:
     a.load_wide(R1, MapRef(OWNERS), why="the map of the stacks' owners")
     a.address_of(R2, FP[key], what="the key")
     a.address_of(R3, FP[time], what="the value")
-    a.mov(R4, _BPF_NOEXIST, why="keep the first time, if the stack was seen before")
+    a.mov(R4, BPF_NOEXIST, why="keep the first time, if the stack was seen before")
     a.call(Helper.map_update_elem, why="note the stack's owner")
     a.load(U64, R0, FP[result], why="restore the call's result")
     a.place(done)

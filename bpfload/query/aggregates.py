@@ -14,6 +14,7 @@ import struct
 from bpfload.asm.refs import MapRef, MapValueRef
 from bpfload.errors import CommandLineError
 from bpfload.formats.abi.bpf import MapType
+from bpfload.formats.abi.flags import BPF_NOEXIST
 from bpfload.formats.abi.helpers import Helper
 from bpfload.lang import ir
 from bpfload.lang.ir import (
@@ -55,7 +56,6 @@ _ROWS_FOR_A_KEY = 4  # where a key is likely to have many buckets
 _MOST_BYTES = 1 << 30  # in the rows of one table
 # An attempt fails only if another hit has just set a record that this one still beats.
 _ATTEMPTS = 32
-_BPF_NOEXIST = 1
 _UPDATE = "the update of the row"
 
 
@@ -114,7 +114,7 @@ def _table(number: int) -> Value:
 
 def _find_row(row: Local, table: Local, key: Buffer) -> Statements:
     look_up = Assign(row, HelperCall(Helper.map_lookup_elem, "finding it", (table, key)))
-    arguments = table, key, ir.MapAddress(MapValueRef(_NEW_ROW)), Const(_BPF_NOEXIST)
+    arguments = table, key, ir.MapAddress(MapValueRef(_NEW_ROW)), Const(BPF_NOEXIST)
     add = HelperCall(Helper.map_update_elem, "adding the key, unless another CPU has", arguments)
     return (
         look_up,

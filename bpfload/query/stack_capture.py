@@ -10,6 +10,7 @@ from __future__ import annotations
 import struct
 
 from bpfload.formats.abi.arch import Arch
+from bpfload.formats.abi.flags import BPF_F_USER_STACK
 from bpfload.formats.abi.helpers import Helper
 from bpfload.lang import ir
 from bpfload.lang.ir import Const, HelperCall, Local, Statements, Store, Value, binary
@@ -20,7 +21,6 @@ _CHAIN = 8 * 127  # the kernel's usual limit
 USER_OFFSET = STACK_SIZES.size + _CHAIN
 REGISTERS_SIZE = 272  # room for any architecture's
 CHUNK_SIZE = 1024  # divides a page, so that only reads beyond the stack's end fail
-_BPF_F_USER_STACK = 1 << 8
 
 
 def stacks_size(request: Request) -> int:
@@ -50,7 +50,7 @@ def capture_stacks(to: Value, place: BoundSite, arch: Arch) -> Statements:
     if not place.request.user_stacks:
         return tuple(statements)
     if not place.request.stack_size:
-        return (*statements, walk(USER_OFFSET, 8, _BPF_F_USER_STACK, "the user's stack"))
+        return (*statements, walk(USER_OFFSET, 8, BPF_F_USER_STACK, "the user's stack"))
 
     copy, top = binary("+", to, USER_OFFSET), Local("the user's stack, in pieces within pages")
     arguments = copy, Const(arch.pt_regs_size), registers

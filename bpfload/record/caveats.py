@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import warnings
 
+from bpfload import proc
 from bpfload.errors import BpfWarning
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.events.sampling import Subject
-from bpfload.kernel.host import cpus, processes
+from bpfload.kernel.host import cpus
 from bpfload.record import conventions
 from bpfload.record.options import LARGEST_STACK_SIZE, RecordOptions
 from bpfload.record.sources import Sources
@@ -24,9 +25,9 @@ class Caveats:
         self._cpus = set(cpus.online())
 
     def about_start(self, subject: Subject, sources: Sources, options: RecordOptions) -> None:
-        if subject.pid is None and processes.in_pid_namespace():
+        if subject.pid is None and proc.in_pid_namespace():
             self.note("tasks outside this pid namespace will have the pid 0, and no names")
-        if options.off_cpu and not subject.held and processes.in_pid_namespace():
+        if options.off_cpu and not subject.held and proc.in_pid_namespace():
             message = "in a pid namespace, waits that began before the recording are not counted"
             self.add("open_waits", f"{message}: record from outside it")
         if doubtful := set().union(*(rings.doubtful for rings in sources.all)):

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from bpfload import proc
-from bpfload.kernel.host.processes import in_pid_namespace
 from bpfload.kernel.runtime.maps import Map
 from bpfload.perfdata import attr as a
 from bpfload.perfdata import samples
@@ -80,7 +79,7 @@ class Waits:
         """Begin a wait for each thread that is asleep already."""
         waits, size = self._maps[program.WAITS], self._recording.options.stack_size
         # The programs know a thread by its id outside any namespace.
-        for pid in () if in_pid_namespace() else pids:
+        for pid in () if proc.in_pid_namespace() else pids:
             for tid in procfs.threads(pid):
                 if place := _asleep_at(pid, tid):
                     chain = self._recording.resolver.sleeper_chain(pid, *place, size)

@@ -12,6 +12,7 @@ from bpfload.asm.builder import Listing
 from bpfload.asm.refs import MapRef, MapValueRef
 from bpfload.errors import UnsupportedError
 from bpfload.formats.abi.bpf import MapType, ProgType
+from bpfload.formats.abi.flags import BPF_F_USER_STACK, BPF_NOEXIST
 from bpfload.formats.abi.helpers import Helper
 from bpfload.formats.btf.types import BtfMember, Kind
 from bpfload.lang import access, builtins, ir
@@ -50,7 +51,6 @@ SUM = struct.Struct("=QQ")
 LOSSES = struct.Struct("=QQ")
 
 _MOST_FRAMES = 127
-_NO_EXIST, _USER_STACK = 1, 1 << 8
 _PF_KTHREAD, _TASK_DEAD = 0x200000, 0x80
 # Of the preempt count: serving a softirq, or inside a hardirq or an NMI.
 # Kernels that also count how often interrupts are disabled have moved the last two up.
@@ -139,7 +139,7 @@ def _note_reason(kernel: _KernelTypes, task: Value) -> Statements:
 def _note_call_chain() -> Statements:
     size, frames = Local("the call chain's size"), binary("+", _WAIT, _CHAIN + 8)
     # The helper fills the rest with zeros, so that equal stacks make equal keys.
-    arguments = ir.CONTEXT, frames, Const(8 * _MOST_FRAMES), Const(_USER_STACK)
+    arguments = ir.CONTEXT, frames, Const(8 * _MOST_FRAMES), Const(BPF_F_USER_STACK)
     depth = binary("+", binary(">>", size, 3), 1)  # with the marker
     return (
         ir.Store(binary("+", _WAIT, _CHAIN), 8, ir.const(CONTEXT_USER), "the user stack's marker"),
@@ -189,7 +189,9 @@ def _add_to_sum(now: Value, length: Value) -> Statements:
     """This falls through if there is no room for a new sum, and the wait is then sent."""
     total, first = Local("the wait's sum"), Buffer("a new sum", SUM.size)
     summed = ir.Leave("reporting the wait")
-    insert = _use_map(Helper.map_update_elem, "adding a sum", SUMS, _WAIT, first, Const(_NO_EXIST))
+    insert = _use_map(
+        Helper.map_update_elem, "adding a sum", SUMS, _WAIT, first, Const(BPF_NOEXIST)
+    )
     return (
         _set("start", 0),  # without its time, a wait is the key of its sum
         Assign(total, _use_map(Helper.map_lookup_elem, "finding the sum", SUMS, _WAIT)),

@@ -7,6 +7,7 @@ import os
 from collections.abc import Collection
 from typing import NamedTuple
 
+from bpfload import proc
 from bpfload.errors import UnsupportedError, UsageError
 from bpfload.objects.spec import MapSpec
 from bpfload.planner import contents
@@ -106,8 +107,7 @@ def _ring_size(wanted: int) -> int:
 
 
 def _pid_namespace() -> int:
-    try:
-        return os.stat("/proc/self/ns/pid").st_ino
-    except OSError:
-        cause = "/proc does not say which pid namespace this is"
-        raise UnsupportedError("cannot trace system calls", cause, "mount /proc") from None
+    if own := proc.pid_namespace():
+        return own.st_ino
+    cause = "/proc does not say which pid namespace this is"
+    raise UnsupportedError("cannot trace system calls", cause, "mount /proc")

@@ -19,6 +19,15 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in heads]
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_it_names_exist(page):
+    folders = [path.name for path in (CHECKOUT / "bpfload").iterdir() if path.is_dir()]
+    starts = "|".join(["bpfload", "native", "scripts", "tests", "kernel-fixtures", *folders])
+    for name in re.findall(rf"`((?:{starts})/[\w/.-]*)`", page.read_text()):
+        homes = (CHECKOUT, CHECKOUT / "bpfload")
+        assert any((h / name).exists() or list(h.glob(f"{name}.*")) for h in homes), name
+
+
 def test_the_readme_lists_every_page():
     readme = (CHECKOUT / "README.md").read_text()
     assert [p.name for p in CHECKOUT.glob("docs/*.md") if f"(docs/{p.name})" not in readme] == []

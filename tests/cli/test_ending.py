@@ -133,3 +133,16 @@ def test_a_daemon_is_reported_and_can_be_followed(cli, compile_native, tracer, n
 
     followed = cli(*command, "--wait-all", "--", program, status=7)
     assert (len(followed.rows()), followed.rows("gap"), followed.stderr) == (10, [], "")
+
+
+def test_a_gap_is_warned_of_after_the_last_result(compile_bpf, compile_native):
+    """`run` prints its variables once it has detached, which is when the gap is found."""
+    counter = compile_bpf(OBJECT + "long total;")
+    daemon = compile_native(DAEMON)
+    words = ["run", counter, "--attach", f"on_work=uprobe/{daemon}:work", "--", daemon]
+    with subprocess.Popen(
+        [*BPFLOAD, *words], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as process:
+        result, warning = process.stdout.read().decode().splitlines()
+    assert result == "total = 0"
+    assert "1 process runs on, untraced" in warning

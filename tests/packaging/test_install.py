@@ -143,8 +143,9 @@ def test_it_starts_and_every_module_imports(scripts, tmp_path):
     assert "--no-guard" in run(scripts / "bpfload", "completion", "bash", cwd=tmp_path)
     walk = """if True:
         import bpfload, bpfload._native, importlib, pkgutil
+        optional = "events.arrays", "query.frames"  # they need NumPy and pandas
         for module in pkgutil.walk_packages(bpfload.__path__, "bpfload."):
-            if not module.name.endswith(("__main__", "events.arrays")):  # NumPy is optional
+            if not module.name.endswith(("__main__", *optional)):
                 importlib.import_module(module.name)
         print(bpfload.__file__)
     """

@@ -1,1 +1,1 @@
-"""BTF: lazy types, a writer, CO-RE, and bytes as Python values."""
+"""BTF: types that are read on demand, their comparison, and a writer."""

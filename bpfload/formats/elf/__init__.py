@@ -1,1 +1,1 @@
-"""The only user of pyelftools: sections, symbols, build ids, DWARF and call frames."""
+"""ELF files: sections, segments, symbols and build ids."""

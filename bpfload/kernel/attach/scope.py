@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 
+from bpfload import proc
 from bpfload.errors import UnsupportedError, UsageError, VerifierError
 from bpfload.kernel.attach import tracing
 from bpfload.kernel.attach.link import Link, close_all
@@ -30,7 +31,7 @@ class ProcessScope:
         self._table = loader.files[SCOPE_MAP].memory()
         self._inherit: bool | None = None
         self._target, self._own_pid = loader.plan.target, None
-        if processes.in_pid_namespace():
+        if proc.in_pid_namespace():
             self._own_pid = loader.load(trackers.own_pid(self._target).program)
         self._task_pids: Program | None = None
         self.links: list[Link] = []

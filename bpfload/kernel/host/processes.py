@@ -10,16 +10,6 @@ from contextlib import suppress
 from bpfload import proc
 from bpfload.kernel.linux import syscall
 
-_FIRST_PID_NAMESPACE = 0xEFFF_FFFC
-
-
-def in_pid_namespace() -> bool:
-    """Do our pids differ from those that BPF programs see? True where /proc does not say."""
-    try:
-        return os.stat("/proc/self/ns/pid").st_ino != _FIRST_PID_NAMESPACE
-    except OSError:
-        return True
-
 
 def everybody() -> list[int]:
     """Every process that has a pid in our namespace."""

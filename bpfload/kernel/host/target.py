@@ -19,16 +19,14 @@ from bpfload.formats.elf.headers import is_elf
 from bpfload.formats.elf.notes import build_id_in
 from bpfload.kernel.host import cpus
 from bpfload.kernel.linux.refusals import CAP_SYS_ADMIN, explained, privileges
+from bpfload.kernel.tracee import Path as Path
 from bpfload.target import Feature, PidNamespace, Target
 
 if TYPE_CHECKING:
     from bpfload.formats.elf.file import ElfFile
     from bpfload.formats.kallsyms import Kallsyms
 
-Path = str | os.PathLike[str]
-
 BTF_FOLDER = "/sys/kernel/btf"
-_FIRST_PID_NAMESPACE = 0xEFFFFFFC
 _VMLINUX_PLACES = (
     "/usr/lib/debug/boot/vmlinux-{}",
     "/usr/lib/debug/lib/modules/{}/vmlinux",
@@ -141,8 +139,8 @@ class LiveTarget(Target):
         return None
 
     def pid_namespace(self) -> PidNamespace | None:
-        own = self._own_namespace
-        if own is None or own.st_ino == _FIRST_PID_NAMESPACE:
+        own = proc.pid_namespace()
+        if own is None or own.st_ino == proc.FIRST_PID_NAMESPACE:
             return None
         # The kernel's own encoding of a device number is not that of stat.
         return PidNamespace(os.major(own.st_dev) << 20 | os.minor(own.st_dev), own.st_ino)
@@ -151,7 +149,7 @@ class LiveTarget(Target):
         from bpfload.kernel.host import features
 
         if feature == "global_pids":
-            return self._own_namespace is not None and self.pid_namespace() is None
+            return not proc.in_pid_namespace()
         if feature == "uprobe_events":
             return self._can_define_uprobes
         if feature == "sys_admin":
@@ -213,13 +211,6 @@ class LiveTarget(Target):
             elf for elf in self._installed(None) if not running or elf.build_id in (None, running)
         )
         return next(filter(None, (_embedded_btf(elf.path) for elf in ours)), None)
-
-    @property
-    def _own_namespace(self) -> os.stat_result | None:
-        """It is not kept, as a child in a new namespace may load its parent's plan."""
-        with suppress(OSError):  # without /proc, or a kernel without pid namespaces
-            return os.stat("/proc/self/ns/pid")
-        return None
 
     @cached_property
     def _can_define_uprobes(self) -> bool | None:

@@ -23,6 +23,7 @@ from bpfload.kernel.runtime.mapfile import MapFile
 from bpfload.kernel.runtime.maps import Map
 from bpfload.kernel.runtime.programs import Program, capture_log
 from bpfload.kernel.runtime.variables import Named
+from bpfload.kernel.tracee import Path
 from bpfload.objects.spec import MapSpec
 from bpfload.planner import drops
 from bpfload.planner.plan import Plan, PlannedProgram
@@ -41,7 +42,7 @@ class Loader(Closeable):
     """
 
     def __init__(
-        self, plan: Plan, *, pin: pins.Path | None = None, borrowed: Mapping[str, Fd | Map] = {}
+        self, plan: Plan, *, pin: Path | None = None, borrowed: Mapping[str, Fd | Map] = {}
     ) -> None:
         self.plan, self.borrowed = plan, dict(borrowed)
         self.maps: Named[Map] = Named("map")

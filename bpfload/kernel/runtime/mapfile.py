@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from bpfload.errors import UsageError
 from bpfload.formats.abi.bpf import BpfCommand, MapType
+from bpfload.formats.abi.flags import BPF_ANY
 from bpfload.formats.btf.types import Type
 from bpfload.kernel.host import cpus
 from bpfload.kernel.linux import bpf
@@ -16,7 +17,6 @@ from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.linux.refusals import ENOTSUPP, Hints, explained
 from bpfload.objects.spec import MapSpec
 
-ANY, NOEXIST, EXIST = range(3)
 _PER_CPU = (
     *(MapType.PERCPU_HASH, MapType.PERCPU_ARRAY),
     *(MapType.LRU_PERCPU_HASH, MapType.PERCPU_CGROUP_STORAGE),
@@ -113,7 +113,7 @@ class MapFile:
         with explained(f"cannot read map {self.spec.name!r}"):
             return bytes(value) if bpf.element(command, self.fd.fileno(), key, value) else None
 
-    def update(self, key: bytes | None, value: bytes, flags: int = ANY) -> bool:
+    def update(self, key: bytes | None, value: bytes, flags: int = BPF_ANY) -> bool:
         """False if `flags` asked for an existing entry and there is none."""
         if len(value) != self.value_size or len(key or b"") != self.spec.key_size:
             raise UsageError(f"the key or value has the wrong size for map {self.spec.name!r}")

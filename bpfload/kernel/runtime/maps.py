@@ -11,11 +11,12 @@ from typing import Any
 
 from bpfload.errors import KernelError, UsageError, within
 from bpfload.formats.abi.bpf import BpfCommand
+from bpfload.formats.abi.flags import BPF_NOEXIST
 from bpfload.formats.btf.types import Kind, Type
 from bpfload.kernel.linux import bpf
 from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.runtime import pins
-from bpfload.kernel.runtime.mapfile import NOEXIST, MapFile, kind_name
+from bpfload.kernel.runtime.mapfile import MapFile, kind_name
 from bpfload.lang import codec, decoding
 from bpfload.lang.btf_types import from_btf
 
@@ -94,7 +95,7 @@ class Map(MutableMapping[Any, Any]):
     def insert(self, key: Any, value: Any) -> bool:
         """Store an entry unless the key is there already, in one atomic step."""
         try:
-            return self._file.update(self._encode_key(key), self._encode_value(value), NOEXIST)
+            return self._file.update(self._encode_key(key), self._encode_value(value), BPF_NOEXIST)
         except KernelError as error:
             if error.errno != errno.EEXIST:
                 raise

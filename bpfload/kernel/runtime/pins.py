@@ -13,9 +13,8 @@ from bpfload.kernel.linux import bpf
 from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.runtime.mapfile import is_map
+from bpfload.kernel.tracee import Path
 from bpfload.objects.spec import BPF_F_RDONLY_PROG, MapSpec
-
-Path = str | os.PathLike[str]
 
 DEFAULT_FOLDER = "/sys/fs/bpf"
 _NOT_BPFFS = (
