@@ -16,7 +16,7 @@ import bpfload
 from guests.debian import Archive
 from guests.store import once
 from support import require
-from tests.servers.helpers import probing, wait_for_line
+from support.live import probing, wait_for_line
 
 pytestmark = pytest.mark.root
 

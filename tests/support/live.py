@@ -1,4 +1,4 @@
-"""Probing a server that is already running, as its operator would."""
+"""Run `bpfload probe` beside something that is already running, as an operator would."""
 
 import json
 import signal
@@ -19,16 +19,21 @@ def wait_for_line(stream, text):
 
 
 @contextmanager
-def probing(*arguments):
-    """Run `bpfload probe` around a block. It must warn of nothing. The list then has its rows."""
+def probing(*arguments, warning=None):
+    """Probe while a block runs, after which the list has the rows.
+
+    It must warn of nothing, but for what contains the text `warning`.
+    """
     command, rows = [*BPFLOAD, "probe", "--json", *map(str, arguments)], []
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, text=True, **pipes) as probe:
         try:
-            assert wait_for_line(probe.stderr, "bpfload: attached") == []
+            said = wait_for_line(probe.stderr, "bpfload: attached")
             yield rows
         finally:
             probe.send_signal(signal.SIGINT)
             output, errors = probe.communicate()
-    assert (probe.returncode, errors) == (0, "")
+    said += errors.splitlines()
+    assert probe.returncode == 0, said
+    assert all(warning and warning in line for line in said), said
     rows += map(json.loads, output.splitlines())

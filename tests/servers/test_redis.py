@@ -1,0 +1,78 @@
+"""Latency by command in conda-forge's Redis, which has debug info. Its own statistics judge it."""
+
+import re
+import socket
+import subprocess
+
+import pytest
+
+from guests.store import once, output
+from support import require
+from support.live import probing, wait_for_line
+
+pytestmark = pytest.mark.root
+
+# EXEC and a script make `call` call itself. SPOP and EXPIRE rewrite c->cmd while they run.
+SESSION = """\
+MULTI
+INCR n
+SADD s a b
+EXEC
+EVAL "redis.call('GET', 'n'); return redis.call('INCR', 'n')" 0
+SPOP s
+EXPIRE n 100
+LPUSH n wrong-type
+DEBUG SLEEP 1
+"""
+
+
+def install(folder):
+    create = ["micromamba", "create", "--yes", "--prefix", folder / "env", "--override-channels"]
+    output(*create, "--channel", "conda-forge", "redis-server>=7")
+
+
+class Server:
+    def __init__(self, programs, folder):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.programs, self.port = programs, str(free.getsockname()[1])
+        settings = ["--bind", "127.0.0.1", "--port", self.port, "--enable-debug-command", "yes"]
+        command = [programs / "redis-server", *settings, "--save", ""]
+        self.process = subprocess.Popen(command, cwd=folder, text=True, stdout=subprocess.PIPE)
+
+    def run(self, client, *arguments, **options):
+        command = [self.programs / client, "-h", "127.0.0.1", "-p", self.port, *arguments]
+        return subprocess.check_output(command, text=True, **options)
+
+    def statistics(self):
+        """Each command's calls and microseconds."""
+        text = self.run("redis-cli", "INFO", "commandstats")
+        found = re.findall(r"^cmdstat_(\S+):calls=(\d+),usec=(\d+)", text, re.M)
+        return {name: (int(calls), int(time)) for name, calls, time in found}
+
+
+@pytest.fixture
+def server(tmp_path):
+    require("micromamba")
+    server = Server(once("servers/redis", install) / "env/bin", tmp_path)
+    with server.process:
+        try:
+            wait_for_line(server.process.stdout, "Ready to accept connections")
+            yield server
+        finally:
+            server.process.terminate()
+
+
+@pytest.mark.parametrize("name", ["c->realcmd->fullname", "entry(c->cmd->fullname)"])
+def test_latency_by_command(server, name):
+    question = ("call%return", "--by", name, "--stats", "$duration", "-p", server.process.pid)
+    with probing(*question) as rows:
+        server.run("redis-benchmark", "-q", "-n", "2000", "-c", "8", "-t", "set,get,incr,lpush")
+        server.run("redis-cli", input=SESSION)
+
+    theirs = server.statistics()
+    assert {row["key"][name]: row["count"] for row in rows} == {
+        command: calls for command, (calls, _) in theirs.items()
+    }
+    assert (theirs["incr"][0], theirs["exec"][0], theirs["spop"][0]) == (2002, 1, 1)
+    assert rows[0]["key"][name] == "debug"
+    assert rows[0]["sum"] / 1000 == pytest.approx(theirs["debug"][1], rel=0.05)
