@@ -40,6 +40,18 @@ _GLOB = r"[-\w*?\[\]!]+"
 _TRACEPOINT = re.compile(rf"({_GLOB}):(?!-|[0-9][^_]*$)({_GLOB})")
 _MARK = re.compile(r"usdt:(?:([^:/]+):)?(?![0-9]+$)([^:/%]+)")
 _TIMER = re.compile(r"profile:([0-9]{1,9})(hz|us|ms|s)", re.IGNORECASE)
+# How bpftrace spells a point, and how that is written here.
+_OF_BPFTRACE = {
+    r"(?:t|tracepoint):([^:]+:[^:]+)": r"\1",
+    r"(?:k|kprobe|kfunc|fentry):([A-Za-z_*][\w*?.+]*)": r"\1",
+    r"(?:kr|kretprobe|kretfunc|fexit):([A-Za-z_*][\w*?.]*)": r"\1%return",
+    r"(?:u|uprobe):([^:]+):([^:].*)": r"-x \1 \2",
+    r"(?:ur|uretprobe):([^:]+):([^:].*)": r"-x \1 \2%return",
+    r"usdt:([^:]*/[^:]*):([^:]+)": r"-x \1 usdt:\2",
+    r"usdt:([^:]+):([^:]+:[^:]+)": r"-x \1 usdt:\2",
+    r"(?:p|profile):(hz|us|ms|s):([0-9]+)": r"profile:\2\1",
+    r"(?:i|interval):s:([0-9]+)": r"--interval \1, or --duration \1",
+}
 _SHORTEST_PERIOD_NS = 10_000  # the kernel's
 
 
@@ -206,6 +218,10 @@ def _parse_point(text: str) -> Where:
 
 def _parse_hook(text: str) -> ProbeEvent | None:
     """Return the timer, mark or tracepoint that a point names. `f.c:12` and `ns::f` name none."""
+    for theirs, ours in _OF_BPFTRACE.items() if ":" in text else ():
+        if spelt := re.fullmatch(theirs, text):
+            cause = "that is bpftrace's spelling"
+            raise UsageError(f"bad probe point {text!r}", cause, spelt.expand(ours))
     if timer := _TIMER.fullmatch(text):
         number, unit = int(timer[1]), timer[2].lower()
         if unit == "hz":
@@ -219,9 +235,6 @@ def _parse_hook(text: str) -> ProbeEvent | None:
         return ProbeEvent("usdt", mark[1] or "*", mark[2])
     if tracepoint := _TRACEPOINT.fullmatch(text):
         return ProbeEvent("tracepoint", tracepoint[1], tracepoint[2])
-    if re.match(r"(usdt|tracepoint|t|profile):[^:]+:[^:]", text):
-        remedy = "sched:sched_switch, profile:99hz, or -x BINARY with usdt:PROVIDER:NAME"
-        raise UsageError(f"bad probe point {text!r}", "it has a part too many", remedy)
     return None
 
 

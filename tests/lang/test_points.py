@@ -34,6 +34,26 @@ def test_refused(text):
         parse_definition(text)
 
 
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("tracepoint:sched:sched*", "sched:sched*"),
+        ("kprobe:vfs_read", "vfs_read"),
+        ("kr:vfs_*", "vfs_*%return"),
+        ("uprobe:./app:ns::f", "-x ./app ns::f"),
+        ("ur:libc:malloc", "-x libc malloc%return"),
+        ("usdt:/bin/app:sale", "-x /bin/app usdt:sale"),
+        ("usdt:app:shop:sale", "-x app usdt:shop:sale"),
+        ("profile:hz:99", "profile:99hz"),
+        ("interval:s:5", "--interval 5, or --duration 5"),
+    ],
+)
+def test_bpftraces_spelling_is_translated(theirs, ours):
+    with pytest.raises(UsageError) as refused:
+        parse_definition(theirs)
+    assert refused.value.remedy == ours
+
+
 def test_the_commands_binary_is_for_its_functions_and_marks_only():
     texts = "f", "usdt:a:b", "sched:sched_switch", "profile:9hz"
     binaries = [parse_definition(text, binary="./app").binary for text in texts]

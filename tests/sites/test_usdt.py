@@ -81,7 +81,7 @@ def test_the_sites_are_the_notes_that_readelf_shows(cli, machine):
         ("usdt:shop:sael", "try: shop:sale"),
         ("usdt:store:refund", "try: shop:refund"),
         ("usdt:shop:refund arg1", "it has 1"),
-        ("usdt:./app:shop:sale", "-x BINARY"),
+        ("usdt:./app:shop:sale", "-x ./app usdt:shop:sale"),
     ],
 )
 def test_a_mistake_gets_advice(cli, definition, said):

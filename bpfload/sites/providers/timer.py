@@ -20,4 +20,5 @@ class TimerCandidate(Candidate):
         if name.text.startswith("@"):
             return kernel_global(self._target, self._target.btf(), name.text[1:])
         what, cause = f"no variable {name.text!r} at {self._site}", "a timer may interrupt any code"
-        raise ResolveError(what, cause, "--stack, a register, or a task's value such as $comm")
+        remedy = "--by '$stack' or '$kstack', a register, or a task's value such as $comm"
+        raise ResolveError(what, cause, remedy)
