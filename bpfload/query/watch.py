@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 from bpfload.errors import BpfWarning, KernelError, UsageError
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.attach.sites import SiteRefused
-from bpfload.kernel.runtime import child
 from bpfload.kernel.runtime.process import Command, Process
 from bpfload.kernel.tool import Tool
 from bpfload.kernel.tracee import Path
 from bpfload.planner.plan import Scope
+from bpfload.query.command_files import files_of, program_of
 from bpfload.query.counts import Count
 from bpfload.query.hits import Hit
 from bpfload.query.loaded import LoadedRequest
@@ -98,16 +98,9 @@ class Query(Tool):
 
         `spawn` does this by itself.
         """
-        environment, folder = os.environ if env is None else env, os.fspath(cwd or "")
-        path = os.fsdecode(child.prepare(argv, None, env, cwd, ()).path) if argv else None
-        program = path and linking.program_of_command(path, environment, folder)
         if not (self._loaded or self._stopped):
-            if path and not program:
-                cause = "it or its interpreter is missing, or is not executable"
-                raise UsageError(f"cannot run {path!r}", cause, "check the path")
-            files = linking.files_of_command(program, environment, folder) if program else []
-            self._load(self._target, files)
-        return program
+            self._load(self._target, files_of(argv, env, cwd) if argv else [])
+        return program_of(argv, env, cwd)[1] if argv else None
 
     def __iter__(self) -> Iterator[Hit]:
         """Give each hit, until tracing ends. A loop that breaks off loses none."""
