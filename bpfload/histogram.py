@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import zip_longest
 from typing import NamedTuple
 
+from bpfload import text
 from bpfload.table import table
-from bpfload.text import printable
 from bpfload.units import duration_text
 
 # Gives the lowest and the highest value of the bucket with an index.
@@ -15,6 +15,8 @@ Scale = Callable[[int], tuple[int, int]]
 
 _LONGEST_BAR = 40
 _MOST_DIGITS = 17
+# Spaces count, and a notebook must not take the text between two $ for a formula.
+_LITERAL = 'style="white-space: pre" class="tex2jax_ignore mathjax_ignore"'
 _ROW, _LETTER, _BAR = 18, 8, 320  # pixels: a row's height, a letter's width, and the longest bar
 
 
@@ -86,27 +88,35 @@ class Histogram:
         labels = _duration_labels(ranges) if self.is_duration else list(map(_label, ranges))
         if numbered:
             width = max(map(len, labels), default=0)
-            labels = [f"[{s[0]}]  {text:>{width}}" for s, text in zip(spans, labels, strict=True)]
+            labels = [f"[{s[0]}]  {name:>{width}}" for s, name in zip(spans, labels, strict=True)]
         counts = (self._counts.get(first, 0) for first, _ in spans)
         bars = list(zip(labels, counts, strict=True))
         return [*bars, ("<missing>", self.missing)] if self.missing else bars
 
     def lines(
-        self, indent: str = "", *, every_bucket: bool = False, numbered: bool = False
+        self,
+        indent: str = "",
+        *,
+        every_bucket: bool = False,
+        numbered: bool = False,
+        columns: int | None = None,
     ) -> Iterator[str]:
+        """With `columns`, the bars are shortened alike to fit."""
         bars = self.bars(every_bucket=every_bucket, numbered=numbered)
         most = max([1, *(count for _, count in bars)])
-        rows = ([label, count, "#" * -(-_LONGEST_BAR * count // most)] for label, count in bars)
+        left = len(f"{indent}  {most}  ") + max([0, *(len(label) for label, _ in bars)])
+        longest = _LONGEST_BAR if columns is None else min(max(columns - left, 0), _LONGEST_BAR)
+        rows = ([label, count, "#" * -(-longest * count // most)] for label, count in bars)
         return table([], rows, indent, right=(0, 1))
 
     def svg(self, title: str = "") -> str:
         """The same bars as a picture, in the colour of the text around it."""
         from html import escape
 
-        bars, title = self.bars(), printable(title)
+        bars, title = self.bars(), text.printable(title)
         most = max([1, *(count for _, count in bars)])
         left = _LETTER * max([0, *(len(label) for label, _ in bars)])
-        width = max(left + _BAR + _LETTER * (len(str(most)) + 3), _LETTER * len(title))
+        width = max(left + _BAR + _LETTER * (len(str(most)) + 3), _LETTER * text.width(title))
         parts = [f'<text y="{_ROW - 5}">{escape(title)}</text>'] if title else []
         for label, count in bars:
             top, length = _ROW * len(parts), -(-_BAR * count // most)
@@ -118,7 +128,8 @@ class Histogram:
             )
         return (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{_ROW * len(parts)}"'
-            f' font-family="monospace" font-size="13" fill="currentColor">{"".join(parts)}</svg>'
+            f' font-family="monospace" font-size="13" fill="currentColor" {_LITERAL}>'
+            f"{''.join(parts)}</svg>"
         )
 
     def _repr_svg_(self) -> str:

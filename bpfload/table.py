@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 
-from bpfload.text import printable
+from bpfload.text import printable, width
 
 
 class Columns:
@@ -17,14 +17,14 @@ class Columns:
 
     def widen(self, cells: Iterable[str]) -> None:
         """Make room for a row."""
-        self.widths = list(map(max, self.widths, map(len, cells)))
+        self.widths = list(map(max, self.widths, map(width, cells)))
 
     def line(self, cells: Iterable[str]) -> str:
         """A cell that is too wide is shown whole, and pushes the later ones aside."""
-        padded = [
-            cell.rjust(width) if index in self._right else cell.ljust(width)
-            for index, (cell, width) in enumerate(zip(cells, self.widths, strict=True))
-        ]
+        padded = []
+        for index, (cell, columns) in enumerate(zip(cells, self.widths, strict=True)):
+            size = columns if cell.isascii() else columns + len(cell) - width(cell)
+            padded.append(cell.rjust(size) if index in self._right else cell.ljust(size))
         return (self._indent + self._gap.join(padded)).rstrip()
 
 
@@ -41,5 +41,5 @@ def table(
         numeric = (all(type(cell) is int for cell in cells) for cells in zip(*body, strict=True))
         right = {index for index, is_numeric in enumerate(numeric) if is_numeric}
     texts = [[printable(str(cell)) for cell in row] for row in ([heads, *body] if heads else body)]
-    columns = Columns((max(map(len, cells)) for cells in zip(*texts, strict=True)), right, indent)
+    columns = Columns((max(map(width, cells)) for cells in zip(*texts, strict=True)), right, indent)
     yield from map(columns.line, texts)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import codecs
 import sys
 from collections.abc import Iterator
+from itertools import accumulate, takewhile
 
 # As os.fsdecode does, so that a path inside an object or debug info names its file in any locale.
 _ENCODING = sys.getfilesystemencoding()
 _SHORT = {"\n": "\\n", "\t": "\\t", "\r": "\\r"}
+_CUT = "..."
 _RAW_BYTES = range(0xDC80, 0xDD00)
 
 
@@ -42,6 +44,26 @@ def printable(text: str, keep: str = "") -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in keep else _escape(c) for c in text)
+
+
+def width(text: str) -> int:
+    """The columns that printable text takes on a terminal: 2 for 日, and none for an accent."""
+    if text.isascii():
+        return len(text)
+    from unicodedata import category, east_asian_width
+
+    return sum(
+        1 + (east_asian_width(c) in ("W", "F")) for c in text if category(c) not in ("Mn", "Me")
+    )
+
+
+def fitted(text: str, columns: int) -> str:
+    """Cut printable text to so many columns. A cut shows, so that no number passes for another."""
+    if width(text) <= columns:
+        return text
+    ends = accumulate(map(width, text))
+    kept = sum(1 for _ in takewhile(lambda end: end <= columns - len(_CUT), ends))
+    return text[:kept] + _CUT[:columns]
 
 
 def _escape(character: str) -> str:

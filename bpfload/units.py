@@ -1,8 +1,17 @@
-"""Writes quantities as people read them."""
+"""Quantities as people read and write them."""
 
 from __future__ import annotations
 
 _TIME_UNITS = ((10**9, "s"), (10**6, "ms"), (10**3, "us"), (1, "ns"))
+_LONG_UNITS = ((3600 * 10**9, "h"), (60 * 10**9, "m"))
+
+
+def seconds(word: str | float) -> float:
+    """Read a number of seconds, or a time such as 500ms, 2s, 5m or 1h, or raise ValueError."""
+    spelt = str(word).strip()
+    number = spelt.rstrip("hmnsu")
+    size = next((ns for ns, unit in _LONG_UNITS + _TIME_UNITS if spelt == number + unit), None)
+    return float(spelt) if size is None else float(number) * size / 10**9
 
 
 def duration_text(ns: float, digits: int = 3) -> str:

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from bpfload.cli.output import CommandLineError, note
 from bpfload.kernel.tracee import Tracee
+from bpfload.units import seconds
 
 
 def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -44,7 +45,7 @@ def add_target_arguments(
         group.add_argument("--no-guard", action="store_true", help=text)
     if duration:
         text = "stop after S seconds, and end the command if there is one"
-        group.add_argument("--duration", type=positive(float), metavar="S", help=text)
+        group.add_argument("--duration", type=positive(seconds), metavar="S", help=text)
     parser.set_defaults(command=[], no_guard=False)
 
 

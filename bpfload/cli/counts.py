@@ -72,7 +72,8 @@ class CountPrinter:
         if count.call_stack:
             yield from stack_lines(count.call_stack)
         if count.histogram:
-            yield from count.histogram.lines("  ")
+            columns = self._output.screen_size()[0] if self._output.is_screen else None
+            yield from count.histogram.lines("  ", columns=columns)
         yield ""
 
 

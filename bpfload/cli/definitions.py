@@ -3,15 +3,30 @@
 from __future__ import annotations
 
 import argparse
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from bpfload.cli.common import positive
 from bpfload.cli.objects import add_kernel_arguments
+from bpfload.errors import FunctionNotFound
+from bpfload.units import seconds
 
-_REQUEST_OPTIONS = (
+REQUEST_OPTIONS = (
     "binary", "module", "doubtful", "where", "by", "sum", "stats", "hist", "step", "interval",
     "stacks", "string_size", "stack_size", "buffer_size", "max_keys",
 )  # fmt: skip
+
+
+class _Once(argparse.Action):
+    """argparse would keep the last value, and drop the others in silence."""
+
+    def __call__(self, parser: argparse.ArgumentParser, args: Any, value: Any, *_: Any) -> None:  # type: ignore[override]
+        if getattr(args, self.dest) is not None:
+            parser.error(f"--{self.dest} is given twice, and one command measures one expression")
+        setattr(args, self.dest, value)
 
 
 def add_definition_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
@@ -57,7 +72,28 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
 
 def request_options(args: argparse.Namespace) -> dict[str, Any]:
     """Give the keywords for `request_of`, from the flags of the place and of the request."""
-    return {name: getattr(args, name) for name in _REQUEST_OPTIONS}
+    return {name: getattr(args, name) for name in REQUEST_OPTIONS}
+
+
+@contextmanager
+def advising(definitions: Sequence[str]) -> Iterator[None]:
+    """Say what else a word may have meant that names no function."""
+    try:
+        yield
+    except FunctionNotFound as error:
+        from bpfload.kernel.host.target import live_target
+
+        first, *others = definitions
+        if os.path.isfile(error.name) and not error.binary:
+            error.cause, error.remedy = "that is a file", f"-x {shlex.quote(error.name)}"
+        elif " " not in first and error.where and error.where[0] in others:
+            together = shlex.quote(" ".join(definitions))
+            error.remedy = f"{together}, in quotes, for a point's arguments; or {error.remedy}"
+        elif not error.binary and (events := live_target().tracepoints("*", error.name)):
+            error.cause, error.remedy = "that is a tracepoint", f"{events[0][0]}:{error.name}"
+        elif not error.binary:
+            error.remedy = f"{error.remedy}; or -x BINARY, for a function of another program"
+        raise
 
 
 def _add_aggregate_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,9 +103,16 @@ def _add_aggregate_arguments(parser: argparse.ArgumentParser) -> None:
         help="count hits by expressions, or by $pid, $tid, $comm, $uid, $cpu, $probe, $function, "
         "$site or $stack",
     )  # fmt: skip
-    add("--sum", metavar="EXPRESSION", help="add up its values")
-    add("--stats", metavar="EXPRESSION", help="give its sum, extremes, mean and percentiles")
-    add("--hist", metavar="EXPRESSION", help="count hits by its power of two")
+    add("--sum", action=_Once, metavar="EXPRESSION", help="add up its values")
+    add(
+        "--stats",
+        action=_Once,
+        metavar="EXPRESSION",
+        help="give its sum, extremes, mean and percentiles",
+    )
+    add("--hist", action=_Once, metavar="EXPRESSION", help="count hits by its power of two")
     add("--step", metavar="N", help="give --hist buckets of this width, such as 10 or 5ms")
+    text = "show only the N keys with the greatest sums, or else counts"
+    add("--top", type=positive(int), metavar="N", help=text)
     text = "show the aggregates of every S seconds; a terminal is redrawn"
-    add("--interval", type=positive(float), metavar="S", help=text)
+    add("--interval", type=positive(seconds), metavar="S", help=text)

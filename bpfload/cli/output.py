@@ -14,7 +14,7 @@ from bpfload.cli.files import create_file
 from bpfload.errors import BpfError, VerifierError
 from bpfload.errors import CommandLineError as CommandLineError
 from bpfload.kernel.output_file import OutputFile
-from bpfload.text import printable
+from bpfload.text import fitted, printable
 
 if TYPE_CHECKING:
     from bpfload.kernel.attach.gaps import Gap
@@ -61,16 +61,20 @@ class Output:
         """Write text that is no result, such as the answer to a prompt. It avoids JSON's stream."""
         (Output(sys.stderr) if self._json else self).lines(lines)
 
+    def screen_size(self) -> tuple[int, int]:
+        """Give a screen's columns and rows, as they are now."""
+        columns, rows = os.get_terminal_size(self.stream.fileno())
+        return columns or _USUAL_SCREEN[0], max(rows or _USUAL_SCREEN[1], 3)
+
     def redraw(self, lines: Sequence[str]) -> None:
         """Replace all that a screen shows, with as much as fits."""
-        columns, rows = os.get_terminal_size(self.stream.fileno())
-        columns, rows = columns or _USUAL_SCREEN[0], max(rows or _USUAL_SCREEN[1], 3)
+        columns, rows = self.screen_size()
         if len(lines) >= rows:
             lines = [*lines[: rows - 2], f"[{len(lines) - rows + 2} more lines]"]
         # What was there before, such as a warning, is scrolled away and not erased.
         start = _HOME if self._has_drawn else "\n" * (rows - 1) + _HOME
         self._has_drawn = True
-        drawn = "".join(f"{_ERASE_LINE}{printable(line)[:columns]}\n" for line in lines)
+        drawn = "".join(f"{_ERASE_LINE}{fitted(printable(line), columns)}\n" for line in lines)
         self.stream.write(start + drawn + _ERASE_BELOW)
 
     def warn_of_text(self, message: str) -> None:

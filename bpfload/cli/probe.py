@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import shlex
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from bpfload.cli import common
-from bpfload.cli.definitions import add_definition_arguments, add_request_arguments, request_options
+from bpfload.cli.definitions import (
+    add_definition_arguments,
+    add_request_arguments,
+    advising,
+    request_options,
+)
 from bpfload.cli.output import add_output_arguments, note, open_output, show_progress
-from bpfload.errors import CommandLineError, FunctionNotFound
+from bpfload.errors import CommandLineError
 from bpfload.kernel.tracee import Tracee
 
 if TYPE_CHECKING:
@@ -28,8 +32,6 @@ _PRINTED_GAPS = ("lost", "untested")  # among the hits, by their printer
 def configure(parser: argparse.ArgumentParser) -> None:
     add_definition_arguments(parser)
     add_request_arguments(parser)
-    text = "show only the N keys with the greatest sums, or else counts"
-    parser.add_argument("--top", type=common.positive(int), metavar="N", help=text)
     text = "stop after N hits, and end the command if there is one"
     parser.add_argument(
         "--max-events", dest="max_hits", type=common.positive(int), metavar="N", help=text
@@ -77,17 +79,8 @@ def _load(tracee: Tracee, args: argparse.Namespace) -> Query:
     options = request_options(args)
     options |= {name: vars(args)[name] for name in ("max_hits", "partial", "btf", "vmlinux", "pid")}
     options |= {"system_wide": tracee.system_wide, "cgroup": tracee.cgroup}
-    try:
-        with ExitStack() as undo:
-            query = undo.enter_context(probe(*args.definitions, **options))
-            query.load_for(tracee.command)  # now, while Ctrl-C can still break it off
-            undo.pop_all()
-            return query
-    except FunctionNotFound as error:
-        first, *others = args.definitions
-        if " " not in first and error.where[0] in others:
-            together = shlex.quote(" ".join(args.definitions))
-            error.remedy = f"{together}, in quotes, for a point's arguments; or {error.remedy}"
-        elif not error.binary:
-            error.remedy = f"{error.remedy}; or -x BINARY, for a function of another program"
-        raise
+    with advising(args.definitions), ExitStack() as undo:
+        query = undo.enter_context(probe(*args.definitions, **options))
+        query.load_for(tracee.command)  # now, while Ctrl-C can still break it off
+        undo.pop_all()
+        return query

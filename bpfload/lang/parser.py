@@ -67,11 +67,13 @@ def parse_expression(source: str) -> Node:
 
 
 def parse_list(source: str) -> dict[str, Node]:
-    """Parse expressions with commas between them. Each is returned under the user's spelling."""
+    """Parse expressions with commas between them. Each goes by its NAME=, or else its spelling."""
     parser, found = Parser(source), dict[str, Node]()
     while not found or parser.take(","):
+        name = parser.name()
         start, tree = parser.at, parser.whole_expression()
-        found[source[start : parser.at].strip()] = tree
+        if found.setdefault(name or source[start : parser.at].strip(), tree) != tree:
+            raise UsageError(f"two keys are named {name or tree}", remedy="rename one")
     parser.expect_end("an operator or a comma")
     return found
 
@@ -99,13 +101,17 @@ class Parser:
         self._tokens = 0
         return self._expression()
 
-    def argument(self) -> tuple[str | None, Node]:
-        """Read `[NAME=]EXPRESSION`."""
-        self._tokens = 0
+    def name(self) -> str | None:
+        """Read `NAME=`, if that is next."""
         name = self.take(rf"{IDENTIFIER}(?=\s*=(?!=))")
         if name:
             self.take("=")
-        tree = self._expression()
+        return name
+
+    def argument(self) -> tuple[str | None, Node]:
+        """Read `[NAME=]EXPRESSION`."""
+        self._tokens = 0
+        name, tree = self.name(), self._expression()
         if not self._is_after_space():
             self.expect_end("an operator or a space")
         return name, tree

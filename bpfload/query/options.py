@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from numbers import Real
+from typing import Any
 
 from bpfload.errors import CommandLineError, UsageError
 from bpfload.kernel.tracee import Path
@@ -18,6 +20,7 @@ _RANGES = {
     "buffer_size": (1, 1 << 30),
     "max_keys": (1, 1 << 24),
     "max_hits": (1, (1 << 31) - 1),
+    "top": (1, (1 << 31) - 1),
 }
 
 
@@ -25,13 +28,13 @@ def request_of(
     *definitions: str,
     binary: Path | None = None,
     module: str | None = None,
-    where: str | Sequence[str] = (),
-    by: str | Sequence[str] = (),
+    where: str | Sequence[str] | None = (),
+    by: str | Sequence[str] | None = (),
     sum: str | None = None,
     stats: str | None = None,
     hist: str | None = None,
     step: int | str | None = None,
-    interval: float | None = None,
+    interval: float | str | None = None,
     stacks: bool = False,
     doubtful: bool = False,
     **limits: int | None,
@@ -43,12 +46,12 @@ def request_of(
     probes = [parse_definition(text, binary=path, module=module) for text in definitions]
     probes = [probe._replace(doubtful=probe.doubtful or doubtful) for probe in probes]
     request = Request.parse(
-        probes, _listed(where), _listed(by), *chosen_aggregate(sum, stats, hist)
+        probes, _listed("where", where), _listed("by", by), *chosen_aggregate(sum, stats, hist)
     )
     request = with_step_and_interval(request, step, interval)
     if stacks:
         request = request._replace(stacks=True, user_stacks=True)
-    given = {name: _within(name, value) for name, value in limits.items() if value is not None}
+    given = {name: within_range(name, value) for name, value in limits.items() if value is not None}
     if "max_hits" in given and request.counts:
         cause = "it limits the hits that are printed, and aggregates print none"
         raise CommandLineError("--max-events cannot end a count", cause, "--duration S")
@@ -57,13 +60,18 @@ def request_of(
     return request._replace(**given)  # type: ignore[arg-type]
 
 
-def _listed(texts: str | Sequence[str]) -> Sequence[str]:
-    return [texts] if isinstance(texts, str) else texts
+def _listed(name: str, texts: str | Iterable[str] | None) -> Sequence[str]:
+    is_many = isinstance(texts, Iterable) and not isinstance(texts, str)
+    listed: list[Any] = [] if texts is None else [*texts] if is_many else [texts]
+    if not all(isinstance(text, str) for text in listed):
+        cause = "the kernel evaluates it, so it is written in C"
+        raise UsageError(f"{name}={texts!r} is no expression", cause, "a string, or a list of them")
+    return listed
 
 
-def _within(name: str, value: int) -> int:
+def within_range(name: str, value: float) -> int:
     least, most = _RANGES[name]
-    if not least <= value <= most:
+    if not (isinstance(value, Real) and least <= value <= most and value == int(value)):
         flag = "--max-events" if name == "max_hits" else "--" + name.replace("_", "-")
-        raise CommandLineError(f"{flag} {value} is out of range", remedy=f"{least} to {most}")
-    return value
+        raise CommandLineError(f"{flag} {value!r} is out of range", remedy=f"{least} to {most}")
+    return int(value)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from bpfload.errors import UsageError
 from bpfload.kernel.host.target import live_target
 from bpfload.kernel.tracee import Path, scope_of
-from bpfload.query.options import request_of
+from bpfload.query.options import request_of, within_range
 from bpfload.query.watch import Query
 
 
@@ -15,13 +14,13 @@ def probe(
     *definitions: str,
     binary: Path | None = None,
     module: str | None = None,
-    where: str | Sequence[str] = (),
-    by: str | Sequence[str] = (),
+    where: str | Sequence[str] | None = (),
+    by: str | Sequence[str] | None = (),
     sum: str | None = None,
     stats: str | None = None,
     hist: str | None = None,
     step: int | str | None = None,
-    interval: float | None = None,
+    interval: float | str | None = None,
     top: int | None = None,
     stacks: bool = False,
     max_hits: int | None = None,
@@ -46,7 +45,8 @@ def probe(
     by           count the hits by these keys
     sum, stats   add up this expression; or also find its extremes, mean and percentiles
     hist, step   count by this expression's power of two, or in steps such as 10 or "5ms"
-    interval     seconds, after each of which `intervals` gives the aggregates of that time
+    interval     seconds, or a time such as "500ms", after each of which `intervals` gives
+                 the aggregates of that time
     top          give only so many keys, those with the greatest sums or counts
     stacks       take each hit's callers
     max_hits     stop after this many
@@ -55,8 +55,7 @@ def probe(
 
     The sizes are those of the command's flags, and the other options those of `bpfload.plan`.
     """
-    if top is not None and top < 1:
-        raise UsageError(f"top={top} is out of range", remedy="1 or more")
+    top = None if top is None else within_range("top", top)
     request = request_of(
         *definitions, binary=binary, module=module, where=where, by=by, sum=sum, stats=stats,
         hist=hist, step=step, interval=interval, stacks=stacks, max_hits=max_hits,

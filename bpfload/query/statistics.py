@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from operator import add
 
+from bpfload.errors import UsageError
 from bpfload.histogram import signed_bit_length
 
 SLICE_BITS = 5
@@ -53,6 +54,8 @@ class Distribution:
 
     def percentile(self, percent: float) -> int | None:
         """The least value that so many in a hundred do not exceed, within 2%."""
+        if not 0 <= percent <= 100:
+            raise UsageError(f"there is no percentile {percent}", remedy="0 to 100")
         total = sum(sum(octave.slices) for octave in self._octaves.values())
         seen = 0
         for index, octave in sorted(self._octaves.items()):

@@ -240,6 +240,7 @@ def test_a_terminal_is_redrawn_and_ends_with_the_totals(program):
     ("flags", "complaint"),
     [
         ("--sum key --stats key", "--sum and --stats cannot go together"),
+        ("--sum key --sum value", "--sum is given twice"),
         ("--step 5", "add --hist"),
         ("--hist key --step 0", "is no width"),
         ("--hist key --step=-5", "is no width"),
@@ -252,6 +253,17 @@ def test_a_terminal_is_redrawn_and_ends_with_the_totals(program):
 )
 def test_flags_that_make_no_sense_are_refused(probe, flags, complaint):
     assert complaint in probe({}, *flags.split(), status=2).stderr
+
+
+@root
+def test_keys_may_be_named_and_times_may_have_units(probe):
+    flags = "--by", "odd = key & 1, key==3", "--interval", "10m", "--duration", "1h", "--json"
+    rows = probe({1: [0, 0], 3: [0]}, *flags).rows("count")
+    assert [(row["key"], row["count"]) for row in rows] == [
+        ({"odd": 1, "key==3": 0}, 2),
+        ({"odd": 1, "key==3": 1}, 1),
+    ]
+    assert "two keys are named a" in probe({}, "--by", "a=key,a=value", status=1).stderr
 
 
 def test_durations_read_as_durations():

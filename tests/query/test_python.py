@@ -212,3 +212,25 @@ def test_the_pytest_example(tmp_path):
     assert (
         "2 passed" in subprocess.run(command, cwd=tmp_path, text=True, capture_output=True).stdout
     )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sum": ["n"]},
+        {"by": 5},
+        {"where": lambda hit: True},
+        {"by": "n", "top": 2.5},
+        {"by": "n", "interval": "soon"},
+        {"max_hits": "3"},
+    ],
+)
+def test_an_option_of_the_wrong_type_is_refused_at_once(counter, options):
+    with pytest.raises(bpfload.UsageError):
+        bpfload.probe("tick", binary=counter, **options)
+
+
+def test_options_as_python_writes_them(counter):
+    options = {"where": None, "by": None, "step": 1e3, "max_keys": 1e2, "interval": "10s"}
+    (count,) = run(counter, 3, "tick", hist="n", **options).counts()
+    assert count.buckets == [{"low": 0, "high": 999, "count": 3}]
