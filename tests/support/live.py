@@ -19,10 +19,10 @@ def wait_for_line(stream, text):
 
 
 @contextmanager
-def probing(*arguments, warning=None):
+def probing(*arguments, warnings=()):
     """Probe while a block runs, after which the list has the rows.
 
-    It must warn of nothing, but for what contains the text `warning`.
+    It must warn of nothing, but for what contains one of `warnings`.
     """
     command, rows = [*BPFLOAD, "probe", "--json", *map(str, arguments)], []
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -35,5 +35,5 @@ def probing(*arguments, warning=None):
             output, errors = probe.communicate()
     said += errors.splitlines()
     assert probe.returncode == 0, said
-    assert all(warning and warning in line for line in said), said
+    assert all(any(text in line for text in warnings) for line in said), said
     rows += map(json.loads, output.splitlines())

@@ -22,6 +22,7 @@ from bpfload.kernel.linux import bpf
 from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.runtime.maps import Map
 from bpfload.kernel.runtime.programs import Program
+from bpfload.lang.model import listed
 from bpfload.objects.hooks import Kprobe, Uprobe
 
 if TYPE_CHECKING:
@@ -176,11 +177,14 @@ class Attachments:
         for program in dict.fromkeys(site.program for site in self.sites):
             with suppress(OSError, ValueError):  # the caller may have closed it
                 total = bpf.program_info(program.fd).recursion_misses
-                skips[program.name] += total - self._skips_told[program]
+                if new := total - self._skips_told[program]:
+                    # A generated program's name means nothing to the user, but its places do.
+                    places = {str(s.site) for s in self.sites if s.program is program and s.site}
+                    skips[listed(sorted(places), 3) or program.name] += new
                 self._skips_told[program] = total
-        if listed := ", ".join(f"{count} of {name}" for name, count in (+skips).items()):
+        if each := "; ".join(f"{count} of {name}" for name, count in skips.items()):
             message = (
-                f"the kernel skipped some runs, for any process ({listed}),"
+                f"the kernel skipped some runs, for any process ({each}),"
                 " as BPF code was already running on that CPU"
             )
             yield Gap("skipped_runs", message, skips.total())
