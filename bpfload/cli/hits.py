@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from bpfload.cli.counts import CountPrinter, hits_text, stack_lines
 from bpfload.cli.output import Output, gap_fields
-from bpfload.lang.render import render
+from bpfload.lang import ir
+from bpfload.lang.model import Fetch
+from bpfload.lang.render import MISSING, render
 from bpfload.query.counts import Count, unmarked_probes
 from bpfload.query.hits import Hit
 from bpfload.query.request import BoundSite, Request
@@ -70,7 +72,7 @@ class HitPrinter:
         for hit in hits:
             if self._start is None:
                 self._start = hit.time_ns
-            place, values, pid, tid = hit.place, hit.values, hit.pid, hit.tid
+            place, values, pid, tid = hit.place, hit.shown, hit.pid, hit.tid
             task, site = pid if pid == tid else f"{pid}/{tid}", place.site
             line = f"{(hit.time_ns - self._start) / 1e9:10.6f} {hit.comm}[{task}] {place.name}"
             if self._sites[place.name] > 1:
@@ -79,7 +81,14 @@ class HitPrinter:
                 if (value := values[fetch.name]) is not None:
                     line += f" {fetch.name}={render(value)}"
                 else:
-                    line += f" {fetch.name}={'<unreadable>' if fetch.source else '<no value here>'}"
+                    line += f" {fetch.name}={_lack(fetch)}"
             yield line + " [may be a false hit]" if site.may_be_over else line
             if hit.call_stack:
                 yield from stack_lines(hit.call_stack)
+
+
+def _lack(fetch: Fetch) -> str:
+    """A hit does not tell an unreadable value from one that is undefined, as x / 0 is."""
+    if fetch.source is None:
+        return "<no value here>"
+    return MISSING if ir.may_be_undefined(fetch.source) else "<unreadable>"

@@ -14,6 +14,7 @@ from bpfload.lang.types import Member, SourceType, leaves, pointer_to
 
 MAX_ASSEMBLED = 512  # bytes of a value that does not lie whole in memory
 OUT_OF_BOUNDS = ir.Unknown(Absent(Reason.UNDEFINED, "the index is outside the array"))
+OPEN_ENDED = ir.Const(-1)  # the extent of an array of one that ends a struct, which may have more
 
 
 class Object(NamedTuple):
@@ -25,6 +26,7 @@ class Object(NamedTuple):
     bit_size: int = 0  # of a bitfield
     doubt: str = ""  # why the value may be wrong
     user: bool = False  # the pointers in it lead to a program's memory
+    extent: Value | None = None  # the bytes of an array, where its type does not tell
 
     def at(self, type_: SourceType, place: Location, start: int = 0, bit_size: int = 0) -> Object:
         """Return an object that was reached from this one."""
@@ -58,7 +60,11 @@ def member_named(whole: Object, name: str) -> Object:
     if found.bit_offset is None:
         varies = "it lies in a virtual base class, whose place varies"
         return whole.at(found.type, Absent(Reason.UNSUPPORTED, varies))
-    return whole.at(found.type, whole.place, whole.start + found.bit_offset, found.bit_size)
+    part = whole.at(found.type, whole.place, whole.start + found.bit_offset, found.bit_size)
+    if found.type.kind == "array" and found.type.length == 1:
+        starts = (other.bit_offset or 0 for other in whole.type.visible_members())
+        return part._replace(extent=OPEN_ENDED if max(starts) == found.bit_offset else None)
+    return part
 
 
 def element(whole: Object, index: Object, step: Index) -> Object:
@@ -73,12 +79,14 @@ def element(whole: Object, index: Object, step: Index) -> Object:
         number = scalar(index)
         if number != ir.Const(0) and not target.size:
             raise ResolveError(f"cannot fetch {step}", f"the size of {target} is not known")
+        if whole.extent not in (None, OPEN_ENDED):
+            number = _within(number, binary("/", whole.extent, target.size or 1))
         if isinstance(number, ir.Const):
             if length and not 0 <= number.value < length:
                 raise ResolveError(f"cannot fetch {step}", f"{step.base} has {length} elements")
             return first.at(target, first.place, first.start + 8 * number.value * target.size)
         if length:
-            number = ir.let(number, lambda n: ir.Choice(binary("<", n, length), n, OUT_OF_BOUNDS))
+            number = _within(number, ir.Const(length))
         memory = memory_of(first)
     except Unavailable as lack:
         return first.at(target, lack.absent)
@@ -131,6 +139,8 @@ def whole(found: Object) -> Source:
     """Return all of an object's bytes."""
     if isinstance(found.place, Captured):
         return found.place.source
+    if isinstance(found.place, Absent):
+        raise Unavailable(*found.place)
     if found.type.is_scalar:
         return scalar(found)
     if found.bit_size:
@@ -152,6 +162,10 @@ def whole(found: Object) -> Source:
                 raise Unavailable(piece.place.reason, detail)
     words = ((found.start + at, min(64, 8 * size - at)) for at in range(0, 8 * size, 64))
     return Words(tuple(locations.read(found.place, *word, holes=True) for word in words), size)
+
+
+def _within(index: Value, length: Value) -> Value:
+    return ir.let(index, lambda n: ir.Choice(binary("<", n, length), n, OUT_OF_BOUNDS))
 
 
 def _find_member(composite: SourceType, name: str) -> Member:

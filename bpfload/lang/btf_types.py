@@ -44,6 +44,8 @@ class _BtfType(SourceType):
         self.tag, self.is_char = type_.name, type_.is_char
         self.byte_order = "big" if type_.btf.byte_order == "big" else "little"
         self.is_user = kind == "pointer" and _is_tagged_user(type_.target)
+        if kind == "pointer" and type_.target.resolved.kind == btf.Kind.FUNC_PROTO:
+            self.reading = "symbol"
         self.length = type_.length if kind == "array" else None
         # BTF omits alignment, which decides where a larger struct lies on the stack.
         self.is_plain = self.size <= _MOST_IN_REGISTERS

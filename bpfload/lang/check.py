@@ -4,11 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Protocol, cast
 
 from bpfload.errors import BpfError, ResolveError, UsageError, suggest
 from bpfload.formats.abi.arch import Arch
-from bpfload.lang import access, arithmetic, c_types, formats, ir, matching, on_entry, syntax
+from bpfload.lang import (
+    access,
+    arithmetic,
+    buffers,
+    c_types,
+    formats,
+    ir,
+    matching,
+    named_numbers,
+    network,
+    on_entry,
+    syntax,
+)
 from bpfload.lang.access import Object
 from bpfload.lang.builtins import BUILT_INS
 from bpfload.lang.ir import Value
@@ -17,11 +30,23 @@ from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.lang.model import Argument, Fetch, withholding
 from bpfload.lang.nodes import rewritten, walk
 from bpfload.lang.syntax import Call, Formatted, Name, Node, Number, Operation, Quoted, TypeName
-from bpfload.lang.type_lookup import find_in_btf
-from bpfload.lang.types import CHAR, STRING, VOID, SourceType, array_of, integer, pointer_to
+from bpfload.lang.type_lookup import find_in_btf, find_in_kernel, names_in_btf
+from bpfload.lang.types import (
+    CHAR,
+    FUNCTION,
+    RAW_MEMORY,
+    STRING,
+    UNTYPED,
+    VOID,
+    SourceType,
+    array_of,
+    integer,
+    pointer_to,
+)
 from bpfload.target import Target
 
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
+_NEGATIVE = ir.Unknown(Absent(Reason.UNDEFINED, "the length is negative"))
 
 
 class Names(Protocol):
@@ -35,6 +60,9 @@ class Names(Protocol):
 
     def find_type(self, name: str) -> SourceType | None:
         """Find a type such as `struct file` or `pid_t`."""
+
+    def find_enum(self, enumerator: str) -> SourceType | None:
+        """Find the enum that has this member."""
 
     def type_names(self) -> set[str]:
         """List the names of the types, without their tags, for suggestions."""
@@ -75,7 +103,8 @@ class Checker:
     def fetch(self, argument: Argument) -> Fetch:
         """Say how to get an argument. One that means nothing here has its `errors`."""
         tree, self._errors, self._warnings = argument.expression, {}, []
-        found = self._or_absent(tree, self._number if argument.is_number else self._shown)
+        shown = partial(self._shown, is_key=argument.is_key)
+        found = self._or_absent(tree, self._number if argument.is_number else shown)
         plain = tree.operand if isinstance(tree, Formatted) and tree.length is None else tree
         fetch = Fetch(argument.name, str(plain), found.type, None)
         fetch = fetch._replace(errors=tuple(self._errors.items()), warnings=tuple(self._warnings))
@@ -108,9 +137,11 @@ class Checker:
             case syntax.Index(base, index):
                 return access.element(self._alone(base), self._number(index), tree)
             case syntax.RawOffset(offset, base):
-                address = arithmetic.converted(self._number(base), pointer_to(formats.RAW_MEMORY))
+                address = arithmetic.converted(self._number(base), pointer_to(RAW_MEMORY))
                 return access.pointee(address)._replace(start=8 * offset)
             case syntax.Unary("&", operand):
+                if isinstance(operand, Name) and not self._is_variable(operand):
+                    return self._address_of_symbol(operand.text) or self._alone(operand)
                 found = self._alone(operand)
                 if found.bit_size:
                     raise UsageError(f"{operand} is a bitfield, and so has no address")
@@ -152,19 +183,47 @@ class Checker:
                 remedy = suggest(text, (f"%{known}" for known in (*arch.pt_regs, *arch.aliases)))
                 raise ResolveError(f"{arch.name} has no register {text}", remedy=remedy)
             return self._here(Object(integer(8, is_hex=True), RegisterValue(ir.Reg(register))))
-        enums = [] if text[0] in "$@" else list(self._enums_beside())
+        enums = (
+            []
+            if text[0] in "$@"
+            else [t for t in self._types_beside() if t.kind == "enum" or t.names]
+        )
         for enum in enums:
-            for value, enumerator in enum.enumerators.items():
-                if enumerator == text.rpartition("::")[2]:
-                    return self._constant(enum, c_types.wrapped(value, enum))
+            if constant := self._enumerator(enum, text.rpartition("::")[2]):
+                return constant
         try:
             return self._variable(name)
         except ResolveError:
+            if constant := self._not_variable(text):
+                return constant
             if not enums:
                 raise
-        known = [enumerator for enum in enums for enumerator in enum.enumerators.values()]
+        known = [enumerator for enum in enums for enumerator in named_numbers.constants_of(enum)]
         what = f"{text!r} is neither a variable nor of {enums[0]}"
         raise ResolveError(what, remedy=suggest(text, known))
+
+    def _not_variable(self, text: str) -> Object | None:
+        """Find a constant or a function, but only where no mistaken variable is likely."""
+        if text[0] in "$@":
+            return None
+        if not text.islower() and (enum := self._names.find_enum(text)):
+            return self._enumerator(enum, text)
+        if (value := named_numbers.kernel_constants(self._names.arch.name).get(text)) is not None:
+            type_ = c_types.named(c_types.literal(hex(value))[1])
+            return self._constant(c_types.INT if value >> 63 else type_, value)
+        is_wanted = any(type_.reading == "symbol" for type_ in self._types_beside())
+        return self._address_of_symbol(text) if is_wanted else None
+
+    def _address_of_symbol(self, text: str) -> Object | None:
+        with suppress(ResolveError):
+            found = self._here(self._names.lookup(Name(f"@{text}")))
+            is_typed = not found.type.is_hex
+            return access.address_of(_trusted(found), found.type if is_typed else FUNCTION)
+        return None
+
+    def _enumerator(self, type_: SourceType, name: str) -> Object | None:
+        value = named_numbers.constants_of(type_).get(name)
+        return None if value is None else self._constant(type_, c_types.wrapped(value, type_))
 
     def _variable(self, name: Name) -> Object:
         """`@a.b` is a symbol of that name, or else a member of `@a`."""
@@ -176,11 +235,10 @@ class Checker:
         symbol, _, member = name.text.rpartition(".")
         return self._meaning(syntax.MemberOf(Name(symbol), ".", member))
 
-    def _enums_beside(self) -> Iterator[SourceType]:
+    def _types_beside(self) -> Iterator[SourceType]:
         for path, _ in syntax.paths(self._beside[::-1]):
             with suppress(ResolveError):
-                if (type_ := self._alone(path).type).kind == "enum":
-                    yield type_
+                yield self._alone(path).type
 
     def _operation(self, tree: Operation) -> Object:
         symbol = tree.operator
@@ -190,12 +248,15 @@ class Checker:
         left, right = self._among(tree.left, tree.right), self._among(tree.right, tree.left)
         for literal, text in ((tree.right, left), (tree.left, right)):
             if isinstance(literal, Quoted) and (
-                not literal.is_character or formats.is_text(text.type)
+                not literal.is_character or buffers.is_text(text.type) or text.type.is_counted
             ):
-                return self._text_test(symbol, text, literal.value.partition(b"\0")[0])
+                return self._text_test(symbol, text, literal.value)
         if symbol == "~":
             raise _bad_text_test()
         left, right = _numeric(left, tree.left), _numeric(right, tree.right)
+        for error, other, its in ((left, tree.right, right), (right, tree.left, left)):
+            if error.type.reading == "errno" and symbol in ("==", "!=") and _is_name(other):
+                return named_numbers.equals(symbol, error, its)
         if symbol in _MIRRORED:
             self._warn_if_foregone(symbol, tree.left, left, tree.right, right)
             self._warn_if_foregone(_MIRRORED[symbol], tree.right, right, tree.left, left)
@@ -204,12 +265,24 @@ class Checker:
     def _text_test(self, symbol: str, found: Object, literal: bytes) -> Object:
         if symbol not in ("==", "!=", "~"):
             raise _bad_text_test()
-        if not formats.is_text(found.type):
-            remedy = "NAME:string, which reads the text that a pointer points to"
-            raise UsageError(f"cannot compare {found.type} with a string", remedy=remedy)
+        type_ = found.type
+        if symbol != "~" and (known := named_numbers.constants_of(type_)):
+            name = literal.decode(errors="replace")
+            if not (member := self._enumerator(type_, name)):
+                raise ResolveError(f"{type_} has no value {name!r}", remedy=suggest(name, known))
+            return named_numbers.equals(symbol, found, member)
+        if not (buffers.is_text(type_) or type_.is_counted or network.is_address(type_)):
+            remedy = "NAME:string, for the text that a pointer points to, or NAME:ip"
+            if type_.reading == "symbol":
+                remedy = "the function's name, without quotes"
+            raise UsageError(f"cannot compare {type_} with a string", remedy=remedy)
         test = matching.matches if symbol == "~" else matching.equals
         try:
-            holds = test(access.whole(formats.as_text(found)), literal)
+            if network.is_address(type_):
+                holds = network.is_within(found, literal)
+            else:
+                literal = literal if type_.is_counted else literal.partition(b"\0")[0]
+                holds = test(access.whole(buffers.as_text(found)), literal)
         except Unavailable as lack:
             return found.at(c_types.INT, lack.absent)
         return found.computed(c_types.INT, ir.binary("==", holds, 0) if symbol == "!=" else holds)
@@ -234,7 +307,7 @@ class Checker:
         condition, arms = self._number(tree.condition), (tree.then, tree.otherwise)
         if not all(isinstance(arm, Quoted) and not arm.is_character for arm in arms):
             return arithmetic.conditional(condition, *map(self._number, arms))
-        texts = [cast(ir.Words, access.whole(formats.as_text(self.check(arm)))) for arm in arms]
+        texts = [cast(ir.Words, access.whole(buffers.as_text(self.check(arm)))) for arm in arms]
         size = max(text.size for text in texts)
         words = ((*text.words, *[ir.Const(0)] * ((size - text.size) // 8)) for text in texts)
         holds = arithmetic.or_unknown(lambda: arithmetic.truth(condition))
@@ -299,9 +372,8 @@ class Checker:
         if not tree.format:
             return found
         size = None if tree.length is None else self._number(tree.length)
-        length = None if size is None else arithmetic.or_unknown(lambda: access.scalar(size))
         found = found._replace(doubt=found.doubt or (size.doubt if size else ""))
-        return formats.format_of(tree)(found, tree, length)
+        return formats.format_of(tree)(found, tree, size and _length(size), self._names.arch.name)
 
     def _type(self, name: TypeName, operand: Object | None = None) -> SourceType:
         found = self._base_type(name, is_kernels=operand is not None and not operand.user)
@@ -320,27 +392,34 @@ class Checker:
         # In a program, a pointer that came from $task leads to the kernel's types.
         if not (is_kernels and self._names.user) and (found := self._names.find_type(base)):
             return found
-        if found := find_in_btf(self._target.btf(), base):
-            if self._names.user and not is_kernels:
-                self._warnings.append(
-                    f"the program's debug info has no {base}, so the kernel's is used"
-                )
+        if is_kernels or not self._names.user:
+            if found := find_in_kernel(self._target, base):
+                return found
+            known = names_in_btf(self._target.btf()) or self._names.type_names()
+        elif found := find_in_btf(self._target.btf(), base):
+            self._warnings.append(
+                f"the program's debug info has no {base}, so the kernel's is used"
+            )
             return found
-        remedy = suggest(base.rpartition(" ")[2], {*self._names.type_names(), *c_types.INTEGERS})
+        else:
+            known = self._names.type_names()
+        remedy = suggest(base.rpartition(" ")[2], {*known, *c_types.INTEGERS})
         raise name.span.marking(ResolveError(f"there is no type {base!r}", remedy=remedy))
 
-    def _shown(self, tree: Node) -> Object:
+    def _shown(self, tree: Node, is_key: bool = False) -> Object:
         if inner := _inside_entry(tree):
-            return self._entered(self._shown, inner)
+            return self._entered(partial(self._shown, is_key=is_key), inner)
         found = self.check(tree)
         type_ = found.type
-        if self.strings and type_.kind != "array" and formats.is_text(type_):
-            return formats.as_text(found)
+        if self.strings and type_.kind != "array" and buffers.is_text(type_):
+            return buffers.as_text(found)
+        if not type_.size and found.extent:
+            return buffers.as_bytes(found, found.extent)
         if not type_.size and type_.kind not in ("struct", "union", "string"):
             remedy = f"{tree}[0]" if type_.kind == "array" else "a type, such as :u64"
             error = ResolveError(f"cannot fetch {tree}", f"{type_} has no known size", remedy)
             raise tree.span.marking(error)
-        return found
+        return network.with_note(found, is_key) if self.strings else found
 
     def _truth(self, tree: Node) -> Value:
         """Check one half of && or ||, which the other half may make up for."""
@@ -394,15 +473,15 @@ def _numeric(found: Object, tree: Node) -> Object:
     type_, place = found.type, found.place
     if isinstance(place, Captured) and isinstance(place.source, ir.CString):
         return found.computed(pointer_to(CHAR), on_entry.address_of_text(place.source))
-    if type_.kind == "string" and isinstance(place, Absent):
+    if type_ is STRING and isinstance(place, Absent):
         return found._replace(type=pointer_to(CHAR))
-    if type_.kind == "array" and not isinstance(place, Literal):
+    if type_.kind == "array" and not isinstance(place, Literal | Captured):
         return access.address_of(found, type_.target)
     if not arithmetic.is_number(type_):
         error = UsageError(
             f"cannot compute with {tree}, which is {type_}",
             "the kernel computes only with integers, enums and pointers",
-            'comparing it with "text"' if formats.is_text(type_) else "a member, or a cast",
+            'comparing it with "text"' if type_.is_text or type_.reading else "a member, or a cast",
         )
         raise tree.span.marking(error)
     return found
@@ -413,9 +492,23 @@ def _inside_entry(tree: Node) -> Node | None:
     return cast(Node, cast(Call, tree).arguments[0]) if is_entry else None
 
 
+def _length(size: Object) -> Value:
+    """A negative length, such as the result of a read that failed, leaves no value."""
+    length = arithmetic.or_unknown(lambda: access.scalar(size))
+    if isinstance(length, ir.Const) and size.type.signed and length.value < 0:
+        raise UsageError(f"the length {length.value} is negative")
+    if isinstance(length, ir.Const) or not (size.type.signed or size.type.is_hex):
+        return length
+    return ir.let(length, lambda n: ir.Choice(ir.binary("s>=", n, 0), n, _NEGATIVE))
+
+
+def _is_name(tree: Node) -> bool:
+    return isinstance(tree.operand if isinstance(tree, syntax.Unary) else tree, Name)
+
+
 def _trusted(found: Object) -> Object:
     """A symbol without a type is in doubt only until the user says what it is."""
-    return found._replace(doubt="") if found.type is formats.UNTYPED else found
+    return found._replace(doubt="") if found.type is UNTYPED else found
 
 
 def _bad_text_test() -> UsageError:

@@ -5,19 +5,35 @@ from __future__ import annotations
 import struct
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from bpfload import text
 from bpfload._native import Field, Records
 from bpfload.errors import FormatError
-from bpfload.lang.types import MAX_DEPTH, ByteOrder, Member, SourceType, Variants, integer
+from bpfload.lang import labels
+from bpfload.lang.types import (
+    COUNT_SIZE,
+    IS_CUT,
+    MAX_DEPTH,
+    ByteOrder,
+    Member,
+    SourceType,
+    Variants,
+    integer,
+)
 from bpfload.lang.values import (
+    CodeAddress,
+    Cut,
+    CutBytes,
     Duration,
     Enumerator,
     EnumVariant,
     HexNumber,
     Identifier,
+    Labelled,
+    LabelledNumber,
+    LabelledOctets,
     Octets,
     Packed,
     Record,
@@ -29,6 +45,7 @@ MAX_MEMBERS = 1 << 16  # of one struct, with those of its anonymous members
 # Unions multiply: a type may decode to MAX_MEMBERS values, and this many more for each byte.
 MAX_VALUES_PER_BYTE = 64
 MAX_INTEGER_SIZE = 16
+_REMEMBERED = 4096  # values of one type that has names
 NUMBER_CODES = {1: "B", 2: "H", 4: "I", 8: "Q"}
 _FLOAT_CODES = {2: "e", 4: "f", 8: "d"}
 
@@ -182,6 +199,14 @@ def _too_deep(type_: SourceType) -> FormatError:
 
 
 def _build(type_: SourceType) -> Decoder:
+    if type_.is_counted:
+        return partial(_counted, type_.reading)
+    if (label := _labeller(type_)) and type_.kind == "opaque":
+        return partial(_noted_pointer, label)
+    if label and type_.kind == "array":
+        if type_.is_asked:
+            return lambda data: Identifier(label(data))
+        return lambda data: LabelledOctets(data, label(data))
     if type_.variants:
         return _variant(type_, type_.variants)
     if type_.is_composite:
@@ -200,14 +225,64 @@ def _build(type_: SourceType) -> Decoder:
 
 def _meaning(type_: SourceType) -> Callable[[int], Any]:
     """Return the function from a number of this type to its value."""
-    if type_.kind == "enum":
-        named = ((n, Enumerator(n, name)) for n, name in type_.enumerators.items())
-        return type_.once("names", lambda: _Names(named)).__getitem__
+    if type_.names or type_.kind == "enum":
+        return type_.once("names", lambda: lru_cache(_REMEMBERED)(_namer(type_)))
+    if type_.reading == "symbol":
+        return CodeAddress
+    if type_.reading == "ip":
+        return partial(_ip_number, type_)
     if type_.kind == "bool":
         return _Names({0: False, 1: True}).__getitem__
     if type_.is_duration:
         return Duration
     return HexNumber if type_.kind == "pointer" or type_.is_hex else int
+
+
+def _namer(type_: SourceType) -> Callable[[int], Any]:
+    """An enum's member has its name everywhere. Other names are for text, unless asked for."""
+    members = type_.enumerators if type_.kind == "enum" else {}
+    bits = labels.flag_bits(type_) if members else 0
+    names = type_.names or (labels.bit_names(type_) if bits else None)
+    plain, width = HexNumber if type_.is_hex else int, (1 << 8 * type_.size) - 1
+
+    def named(number: int) -> Any:
+        if number in members:
+            return Enumerator(number, members[number])
+        applies = names and (type_.names or not number & width & ~bits)
+        label = labels.number_text(number, names, type_.size) if names and applies else None
+        if label is None:
+            return plain(number)
+        return Enumerator(number, label) if type_.is_asked else LabelledNumber(number, label)
+
+    return named
+
+
+def _labeller(type_: SourceType) -> Callable[[bytes], str | None] | None:
+    """Return the function from a value's bytes to its text as an address, if it is one."""
+    if note := type_.note:
+        decode, start = decoder(note.type), start_of(note)
+        return lambda data: decode(data[start:]) if any(data[start : start + COUNT_SIZE]) else None
+    return labels.OF_READING.get(type_.reading)
+
+
+def _noted_pointer(label: Callable[[bytes], str | None], data: bytes) -> int:
+    address, shown = int.from_bytes(data[:8], "little"), label(data)
+    return LabelledNumber(address, shown) if shown else HexNumber(address)
+
+
+def _ip_number(type_: SourceType, number: int) -> Any:
+    label = labels.ip_text((number & 0xFFFFFFFF).to_bytes(4, type_.byte_order))
+    return Identifier(label) if type_.is_asked else LabelledNumber(number, label)
+
+
+def _counted(reading: str, data: bytes) -> Any:
+    count = int.from_bytes(data[:COUNT_SIZE], "little")
+    run = data[COUNT_SIZE : COUNT_SIZE + count % IS_CUT]
+    if reading in labels.OF_READING:
+        return Identifier(labels.OF_READING[reading](run) or labels.family_text(run))
+    if reading == "bytes":
+        return CutBytes(run) if count & IS_CUT else run
+    return Cut(text.decode(run)) if count & IS_CUT else text.decode(run)
 
 
 def _array(element: SourceType) -> Decoder:
@@ -230,7 +305,10 @@ def _record_class(type_: SourceType) -> type[Record]:
         name = member.name
         if name not in ("_data", "_readers") and not (name[:2] == name[-2:] == "__"):
             body[name] = attribute(type_, member)
-    return type(text.printable(type_.tag) or "record", (Record,), body)
+    bases: tuple[type, ...] = (Record,)
+    if label := _labeller(type_):
+        bases, body["_label"] = (Record, Labelled), property(lambda record: label(record._data))
+    return type(text.printable(type_.tag) or "record", bases, body)
 
 
 def _bitfield(member: Member, order: ByteOrder) -> Decoder:

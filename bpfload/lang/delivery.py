@@ -8,6 +8,7 @@ from typing import NamedTuple
 from bpfload.lang import ir
 from bpfload.lang.ir import Assign, Const, Local, Statement, Statements, Value
 from bpfload.lang.model import Fetch
+from bpfload.lang.types import COUNT_SIZE
 
 READ_FAILED, NO_VALUE = 1, 2  # what `err` can be, besides 0
 
@@ -39,7 +40,8 @@ def deliver(
         statements.append(Assign(err, Const(NO_VALUE if absent else 0)))
     for bit, fetch, slot in wanted:
         to, type_ = ir.binary("+", base, slot.offset), fetch.type
-        size = 1 if type_.kind == "string" else min(slot.size, 8 if type_.is_scalar else type_.size)
+        size = 8 if type_.is_scalar else COUNT_SIZE if type_.kind == "string" else type_.size
+        size = min(slot.size, size)
         if fetch.source is None:
             statements.append(ir.Clear(to, size, f"{fetch.name} is zero ({fetch.reason})"))
             continue

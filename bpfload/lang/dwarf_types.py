@@ -98,6 +98,8 @@ class _DwarfType(SourceType):
             self.signed, self.is_char = encoding in SIGNED_ENCODINGS, self.tag == "char"
         elif kind == "pointer":
             self.size, self.is_reference = self.size or 8, entry.tag != "pointer_type"
+            if (code := _beneath(entry.follow("type"))) and code.tag == "subroutine_type":
+                self.reading = "symbol"
         elif entry.tag == "enumeration_type" and self.size:
             self.kind, self.signed = "enum", self._is_signed_enum()
         elif kind == "array":

@@ -7,22 +7,22 @@ from collections.abc import Callable
 from functools import partial
 
 from bpfload.errors import ResolveError, UsageError, suggest
-from bpfload.lang import access, ir
+from bpfload.formats.abi.constants import constants
+from bpfload.lang import access, buffers, named_numbers, network
 from bpfload.lang.access import Object
-from bpfload.lang.ir import CString, Source, Value, Words, binary, extend
-from bpfload.lang.locations import Captured, InMemory, Literal
-from bpfload.lang.missing import Absent, Unavailable
+from bpfload.lang.ir import Value, binary, extend
+from bpfload.lang.locations import Captured
+from bpfload.lang.missing import Unavailable
 from bpfload.lang.syntax import Formatted
-from bpfload.lang.types import STRING, SourceType, integer
+from bpfload.lang.types import MAX_DEPTH, RAW_MEMORY, UNTYPED, SourceType, integer, read_as
 
-# The word at a symbol or a raw offset, whose true type only a format or a cast can tell.
-UNTYPED, RAW_MEMORY = SourceType("int", "x64", 8), SourceType("int", "x64", 8)
-UNTYPED.is_hex = RAW_MEMORY.is_hex = True
-
-# A format takes an object, its own syntax, and the value of its [LENGTH].
-Format = Callable[[Object, Formatted, Value | None], Object]
+# A format takes an object, its own syntax, the value of its [LENGTH], and the architecture's name.
+Format = Callable[[Object, Formatted, Value | None, str], Object]
 _BITS = re.compile(r"b(\d+)@(\d+)/(8|16|32|64)")
-_EVERY = "u8 to u64, s8 to s64, x8 to x64, string, ustring or bWIDTH@OFFSET/CONTAINER"
+_EVERY = (
+    "u8 to u64, s8 to s64, x8 to x64, string, ustring, bytes, ip, port, sockaddr, errno, symbol,"
+    " flags, raw, a set such as open_flags, or bWIDTH@OFFSET/CONTAINER"
+)
 
 
 def format_of(syntax: Formatted) -> Format:
@@ -36,37 +36,16 @@ def format_of(syntax: Formatted) -> Format:
             cause = "the bits do not lie within their container"
             raise syntax.span.marking(UsageError(f"bad format {name!r}", cause))
         return partial(_bits, width, offset, container)
-    if name not in FORMATS:
-        remedy = suggest(name, FORMATS, _EVERY)
+    if name in FORMATS:
+        return FORMATS[name]
+    sets = constants("x86_64")  # every architecture has the same ones
+    if name not in sets:
+        remedy = suggest(name, (*FORMATS, *sets), _EVERY)
         raise syntax.span.marking(UsageError(f"unknown type {name!r}", remedy=remedy))
-    return FORMATS[name]
+    return named_numbers.of_set
 
 
-def is_text(type_: SourceType) -> bool:
-    """Say whether a value of this type is text without being asked to be."""
-    holds_characters = type_.kind in ("pointer", "array") and type_.target.is_char
-    return holds_characters or type_.kind == "string" or _is_rust_text(type_)
-
-
-def as_text(found: Object) -> Object:
-    if isinstance(found.place, Captured):
-        return found
-    try:
-        return found.at(STRING, Captured(_text(found)))
-    except Unavailable as lack:
-        return found.at(STRING, lack.absent)
-
-
-def _string(found: Object, syntax: Formatted, length: Value | None) -> Object:
-    type_ = found.type
-    holds_address = type_.kind == "pointer" or (type_.kind, type_.size) == ("int", 8)
-    if not (holds_address or type_.kind == "array" or is_text(type_)):
-        cause = f"it is {type_}, not a pointer or array"
-        raise ResolveError(f"cannot fetch {syntax.operand} as a string", cause)
-    return as_text(found._replace(user=found.user or syntax.format == "ustring"))
-
-
-def _integer(found: Object, syntax: Formatted, length: Value | None) -> Object:
+def _integer(found: Object, syntax: Formatted, length: Value | None, arch: str) -> Object:
     letter, bits = syntax.format[0], syntax.format[1:]
     size = int(bits) // 8 if bits else found.type.size
     if size not in (1, 2, 4, 8):
@@ -91,39 +70,35 @@ def _converted(found: Object, type_: SourceType, convert: Callable[[Value], Valu
         return found.at(type_, lack.absent)
 
 
-def _text(found: Object) -> Source:
-    type_, user, length = found.type, found.user, None
-    if _is_rust_text(type_):
-        pointer, count = (access.member_named(found, name) for name in ("data_ptr", "length"))
-        return CString(access.scalar(pointer), user, access.scalar(count))
-    if type_.kind == "array":
-        length = ir.const(type_.size) if (type_.length or 0) > 1 else None
-    elif type_ is not RAW_MEMORY:
-        found = access.pointee(found)
-    if isinstance(found.place, InMemory):
-        address = binary("+", found.place.address, found.start // 8)
-        return CString(address, user or found.place.user, length)
-    if isinstance(found.place, Literal) and found.start >= 0:
-        data = found.place.data[found.start // 8 :][: length.value if length else None]
-        data = data[: access.MAX_ASSEMBLED - 1].partition(b"\0")[0] + b"\0"
-        words = (int.from_bytes(data[at : at + 8], "little") for at in range(0, len(data), 8))
-        return _terminated(*map(ir.const, words))
-    if length and isinstance(whole := access.whole(found), Words):
-        return _terminated(*whole.words, ir.Const(0))
-    raise Unavailable(*(found.place if isinstance(found.place, Absent) else Absent()))
+def _raw(found: Object, syntax: Formatted, length: Value | None, arch: str) -> Object:
+    return found if isinstance(found.place, Captured) else found._replace(type=_plain(found.type))
 
 
-def _terminated(*words: Value) -> Words:
-    return Words(words, 8 * len(words), is_text=True)
+def _plain(type_: SourceType, depth: int = 0) -> SourceType:
+    """Return the same type, with no part that is read as anything but numbers or characters."""
 
+    def make() -> SourceType:
+        made = read_as(type_, "raw")
+        made.kind = "int" if type_.kind == "enum" else type_.kind
+        made.members = [m._replace(type=_plain(m.type, depth + 1)) for m in type_.members]
+        if type_.kind == "array":
+            made.target = _plain(type_.target, depth + 1)
+        return made
 
-def _is_rust_text(type_: SourceType) -> bool:
-    return type_.kind == "struct" and type_.name in ("&str", "&mut str")
+    return type_ if type_.is_text or depth > MAX_DEPTH else type_.once("raw", make)
 
 
 FORMATS: dict[str, Format] = {
     **{letter + bits: _integer for letter in "usx" for bits in ("", "8", "16", "32", "64")},
-    "string": _string,
-    "ustring": _string,
+    "string": buffers.string,
+    "ustring": buffers.string,
+    "bytes": buffers.raw_bytes,
+    "ip": network.ip,
+    "port": network.port,
+    "sockaddr": network.sockaddr,
+    "errno": named_numbers.errno,
+    "flags": named_numbers.flags,
+    "symbol": named_numbers.symbol,
+    "raw": _raw,
 }
-TAKE_LENGTH: tuple[str, ...] = ()
+TAKE_LENGTH = ("string", "ustring", "bytes", "ip", "sockaddr")

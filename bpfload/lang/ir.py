@@ -236,7 +236,34 @@ class CString(NamedTuple):
         return f"string at {self.address}"
 
 
-Source = Value | Copy | Words | CString
+@node
+class Counted(NamedTuple):
+    """Every byte of a run that has a length, NULs too, and then zeros.
+
+    In front of them is their number, in COUNT_SIZE bytes, with IS_CUT if the run has more.
+    """
+
+    run: CString
+    most: Value | None = None  # the size of the buffer in which the run starts
+    has_count: bool = True
+
+    def __str__(self) -> str:
+        return f"{_grouped(cast(Value, self.run.length))} bytes at {self.run.address}"
+
+
+@node
+class Noted(NamedTuple):
+    """A value, and `size` bytes from its start a note. One that cannot be had is empty."""
+
+    value: Source
+    size: int
+    note: Counted
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+Source = Value | Copy | Words | CString | Counted | Noted
 
 # A statement's `what` names its subject, for the reasons on its instructions.
 
@@ -469,6 +496,14 @@ def may_divide_by_zero(part: object) -> bool:
     if not isinstance(part, Binary) or part.operator[-1] not in "/%":
         return False
     return not (isinstance(part.right, Const) and part.right.value)
+
+
+def may_be_undefined(source: Source) -> bool:
+    return any(
+        may_divide_by_zero(part)
+        or (isinstance(part, Unknown) and part.absent.reason is Reason.UNDEFINED)
+        for part in nodes(source)
+    )
 
 
 def gap_in(source: Source) -> Absent | None:

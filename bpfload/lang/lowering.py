@@ -31,6 +31,7 @@ from bpfload.lang.ir import (
     binary,
 )
 from bpfload.lang.missing import Absent, Reason
+from bpfload.lang.types import COUNT_SIZE, IS_CUT
 
 UNREADABLE = Unknown(Absent(Reason.UNREADABLE, "the memory was unreadable"))
 
@@ -66,6 +67,12 @@ def writing(statement: Store | ir.Clear, arch: Arch, may_sleep: bool) -> Stateme
         return (_checked(_read(reader, to, Const(min(size, source.size)), source.address)),)
     if isinstance(source, ir.CString):
         return _copying_text(source, to, size, arch, may_sleep)
+    if isinstance(source, ir.Counted):
+        return _copying_counted(source, to, size, arch, may_sleep)
+    if isinstance(source, ir.Noted):
+        place = binary("+", to, source.size)
+        note = ir.Try((Store(place, size - source.size, source.note, ""),))
+        return Store(to, source.size, source.value, ""), ir.Clear(place, COUNT_SIZE, ""), note
     assert isinstance(source, ir.Words)
     size = min(size, source.size)
     words = zip(range(0, size, 8), source.words, strict=False)
@@ -155,25 +162,69 @@ def uses_context(body: Statements) -> bool:
 def _copying_text(
     text: ir.CString, to: Value, size: int, arch: Arch, may_sleep: bool
 ) -> Statements:
-    address = Local("its address")
+    address, length = Local("its address"), Local("its length")
     steps: list[Statement] = [Assign(address, text.address)]
     room: Value = Const(size)  # for the text and its NUL
-    if isinstance(text.length, Const):
-        room = Const(min(size, max(text.length.value, 0) + 1))
-    elif text.length is not None:
-        steps.append(Assign(length := Local("its length"), text.length))
-        room = binary("+", Binary("min", length, Const(size - 1)), 1)
-    from_user = _read(_READ_USER_STRING, to, room, address)
-    if not text.user:
-        # Few kernels' debug info tells a __user pointer from another. Its top bits do.
-        is_kernels = Binary("s<", binary("<<", address, 63 - _KERNEL_BIT[arch.name]), Const(0))
-        from_kernel = _read(_READ_KERNEL_STRING, to, room, address)
-        return (*steps, _checked(Choice(is_kernels, from_kernel, from_user)))
-    if not may_sleep:
-        return (*steps, _checked(from_user))
-    # The copy that brings the page in goes past the NUL, and equal strings must make equal keys.
-    again = (_read(_COPY_FROM_USER, to, room, address), _clearing(to, size), _checked(from_user))
-    return (*steps, If(Binary("s<", from_user, Const(0)), "", again))
+    if text.length is not None:
+        # The byte behind the buffer may not be readable, so the room for the NUL is cleared first.
+        steps += [Assign(length, _at_most(text.length, size - 1)), ir.Clear(to, size, "")]
+        room = length
+
+    def reading(from_user: int, from_kernel: int) -> Value:
+        reads = (_read(helper, to, room, address) for helper in (from_kernel, from_user))
+        return _by_owner(text, address, arch, *reads)
+
+    copied = Local("the bytes that were copied")
+    steps.append(Assign(copied, reading(_READ_USER_STRING, _READ_KERNEL_STRING)))
+    if text.user and may_sleep:
+        # The copy that brings the page in goes past the NUL, and equal strings must be equal keys.
+        again = Assign(copied, _read(_READ_USER_STRING, to, room, address))
+        paging = (_read(_COPY_FROM_USER, to, room, address), _clearing(to, size), again)
+        steps.append(If(Binary("s<", copied, Const(0)), "", paging))
+    steps.append(_checked(copied))
+    if text.length is not None:
+        whole = _checked(reading(_READ_USER, _READ_KERNEL))
+        steps.append(If(Binary(">=", copied, length), "a NUL in place of its last byte", (whole,)))
+    return tuple(steps)
+
+
+def _copying_counted(
+    counted: ir.Counted, to: Value, size: int, arch: Arch, may_sleep: bool
+) -> Statements:
+    run, start = counted.run, COUNT_SIZE if counted.has_count else 0
+    address, wanted, count = Local("its address"), Local("its length"), Local("the bytes to copy")
+    assert run.length is not None
+    steps: list[Statement] = [Assign(address, run.address), Assign(wanted, run.length)]
+    there: Value = wanted
+    if counted.most is not None:
+        there = ir.let(counted.most, lambda most: Choice(Binary("<", wanted, most), wanted, most))
+    reads = (
+        _read(_reader(is_user, may_sleep and run.user), binary("+", to, start), count, address)
+        for is_user in (False, True)
+    )
+    steps += [
+        Assign(count, _at_most(there, size - start)),
+        ir.Clear(to, size, ""),
+        _checked(_by_owner(run, address, arch, *reads)),
+    ]
+    if counted.has_count:
+        cut = Choice(Binary(">", wanted, count), Const(IS_CUT), Const(0))
+        steps.append(Store(to, COUNT_SIZE, binary("|", count, cut), ""))
+    return tuple(steps)
+
+
+def _by_owner(
+    text: ir.CString, address: Value, arch: Arch, from_kernel: Value, from_user: Value
+) -> Value:
+    """Few kernels' debug info tells a __user pointer from another. Its top bits do."""
+    is_kernels = Binary("s<", binary("<<", address, 63 - _KERNEL_BIT[arch.name]), Const(0))
+    return from_user if text.user else Choice(is_kernels, from_kernel, from_user)
+
+
+def _at_most(length: Value, most: int) -> Value:
+    if isinstance(length, Const):
+        return length if 0 <= length.value < most else Const(most)
+    return Binary("min", length, Const(most))
 
 
 def _reader(user: bool, may_sleep: bool) -> int:

@@ -8,6 +8,7 @@ from bpfload.errors import UsageError
 from bpfload.lang import ir, lowering
 from bpfload.lang.ir import Assign, Binary, Buffer, Const, DirectLoad, Local, Source, Value, binary
 from bpfload.lang.missing import Absent, Reason
+from bpfload.lang.types import COUNT_SIZE, IS_CUT
 
 MAX_PATTERN = 62  # one bit of a register for each character
 PATTERN_TEXT = 255  # bytes that a pattern with a star inside looks at
@@ -16,7 +17,10 @@ _TOO_LONG = ir.Unknown(Absent(Reason.UNDEFINED, "the text is too long for the pa
 
 def equals(text: Source, literal: bytes) -> Value:
     """Only as much of the text is read as can decide that."""
-    buffer, wanted = Buffer("the text", len(literal) + 2), literal + b"\0"
+    wanted = literal + b"\0"
+    if isinstance(text, ir.Counted):
+        wanted = len(literal).to_bytes(COUNT_SIZE, "little") + literal
+    buffer = Buffer("the text", len(literal) + 2)
     differences = (
         binary("^", DirectLoad(binary("+", buffer, at), width), _number(wanted[at : at + width]))
         for at, width in lowering.aligned_parts(0, len(wanted))
@@ -38,7 +42,9 @@ def matches(text: Source, pattern: bytes) -> Value:
     if length > MAX_PATTERN:
         raise UsageError(f"a pattern may have at most {MAX_PATTERN} characters")
     is_open = b"*" in pattern.rstrip(b"*")
-    buffer = Buffer("the text", (PATTERN_TEXT if is_open else len(pattern)) + 2)
+    seen = (PATTERN_TEXT if is_open else len(pattern)) + 1  # the last shows that the text goes on
+    start = COUNT_SIZE if isinstance(text, ir.Counted) else 0
+    buffer = Buffer("the text", seen + (start or 1))
     state, index, character = Local("the match"), Local("the index"), Local("the character")
 
     # No branch, to spare the verifier; and no mask of all ones, which some follow as two values.
@@ -47,12 +53,14 @@ def matches(text: Source, pattern: bytes) -> Value:
         is_equal = binary(">>", binary("-", binary("^", character, byte), 1), 63)
         fitting = binary("|", fitting, binary("*", is_equal, mask))
     advanced = binary("|", binary("<<", binary("&", fitting, state), 1), binary("&", state, stars))
+    count = binary("&", DirectLoad(buffer, COUNT_SIZE), IS_CUT - 1)
+    has_ended = Binary("==", count, index) if start else Binary("==", character, Const(0))
     step = (
-        Assign(character, DirectLoad(binary("+", buffer, index), 1)),
-        ir.If(Binary("==", character, Const(0)), "the end of the text", (ir.Leave("the match"),)),
+        Assign(character, DirectLoad(binary("+", binary("+", buffer, index), start), 1)),
+        ir.If(has_ended, "the end of the text", (ir.Leave("the match"),)),
         Assign(state, advanced),
     )
-    scan: ir.Statements = (ir.Repeat(index, buffer.size - 1, step),)
+    scan: ir.Statements = (ir.Repeat(index, seen, step),)
     has_matched = binary("!=", binary(">>", state, length), 0)
     if is_open:
         # The text goes on, which matters unless it can no longer match, or has and stays so.

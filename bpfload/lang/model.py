@@ -57,6 +57,7 @@ class Argument(NamedTuple):
     expression: Node
     is_named: bool = False  # the user wrote NAME=
     is_number: bool = False  # it is computed with, so text stands for its address
+    is_key: bool = False  # hits are counted by it, so a pointer stands for what it leads to
 
     def __str__(self) -> str:
         from bpfload.lang.syntax import Conditional, Operation

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache
+from typing import cast
 
-from bpfload.lang import access, formats, ir, kept, locations
+from bpfload.lang import access, buffers, ir, kept, locations
 from bpfload.lang.access import Object
 from bpfload.lang.ir import AtEntry, Const, Source, Value, binary
 from bpfload.lang.locations import Captured, Location, Piece, Pieces, RegisterValue
@@ -32,7 +33,7 @@ def as_on_entry(found: Object, goroutine: Value | None = None) -> Object:
     With `goroutine`, the address of Go's `g`, pointers into its stack follow that as it moves.
     """
     if found.type.is_text and found.type.size > access.MAX_ASSEMBLED:
-        found = formats.as_text(found)
+        found = buffers.as_text(found)
     try:
         return found.at(found.type, _place(found, goroutine))
     except Unavailable as lack:
@@ -83,6 +84,13 @@ def _captured(source: Source) -> Source:
         return source._replace(words=tuple(map(_word, source.words)))
     if isinstance(source, ir.CString):
         return ir.CString(_copy_of(source, kept.AS_TEXT), False)
+    if isinstance(source, ir.Counted):
+        length = _word(cast(Value, source.run.length))
+        run = ir.CString(_copy_of(source._replace(has_count=False), kept.AS_TEXT), False, length)
+        return ir.Counted(run, source.most and _word(source.most))
+    if isinstance(source, ir.Noted):
+        note = cast(ir.Counted, _captured(source.note))
+        return ir.Noted(_captured(source.value), source.size, note)
     if isinstance(source, ir.Copy):
         return ir.Copy(_copy_of(source, source.size), source.size, False)
     return _word(source)

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 from bpfload import text
 from bpfload.lang.values import (
     Cut,
+    CutBytes,
     Duration,
     Enumerator,
     EnumVariant,
     HexNumber,
     Identifier,
+    Labelled,
     Octets,
     Record,
     members_of,
@@ -39,12 +41,14 @@ def render(value: object, style: Style = PROBE_STYLE) -> str:
     """Write a value much as C does, and safely for a terminal."""
     if type(value) is int and value < style.hex_from:  # by far the commonest
         return str(value)
+    if isinstance(value, Labelled) and (label := value._label):
+        return text.printable(label)
     if isinstance(value, int):
         return _number(value, style)
     if isinstance(value, str):
         return _text(value)
     if isinstance(value, bytes) and (style.octets_are_raw or not isinstance(value, Octets)):
-        return style.raw_bytes.format(value.hex())
+        return style.raw_bytes.format(value.hex()) + ("..." if isinstance(value, CutBytes) else "")
     if isinstance(value, (list, tuple, Octets)):
         return "[" + ", ".join([render(item, style) for item in value]) + "]"
     if isinstance(value, EnumVariant):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import ENUMS, Kind, Type
 from bpfload.lang.btf_types import from_btf
@@ -30,6 +32,19 @@ def find_in_kernel(target: Target, name: str) -> SourceType | None:
         return found
     in_modules = (find_in_btf(target.module_btf(module), name) for module in target.modules())
     return next(filter(None, in_modules), None)
+
+
+def enum_in_btf(btf: Btf | None, enumerator: str) -> SourceType | None:
+    """Find the enum that has this member, unless several give it different values."""
+    if btf is None:
+        return None
+    if "enums" not in vars(btf):  # kept there, so that it goes when the BTF goes
+        vars(btf)["enums"] = by_name = defaultdict[str, dict[int, Type]](dict)
+        for enum in (entry for kind in ENUMS for entry in btf.of_kind(kind)):
+            for name, value in enum.enumerators:
+                by_name[name][value] = enum
+    found = list(vars(btf)["enums"].get(enumerator, {}).values())
+    return from_btf(found[0]) if len(found) == 1 else None
 
 
 def names_in_btf(btf: Btf | None) -> set[str]:

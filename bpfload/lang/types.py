@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from functools import cache, cached_property
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+
+if TYPE_CHECKING:
+    from bpfload.formats.abi.constants import ConstantSet
 
 Kind = Literal[
     "void", "int", "bool", "enum", "float", "pointer", "string", "array", "struct", "union",
@@ -16,6 +20,15 @@ T = TypeVar("T")
 
 MAX_DEPTH = 64  # of types within each other
 POINTER_SIZE = 8
+COUNT_SIZE, IS_CUT = 2, 1 << 15  # of the number in front of a counted string, and a bit in it
+# The structs that say by their tags and sizes how they are read.
+_READINGS = {
+    ("in_addr", 4): "ip", ("in6_addr", 16): "ip", ("sockaddr", 16): "sockaddr",
+    ("sockaddr_unsized", 2): "sockaddr", ("sockaddr_in", 16): "sockaddr",
+    ("sockaddr_in6", 28): "sockaddr", ("sockaddr_inet", 28): "sockaddr",
+    ("sockaddr_un", 110): "sockaddr", ("sockaddr_storage", 128): "sockaddr",
+    ("__kernel_sockaddr_storage", 128): "sockaddr",
+}  # fmt: skip
 
 
 class Member(NamedTuple):
@@ -59,10 +72,19 @@ class SourceType:
     length: int | None = None  # of an array; None if it is flexible
     tag = ""  # the name beneath any typedefs, without `struct` or the like
     byte_order: ByteOrder = sys.byteorder
+    is_counted = False  # a string that starts with the number of its bytes, and may hold NULs
+    is_asked = False  # its `reading` is the user's format, and so holds beyond text output
+    names: ConstantSet | None = None  # of its values or bits, for the readings names and errno
+    note: Member | None = None  # what text shows in its place; that was captured behind it
 
     def __init__(self, kind: Kind, name: str, size: int = 0, signed: bool = False) -> None:
         self.kind, self.name, self.size, self.signed = kind, name, size, signed
         self._memo: dict[str, Any] = {}
+
+    @cached_property
+    def reading(self) -> str:
+        """How people read it: ip, host, sockaddr, symbol, names, errno, bytes, noted, raw or ""."""
+        return _READINGS.get((self.tag, self.size), "") if self.is_composite else ""
 
     @cached_property
     def enumerators(self) -> Mapping[int, str]:
@@ -125,7 +147,13 @@ class SourceType:
 
 
 VOID = SourceType.target = SourceType("void", "void")
-STRING = SourceType("string", "string")
+STRING, COUNTED_STRING = SourceType("string", "string"), SourceType("string", "string")
+BYTES = SourceType("string", "bytes")
+BYTES.reading, BYTES.is_counted, COUNTED_STRING.is_counted = "bytes", True, True
+FUNCTION = SourceType("opaque", "function")
+# The word at a symbol or a raw offset, whose true type only a format or a cast can tell.
+UNTYPED, RAW_MEMORY = SourceType("int", "x64", 8), SourceType("int", "x64", 8)
+UNTYPED.is_hex = RAW_MEMORY.is_hex = True
 
 
 def integer(
@@ -156,7 +184,7 @@ DURATION.is_duration = True
 def pointer_to(target: SourceType) -> SourceType:
     name = target.name + ("*" if target.name.endswith("*") else " *")
     made = SourceType("pointer", name, POINTER_SIZE)
-    made.target = target
+    made.target, made.reading = target, "symbol" if target is FUNCTION else ""
     return target.once("*", lambda: made)
 
 
@@ -173,6 +201,15 @@ def array_of(element: SourceType, length: int | None) -> SourceType:
 def struct_of(name: str, members: Sequence[Member], size: int) -> SourceType:
     made = SourceType("struct", name, size)
     made.members = members
+    return made
+
+
+def read_as(
+    type_: SourceType, reading: str, names: ConstantSet | None = None, *, is_asked: bool = True
+) -> SourceType:
+    """Return a type that is laid out like this one, and that people read in another way."""
+    made = copy(type_)
+    made.reading, made.names, made.is_asked, made._memo = reading, names, is_asked, {}
     return made
 
 

@@ -85,6 +85,33 @@ class Duration(int):
     __slots__ = ()
 
 
+class CodeAddress(HexNumber):
+    """The address of a function. Only who knows its process can name it."""
+
+    __slots__ = ()
+
+
+class Labelled:
+    """A value that text shows by its label, such as an IP address. JSON has the value itself."""
+
+    __slots__ = ()
+    _label: str | None  # private, so that it hides no member of a struct
+
+
+class LabelledNumber(int, Labelled):
+    def __new__(cls, value: int, label: str | None = None) -> LabelledNumber:
+        self = super().__new__(cls, value)
+        self._label = label
+        return self
+
+
+class LabelledOctets(Octets, Labelled):
+    def __new__(cls, value: bytes, label: str | None = None) -> LabelledOctets:
+        self = super().__new__(cls, value)
+        self._label = label
+        return self
+
+
 class Identifier(str):
     """A name, such as a function's, which is shown without quotes."""
 

@@ -17,7 +17,7 @@ from bpfload.lang.delivery import NO_VALUE, Slot, attempt, deliver
 from bpfload.lang.frame import aligned
 from bpfload.lang.ir import Assign, Const, Local, Statement, Statements, Value
 from bpfload.lang.model import Fetch, Site
-from bpfload.lang.types import integer
+from bpfload.lang.types import COUNTED_STRING, integer
 from bpfload.planner.plan import UNTESTED
 
 MISSING = "__missing"
@@ -110,15 +110,27 @@ def _in_struct(site: Site, struct: Type, start: int) -> Statements:
     """`start` counts from the frame pointer."""
     members = [_member_for(fetch, struct) for fetch in site.fetches]
     slots = [Slot(member.bit_offset // 8, member.type.size) for member in members]
+    fetches = list(map(_for_c, site.fetches))
+    slots = [
+        slot._replace(size=slot.size - 1) if fetch.type is COUNTED_STRING else slot  # for the NUL
+        for fetch, slot in zip(fetches, slots, strict=True)
+    ]
     base, err, bits = ir.binary("+", ir.FRAME, start), Local("err"), Local(MISSING)
     missing = _missing_member(struct, site)
     statements = [
         ir.Clear(base, aligned(struct.size), f"{struct} starts as zeros"),
-        *deliver(site.fetches, slots, base, missing=bits if missing else None, err=err),
+        *deliver(fetches, slots, base, missing=bits if missing else None, err=err),
     ]
     if missing:
         statements.append(ir.Store(ir.binary("+", base, missing.bit_offset // 8), 8, bits, MISSING))
     return (*statements, _passing(err, [base], [f"{struct}, below the function's own frame"]))
+
+
+def _for_c(fetch: Fetch) -> Fetch:
+    """Bytes of a given length come with zeros after them, and without their count."""
+    if isinstance(fetch.source, ir.Counted):
+        return fetch._replace(source=fetch.source._replace(has_count=False))
+    return fetch
 
 
 def _passing(err: Value, values: Sequence[Value], names: Sequence[str]) -> ir.Pass:
@@ -149,6 +161,8 @@ def _mismatch(fetch: Fetch, member: BtfMember) -> str:
     """What the member should be, if it could not hold every value of the argument."""
     have, want = from_btf(member.type), fetch.type
     is_text = have.kind == "array" and have.target.size == 1 and have.size > 0
+    if want.is_counted and want is not COUNTED_STRING and not have.is_scalar and have.size:
+        return ""
     if want.kind == "string":
         return "" if is_text else f"char {member.name}[64];"
     if want.kind == "void":

@@ -29,8 +29,10 @@ def site_code(place: BoundSite, layout: HitLayout, key_size: int, target: Target
         return ir.Block(_HIT, (*test, *_send(place, layout, target)))
     key = Buffer("the key", key_size)
     count = aggregate(key, layout.fields[-1] if place.measured else None, place.request)
+    pid = builtins.task_id(target, of_process=True) if layout.points_to_program else None
+    whose = [Store(binary("+", key, 4), 4, pid, "whose code the key points to")] if pid else []
     clear = ir.Clear(key, key_size, "the key, whose every byte counts")
-    return ir.Block(_HIT, (*test, ir.Allot(key), clear, *_fill(key, layout), *count))
+    return ir.Block(_HIT, (*test, ir.Allot(key), clear, *_fill(key, layout), *whose, *count))
 
 
 def _send(place: BoundSite, layout: HitLayout, target: Target) -> Statements:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from bpfload.histogram import Histogram, by_bit_length, by_step, signed_bit_length
 from bpfload.lang.render import to_json
-from bpfload.lang.values import Enumerator, Identifier, members_of, truncated
+from bpfload.lang.values import Enumerator, Identifier, Labelled, members_of, truncated
 from bpfload.query.request import BoundSite, Request
 from bpfload.query.statistics import Distribution
 
@@ -195,9 +195,13 @@ def unmarked_probes(places: Sequence[BoundSite], counts: Iterable[Count]) -> lis
 
 
 def _frozen(value: object) -> object:
+    if isinstance(value, Labelled) and isinstance(value, Mapping) and value._label:
+        return value._label  # an address, whose struct may have unset bytes, or be too small
     if isinstance(value, Mapping):
         return tuple((name, _frozen(item)) for name, item in members_of(value))
     if isinstance(value, list):
         return tuple(map(_frozen, value))
     # A cut string differs from a whole one, and a NaN is equal to itself.
-    return (type(value), repr(value)) if isinstance(value, str | float | Enumerator) else value
+    return (
+        (type(value), repr(value)) if isinstance(value, str | bytes | float | Enumerator) else value
+    )

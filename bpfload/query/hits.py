@@ -11,12 +11,13 @@ from bpfload.lang import decoding
 from bpfload.lang.captured import ValuesReader, values_reader
 from bpfload.lang.render import to_json
 from bpfload.lang.types import CHAR, Member, SourceType, array_of, integer, struct_of
-from bpfload.lang.values import Packed, truncated
-from bpfload.query.layout import HEADER, PAYLOAD, HitLayout
+from bpfload.lang.values import LabelledNumber, Packed, truncated
+from bpfload.query.layout import HEADER, PAYLOAD, HitField, HitLayout
 from bpfload.query.request import BoundSite
 
 if TYPE_CHECKING:
     from bpfload.query.stacks import StackReader
+    from bpfload.query.symbols import CodeNames
     from bpfload.stacks.resolver import CallStack
     from bpfload.stacks.symbolizer import Frame
 
@@ -30,13 +31,24 @@ def _attribute(type_: SourceType, offset: int) -> Any:
 class _SiteDecoder:
     """Most of a glob's sites may never be hit, so each learns to decode when it first is."""
 
-    def __init__(self, place: BoundSite, layout: HitLayout) -> None:
-        self.place, self.layout = place, layout
+    def __init__(self, place: BoundSite, layout: HitLayout, names: CodeNames | None) -> None:
+        self.place, self.layout, self.names = place, layout, names
+        self.code = layout.code_fields if names else ()
+        self.symbols = [field for field in self.code if field.type.is_asked]
 
     @cached_property
     def read(self) -> ValuesReader:
         start = 0 if self.place.request.counts_in_kernel else HEADER.size  # a key has no header
         return values_reader(self.layout.fields, start)
+
+    def named(
+        self, values: dict[str, Any], fields: Sequence[HitField], pid: int, time_ns: int | None
+    ) -> dict[str, Any]:
+        """Put the names of functions in place of the addresses in these fields."""
+        for name, type_, *_ in fields:
+            assert self.names
+            values[name] = self.names.named(values[name], pid, time_ns, type_.is_asked)
+        return values
 
 
 class Hit(Packed):
@@ -60,7 +72,16 @@ class Hit(Packed):
     @property
     def values(self) -> dict[str, Any]:
         """The arguments with their types, such as Record; None where one could not be had."""
-        return self._sites[self._site_number].read(self._data, self._missing)
+        site = self._sites[self._site_number]
+        values = site.read(self._data, self._missing)
+        return site.named(values, site.symbols, self.pid, self.time_ns) if site.symbols else values
+
+    @property
+    def shown(self) -> dict[str, Any]:
+        """The arguments as text has them, in which every pointer to a function has its name."""
+        site = self._sites[self._site_number]
+        values = site.read(self._data, self._missing)
+        return site.named(values, site.code, self.pid, self.time_ns) if site.code else values
 
     @property
     def args(self) -> dict[str, Any]:
@@ -115,16 +136,19 @@ class HitDecoder:
         places: Sequence[BoundSite],
         layouts: Sequence[HitLayout],
         stacks: StackReader | None = None,
+        names: CodeNames | None = None,
     ) -> None:
         self._sites: list[_SiteDecoder] = []
-        self._stacks = stacks
+        self._stacks, self._names = stacks, names
         base = _HitWithStack if stacks else Hit
         self._class = type("Hit", (base,), {"__slots__": (), "_sites": self._sites})
         self.add(places, layouts)
 
     def add(self, places: Sequence[BoundSite], layouts: Sequence[HitLayout]) -> None:
         """Add the sites with the next numbers."""
-        self._sites += [_SiteDecoder(*pair) for pair in zip(places, layouts, strict=True)]
+        self._sites += [
+            _SiteDecoder(*pair, self._names) for pair in zip(places, layouts, strict=True)
+        ]
 
     def hits(self, records: list[bytes]) -> list[Hit]:
         if self._stacks is None:
@@ -139,6 +163,13 @@ class HitDecoder:
 
     def key(self, data: bytes) -> tuple[BoundSite, dict[str, Any]]:
         """Decode a key of the kernel's table of counts."""
-        number, *_, missing = PAYLOAD.unpack_from(data)
+        number, pid, missing = PAYLOAD.unpack_from(data)
         site = self._sites[number]
-        return site.place, site.read(data, missing)
+        values = site.read(data, missing)
+        if site.code and site.names:
+            site.names.poll()
+            shown = site.named(dict(values), site.code, pid, None)
+            for name, type_, *_ in site.code:
+                if isinstance(label := shown[name], str):
+                    values[name] = label if type_.is_asked else LabelledNumber(values[name], label)
+        return site.place, values

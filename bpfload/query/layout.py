@@ -1,7 +1,8 @@
 """Where each value lies in what the kernel hands over: a hit's record, or a key of the counts.
 
 hit = header, payload, stacks
-payload = the site's number, a bit for each field that is missing, fields
+payload = the site's number, the pid if a key points to a program's code,
+          a bit for each field that is missing, fields
 """
 
 from __future__ import annotations
@@ -9,10 +10,10 @@ from __future__ import annotations
 import struct
 from typing import NamedTuple
 
-from bpfload.errors import UsageError
+from bpfload.errors import FormatError, UsageError
 from bpfload.lang.frame import aligned
 from bpfload.lang.model import Fetch
-from bpfload.lang.types import SourceType, integer
+from bpfload.lang.types import SourceType, integer, leaves
 from bpfload.query.request import BoundSite
 
 HEADER = struct.Struct("=QII16s")  # time, pid, tid, comm
@@ -33,6 +34,8 @@ class HitField(NamedTuple):
 class HitLayout(NamedTuple):
     fields: tuple[HitField, ...]
     size: int
+    code_fields: tuple[HitField, ...] = ()  # those that hold the address of a function
+    points_to_program: bool = False  # one of which may be a program's, and not the kernel's
 
 
 def lay_out(place: BoundSite) -> HitLayout:
@@ -43,13 +46,13 @@ def lay_out(place: BoundSite) -> HitLayout:
         if measured := place.measured:
             wide = integer(8, signed=measured.type.signed)  # as its bucket takes its place in a key
             fetches += (measured._replace(name=MEASURED, type=wide),)
-        if strings := sum(fetch.type.kind == "string" for fetch in fetches):
+        if strings := sum(_is_unbounded(fetch.type) for fetch in fetches):
             string_size = min(string_size, KEY_STRINGS // strings // 8 * 8 - 2)
 
     fields, end = [], PAYLOAD.size
     for fetch in fetches:
         # One byte more than is shown tells that a string was cut, and one is for its NUL.
-        size = string_size + 2 if fetch.type.kind == "string" else aligned(fetch.type.size)
+        size = string_size + 2 if _is_unbounded(fetch.type) else aligned(fetch.type.size)
         fields.append(HitField(fetch.name, fetch.type, end, size, fetch))
         end += aligned(size)
     if end > MAX_PAYLOAD:
@@ -58,4 +61,19 @@ def lay_out(place: BoundSite) -> HitLayout:
             f"one hit may have {MAX_PAYLOAD}",
             "members in place of whole structs, or a smaller --string-size",
         )
-    return HitLayout(tuple(fields), end)
+    code = tuple(field for field in fields if _holds_code(field.type))
+    event = place.site.event
+    may_be_user = place.site.binary or (event and event.kind == "timer")
+    is_user = any(may_be_user or field.type.is_user for field in code)
+    return HitLayout(tuple(fields), end, code, is_user)
+
+
+def _is_unbounded(type_: SourceType) -> bool:
+    return type_.kind == "string" and not type_.size
+
+
+def _holds_code(type_: SourceType) -> bool:
+    try:
+        return type_.once("code", lambda: any(p.type.reading == "symbol" for p in leaves(type_)))
+    except FormatError:  # it will be shown as bytes
+        return False

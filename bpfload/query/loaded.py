@@ -21,6 +21,7 @@ from bpfload.target import Target
 
 if TYPE_CHECKING:
     from bpfload.query.stacks import StackReader
+    from bpfload.query.symbols import CodeNames
 
 _RECORD_HEADER = 8  # bytes that a ring buffer puts in front of each
 
@@ -38,12 +39,18 @@ class LoadedRequest:
         self._warnings += plan.warnings
         self.hits_left = request.max_hits
         self.stacks: StackReader | None = None
+        self._names: CodeNames | None = None
         with ExitStack() as owned:
+            if any(layout.code_fields for layout in layouts):
+                from bpfload.query.symbols import CodeNames
+
+                of_programs = any(layout.points_to_program for layout in layouts)
+                self._names = owned.enter_context(closing(CodeNames(target, of_programs)))
             if request.stacks:
                 from bpfload.query.stacks import StackReader
 
                 self.stacks = owned.enter_context(closing(StackReader(request, target.arch)))
-            self._decoder = HitDecoder(self.places, layouts, self.stacks)
+            self._decoder = HitDecoder(self.places, layouts, self.stacks, self._names)
             self.session = owned.enter_context(Session(plan, cgroup=cgroup, partial=partial))
             self.totals = Totals(request, self.places, self._decoder, self.session.maps)
             in_kernel = request.counts_in_kernel
@@ -52,10 +59,19 @@ class LoadedRequest:
                 warnings.warn(warning, BpfWarning, stacklevel=5)
             self._owned = owned.pop_all()
 
+    def watch_mappings(self, pid: int | None, inherit: bool) -> None:
+        """So that addresses keep their names after a process has exited. None stands for all."""
+        if self.stacks:
+            self.stacks.watch(pid, inherit)
+        if self._names:
+            self._names.watch(pid, inherit)
+
     def take(self, records: list[bytes]) -> list[Hit]:
         """Give the hits among a buffer's records, unless they are only to be counted."""
         if self.stacks:
             self.stacks.poll()
+        if self._names:
+            self._names.poll()
         hits = self._decoder.hits(records[: self.hits_left])
         if self.hits_left is not None:
             self.hits_left -= len(hits)

@@ -102,7 +102,11 @@ def _bind(probe: Probe, request: Request, target: Target, warnings: list[str]) -
     resolver = Resolver(probe, target, strings=True)
     keys = {label: resolver.spelt_out(key, _SHORTHANDS) for label, key in request.keys.items()}
     labels = {label: str(key) for label, key in keys.items() if str(key) in LABELS}
-    extra = {label: Argument(label, key) for label, key in keys.items() if label not in labels}
+    extra = {
+        label: Argument(label, key, is_key=True)
+        for label, key in keys.items()
+        if label not in labels
+    }
     condition, measure = (
         tree and resolver.spelt_out(tree, _SHORTHANDS)
         for tree in (request.condition, request.measure)

@@ -260,9 +260,9 @@ class Query(Tool):
                 warnings.warn(message, BpfWarning, stacklevel=4)
 
     def _watch_mappings(self, pid: int | None, inherit: bool) -> None:
-        if self._loaded and self._loaded.stacks:
+        if self._loaded:
             with self._reading():
-                self._loaded.stacks.watch(pid, inherit)
+                self._loaded.watch_mappings(pid, inherit)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

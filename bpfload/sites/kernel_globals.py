@@ -7,10 +7,10 @@ from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import Kind
 from bpfload.lang.access import Object
 from bpfload.lang.btf_types import from_btf
-from bpfload.lang.formats import UNTYPED
 from bpfload.lang.ir import const, on_this_cpu
 from bpfload.lang.locations import InMemory
 from bpfload.lang.missing import Absent, Reason
+from bpfload.lang.types import UNTYPED
 from bpfload.target import Target
 
 

@@ -11,7 +11,7 @@ from bpfload.lang.check import Checker
 from bpfload.lang.model import Argument, Probe, Site, SiteWarning
 from bpfload.lang.on_entry import as_on_entry
 from bpfload.lang.syntax import Name, Node
-from bpfload.lang.type_lookup import find_in_btf, names_in_btf
+from bpfload.lang.type_lookup import enum_in_btf, find_in_btf, names_in_btf
 from bpfload.lang.types import SourceType
 from bpfload.target import Target
 
@@ -50,6 +50,9 @@ class Candidate:
 
     def find_type(self, name: str) -> SourceType | None:
         return None if self.user else find_in_btf(self._target.btf(), name)
+
+    def find_enum(self, enumerator: str) -> SourceType | None:
+        return None if self.user else enum_in_btf(self._target.btf(), enumerator)
 
     def type_names(self) -> set[str]:
         return set() if self.user else names_in_btf(self._target.btf())

@@ -9,7 +9,7 @@ from bpfload.errors import ResolveError, suggest
 from bpfload.formats.dwarf import lines, lists
 from bpfload.formats.dwarf.lists import Position
 from bpfload.formats.dwarf.units import Entry
-from bpfload.formats.elf.file import STT_OBJECT
+from bpfload.formats.elf.file import STT_FUNC, STT_OBJECT
 from bpfload.lang import access
 from bpfload.lang.access import Object
 from bpfload.lang.check import Checker
@@ -30,7 +30,7 @@ from bpfload.sites.spots import counting, instances
 from bpfload.sites.spots.entries import Spot
 from bpfload.sites.variables.doubts import Evidence
 from bpfload.sites.variables.frame import FunctionFrame, may_drop_result
-from bpfload.sites.variables.scopes import Scope, find_global, find_type
+from bpfload.sites.variables.scopes import Scope, find_enum, find_global, find_type
 from bpfload.sites.variables.settling import Settler
 from bpfload.sites.variables.undeclared import is_go_function, undeclared_argument
 from bpfload.target import Target
@@ -130,6 +130,12 @@ class DwarfCandidate(Candidate):
         entry = find_type(self._info, name, self.spot.instance) if self._info else None
         return type_at(entry, self._info) if entry and self._info else None
 
+    def find_enum(self, enumerator: str) -> SourceType | None:
+        entry = find_enum(enumerator, self.spot.instance) if self.spot.instance else None
+        if entry and self._info:
+            return type_at(entry, self._info)
+        return super().find_enum(enumerator)
+
     def type_names(self) -> set[str]:
         return self._info.names("types") | self._info.names("typedefs") if self._info else set()
 
@@ -226,7 +232,7 @@ class DwarfCandidate(Candidate):
         symbols = {
             s.address: s
             for s in named
-            if s.name == label and s.type in (0, STT_OBJECT) and s.section
+            if s.name == label and s.type in (0, STT_OBJECT, STT_FUNC) and s.section
         }
         if len(symbols) > 1:
             raise ResolveError(f"the name {name!r} is ambiguous", f"{len(symbols)} symbols have it")

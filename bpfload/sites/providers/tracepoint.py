@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from functools import cached_property
 
 from bpfload.errors import ResolveError, UnsupportedError, suggest
+from bpfload.formats.print_formats import NameTable, name_tables, printed_pointers
 from bpfload.formats.tracepoints import SYSTEM_CALL_GROUPS, TracepointField, fields_of
 from bpfload.lang import ir
 from bpfload.lang.access import Object
 from bpfload.lang.field_types import declared_type, type_at_system_call
 from bpfload.lang.locations import Captured, InMemory, RegisterValue
 from bpfload.lang.model import ProbeEvent, Site
+from bpfload.lang.printed_fields import as_printed
 from bpfload.lang.syntax import Name
 from bpfload.lang.type_lookup import find_in_kernel
 from bpfload.lang.types import STRING, SourceType
@@ -34,9 +36,10 @@ def find(search: Search) -> list[Candidate]:
         )
     found: list[Candidate] = []
     for group, name in names:
-        fields = fields_of(target.tracepoint_format(group, name) or "")
-        if not any(field.name in _OF_PROBES for field in fields):
-            found.append(TracepointCandidate(target, ProbeEvent("tracepoint", group, name), fields))
+        description = target.tracepoint_format(group, name) or ""
+        candidate = TracepointCandidate(target, ProbeEvent("tracepoint", group, name), description)
+        if not any(field in _OF_PROBES for field in candidate.names()):
+            found.append(candidate)
     if names and not found:
         cause = "it is a probe that was defined in tracefs, and no tracepoint"
         raise ResolveError(f"cannot probe {event}", cause, "the function that it probes")
@@ -55,10 +58,9 @@ def no_such_tracepoint(target: Target, group: str, name: str) -> ResolveError:
 
 
 class TracepointCandidate(Candidate):
-    def __init__(
-        self, target: Target, event: ProbeEvent, fields: Sequence[TracepointField]
-    ) -> None:
+    def __init__(self, target: Target, event: ProbeEvent, description: str) -> None:
         super().__init__(target, Site(str(event), 0, event=event))
+        self._description, fields = description, fields_of(description)
         self._is_system_call = event.group in SYSTEM_CALL_GROUPS
         self._has_words = event.group == "syscalls"
         # Newer kernels add copies of a call's strings, but not to the record that BPF is given.
@@ -84,19 +86,25 @@ class TracepointCandidate(Candidate):
         type_ = (type_at_system_call if self._has_words else declared_type)(field, self.find_type)
         if field.is_dynamic:
             return _dynamic(field, type_)
+        pointers, tables = self._printing
+        type_ = as_printed(type_, pointers.get(field.name), tables.get(field.name), self._target)
         if type_.is_scalar and _is_aligned(field):
             return Object(type_, RegisterValue(_loaded(field)))
         return Object(type_, InMemory(ir.binary("+", ir.RECORD, field.offset), False))
+
+    @cached_property
+    def _printing(self) -> tuple[dict[str, str], dict[str, NameTable]]:
+        return printed_pointers(self._description), name_tables(self._description)
 
 
 def _dynamic(field: TracepointField, type_: SourceType) -> Object:
     """The field itself holds only the length of an array, and where in the record that starts."""
     locator = _loaded(field)
     start = ir.binary("+", ir.extend(locator, 16, False), field.span(0).start)
-    address = ir.binary("+", ir.RECORD, start)
+    address, size = ir.binary("+", ir.RECORD, start), ir.binary(">>", locator, 16)
     if type_.is_text:
-        return Object(STRING, Captured(ir.CString(address, False, ir.binary(">>", locator, 16))))
-    return Object(type_, InMemory(address, False))
+        return Object(STRING, Captured(ir.CString(address, False, size)))
+    return Object(type_, InMemory(address, False), extent=size)
 
 
 def _is_aligned(field: TracepointField) -> bool:

@@ -65,6 +65,9 @@ class UsdtCandidate(Candidate):
     def find_type(self, name: str) -> SourceType | None:
         return self._described.find_type(name)
 
+    def find_enum(self, enumerator: str) -> SourceType | None:
+        return self._described.find_enum(enumerator)
+
     def type_names(self) -> set[str]:
         return self._described.type_names()
 

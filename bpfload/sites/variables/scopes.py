@@ -156,6 +156,17 @@ def find_type(info: DebugInfo, name: str, user: Entry | None) -> Entry | None:
     return None
 
 
+def find_enum(enumerator: str, user: Entry) -> Entry | None:
+    """Find the enum with this member, of those at the top of the function `user` and its unit."""
+    function = instances.origin_of(user)
+    for scope in (function, function.unit.root):
+        for enum in scope.children("enumeration_type"):
+            is_visible = not enum.own("enum_class")
+            if is_visible and any(each.name == enumerator for each in enum.children("enumerator")):
+                return enum
+    return None
+
+
 def _nearest(variables: list[Entry], around: list[str]) -> list[Entry]:
     """Those in the innermost of the namespaces `around` that has any."""
     for depth in range(len(around), -1, -1):
