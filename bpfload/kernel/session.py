@@ -378,6 +378,7 @@ class Session(Closeable):
             )
             with self._raising_semaphores():
                 self._attachments.attach(audience)
+                self._plans.keep_swept()
                 self._life.attached, self._life.stopped = True, False
                 yield
                 if self._renewal:

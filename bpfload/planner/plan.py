@@ -20,7 +20,10 @@ from bpfload.target import Target
 # Who the guard lets in: marked processes, one cgroup, or (with no guard) everybody.
 Scope = Literal["process", "cgroup", "all"]
 # See calls/tables.py.
-CALL_MAPS = "bpfload.watches", "bpfload.pending", "bpfload.callers", "bpfload.kept"
+CALL_MAPS = tuple(
+    f"bpfload.{name}"
+    for name in ("watches", "pending", "callers", "kept", "shelf", "shelved", "frames")
+)
 UNTESTED = "bpfload.unknown"  # counts the hits whose section's condition was neither true nor false
 
 

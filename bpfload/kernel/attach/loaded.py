@@ -5,8 +5,10 @@ from __future__ import annotations
 import copy
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from bpfload.errors import BpfWarning, ResolveError
 from bpfload.kernel.attach.gaps import Gap
@@ -18,6 +20,9 @@ from bpfload.kernel.runtime.loader import Loader
 from bpfload.kernel.runtime.programs import Program
 from bpfload.objects.hooks import Uprobe
 from bpfload.planner.plan import CALL_MAPS, UNTESTED, Attachment, Plan
+
+if TYPE_CHECKING:
+    from bpfload.kernel.attach.sweeper import Sweeper
 
 # Cookies lead into these, so each plan needs its own. The last is that of libbpf's usdt.bpf.h.
 _TABLES_OF_SITES = (*CALL_MAPS, "__bpf_usdt_specs")
@@ -35,6 +40,7 @@ class LoadedPlans:
         self._first, self._lend, plan = first, lend, first.plan
         first.borrowed |= lend(plan)
         self._later: dict[Loader, set[Program]] = {}
+        self._sweepers: dict[Loader, Sweeper] = {}
         self._gaps: list[Gap] = []  # of plans that have been unloaded
         self.way = _way(first, cgroup)
         programs = self._load(first, range(len(plan.programs)))
@@ -73,17 +79,33 @@ class LoadedPlans:
 
     def unload_all_but(self, sites: Iterable[LoadedSite]) -> None:
         used = {site.program for site in sites}
+        if self._sweepers:
+            self.keep_swept()
         for loader in [loader for loader, its in self._later.items() if not its & used]:
             with loader:
                 del self._later[loader]
-                self._gaps += unreturned_calls(loader.plan, loader.files)
+                self._gaps += self._unreturned(loader)
 
     def unreturned(self) -> list[Gap]:
         """The calls without a return since this was last asked. Detach first."""
         gaps, self._gaps = self._gaps, []
         for loader in (self._first, *self._later):
-            gaps += unreturned_calls(loader.plan, loader.files)
+            gaps += self._unreturned(loader)
         return gaps
+
+    def keep_swept(self) -> None:
+        """Clear away the calls of processes that end, until `unreturned` is asked."""
+        for loader in (self._first, *self._later):
+            if loader.plan.followed and loader not in self._sweepers:
+                from bpfload.kernel.attach.sweeper import Sweeper
+
+                self._sweepers[loader] = Sweeper(loader.files)
+
+    def _unreturned(self, loader: Loader) -> Iterable[Gap]:
+        sweeper = self._sweepers.pop(loader, None)
+        return unreturned_calls(
+            loader.plan, loader.files, sweeper.finish() if sweeper else Counter()
+        )
 
     def untested(self) -> list[Gap]:
         """The hits that a section's condition could not decide, since this was last asked."""
@@ -99,6 +121,8 @@ class LoadedPlans:
         return [Gap("untested", untested_message(count, conditions), count)]
 
     def close(self) -> None:
+        while self._sweepers:
+            self._sweepers.popitem()[1].finish()
         while self._later:
             self._later.popitem()[0].close()
 

@@ -14,12 +14,17 @@ _CAUSES = {
     "unfinished": "unfinished or unwound when tracing ended",
     "unseen": "unseen, as after a tail call through a pointer",
 }
-_UNENTERED = "those calls began before tracing or before a fork, or too many were pending"
+_UNENTERED = (
+    "those calls began before tracing or before a fork, or too many were pending, or fibers that"
+    " share a stack could not be told apart"
+)
 
 
-def unreturned_calls(plan: Plan, files: Mapping[str, MapFile]) -> Iterator[Gap]:
-    """It starts the counts anew, so that no call is told of twice."""
-    for function, counts in _take_counts(plan, files).items() if plan.followed else ():
+def unreturned_calls(
+    plan: Plan, files: Mapping[str, MapFile], swept: Counter[tuple[int, bool]]
+) -> Iterator[Gap]:
+    """It starts the counts anew, so that no call is told of twice. `swept` is the Sweeper's."""
+    for function, counts in _take_counts(plan, files, swept).items() if plan.followed else ():
         calls = {cause: counts[cause] for cause in _CAUSES}
         if total := sum(calls.values()):
             listed = "; ".join(f"{n} {_CAUSES[cause]}" for cause, n in calls.items() if n)
@@ -30,17 +35,19 @@ def unreturned_calls(plan: Plan, files: Mapping[str, MapFile]) -> Iterator[Gap]:
             yield Gap("unentered", f"{what}: {_UNENTERED}", count, {"function": function})
 
 
-def _take_counts(plan: Plan, files: Mapping[str, MapFile]) -> dict[str, Counter[str]]:
+def _take_counts(
+    plan: Plan, files: Mapping[str, MapFile], swept: Counter[tuple[int, bool]]
+) -> dict[str, Counter[str]]:
     """Empty the tables, so that no later call finds a record there, and count by function."""
     from bpfload.planner.calls import tables  # it loads the disassembler
 
     watches, pending = files[tables.WATCHES], files[tables.PENDING]
     table = watches.lookup(bytes(4)) or b""
     watches.update(bytes(4), watches.spec.data or b"")
-    if tables.KEPT in files:
-        list(files[tables.KEPT].batches(delete=True))
+    for name in files.keys() & {tables.KEPT, *tables.SHELF_MAPS}:
+        list(files[name].batches(delete=True))
     chains, size = b"".join(v for _, v in pending.batches(delete=True)), pending.spec.value_size
-    left = Counter(
+    left = swept + Counter(
         call
         for at in range(0, len(chains), size)
         for call in tables.calls_in(chains[at : at + size])

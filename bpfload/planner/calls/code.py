@@ -35,6 +35,7 @@ class Shape(NamedTuple):
     reads_memory: bool  # the object's license allows that
     knows_site: bool  # bpf_get_func_ip serves uprobes
     birth: Value  # tells a process from an earlier one with its id
+    process: Value  # its id, as we would ask the kernel about it
 
 
 def word(base: Value, offset: int = 0, size: int = 8) -> ir.DirectLoad:
@@ -45,8 +46,8 @@ def row(field: str, base: Value = ROW) -> ir.DirectLoad:
     return word(base, 8 * tables.WatchRow._fields.index(field))
 
 
-def chain(field: str) -> ir.DirectLoad:
-    return word(CHAIN, 8 * tables.CHAIN_FIELDS.index(field))
+def chain(field: str, base: Value = CHAIN) -> ir.DirectLoad:
+    return word(base, 8 * tables.CHAIN_FIELDS.index(field))
 
 
 def put(place: ir.DirectLoad, value: Value | int, what: str) -> Statement:
@@ -154,6 +155,9 @@ class CallCode:
             return ir.Reg("x30")
         top = Buffer("the return address", 8)
         return ir.Computed(self._user_bytes(top, self._sp), word(top), top.name)
+
+    def _returned_to(self) -> Value:
+        return ir.Choice(self._has(Flag.AFTER), self._ip, self._return_address())
 
     def _function_address(self, probe: Value) -> Value:
         return binary("+", probe, row("to_entry"))

@@ -5,9 +5,10 @@ from __future__ import annotations
 from bpfload.asm.refs import MapValueRef
 from bpfload.formats.abi.helpers import Helper
 from bpfload.lang import ir, kept
-from bpfload.lang.ir import Assign, Buffer, Const, If, Local, Statement, Statements, Value, binary
+from bpfload.lang.ir import Assign, Buffer, Const, If, Local, Statements, Value, binary
 from bpfload.planner.calls import tables
-from bpfload.planner.calls.code import CHAIN, LINK, CallCode, chain, count, on_map, put, row, word
+from bpfload.planner.calls.code import CHAIN, LINK, chain, count, on_map, put, row, word
+from bpfload.planner.calls.shelf_code import FINGERPRINT, ShelfCode
 from bpfload.planner.calls.tables import CALLERS, KEPT, PENDING, WATCHES, Flag, Pairing
 from bpfload.sites.code.conditions import FLAGS
 from bpfload.sites.code.exits import Passage
@@ -16,7 +17,7 @@ _RETURNS_TO, _PASSAGE = Local("the return address"), Local("where the pending ca
 _RECORDING, _JOINING = "recording the call", "joining the pending calls"
 
 
-class EntryCode(CallCode):
+class EntryCode(ShelfCode):
     def entry(self, pairing: Pairing, values: kept.Kept) -> Statements:
         """Record a call, and then the values that its return needs."""
         if pairing is not Pairing.CHAIN:
@@ -24,8 +25,11 @@ class EntryCode(CallCode):
         recording = (
             Assign(_RETURNS_TO, self._return_address()),
             If(CHAIN, "whether a call is pending in this frame", self._after_earlier_call()),
+            self._take_fingerprint(_RETURNS_TO),
+            *self._note_twin(),
             self._stop_unless(self._has(Flag.PROBED), "whether only its tail callers are probed"),
-            *self._start_chain(),
+            ir.Block("starting a chain", self._start_chain()),
+            *self._note_frames(),
         )
         keeping = (self._key_of_record(LINK, self._shape.birth), *self._keep(values))
         steps = *self._find_chain(), Assign(LINK, Const(0)), ir.Block(_RECORDING, recording)
@@ -42,6 +46,7 @@ class EntryCode(CallCode):
             *self._write_key(),
             If(self._has(Flag.GATE), "whether the jump leads back to an entry probe", for_gate),
             Assign(CHAIN, on_map(Helper.map_lookup_elem, PENDING)),
+            If(binary("!=", passage, Passage.LOOP), "whether it leaves", self._own_chain()),
             self._stop_unless(CHAIN, "whether a probed call is pending in this frame"),
             put(chain("passage"), passage, "where the call goes, for the next probe"),
             self._stop_if(binary("==", passage, Passage.LOOP), "whether it stays in its function"),
@@ -55,10 +60,15 @@ class EntryCode(CallCode):
         """An earlier call's record may be there still, and is overwritten even with no room."""
         record = Local("the call's record")
         blank = ir.MapAddress(MapValueRef(WATCHES, self._shape.rows_size))
+        last = word(record, self._shape.record_size + tables.RECORD_TAIL - 8)
+        filling = (
+            put(last, self._shape.process, "the record's process"),
+            *kept.writing(values, record),
+        )
         return (
             on_map(Helper.map_update_elem, KEPT, blank, Const(0)),
             Assign(record, on_map(Helper.map_lookup_elem, KEPT)),
-            If(record, "whether the call's record found room", kept.writing(values, record)),
+            If(record, "whether the call's record found room", filling),
         )
 
     def _after_earlier_call(self) -> Statements:
@@ -68,13 +78,20 @@ class EntryCode(CallCode):
             "whether the pending call jumped here",
             self._unless_led_here(),
         )
+        is_inside = binary("==", _PASSAGE, Passage.INSIDE)
+        is_alive = ir.Choice(is_inside, self._has(Flag.NEVER_UNWOUND), Const(0))
         return (
             Assign(_PASSAGE, chain("passage")),
             put(chain("passage"), Passage.INSIDE, "the call, which is now in this function"),
             self._stop_if(binary("==", _PASSAGE, Passage.LOOP), "whether a loop came back here"),
             ir.Block(_JOINING, (unless_tail_call, *self._append(), ir.Leave(_RECORDING))),
-            self._count_chain(),
-            on_map(Helper.map_delete_elem, PENDING),
+            If(
+                is_alive,
+                "whether only a copy of the stack can explain this",
+                (self._note_copying(),),
+            ),
+            put(chain("passage"), _PASSAGE, "where the call was, for the shelf"),
+            *self._displace(),
         )
 
     def _unless_led_here(self) -> Statements:
@@ -111,25 +128,19 @@ class EntryCode(CallCode):
             put(word(link, 8), self._function_address(self._ip), "the function's address"),
         )
 
-    def _count_chain(self) -> Statement:
-        owner, name = Local("the row of an earlier call's function"), "counting the earlier calls"
-        number, is_unwound = Local("an earlier call"), binary("==", _PASSAGE, Passage.INSIDE)
-        unwound = count(row("unwound", owner), "the calls that were left without a return")
-        unseen = count(row("unseen", owner), "the calls that ended out of sight")
-        step = (
-            If(binary(">=", number, chain("depth")), name, (ir.Leave(name),)),
-            Assign(owner, self._row_at(word(self._link_at(number)))),
-            If(is_unwound, "whether the call never left its function", (unwound,), (unseen,)),
-        )
-        return ir.Block(name, (ir.Repeat(number, self._shape.longest_chain, step),))
-
     def _start_chain(self) -> Statements:
         is_direct = put(chain("is_direct"), 1, "the mark that the caller can call no other")
         no_room = count(row("unrecorded"), "the calls that found no room"), self._done
         is_named = binary("==", self._called_address(), word(chain("links").address, 8))
         stored = on_map(Helper.map_update_elem, PENDING, CHAIN, Const(0))
+        displaces = Local("an earlier chain")
+        last = word(CHAIN, tables.chain_size(self._shape.longest_chain) - 8)
         return (
+            Assign(displaces, binary("!=", CHAIN, 0)),
             *self._new_chain(),
+            put(chain("fingerprint"), FINGERPRINT, "the new chain's fingerprint"),
+            put(chain("displaces"), displaces, "whether the new chain takes another's place"),
+            put(last, self._shape.process, "the new chain's process"),
             put(chain("depth"), 1, "the new chain's length"),
             put(chain("return_address"), _RETURNS_TO, "the new chain's return address"),
             *self._write_link(chain("links").address),

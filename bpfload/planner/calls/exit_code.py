@@ -8,7 +8,8 @@ from bpfload.formats.abi.helpers import Helper
 from bpfload.lang import ir, kept
 from bpfload.lang.ir import Assign, Const, If, Local, Statements, Value, binary
 from bpfload.planner.calls import code
-from bpfload.planner.calls.code import CHAIN, LINK, CallCode, chain, count, on_map, put, row, word
+from bpfload.planner.calls.code import CHAIN, LINK, chain, count, on_map, put, row, word
+from bpfload.planner.calls.shelf_code import IS_DISPLACED, ShelfCode
 from bpfload.planner.calls.tables import CALLERS, KEPT, PENDING, Flag, Pairing
 from bpfload.sites.code.exits import Passage
 from bpfload.sites.convention import pushed_by_call
@@ -20,7 +21,7 @@ _OWNER = Local("the row of the function whose call ends")
 _HAND_OVER = ir.Pass((ir.CONTEXT,), ("ctx, for the program",))
 
 
-class ExitCode(CallCode):
+class ExitCode(ShelfCode):
     def gate(self, answers: Answers) -> Statements:
         """Fall through at an entry, unless a loop has led back to it."""
         no_note = on_map(Helper.map_delete_elem, PENDING)
@@ -53,6 +54,7 @@ class ExitCode(CallCode):
         )
         return (
             *self._find_chain(),
+            *self._own_chain(),
             *_answer(answers, "sp", after_return),
             *_answer(answers, "ip", returned_to),
             Assign(_OWNER, code.ROW),
@@ -78,19 +80,17 @@ class ExitCode(CallCode):
             If(record, "whether the call's entry left a record", (*clock, *key), (lacking,)),
         )
 
-    def _returned_to(self) -> Value:
-        return ir.Choice(self._has(Flag.AFTER), self._ip, self._return_address())
-
     def _unrecorded_call(self, answers: Answers) -> Statements:
         """It started before we did, or before a fork, or it found no room."""
         probe = ir.FUNCTION if self._shape.knows_site else self._ip
         recorded = count(row("unrecorded", _OWNER), "the calls without a record or a return", -1)
         unwound = count(row("unwound", _OWNER), "the unwound calls, which its record will join", -1)
+        is_elsewhere = binary("|", self._has(Flag.MOVED), IS_DISPLACED)
         own = (
             self._stop_unless(self._has(Flag.OWN), "whether only one function's calls end here"),
             *_answer(answers, "function", self._function_address(probe)),
             Assign(_OWNER, self._row_at(row("owner"))),
-            If(self._has(Flag.MOVED), "whether its stack is off", (unwound,), (recorded,)),
+            If(is_elsewhere, "whether its chain is elsewhere", (unwound,), (recorded,)),
         )
         if not self._shape.reads_memory:
             return own

@@ -143,6 +143,7 @@ class _Follower:
             reads_memory=reads,
             knows_site=bool(self._target.has("uprobe_multi")),  # both came with Linux 6.6
             birth=builtins.process_birth(self._target) if record_size and reads else ir.Const(0),
+            process=builtins.task_id(self._target, of_process=True),
         )
 
     def _pair(self, draft: Draft, returns: list[Located]) -> None:
@@ -197,6 +198,8 @@ class _Follower:
     def _probed_row(self, row: WatchRow, function: NativeFunction, located: Located) -> int:
         point = _uprobe(located[0])
         flags = row.flags | Flag.PROBED | (Flag.KEEPS if _kept(located) else 0)
+        if _kept(located) and harmless.never_abandons_calls(function.text):
+            flags |= Flag.NEVER_UNWOUND
         name = (point.function or str(function)) if self._can_follow(function) else ""
         return self._own_row(row._replace(flags=flags, cookie=point.cookie), name)
 

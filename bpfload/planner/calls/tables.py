@@ -8,7 +8,12 @@ A forked child returns from calls that only its parent was seen to make. So the 
 by return address, the function of each direct call that went on to a tail call.
 
 What an entry keeps for its return is a record in a map of its own, so that only those calls pay for
-it. Its key is the chain's, with the call's place there and the birth of its process.
+it. Its key is the chain's, with the call's place there and the birth of its process. It ends
+with a copy of that key. A chain and a record each have the id of their process as their last word.
+
+The shelf holds the chains whose place a later call has taken, their records, and the
+digests of their callers' frames: see `shelf_code`. Most were unwound and never come back, so there
+the oldest make way.
 """
 
 from __future__ import annotations
@@ -24,9 +29,11 @@ from bpfload.objects.spec import MapSpec
 from bpfload.planner.plan import CALL_MAPS
 from bpfload.sites.code.exits import Passage
 
-WATCHES, PENDING, CALLERS, KEPT = *CALL_MAPS[:3], "bpfload.kept"
+WATCHES, PENDING, CALLERS, KEPT, SHELF, SHELVED_RECORDS, SHELVED_FRAMES = CALL_MAPS
+SHELF_MAPS = SHELF, SHELVED_RECORDS, SHELVED_FRAMES
 MAX_PENDING = 1 << 18
 _MAX_CALLERS = 1 << 12
+_MAX_SHELVED, _SHELF_BYTES = 1 << 13, 1 << 22
 _NO_PREALLOC = 1
 _ALLOCATES_SAFELY = 0x060100  # from Linux 6.1, a probe's map may grow
 _PREALLOCATED_SHARE = 16
@@ -53,6 +60,7 @@ class Flag(IntFlag):
     AFTER = 128  # an exit whose probe runs in the caller
     SHARED = 256  # an exit that ends tail calls: one of its probes looks among the callers
     KEEPS = 512  # an entry that keeps values for its return
+    NEVER_UNWOUND = 1024  # an entry in a program that has no means to abandon a call
 
 
 class WatchRow(NamedTuple):
@@ -73,18 +81,24 @@ class WatchRow(NamedTuple):
     unseen: int = 0
     unrecorded: int = 0  # those that found no room, less the returns that found no call
     unentered: int = 0  # the returns that found no record of their entry
+    copies_stacks: int = 0  # in the first row: some call has outlived the loss of its place
 
 
 ROW = struct.Struct(f"={len(WatchRow._fields)}q")
 
 KEY_SIZE = 24  # process, group, stack pointer, goroutine
 KEPT_KEY_SIZE = KEY_SIZE + 8
-CHAIN_FIELDS = ("passage", "depth", "return_address", "is_direct", "visits", "links")
+RECORD_TAIL = KEPT_KEY_SIZE + 8
+DIGESTS, DIGESTED_SIZE = 8, 128  # of the stack above a call: how many parts, and the bytes of each
+CHAIN_FIELDS = (
+    "passage", "depth", "return_address", "is_direct", "visits",
+    "fingerprint", "displaces", "has_twin", *["frames"] * DIGESTS, "links",
+)  # fmt: skip
 LINK_SIZE = 16  # the row and the address of a call's function
 
 
 def chain_size(longest_chain: int) -> int:
-    return 8 * CHAIN_FIELDS.index("links") + LINK_SIZE * longest_chain
+    return 8 * CHAIN_FIELDS.index("links") + LINK_SIZE * longest_chain + 8
 
 
 def row_mask(rows_size: int) -> int:
@@ -98,19 +112,27 @@ def maps(rows: Iterable[WatchRow], longest: int, record_size: int, kernel: int) 
             return MapSpec(name, MapType.HASH, key_size, size, most // _PREALLOCATED_SHARE)
         return MapSpec(name, MapType.HASH, key_size, size, most, _NO_PREALLOC)
 
+    def shelf(name: str, size: int, entries: int = _MAX_SHELVED) -> MapSpec:
+        most = min(entries, _SHELF_BYTES // size)
+        return MapSpec(name, MapType.LRU_HASH, KEPT_KEY_SIZE, size, most)
+
     table = b"".join(ROW.pack(*(signed(n, 64) for n in row)) for row in rows)
-    table = table.ljust(row_mask(len(table)) + ROW.size + record_size + KEPT_KEY_SIZE, b"\0")
+    table = table.ljust(row_mask(len(table)) + ROW.size + record_size + RECORD_TAIL, b"\0")
     specs = [
         MapSpec(WATCHES, MapType.ARRAY, 4, len(table), 1, data=table),
         by_call(PENDING, KEY_SIZE, chain_size(longest)),
         MapSpec(CALLERS, MapType.LRU_HASH, KEY_SIZE, LINK_SIZE, _MAX_CALLERS),
+        shelf(SHELF, chain_size(longest)),
     ]
     if record_size:
-        specs.append(by_call(KEPT, KEPT_KEY_SIZE, record_size + KEPT_KEY_SIZE))
+        specs.append(by_call(KEPT, KEPT_KEY_SIZE, record_size + RECORD_TAIL))
+        specs.append(shelf(SHELVED_RECORDS, record_size + RECORD_TAIL))
+        specs.append(shelf(SHELVED_FRAMES, 8, 4 * _MAX_SHELVED))
     return specs
 
 
 def calls_in(chain: bytes) -> list[tuple[int, bool]]:
     """List each call's row, and whether it has gone where no probe may be."""
-    passage, depth, _, _, _, *links = memoryview(chain).cast("q")
+    words = memoryview(chain).cast("q")
+    (passage, depth), links = words[:2], words[CHAIN_FIELDS.index("links") :]
     return [(row, passage >= Passage.IMPORT) for row in links[::2][:depth]]

@@ -20,6 +20,7 @@ _UNWINDERS = (
     "backtrace", "__cxa_throw", "_Unwind_Backtrace", "_Unwind_RaiseException", "_Unwind_Resume",
     "pthread_exit", "setcontext", "swapcontext", "unw_backtrace",
 )  # fmt: skip
+_ABANDONERS = ("__cxa_throw", "_Unwind_Resume", "pthread_exit", "thrd_exit", "pthread_cancel")
 # These kernels make the probed program issue a system call, for which a seccomp filter may kill it.
 _SECCOMP_SEES_RETURNS = ((0x060B00, 0x060C0E), (0x060D00, 0x060D03))
 
@@ -39,6 +40,11 @@ def has_no_signal_handlers(text: ProgramText) -> bool:
     if not is_program or dynamic.strings(elf, dynamic.DT_SONAME) or text.names_any(*_HANDLERS):
         return False
     return all(map(_HAS_NO_HANDLERS.match, dynamic.strings(elf, dynamic.DT_NEEDED)))
+
+
+def never_abandons_calls(text: ProgramText) -> bool:
+    """Whether no exception, long jump or thread's end can leave a call in this program."""
+    return has_no_signal_handlers(text) and not (text.may_unwind or text.names_any(*_ABANDONERS))
 
 
 def survives_return_probe(text: ProgramText, target: Target) -> bool:
