@@ -9,6 +9,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from bpfload import text
+from bpfload.formats.elf.symtab import longest_literal
 
 _LINE = re.compile(r"^[ \t]*([0-9a-fA-F]+)[ \t]+(\S)[ \t]+(\S+)(?:[ \t]+\[(.*)\])?", re.MULTILINE)
 _DIGITS = 16
@@ -42,6 +43,18 @@ class Kallsyms:
             if line and line.span(3) == hit.span():
                 found.append(_symbol(*line.groups("")))
         return found
+
+    def lasting_code(self, glob: str) -> list[KernelSymbol]:
+        """The code symbols that may fit a glob, but for those that are freed after start-up.
+
+        Only the lines that have the glob's longest literal part are parsed.
+        """
+        data, literal = self.data, longest_literal(glob)
+        start, end = (data.find(b" _%binittext\n" % mark) for mark in (b"s", b"e"))
+        if 0 <= start < end:  # the file goes by address, also where it hides them
+            data = data[: data.rfind(b"\n", 0, start) + 1] + data[data.find(b"\n", end) + 1 :]
+        lines = b"\n".join(line for line in data.splitlines() if literal in line)
+        return [symbol for symbol in Kallsyms(lines).symbols if symbol.is_code]
 
     def has_module(self, module: str) -> bool:
         return f"[{module}]" in self._text

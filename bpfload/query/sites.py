@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from bpfload.errors import BpfWarning
+from bpfload.errors import BpfWarning, UsageError
 from bpfload.formats.elf.symtab import is_glob
 from bpfload.kernel.host.target import Path, live_target
 from bpfload.lang.definitions import parse_definition
@@ -73,12 +72,28 @@ def find_lines(
 
 
 def find_points(
-    target: Target | None = None, *, binary: Path | None = None, module: str | None = None
-) -> Iterator[Offer]:
-    """List the marks and functions of a binary, or the kernel's tracepoints and functions."""
+    glob: str = "*",
+    target: Target | None = None,
+    *,
+    binary: Path | None = None,
+    module: str | None = None,
+) -> list[Offer]:
+    """List a binary's marks and functions, or the kernel's tracepoints and functions.
+
+    Each has its `hook`, its `point` as a definition spells it, its `args` as pairs of a name and a
+    type, or None without debug info, and for a function its `returns` and `variadic`.
+    """
     from bpfload.sites.catalogue import offers
 
-    return offers(target or live_target(), None if binary is None else str(binary), module)
+    if binary and module:
+        raise UsageError("a probe cannot be in both a program and a module", remedy="drop one")
+    target = target or live_target()
+    if target.pid and not (binary or module):
+        if not (files := files_of_process(target.pid)):
+            cause = "it does not exist, is a kernel thread, or belongs to another user"
+            raise UsageError(f"cannot find the program of process {target.pid}", cause)
+        binary = files[0]
+    return offers(target, glob, None if binary is None else str(binary), module)
 
 
 def _is_listing(probe: Probe) -> bool:

@@ -49,6 +49,7 @@ class Resolver:
         self._probe, self._target, self._strings = probe, target, strings
         self._search = Search(probe, target, attaching, [], [])
         self.candidates = find_candidates(self._search)
+        self.checkers: dict[Candidate, Checker] = {}  # as each one's site has settled
         # With one site, the kernel's own refusal says as much, and sooner.
         if attaching and not (probe.binary or probe.point.event) and len(self.candidates) > 1:
             self._leave_out_closed_functions()
@@ -93,35 +94,50 @@ class Resolver:
         """
         # The condition is placed like an argument, and is set apart once the sites are finished.
         test = self._test(condition)
-        arguments, warnings = (*self._expanded(), *extra, *test), self._search.warnings
+        # Each tracepoint or mark of a glob has fields of its own, and a query can show just those.
+        is_apart = self._strings and self._probe.point.event is not None
+        shared = () if is_apart else self._expanded(self.candidates)
+        wanted = {
+            each: (*(self._expanded([each]) if is_apart else shared), *extra, *test)
+            for each in self.candidates
+        }
         placing = tracked(self.candidates, f"placing the arguments of {self._probe.point}")
         sites = [
             self.site_of(
-                each, (*arguments, *map(local_argument, each.names(True) if listing else ()))
+                each, (*wanted[each], *map(local_argument, each.names(True) if listing else ()))
             )
             for each in placing
         ]
         if self._probe.binary and not self._probe.point.event:  # a mark is a NOP of its own
             sites = self._safely_placed(sites)
+        warnings = self._search.warnings
         warnings.extend(_site_warnings(self.candidates))
-        for index, argument in enumerate(arguments):
-            fetches = [site.fetches[index] for site in sites]
+        by_argument: dict[Argument, list[tuple[Site, Fetch]]] = defaultdict(list)
+        for each, site in zip(self.candidates, sites, strict=True):
+            for argument, fetch in dict(zip(wanted[each], site.fetches, strict=False)).items():
+                by_argument[argument].append((site, fetch))
+        for argument, found in by_argument.items():
+            fetches = [fetch for _, fetch in found]
             if not (isinstance(argument.expression, Name) and argument.expression.is_local):
                 _raise_common_error(fetches)
                 if not allow_missing and all(f.source is None and not f.doubt for f in fetches):
                     raise argument.expression.span.marking(self._nowhere(fetches))
             warnings.extend(warning for fetch in fetches for warning in fetch.warnings)
-            warnings.extend(_gaps(sites, index))
+            warnings.extend(_gaps(found))
         assumptions = tuple(self._search.assumptions)
         sites = [bound(site, string_size) for site in sites]
         if test:
-            sites = [_with_condition(site, len(arguments) - 1) for site in sites]
+            sites = [
+                _with_condition(site, len(wanted[each]) - 1)
+                for each, site in zip(self.candidates, sites, strict=True)
+            ]
         return Resolution(tuple(sites), tuple(dict.fromkeys(warnings)), assumptions)
 
     def site_of(self, candidate: Candidate, arguments: Sequence[Argument]) -> Site:
         """Finish a site. It says how its count may be off, and lacks the values in doubt."""
         checker = Checker(candidate, self._target, self._strings)
         checker = checker.given(candidate.settle(arguments, checker), doubtful=self._probe.doubtful)
+        self.checkers[candidate] = checker
         site, warnings = candidate.site(), candidate.warnings()
         return site._replace(
             fetches=tuple(map(checker.fetch, arguments)),
@@ -166,8 +182,8 @@ class Resolver:
                 f"{point} is not probed in {listed(sorted(closed))}: {cause}"
             )
 
-    def _expanded(self) -> tuple[Argument, ...]:
-        """`$params` and `$vars` stand for every name that any of the sites has."""
+    def _expanded(self, candidates: Sequence[Candidate]) -> tuple[Argument, ...]:
+        """`$params` and `$vars` stand for every name that any of these sites has."""
         given, arguments = self._probe.args, []
         seen = {argument.name for argument in given if _is_whole_variable(argument)}
         for argument in given:
@@ -175,12 +191,10 @@ class Resolver:
                 arguments.append(argument)
                 continue
             with_locals = argument.expression == Name("$vars")
-            names = dict.fromkeys(
-                n for each in self.candidates for n in self._names(each, with_locals)
-            )
+            names = dict.fromkeys(n for each in candidates for n in self._names(each, with_locals))
             arguments += [local_argument(name) for name in names if name not in seen]
             seen |= names.keys()
-            if not names and (lack := self.candidates[0].lack_of_names()):
+            if not names and (lack := candidates[0].lack_of_names()):
                 raise ResolveError(f"cannot expand {argument}", lack, "naming registers instead")
         return distinct_names(arguments)
 
@@ -239,18 +253,19 @@ def _site_warnings(candidates: Sequence[Candidate]) -> list[str]:
     ]
 
 
-def _gaps(sites: Sequence[Site], index: int) -> list[str]:
+def _gaps(found: Sequence[tuple[Site, Fetch]]) -> list[str]:
     by_reason = defaultdict(list)
-    for site in sites:
-        fetch = site.fetches[index]
+    for site, fetch in found:
         if fetch.source is None:
-            by_reason["is missing", fetch.reason].append(str(site))
+            # One that starts with its tracepoint's name is the same reason at each.
+            own = fetch.reason.removeprefix(f"{site.function} ") if site.event else fetch.reason
+            by_reason["is missing", own if own == fetch.reason else f"it {own}"].append(str(site))
         elif fetch.doubt:
             by_reason["may be wrong", fetch.doubt].append(str(site))
         elif gap := gap_in(fetch.source):
             by_reason["is missing", gap.detail].append(str(site))
-    expression = sites[0].fetches[index].expression
+    expression = found[0][1].expression
     return [
-        f"{expression} {state} at {len(places)} of {len(sites)} sites ({listed(places)}): {reason}"
+        f"{expression} {state} at {len(places)} of {len(found)} sites ({listed(places)}): {reason}"
         for (state, reason), places in by_reason.items()
     ]

@@ -68,7 +68,9 @@ def _find_sites(probe: Probe, target: Target, assumptions: list[str]) -> list[Si
         )
         running = [KernelSymbol(0, "t", each, probe.module) for each in names]
     else:
-        running = kallsyms.symbols if is_glob(name) else kallsyms.named(name, clones=True)
+        running = (
+            kallsyms.lasting_code(name) if is_glob(name) else kallsyms.named(name, clones=True)
+        )
     uses = Counter(symbol.name for symbol in running)
     sites: dict[int | str, Site] = {}
     for symbol in running:

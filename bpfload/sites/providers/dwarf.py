@@ -37,7 +37,7 @@ def open_space(search: Search) -> Space | None:
     if path is None:
         return None
     image, running = open_image(path), target.build_id(module)
-    if _is_foreign(image, running):
+    if is_foreign(image, running):
         what = f"{path} is not the debug info of the running {module or 'kernel'}"
         if attaching:
             ours, theirs = ((each or b"").hex() for each in (image.elf.build_id, running))
@@ -76,7 +76,7 @@ def _program(path: str, target: Target, attaching: bool) -> ProgramSpace:
 def _module_holding(probe: Probe, target: Target, vmlinux: Image) -> str | None:
     """A function of a loaded module needs no `module=`."""
     name = probe.point.function
-    if not name or _is_foreign(vmlinux, target.build_id(None)) or vmlinux.symbols.named(name):
+    if not name or is_foreign(vmlinux, target.build_id(None)) or vmlinux.symbols.named(name):
         return None
     if not (kallsyms := target.kallsyms()):
         return None
@@ -84,5 +84,5 @@ def _module_holding(probe: Probe, target: Target, vmlinux: Image) -> str | None:
     return modules.pop() if len(modules) == 1 else None
 
 
-def _is_foreign(image: Image, running: bytes | None) -> bool:
+def is_foreign(image: Image, running: bytes | None) -> bool:
     return bool(running and image.elf.build_id and running != image.elf.build_id)

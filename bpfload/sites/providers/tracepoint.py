@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cached_property
 
 from bpfload.errors import ResolveError, UnsupportedError, suggest
+from bpfload.formats.elf.symtab import is_glob
 from bpfload.formats.print_formats import NameTable, name_tables, printed_pointers
 from bpfload.formats.tracepoints import SYSTEM_CALL_GROUPS, TracepointField, fields_of
 from bpfload.lang import ir
@@ -22,6 +24,7 @@ from bpfload.target import Target
 
 # The first field of a kprobe or uprobe that somebody has defined in tracefs.
 _OF_PROBES = ("__probe_ip", "__probe_func")
+_LIST = "`bpfload sites -l '*:*'`, which lists the tracepoints"
 
 
 def find(search: Search) -> list[Candidate]:
@@ -34,12 +37,7 @@ def find(search: Search) -> list[Candidate]:
             "tracefs, which describes the tracepoints, cannot be read",
             "run as root (sudo), or mount tracefs on /sys/kernel/tracing and let this user read it",
         )
-    found: list[Candidate] = []
-    for group, name in names:
-        description = target.tracepoint_format(group, name) or ""
-        candidate = TracepointCandidate(target, ProbeEvent("tracepoint", group, name), description)
-        if not any(field in _OF_PROBES for field in candidate.names()):
-            found.append(candidate)
+    found = read(target, names)
     if names and not found:
         cause = "it is a probe that was defined in tracefs, and no tracepoint"
         raise ResolveError(f"cannot probe {event}", cause, "the function that it probes")
@@ -48,13 +46,26 @@ def find(search: Search) -> list[Candidate]:
     return found
 
 
+def read(target: Target, names: Iterable[tuple[str, str]]) -> list[Candidate]:
+    """Make the candidate for each of these, unless it is only a probe that somebody has defined."""
+    found: list[Candidate] = []
+    for group, name in names:
+        description = target.tracepoint_format(group, name) or ""
+        candidate = TracepointCandidate(target, ProbeEvent("tracepoint", group, name), description)
+        if not any(field in _OF_PROBES for field in candidate.names()):
+            found.append(candidate)
+    return found
+
+
 def no_such_tracepoint(target: Target, group: str, name: str) -> ResolveError:
-    known = target.tracepoints() or []
+    what, known = f"this kernel has no tracepoint {group}:{name}", target.tracepoints() or []
     namesakes = [":".join(pair) for pair in known if pair[1] == name]
-    close = " or ".join(namesakes) or suggest(
-        f"{group}:{name}", map(":".join, known), "`bpfload sites '*:*'`, which lists them all"
-    )
-    return ResolveError(f"this kernel has no tracepoint {group}:{name}", remedy=close)
+    if is_glob(name):
+        close = suggest(f"{group}:*", (f"{other}:*" for other, _ in known), _LIST)
+    else:
+        otherwise = f"usdt:{group}:{name}, for a program's mark; or {_LIST}"
+        close = suggest(f"{group}:{name}", map(":".join, known), otherwise)
+    return ResolveError(what, remedy=" or ".join(namesakes) or close)
 
 
 class TracepointCandidate(Candidate):
