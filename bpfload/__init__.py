@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from bpfload.errors import UnsupportedError as UnsupportedError
     from bpfload.errors import UsageError as UsageError
     from bpfload.errors import VerifierError as VerifierError
+    from bpfload.explain.probes import explain_probe as explain_probe
     from bpfload.explain.programs import explain_programs as explain_programs
     from bpfload.kernel.ending import Ending as Ending
     from bpfload.kernel.events.reader import Reader as Reader
@@ -38,7 +39,9 @@ if TYPE_CHECKING:
     from bpfload.planner.plan import Plan as Plan
     from bpfload.query.probe import probe as probe
     from bpfload.query.sites import find_lines as find_lines
+    from bpfload.query.sites import find_points as find_points
     from bpfload.query.sites import find_sites as find_sites
+    from bpfload.query.step import ProbeExecution as ProbeExecution
     from bpfload.query.watch import Query as Query
     from bpfload.record.profile import Profile as Profile
     from bpfload.record.recorder import Recorder as Recorder
@@ -55,9 +58,12 @@ _EXPORTS = {
     "Runner": "api.run",
     "check": "api.check",
     "find_sites": "query.sites",
+    "find_points": "query.sites",
     "find_lines": "query.sites",
     "explain_programs": "explain.programs",
+    "explain_probe": "explain.probes",
     "Execution": "api.step",
+    "ProbeExecution": "query.step",
     "assemble": "objects.conversion",
     "disassemble": "objects.conversion",
     "checks": "kernel.host.checkup",

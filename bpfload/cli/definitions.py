@@ -23,7 +23,7 @@ REQUEST_OPTIONS = (
 class _Once(argparse.Action):
     """argparse would keep the last value, and drop the others in silence."""
 
-    def __call__(self, parser: argparse.ArgumentParser, args: Any, value: Any, *_: Any) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, args: Any, value: Any, *_: Any) -> None:
         if getattr(args, self.dest) is not None:
             parser.error(f"--{self.dest} is given twice, and one command measures one expression")
         setattr(args, self.dest, value)

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import argparse
+from typing import Any
 
-from bpfload.cli.objects import add_plan_arguments, plan_options
+from bpfload.cli.definitions import advising
+from bpfload.cli.objects import plan_options
 from bpfload.cli.output import open_output, show_progress
+from bpfload.cli.subjects import add_subject_arguments, definition_options, object_of
 from bpfload.explain.programs import explain_programs
 
 EXAMPLES = """\
 bpfload explain opens.bpf.c
+bpfload explain -x ./app 'handle r->id' --if 'r->size > 100'
 bpfload explain --arch arm64 --vmlinux vmlinux-arm64 opens.bpf.c
 bpfload explain --dot --only on_open opens.bpf.o | dot -Tsvg > opens.svg
 sudo bpfload explain --jit opens.bpf.o"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("object", metavar="OBJ", help="a .o, or a .c or .s to build")
     parser.add_argument("--arch", help="plan for x86_64 or arm64; by default for this machine")
     view = parser.add_mutually_exclusive_group()
     view.add_argument("--dot", action="store_true", help="draw the control flow, for Graphviz")
@@ -27,18 +30,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
     scope = parser.add_mutually_exclusive_group()
     scope.add_argument("-a", "--no-guard", action="store_true", help="leave out the scope guard")
     scope.add_argument("--cgroup", metavar="PATH", help="show the guard for a cgroup")
-    add_plan_arguments(parser)
+    add_subject_arguments(parser, "a .o, or a .c or .s to build")
     parser.add_argument("-o", "--output", metavar="FILE", help="write the results to FILE")
     parser.set_defaults(json=False)
 
 
 def run(args: argparse.Namespace) -> int:
     show_progress()
-    lines = explain_programs(
-        args.object, view="jit" if args.jit else "dot" if args.dot else "text",
-        support=args.support, arch=args.arch, system_wide=args.no_guard, cgroup=args.cgroup,
-        btf=args.btf, vmlinux=args.vmlinux, **plan_options(args),
-    )  # fmt: skip
+    view = "jit" if args.jit else "dot" if args.dot else "text"
+    options: dict[str, Any] = {"view": view, "support": args.support}
+    options |= {"system_wide": args.no_guard, "cgroup": args.cgroup}
+    if path := object_of(args):
+        options |= {"arch": args.arch, "btf": args.btf, "vmlinux": args.vmlinux}
+        lines = explain_programs(path, **options, **plan_options(args))
+    else:
+        from bpfload.explain.probes import explain_probe
+
+        with advising(args.subjects):
+            lines = explain_probe(*args.subjects, **options, **definition_options(args))
     with open_output(args) as out:
         out.lines(lines)
     return 0

@@ -9,7 +9,7 @@ from bpfload.kernel.output_file import Input, OutputFile, command_inputs, is_sam
 
 # The arguments, of any command, that name a file to read.
 _INPUTS = {
-    "object": "the object", "objects": "an object", "event": "the object", "file": "the program",
+    "object": "the object", "objects": "an object", "event": "the object", "subjects": "the object",
     "augmenter": "the augmenter", "listing": "the listing", "input": "the recording",
     "binary": "the probed binary", "vmlinux": "the kernel's debug info",
     "btf": "the kernel's types", "kallsyms": "the list of symbols",

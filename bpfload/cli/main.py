@@ -41,7 +41,7 @@ bpfload probe -x ./app 'handle r->id r->path:string' -- ./app
 bpfload trace -e %file -- make
 bpfload COMMAND --help"""
 _HELP_WIDTH = 80
-_TAKE_A_COMMAND = ("run", "probe", "trace", "record")
+_TAKE_A_COMMAND = ("run", "probe", "trace", "record", "explain", "step")
 
 
 def build_parser(chosen: Sequence[str] = tuple(COMMANDS)) -> argparse.ArgumentParser:

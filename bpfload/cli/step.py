@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import argparse
+from contextlib import suppress
+from typing import Any
 
 from bpfload import text
 from bpfload.api.step import Execution
-from bpfload.cli.objects import add_plan_arguments, pairs, plan_options
-from bpfload.cli.output import CommandLineError, Output, add_output_arguments, open_output
+from bpfload.cli.definitions import advising
+from bpfload.cli.objects import pairs, plan_options
+from bpfload.cli.output import Output, add_output_arguments, note, open_output, show_progress
 from bpfload.cli.stepper import Stepper
-from bpfload.errors import UsageError, within
+from bpfload.cli.subjects import add_subject_arguments, definition_options, object_of
+from bpfload.errors import CommandLineError, UsageError, within
 from bpfload.kernel.host.target import live_target
 from bpfload.objects.listing.assembler import listing_name
 from bpfload.vm import display
@@ -18,52 +22,107 @@ from bpfload.vm.machine import DEFAULT_LIMIT
 EXAMPLES = """\
 bpfload step sum.s --memory '01 02 03'
 bpfload step -i sum.s
-bpfload step opens.bpf.c --program on_open --reg si=0x1000 --poke '0x1000="/etc/passwd"'"""
+bpfload step opens.bpf.c --program on_open --reg si=0x1000 --poke '0x1000="/etc/passwd"'
+bpfload step -x ./app 'handle r->id r->path' --arg 'r->id=7' --arg 'r->path=/upload'"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE.s|OBJ", help="a listing (- is stdin), a .o or a .c")
     parser.add_argument("-i", "--interactive", action="store_true", help="wait before each step")
     parser.add_argument("-q", "--quiet", action="store_true", help="print only the outcome")
     about = f"stop after N steps (default {DEFAULT_LIMIT // 10})"
     parser.add_argument("--limit", type=int, default=DEFAULT_LIMIT // 10, metavar="N", help=about)
     parser.add_argument("--program", metavar="PROG", help="which to run, if there are several")
-    parser.add_argument("--site", type=int, default=0, metavar="N", help="whose prologue to run")
+    parser.add_argument("--site", type=int, default=0, metavar="N", help="which site is hit")
     context = parser.add_mutually_exclusive_group()
     context.add_argument("--memory", metavar="HEX", help="what r1 points to; r2 is its length")
     context.add_argument("--packet", metavar="HEX", help="a packet, for xdp, tc or a socket")
     about = "a register of the traced code"
     context.add_argument("--reg", action="append", default=[], metavar="NAME=VALUE", help=about)
+    about = 'for a definition: a variable, field or $name, as a number, an enumerator or "TEXT"'
+    parser.add_argument("--arg", action="append", default=[], metavar="NAME=VALUE", help=about)
     about = 'memory of the traced code, as HEX or "TEXT"'
     parser.add_argument("--poke", action="append", default=[], metavar="ADDRESS=DATA", help=about)
     parser.add_argument("--arch", help="x86_64 or arm64; by default this machine's")
-    add_plan_arguments(parser)
+    add_subject_arguments(parser, "a listing (- is stdin), a .o or a .c")
     add_output_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.interactive and args.file == "-":
+    path = object_of(args, ("program", "memory", "packet"), ("arg",))
+    if args.interactive and path == "-":
         raise CommandLineError(
             "-i reads its commands from stdin", remedy="put the listing in a file"
         )
     if args.limit < 1:
         raise CommandLineError("--limit must be at least 1")
+    given: dict[str, Any] = {
+        "site": args.site,
+        "limit": args.limit,
+        "registers": {name: _number(value) for name, value in pairs(args.reg, "--reg NAME=VALUE")},
+        "memory": dict(map(_poke, pairs(args.poke, "--poke ADDRESS=HEX"))),
+    }
+    if path is None:
+        return _step_probe(args, given)
     execution = Execution(
-        args.file,
+        path,
         live_target(btf=args.btf, vmlinux=args.vmlinux, arch=args.arch),
         program=args.program,
-        site=args.site,
         context=None if args.memory is None else _hex(args.memory),
         packet=None if args.packet is None else _hex(args.packet),
-        registers={name: _number(value) for name, value in pairs(args.reg, "--reg NAME=VALUE")},
-        memory=dict(map(_poke, pairs(args.poke, "--poke ADDRESS=HEX"))),
+        **given,
         **plan_options(args),
     )
-    with open_output(args) as out, within(listing_name(args.file)):
-        stepper = Stepper(execution.machine, out, args.limit, quiet=args.quiet)
+    with open_output(args) as out, within(listing_name(path)):
+        stepper = Stepper(
+            execution.machine, execution.machine.steps(args.limit), out, quiet=args.quiet
+        )
         if stepper.converse() if args.interactive else stepper.finish():
             _print_outcome(execution, out)
     return 0
+
+
+def _step_probe(args: argparse.Namespace, given: dict[str, Any]) -> int:
+    from bpfload.cli.hits import HitPrinter
+    from bpfload.query.step import ProbeExecution
+
+    show_progress()
+    values = {name: _value(word) for name, word in pairs(args.arg, "--arg NAME=VALUE")}
+    with advising(args.subjects):
+        run = ProbeExecution(*args.subjects, args=values, **given, **definition_options(args))
+    if len(run.places) > 1:
+        note(f"at {run.site}; --site chooses, from 0 to {len(run.places) - 1}")
+    with open_output(args) as out:
+        stepper = Stepper(run.machine, iter(run), out, quiet=args.quiet)
+        if not (stepper.converse() if args.interactive else stepper.finish()):
+            return 0
+        printer = HitPrinter(out, run.request._replace(interval=None), run.places)
+        hits, counts = [run.hit] if run.hit else [], run.counts()
+        if not (hits or counts or run.lost or run.untested):
+            out.line("[no hit, as the condition is false]")
+        printer.hits(hits, run.lost)
+        printer.finish(lambda: counts, run.lost, run.untested)
+    return 0
+
+
+def _value(word: str) -> object:
+    """A number as C writes it, text, or JSON. Any other word is text, or an enumerator."""
+    import json
+
+    from bpfload.lang import c_types
+
+    if _is_quoted(word):
+        return word[1:-1]
+    digits = word.strip().removeprefix("-")
+    with suppress(UsageError):
+        if digits[:1].isdecimal() and digits.isascii():
+            return c_types.literal(digits)[0] * (-1 if digits != word.strip() else 1)
+    with suppress(ValueError, RecursionError):
+        return json.loads("0" if word == "NULL" else word)
+    return word
+
+
+def _is_quoted(word: str) -> bool:
+    return len(word) > 1 and word[0] == word[-1] == '"'
 
 
 def _print_outcome(execution: Execution, out: Output) -> None:
@@ -92,5 +151,4 @@ def _poke(pair: tuple[str, str]) -> tuple[int, bytes]:
     place, data = pair
     if not 0 <= _number(place) < 1 << 64:
         raise UsageError(f"{place} is not an address")
-    is_text = len(data) > 1 and data[0] == data[-1] == '"'
-    return _number(place), text.encode(data[1:-1]) + b"\0" if is_text else _hex(data)
+    return _number(place), text.encode(data[1:-1]) + b"\0" if _is_quoted(data) else _hex(data)

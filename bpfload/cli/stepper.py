@@ -12,6 +12,7 @@ from bpfload.text import printable
 from bpfload.vm import display
 from bpfload.vm.machine import Executed, Machine
 
+_GENERATED, _REASONS_AT = ("probe", "calls"), 62  # the code that has no source to go by
 _HELP = """\
 s [N]          step once, or N times; so does an empty line
 n              step over a call
@@ -26,11 +27,12 @@ q              quit"""
 
 
 class Stepper:
-    def __init__(self, machine: Machine, out: Output, limit: int, *, quiet: bool = False) -> None:
-        self._machine, self._out, self._quiet = machine, out, quiet
-        self._steps = machine.steps(limit)
+    def __init__(
+        self, machine: Machine, steps: Iterator[Executed], out: Output, *, quiet: bool = False
+    ) -> None:
+        self._machine, self._steps, self._out, self._quiet = machine, steps, out, quiet
         self._breakpoints: set[int] = set()
-        self._part, self._source = "body", ""
+        self._heading, self._source = PARTS["body"], ""
 
     def finish(self) -> bool:
         self._run_until(lambda: False)
@@ -102,19 +104,24 @@ class Stepper:
                 return
 
     def _lines(self, step: Executed, before: tuple[int | None, ...]) -> Iterator[str]:
-        if step.insn.part != self._part:
-            self._part = step.insn.part
-            yield f"-- {PARTS[self._part]}"
+        part = step.insn.part
+        heading = PARTS[part]
+        if part == "calls":
+            heading = "at the call's entry" if step.program == "entry" else "at its return"
+        if heading != self._heading:
+            self._heading = heading
+            yield f"-- {heading}"
         source = step.insn.source
         if source and source.line and source_text(source) != self._source:
             self._source = source_text(source)
             yield f"      # {self._source}"
-        yield display.show_step(self._machine, before, step)
+        line = display.show_step(self._machine, before, step)
+        yield f"{line:<{_REASONS_AT}}  # {step.insn.why}" if part in _GENERATED else line
 
 
 def _row(step: Executed) -> Row:
     return {
         "kind": "step", "pc": step.pc, "text": format_insn(step.insn), "registers": step.registers,
-        "program": step.program,
+        "program": step.program, "why": step.insn.why,
         "writes": [{"address": at, "bytes": data.hex()} for at, data in step.writes],
     }  # fmt: skip

@@ -11,7 +11,9 @@ from bpfload.explain.text import explain
 from bpfload.kernel.host.target import live_target
 from bpfload.kernel.tracee import Path, scope_of
 from bpfload.planner import planner
+from bpfload.planner.plan import Plan
 from bpfload.planner.stack_owners import add_owners
+from bpfload.target import Target
 
 View = Literal["text", "dot", "jit"]
 
@@ -36,14 +38,23 @@ def explain_programs(
     support  show the instructions of the support programs too, and not only their list
     arch     plan for "x86_64" or "arm64"; by default for this machine
     """
-    target = live_target(btf=btf, vmlinux=vmlinux, arch=arch)
-    if view == "jit" and target.arch != live_target().arch:
-        raise CommandLineError("--jit shows this kernel's work, and --arch names another's")
+    target = target_for(view, btf=btf, vmlinux=vmlinux, arch=arch)
     chosen = api.plan_options(
         source, scope_of(system_wide, cgroup), attaching=view == "jit", extensions=[add_owners],
         **options,
     )  # fmt: skip
     plan = planner.plan(api.read(source, arch=target.arch.name), target, chosen)
+    return lines_of(plan, view, support)
+
+
+def target_for(view: View, **facts: Any) -> Target:
+    target = live_target(**facts)
+    if view == "jit" and target.arch != live_target().arch:
+        raise CommandLineError("--jit shows this kernel's work, and --arch names another's")
+    return target
+
+
+def lines_of(plan: Plan, view: View, support: bool) -> list[str]:
     api.warn_of(plan)
     if view == "jit":
         from bpfload.explain.jit import kernel_code

@@ -33,7 +33,10 @@ def encode(declared: Type | None, value: object, size: int = 0) -> bytes:
     """The bytes of `value`. `size` serves where there is no type. Members left out are zero."""
     if declared is None:
         return _untyped(value, size)
-    type_ = from_btf(declared)
+    return encode_as(from_btf(declared), value)
+
+
+def encode_as(type_: SourceType, value: object) -> bytes:
     if type_.size > MAX_SIZE:
         raise FormatError(f"{type_} has {type_.size} bytes, and the limit is {MAX_SIZE}")
     decoding.decoder(type_)  # refuses types that contain themselves
@@ -88,7 +91,7 @@ def _encode(type_: SourceType, value: object) -> bytes:
             return layout.pack(value)
         except (struct.error, OverflowError):
             raise UsageError(f"{value!r} does not fit in {type_}") from None
-    return _bits(type_, value, 8 * type_.size).to_bytes(type_.size, type_.byte_order)
+    return to_bits(type_, value, 8 * type_.size).to_bytes(type_.size, type_.byte_order)
 
 
 def _exactly(data: bytes, size: int) -> bytes:
@@ -124,7 +127,7 @@ def _padded(data: bytes, size: int, value: object) -> bytes:
     return data.ljust(size, b"\0")
 
 
-def _bits(type_: SourceType, value: Any, bits: int) -> int:
+def to_bits(type_: SourceType, value: Any, bits: int) -> int:
     """`value` in two's complement, if it lies in the type's range."""
     if isinstance(value, str) and type_.kind == "enum":
         names = type_.constants
@@ -180,5 +183,5 @@ def _store(data: bytearray, member: Member, value: object, order: ByteOrder) -> 
         return
     span, shift = decoding.bit_span(member, order)
     others = int.from_bytes(data[span], order) & ~((1 << member.bit_size) - 1 << shift)
-    merged = others | _bits(member.type, value, member.bit_size) << shift
+    merged = others | to_bits(member.type, value, member.bit_size) << shift
     data[span] = merged.to_bytes(span.stop - span.start, order)

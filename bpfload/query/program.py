@@ -62,9 +62,31 @@ def generate(
     earlier: Sequence[HitLayout] = (),
 ) -> Generated:
     """`earlier` are the layouts of sites that use the same maps; the numbers go on from theirs."""
+    places = with_sleep(places, target)
+    spec, hooks, layouts = gather(places, target, scope, earlier)
+    # The code counts its own drops, and copies stacks without the helpers that walk them.
+    options = Options(
+        scope,
+        attach=hooks,
+        count_drops=False,
+        stacks="dwarf" if places[0].request.stacks else None,
+        unguarding="-a sees every task, beside a command or in place of -p or --cgroup",
+    )
+    return Generated(plan(spec, target, options), places, layouts)
+
+
+def with_sleep(places: Sequence[BoundSite], target: Target) -> list[BoundSite]:
+    """Let the reads in a program's memory wait for their pages, where the kernel allows that."""
+    if not sleeping.can_sleep(target):
+        return list(places)
+    return [p._replace(site=p.site._replace(may_sleep=bool(p.site.binary))) for p in places]
+
+
+def gather(
+    places: Sequence[BoundSite], target: Target, scope: Scope, earlier: Sequence[HitLayout] = ()
+) -> tuple[ObjectSpec, dict[str, list[HookAtSite]], list[HitLayout]]:
+    """Make the object that holds the sites' code, with each program's hooks and each layout."""
     request = places[0].request
-    if sleeping.can_sleep(target):
-        places = [p._replace(site=p.site._replace(may_sleep=bool(p.site.binary))) for p in places]
     layouts = [lay_out(place) for place in places]
     key_size = max(layout.size for layout in (*earlier, *layouts))
     has_cookies = target.has("bpf_cookie") is not False
@@ -102,16 +124,7 @@ def generate(
     maps = _maps(request, key_size)
     if any(insn.ref == MapRef(_SCRATCH.name) for each in functions.values() for insn in each.insns):
         maps[_SCRATCH.name] = _SCRATCH
-    spec = ObjectSpec("probe", programs, functions, maps, license="GPL")
-    # The code counts its own drops, and copies stacks without the helpers that walk them.
-    options = Options(
-        scope,
-        attach=hooks,
-        count_drops=False,
-        stacks="dwarf" if request.stacks else None,
-        unguarding="-a sees every task, beside a command or in place of -p or --cgroup",
-    )
-    return Generated(plan(spec, target, options), places, layouts)
+    return ObjectSpec("probe", programs, functions, maps, license="GPL"), hooks, layouts
 
 
 def _compiled(code: ir.Statement, site: Site, target: Target) -> Listing:
@@ -119,6 +132,7 @@ def _compiled(code: ir.Statement, site: Site, target: Target) -> Listing:
         return codegen.generate(
             [code],
             target.arch,
+            part="probe",
             may_sleep=site.may_sleep,
             bound={ir.CONTEXT: R6, SITE: R7},
             no_scratch=(COUNT_LOSS,),
@@ -149,12 +163,13 @@ def _dispatch(
     batch: Sequence[_Variant], prog_type: ProgType, target: Target, scope: Scope
 ) -> Listing:
     done = _PASSED_ON if prog_type == ProgType.TRACEPOINT else _DONE
-    a, end = Listing(), Label("end")
+    a, end = Listing("probe"), Label("end")
     a.mov(R6, R1, why="keep ctx, as calls clobber r1")
     if scope == "all":
         is_reader = ir.binary("==", builtins.task_id(target, of_process=True), os.getpid())
         skip = ir.If(is_reader, "printing a hit must not cause another", (done,))
-        a.include(codegen.generate([skip], target.arch, bound={ir.CONTEXT: R6}).listing)
+        code = codegen.generate([skip], target.arch, part="probe", bound={ir.CONTEXT: R6})
+        a.include(code.listing)
     if len(batch) == 1 and len(batch[0].sites) == 1:
         a.mov(R7, batch[0].sites[0], why="the number of the only site")
     else:
@@ -170,7 +185,7 @@ def _dispatch(
         a.place(other)
     a.include(batch[-1].code)
     a.place(end)
-    a.include(codegen.generate([done], target.arch).listing)
+    a.include(codegen.generate([done], target.arch, part="probe").listing)
     return a
 
 

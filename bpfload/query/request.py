@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from bpfload.errors import UsageError, within
 from bpfload.formats.elf.symtab import is_glob
 from bpfload.lang.definitions import check_at_point, check_words
-from bpfload.lang.model import Argument, Fetch, Probe, Site
+from bpfload.lang.model import Argument, Fetch, Probe, Resolution, Site
 from bpfload.lang.nodes import walk
 from bpfload.lang.parser import parse_expression, parse_list
 from bpfload.lang.syntax import Name, Node, Operation
@@ -92,14 +92,16 @@ def find_places(request: Request, target: Target) -> tuple[list[BoundSite], list
     warnings: list[str] = []
     for probe in request.probes:
         with within(str(probe.point)):
-            places += _bind(probe, request, target, warnings)
+            found, resolution = bind(probe, request, Resolver(probe, target, strings=True))
+        places += found
+        warnings += resolution.warnings
     return places, list(dict.fromkeys(warnings))
 
 
-def _bind(probe: Probe, request: Request, target: Target, warnings: list[str]) -> list[BoundSite]:
+def bind(probe: Probe, request: Request, resolver: Resolver) -> tuple[list[BoundSite], Resolution]:
+    """Place what the request needs at each site of one probe."""
     if probe.binary and request.stacks and not request.user_stacks:
         raise UsageError("a place in a program has no kernel stack", remedy="--by '$stack'")
-    resolver = Resolver(probe, target, strings=True)
     keys = {label: resolver.spelt_out(key, _SHORTHANDS) for label, key in request.keys.items()}
     labels = {label: str(key) for label, key in keys.items() if str(key) in LABELS}
     extra = {
@@ -119,7 +121,6 @@ def _bind(probe: Probe, request: Request, target: Target, warnings: list[str]) -
     resolution = resolver.resolve(
         [*extra.values()], condition=condition, string_size=request.string_size
     )
-    warnings += resolution.warnings
 
     places = []
     for site in resolution.sites:
@@ -135,7 +136,7 @@ def _bind(probe: Probe, request: Request, target: Target, warnings: list[str]) -
                 {label: known[name] for label, name in labels.items() if name in known}, measured,
             )
         )  # fmt: skip
-    return places
+    return places, resolution
 
 
 def _refuse_labels(tree: Node) -> None:

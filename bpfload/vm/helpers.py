@@ -59,6 +59,7 @@ class Helpers:
             "get_current_cgroup_id": lambda m: self.world.cgroup_id,
             "get_current_task": self._task,
             "get_current_task_btf": self._task,
+            "task_pt_regs": self._saved_registers,
             "get_attach_cookie": lambda m: self.world.cookie,
             "get_func_ip": lambda m: self.world.function,
             "get_current_comm": self._comm,
@@ -86,6 +87,10 @@ class Helpers:
         if identity not in self._tasks:
             self._tasks[identity] = made_up_task(m.memory, self.target, world)
         return self._tasks[identity]
+
+    def _saved_registers(self, m: Machine) -> int:
+        size = self.target.arch.pt_regs_size if self.target else 0
+        return m.memory.allocate("", bytes(size), writable=False).start
 
     def _ids_in_namespace(self, m: Machine) -> int:
         ids = struct.pack("<II", self.world.thread_id, self.world.pid)

@@ -22,6 +22,7 @@ PARTLY_PUBLIC = {
     "Query": "spawn follow attach stop close survivors outlast_descendants gaps batches counts"
     " lost untested has_enough read wait intervals to_pandas __iter__ __aiter__ __enter__",
     "Execution": "result __init__ __iter__",
+    "ProbeExecution": "hit counts lost untested __init__ __iter__",
     "World": "pid tid uid gid comm cpu time_ns cgroup_id task stack cookie function __init__",
     "Insn": "opcode dst src offset imm why",
 }
@@ -50,6 +51,7 @@ RETURNED = {
     ),
     "site": ("lang.model.Site", "function file line address fetches may_be_short may_be_over"),
     "found_site": ("query.sites.FoundSite", "site return_probe assumptions"),
+    "point": ("sites.catalogue.Offer", "hook point args returns variadic"),
     "function_lines": ("sites.survey.FunctionLines", "function file declared lines"),
     "hit": (
         "query.hits.Hit",

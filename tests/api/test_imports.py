@@ -20,13 +20,13 @@ ROOT = pytest.mark.root
         ("disasm {object}", 68, "planner sites vm"),
         ("inspect {object}", 66, "sites kernel.linux vm"),
         ("explain {object}", 100, "kernel.session formats.dwarf"),
-        ("step -q {code}", 95, "kernel.session formats.dwarf"),
+        ("step -q {code}", 100, "kernel.session formats.dwarf"),
         ("sites -x {app} handle", 150, "kernel.session stacks objects.reader planner"),
         pytest.param("check {object}", 110, "kernel.session formats.dwarf", marks=ROOT),
         pytest.param("run {object} -- true", 155, "formats.dwarf stacks query", marks=ROOT),
         pytest.param("trace -o {out} -- true", 160, "formats.dwarf stacks query", marks=ROOT),
         pytest.param("record -o {out} -- true", 130, "kernel.session query", marks=ROOT),
-        pytest.param("probe -x {app} handle -- true", 265, "record trace vm", marks=ROOT),
+        pytest.param("probe -x {app} handle -- true", 268, "record trace vm", marks=ROOT),
     ],
 )
 def test_budget(cli, compile_bpf, compile_native, tmp_path, command, most, without):

@@ -122,6 +122,7 @@ def test_json_rows(compile_bpf, compile_native, cli, tmp_path):
          "--hist=$cpu", "--", rare),
         ("sites", "-x", shop, "charge order->price"),
         ("sites", "-x", shop, "serve", "--lines"),
+        ("sites", "-x", shop, "-l", "charge"),
         ("trace", "-S", "-o", "/dev/stdout", "--", rare, "longer than a string may be" * 9),
         ("trace", "--stack", "-y", "-e", "write", "-o", "/dev/stdout", "--", rare),
         ("report",),

@@ -47,3 +47,24 @@ def test_an_object(everything, app, namespaces):
         assert ("bpfload_pids" in names) == bool(namespaces & NEW_PIDS)
 
     in_child(body, namespaces)
+
+
+@pytest.mark.parametrize("options", [{}, {"by": "job->name", "stats": "job->size", "interval": 1}])
+def test_definitions(app, options):
+    definitions = "work job->name if job->flags", "work%return job->size $duration"
+    user = (1 << 24) + os.getpid()
+
+    def body():
+        os.setresuid(user, 0, 0)
+        lines = bpfload.explain_probe(*definitions, binary=app, **options)
+        with (
+            subprocess.Popen([app], stdin=subprocess.PIPE) as process,
+            bpfload.probe(*definitions, binary=app, **options) as query,
+        ):
+            query.follow(process.pid)
+            assert held(user) == listed(lines)
+        code = [line for line in lines if re.match(r" +\d+  ", line)]
+        assert len(code) > 100 and all("  # " in line for line in code)
+        assert any("--by job->name (string)" in line for line in lines) == bool(options)
+
+    in_child(body, NEW_MOUNTS)

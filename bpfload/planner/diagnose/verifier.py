@@ -53,7 +53,7 @@ def explain_rejection(program: PlannedProgram, plan: Plan, log: str, errno: int)
         what, cause, remedy = path[-1].ref
         return error(_headline(program, what, source), cause, remedy)
     if path and (path[-1].part != "body" or (path[-1].why and not source)):
-        part = "code" if path[-1].part == "body" else path[-1].part
+        part = "code" if path[-1].part in ("body", "probe") else path[-1].part
         what = f"the verifier rejected the {part} generated for {program.name}: {said}"
         cause = f"it stopped at the instruction that is there for this: {path[-1].why}"
         return error(printable(what), cause, _REPORT)
