@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from bpfload.cli.counts import CountPrinter, hits_text, stack_lines
-from bpfload.cli.output import Output, gap_fields
+from bpfload.cli.output import Output, gap_fields, note
 from bpfload.lang import ir
 from bpfload.lang.model import Fetch
 from bpfload.lang.render import MISSING, render
@@ -51,6 +51,8 @@ class HitPrinter:
         if request.interval and output.is_screen:
             output.redraw(["--- in all"])
         self._counts.counts(counts)
+        if request.counts and not (counts or request.interval or lost or undecided):
+            note("there were no hits to count")
         self._report_lost(lost)
         short = unmarked_probes(self._places, counts[: self._counts.top])
         output.results(

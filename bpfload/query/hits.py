@@ -57,6 +57,7 @@ class Hit(Packed):
     __slots__ = ()
     _sites: ClassVar[list[_SiteDecoder]]  # each query has its own subclass
 
+    kind = "hit"
     time_ns: int = _attribute(integer(8), 0)
     pid: int = _attribute(integer(4), 8)
     tid: int = _attribute(integer(4), 12)

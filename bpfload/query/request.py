@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from bpfload.errors import UsageError, within
 from bpfload.formats.elf.symtab import is_glob
+from bpfload.lang.buffers import is_text
 from bpfload.lang.definitions import check_at_point, check_words
 from bpfload.lang.model import Argument, Fetch, Probe, Resolution, Site
 from bpfload.lang.nodes import walk
@@ -127,6 +128,9 @@ def bind(probe: Probe, request: Request, resolver: Resolver) -> tuple[list[Bound
         own = len(site.fetches) - len(extra)
         fetches = dict(zip(extra, site.fetches[own:], strict=True))
         measured = fetches.pop("the measure", None)
+        if measure and measured and is_text(measured.type):
+            what, remedy = f"cannot measure {measure}, which is text", "--by, or a cast to long"
+            raise measure.span.marking(UsageError(what, "only its address is a number", remedy))
         called = _hit_name(probe, site)
         known = {"$probe": called, "$function": site.function, "$site": str(site)}
         places.append(

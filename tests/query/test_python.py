@@ -234,3 +234,15 @@ def test_options_as_python_writes_them(counter):
     options = {"where": None, "by": None, "step": 1e3, "max_keys": 1e2, "interval": "10s"}
     (count,) = run(counter, 3, "tick", hist="n", **options).counts()
     assert count.buckets == [{"low": 0, "high": 999, "count": 3}]
+
+
+def test_text_is_not_measured_by_its_address(compile_native):
+    program = compile_native("int main(int count, char **words) { return 0; }")
+    with pytest.raises(bpfload.UsageError, match="which is text"):
+        bpfload.probe("main", binary=program, sum="words[0]")
+    bpfload.probe("main", binary=program, sum="(long)words[0]").close()
+
+
+def test_the_command_says_so_when_it_has_nothing_to_count(cli, counter):
+    result = cli("probe", "tick if n > 5", "--sum", "n", "--", counter, 2, status=7)
+    assert result.stderr == "bpfload: there were no hits to count\n"
