@@ -25,9 +25,11 @@ _BLOCK = re.compile(
 )
 _ANY_FENCE = re.compile(r"^[\s>]*(?:```|~~~)", re.M)
 _WHOLE_SYSTEM = re.compile(r"bpfload .*(?:doctor| -a\b| --all\b)|system_wide=True")
+_DURATION = r"\b\d+(?:\.\d+)?[num]?s\b"
 # What differs from run to run: how it looks on a page, and what that stands for.
 _VARYING = {
     r"\.\.\.": r".*",
+    _DURATION: _DURATION,
     r" *\b\d+\.\d{3,}": r" *\d+\.\d+",  # a time
     r"\b4242\b": r"\d+",  # a process
     r"\b0x[0-9a-f]{12}\b": r"0x[0-9a-f]+",  # an address
@@ -115,6 +117,8 @@ def run(command, folder):
 
 
 def matches(shown, output):
+    if re.search(_DURATION, shown):  # the widths of a table's columns vary with them
+        shown, output = (re.sub(" +", " ", text) for text in (shown, output))
     pattern = ""
     for index, part in enumerate(re.split(f"({'|'.join(_VARYING)})", shown)):
         varying = (meaning for look, meaning in _VARYING.items() if re.fullmatch(look, part))

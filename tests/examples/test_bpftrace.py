@@ -16,6 +16,7 @@ from support import CHECKOUT, require
 from support.live import probing, wait_for_line
 
 pytestmark = pytest.mark.guest("6.12")
+ROW = r"^\| {} \| .*? \| `(.*?)` \| `(.*?)` \|"
 # The kernel skips an event that interrupts BPF code, and does so for both tools alike.
 EXPECTED = ("inlined copies of vfs_open", "the kernel skipped some runs")
 slow = pytest.mark.slow  # the two tools take ten seconds to start in a guest
@@ -31,7 +32,7 @@ def _without_the_kernels_debug_info():
 def commands(lesson, pid, narrowed):
     """A row's two commands. They are given time enough, and only the workload's hits."""
     page = (CHECKOUT / "docs/coming-from.md").read_text().replace("4242", str(pid))
-    theirs, ours = re.search(rf"^\| {lesson} \| .*? \| `(.*?)` \| `(.*?)` \|", page, re.M).groups()
+    theirs, ours = re.search(ROW.format(lesson), page, re.M).groups()
     theirs, ours = theirs.replace("i:s:5", "i:s:300"), ours.replace("duration 5", "duration 300")
     if narrowed and str(pid) not in theirs:
         theirs = theirs.replace(" {", f" /pid == {pid}/ {{", 1)
@@ -104,6 +105,16 @@ def stacks(rows, result):
 
 def through(function, counts):
     return sum(count for stack, count in counts.items() if function in stack)
+
+
+@slow
+def test_1_listing(cli):
+    page = (CHECKOUT / "docs/coming-from.md").read_text()
+    theirs, ours = map(shlex.split, re.search(ROW.format(1), page, re.M).groups())
+    listed = subprocess.check_output(theirs, text=True).split()
+    points = [f"tracepoint:{row['point']}" for row in cli(*ours[1:], "--json").rows("point")]
+    assert sorted(points) == sorted(listed)
+    assert len(points) > 300
 
 
 @slow

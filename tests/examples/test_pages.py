@@ -74,6 +74,9 @@ def test_no_block_goes_untested_in_silence(text, complaint):
     [
         ("```console\n$ echo 12.5000 \\\n  a[7]\n   0.000 a[4242]\n```\n", True),
         ("```console\n$ echo 12.5000 b[7]\n   0.000 a[4242]\n```\n", False),
+        ("```console\n$ echo '2  9.5us  GET'\n2 204ms GET\n```\n", True),
+        ("```console\n$ echo '3  9.5us  GET'\n2 204ms GET\n```\n", False),
+        ("```console\n$ echo '2  9500  GET'\n2 204ms GET\n```\n", False),
         ("```console\n$ echo more\n```\n", False),
         ("```console\n$ false\n```\n", False),
         ("```sh\nfalse | cat\ntrue\n```\n", False),
