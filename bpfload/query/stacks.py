@@ -6,6 +6,7 @@ import struct
 
 from bpfload.formats.abi.arch import Arch
 from bpfload.kernel.events.mappings import MappingWatcher
+from bpfload.perfdata.records import KERNEL_DSO
 from bpfload.query.request import Request
 from bpfload.query.stack_capture import CHUNK_SIZE, REGISTERS_SIZE, STACK_SIZES, USER_OFFSET
 from bpfload.stacks.resolver import CallStack, StackResolver
@@ -54,8 +55,8 @@ def _without_trampolines(frames: list[Frame]) -> list[Frame]:
 
 
 def _may_be_trampoline(frame: Frame) -> bool:
-    """One that is newer than our symbols has no name, or that of other generated code."""
-    return frame.symbol is None or frame.symbol.startswith(("bpf_", "ftrace_trampoline"))
+    """One that our symbols lack gets the name of whatever lies before it, outside the image."""
+    return frame.symbol is None or frame.dso != KERNEL_DSO
 
 
 def _words(data: bytes, offset: int, size: int) -> tuple[int, ...]:
