@@ -30,11 +30,11 @@ demo: base
 quick: .venv/has-dev $(EXTENSION)
 	CI= $(BIN)/python -m pytest --quiet --quick --numprocesses=2 --dist=worksteal $(ARGS)
 
-# Two lanes: the host's tests, and beside them one guest after the other.
+# The host and each guest run side by side, so that no core idles while the last of them ends.
 test: tools
 	@$(SUDO) true
 	@$(MAKE) --jobs=2 $(GUESTS:%=fetch-%)
-	@$(MAKE) --jobs=2 --keep-going test-host $(GUESTS:%=guest-%)
+	@$(MAKE) --jobs=3 --keep-going test-host $(GUESTS:%=guest-%)
 
 test-host:
 	@$(SUDO) $(BIN)/python -u -m pytest $(ARGS) 2>&1 | sed -u 's/^/[host] /'

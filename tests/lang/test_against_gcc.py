@@ -44,7 +44,7 @@ def answers(output):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 60))]
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 60))]
 )
 def test_in_the_interpreter(sample, seed):
     expressions, program = sample(seed, 200)

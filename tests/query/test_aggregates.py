@@ -10,6 +10,7 @@ import struct
 import subprocess
 import termios
 import threading
+import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 from xml.etree import ElementTree
@@ -165,20 +166,26 @@ def test_each_hit_is_in_exactly_one_interval(cli, program, hits):
 
 @root
 def test_a_turn_waits_for_a_program_that_is_still_in_the_table(program):
-    with bpfload.probe("measure", binary=program, by="key", interval=0.01) as query:
-        query.spawn([program, "race", "1", "4"]).wait()
+    read_end, write_end = os.pipe()
+    with (
+        bpfload.probe("measure", binary=program, by="key", interval=0.01) as query,
+        open(write_end, "w", buffering=1) as lines,
+    ):
+        query.spawn([program, "list"], stdin=read_end)  # it runs on, or there would be no turn
+        os.close(read_end)
+        lines.write("1 0\n")
         writers = query._session.maps[WRITERS]
-        idle = writers[0]
-        assert not any(idle)
+        while not query.counts() or any(idle := writers[0]):
+            time.sleep(0.01)
         writers[0] = [1, *idle[1:]]
         intervals = []
-        reader = threading.Thread(target=lambda: intervals.extend(query.intervals()))
+        reader = threading.Thread(target=lambda: intervals.append(next(query.intervals())))
         reader.start()
         reader.join(0.5)
         early = list(intervals)
         writers[0] = idle
         reader.join()
-    assert early == [] and [count.count for count in intervals[0].counts] == [4]
+    assert early == [] and [count.count for count in intervals[0].counts] == [1]
 
 
 @root

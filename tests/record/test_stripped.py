@@ -136,7 +136,7 @@ def test_constants_beside_the_code_are_not_functions(compile_native):
     ("flags", "link", "machine"),
     [
         ((), "", "amd64"),
-        ((), "", "arm64"),
+        pytest.param((), "", "arm64", marks=pytest.mark.slow),  # Go compiles its library anew
         (("-buildmode=pie",), "-linkmode=external -extldflags=-fuse-ld=lld", "amd64"),
     ],
 )

@@ -90,7 +90,9 @@ KEPT void several(int count, ...)
 
 KEPT void spin(void)
 {
-	while (clock() < CLOCKS_PER_SEC / 2)
+	clock_t start = clock(); /* the time before the execve counts too */
+
+	while (clock() - start < CLOCKS_PER_SEC / 2)
 		for (int i = 0; i < 1000000; i++)
 			sink++;
 }

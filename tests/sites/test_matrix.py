@@ -14,6 +14,8 @@ MAY_BE_DROPPED = {
 }
 # clang does not mark the copies that unrolling makes: some are not found, or have no values.
 MAY_BE_UNROLLED = ("unrolled", "matrix.c", "locals")
+# Each compiler's level runs with one version of DWARF, and with the other among the slow tests.
+SLOW = [f"{cc} -O{n} -gdwarf-{4 + n % 2}" for cc in ("gcc", "clang") for n in range(4)]
 
 
 def judge(how):
@@ -45,7 +47,9 @@ def agrees(hit, wanted):
 
 
 @pytest.mark.root
-@pytest.mark.parametrize("how", BUILDS)
+@pytest.mark.parametrize(
+    "how", [pytest.param(how, marks=[pytest.mark.slow] if how in SLOW else []) for how in BUILDS]
+)
 def test_values_are_the_programs_own(how):
     judge(how)
 

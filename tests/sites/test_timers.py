@@ -2,9 +2,11 @@
 
 import os
 import subprocess
+import time
 
 import pytest
 
+import bpfload
 from tests.sites.hooks import hooks_program
 
 pytestmark = pytest.mark.root
@@ -48,22 +50,29 @@ def test_a_function_in_c_runs_at_each_tick(cli, compile_bpf, program):
 
 
 @pytest.mark.guest("6.1")
-def test_a_pid_a_cgroup_and_all(cli):
+def test_a_pid_a_cgroup_and_all():
     group = "/sys/fs/cgroup/sampled"
     os.mkdir(group)
-    busy = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(2)]
+    # They are nice, so that they run only while this process waits for their samples.
+    busy = [subprocess.Popen(["nice", "-n19", "sh", "-c", "while :; do :; done"]) for _ in range(2)]
+    first, second = (process.pid for process in busy)
+
+    def sampled(wanted, pid=None, **scope):
+        """Whoever has had a sample by the time that each of the wanted has had twenty."""
+        with bpfload.probe("profile:199hz", by="$pid", **scope) as query:
+            query.follow(pid) if pid else query.attach()
+            counts = {}
+            while any(counts.get(each, 0) < 20 for each in wanted):
+                time.sleep(0.2)
+                counts = {row.key["$pid"]: row.count for row in query.counts()}
+        return set(counts)
+
     try:
         with open(f"{group}/cgroup.procs", "w") as members:
-            members.write(str(busy[1].pid))
-
-        def sampled(*target):
-            options = "--json", "--count-by", "$pid", "--duration", "0.3"
-            rows = cli("probe", "profile:199hz", *options, *target).rows("count")
-            return {row["key"]["$pid"] for row in rows}
-
-        assert sampled("-p", busy[0].pid) == {busy[0].pid}
-        assert sampled("--cgroup", group) == {busy[1].pid}
-        assert sampled("-a") >= {process.pid for process in busy}
+            members.write(str(second))
+        assert sampled([first], pid=first) == {first}
+        assert sampled([second], cgroup=group) == {second}
+        assert sampled([first, second], system_wide=True) >= {first, second}
     finally:
         for process in busy:
             process.kill()

@@ -45,7 +45,7 @@ def test_an_execve_does_not_rename_an_earlier_stack(compile_native):
 
 def test_many_processes_share_one_bound_on_remembered_frames(monkeypatch):
     def frames_alive():
-        return sum(isinstance(thing, Frame) for thing in gc.get_objects())
+        return sum(type(thing) is Frame for thing in gc.get_objects())
 
     monkeypatch.setattr(processes, "_MOST_REMEMBERED", 1000)
     symbolizer, before = Symbolizer(live=False), frames_alive()

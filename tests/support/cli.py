@@ -5,6 +5,9 @@ import subprocess
 import sys
 from typing import NamedTuple
 
+from support import preloaded
+from support.machine import GUEST
+
 BPFLOAD = [sys.executable, "-m", "bpfload"]
 
 
@@ -22,15 +25,15 @@ class Result(NamedTuple):
 
 def run_bpfload(*arguments, status=0, program=BPFLOAD, **options):
     """Insist on exit `status` (None: any) and on no traceback. `options` go to subprocess.run."""
-    if "input" not in options:
-        options.setdefault("stdin", subprocess.DEVNULL)
-    done = subprocess.run(
-        [*program, *map(str, arguments)],
-        capture_output=True,
-        encoding="utf-8",
-        errors="surrogateescape",
-        **options,
-    )
+    words = [str(argument) for argument in arguments]
+    if GUEST and program is BPFLOAD and options.keys() <= {"cwd"}:
+        code, *streams = preloaded.run(words, **options)
+        done = Result(code, *(data.decode("utf-8", "surrogateescape") for data in streams))
+    else:
+        if "input" not in options:
+            options.setdefault("stdin", subprocess.DEVNULL)
+        options |= {"capture_output": True, "encoding": "utf-8", "errors": "surrogateescape"}
+        done = subprocess.run([*program, *words], **options)
     assert "Traceback (most recent call last)" not in done.stderr, done.stderr
     assert status in (None, done.returncode), f"exit status {done.returncode}\n{done.stderr}"
     return Result(done.returncode, done.stdout, done.stderr)
