@@ -10,7 +10,7 @@ import bpfload
 from bpfload.explain.programs import explain_programs
 from tests.kernel.helpers import NEW_MOUNTS, NEW_PIDS, bpftool, in_child, mount
 
-pytestmark = [pytest.mark.root, pytest.mark.also_guest("6.1")]
+pytestmark = pytest.mark.root
 
 LONGEST_NAME = 15  # of those that the kernel keeps
 
@@ -25,6 +25,7 @@ def held(user):
     return sorted((program["name"][:LONGEST_NAME], program["type"]) for program in ours)
 
 
+@pytest.mark.also_guest("6.1")
 @pytest.mark.parametrize("namespaces", [NEW_MOUNTS, NEW_MOUNTS | NEW_PIDS], ids=["first", "nested"])
 def test_an_object(everything, app, namespaces):
     source, attach = everything

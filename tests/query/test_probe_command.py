@@ -259,7 +259,7 @@ def test_the_status_is_the_commands(cli, server):
         (["handle", "--count-by", "stack"], "'stack'"),
         (["handle", "--count-by", "delta << 64"], "from 0 to 63"),
         (["handle", "--hist", "1+" * 300], "at most 200 parts"),
-        (["handle%return", "--hist", "delta"], "return probe"),
+        (["handle", "--hist", "$duration"], "return probe"),
     ],
 )
 def test_mistakes_are_named(probe, arguments, message):
