@@ -47,7 +47,7 @@ class Bucket(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
-class Histogram:
+class BucketCounts:
     """How many values fell into each bucket of a scale, and how many could not be had."""
 
     def __init__(
@@ -63,7 +63,7 @@ class Histogram:
         elif count:
             self._counts[index] = self._counts.get(index, 0) + count
 
-    def merge(self, other: Histogram) -> None:
+    def merge(self, other: BucketCounts) -> None:
         """Add the counts of one that has the same scale."""
         self.missing += other.missing
         for index, count in other._counts.items():

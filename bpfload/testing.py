@@ -11,7 +11,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bpfload import api, text
 from bpfload.asm.builder import Listing
@@ -23,7 +23,7 @@ from bpfload.formats.btf.types import COMPOSITES, Kind, Type
 from bpfload.kernel.host.target import live_target
 from bpfload.lang import codec
 from bpfload.lang.model import Probe, Site
-from bpfload.objects.spec import ObjectSpec, VariableSpec
+from bpfload.objects.spec import VariableSpec
 from bpfload.planner.plan import Options, PlannedProgram
 from bpfload.vm.helpers import Helpers
 from bpfload.vm.launch import Launcher, choose
@@ -31,6 +31,10 @@ from bpfload.vm.machine import DEFAULT_LIMIT, MASK, HelperFunction, LinkedCode, 
 from bpfload.vm.maps import ARRAYS, SimulatedMap
 from bpfload.vm.memory import Fault, Region
 from bpfload.vm.task import World
+
+if TYPE_CHECKING:
+    from bpfload.api.simulated_script import SimulatedScript
+    from bpfload.kernel.attach.gaps import Gap
 
 __all__ = ["Fault", "Sandbox", "World", "run_listing"]
 
@@ -71,7 +75,7 @@ class Sandbox:
 
     def __init__(
         self,
-        source: str | os.PathLike[str] | bytes | ObjectSpec,
+        source: api.Source,
         *,
         constants: Mapping[str, object] = {},
         attach: Mapping[str, str] = {},
@@ -83,12 +87,13 @@ class Sandbox:
         arch: str | None = None,
         limit: int = DEFAULT_LIMIT,
     ) -> None:
-        self._spec = spec = api.read(source, arch=arch)
+        spec = api.read(source, arch=arch, constants=constants)
         hooks = {choose(spec, name).name: [hook] for name, hook in attach.items()}
         options = Options(
             constants=constants, attach=hooks, tail_calls=tail_calls, map_sizes=map_sizes
         )
         self._launcher = Launcher(spec, live_target(btf=btf, vmlinux=vmlinux, arch=arch), options)
+        self._spec = spec = self._launcher.spec
         for warning in self._launcher.plan.warnings:
             warnings.warn(warning, BpfWarning, stacklevel=2)
         self._machine, self._limit = self._launcher.machine, limit
@@ -99,6 +104,17 @@ class Sandbox:
             name: _Entries(found) for name, found in self._machine.maps.items()
         }
         self.variables: MutableMapping[str, Any] = _Variables(spec.variables, self._machine.maps)
+        self._script: SimulatedScript | None = None
+        if spec.script:
+            from bpfload.api.simulated_script import SimulatedScript
+
+            self._script = SimulatedScript(self._launcher)
+            self.maps = self._script.maps
+
+    @property
+    def gaps(self) -> list[Gap]:
+        """What has gone wrong in a script's handlers so far, by line, as a session reports it."""
+        return self._script.gaps() if self._script else []
 
     def call(self, program: str, /, *arguments: object, err: int = 0, **named: object) -> int:
         """Run a program as if its hook had fired with these arguments, and give its result.
@@ -107,6 +123,11 @@ class Sandbox:
         """
         kind = self._launcher.kind(choose(self._spec, program).name)
         bare, hook = self._launcher.bare(program), kind.hook
+        if (
+            self._script
+            and (context := self._script.context(program, arguments, named)) is not None
+        ):
+            return self._run(bare, context)
         if isinstance(hook, Probe) and not kind.tail_call_only:
             fetched = self._fetched(program, hook, arguments, named)
             return self._run(bare, self._launcher.registers({}), [err, *fetched])
@@ -161,6 +182,8 @@ class Sandbox:
 
     def events(self, map_name: str, type: str | None = None) -> list[Any]:
         """Take the events sent so far. They are bytes, unless a type is given or declared."""
+        if self._script and map_name == "events":
+            return self._script.take_events()
         if map_name not in self._machine.maps:
             remedy = suggest(map_name, self._machine.maps)
             raise UsageError(f"there is no map {map_name!r}", remedy=remedy)
@@ -184,6 +207,8 @@ class Sandbox:
             for _ in self._machine.steps(self._limit):
                 pass
             self._launcher.finish()
+        if self._script:
+            self._script.deliver()
         return signed(self._machine.result, 32)
 
     def _fetched(

@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from bpfload.errors import BpfWarning, UsageError
 from bpfload.kernel.tracee import Path as Path
 from bpfload.kernel.tracee import scope_of
 from bpfload.objects.reader import read_object
-from bpfload.objects.source import object_bytes
+from bpfload.objects.source import is_script, object_bytes
 from bpfload.objects.spec import ObjectSpec
 from bpfload.planner.plan import Options, Plan, Scope
 from bpfload.target import Target
@@ -20,18 +21,32 @@ from bpfload.target import Target
 if TYPE_CHECKING:
     from bpfload.kernel.session import Session
 
-Source = Path | bytes | ObjectSpec
+Handlers = Callable[..., Any] | Sequence[Callable[..., Any]] | ModuleType
+Source = Path | bytes | ObjectSpec | Handlers
 _WITH_TERMS = re.compile(r"(.+?)/(map:.*?)/?", re.DOTALL)
 
 
-def read(source: Source, *, arch: str | None = None) -> ObjectSpec:
-    """Read a `.o` or its bytes, a listing (`.s`), or a `.c` compiled for `arch`. Needs no root."""
+def read(
+    source: Source, *, arch: str | None = None, constants: Mapping[str, object] | None = None
+) -> ObjectSpec:
+    """Read a `.o` or its bytes, a listing (`.s`), a `.c` compiled for `arch`, or a script.
+
+    A script is a `.py`, which is run with these `constants`; or handlers, or their module. It gets
+    its maps and its code only in a plan. None of this needs root.
+    """
     if isinstance(source, ObjectSpec):
         return source
     if isinstance(source, bytes):
         return read_object(source)
-    path, _ = _split_terms(source)
-    return read_object(object_bytes(path, arch), path)
+    path = _split_terms(source)[0] if isinstance(source, str | os.PathLike) else None
+    if path is not None and not is_script(path):
+        return read_object(object_bytes(path, arch), path)
+    from bpfload.script import loading
+    from bpfload.script.compiler.compilation import spec_of
+
+    if isinstance(source, str | os.PathLike):
+        return spec_of(loading.run_file(os.fspath(source), constants or {}))
+    return spec_of(loading.of_functions(source, constants or {}))
 
 
 def plan(
@@ -50,6 +65,7 @@ def plan(
     vmlinux: Path | None = None,
     pid: int | None = None,
     name_stacks: bool = False,
+    command: Sequence[Path] = (),
 ) -> Plan:
     """Find every site and generate every instruction, without loading anything.
 
@@ -65,6 +81,7 @@ def plan(
     vmlinux      the kernel's debug info
     pid          the process whose root folder and libraries decide what a binary's name means
     name_stacks  note whose each user stack is, so that a Runner's `stacks` can name its frames
+    command      one in whose files to look for the functions of handlers that name no binary
     """
     from bpfload.planner.planner import plan as make_plan
     from bpfload.planner.stack_owners import add_owners
@@ -78,9 +95,10 @@ def plan(
     options = plan_options(
         source, scope_of(system_wide, cgroup), constants=constants, only=only, skip=skip,
         attach=attach, tail_calls=tail_calls, map_sizes=map_sizes,
+        find_files=(lambda: _files_of(command)) if command else None,
         extensions=[add_owners] if name_stacks else (),
     )  # fmt: skip
-    return make_plan(read(source, arch=target.arch.name), target, options)
+    return make_plan(read(source, arch=target.arch.name, constants=constants), target, options)
 
 
 def load(
@@ -104,6 +122,10 @@ def load(
         raise UsageError(f"{', '.join(options)} cannot change a plan", remedy="give it to plan()")
     planned = source if isinstance(source, Plan) else plan(source, cgroup=cgroup, **options)
     warn_of(planned)
+    if planned.spec.script:
+        from bpfload.api.script_session import ScriptSession
+
+        return ScriptSession(planned, cgroup=cgroup, pin=pin, partial=partial)
     return Session(planned, cgroup=cgroup, pin=pin, partial=partial)
 
 
@@ -121,7 +143,7 @@ def warn_of(planned: Plan) -> None:
 
 
 def terms_of(source: Source) -> str:
-    return "" if isinstance(source, bytes | ObjectSpec) else _split_terms(source)[1]
+    return _split_terms(source)[1] if isinstance(source, str | os.PathLike) else ""
 
 
 def _split_terms(source: Path) -> tuple[str, str]:
@@ -129,6 +151,12 @@ def _split_terms(source: Path) -> tuple[str, str]:
     path = os.fspath(source)
     match = _WITH_TERMS.fullmatch(path)
     return (match[1], match[2]) if match and not os.path.exists(path) else (path, "")
+
+
+def _files_of(command: Sequence[Path]) -> list[str]:
+    from bpfload.kernel.command_files import files_of
+
+    return files_of(command)
 
 
 def _names(names: Collection[str]) -> tuple[str, ...]:

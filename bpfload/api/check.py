@@ -31,7 +31,7 @@ def check(
 ) -> list[CheckResult]:
     """Load each program on its own. One with several prologues passes only if all of them do."""
     options = api.plan_options(source, "all", constants=constants, verify_only=True)
-    plan = planner.plan(api.read(source), target or live_target(), options)
+    plan = planner.plan(api.read(source, constants=constants), target or live_target(), options)
     api.warn_of(plan)
     if not plan.spec.programs:
         warnings.warn(f"{plan.spec.path} has no program", BpfWarning, stacklevel=2)

@@ -66,6 +66,7 @@ class Runner(Tool):
                 self._name_stacks()
                 yield reader.name if reader else None, batch
         self.stop()
+        self.session.finish()
         yield from self.rest()
 
     def rest(self) -> Iterator[tuple[str, list[Any]]]:

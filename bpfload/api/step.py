@@ -15,7 +15,7 @@ from bpfload.formats.elf.headers import is_elf
 from bpfload.objects.listing.assembler import listing_name, read_listing
 from bpfload.objects.listing.runnable import code_or_object
 from bpfload.objects.reader import read_object
-from bpfload.objects.source import is_c
+from bpfload.objects.source import is_c, is_script
 from bpfload.objects.spec import ObjectSpec
 from bpfload.vm.contexts import pt_regs
 from bpfload.vm.helpers import Helpers
@@ -105,7 +105,12 @@ class Execution:
 
 
 def _read(path: str, target: Target | None) -> list[Insn] | ObjectSpec:
-    if is_c(path) or path.endswith(".o") or (path != "-" and is_elf(read_file(path))):
+    if (
+        is_c(path)
+        or is_script(path)
+        or path.endswith(".o")
+        or (path != "-" and is_elf(read_file(path)))
+    ):
         return api.read(path, arch=target.arch.name if target else None)
     found = code_or_object(read_listing(path), listing_name(path))
     return found if isinstance(found, list) else read_object(found, listing_name(path))

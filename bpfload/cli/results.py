@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from operator import itemgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from bpfload import text
 from bpfload.cli.output import Output, Row
@@ -23,14 +23,19 @@ from bpfload.table import Columns, table
 
 if TYPE_CHECKING:
     from bpfload.kernel.session import Session
-    from bpfload.kernel.stack_map import StackMap
+    from bpfload.stacks.symbolizer import Frame
 
 STDOUT_MAP = "__bpf_stdout__"
 _NARROWEST_COLUMN = 7
 
 
+class StacksInRows(Protocol):
+    def among(self, row: Row, /) -> dict[str, list[Frame]]:
+        """Give the frames of each field that stands for a stack."""
+
+
 class RunResults:
-    def __init__(self, out: Output, session: Session, stacks: StackMap | None) -> None:
+    def __init__(self, out: Output, session: Session, stacks: StacksInRows | None) -> None:
         self._out, self._session, self._stacks = out, session, stacks
         self._heads: tuple[str, ...] = ()  # of the table that events are now going into
         self._tables: dict[tuple[str, ...], Columns] = {}

@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import math
 import time
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
 
 from bpfload import api, text
 from bpfload.api.run import Runner
@@ -19,8 +21,12 @@ from bpfload.planner.guard import SCOPE_MAP
 from bpfload.planner.plan import Plan
 from bpfload.table import table
 
+if TYPE_CHECKING:
+    from bpfload.cli.script_results import PrintedLines
+
 EXAMPLES = """\
 bpfload run count.bpf.c -- ./app
+bpfload run slow_requests.py --set LIMIT=8192 -p 4242
 bpfload run opensnoop.bpf.o --set targ_failed=true -p 4242
 bpfload run latency.bpf.o --attach on_entry=kprobe/vfs_read -a --interval 1
 bpfload run 'filter.o/map:wanted.value[0,3...5]=1/' --json -- ./app"""
@@ -30,7 +36,7 @@ _SECONDS_BETWEEN_WARNINGS = 2
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("object", metavar="OBJ", help="a .o, or a .c to compile")
+    parser.add_argument("object", metavar="OBJ", help="a .o, a .c to compile, or a script (.py)")
     add_plan_arguments(parser)
     seconds, count = common.positive(float), common.positive(int)
     about = "the C type of a buffer's events, or 'bytes'"
@@ -51,6 +57,7 @@ def run(args: argparse.Namespace) -> int:
     plan = _plan(args, tracee)
     with (
         open_output(args) as out,
+        _script_output(plan, out) as printed,
         Runner(
             plan,
             types=_types(plan, args),
@@ -64,6 +71,8 @@ def run(args: argparse.Namespace) -> int:
         with within(plan.spec.path):
             ending.start(runner)
         out.begin()
+        if printed:
+            printed.begin()
         for site in runner.session.sites:
             if site.error:
                 warn(f"not attached: {site.error}")
@@ -72,6 +81,14 @@ def run(args: argparse.Namespace) -> int:
         _Printer(runner, out, args).print_all()
         out.gaps(runner.gaps)
         return ending.exit_status()
+
+
+def _script_output(plan: Plan, out: Output) -> AbstractContextManager[PrintedLines | None]:
+    if not plan.spec.script:
+        return nullcontext()
+    from bpfload.cli.script_results import printing_to
+
+    return printing_to(out)
 
 
 def _plan(args: argparse.Namespace, tracee: Tracee) -> Plan:
@@ -83,7 +100,8 @@ def _plan(args: argparse.Namespace, tracee: Tracee) -> Plan:
     show_progress()
     plan = api.plan(
         source, system_wide=tracee.system_wide, cgroup=tracee.cgroup,
-        btf=args.btf, vmlinux=args.vmlinux, pid=args.pid, name_stacks=True, **options,
+        btf=args.btf, vmlinux=args.vmlinux, pid=args.pid, name_stacks=True,
+        command=tracee.command, **options,
     )  # fmt: skip
     if SCOPE_MAP in plan.maps:
         common.require_target(args)
@@ -104,7 +122,7 @@ class _Printer:
 
     def __init__(self, runner: Runner, out: Output, args: argparse.Namespace) -> None:
         self._runner, self._out, self._interval = runner, out, args.interval or math.inf
-        self._results = RunResults(out, runner.session, runner.stacks)
+        self._results = _results_of(runner, out)
         self._lost = {reader.name: 0 for reader in runner.readers}
         self._between_losses = 0 if args.json else _SECONDS_BETWEEN_WARNINGS
 
@@ -137,6 +155,14 @@ class _Printer:
             if newly := reader.lost - self._lost[reader.name]:
                 self._lost[reader.name] += newly
                 self._results.lost(reader.name, newly)
+
+
+def _results_of(runner: Runner, out: Output) -> RunResults:
+    if not runner.session.plan.spec.script:
+        return RunResults(out, runner.session, runner.stacks)
+    from bpfload.cli.script_results import ScriptResults
+
+    return ScriptResults(out, runner.session)
 
 
 def _print_sites(runner: Runner, out: Output) -> None:

@@ -43,7 +43,9 @@ def explain_programs(
         source, scope_of(system_wide, cgroup), attaching=view == "jit", extensions=[add_owners],
         **options,
     )  # fmt: skip
-    plan = planner.plan(api.read(source, arch=target.arch.name), target, chosen)
+    plan = planner.plan(
+        api.read(source, arch=target.arch.name, constants=chosen.constants), target, chosen
+    )
     return lines_of(plan, view, support)
 
 

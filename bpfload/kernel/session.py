@@ -20,6 +20,7 @@ from bpfload.kernel.attach.attached import Attachments
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.attach.lifetime import Lifetime
 from bpfload.kernel.attach.loaded import LoadedPlans
+from bpfload.kernel.attach.mishaps import take_mishaps
 from bpfload.kernel.attach.scope import ProcessScope
 from bpfload.kernel.attach.sites import LoadedSite, attach_all
 from bpfload.kernel.attach.uprobes.probed import Audience
@@ -104,9 +105,7 @@ class Session(Closeable):
         """The names of the maps that `events` can read."""
         kinds = (MapType.RINGBUF, MapType.PERF_EVENT_ARRAY)
         counting = {name for name, event in self.plan.event_maps.items() if event != "bpf-output"}
-        return [
-            n for n, found in self.maps.items() if found.spec.type in kinds and n not in counting
-        ]
+        return [n for n, m in self._own_maps.items() if m.spec.type in kinds and n not in counting]
 
     def events(
         self,
@@ -224,11 +223,16 @@ class Session(Closeable):
                 self.gaps += self._semaphores.lower_all() if self._semaphores else []
                 if self._life.attached:
                     self.gaps += self._plans.unreturned() + self._plans.untested()
+                    self.gaps += take_mishaps(self.plan.spec, self._loader.files)
             finally:
                 self._life.attached, self._life.stopped = False, True
             untold, self._gaps_told = self.gaps[self._gaps_told :], len(self.gaps)
         for gap in untold:  # last, as writing a warning can block
             warnings.warn(gap.message, GapWarning, stacklevel=2)
+
+    def finish(self) -> None:
+        """Detach. A script then prints what is left, and runs its functions for the end."""
+        self.detach()
 
     def survivors(self) -> list[int]:
         """The pids of the traced descendants that still run, also after `detach`."""
@@ -273,7 +277,7 @@ class Session(Closeable):
         links = [*self._attachments.links, *(self._scope.links if self._scope else ())]
         fds = [fd for link in links if not link.closed for fd in link.fds]
         with self._lock, ExitStack() as undo:
-            for name, found in self.maps.items():
+            for name, found in self._own_maps.items():
                 pins.pin(found.fileno(), pins.path_in(os.path.join(folder, "maps"), name), undo)
             for number, fd in enumerate(fds):
                 with within(fd.what):
@@ -303,6 +307,7 @@ class Session(Closeable):
         maps: Named[Map] = Named("map")
         maps.update({name: found for name, found in loader.maps.items() if name not in _HIDDEN})
         self.maps: Mapping[str, Map] = maps
+        self._own_maps = maps  # as the kernel has them, where `maps` has a script's
         self.variables = Variables(plan.spec.variables, loader.files)
         folder = None if cgroup is None else _cgroup_folder(cgroup)
         self._plans = LoadedPlans(loader, folder, self._take_over_semaphores)

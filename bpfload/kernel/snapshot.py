@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bpfload.formats.abi.bpf import MapType
-from bpfload.histogram import Histogram, by_log2
+from bpfload.histogram import BucketCounts, by_log2
 from bpfload.kernel.runtime.maps import Map
 from bpfload.kernel.runtime.nested import MapOfMaps
 from bpfload.lang.render import RUN_STYLE, render_bare
@@ -40,7 +40,7 @@ class MapContents(NamedTuple):
             return self.entries
         return [(key, _summed(values)) for key, values in self.entries]
 
-    def histograms(self) -> list[tuple[dict[str, Any], Histogram]]:
+    def histograms(self) -> list[tuple[dict[str, Any], BucketCounts]]:
         """If the keys are slots: a histogram for each value of the key's other members."""
         totals = self.totals
         if not all(type(count) is int for _, count in totals):
@@ -86,7 +86,7 @@ def writable_variables(session: Session) -> dict[str, Any]:
     return {name: session.variables[name] for name in declared if not declared[name].constant}
 
 
-def histogram_in(name: str, value: object) -> Histogram | None:
+def histogram_in(name: str, value: object) -> BucketCounts | None:
     """An array of counts is taken for libbpf-tools' slots if its name says so."""
     if not isinstance(value, list | tuple) or len(value) > _MOST_SLOTS:
         return None
@@ -94,7 +94,7 @@ def histogram_in(name: str, value: object) -> Histogram | None:
         return None
     if not all(type(count) is int and count >= 0 for count in value):
         return None
-    return Histogram(by_log2, dict(enumerate(value)))
+    return BucketCounts(by_log2, dict(enumerate(value)))
 
 
 def is_stack_id(name: str) -> bool:
@@ -115,13 +115,13 @@ def is_zero(value: object) -> bool:
     return not value
 
 
-def _bcc_histograms(entries: Entries, member: str) -> list[tuple[dict[str, Any], Histogram]]:
+def _bcc_histograms(entries: Entries, member: str) -> list[tuple[dict[str, Any], BucketCounts]]:
     """`member` of the key holds the slot, or "" for all of it. bcc's slot n + 1 is by_log2's n."""
-    found: dict[str, tuple[dict[str, Any], Histogram]] = {}
+    found: dict[str, tuple[dict[str, Any], BucketCounts]] = {}
     for key, count in entries:
         rest = dict(members_of(key)) if isinstance(key, Mapping) else {"": key}
         slot = max(rest.pop(member) - 1, 0)
-        _, histogram = found.setdefault(repr(rest), (rest, Histogram(by_log2)))
+        _, histogram = found.setdefault(repr(rest), (rest, BucketCounts(by_log2)))
         if slot < _MOST_SLOTS:
             histogram.add(slot, count)
     return list(found.values())

@@ -29,7 +29,7 @@ from bpfload.asm.builder import (
     Register,
     Width,
 )
-from bpfload.asm.insn import Insn, Part
+from bpfload.asm.insn import Insn, Part, SourceLine
 from bpfload.asm.refs import Label
 from bpfload.formats.abi.arch import Arch
 from bpfload.lang import ir, lowering
@@ -90,10 +90,12 @@ class _ReachableListing(Listing):
         super().__init__(part)
         self._is_reached = True
         self._targets: set[Label] = set()
+        self.line: SourceLine | None = None  # that of the next instruction, if it starts one
 
     def emit(self, insn: Insn, why: str = "") -> None:
         if self._is_reached:
-            super().emit(insn, why)
+            super().emit(insn._replace(source=self.line) if self.line else insn, why)
+            self.line = None
             if isinstance(insn.ref, Label):
                 self._targets.add(insn.ref)
             self._is_reached = insn.opcode not in (op.JMP | op.JA, op.JMP | op.EXIT)
@@ -148,6 +150,8 @@ class _Generator:
             case ir.Assign(local, value):
                 self._what = outer or local.name
                 self._assign(local, value)
+            case ir.AtLine(source):
+                a.line = source
             case ir.Allot(buffer):
                 self._frame.allot(buffer)
             case ir.Store(to, size, source) if isinstance(source, Value):

@@ -82,7 +82,7 @@ def decode_packed(type_: SourceType, data: bytes, stride: int) -> list[Any]:
     """Decode the values that start every `stride` bytes."""
     code, size = _number_code(type_), type_.size
     if code and not stride % size:
-        found, meaning = numbers(code, data)[:: stride // size], _meaning(type_)
+        found, meaning = numbers(code, data)[:: stride // size], meaning_of(type_)
         return found if meaning is int else list(map(meaning, found))
     return list(decode_each(type_, [data[at : at + size] for at in range(0, len(data), stride)]))
 
@@ -141,7 +141,7 @@ def reader(parent: SourceType, member: Member) -> Decoder:
     if member.bit_size:
         return _bitfield(member, parent.byte_order)
     if field := _native_field(member):
-        meaning = _meaning(type_)
+        meaning = meaning_of(type_)
         return field if meaning is int else lambda data: meaning(field(data))
     is_tail = type_.is_flexible and member == parent.members[-1]
     decode, end = decoder(type_), None if is_tail else start + type_.size
@@ -218,12 +218,12 @@ def _build(type_: SourceType) -> Decoder:
     if type_.kind == "int" and not type_.size:
         return lambda data: Identifier("()")  # Rust's unit
     if type_.kind in ("int", "bool", "enum", "pointer"):
-        meaning, order, signed = _meaning(type_), type_.byte_order, type_.signed
+        meaning, order, signed = meaning_of(type_), type_.byte_order, type_.signed
         return lambda data: meaning(int.from_bytes(data, order, signed=signed))
     return bytes
 
 
-def _meaning(type_: SourceType) -> Callable[[int], Any]:
+def meaning_of(type_: SourceType) -> Callable[[int], Any]:
     """Return the function from a number of this type to its value."""
     if type_.names or type_.kind == "enum":
         return type_.once("names", lambda: lru_cache(_REMEMBERED)(_namer(type_)))
@@ -293,7 +293,7 @@ def _array(element: SourceType) -> Decoder:
         return Octets
     if not size:
         return lambda data: []
-    if (code := _number_code(element)) and _meaning(element) is int:
+    if (code := _number_code(element)) and meaning_of(element) is int:
         return lambda data: numbers(code, data[: len(data) - len(data) % size])
     return lambda data: decode_packed(element, data[: len(data) - len(data) % size], size)
 
@@ -314,7 +314,7 @@ def _record_class(type_: SourceType) -> type[Record]:
 def _bitfield(member: Member, order: ByteOrder) -> Decoder:
     bits = min(member.bit_size, 8 * MAX_INTEGER_SIZE)
     span, shift = bit_span(member._replace(bit_size=bits), order)
-    mask, meaning = (1 << bits) - 1, _meaning(member.type)
+    mask, meaning = (1 << bits) - 1, meaning_of(member.type)
     sign = 1 << bits - 1 if member.type.signed else 0
     return lambda data: meaning((int.from_bytes(data[span], order) >> shift & mask ^ sign) - sign)
 

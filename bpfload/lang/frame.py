@@ -52,7 +52,10 @@ class FrameAllocator:
 
     def allot(self, buffer: Buffer) -> None:
         size = aligned(buffer.size)
-        if SCRATCH not in self.locals or self._depth + size <= STACK_SIZE - _FOR_TEMPORARIES:
+        if buffer.is_opaque and SCRATCH not in self.locals:
+            _check(size, 0, "the room that the verifier cannot see into")
+        fits = self._depth + size <= STACK_SIZE - _FOR_TEMPORARIES
+        if SCRATCH not in self.locals or (fits and not buffer.is_opaque):
             self.buffers[buffer] = ir.binary("+", ir.FRAME, self.push(size))
             return
         self.buffers[buffer] = ir.binary("+", SCRATCH, self._scratch_used)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, cast
 
 from bpfload.asm.encoding import signed
+from bpfload.asm.insn import SourceLine
 from bpfload.asm.refs import MapRef, MapValueRef
 from bpfload.lang.missing import Absent, Reason
 from bpfload.lang.nodes import node, walk
@@ -47,10 +48,13 @@ class Local:
 
 
 class Buffer:
-    """The address of temporary bytes. They last from their `Allot` to the end of that list."""
+    """The address of temporary bytes. They last from their `Allot` to the end of that list.
 
-    def __init__(self, name: str, size: int) -> None:
-        self.name, self.size = name, size
+    An opaque one lies in scratch memory, whose contents the verifier does not follow.
+    """
+
+    def __init__(self, name: str, size: int, *, is_opaque: bool = False) -> None:
+        self.name, self.size, self.is_opaque = name, size, is_opaque
 
     def __str__(self) -> str:
         return self.name
@@ -368,6 +372,13 @@ class Return(NamedTuple):
 
 
 @node
+class AtLine(NamedTuple):
+    """What follows was written for this line of the user's source."""
+
+    source: SourceLine
+
+
+@node
 class Pass(NamedTuple):
     """Leave values in r1 and up, for the code that follows. It is the last statement."""
 
@@ -377,7 +388,7 @@ class Pass(NamedTuple):
 
 Statement = (
     Assign | Allot | Store | Clear | AtomicAdd | HelperCall | If | Try | Block | Leave | Repeat
-    | Require | Return | Pass | CompareExchange
+    | Require | Return | Pass | CompareExchange | AtLine
 )  # fmt: skip
 Statements = tuple[Statement, ...]
 

@@ -59,7 +59,7 @@ def render(value: object, style: Style = PROBE_STYLE) -> str:
             for name, item in members_of(value)
         ]
         return "{" + ", ".join(members) + "}"
-    return MISSING if value is None else str(value)
+    return MISSING if value is None else repr(value)
 
 
 def render_bare(value: object, style: Style) -> str:

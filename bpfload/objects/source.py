@@ -7,7 +7,7 @@ from bpfload.formats.abi.arch import by_name
 from bpfload.formats.elf.file import read_file
 from bpfload.formats.elf.headers import is_elf
 
-_BY_NAME = "a name that ends in .c for C, or in .s for a listing"
+_BY_NAME = "a name that ends in .py for Python, in .c for C, or in .s for a listing"
 # What else people bring, by its first bytes: what it is, and what to do about it.
 _LOOKALIKES = {
     b"BC\xc0\xde": ("it is LLVM bitcode", "compiling without -emit-llvm and -flto"),
@@ -24,6 +24,10 @@ def is_c(path: str) -> bool:
     return path.endswith((".c", ".C"))
 
 
+def is_script(path: str) -> bool:
+    return path.endswith(".py")
+
+
 def object_bytes(path: str, arch: str | None = None) -> bytes:
     """An ELF file may have any name. C is compiled for `arch`, by default this machine's."""
     data = read_file(path)
@@ -37,6 +41,9 @@ def object_bytes(path: str, arch: str | None = None) -> bytes:
         from bpfload.objects.listing.assembler import assemble_unit, read_listing
 
         return assemble_unit(read_listing(path), path).to_elf()
+    if is_script(path):
+        cause = "a script has no instructions until its probes have been found"
+        raise FormatError(f"{path} is not an ELF file", cause, f"bpfload explain {path}")
     raise FormatError(f"{path} is not an ELF file", *_what_it_is(path, data[:256]))
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from bpfload.asm.insn import Function
 from bpfload.errors import BpfError
@@ -12,6 +12,11 @@ from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import Type
 from bpfload.objects.hooks import Hook
 
+if TYPE_CHECKING:
+    from bpfload.lang.model import Site
+    from bpfload.target import Target
+
+MISHAPS = "bpfload.mishaps"  # an array of one value, which has a count for each Mishap
 BPF_F_RDONLY_PROG, BPF_F_MMAPABLE = 1 << 7, 1 << 10
 BPF_F_SLEEPABLE, BPF_F_XDP_HAS_FRAGS = 1 << 4, 1 << 5
 
@@ -71,6 +76,31 @@ class ExternSpec(NamedTuple):
     offset: int = 0  # in the .kconfig map
 
 
+class Variant(NamedTuple):
+    """A function that stands for a program at some sites, as it was compiled for those."""
+
+    function: str
+    kind: SectionKind
+    sites: Sequence[Site]
+
+
+class Mishap(NamedTuple):
+    """Something that can go wrong at one line of a program, which counts how often it does."""
+
+    file: str
+    line: int
+    kind: str  # as a Gap has it
+    message: str  # it follows the count
+
+
+class Compilable(Protocol):
+    """A script. Its types come from the probed code, so it has no code until there is a Target."""
+
+    target: Target | None
+
+    def compiled(self, target: Target, options: Any) -> ObjectSpec: ...
+
+
 class ObjectSpec(NamedTuple):
     path: str
     programs: Mapping[str, ProgramSpec]
@@ -88,3 +118,7 @@ class ObjectSpec(NamedTuple):
     histograms: Mapping[str, str] | None = None
     # The C type that text output gives a buffer's events, though programs and JSON get bytes.
     shown_as: Mapping[str, str] = {}
+    script: Compilable | None = None
+    variants: Mapping[str, Sequence[Variant]] = {}  # by program
+    mishaps: Collection[Mishap] = ()  # in the order of their counts
+    assumptions: tuple[str, ...] = ()

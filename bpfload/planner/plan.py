@@ -55,6 +55,9 @@ class Options(NamedTuple):
     stacks: Literal["fp", "dwarf"] | None = None  # how user stacks are taken, beside helpers
     unguarding: str = "use --no-guard if the program filters for itself"  # advice, for a warning
     verify_only: bool = False  # programs need no place to attach, unless it decides their code
+    # For a script: what its handlers' results are for, and where to look for their functions.
+    results: Literal["unused", "hits", "values"] = "unused"
+    find_files: Callable[[], Sequence[str]] | None = None
     extensions: Sequence[Callable[[Any], None]] = ()  # each gets the DraftPlan, in this order
 
 

@@ -13,13 +13,13 @@ from bpfload.formats.abi.bpf import MapType, ProgType
 from bpfload.objects.data import KCONFIG
 from bpfload.objects.hooks import BtfHook, Kprobe, Uprobe
 from bpfload.objects.sections import attach_form
-from bpfload.objects.spec import MapSpec, ObjectSpec, ProgramSpec
+from bpfload.objects.spec import BPF_F_SLEEPABLE, MapSpec, ObjectSpec, ProgramSpec
 from bpfload.planner import contents, guard, selection, sleeping
 from bpfload.planner.drafts import Draft, DraftPlan
 from bpfload.planner.drops import DropCounting
 from bpfload.planner.kernel_types import hook_type
 from bpfload.planner.plan import UNTESTED, Attachment, Options, Plan, PlannedProgram
-from bpfload.planner.points import in_user_code
+from bpfload.planner.points import in_user_code, point_of
 from bpfload.planner.program import finish, prepend
 from bpfload.planner.relocate import Relocator
 from bpfload.planner.variants import Specialiser
@@ -32,6 +32,7 @@ MAX_INSTRUCTIONS = 4_000_000
 
 
 def plan(spec: ObjectSpec, target: Target, options: Options | None = None) -> Plan:
+    spec = compiled(spec, target, options or Options())
     with within(spec.path):
         if spec.byte_order != "little":
             cause = f"{target.arch.name} is little-endian"
@@ -44,6 +45,12 @@ def plan(spec: ObjectSpec, target: Target, options: Options | None = None) -> Pl
         return planned._replace(replan=lambda now: _plan_again(spec, now, chosen))
 
 
+def compiled(spec: ObjectSpec, target: Target, options: Options) -> ObjectSpec:
+    """Give a script its maps and its code. Any other object has them already."""
+    script = spec.script
+    return script.compiled(target, options) if script and script.target is not target else spec
+
+
 def _plan_again(spec: ObjectSpec, target: Target, options: Options) -> Plan:
     from bpfload.planner.replanning import refuse_fixed_places
 
@@ -53,6 +60,13 @@ def _plan_again(spec: ObjectSpec, target: Target, options: Options) -> Plan:
 
 class _Planner:
     def __init__(self, spec: ObjectSpec, target: Target, options: Options) -> None:
+        if spec.script:  # it was compiled with these
+            options = options._replace(
+                constants={},
+                attach={},
+                only=[name for name in options.only if name in spec.programs],
+                skip=(),
+            )
         self._spec, self._target, self._options = spec, target, options
         self._plan = DraftPlan(spec, target, options)
         self._relocator = Relocator(spec, target, self._plan.notes, options.constants)
@@ -152,7 +166,7 @@ class _Planner:
             followed=plan.followed,
             failures=self._failures,
             warnings=(*self._spec.warnings, *plan.notes.warnings),
-            assumptions=tuple(plan.notes.assumptions),
+            assumptions=(*self._spec.assumptions, *plan.notes.assumptions),
             named_files=self._specialiser.named_files,
             lent_maps=plan.lent_maps,
             defines_uprobes=plan.defines_uprobes,
@@ -172,6 +186,12 @@ class _Planner:
 
     def _add(self, program: ProgramSpec, slots: list[tuple[str, int]]) -> None:
         places = selection.placements(program, self._options)
+        if places and (variants := self._spec.variants.get(program.name)):
+            for function, kind, sites in variants:
+                functions = self._drops.counted(self._relocator.link(function))
+                places = [selection.Placed(kind._replace(hook=point_of(s)), s) for s in sites]
+                self._keep(self._specialiser.attached(program, places, functions))
+            return
         if not places and not program.kind.hook and program.kind.prog_type in _NEED_HOOK:
             remedy = f"--attach {program.name}={attach_form(program)}, or --skip {program.name}"
             raise UsageError("it cannot be loaded before its hook is known", remedy=remedy)
@@ -213,7 +233,10 @@ class _Planner:
         if untraced_result is None:
             return Listing()
         user_code = in_user_code(draft.points)
-        may_sleep = user_code and scope == "cgroup" and sleeping.can_sleep(self._target)
+        is_sleepable = bool(draft.kind.flags & BPF_F_SLEEPABLE)
+        may_sleep = scope == "cgroup" and (
+            is_sleepable or (user_code and sleeping.can_sleep(self._target))
+        )
         return guard.guard(scope, untraced_result, user_code=user_code, may_sleep=may_sleep)
 
     def _own_maps(self, programs: Iterable[PlannedProgram]) -> dict[str, MapSpec]:

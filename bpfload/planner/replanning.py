@@ -13,7 +13,7 @@ from bpfload.planner.plan import Options
 def refuse_fixed_places(spec: ObjectSpec, options: Options) -> None:
     """An offset or an address may now lie in the middle of anything."""
     for program in spec.programs.values():
-        for kind, _ in selection.placements(program, options):
+        for kind, _ in selection.placements(program, Options() if spec.script else options):
             if isinstance(kind.hook, Uprobe):
                 raise _fixed(kind.hook)
             if isinstance(kind.hook, Probe):

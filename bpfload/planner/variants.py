@@ -80,7 +80,7 @@ class Specialiser:
     def _locate(self, placed: Placed, functions: Sequence[Function]) -> list[Located]:
         kind, site = placed
         assert kind.hook
-        if self._options.verify_only and not isinstance(kind.hook, Probe):
+        if self._options.verify_only and not (site or isinstance(kind.hook, Probe)):
             return []
         located = self.locator.locate(kind.hook)
         self.named_files |= {point.path for point, _ in located if isinstance(point, Uprobe)}

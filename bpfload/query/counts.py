@@ -6,11 +6,11 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from bpfload.histogram import Histogram, by_bit_length, by_step, signed_bit_length
+from bpfload.distribution import Distribution
+from bpfload.histogram import BucketCounts, by_bit_length, by_step, signed_bit_length
 from bpfload.lang.render import to_json
 from bpfload.lang.values import Enumerator, Identifier, Labelled, members_of, truncated
 from bpfload.query.request import BoundSite, Request
-from bpfload.query.statistics import Distribution
 
 if TYPE_CHECKING:
     from bpfload.stacks.resolver import CallStack
@@ -34,10 +34,10 @@ class Count:
         self.missing = 0  # the hits, among those, that had no value to measure
         self.sum = 0 if request.aggregate in ("sum", "stats") else None
         self.distribution = Distribution() if request.aggregate == "stats" else None
-        self.histogram: Histogram | None = None
+        self.histogram: BucketCounts | None = None
         if request.aggregate == "hist":
             scale = by_step(request.step) if request.step else by_bit_length
-            self.histogram = Histogram(scale, is_duration=is_duration)
+            self.histogram = BucketCounts(scale, is_duration=is_duration)
         self.short_probes: set[str] = set()  # those that may have missed hits with this key
         self.may_be_over = False  # some hits came from a site that may fire too often
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bpfload.errors import within
+from bpfload.kernel.command_files import files_of
 from bpfload.kernel.tracee import Path
 from bpfload.lang.access import Object
 from bpfload.lang.definitions import check_at_point, check_words
@@ -13,7 +14,6 @@ from bpfload.lang.model import Probe
 from bpfload.lang.parser import parse_expression
 from bpfload.lang.syntax import Formatted, Node, RawOffset
 from bpfload.planner.plan import Plan, Scope
-from bpfload.query.command_files import files_of
 from bpfload.query.options import request_of
 from bpfload.query.program import generate
 from bpfload.query.request import BoundSite, bind

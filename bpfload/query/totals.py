@@ -9,14 +9,13 @@ from typing import NamedTuple
 
 from bpfload.errors import BpfWarning
 from bpfload.kernel.runtime.maps import Map
-from bpfload.query.aggregates import ROWS, SIGN_BIT, TABLES, TURN, WRITER_BITS, WRITERS
+from bpfload.lang.aggregation import ROWS, octave_in, sum_in
+from bpfload.query.aggregates import TABLES, TURN, WRITER_BITS, WRITERS
 from bpfload.query.counts import Count, Tally
 from bpfload.query.hits import Hit, HitDecoder
 from bpfload.query.layout import MEASURED
 from bpfload.query.request import BoundSite, Request
-from bpfload.query.statistics import Octave
 
-_ONES = (1 << 64) - 1
 _PAUSE_SECONDS = 0.0002
 
 
@@ -129,11 +128,6 @@ def _add_row(count: Count, bucket: int, hits: int, rest: list[int], signed: bool
     if count.histogram:
         count.histogram.add(bucket, hits)
     if count.sum is not None:
-        low, high, *rest = rest
-        count.sum += low + (high << 32)
+        count.sum += sum_in(rest)
     if count.distribution:
-        least, most, *slices = rest
-        offset = SIGN_BIT if signed else 0
-        count.distribution.add_octave(
-            bucket, Octave((least ^ _ONES) - offset, most - offset, slices)
-        )
+        count.distribution.add_octave(bucket, octave_in(rest[2:], signed))

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 from bpfload.errors import BpfWarning, KernelError, UsageError
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.attach.sites import SiteRefused
+from bpfload.kernel.command_files import files_of, program_of
 from bpfload.kernel.runtime.process import Command, Process
 from bpfload.kernel.tool import Tool
 from bpfload.kernel.tracee import Path
 from bpfload.planner.plan import Scope
-from bpfload.query.command_files import files_of, program_of
 from bpfload.query.counts import Count
 from bpfload.query.hits import Hit
 from bpfload.query.loaded import LoadedRequest

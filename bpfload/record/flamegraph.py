@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import resources
 
 from bpfload import text
-from bpfload.record.profile import ProfileFunction, Stack
+from bpfload.record.profile import ProfileFunction, ProfileStack
 from bpfload.record.views import View, wait_label
 
 # A frame's name, its kind (which the page turns into a colour), and a remark.
@@ -48,7 +48,7 @@ def _nodes(view: View, frames: dict[_Frame, int]) -> list[list[int]]:
     return nodes
 
 
-def _path(stack: Stack, view: View) -> list[_Frame]:
+def _path(stack: ProfileStack, view: View) -> list[_Frame]:
     path = [(stack.comm, "root", ""), *map(_frame, reversed(stack.functions))]
     if stack.event in view.waits:
         path.append((wait_label(stack), "wait", ""))

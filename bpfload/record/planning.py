@@ -50,9 +50,11 @@ def plan_recording(
     chosen = api.plan_options(source, scope, **choices)._replace(
         may_sleep=False,  # a sleepable program could not send its hits through bpf-output
         stacks=options.call_graph,
+        results="hits",
         extensions=extensions,
     )
-    plan = planner.plan(api.read(source), live_target(btf=btf, vmlinux=vmlinux, pid=pid), chosen)
+    spec = api.read(source, constants=chosen.constants)
+    plan = planner.plan(spec, live_target(btf=btf, vmlinux=vmlinux, pid=pid), chosen)
     if not (layouts or outputs or options.sampled or options.off_cpu):
         cause = "none of its programs is attached to a probe or a tracepoint, and none has output"
         what = f"{plan.spec.path} has nothing to record"
@@ -66,6 +68,6 @@ def _take_outputs(plan: DraftPlan, names: Collection[str], outputs: dict[str, st
         is_counter = plan.event_maps.get(name, "bpf-output") not in ("bpf-output", *names)
         if spec.type == MapType.PERF_EVENT_ARRAY and not is_counter:
             outputs[name] = plan.event_maps.pop(name, name)
-        elif spec.type == MapType.RINGBUF:
+        elif spec.type == MapType.RINGBUF and not plan.spec.script:
             message = f"the ring buffer {name} is not recorded; `bpfload run` prints its events"
             plan.notes.warn(message)

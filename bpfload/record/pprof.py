@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from bpfload import text
 from bpfload.errors import UnsupportedError
-from bpfload.record.profile import Profile, ProfileFunction, Stack, Total
+from bpfload.record.profile import Profile, ProfileFunction, ProfileStack, Total
 from bpfload.record.views import by_event
 
 T = TypeVar("T", bound=Hashable)
@@ -27,7 +27,7 @@ class _Numbering(dict[T, int], Generic[T]):
         return self.setdefault(key, len(self) + self._first)
 
 
-def encode(profile: Profile, totals: Mapping[Stack, Total]) -> bytes:
+def encode(profile: Profile, totals: Mapping[ProfileStack, Total]) -> bytes:
     """Each sample has a count, and then a value for each event."""
     strings = _Numbering[str](0)
     strings[""] = 0
@@ -72,7 +72,7 @@ def encode(profile: Profile, totals: Mapping[Stack, Total]) -> bytes:
     return gzip.compress(b"".join(parts), mtime=0)
 
 
-def _locations(stack: Stack) -> Iterable[tuple[ProfileFunction, ...]]:
+def _locations(stack: ProfileStack) -> Iterable[tuple[ProfileFunction, ...]]:
     """A location is a function together with those inlined into it."""
     start = 0
     for end, function in enumerate(stack.functions, 1):

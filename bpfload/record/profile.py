@@ -61,7 +61,7 @@ class ProfileFunction(NamedTuple):
         return os.path.basename(self.dso or "")[: r.LONGEST_NAME]
 
 
-class Stack(NamedTuple):
+class ProfileStack(NamedTuple):
     event: str
     comm: str
     functions: tuple[ProfileFunction, ...]  # innermost first
@@ -100,10 +100,10 @@ class Profile:
             else:
                 self._note(record)
 
-    def totals(self) -> dict[Stack, Total]:
+    def totals(self) -> dict[ProfileStack, Total]:
         """Memory follows the distinct stacks. A sample that repeats an earlier is not decoded."""
         self._restart()
-        data, totals = self.data, dict[Stack, Total]()
+        data, totals = self.data, dict[ProfileStack, Total]()
         seen: dict[tuple[object, ...], Total] = {}
         functions: dict[Frame, ProfileFunction] = {}
         sample_type = struct.pack(data.order + "I", r.SAMPLE)
@@ -143,7 +143,7 @@ class Profile:
         self._events = _by_name(data.events)
         return totals
 
-    def main_program(self, totals: Mapping[Stack, Total]) -> tuple[str, bytes | None] | None:
+    def main_program(self, totals: Mapping[ProfileStack, Total]) -> tuple[str, bytes | None] | None:
         """The path and build id of the program whose processes have the most of these samples."""
         samples = Counter[tuple[str, bytes | None]]()
         for stack, total in totals.items():
@@ -187,7 +187,7 @@ class Profile:
         return lost + [f"while recording, {gap.message}" for gap in self.gaps]
 
     def event(self, name: str) -> Event:
-        """The event of a Stack. One that a later record renamed is known by its name alone."""
+        """The event of a stack. One that a later record renamed is known by its name alone."""
         return self._events.get(name) or Event(name, a.Attr(a.SOFTWARE, a.DUMMY))
 
     def _too_many_stacks(self) -> UnsupportedError:
@@ -209,7 +209,7 @@ class Profile:
         )
         self._resolver = StackResolver(self._symbolizer)
         self._counts: dict[int | None, dict[int, int]] = {}  # by thread, and then by event id
-        self._programs: dict[Stack, r.Mmap | None] = {}
+        self._programs: dict[ProfileStack, r.Mmap | None] = {}
 
     def _note(self, record: object) -> bool:
         """Returns whether the record may change the meaning of later samples."""
@@ -285,10 +285,10 @@ def _key_places(layout: SampleFormat) -> tuple[int, int, int, int]:
     return offsets[a.IP], offsets[a.TID] + 8, layout.variable_at, offsets[a.PERIOD]
 
 
-def _stack_of(seen: Observation, functions: dict[Frame, ProfileFunction]) -> Stack:
+def _stack_of(seen: Observation, functions: dict[Frame, ProfileFunction]) -> ProfileStack:
     for frame in seen.stack:
         if frame not in functions:
             functions[frame] = ProfileFunction(frame.symbol, frame.dso, *frame[4:])
     named = tuple(map(functions.__getitem__, seen.stack))
     waker = seen.waker.comm if seen.waker else None
-    return Stack(seen.sample.event.name, seen.comm, named, seen.reason, waker)
+    return ProfileStack(seen.sample.event.name, seen.comm, named, seen.reason, waker)

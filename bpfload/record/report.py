@@ -14,7 +14,7 @@ from bpfload.kernel.linux.fd import make_room
 from bpfload.perfdata.reader import PerfData
 from bpfload.record import views
 from bpfload.record.options import read_kallsyms
-from bpfload.record.profile import Observation, Profile, Stack, Total
+from bpfload.record.profile import Observation, Profile, ProfileStack, Total
 
 
 class Report:
@@ -92,7 +92,7 @@ class Report:
             self.close()
 
     @cached_property
-    def _totals(self) -> dict[Stack, Total]:
+    def _totals(self) -> dict[ProfileStack, Total]:
         totals = self.profile.totals()
         self._check_events()
         chosen = {s: total for s, total in totals.items() if _is_chosen(s.event, self._events)}

@@ -9,7 +9,7 @@ from itertools import groupby
 from bpfload import text
 from bpfload.perfdata import attr as a
 from bpfload.perfdata.attr import Event
-from bpfload.record.profile import Profile, ProfileFunction, Stack, Total
+from bpfload.record.profile import Profile, ProfileFunction, ProfileStack, Total
 from bpfload.record.views import by_event, duration, views
 from bpfload.stacks.symbolizer import UNKNOWN
 from bpfload.table import Columns
@@ -19,7 +19,7 @@ _Place = tuple[str, str, str]
 
 
 def tables(
-    profile: Profile, totals: Mapping[Stack, Total], top: int | None = None
+    profile: Profile, totals: Mapping[ProfileStack, Total], top: int | None = None
 ) -> Iterator[str]:
     """`top` limits the rows of each table of functions."""
     yield f"# Total Lost Samples: {profile.lost}"
@@ -34,7 +34,9 @@ def tables(
         yield ""
 
 
-def _functions(event: Event, stacks: Mapping[Stack, Total], top: int | None) -> Iterator[str]:
+def _functions(
+    event: Event, stacks: Mapping[ProfileStack, Total], top: int | None
+) -> Iterator[str]:
     own: dict[_Place, Total] = defaultdict(Total)
     beneath: Counter[_Place] = Counter()
     for stack, total in stacks.items():
@@ -60,7 +62,7 @@ def _functions(event: Event, stacks: Mapping[Stack, Total], top: int | None) -> 
         yield f"# {len(beneath) - len(rows)} more rows: --top 0 shows all"
 
 
-def _nameless(stacks: Mapping[Stack, Total]) -> Iterator[str]:
+def _nameless(stacks: Mapping[ProfileStack, Total]) -> Iterator[str]:
     """Names the files whose missing symbols hide much of the profile."""
     hidden: Counter[str] = Counter()
     for stack, total in stacks.items():
@@ -73,7 +75,7 @@ def _nameless(stacks: Mapping[Stack, Total]) -> Iterator[str]:
             yield f"# {period / whole:.0%} has no symbol in {path}: install its debug package"
 
 
-def _waits(stacks: Mapping[Stack, Total]) -> Iterator[str]:
+def _waits(stacks: Mapping[ProfileStack, Total]) -> Iterator[str]:
     longest = sorted(stacks.items(), key=lambda item: -item[1].period)[:_WAITS_SHOWN]
     rows = [
         [
@@ -86,7 +88,7 @@ def _waits(stacks: Mapping[Stack, Total]) -> Iterator[str]:
     yield from _columns(["Time", "Reason", "Woken by", "Command", "Stack"], rows, 1)
 
 
-def _callers(stack: Stack) -> Iterator[str]:
+def _callers(stack: ProfileStack) -> Iterator[str]:
     """Nameless frames of one file that follow each other are shown once."""
     for function, run in groupby(f for f in stack.functions if not f.inlined):
         yield from [function.label] * (len(list(run)) if function.symbol else 1)

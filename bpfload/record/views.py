@@ -8,7 +8,7 @@ from typing import NamedTuple
 from bpfload import text
 from bpfload.perfdata import attr as a
 from bpfload.perfdata.attr import Event
-from bpfload.record.profile import Profile, Stack, Total
+from bpfload.record.profile import Profile, ProfileStack, Total
 
 _SECOND = 10**9
 
@@ -16,19 +16,21 @@ _SECOND = 10**9
 class View(NamedTuple):
     title: str
     in_nanoseconds: bool
-    weights: dict[Stack, int]
+    weights: dict[ProfileStack, int]
     waits: frozenset[str] = frozenset()  # the events that are off-CPU time
 
 
-def by_event(profile: Profile, totals: Mapping[Stack, Total]) -> dict[str, dict[Stack, Total]]:
+def by_event(
+    profile: Profile, totals: Mapping[ProfileStack, Total]
+) -> dict[str, dict[ProfileStack, Total]]:
     """The events that have samples, in the recording's order."""
-    found: dict[str, dict[Stack, Total]] = {event.name: {} for event in profile.data.events}
+    found: dict[str, dict[ProfileStack, Total]] = {event.name: {} for event in profile.data.events}
     for stack, total in totals.items():
         found.setdefault(stack.event, {})[stack] = total
     return {name: stacks for name, stacks in found.items() if stacks}
 
 
-def views(profile: Profile, totals: Mapping[Stack, Total]) -> list[View]:
+def views(profile: Profile, totals: Mapping[ProfileStack, Total]) -> list[View]:
     """One for each event; but time off the CPU joins the first event that tells time on it."""
     stacks = by_event(profile, totals)
     events = list(map(profile.event, stacks))
@@ -45,7 +47,7 @@ def _tells_time(event: Event) -> bool:
     return event.counts_time or bool(sampled_evenly and event.attr[:2] == (a.HARDWARE, a.CYCLES))
 
 
-def _view(group: list[Event], stacks: Mapping[str, Mapping[Stack, Total]]) -> View:
+def _view(group: list[Event], stacks: Mapping[str, Mapping[ProfileStack, Total]]) -> View:
     weights = {}
     for event in group:
         estimate = len(group) > 1 and not event.counts_time
@@ -57,7 +59,7 @@ def _view(group: list[Event], stacks: Mapping[str, Mapping[Stack, Total]]) -> Vi
     return View(title, group[-1].counts_time, weights, waits)
 
 
-def wait_label(stack: Stack) -> str:
+def wait_label(stack: ProfileStack) -> str:
     return f"[off-cpu: {stack.reason}]" if stack.reason else "[off-cpu]"
 
 

@@ -47,7 +47,6 @@ class Launcher:
     def __init__(self, spec: ObjectSpec, target: Target, options: Options) -> None:
         if target.btf() is None and not target.debug_file():
             target = Target(target.arch, btf=spec.btf)  # so CO-RE leaves each member where it is
-        self.spec, self.target = spec, target
         self._options = options._replace(
             scope="all",
             attaching=False,
@@ -55,7 +54,10 @@ class Launcher:
             fexit=False,
             follow_calls=False,
             for_session=False,
+            results="values",
         )
+        self.spec = spec = planner.compiled(spec, target, self._options)
+        self.target = target
         self.plan = plan = planner.plan(_unhooked(spec), target, self._options._replace(attach={}))
         self.helpers = Helpers(target)
         self.machine = Machine(self.helpers.table(), plan.maps)
@@ -71,6 +73,8 @@ class Launcher:
     def kind(self, name: str) -> SectionKind:
         """With the hook that the options give it, or else its section's."""
         program = self.spec.programs[name]
+        if self.spec.script:  # it was compiled with the options' hooks
+            return program.kind
         return next((kind for kind, _ in placements(program, self._options)), program.kind)
 
     def bare(self, name: str) -> PlannedProgram:
@@ -196,4 +200,4 @@ def _unhooked(spec: ObjectSpec) -> ObjectSpec:
         return SectionKind(ProgType.RAW_TRACEPOINT if kind.prog_type in _TYPED else kind.prog_type)
 
     programs = {name: p._replace(kind=unhook(p.kind)) for name, p in spec.programs.items()}
-    return spec._replace(programs=programs)
+    return spec._replace(programs=programs, variants={})

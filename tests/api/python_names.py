@@ -78,7 +78,7 @@ RETURNED = {
     ),
     "observation": ("record.profile.Observation", "sample comm stack reason waker"),
     "waker": ("record.profile.Waker", "pid tid comm"),
-    "stack": ("record.profile.Stack", "event comm functions reason waker"),
+    "stack": ("record.profile.ProfileStack", "event comm functions reason waker"),
     "total": ("record.profile.Total", "samples period"),
     "frame": ("stacks.symbolizer.Frame", "symbol dso address inlined"),
 }

@@ -10,7 +10,7 @@ import termios
 import pytest
 
 from bpfload.cli.output import Output
-from bpfload.histogram import Histogram, by_step
+from bpfload.histogram import BucketCounts, by_step
 from bpfload.table import table
 from bpfload.units import seconds
 
@@ -35,7 +35,7 @@ def test_wide_characters_keep_their_columns():
 
 
 def test_bars_shrink_alike():
-    lines = list(Histogram(by_step(1), {0: 8, 1: 6}).lines("  ", columns=16))
+    lines = list(BucketCounts(by_step(1), {0: 8, 1: 6}).lines("  ", columns=16))
     assert lines == ["  0  8  ########", "  1  6  ######"]
 
 

@@ -18,7 +18,7 @@ from xml.etree import ElementTree
 import pytest
 
 import bpfload
-from bpfload.histogram import Histogram, by_bit_length, by_step
+from bpfload.histogram import BucketCounts, by_bit_length, by_step
 from bpfload.query.aggregates import WRITERS
 from bpfload.units import duration_text
 from support.cli import BPFLOAD
@@ -277,14 +277,14 @@ def test_durations_read_as_durations():
     given = [0, 999, 999.6, 1500, 999_999, -2_345_678, 10**9, 3601 * 10**9]
     shown = ["0ns", "999ns", "1us", "1.5us", "1ms", "-2.35ms", "1s", "3601s"]
     assert list(map(duration_text, given)) == shown
-    doubling = Histogram(by_bit_length, {0: 1, 21: 2}, is_duration=True)
+    doubling = BucketCounts(by_bit_length, {0: 1, 21: 2}, is_duration=True)
     assert doubling.bars() == [("0ns", 1), ("1ns .. 1.05ms", 0), ("1.05ms .. 2.1ms", 2)]
-    fine = Histogram(by_step(1000), {12000: 1, 12001: 2}, is_duration=True)
+    fine = BucketCounts(by_step(1000), {12000: 1, 12001: 2}, is_duration=True)
     assert fine.bars() == [("12ms .. 12.001ms", 1), ("12.001ms .. 12.002ms", 2)]
 
 
 def test_a_picture_has_the_bars_and_keeps_text_as_text():
-    histogram = Histogram(by_step(10), {0: 4, 1: 1})
+    histogram = BucketCounts(by_step(10), {0: 4, 1: 1})
     histogram.add(None, 2)
     picture = ElementTree.fromstring(histogram.svg('<script>&"\x1b\udcff'))
     texts = [part.text for part in picture.iterfind("{*}text")]

@@ -7,7 +7,7 @@ leading one. The middle of a slice is within 1/64 of every value in it.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from operator import add
+from operator import add, sub
 
 from bpfload.errors import UsageError
 from bpfload.histogram import signed_bit_length
@@ -39,6 +39,17 @@ class Distribution:
         old = self._octaves.get(index) or Octave(new.least, new.most, [0] * SLICES)
         slices = list(map(add, old.slices, new.slices))
         self._octaves[index] = Octave(min(old.least, new.least), max(old.most, new.most), slices)
+
+    def add_gain(self, index: int, now: Octave, before: Octave) -> None:
+        """Add what an octave has gained. An extreme that is not new is known only by its slice."""
+        slices = list(map(sub, now.slices, before.slices))
+        middles = [_middle(index, number) for number, count in enumerate(slices) if count]
+        if middles:
+            is_first, inside = not any(before.slices), sorted([now.least, *middles, now.most])
+            least = now.least if is_first or now.least != before.least else inside[1]
+            most = now.most if is_first or now.most != before.most else inside[-2]
+            least, most = (min(max(each, now.least), now.most) for each in (least, most))
+            self.add_octave(index, Octave(least, most, slices))
 
     def merge(self, other: Distribution) -> None:
         for index, octave in other._octaves.items():

@@ -1,0 +1,174 @@
+"""The session of a script, which also prints its lines and runs its plain functions."""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from bpfload.errors import UsageError
+from bpfload.kernel.events import waiting
+from bpfload.kernel.events.buffers import RingBuffer
+from bpfload.kernel.events.reader import Reader
+from bpfload.kernel.runtime.maps import Map
+from bpfload.kernel.runtime.process import Process
+from bpfload.kernel.runtime.variables import Named
+from bpfload.kernel.session import Session
+from bpfload.lang.values import Record
+from bpfload.planner.plan import Plan
+from bpfload.script.compiler.compilation import CompiledScript
+from bpfload.script.compiler.inventory import EVENTS
+from bpfload.script.running import PlainFunctions, ScriptRun
+
+_TICK_SECONDS = 0.1
+_MOST_BATCHES, _FEW_RECORDS = 1024, 1024
+
+
+class _Messages(RingBuffer):
+    """A ring from which only the events come out. `serve` does all else that is due."""
+
+    def __init__(
+        self, source: Map, serve: Callable[[Callable[[], list[bytes]]], list[Any]]
+    ) -> None:
+        super().__init__(source)
+        self._serve = serve
+
+    def take(self, pad_to: int) -> list[Any]:
+        return self._serve(lambda: RingBuffer.take(self, 0))
+
+
+class ScriptSession(Session):
+    """All that happens in Python does so in the thread that reads events, waits or closes.
+
+    `take_events` gets each batch of events that no plain function takes. By default they are kept
+    for the reader that `events` gives.
+    """
+
+    def __init__(self, plan: Plan, **options: Any) -> None:
+        self._reader: Reader | None = None
+        self._is_closing = self._keeps = False
+        super().__init__(plan, **options)
+        try:
+            self._connect()
+        except BaseException:
+            self.close()
+            raise
+
+    def events(
+        self, name: str | Map | None = None, type: Any = None, *, pages: int | None = None
+    ) -> Reader:
+        self._check_open()
+        if name not in (None, EVENTS) or type is not None:
+            raise UsageError(
+                f"a script has one buffer, {EVENTS!r}, and its events have their types"
+            )
+        assert self._reader
+        return self._reader
+
+    def stream(
+        self,
+        readers: Sequence[Reader] | None = None,
+        *,
+        duration: float | None = None,
+        tick: float | None = None,
+    ) -> Iterator[tuple[Reader | None, list[Any]]]:
+        shortest = self.functions.shortest_interval
+        return super().stream(readers, duration=duration, tick=tick and min(tick, shortest))
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        end = math.inf if timeout is None else time.monotonic() + timeout
+        while self._reader and (left := end - time.monotonic()) > 0:
+            is_last = self._life.over() or self._reader.closed
+            pause = min(left, _TICK_SECONDS, self.functions.shortest_interval)
+            with self._keeping_events():
+                list(waiting.stream([self._reader], Reader.read, self._life, pause))
+            if is_last:
+                break
+        return super().wait(None if timeout is None else max(end - time.monotonic(), 0))
+
+    def finish(self) -> None:
+        """Detach, deal with all that is left in the buffer, and run the functions for the end."""
+        self.detach()
+        with self._keeping_events():
+            while self._reader and self._reader.pending():
+                self._reader.read()
+            self.functions.end()
+
+    def close(self) -> None:
+        reader = self._reader
+        try:
+            if reader and not self._is_closing:
+                self._is_closing = True
+                self.finish()
+        finally:
+            super().close()
+
+    def _connect(self) -> None:
+        script = self.plan.spec.script
+        assert isinstance(script, CompiledScript)
+        self.run = ScriptRun(script.inventory, self._loader.files)
+        self._owned.callback(self.run.close)
+        self.functions = PlainFunctions(
+            script.script.functions, self.run, script.inventory, self.variables
+        )
+        self._serving, self._kept = threading.RLock(), list[Record]()
+        self.take_events: Callable[[list[Record]], None] = self._kept.extend
+        maps: Named[Any] = Named("map")
+        maps.update(
+            {name: found for name, found in self.maps.items() if "." not in name} | self.run.maps
+        )
+        self.maps = maps
+        ring = maps[EVENTS]
+        self._reader = Reader(EVENTS, _Messages(ring, self._serve), self._life, None, convert=bytes)
+        self._readers[ring.id] = self._reader
+        self._owned.callback(self._reader.close)
+
+    @contextmanager
+    def _keeping_events(self) -> Iterator[None]:
+        """Leave them for whoever reads them later."""
+        with self._serving:
+            before, self._keeps = self._keeps, True
+            try:
+                yield
+            finally:
+                self._keeps = before
+
+    def _serve(self, take: Callable[[], list[bytes]]) -> list[Record]:
+        with self._serving:
+            if self.run.stacks:
+                self.run.stacks.keep_up()
+            self.functions.deliver(records := take(), self.take_events)
+            # At the end, a reader that gets no event must not take the buffer for empty.
+            for _ in range(_MOST_BATCHES if records and self._life.over() else 0):
+                if self._kept or not (more := take()):
+                    break
+                self.functions.deliver(more, self.take_events)
+            if self._life.attached:
+                self.functions.run_due()
+            sys.stdout.flush()
+            if self.run.wants_to_stop:
+                self.run.wants_to_stop = False
+                self.detach()
+            if self._kept and not self._keeps:
+                events, self._kept[:] = self._kept[:], []
+                return events
+        if self._reader and 0 < len(records) < _FEW_RECORDS:
+            time.sleep(self._reader.nap)  # as a reader does after events, to save wake-ups
+        return []
+
+    @contextmanager
+    def _attaching(self, processes: Sequence[Process]) -> Iterator[None]:
+        self.functions.start()
+        is_first = not self._life.attached
+        if self.run.stacks and (self._scope or is_first):
+            from bpfload.kernel.events.mappings import MappingWatcher
+
+            resolver, pid = self.run.stacks.resolver, processes[-1].pid if self._scope else None
+            resolver.follow(MappingWatcher(resolver.symbolizer, pid, inherit=self._inherit))
+        with super()._attaching(processes):
+            yield
+        self.functions.begin_intervals()

@@ -1,0 +1,151 @@
+"""Prints what a script gives: its lines, its events and its maps."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+from bpfload.api.script_session import ScriptSession
+from bpfload.cli.output import Output, Row
+from bpfload.cli.results import RunResults
+from bpfload.kernel.session import Session
+from bpfload.lang.render import RUN_STYLE, render_bare, to_json
+from bpfload.lang.values import Cut, Record, members_of
+from bpfload.script.compiler.inventory import EVENTS
+from bpfload.script.maps import Counter, Histogram, ScriptMap, Series
+from bpfload.script.vocabulary import Stack
+from bpfload.stacks.symbolizer import Frame
+
+
+class PrintedLines(io.TextIOBase):
+    """Stands for sys.stdout, so that what a script prints obeys -o and --json, and stays text."""
+
+    def __init__(self, out: Output) -> None:
+        self._out, self._waiting, self._has_begun = out, "", False
+
+    def write(self, text: str) -> int:
+        self._waiting += text
+        if self._has_begun and "\n" in self._waiting:
+            *lines, self._waiting = self._waiting.split("\n")
+            self._out.results(({"kind": "print", "text": line} for line in lines), lines, "\t")
+        return len(text)
+
+    def begin(self) -> None:
+        """A file keeps what it held until tracing has begun, so the first lines wait for this."""
+        self._has_begun = True
+        self.write("")
+
+    def flush(self) -> None:
+        if self._has_begun:
+            self._out.flush()
+
+    def end(self) -> None:
+        self.write("\n" if self._waiting else "")
+        self._has_begun = False
+
+
+@contextmanager
+def printing_to(out: Output) -> Iterator[PrintedLines]:
+    with redirect_stdout(lines := PrintedLines(out)):
+        try:
+            yield lines
+        finally:
+            lines.end()
+
+
+class _StacksInValues:
+    def among(self, row: Row) -> dict[str, list[Frame]]:
+        return {name: list(value) for name, value in row.items() if isinstance(value, Stack)}
+
+
+class ScriptResults(RunResults):
+    def __init__(self, out: Output, session: Session) -> None:
+        assert isinstance(session, ScriptSession)
+        super().__init__(out, session, _StacksInValues() if session.run.stacks else None)
+        self._script = session
+        session.take_events = lambda batch: self.events(EVENTS, batch)
+
+    def lost(self, name: str, count: int) -> None:
+        """The gaps have them by line, so only JSON marks where they were."""
+        self._out.result("lost", {"map": name, "count": count})
+
+    def snapshot(self) -> None:
+        """A name that starts with _ is the script's own business, and so are all if it reports."""
+        if self._script.functions.report:
+            return
+        self._heads = ()
+        for name, found in self._script.run.maps.items():
+            if not name.startswith("_") and (entries := _entries(found)):
+                rows = (self._row(name, key, value) for key, value in entries)
+                self._out.results(rows, self._lines(name, found, entries))
+        for name, value in self._script.variables.items():
+            if not name.startswith("_"):
+                self._out.result("variable", {"name": name, "value": value}, f"{name} = {value}")
+
+    def _event_row(self, name: str, value: object) -> Row:
+        assert isinstance(value, Record)
+        fields = dict(members_of(value))
+        cut = [field for field, item in fields.items() if isinstance(item, Cut)]
+        return {"kind": "event", "map": name, "value": _json(fields)} | (
+            {"truncated": cut} if cut else {}
+        )
+
+    def _row(self, name: str, key: object, value: object) -> Row:
+        if isinstance(value, Histogram):
+            value = [bucket._asdict() for bucket in value.bars.buckets]
+        parts = (*_columns(key, "key").values(), *_columns(value, "value").values())
+        cut = {"truncated": True} if any(isinstance(part, Cut) for part in parts) else {}
+        value = dict(value) if isinstance(value, Series) else value
+        return {"kind": "entry", "map": name, "key": _json(key), "value": _json(value), **cut}
+
+    def _lines(
+        self, name: str, found: ScriptMap[Any, Any], entries: Sequence[tuple[Any, Any]]
+    ) -> Iterator[str]:
+        yield f"{name}:"
+        if isinstance(found, Histogram):
+            for key, part in entries:
+                if key is not None:
+                    row = _columns(key, "key")
+                    yield "  " + "  ".join(render_bare(cell, RUN_STYLE) for cell in row.values())
+                    yield from self._stack_lines(row)
+                yield from part.bars.lines("  " if key is None else "    ")
+        else:
+            title = "count" if isinstance(found, Counter) else "value"
+            rows = [
+                ({} if key is None else _columns(key, "key")) | _columns(value, title)
+                for key, value in entries
+            ]
+            yield from self._entry_lines(rows, "")
+        yield ""
+
+
+def _entries(found: ScriptMap[Any, Any]) -> list[tuple[Any, Any]]:
+    """The greatest come first. What was added without a key has the key None."""
+    if isinstance(found, Series):
+        entries = list(found.items()) if found.is_keyed else [(None, found)] if found else []
+        return sorted(entries, key=lambda entry: -_size(entry[1]))
+    entries = list(found.items())
+    is_ranked = all(isinstance(value, int) for _, value in entries)
+    return sorted(entries, key=lambda entry: -entry[1]) if is_ranked else entries
+
+
+def _size(series: Series) -> int:
+    return sum(series.values()) if isinstance(series, Histogram) else int(series["count"])
+
+
+def _columns(value: object, name: str) -> dict[str, object]:
+    if isinstance(value, Series):
+        return {key: round(item, 1) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return {f"{name}{number}": item for number, item in enumerate(value)}
+    return {name: value}
+
+
+def _json(value: object) -> object:
+    if isinstance(value, Stack):
+        return [frame.row() for frame in value]
+    if isinstance(value, dict):
+        return {name: _json(item) for name, item in value.items()}
+    return [_json(item) for item in value] if isinstance(value, tuple) else to_json(value)

@@ -1,0 +1,26 @@
+"""Write a tracer in Python. Functions under `@on` are compiled to BPF; see docs/scripts.md."""
+
+from bpfload.script.decorators import at_end, at_event, at_interval, at_start, on
+from bpfload.script.maps import Counter, Hash, Histogram, Programs, Stats
+from bpfload.script.vocabulary import (
+    Stack,
+    address,
+    augment,
+    cast,
+    emit,
+    formatted,
+    kernel_stack,
+    now,
+    sizeof,
+    stop,
+    string,
+    tail_call,
+    task,
+    user_stack,
+)
+
+__all__ = [
+    "Counter", "Hash", "Histogram", "Programs", "Stack", "Stats", "address", "at_end", "at_event",
+    "at_interval", "at_start", "augment", "cast", "emit", "formatted", "kernel_stack", "now", "on",
+    "sizeof", "stop", "string", "tail_call", "task", "user_stack",
+]  # fmt: skip

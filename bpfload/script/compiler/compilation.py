@@ -1,0 +1,398 @@
+"""A script and a Target -> an ObjectSpec, in which each handler has code for each of its sites."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from types import FunctionType
+from typing import NamedTuple
+
+from bpfload.asm.insn import Function
+from bpfload.asm.refs import MapRef, MapValueRef
+from bpfload.errors import BpfError, ResolveError, UnsupportedError, UsageError, suggest
+from bpfload.formats.abi.bpf import MapType
+from bpfload.formats.btf.table import Btf
+from bpfload.formats.btf.writer import BtfWriter
+from bpfload.lang import lowering
+from bpfload.lang.frame import FrameFull
+from bpfload.lang.model import Site
+from bpfload.lang.types import SourceType
+from bpfload.objects.hooks import Tracepoint
+from bpfload.objects.section_table import program_type
+from bpfload.objects.spec import (
+    BPF_F_MMAPABLE,
+    BPF_F_SLEEPABLE,
+    MISHAPS,
+    MapSpec,
+    ObjectSpec,
+    ProgramSpec,
+    SectionKind,
+    VariableSpec,
+    Variant,
+)
+from bpfload.planner import sleeping
+from bpfload.planner.plan import Options
+from bpfload.script.compiler import budget, made_up, points
+from bpfload.script.compiler.handler import AUGMENTED, HandlerCode, Results
+from bpfload.script.compiler.inventory import EVENTS, GENERATIONS, VARIABLES, Inventory, sizes_of
+from bpfload.script.compiler.map_code import ZEROS
+from bpfload.script.compiler.points import HandlerPoint
+from bpfload.script.compiler.scope import Setting, VariableKey
+from bpfload.script.compiler.writer import MAX_MISHAPS, StatementWriter
+from bpfload.script.decorators import AtPoint, roles_of
+from bpfload.script.loading import Script
+from bpfload.script.shapes import Shape
+from bpfload.script.source import FunctionSource
+from bpfload.script.stack_names import KNOWN_STACKS, NEW_STACKS, SIGHTING
+from bpfload.sites.default_binary import needs_binary
+from bpfload.sites.linking import files_of_process
+from bpfload.target import Target
+
+_LOOP_LIMITS = 256, 64, 16  # the longest that the verifier can be trusted with is taken
+_MOST_PASSES = 64  # of inference. Only a tuple that holds itself needs more
+_EVENTS_SIZE, _LEAST_RING = 8 << 20, 4096
+_KNOWN_STACKS, _NEW_STACKS = 1 << 16, 4096
+_MOST_MAP_BYTES = 1 << 31
+
+
+def spec_of(script: Script) -> ObjectSpec:
+    """Give the object as far as it is known without a Target: its programs, and their hooks."""
+    return ObjectSpec(
+        script.path, _programs(_points(script, {})), {}, script=CompiledScript(script)
+    )
+
+
+class CompiledScript:
+    """An object's `script`. Until `target` is set, it only knows how to become one."""
+
+    def __init__(self, script: Script) -> None:
+        self.script = script
+        self.target: Target | None = None
+        self.inventory = Inventory(script.overrides)
+        self.parameter_types: dict[str, dict[str, SourceType]] = {}  # for the interpreter
+
+    def compiled(self, target: Target, options: Options) -> ObjectSpec:
+        if self.target is None:
+            result = CompiledScript(self.script.with_constants(options.constants))
+        else:  # a probed file has changed, and the maps and their readers stay
+            result = CompiledScript(self.script)
+            result.inventory = self.inventory
+        result.target = target
+        return _Compilation(result, target, options, is_first=self.target is None).spec()
+
+
+class _Unit:
+    """A handler's code for the sites that are alike."""
+
+    def __init__(
+        self, name: str, source: FunctionSource, point: HandlerPoint, setting: Setting
+    ) -> None:
+        self.name, self.source, self.point, self.setting = name, source, point, setting
+        self.sites: list[Site] = []  # none if it is never attached
+        self.shapes: dict[VariableKey, Shape] = {}
+
+
+class _Code(NamedTuple):
+    function: Function
+    site: Site
+
+
+class _Compilation:
+    def __init__(
+        self, result: CompiledScript, target: Target, options: Options, is_first: bool
+    ) -> None:
+        self._result, self._target, self._options, self._is_first = (
+            result,
+            target,
+            options,
+            is_first,
+        )
+        self._script, self._inventory = result.script, result.inventory
+        self._points = _points(self._script, options.attach)
+        self._warnings, self._assumptions = list[str](), list[str]()
+        self._results: Results = options.results
+
+    def spec(self) -> ObjectSpec:
+        programs = _programs(self._points)
+        for name in (*self._options.only, *self._options.skip, *self._options.attach):
+            if name not in programs:
+                raise UsageError(f"there is no handler {name!r}", remedy=suggest(name, programs))
+        units = [unit for name in programs if self._is_wanted(name) for unit in self._units(name)]
+        lowered = self._inferred(units)
+        self._check_tail_calls(lowered)
+        functions, variants = dict[str, Function](), dict[str, list[Variant]]()
+        for unit, code in lowered.items():
+            function, site = self._generated(unit, code)
+            own = unit.name if not unit.sites else f"{unit.name}@{len(functions)}"
+            functions[own] = function._replace(name=unit.name)
+            kind = SectionKind(program_type(site.event), flags=BPF_F_SLEEPABLE * site.may_sleep)
+            sites = tuple(s._replace(kept=site.kept, may_sleep=site.may_sleep) for s in unit.sites)
+            variants.setdefault(unit.name, []).extend([Variant(own, kind, sites)] if sites else [])
+        maps, variables = self._maps(functions), self._variables()
+        programs = {name: programs[name] for name in variants}
+        return ObjectSpec(
+            self._script.path, programs, functions, maps, variables,
+            license="GPL", warnings=tuple(dict.fromkeys(self._warnings)), script=self._result,
+            variants={name: found for name, found in variants.items() if found},
+            mishaps=self._inventory.mishaps, assumptions=tuple(self._assumptions),
+        )  # fmt: skip
+
+    def _is_wanted(self, name: str) -> bool:
+        only, is_tail_target = self._options.only, self._points[name][0].is_tail_target
+        return name not in self._options.skip and (not only or name in only or is_tail_target)
+
+    def _units(self, name: str) -> Iterator[_Unit]:
+        source = self._inventory.source_of(self._script.handlers[name])
+        units: dict[Hashable, _Unit] = {}
+        for point in self._points[name]:
+            for setting in self._settings(source, point):
+                key = point, points.likeness(setting, source)
+                unit = units.setdefault(key, _Unit(name, source, point, setting))
+                unit.sites += [] if point.is_tail_target else [setting.site]
+        first = next(iter(units.values()), None)
+        point = first.point if first else self._points[name][0]
+        if self._results == "values" and not (first and point.is_tail_target):
+            setting, types = made_up.made_up_setting(
+                source, point, first.setting if first else None, self._target
+            )
+            self._result.parameter_types[name] = types
+            yield _Unit(name, source, point, setting)
+        if point.is_tail_target and len(units) > 1:
+            cause = "its sites differ in where its parameters are"
+            raise source.error(source.node, "a tail call's target needs one point", cause)
+        yield from units.values()
+
+    def _settings(self, source: FunctionSource, point: HandlerPoint) -> Sequence[Setting]:
+        target, options, event = self._target, self._options, point.probe.point.event
+        if (
+            point.is_tail_target
+            and source.parameters
+            and not (event and event.kind == "tracepoint")
+        ):
+            cause = "only ctx survives a tail call, and only a tracepoint's fields are always there"
+            raise source.error(
+                source.parameters[0], "this handler cannot have parameters", cause, "a Hash"
+            )
+        try:
+            files: Sequence[str] = ()
+            if (options.find_files or target.pid) and needs_binary(point.probe, target):
+                files = (
+                    options.find_files()
+                    if options.find_files
+                    else files_of_process(target.pid or 0)
+                )
+            found = points.find_settings(source, point, target, files, options.attaching)
+        except (ResolveError, UnsupportedError) as error:
+            is_about_point = not any(place.startswith(source.file) for place in error.where)
+            lacks_root = isinstance(error, UnsupportedError) and self._results == "values"
+            if is_about_point and (point.options.optional or lacks_root):
+                return ()
+            raise source.marking(source.decorator(point.options.definition), error) from None
+        self._warnings += found.warnings
+        self._assumptions += found.assumptions
+        return found.settings
+
+    def _lowered(self, unit: _Unit, is_opaque: bool, max_loops: int) -> HandlerCode:
+        inventory = self._inventory
+        writer = StatementWriter(inventory.mishaps, is_opaque, unit.source.line(unit.source.node))
+        code = HandlerCode(inventory, unit.setting, unit.source, unit.shapes, writer)
+        code.lower(self._results, max_loops)
+        return code
+
+    def _inferred(self, units: Sequence[_Unit]) -> dict[_Unit, HandlerCode]:
+        """Lower every handler until the types of the maps and the variables no longer change."""
+        inventory = self._inventory
+        before = self._layouts()
+        for _ in range(_MOST_PASSES):
+            inventory.has_changed = False
+            lowered = {
+                u: self._lowered(u, False, u.point.options.max_loops or _LOOP_LIMITS[0])
+                for u in units
+            }
+            if not inventory.has_changed:
+                inventory.assume_numbers()
+            if not inventory.has_changed:
+                break
+        else:
+            raise UsageError(f"{self._script.path}: a tuple would have to hold itself")
+        for error in (error for code in lowered.values() for error in code.errors):
+            raise error
+        for name in dict.fromkeys(unit.name for unit in units):
+            first, *others = (code.absences for unit, code in lowered.items() if unit.name == name)
+            for node in (node for node in first if all(node in other for other in others)):
+                raise first[node]
+        if not self._is_first and before != self._layouts():
+            raise ResolveError("the new file's values do not fit the script's maps")
+        return lowered
+
+    def _layouts(self) -> list[object]:
+        return [(use.key, use.value, use.is_only_added_to) for use in self._inventory.maps.values()]
+
+    def _generated(self, unit: _Unit, plain: HandlerCode) -> _Code:
+        """Plain code is the quickest. Where it might exhaust the verifier, opaque code serves."""
+        name, given = unit.name, unit.point.options.max_loops
+        with suppress(FrameFull):
+            found = self._with_instructions(unit, plain)
+            if budget.fits_path_by_path(found.function.insns):
+                return found
+        for max_loops in [given] if given else _LOOP_LIMITS:
+            code = self._lowered(unit, True, max_loops)
+            try:
+                found = self._with_instructions(unit, code)
+            except FrameFull as error:
+                raise unit.source.marking(unit.source.node, error) from None
+            if (excess := budget.excess(found.function.insns)) is None:
+                return found
+            if not code.has_open_loop:
+                break
+        remedy = "shorter loops, a smaller max_loops= or string_size=, or several handlers"
+        raise unit.source.error(unit.source.node, f"{name} is too large", excess or "", remedy)
+
+    def _with_instructions(self, unit: _Unit, code: HandlerCode) -> _Code:
+        site = unit.setting.site
+        may_sleep = bool(
+            site.binary and unit.sites and self._options.may_sleep and not code.tail_targets
+        )
+        may_sleep = may_sleep and sleeping.can_sleep(self._target) and not code.walks_stack
+        listing, site = code.listing(may_sleep)
+        return _Code(listing.function(unit.name), site)
+
+    def _check_tail_calls(self, lowered: Mapping[_Unit, HandlerCode]) -> None:
+        """A target reads ctx as its own point has it, so it must have come from there."""
+        for unit, code in lowered.items():
+            for function in (f for programs in code.tail_targets for f in programs.values()):
+                name = self._name_of(function)
+                ours, theirs = unit.setting.site.event, self._points[name][0].probe.point.event
+                is_dispatch = (
+                    ours
+                    and theirs
+                    and ours.group == "raw_syscalls"
+                    and theirs.name.startswith(ours.name)
+                )
+                reads_context = self._inventory.source_of(self._script.handlers[name]).parameters
+                if program_type(ours) != program_type(theirs) or (
+                    reads_context and ours != theirs and not is_dispatch
+                ):
+                    cause = (
+                        f"{name} is for {self._points[name][0].probe.point}, whose context differs"
+                    )
+                    raise unit.source.error(
+                        unit.source.node, f"{unit.name} cannot go on in {name}", cause
+                    )
+
+    def _name_of(self, function: object) -> str:
+        for name, handler in self._script.handlers.items():
+            if handler is function and self._points[name][0].is_tail_target:
+                return name
+        name = getattr(function, "__name__", repr(function))
+        raise UsageError(
+            f"{name} cannot be among Programs",
+            "it is no tail call's target of this script",
+            '@on("!POINT")',
+        )
+
+    def _maps(self, functions: Mapping[str, Function]) -> dict[str, MapSpec]:
+        inventory = self._inventory
+        refs = (insn.ref for function in functions.values() for insn in function.insns)
+        used = {ref[0] for ref in refs if isinstance(ref, MapRef | MapValueRef)}
+        maps = [
+            MapSpec(use.name, MapType.HASH, *sizes_of(use), use.map.size)
+            for use in inventory.maps.values()
+        ]
+        for spec in (
+            s for s in maps if (s.key_size + s.value_size) * s.max_entries > _MOST_MAP_BYTES
+        ):
+            cause = f"it has {spec.max_entries} entries of {spec.key_size + spec.value_size} bytes"
+            raise UsageError(f"the map {spec.name} would take over 2 GiB", cause, "a smaller size=")
+        widest = max((spec.value_size for spec in maps), default=8)
+        for name, programs in inventory.programs.values():
+            slots = {index: self._name_of(function) for index, function in programs.items()}
+            maps.append(
+                MapSpec(name, MapType.PROG_ARRAY, 4, 4, max([511, *slots]) + 1, slots=slots)
+            )
+        first = b"".join(
+            struct.pack("=Q", int(self._first_value(n)) % (1 << 64))
+            for n, _ in inventory.variables.values()
+        )
+        maps += [
+            MapSpec(
+                EVENTS, MapType.RINGBUF, max_entries=_EVENTS_SIZE if EVENTS in used else _LEAST_RING
+            ),
+            MapSpec(MISHAPS, MapType.ARRAY, 4, 8 * MAX_MISHAPS, 1),
+            MapSpec(GENERATIONS, MapType.ARRAY, 4, 8 * len(inventory.maps) or 8, 1),
+            *(
+                [MapSpec(VARIABLES, MapType.ARRAY, 4, len(first), 1, BPF_F_MMAPABLE, data=first)]
+                if first
+                else []
+            ),
+        ]
+        optional = (
+            MapSpec(ZEROS, MapType.ARRAY, 4, widest, 1),
+            MapSpec(AUGMENTED, MapType.PERF_EVENT_ARRAY, 4, 4),
+            MapSpec(KNOWN_STACKS, MapType.HASH, 8, 8, _KNOWN_STACKS),
+            MapSpec(NEW_STACKS, MapType.HASH, 8, SIGHTING.size, _NEW_STACKS),
+            MapSpec(
+                lowering.SCRATCH_MAP,
+                MapType.PERCPU_ARRAY,
+                4,
+                lowering.SCRATCH_VALUE_SIZE,
+                lowering.SCRATCH_SLOTS,
+            ),
+        )
+        return {
+            spec.name: spec for spec in (*maps, *(spec for spec in optional if spec.name in used))
+        }
+
+    def _first_value(self, name: str) -> int:
+        outer = dict(self._inventory.variables.values())[name]
+        value = self._inventory.constants.get(outer.name, outer.get())
+        assert isinstance(value, int)
+        return value
+
+    def _variables(self) -> dict[str, VariableSpec]:
+        writer = BtfWriter()
+        number = writer.integer("long", 8, signed=True)
+        type_ = Btf(writer.to_bytes())[number]
+        names = (name for name, _ in self._inventory.variables.values())
+        return {
+            name: VariableSpec(name, VARIABLES, 8 * at, 8, type_) for at, name in enumerate(names)
+        }
+
+
+def _points(script: Script, attach: Mapping[str, object]) -> dict[str, list[HandlerPoint]]:
+    return {
+        name: list(_points_of(name, function, attach.get(name)))
+        for name, function in script.handlers.items()
+    }
+
+
+def _points_of(name: str, function: FunctionType, instead: object) -> Iterator[HandlerPoint]:
+    roles = [role for role in roles_of(function) if isinstance(role, AtPoint)]
+    if isinstance(instead, Sequence) and instead:
+        roles = [roles[0]._replace(definition=str(text)) for text in instead]
+    for role in roles:
+        try:
+            if role.definition.strip().startswith("!") != roles[0].definition.strip().startswith(
+                "!"
+            ):
+                raise UsageError("a handler cannot be both attached and a tail call's target")
+            yield points.parse_point(name, role)
+        except BpfError as error:
+            source = FunctionSource(function)
+            excerpt, error.excerpt = error.excerpt, ""
+            source.marking(source.decorator(role.definition), error).excerpt = (
+                excerpt or error.excerpt
+            )
+            raise
+
+
+def _programs(found: Mapping[str, Sequence[HandlerPoint]]) -> dict[str, ProgramSpec]:
+    programs = {}
+    for name, ((probe, _, is_tail_target), *_) in found.items():
+        event = probe.point.event
+        is_slot = is_tail_target and event and event.kind == "tracepoint"
+        hook = Tracepoint(event.group, event.name) if event and is_slot else probe
+        kind = SectionKind(program_type(event), hook=hook, tail_call_only=is_tail_target)
+        programs[name] = ProgramSpec(name, "!" * is_tail_target + str(hook), kind)
+    return programs

@@ -1,0 +1,202 @@
+"""Lowers a whole handler, and gives it its start and its end."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, cast
+
+from bpfload.asm.builder import R1, R6, R8, R9, Listing
+from bpfload.asm.refs import MapRef
+from bpfload.errors import ResolveError, UsageError
+from bpfload.formats.abi.helpers import Helper
+from bpfload.lang import codegen, ir, kept
+from bpfload.lang.ir import Const, HelperCall, Local, Statements, Value, binary
+from bpfload.lang.model import Fetch, Site
+from bpfload.lang.types import VOID
+from bpfload.script.compiler import integers
+from bpfload.script.compiler.calls import Calls
+from bpfload.script.compiler.natives import Native
+from bpfload.script.compiler.scope import Known, Meaning
+from bpfload.script.compiler.writer import RUN, ZERO, Datum, storing
+from bpfload.script.maps import Programs
+from bpfload.script.shapes import NEVER, Copied, Integer, Lack, Maybe, Text, described
+
+# What becomes of a handler's result: nothing; it says whether a hit is recorded; a test gets it.
+Results = Literal["unused", "hits", "values"]
+AUGMENTED = "bpfload.augmented"
+_RESULT, _NEXT = Local("the handler's result"), Local("the tail call to make")
+_THIS_CPU = 0xFFFF_FFFF
+_CONTEXT_WORDS = {"sys_enter": 8, "sys_exit": 3}  # of the raw_syscalls tracepoints
+
+
+class _TailCall(NamedTuple):
+    programs: Programs
+    failure: ir.Statement
+
+
+class HandlerCode(Calls):
+    def lower(self, results: Results, max_loops: int) -> None:
+        self._results, self.max_loops, self._tail_calls = results, max_loops, list[_TailCall]()
+        activation, w = self.here, self.w
+        w.at(w.line)
+        self._test_condition()
+        arguments = {}
+        for parameter in activation.source.parameters:
+            arguments[parameter.arg] = self._argument(parameter)
+        self.stack.clear()
+        activation.end = RUN
+        self.inline(activation, arguments)
+        self.stack.append(activation)
+
+    @property
+    def tail_targets(self) -> list[Programs]:
+        return [each.programs for each in self._tail_calls]
+
+    def listing(self, may_sleep: bool) -> tuple[Listing, Site]:
+        """Give the instructions, and the site with all that a call's entry must keep for them."""
+        setting, w = self.setting, self.w
+        site, arch = setting.site, setting.target.arch
+        body, values = _with_kept(site, tuple(w.statements), setting.string_size)
+        is_tracepoint = bool(site.event and site.event.kind == "tracepoint")
+        end: list[ir.Statement] = [*self._tail_call_code()]
+        bound = {ir.CONTEXT: R6, _NEXT: R8} if end else {}
+        if self._results != "unused":
+            bound[_RESULT] = R9
+            end.append(ir.Return(_RESULT, _RESULT.name))
+        elif is_tracepoint:
+            end.append(
+                ir.Return(Const(1), "1, as 0 would hide a tracepoint's hit from other tracers")
+            )
+        else:
+            end.append(ir.Return(ZERO, "nothing for perf to record"))
+        a = Listing()
+        for local, register in bound.items():
+            why = "keep ctx, for the tail call" if local is ir.CONTEXT else f"{local} starts as 0"
+            a.mov(register, R1 if local is ir.CONTEXT else 0, why=why)
+        busy = w.counting("lost_event", "runs were skipped, as too many were under way on one CPU")
+        run = (ir.Block(RUN, body),)
+        a.include(
+            codegen.generate(
+                run, arch, may_sleep=may_sleep, bound=bound, no_scratch=(busy,)
+            ).listing
+        )
+        a.include(codegen.generate(end, arch, bound=bound).listing)
+        return a, site._replace(kept=values, may_sleep=may_sleep)
+
+    def give(self, meaning: Meaning, name: str) -> None:
+        if len(self.stack) > 1:
+            super().give(meaning, name)
+            return
+        try:
+            if self._results != "unused":
+                self.w.add(ir.Assign(_RESULT, self._result(meaning, name)))
+        finally:
+            self.leave(RUN)
+
+    def end_in_tail_call(self, programs: Programs, index: Datum) -> None:
+        """It is made last of all, as it does not come back to give up scratch memory."""
+        w, (name, _) = self.w, self.inventory.programs[id(programs)]
+        empty = f"{name} had no handler at that index"
+        index = w.snapshot(index, "the index")
+        for symbol, limit in (("<", 0), (">", 0xFFFF_FFFF)):
+            w.end_if(integers.compared(w, symbol, index, integers.number(limit)), empty)
+        self._tail_calls.append(_TailCall(programs, w.ending(empty)[0]))
+        w.add(ir.Assign(_NEXT, binary("|", index.word, len(self._tail_calls) << 32)), ir.Leave(RUN))
+
+    def send_augmentation(self, values: Sequence[Datum]) -> None:
+        """The layout is perf's: the context, and then for each value its size and its bytes."""
+        event, w = self.setting.site.event, self.w
+        phase = "_".join(event.name.split("_")[:2]) if event and event.group == "syscalls" else ""
+        if phase not in _CONTEXT_WORDS:
+            raise UsageError(
+                "augment is for the tracer's augmenters", remedy='@on("!syscalls:sys_enter_NAME")'
+            )
+        words: list[Value] = [ZERO] * _CONTEXT_WORDS[phase]
+        for value in values:
+            if not isinstance(value.shape, Text | Copied | Integer):
+                raise UsageError(
+                    f"augment cannot show {described(value.shape)}", remedy="text, or a struct"
+                )
+            data = (
+                value.words[: value.shape.room // 8]
+                if isinstance(value.shape, Text)
+                else value.words
+            )
+            words += [Const(8 * len(data)), *data]
+        payload = ir.Buffer("the augmentation", 8 * len(words), is_opaque=w.is_opaque)
+        context = ir.Copy(binary("+", ir.RECORD, 8), 8 * _CONTEXT_WORDS[phase] - 8, False)
+        output = (
+            ir.CONTEXT,
+            ir.MapAddress(MapRef(AUGMENTED)),
+            Const(_THIS_CPU),
+            payload,
+            Const(payload.size),
+        )
+        lost = w.counting("lost_event", "augmentations found no room")
+        with w.block():
+            w.add(
+                ir.Allot(payload),
+                storing(payload, words, payload.name),
+                ir.Try(
+                    (
+                        ir.Store(
+                            binary("+", payload, 8), context.size, context, "the call's context"
+                        ),
+                    )
+                ),
+                ir.If(
+                    HelperCall(Helper.perf_event_output, "sending it", output),
+                    payload.name,
+                    (lost,),
+                ),
+            )
+
+    def _result(self, meaning: Meaning, name: str) -> Value:
+        datum = self.reached(self.datum(meaning, name, frozenset([Lack.NONE])))
+        if self._results == "values" and isinstance(datum.shape, Integer):
+            return datum.word
+        returns = (n for n in ast.walk(self.here.source.node) if isinstance(n, ast.Return))
+        if self._results == "hits" and not any(node.value for node in returns):
+            return Const(1)
+        return binary("!=", self.truth(datum, name), 0)
+
+    def _argument(self, parameter: ast.arg) -> Meaning:
+        tree, checker = self.setting.parameters[parameter.arg], self.setting.checker
+        try:
+            return tree if isinstance(tree, Known) else Native(checker, tree, checker.check(tree))
+        except ResolveError:  # another of the sites has it
+            return Datum(Maybe(NEVER, frozenset([Lack.MISSING])), (Const(Lack.MISSING.value),))
+
+    def _test_condition(self) -> None:
+        if (condition := self.setting.site.condition) is None:
+            return
+        untested = self.w.ending(
+            f"`if {condition.expression}` was neither true nor false", "untested"
+        )
+        if isinstance(condition.source, ir.Value):
+            test = ir.If(condition.source, condition.expression, (), (ir.Leave(RUN),))
+            self.w.add(ir.Try((test,), untested))
+        else:
+            self.w.add(*untested)
+
+    def _tail_call_code(self) -> Statements:
+        code = []
+        for number, (programs, failure) in enumerate(self._tail_calls, 1):
+            array = ir.MapAddress(MapRef(self.inventory.programs[id(programs)][0]))
+            arguments = ir.CONTEXT, array, ir.extend(_NEXT, 32, False)
+            call = HelperCall(
+                Helper.tail_call, "the tail call, which returns only if it fails", arguments
+            )
+            code.append(
+                ir.If(binary("==", binary(">>", _NEXT, 32), number), _NEXT.name, (call, failure))
+            )
+        return tuple(code)
+
+
+def _with_kept(site: Site, body: Statements, text_size: int) -> tuple[Statements, kept.Kept]:
+    """The site's own fetches have their places in the entry's record already, so those stay."""
+    sources = ir.Words(site.kept, 0), ir.Computed(body, ZERO)
+    fetches = tuple(Fetch("", "", VOID, source) for source in sources)
+    bound = kept.bound(site._replace(fetches=fetches), text_size)
+    return cast(ir.Computed, bound.fetches[1].source).statements, bound.kept

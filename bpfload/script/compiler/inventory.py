@@ -1,0 +1,151 @@
+"""What a script's handlers share, and what has been inferred about it so far."""
+
+from __future__ import annotations
+
+import typing
+from collections.abc import Callable, Iterable
+from types import FunctionType
+from typing import Any
+
+from bpfload.errors import UsageError, within
+from bpfload.lang import aggregation
+from bpfload.objects.spec import Mishap
+from bpfload.script import shapes
+from bpfload.script.compiler.writer import constant
+from bpfload.script.maps import Counter, Hash, Programs, ScriptMap, Series, Stats
+from bpfload.script.messages import MessageFormat
+from bpfload.script.shapes import NEVER, SIGNED, Group, Integer, Mismatch, Shape, Text, described
+from bpfload.script.source import FunctionSource, OuterName
+
+EVENTS, VARIABLES, GENERATIONS = "events", ".data", "bpfload.generations"
+_ANY_TEXT = Text(256, 255)
+
+
+class MapUse:
+    """How the handlers use one map."""
+
+    def __init__(self, name: str, number: int, script_map: ScriptMap[Any, Any]) -> None:
+        self.name, self.number, self.map = name, number, script_map
+        self.key: Shape = NEVER
+        self.value: Shape = SIGNED if isinstance(script_map, Counter) else NEVER
+        self.is_only_added_to = not isinstance(script_map, Hash)
+        self.is_added_to = False
+
+
+def sizes_of(use: MapUse) -> tuple[int, int]:
+    """Give the bytes of a key and of a value."""
+    key = shapes.words_in(use.key) + isinstance(use.map, Series) + use.is_only_added_to
+    if isinstance(use.map, Series):
+        return 8 * key, aggregation.ROWS["stats" if isinstance(use.map, Stats) else "hist"].size
+    return 8 * max(key, 1), 8 * max(shapes.words_in(use.value), 1)
+
+
+class Inventory:
+    """Every change sets `has_changed`, and then the handlers must be lowered again."""
+
+    def __init__(self, constants: dict[str, object]) -> None:
+        self.constants = constants  # they take the place of outer names
+        self.maps: dict[int, MapUse] = {}  # by the id of the map
+        self.programs: dict[int, tuple[str, Programs]] = {}
+        self.variables: dict[tuple[int, str], tuple[str, OuterName]] = {}  # by identity
+        self.messages: dict[object, tuple[int, MessageFormat]] = {}
+        self.mishaps: dict[Mishap, int] = {}
+        self.has_changed = False
+        self._sources: dict[FunctionType, FunctionSource] = {}
+        self._names = {EVENTS}
+
+    def source_of(self, function: FunctionType) -> FunctionSource:
+        if function not in self._sources:
+            self._sources[function] = FunctionSource(function)
+        return self._sources[function]
+
+    def notice(self, value: object, name: str) -> None:
+        """A map is named after the variable through which a handler first reaches it."""
+        if isinstance(value, Programs) and id(value) not in self.programs:
+            self.programs[id(value)] = self._unique(name), value
+        elif isinstance(value, ScriptMap) and id(value) not in self.maps:
+            use = self.maps[id(value)] = MapUse(self._unique(name), len(self.maps), value)
+            with within(f"map {use.name}"):
+                self._start(use)
+
+    def variable_offset(self, outer: OuterName) -> int:
+        if outer.identity not in self.variables:
+            self.variables[outer.identity] = self._unique(outer.name), outer
+        return 8 * list(self.variables).index(outer.identity)
+
+    def message_number(self, identity: object, make: Callable[[], MessageFormat]) -> int:
+        if identity not in self.messages:
+            self.messages[identity] = len(self.messages) + 1, make()
+        return self.messages[identity][0]
+
+    def add_key(self, use: MapUse, shape: Shape) -> None:
+        key = _joined(use.key, _roomy(shape, adds=False), f"the keys of {use.name}")
+        self.has_changed |= key != use.key
+        use.key = key
+
+    def add_value(self, use: MapUse, shape: Shape) -> None:
+        value = _joined(use.value, _roomy(shape, adds=False), f"the values of {use.name}")
+        value = _roomy(value, adds=use.is_added_to)
+        self.has_changed |= value != use.value
+        use.value = value
+
+    def note_read(self, use: MapUse) -> None:
+        self.has_changed |= use.is_only_added_to
+        use.is_only_added_to = False
+
+    def assume_numbers(self) -> None:
+        """A map that only plain functions write holds numbers, unless it says otherwise."""
+        for use in self.maps.values():
+            if use.value == NEVER:
+                self.add_value(use, SIGNED)
+
+    def _start(self, use: MapUse) -> None:
+        declared = typing.get_args(getattr(use.map, "__orig_class__", None))
+        for annotation, add in zip(declared, (self.add_key, self.add_value), strict=False):
+            add(use, _declared(annotation))
+        if not isinstance(use.map, Series):
+            for key, value in use.map.items():
+                self.add_key(use, _shape_of(key))
+                self.add_value(use, _shape_of(value))
+
+    def _unique(self, name: str) -> str:
+        name = "".join(c if c.isalnum() else "_" for c in name)
+        numbered = (f"{name}_{number}" for number in range(2, len(self._names) + 3))
+        name = next(each for each in (name, *numbered) if each not in self._names)
+        self._names.add(name)
+        return name
+
+
+def _joined(old: Shape, new: Shape, what: str) -> Shape:
+    try:
+        return shapes.joined(old, new, widen=True)
+    except Mismatch:
+        cause = f"here it is {described(new)}, and elsewhere {described(old)}"
+        raise UsageError(f"{what} must all have one type", cause, "a map for each type") from None
+
+
+def _roomy(shape: Shape, adds: bool) -> Shape:
+    """Plain functions may store any number of its kind, and an atomic addition has one word."""
+    if isinstance(shape, Group):
+        return Group(tuple(_roomy(item, adds=False) for item in shape.items))
+    if not isinstance(shape, Integer):
+        return shape
+    if shape.fits_signed or (adds and shape.is_wide):
+        return shape._replace(low=shapes.LEAST, high=shapes.MOST)
+    return shape.widened()
+
+
+def _shape_of(value: object) -> Shape:
+    """What earlier handlers have left, such as a stack, says nothing: they will say it again."""
+    if isinstance(value, tuple):
+        return Group(tuple(map(_shape_of, value)))
+    datum = constant(value) if type(value) in (int, bool, str) else None
+    return datum.shape if datum else NEVER
+
+
+def _declared(annotation: object) -> Shape:
+    if typing.get_origin(annotation) is tuple:
+        items: Iterable[object] = typing.get_args(annotation)
+        return Group(tuple(map(_declared, items)))
+    known: dict[object, Shape] = {int: SIGNED, bool: shapes.BOOL, str: _ANY_TEXT}
+    return known.get(annotation, NEVER)

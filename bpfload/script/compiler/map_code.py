@@ -1,0 +1,176 @@
+"""The statements for each operation on a map.
+
+Where handlers only add to a map, a row's key ends in the map's generation. The reader starts a new
+generation in order to clear the map, so no addition is lost to that.
+"""
+
+from __future__ import annotations
+
+from typing import cast
+
+from bpfload.asm.refs import MapRef, MapValueRef
+from bpfload.errors import UsageError
+from bpfload.formats.abi.helpers import Helper
+from bpfload.lang import aggregation, ir
+from bpfload.lang.ir import Const, DirectLoad, HelperCall, If, Local, Value, binary
+from bpfload.script import shapes
+from bpfload.script.compiler import integers
+from bpfload.script.compiler.inventory import GENERATIONS, Inventory, MapUse
+from bpfload.script.compiler.writer import (
+    ZERO,
+    Datum,
+    StatementWriter,
+    Unreached,
+    converted,
+    sign_of,
+    words_at,
+)
+from bpfload.script.maps import Counter, Histogram, Stats
+from bpfload.script.shapes import NEVER, Integer, Mismatch, described
+
+ZEROS = "bpfload.zeros"
+_ANY, _NOEXIST = Const(0), Const(1)
+_ROW = "the update of the row"
+
+
+class MapCode:
+    """One entry of a map. `name` is its text, such as `counts[task.pid]`."""
+
+    def __init__(
+        self, w: StatementWriter, inventory: Inventory, use: MapUse, key: Datum, name: str
+    ) -> None:
+        self._w, self._inventory, self._use, self._name = w, inventory, use, name
+        inventory.add_key(use, key.shape)
+        self._key, self._map = converted(key, use.key), ir.MapAddress(MapRef(use.name))
+
+    def is_there(self) -> Value:
+        self._inventory.note_read(self._use)
+        found = self._w.cell(self._name, shapes.BOOL)
+        with self._w.block():
+            row = self._look_up(self._placed_key())
+            self._w.put(found, Datum(shapes.BOOL, (binary("!=", row, 0),)))
+        return found.datum.word
+
+    def get(self, default: Datum | None, *, remove: bool = False) -> Datum:
+        """Without a default, a missing key ends the run."""
+        w, use = self._w, self._use
+        self._inventory.note_read(use)
+        try:
+            shape = shapes.joined(use.value, default.shape) if default else use.value
+        except Mismatch:
+            assert default
+            cause = f"{use.name} holds {described(use.value)}"
+            raise UsageError(f"the default is {described(default.shape)}", cause) from None
+        result, done = w.cell(self._name, shape), f"the look-up of {self._name}"
+        with w.block(done):
+            row = self._look_up(key := self._placed_key())
+            with w.aside() as found:
+                w.put(result, Datum(use.value, words_at(row, shapes.words_in(use.value))))
+                # Of two CPUs that pop one key, only one can delete it.
+                is_ours = binary("==", self._deleting(key), 0) if remove else None
+                w.add(If(is_ours, self._name, (ir.Leave(done),)) if is_ours else ir.Leave(done))
+            if use.value != NEVER:
+                w.add(If(row, f"whether {use.name} has the key", tuple(found)))
+            if default:
+                w.put(result, default)
+            else:
+                w.add(*self._no_such_key())
+        return result.datum
+
+    def set(self, value: Datum, *, only_if_new: bool = False) -> None:
+        w, use = self._w, self._use
+        self._inventory.note_read(use)
+        self._inventory.add_value(use, value.shape)
+        with w.block():
+            key = self._placed_key()
+            data = w.in_memory(converted(value, use.value) or (ZERO,), f"the value of {self._name}")
+            arguments = self._map, key, data, _NOEXIST if only_if_new else _ANY
+            failure = ir.extend(
+                HelperCall(Helper.map_update_elem, "storing it", arguments), 32, True
+            )
+            if only_if_new:
+                w.add(
+                    If(failure, self._name, (If(self._finding(key), self._name, (), self._full()),))
+                )
+            else:
+                w.add(If(failure, self._name, self._full()))
+
+    def delete(self) -> None:
+        self._inventory.note_read(self._use)
+        with self._w.block():
+            deleting = self._deleting(self._placed_key())
+            is_counter = isinstance(self._use.map, Counter)  # which forgives it, as Python's does
+            self._w.add(If(deleting, self._name, () if is_counter else self._no_such_key()))
+
+    def increase(self, amount: Datum) -> None:
+        """Add atomically."""
+        w, use = self._w, self._use
+        if not isinstance(use.map, Counter):
+            if use.value == NEVER:
+                w.add(*self._no_such_key())
+                raise Unreached
+            if not isinstance(use.value, Integer):
+                raise UsageError(f"cannot add to {described(use.value)}")
+            use.is_added_to = True
+            is_negative = integers.bounds(amount).low < 0
+            self._inventory.add_value(
+                use, shapes.SIGNED if is_negative else Integer(*use.value[:2])
+            )
+        with w.block(_ROW):
+            key = self._placed_key()
+            row = self._row(key) if isinstance(use.map, Counter) else self._look_up(key)
+            if not isinstance(use.map, Counter):
+                w.add(If(row, f"whether {use.name} has the key", (), self._no_such_key()))
+            w.add(ir.AtomicAdd(row, amount.word, self._name))
+
+    def add_sample(self, sample: Datum) -> None:
+        """Add a value to a Histogram or a Stats."""
+        w, use, shape = self._w, self._use, integers.bounds(sample)
+        use.is_added_to = True
+        self._inventory.add_value(use, shape)
+        signed = cast(Integer, use.value).low < 0
+        step = use.map.step if isinstance(use.map, Histogram) else None
+        with w.block(_ROW):
+            value = w.copy(sample.word, "the measured value")
+            if signed and not shape.fits_signed:
+                is_large = binary("s<", binary("^", value, sign_of(sample)), 0)
+                w.end_if(is_large, f"{use.name} takes negative values, and so none from 2**63 on")
+            is_signed_here = signed and shape.low < 0
+            bucket = w.copy(aggregation.bucket(value, is_signed_here, step), "the value's bucket")
+            row = self._row(self._placed_key(bucket))
+            if isinstance(use.map, Stats):
+                crowded = *self._full(), ir.Leave(_ROW)
+                w.add(*aggregation.add_to_distribution(row, value, bucket, signed, crowded))
+                w.add(*aggregation.add_to_sum(row, value, signed))
+            w.add(ir.AtomicAdd(row, Const(1), "the row's count"))
+
+    def _placed_key(self, *more: Value) -> Value:
+        if self._use.is_only_added_to:
+            more += (DirectLoad(ir.MapAddress(MapValueRef(GENERATIONS, 8 * self._use.number))),)
+        return self._w.in_memory((*self._key, *more) or (ZERO,), f"the key of {self._name}")
+
+    def _finding(self, key: Value) -> HelperCall:
+        return HelperCall(Helper.map_lookup_elem, "finding it", (self._map, key))
+
+    def _look_up(self, key: Value) -> Local:
+        return self._w.copy(self._finding(key), f"the row of {self._name}")
+
+    def _deleting(self, key: Value) -> Value:
+        return ir.extend(
+            HelperCall(Helper.map_delete_elem, "deleting it", (self._map, key)), 32, False
+        )
+
+    def _row(self, key: Value) -> Local:
+        row, zeros = Local(f"the row of {self._name}"), ir.MapAddress(MapValueRef(ZEROS))
+        self._w.add(
+            *aggregation.find_row(row, self._map, key, zeros, (*self._full(), ir.Leave(_ROW)))
+        )
+        return row
+
+    def _full(self) -> ir.Statements:
+        name = self._use.name
+        message = f"updates of {name} found no room; try a larger size=, or --map-size {name}=N"
+        return (self._w.counting("full_map", message),)
+
+    def _no_such_key(self) -> ir.Statements:
+        return self._w.ending(f"{self._use.name} lacked the key of {self._name}")

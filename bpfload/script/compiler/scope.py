@@ -1,0 +1,207 @@
+"""The lowering of one handler at one site: its state, and the meaning of names."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from bpfload.asm.refs import MapValueRef
+from bpfload.errors import BpfError, ResolveError, UsageError, suggest
+from bpfload.lang import ir
+from bpfload.lang.check import Checker
+from bpfload.lang.model import Site
+from bpfload.lang.syntax import Node
+from bpfload.script import shapes
+from bpfload.script.compiler.inventory import VARIABLES, Inventory
+from bpfload.script.compiler.natives import Native, NativeReader
+from bpfload.script.compiler.writer import Cell, Datum, StatementWriter, Unreached, constant
+from bpfload.script.maps import ScriptMap
+from bpfload.script.shapes import NEVER, SIGNED, Lack, Maybe, Mismatch, Shape, described
+from bpfload.script.source import FunctionSource, Located, OuterName
+from bpfload.target import Target
+
+
+class Known(NamedTuple):
+    """A Python object that the compiler has in hand: a constant, a map, a function or a module."""
+
+    value: Any
+
+
+Meaning = Known | Datum | Native
+VariableKey = tuple[tuple[ast.Call, ...], str]  # the calls that lead to its function, and its name
+UNSET = Datum(Maybe(NEVER, frozenset([Lack.UNSET])), (ir.Const(Lack.UNSET.value),))
+
+
+class Setting(NamedTuple):
+    """What a handler is lowered for."""
+
+    site: Site
+    checker: Checker
+    parameters: Mapping[str, Node | Known]
+    target: Target
+    string_size: int
+    doubtful: bool
+
+
+class Activation:
+    """One function, as the handler itself or inlined at one call."""
+
+    def __init__(self, source: FunctionSource, calls: tuple[ast.Call, ...]) -> None:
+        self.source, self.calls = source, calls
+        self.declarations: list[ir.Statement] = []
+        self.cells: dict[str, Cell] = {}
+        self.fixed: dict[str, Meaning] = {}  # the variables that need no place
+        self.loops: list[str] = []
+        self.end = f"{source.node.name}()"  # names its block
+
+
+class HandlerScope:
+    """`shapes` holds what earlier passes have inferred about the variables, and grows."""
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        setting: Setting,
+        source: FunctionSource,
+        shapes: dict[VariableKey, Shape],
+        writer: StatementWriter,
+    ) -> None:
+        self.inventory, self.setting, self.w, self._shapes = inventory, setting, writer, shapes
+        self.reader = NativeReader(writer, setting.string_size, setting.doubtful)
+        self.stack = [Activation(source, ())]
+        self.assigned: set[VariableKey] | None = set()  # surely so by here; None if unreachable
+        self.errors: list[BpfError] = []  # they count only once the shapes are settled
+        self.absences: dict[Located, ResolveError] = {}  # they count only if every site has them
+
+    @property
+    def here(self) -> Activation:
+        return self.stack[-1]
+
+    def text(self, node: Located) -> str:
+        return self.here.source.quoted(node)
+
+    def error(self, node: Located, what: str, cause: str = "", remedy: str = "") -> UsageError:
+        return self.here.source.error(node, what, cause, remedy)
+
+    @contextmanager
+    def conditionally(self) -> Iterator[None]:
+        """What is assigned inside may not have been, afterwards."""
+        before = None if self.assigned is None else set(self.assigned)
+        try:
+            yield
+        finally:
+            self.assigned = before
+
+    def look_up(self, node: ast.Name) -> Meaning:
+        name, here = node.id, self.here
+        if name not in here.source.locals:
+            return self._outer(node)
+        key = here.calls, name
+        if self.assigned is not None and key not in self.assigned:
+            self._widen(key, UNSET.shape)
+        if name in here.fixed and key not in self._shapes:
+            return here.fixed[name]
+        datum = self.cell(here, name).datum
+        if isinstance(datum.shape, Maybe) and Lack.UNSET in datum.shape.lacks:
+            datum = self.w.required(datum, name, frozenset(Lack) - {Lack.UNSET})
+        return self.w.snapshot(datum, name) if name in here.source.walrus_targets else datum
+
+    def bind(self, name: str, meaning: Meaning, *, is_first: bool = False) -> None:
+        """`is_first` says that it is a parameter's argument, which no assignment has written."""
+        here = self.here
+        is_only = here.source.assignments[name] == (0 if is_first else 1)
+        is_only = is_only and (is_first or all(p.arg != name for p in here.source.parameters))
+        needs_no_place = isinstance(meaning, Known) or (is_first and isinstance(meaning, Native))
+        if is_only and needs_no_place and (here.calls, name) not in self._shapes:
+            here.fixed[name] = meaning
+            if self.assigned is not None:
+                self.assigned.add((here.calls, name))
+        else:
+            self.store(here, name, self.datum(meaning, name, frozenset(Lack)))
+
+    def store(self, activation: Activation, name: str, datum: Datum) -> None:
+        key = activation.calls, name
+        try:
+            self._widen(key, datum.shape)
+        except Mismatch:
+            cause = (
+                f"here it is {described(datum.shape)}, and elsewhere {described(self._shapes[key])}"
+            )
+            raise UsageError(f"{name} must keep one type", cause, "another variable") from None
+        self.w.put(self.cell(activation, name), datum)
+        if self.assigned is not None:
+            self.assigned.add(key)
+
+    def cell(self, activation: Activation, name: str) -> Cell:
+        shape = self._shapes.get((activation.calls, name), NEVER)
+        if name not in activation.cells or activation.cells[name].datum.shape != shape:
+            with self.w.aside(activation.declarations):
+                cell = activation.cells[name] = self.w.cell(name, shape)
+                if isinstance(shape, Maybe) and Lack.UNSET in shape.lacks:
+                    self.w.put(cell, UNSET)
+        return activation.cells[name]
+
+    def datum(self, meaning: Meaning, name: str, allowed: frozenset[Lack] = frozenset()) -> Datum:
+        """Give a value's words. A lack ends the run, unless it is `allowed`."""
+        if isinstance(meaning, Native):
+            return self.reader.read(meaning.found, name, allowed)
+        datum = constant(meaning.value) if isinstance(meaning, Known) else meaning
+        if datum is None:
+            assert isinstance(meaning, Known)
+            raise _no_value(name, meaning.value)
+        return self.w.required(datum, name, allowed)
+
+    def reached(self, datum: Datum) -> Datum:
+        if datum.shape == NEVER:
+            raise Unreached
+        return datum
+
+    def shared_variable(self, name: str) -> ir.Value | None:
+        """Give the address of an outer number that some function assigns to."""
+        source = self.here.source
+        outer = OuterName(source.function, name)
+        if name in source.locals or not source.is_changed_by_functions(name):
+            return None
+        try:
+            value = self.inventory.constants.get(name, outer.get())
+        except KeyError:
+            raise UsageError(f"{name} has no first value", remedy=f"{name} = 0, outside") from None
+        if not isinstance(value, int):
+            cause = f"a function assigns to it, and it is {type(value).__name__}"
+            raise UsageError(f"a handler cannot share {name}", cause, "a number, or a Hash")
+        return ir.MapAddress(MapValueRef(VARIABLES, self.inventory.variable_offset(outer)))
+
+    def known(self, value: object, name: str) -> Known:
+        self.inventory.notice(value, name)
+        return Known(value)
+
+    def _outer(self, node: ast.Name) -> Meaning:
+        name, function = node.id, self.here.source.function
+        if address := self.shared_variable(name):
+            return self.w.snapshot(Datum(SIGNED, (ir.DirectLoad(address),)), name)
+        if name in self.inventory.constants:
+            return Known(self.inventory.constants[name])
+        try:
+            return self.known(OuterName(function, name).get(), name)
+        except KeyError:
+            known = (*self.here.source.locals, *function.__globals__)
+            remedy = suggest(name, known, "a parameter of that name, for a variable of the site")
+            raise self.error(node, f"{name} is not defined", remedy=remedy) from None
+
+    def _widen(self, key: VariableKey, shape: Shape) -> None:
+        old = self._shapes.get(key, NEVER)
+        self._shapes[key] = shapes.joined(old, shape, widen=True)
+        self.inventory.has_changed |= self._shapes[key] != old
+
+
+def _no_value(name: str, value: object) -> UsageError:
+    remedies = {
+        float: "whole numbers; print and emit can divide with /",
+        bytes: "text, without the b",
+        list: "a tuple",
+    }
+    remedy = "one of its entries" if isinstance(value, ScriptMap) else remedies.get(type(value))
+    cause = f"it is {type(value).__name__}, and the kernel has numbers, text and tuples"
+    return UsageError(f"{name} cannot be a value in a handler", cause, remedy or "")

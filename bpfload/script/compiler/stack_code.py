@@ -1,0 +1,79 @@
+"""The statements that capture a stack, which is then known by the hash of its frames.
+
+A STACK_TRACE map would lose one of any two stacks whose hashes meet in a bucket. Here the first
+sight of a stack puts its frames in NEW_STACKS, which the reader keeps emptying.
+"""
+
+from __future__ import annotations
+
+from bpfload.asm.refs import MapRef
+from bpfload.formats.abi.helpers import Helper
+from bpfload.lang import builtins, ir
+from bpfload.lang.ir import Buffer, Const, DirectLoad, HelperCall, If, Local, Store, Value, binary
+from bpfload.lang.model import Site
+from bpfload.script.compiler.writer import ZERO, Datum, StatementWriter
+from bpfload.script.shapes import StackNumber
+from bpfload.script.stack_names import FRAMES, KNOWN_STACKS, NEW_STACKS, SIGHTING
+from bpfload.target import Target
+
+_MULTIPLIER = 0x9E37_79B9_7F4A_7C15
+_BPF_F_USER_STACK = 1 << 8
+
+
+def capture_stack(
+    w: StatementWriter, site: Site, target: Target, pid: Value | None, name: str
+) -> Datum:
+    """Give the user's stack of process `pid`, or with None the kernel's."""
+    number = w.cell(name, StackNumber(), in_memory=True)
+    assert number.buffer
+    seen, index = Buffer("the frames", SIGHTING.size, is_opaque=True), Local("the frame's number")
+    flags = ZERO if pid is None else Const(_BPF_F_USER_STACK)
+    walk = ir.CONTEXT, binary("+", seen, 24), Const(8 * FRAMES), flags
+    word = Local("a frame")
+    mixed = binary("*", binary("^", number.datum.word, word), _MULTIPLIER)
+    step = (
+        ir.Assign(word, DirectLoad(binary("+", binary("+", binary("<<", index, 3), seen), 24))),
+        If(binary("==", word, 0), "the last frame", (ir.Leave("the hash"),)),
+        ir.Assign(word, mixed),
+        Store(number.buffer, 8, binary("^", binary(">>", word, 32), word), "the frames' hash"),
+    )
+    known, new = (ir.MapAddress(MapRef(each)) for each in (KNOWN_STACKS, NEW_STACKS))
+    noting = HelperCall(
+        Helper.map_update_elem, "noting its frames", (new, number.buffer, seen, ZERO)
+    )
+    marking = known, number.buffer, number.buffer, ZERO
+    lost = w.counting("full_map", "stacks found no room, and have no frames")
+    first_sight = (
+        Store(seen, 8, builtins.TIME, "the time, as an execve changes what addresses mean"),
+        If(ir.extend(noting, 32, False), name, (lost,), (
+            HelperCall(Helper.map_update_elem, "marking it as seen", marking),
+        )),
+    )  # fmt: skip
+    with w.block():
+        w.add(
+            ir.Allot(seen),
+            Store(
+                binary("+", seen, 8), 8, Const(-1) if pid is None else pid, "the stack's process"
+            ),
+            Store(binary("+", seen, 16), 8, _caller(site, target) if pid else ZERO, "the caller"),
+            HelperCall(Helper.get_stack, "walking the stack", walk),
+            Store(number.buffer, 8, _start_of_hash(seen), "the frames' hash"),
+            ir.Block("the hash", (ir.Repeat(index, FRAMES, step),)),
+        )
+        look_up = HelperCall(Helper.map_lookup_elem, "finding it", (known, number.buffer))
+        w.add(If(look_up, "whether the stack has been seen", (), first_sight))
+    return number.datum
+
+
+def _start_of_hash(seen: Buffer) -> Value:
+    process, caller = (DirectLoad(binary("+", seen, at)) for at in (8, 16))
+    return binary("*", binary("+", binary("*", process, _MULTIPLIER), caller), _MULTIPLIER)
+
+
+def _caller(site: Site, target: Target) -> Value:
+    """At its first instruction a function has no frame yet, so the walk would skip its caller."""
+    if not site.binary or not site.symbol or site.symbol_offset or site.is_return:
+        return ZERO
+    if target.arch.name == "arm64":
+        return ir.Reg("x30")
+    return ir.otherwise(ir.Load(ir.Reg(target.arch.stack_pointer), 8, True), ZERO)

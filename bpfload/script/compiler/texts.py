@@ -1,0 +1,169 @@
+"""Python's operations on text, by words. One that needs the end of a cut text ends the run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from itertools import zip_longest
+from typing import cast
+
+from bpfload.lang import ir
+from bpfload.lang.frame import aligned
+from bpfload.lang.ir import Const, DirectLoad, Local, Value, binary
+from bpfload.script.compiler.writer import ZERO, Datum, StatementWriter
+from bpfload.script.shapes import BOOL, Integer, Text
+
+_ONES = 0x0101_0101_0101_0101
+_TOPS, _RESTS = 0x80 * _ONES, 0x7F * _ONES
+
+
+def compared(w: StatementWriter, symbol: str, left: Datum, right: Datum, name: str) -> Value:
+    for one, other in ((left, right), (right, left)):
+        _require_as_long_as(w, one, other, name)
+    # The shorter one's NUL decides, at the latest.
+    pairs = list(zip(_words(left), _words(right), strict=False))
+    if symbol in ("==", "!="):
+        return binary(symbol, _any_bits(binary("^", *pair) for pair in pairs), 0)
+    ours, theirs = (w.cell(f"a side of {name}", Integer(0, 1)) for _ in range(2))
+    with w.block(name):
+        for pair in pairs:
+            w.put(ours, Datum(ours.datum.shape, pair[:1]))
+            w.put(theirs, Datum(theirs.datum.shape, pair[1:]))
+            differs = binary("!=", ours.datum.word, theirs.datum.word)
+            w.add(ir.If(differs, "the first word that differs", (ir.Leave(name),)))
+    difference = w.copy(binary("^", ours.datum.word, theirs.datum.word), "the bits that differ")
+    up_to_first = binary("&", binary("^", difference, binary("-", difference, 1)), _ONES)
+    mask = w.copy(binary("*", up_to_first, 0xFF), "the bytes up to the first that differs")
+    return binary(symbol, binary("&", ours.datum.word, mask), binary("&", theirs.datum.word, mask))
+
+
+def starts_with(w: StatementWriter, whole: Datum, prefix: Datum, name: str) -> Value:
+    _require_whole(w, prefix, name)
+    _require_as_long_as(w, whole, prefix, name)
+    pairs = zip_longest(_words(whole)[: len(_words(prefix))], _words(prefix), fillvalue=ZERO)
+    masked = (binary("&", binary("^", ours, theirs), _used_bytes(theirs)) for ours, theirs in pairs)
+    return binary("==", _any_bits(masked), 0)
+
+
+def contains(w: StatementWriter, whole: Datum, part: bytes, name: str) -> Value:
+    """A `part` that ends in NUL is found only at the end."""
+    if not part.rstrip(b"\0"):
+        return Const(1)
+    found, places = w.cell(name, BOOL), _shape(whole).room - len(part) + 1
+    with w.block(name):
+        w.put(found, Datum(BOOL, (ZERO,)))
+        start, index = w.in_memory(_words(whole), "the text"), Local("the place in the text")
+        here = binary("+", start, index)
+        letters = [DirectLoad(binary("+", here, at), 1) for at in range(len(part))]
+        differences = (binary("^", *pair) for pair in zip(letters, part, strict=True))
+        with w.aside() as success:
+            w.put(found, Datum(BOOL, (Const(1),)))
+        step = (
+            ir.If(binary("==", letters[0], 0), "the end of the text", (ir.Leave("the search"),)),
+            ir.If(binary("==", _any_bits(differences), 0), name, (*success, ir.Leave(name))),
+        )
+        if part.endswith(b"\0"):
+            _require_whole(w, whole, name)
+        if places > 0:
+            w.add(ir.Block("the search", (ir.Repeat(index, places, step),)))
+        _require_whole(w, whole, name)
+    return found.datum.word
+
+
+def length(w: StatementWriter, whole: Datum, name: str) -> Datum:
+    """Count characters: the bytes that are neither NUL nor continue one."""
+    _require_whole(w, whole, name)
+    total = w.cell(name, Integer(0, _shape(whole).room - 1))
+    w.put(total, Datum(total.datum.shape, (ZERO,)))
+    with w.block(name):
+        start, index = w.in_memory(_words(whole), "the text"), Local("the word's number")
+        with w.aside() as step:
+            word = w.copy(DirectLoad(binary("+", binary("<<", index, 3), start)), "eight bytes")
+            w.add(ir.If(binary("==", word, 0), "the end of the text", (ir.Leave(name),)))
+            continuing = binary(
+                "&", binary("&", binary("^", binary("<<", word, 1), -1), word), _TOPS
+            )
+            starts = binary(">>", binary("^", _used_tops(word), continuing), 7)
+            count = binary(">>", binary("*", starts, _ONES), 56)
+            w.put(total, total.datum._replace(words=(binary("+", total.datum.word, count),)))
+        w.add(ir.Repeat(index, len(_words(whole)), tuple(step)))
+    return total.datum
+
+
+def sliced(w: StatementWriter, whole: Datum, start: int, stop: int | None, name: str) -> Datum:
+    shape, words = _shape(whole), [*_words(whole), ZERO]
+    stop = shape.room - 1 if stop is None else stop
+    is_open, size = stop >= shape.room - 1, max(min(stop, shape.room - 1) - start, 0)
+    _require_ascii(w, _first_bytes(words, start if is_open else stop), name)
+    if stop > shape.cut_at:
+        _require_whole(w, whole, name)
+    first, skipped = divmod(start, 8)
+    moved = [
+        binary("|", binary(">>", low, 8 * skipped), binary("<<", high, 64 - 8 * skipped))
+        for low, high in zip(words[first:], words[first + 1 :], strict=False)
+    ]
+    room = aligned(size + 1)
+    kept = [*_first_bytes(moved, size), ZERO][: room // 8]
+    return w.snapshot(Datum(Text(room), tuple(kept)), name)
+
+
+def letter(w: StatementWriter, whole: Datum, index: Datum, name: str) -> Datum:
+    """`index` is not negative."""
+    shape, at = _shape(whole), w.keep(index.word, "the index")
+    highest = min(cast(Integer, index.shape).high, shape.room - 1)
+    _require_ascii(w, _first_bytes(_words(whole), highest + 1), name)
+    place = Const(highest) if isinstance(at, Const) else ir.Binary("min", at, Const(highest))
+    found = w.copy(DirectLoad(binary("+", w.in_memory(_words(whole), "the text"), place), 1), name)
+    w.end_if(binary("==", found, 0), f"{name} lay beyond the end of the text")
+    return Datum(Text(8), (found,))
+
+
+def code_of(w: StatementWriter, whole: Datum, name: str) -> Datum:
+    word = w.keep(whole.word, name)
+    w.end_if(binary(">=", binary("-", word, 1), 0x7F), f"{name} needs one letter of ASCII")
+    return Datum(Integer(1, 0x7F), (word,))
+
+
+def _shape(datum: Datum) -> Text:
+    return cast(Text, datum.shape)
+
+
+def _words(datum: Datum) -> tuple[Value, ...]:
+    return datum.words[: _shape(datum).room // 8]
+
+
+def _any_bits(values: Iterable[Value]) -> Value:
+    return reduce(lambda whole, part: binary("|", whole, part), values, cast(Value, ZERO))
+
+
+def _used_tops(word: Value) -> Value:
+    """Give the top bit of each byte that is not NUL."""
+    return binary("&", binary("|", binary("+", binary("&", word, _RESTS), _RESTS), word), _TOPS)
+
+
+def _used_bytes(word: Value) -> Value:
+    return binary("*", binary(">>", _used_tops(word), 7), 0xFF)
+
+
+def _first_bytes(words: Sequence[Value], count: int) -> list[Value]:
+    whole, rest = divmod(count, 8)
+    last = [binary("&", word, (1 << 8 * rest) - 1) for word in words[whole : whole + bool(rest)]]
+    return [*words[:whole], *last]
+
+
+def _require_ascii(w: StatementWriter, words: Sequence[Value], name: str) -> None:
+    w.end_if(binary("&", _any_bits(words), _TOPS), f"{name} would count letters that are not ASCII")
+
+
+def _require_whole(w: StatementWriter, datum: Datum, name: str) -> None:
+    if cut_at := _shape(datum).cut_at:
+        remedy = "string_size= of @on gives more room"
+        w.end_if(
+            datum.words[-1], f"{name} needs the end of a text of over {cut_at} bytes; {remedy}"
+        )
+
+
+def _require_as_long_as(w: StatementWriter, datum: Datum, other: Datum, name: str) -> None:
+    """What is left of a cut text is enough beside one that is surely shorter."""
+    if _shape(other).cut_at or _shape(other).room > _shape(datum).cut_at:
+        _require_whole(w, datum, name)

@@ -1,0 +1,110 @@
+"""Converts between Python values and the words of a shape."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from bpfload import text
+from bpfload.errors import UsageError
+from bpfload.lang import c_types, captured, codec, decoding
+from bpfload.lang.types import SourceType
+from bpfload.lang.values import Cut
+from bpfload.script import shapes
+from bpfload.script.shapes import Copied, Group, Integer, Maybe, Shape, StackNumber, Text, words_in
+from bpfload.script.vocabulary import Stack
+
+Reader = Callable[[bytes], Any]
+StackFinder = Callable[[int], Stack]
+_WORD = struct.Struct("=Q")
+
+
+class _Field(NamedTuple):
+    name: str
+    type: SourceType
+    offset: int
+    size: int
+
+
+def reader(shape: Shape, at: int, find_stack: StackFinder) -> Reader:
+    """Give the function that reads a value which starts `at` bytes into its argument."""
+    match shape:
+        case Integer():
+            return _number_reader(shape, at)
+        case Text(room, cut_at):
+            end, plain = at + room, text.c_string
+            if not cut_at:
+                return lambda data: plain(data[at:end])
+            return lambda data: Cut(plain(data[at:end])) if data[end] else plain(data[at:end])
+        case Group():
+            items = item_readers(shape, at, find_stack)
+            return lambda data: tuple([read(data) for read in items])
+        case Copied(type_, room):
+            read = captured.values_reader([_Field("", type_, at, room)])
+            return lambda data: _hashable(read(data, 0)[""])
+        case StackNumber():
+            return lambda data: find_stack(_WORD.unpack_from(data, at)[0])
+        case Maybe(inner):
+            value = reader(inner, at + 8, find_stack)
+            return lambda data: None if data[at] else value(data)
+    return lambda data: None
+
+
+def item_readers(group: Group, at: int, find_stack: StackFinder) -> list[Reader]:
+    readers = []
+    for item in group.items:
+        readers.append(reader(item, at, find_stack))
+        at += 8 * words_in(item)
+    return readers
+
+
+def encoded(shape: Shape, value: Any) -> bytes:
+    """Raise UsageError if the shape cannot hold the value."""
+    size = 8 * words_in(shape)
+    match shape:
+        case Integer(low, high) if isinstance(value, int):
+            if not low <= value <= high:
+                raise UsageError(f"{value} is out of range", f"the handlers use {low} to {high}")
+            return value.to_bytes(size, "little", signed=low < 0)
+        case Integer(shown=SourceType(kind="enum") as enum) if value in enum.constants:
+            return encoded(shape, c_types.wrapped(enum.constants[value], enum))
+        case Text(room, cut_at) if isinstance(value, str):
+            data, is_cut = text.encode(value), isinstance(value, Cut)
+            if len(data) >= room or 0 in data or (is_cut and not cut_at):
+                cause = f"the handlers' text has at most {room - 1} bytes, and no NUL"
+                raise UsageError(f"{value!r} does not fit", cause, "declaring it: Hash[str, str]()")
+            return (data.ljust(room, b"\0") + _WORD.pack(is_cut))[:size]
+        case Group(items) if isinstance(value, tuple) and len(value) == len(items):
+            return b"".join(map(encoded, items, value))
+        case Copied(type_):
+            return codec.encode_as(type_, value).ljust(size, b"\0")
+        case StackNumber() if isinstance(value, Stack):
+            return _WORD.pack(value.number)
+    raise UsageError(f"{value!r} is not {shapes.described(shape)}, which the handlers use")
+
+
+def sample_of(shape: Shape) -> Any:
+    """Give some value of a shape, and one that can be divided by."""
+    if isinstance(shape, Maybe):
+        return sample_of(shape.inner)
+    if isinstance(shape, Group):
+        return tuple(map(sample_of, shape.items))
+    is_float = isinstance(shape, Copied) and shape.type.kind == "float"
+    data = _WORD.pack(isinstance(shape, Integer)).ljust(8 * words_in(shape), b"\0")
+    return 1.0 if is_float else reader(shape, 0, lambda number: Stack(number, ()))(data)
+
+
+def _number_reader(shape: Integer, at: int) -> Reader:
+    if shape.is_wide:
+        return lambda data: int.from_bytes(data[at : at + 16], "little", signed=True)
+    unpack = struct.Struct("=q" if shape.low < 0 else "=Q").unpack_from
+    type_ = shape.shown
+    if type_ is None or (meaning := decoding.meaning_of(type_)) is int:
+        return lambda data: unpack(data, at)[0]
+    low, high = c_types.bounds(type_)
+    return lambda data: meaning(n) if low <= (n := unpack(data, at)[0]) <= high else n
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value

@@ -1,0 +1,304 @@
+"""A script's maps. Each is an ordinary mapping, also while its entries lie in the kernel."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import (
+    Callable,
+    ItemsView,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+    ValuesView,
+)
+from typing import TYPE_CHECKING, Any, Protocol
+
+from bpfload import histogram
+from bpfload.distribution import Distribution
+from bpfload.errors import UsageError
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, TypeVar
+
+    K = TypeVar("K", default=Any)
+    V = TypeVar("V", default=Any)
+else:
+    from typing import TypeVar
+
+    K, V = TypeVar("K"), TypeVar("V")
+
+DEFAULT_SIZE, MAX_SIZE = 16384, 1 << 24
+_numbers = itertools.count()
+
+
+class RawMap(Protocol):
+    """A map of the kernel or the interpreter, whose entries are bytes."""
+
+    def lookup(self, key: bytes) -> bytes | None: ...
+    def update(self, key: bytes, value: bytes) -> object: ...
+    def delete(self, key: bytes) -> bool: ...
+    def batches(self, *, delete: bool = False) -> Iterator[tuple[bytes, bytes]]:
+        """Give all entries, as runs of joined keys and joined values."""
+
+
+class Feed(Protocol):
+    """Brings a map what handlers have added, where they only ever add."""
+
+    def collect(self) -> None: ...
+    def turn(self) -> None:
+        """Let later additions start rows of their own, so that the present ones can be freed."""
+
+
+class ScriptMap(MutableMapping[K, V]):
+    """What all the maps share. `size` is the most entries that the kernel keeps."""
+
+    def __init__(self, *, size: int = DEFAULT_SIZE) -> None:
+        if not isinstance(size, int) or not 0 < size <= MAX_SIZE:
+            raise UsageError(f"a map's size cannot be {size!r}", remedy=f"1 to {MAX_SIZE}")
+        self.size, self._number = size, next(_numbers)
+        self._entries: MutableMapping[Any, Any] = {}
+        self._feed: Feed | None = None
+
+    def __getitem__(self, key: K) -> V:
+        found: V = self._now()[key]
+        return found
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._now()
+
+    def __setitem__(self, key: K, value: V) -> None:
+        self._collect()
+        self._entries[key] = value
+
+    def __delitem__(self, key: K) -> None:
+        self._collect()
+        del self._entries[key]
+
+    def __iter__(self) -> Iterator[K]:
+        return iter(list(self._now()))
+
+    def __len__(self) -> int:
+        return len(self._now())
+
+    def get(self, key: K, default: Any = None) -> Any:
+        return self._now().get(key, default)
+
+    def pop(self, key: K, *default: Any) -> Any:
+        self._collect()
+        return self._entries.pop(key, *default)
+
+    def items(self) -> ItemsView[K, V]:
+        """Give the entries of one moment, as handlers may remove a key at any time."""
+        return dict(self._now().items()).items()
+
+    def values(self) -> ValuesView[V]:
+        return dict(self._now().items()).values()
+
+    def clear(self) -> None:
+        self.drain()
+
+    def drain(self) -> Self:
+        """Remove every entry, and give a map that has them. No addition is lost in between."""
+        if self._feed:
+            self._feed.turn()
+        self._collect()
+        taken = self._empty()
+        if isinstance(self._entries, dict):
+            self._hand_over(taken)
+        else:
+            found = ((key, self._entries.pop(key, None)) for key in list(self._entries))
+            taken._entries = {key: value for key, value in found if value is not None}
+        return taken
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({dict(self.items())!r})"
+
+    def _now(self) -> Mapping[Any, Any]:
+        self._collect()
+        return self._entries
+
+    def _collect(self) -> None:
+        if self._feed:
+            self._feed.collect()
+
+    def _empty(self) -> Self:
+        return type(self)(size=self.size)
+
+    def _hand_over(self, taker: Self) -> None:
+        taker._entries, self._entries = self._entries, {}
+
+
+class Hash(ScriptMap[K, V]):
+    """A dict. Handlers can use `[]`, `in`, `del`, `get`, `pop`, `setdefault`, and `+=` atomically.
+
+    Its types are inferred from the handlers and its first entries, or given: `Hash[int, str]()`.
+    """
+
+    def __init__(self, entries: Mapping[K, V] | None = None, *, size: int = DEFAULT_SIZE) -> None:
+        super().__init__(size=size)
+        self._entries.update(entries or {})
+
+
+class Counter(ScriptMap[K, int]):
+    """A dict of numbers in which a missing key counts as 0. `+=` and `-=` are atomic."""
+
+    def __getitem__(self, key: K) -> int:
+        count: int = self.get(key, 0)
+        return count
+
+    def most_common(self, n: int | None = None) -> list[tuple[K, int]]:
+        return sorted(self.items(), key=lambda entry: -entry[1])[:n]
+
+    def total(self) -> int:
+        return sum(self.values())
+
+
+class Series(ScriptMap[Any, Any]):
+    """Values that are added one by one: to the map itself, or to `map[key]`, which is its like."""
+
+    def add(self, value: int) -> None:
+        raise NotImplementedError
+
+    def __getitem__(self, key: Any) -> Any:
+        if key in (known := self._now()) or (known and not self._entries):
+            return known[key]
+        return self._part(key)
+
+    @property
+    def is_keyed(self) -> bool:
+        self._collect()
+        return bool(self._entries)
+
+    def _part(self, key: Any) -> Self:
+        if key not in self._entries:
+            self._entries[key] = self._empty()
+        part: Self = self._entries[key]
+        return part
+
+    def _now(self) -> Mapping[Any, Any]:
+        self._collect()
+        return {key: part for key, part in self._entries.items() if part} or self._summary()
+
+    def _summary(self) -> Mapping[Any, Any]:
+        raise NotImplementedError
+
+
+class Histogram(Series):
+    """Counts values by powers of two, or in buckets of width `step`. `str` draws the bars.
+
+    It maps each bucket's (lowest, highest) value to its count; or each key to a Histogram.
+    With `durations`, the values are nanoseconds, and the bars are labelled with units of time.
+    """
+
+    def __init__(
+        self, *, step: int | None = None, durations: bool = False, size: int = DEFAULT_SIZE
+    ) -> None:
+        super().__init__(size=size)
+        if step is not None and not (isinstance(step, int) and 0 < step < 1 << 63):
+            raise UsageError(f"a histogram's step cannot be {step!r}", remedy="a number above 0")
+        self.step, self.durations = step, durations
+        self._counts: dict[int, int] = {}  # by the bucket's index
+
+    def add(self, value: int) -> None:
+        self._add_to_bucket(value // self.step if self.step else histogram.signed_bit_length(value))
+
+    @property
+    def bars(self) -> histogram.BucketCounts:
+        """All its values, under whichever key."""
+        self._collect()
+        scale = histogram.by_step(self.step) if self.step else histogram.by_bit_length
+        bars = histogram.BucketCounts(scale, self._counts, is_duration=self.durations)
+        for part in self._entries.values():
+            bars.merge(part.bars)
+        return bars
+
+    def __str__(self) -> str:
+        if self.is_keyed:
+            return "\n\n".join(f"{key}:\n{part}" for key, part in self.items())
+        return str(self.bars)
+
+    def _repr_html_(self) -> str:
+        parts = self.items() if self.is_keyed else [("", self)]
+        return "".join(f"<div>{part.bars.svg(str(key))}</div>" for key, part in parts)
+
+    def _add_to_bucket(self, index: int, count: int = 1) -> None:
+        self._counts[index] = self._counts.get(index, 0) + count
+
+    def _summary(self) -> Mapping[Any, Any]:
+        return {(low, high): count for low, high, count in self.bars.buckets}
+
+    def _empty(self) -> Self:
+        return type(self)(step=self.step, durations=self.durations, size=self.size)
+
+    def _hand_over(self, taker: Self) -> None:
+        super()._hand_over(taker)
+        taker._counts, self._counts = self._counts, {}
+
+
+class Stats(Series):
+    """The count, sum, extremes and percentiles of values. Percentiles are right within 2%.
+
+    It maps count, sum, min, max, mean, p50, p90 and p99 to their values; or each key to a Stats.
+    """
+
+    def __init__(self, *, size: int = DEFAULT_SIZE) -> None:
+        super().__init__(size=size)
+        self._count, self._sum, self._distribution = 0, 0, Distribution()
+
+    def add(self, value: int) -> None:
+        self._count, self._sum = self._count + 1, self._sum + value
+        self._distribution.add(value)
+
+    @property
+    def count(self) -> int:
+        return self._whole()._count
+
+    @property
+    def sum(self) -> int:
+        return self._whole()._sum
+
+    @property
+    def min(self) -> int | None:
+        return self._whole()._distribution.least
+
+    @property
+    def max(self) -> int | None:
+        return self._whole()._distribution.most
+
+    @property
+    def mean(self) -> float | None:
+        whole = self._whole()
+        return whole._sum / whole._count if whole._count else None
+
+    def percentile(self, percent: float) -> int | None:
+        return self._whole()._distribution.percentile(percent)
+
+    def _whole(self) -> Stats:
+        """All its values of this moment, under whichever key."""
+        self._collect()
+        whole = Stats()
+        for part in (self, *self._entries.values()):
+            whole._count, whole._sum = whole._count + part._count, whole._sum + part._sum
+            whole._distribution.merge(part._distribution)
+        return whole
+
+    def _summary(self) -> Mapping[Any, Any]:
+        whole = self._whole()
+        figures = {name: getattr(whole, name) for name in ("count", "sum", "min", "max", "mean")}
+        percentiles = {f"p{percent}": whole.percentile(percent) for percent in (50, 90, 99)}
+        return figures | percentiles if whole._count else {}
+
+    def _hand_over(self, taker: Self) -> None:
+        super()._hand_over(taker)
+        taker._count, taker._sum, taker._distribution = self._count, self._sum, self._distribution
+        self._count, self._sum, self._distribution = 0, 0, Distribution()
+
+
+class Programs(dict[int, Callable[..., Any]]):
+    """The handlers that `tail_call` can go to, by index. Their points start with !."""
+
+    def __init__(
+        self, handlers: Sequence[Callable[..., Any]] | Mapping[int, Callable[..., Any]] = ()
+    ) -> None:
+        super().__init__(handlers if isinstance(handlers, Mapping) else enumerate(handlers))

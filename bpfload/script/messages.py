@@ -1,0 +1,111 @@
+"""What `print` and `emit` send: a record's first word says which format reads the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from bpfload import text
+from bpfload.asm.insn import SourceLine
+from bpfload.lang.render import render
+from bpfload.lang.values import Cut, Enumerator, HexNumber, Labelled, Record
+from bpfload.script import encoding
+from bpfload.script.shapes import Group
+from bpfload.script.vocabulary import Stack
+
+STOP = 0  # in place of a format's number
+_NUMBER_STYLES = tuple("bcdeEfFgGnoxX%_,")
+
+
+class Recipe(NamedTuple):
+    """Makes a part of a message from the values that were sent."""
+
+    make: Callable[[Sequence[Any]], Any]
+    place: int | None = None  # if it is simply one of those values
+
+
+class MessageFormat(NamedTuple):
+    shape: Group
+    content: Recipe | Mapping[str, Recipe]  # the text that is printed, or an event's fields
+    line: SourceLine
+
+    def decoder(self, find_stack: encoding.StackFinder) -> Callable[[bytes], str | Record]:
+        readers = encoding.item_readers(self.shape, 8, find_stack)
+        if isinstance(self.content, Recipe):
+            make = self.content.make
+            return lambda data: make([_for_terminal(read(data)) for read in readers])
+
+        def field(recipe: Recipe) -> encoding.Reader:
+            if recipe.place is not None:
+                return readers[recipe.place]
+            return lambda data: recipe.make([read(data) for read in readers])
+
+        fields = {name: field(recipe) for name, recipe in self.content.items()}
+        body: dict[str, Any] = {name: _attribute(read) for name, read in fields.items()}
+        return type("event", (Record,), body | {"__slots__": (), "_readers": fields})
+
+
+class _Escaped(str):
+    """Traced text as a terminal may have it. `repr` does its own escaping of the original."""
+
+    original: str
+
+    def __repr__(self) -> str:
+        return repr(self.original)
+
+
+def fixed(value: object) -> Recipe:
+    return Recipe(lambda values: value)
+
+
+def sent(index: int) -> Recipe:
+    return Recipe(lambda values: values[index], index)
+
+
+def applied(function: Callable[..., Any], arguments: Sequence[Recipe]) -> Recipe:
+    return Recipe(lambda values: function(*[each.make(values) for each in arguments]))
+
+
+def joined(parts: Sequence[Recipe]) -> Recipe:
+    return Recipe(lambda values: "".join([part.make(values) for part in parts]))
+
+
+def formatted(value: Recipe, layout: Recipe) -> Recipe:
+    return applied(_formatted, (value, layout))
+
+
+def printed(parts: Sequence[Recipe], separator: str, end: str) -> Recipe:
+    return Recipe(lambda values: separator.join([_formatted(p.make(values)) for p in parts]) + end)
+
+
+def _formatted(value: Any, layout: str = "") -> str:
+    """A number that has a name or is an address is shown so, unless a layout asks for digits."""
+    if type(value) not in (int, str):
+        if isinstance(value, Enumerator | HexNumber | Labelled) and not _wants_digits(layout):
+            value = render(value)
+        elif value is None or isinstance(value, Stack | Record):
+            value = text.printable(str(value), keep="\n")
+            layout = "" if _wants_digits(layout) else layout
+    return format(value, layout)
+
+
+@cache
+def _wants_digits(layout: str) -> bool:
+    return layout.endswith(_NUMBER_STYLES)
+
+
+def _for_terminal(value: Any) -> Any:
+    if not isinstance(value, str) or (type(value) is not Cut and value.isprintable()):
+        return value
+    escaped = _Escaped(text.printable(value) + ("..." if isinstance(value, Cut) else ""))
+    escaped.original = value
+    return escaped
+
+
+def _attribute(read: encoding.Reader) -> property:
+    return property(partial(_of_record, read))
+
+
+def _of_record(read: encoding.Reader, record: Record) -> Any:
+    return read(bytes(record))

@@ -1,0 +1,58 @@
+"""Names the stacks that handlers have seen, each by the mappings of its first sight."""
+
+from __future__ import annotations
+
+import struct
+import time
+from itertools import takewhile
+from typing import TYPE_CHECKING
+
+from bpfload.script.vocabulary import Stack
+
+if TYPE_CHECKING:
+    from bpfload.script.maps import RawMap
+    from bpfload.stacks.resolver import StackResolver
+
+KNOWN_STACKS, NEW_STACKS = "bpfload.stacks", "bpfload.new_stacks"
+FRAMES = 127  # the kernel's usual limit
+# The time; the process, or -1 for the kernel; a caller that the walk skips, or 0; the frames.
+SIGHTING = struct.Struct(f"=QqQ{FRAMES}Q")
+
+
+class StackNames:
+    def __init__(self, new_stacks: RawMap) -> None:
+        from bpfload.stacks.resolver import StackResolver
+
+        self.resolver: StackResolver = StackResolver()
+        self._new: RawMap | None = new_stacks
+        self._stacks: dict[int, Stack] = {}
+
+    def find(self, number: int) -> Stack:
+        if number not in self._stacks:
+            self.keep_up()
+        return self._stacks[number] if number in self._stacks else Stack(number, ())
+
+    def keep_up(self) -> None:
+        now, sightings = time.monotonic_ns(), list[tuple[tuple[int, ...], int]]()
+        for keys, values in self._new.batches(delete=True) if self._new else ():
+            numbers = (number for (number,) in struct.iter_unpack("=Q", keys))
+            sightings += zip(SIGHTING.iter_unpack(values), numbers, strict=True)
+        symbolizer = self.resolver.symbolizer
+        for (when, pid, caller, *words), number in sorted(sightings):
+            addresses = list(takewhile(bool, words))
+            if caller and addresses[1:2] != [caller]:  # a newer kernel may have put it there
+                addresses.insert(1, caller)
+            self.resolver.catch_up(when)
+            frames = (
+                symbolizer.kernel_stack(addresses)
+                if pid < 0
+                else symbolizer.user_stack(pid, addresses)
+            )
+            self._stacks.setdefault(number, Stack(number, frames))
+        self.resolver.catch_up(now)
+
+    def close(self) -> None:
+        """The stacks seen so far keep their names."""
+        self.keep_up()
+        self._new = None
+        self.resolver.close()
