@@ -25,7 +25,6 @@ from bpfload.kernel.attach.scope import ProcessScope
 from bpfload.kernel.attach.sites import LoadedSite, attach_all
 from bpfload.kernel.attach.uprobes.probed import Audience
 from bpfload.kernel.events import waiting
-from bpfload.kernel.events.reader import Reader, converter
 from bpfload.kernel.linux.fd import Closeable, Fd
 from bpfload.kernel.runtime import pins
 from bpfload.kernel.runtime.loader import Loader
@@ -43,6 +42,7 @@ if TYPE_CHECKING:
 
     from bpfload.kernel.attach.renewal import Renewal
     from bpfload.kernel.attach.semaphores import Semaphores
+    from bpfload.kernel.events.reader import Reader
 
 
 _HIDDEN = (SCOPE_MAP, CGROUP_ID.name, INHERITED.name, *CALL_MAPS)
@@ -121,6 +121,7 @@ class Session(Closeable):
         if possible. `pages` is a perf buffer's size for each CPU.
         """
         from bpfload.kernel.events import buffers, inference
+        from bpfload.kernel.events.reader import Reader, converter
 
         self._check_open()
         source = self._buffer(name)
@@ -164,11 +165,11 @@ class Session(Closeable):
         while True:
             next_tick = max(next_tick + tick, time.monotonic()) if tick else math.inf
             left = min(end, next_tick) - time.monotonic()
-            yield from waiting.stream(chosen, Reader.read, self._life, left)
+            yield from waiting.stream(chosen, _read, self._life, left)
             if end <= next_tick or (chosen and all(reader.closed for reader in chosen)):
                 return
             if self._life.over():
-                yield from waiting.stream(chosen, Reader.read, self._life)
+                yield from waiting.stream(chosen, _read, self._life)
                 return
             yield None, []
 
@@ -250,12 +251,12 @@ class Session(Closeable):
         """
         processes = self._life.processes
         if not processes:
-            list(waiting.stream([], Reader.read, self._life, timeout))
+            list(waiting.stream([], _read, self._life, timeout))
             return None
         end = None if timeout is None else time.monotonic() + timeout
         statuses = [p.wait(None if end is None else end - time.monotonic()) for p in processes]
         if None not in statuses and self._life.outlasts:
-            list(waiting.stream([], Reader.read, self._life, end and end - time.monotonic()))
+            list(waiting.stream([], _read, self._life, end and end - time.monotonic()))
             if not self._life.over():
                 return None
         return None if None in statuses else statuses[-1]
@@ -417,6 +418,10 @@ class Session(Closeable):
     def _check_open(self) -> None:
         if self not in _OPEN:
             raise UsageError("the session is closed")
+
+
+def _read(reader: Reader) -> list[Any]:
+    return reader.read()
 
 
 def _cgroup_folder(cgroup: Path) -> str:

@@ -7,9 +7,10 @@ import struct
 import sys
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import compress, count
 from typing import NamedTuple
 
 from bpfload import text
@@ -132,20 +133,18 @@ class _Table:
                 if longest_literal(name)
                 else set(self._name_offsets)
             )
-            symbols = (
-                self._symbol(n)
-                for n, start in enumerate(self._name_offsets)
-                if n and start in starts
-            )
+            symbols = map(self._symbol, filter(None, self._with_names_at(starts)))
             return (symbol for symbol in symbols if _matches(symbol.name, name))
         wanted = text.encode(name)
         hits = text.occurrences(strings, wanted)
         starts = {at for at in hits if strings[at + len(wanted) : at + len(wanted) + 1] in b"\0.@"}
+        return map(self._symbol, self._with_names_at(starts))
+
+    def _with_names_at(self, starts: set[int]) -> Iterable[int]:
+        """The symbols' numbers, in order. A kernel has too many for a loop in Python."""
         if len(starts) > _FEW_SEARCHES:
-            numbers = [n for n, start in enumerate(self._name_offsets) if start in starts]
-        else:
-            numbers = sorted(n for start in starts for n in self._search(self._name_offsets, start))
-        return map(self._symbol, numbers)
+            return compress(count(), map(starts.__contains__, self._name_offsets))
+        return sorted(n for start in starts for n in self._search(self._name_offsets, start))
 
     def at(self, address: int) -> Iterator[SymbolDefinition]:
         self._searches += 1

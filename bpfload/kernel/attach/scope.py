@@ -13,7 +13,7 @@ from bpfload.errors import UnsupportedError, UsageError, VerifierError
 from bpfload.kernel.attach import tracing
 from bpfload.kernel.attach.link import Link, close_all
 from bpfload.kernel.attach.sites import LoadedSite, attach_all
-from bpfload.kernel.host import processes, tracefs
+from bpfload.kernel.host import processes
 from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.runtime.loader import Loader
 from bpfload.kernel.runtime.programs import Program
@@ -72,6 +72,8 @@ class ProcessScope:
         with suppress(VerifierError):  # some kernels refuse all programs that are typed by BTF
             forks = [self._site(fork) for fork in trackers.typed_forks(self._target)]
         if not forks:
+            from bpfload.kernel.host import tracefs
+
             fields = tracefs.fields(*trackers.NEW_TASK)
             forks = [self._site(trackers.untyped_fork(self._target, fields))]
         return [*forks, self._site(trackers.exec_tracker(self._target))]
