@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from bpfload.api import plan as plan
     from bpfload.api import read as read
     from bpfload.api.check import check as check
+    from bpfload.api.explain import explain_programs as explain_programs
     from bpfload.api.run import Runner as Runner
     from bpfload.api.step import Execution as Execution
     from bpfload.errors import BpfError as BpfError
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
     from bpfload.errors import UnsupportedError as UnsupportedError
     from bpfload.errors import UsageError as UsageError
     from bpfload.errors import VerifierError as VerifierError
-    from bpfload.explain.probes import explain_probe as explain_probe
-    from bpfload.explain.programs import explain_programs as explain_programs
     from bpfload.kernel.ending import Ending as Ending
     from bpfload.kernel.events.reader import Reader as Reader
     from bpfload.kernel.host.checkup import checks as checks
@@ -37,6 +36,7 @@ if TYPE_CHECKING:
     from bpfload.objects.spec import ObjectSpec as ObjectSpec
     from bpfload.perfdata.reader import PerfData as PerfData
     from bpfload.planner.plan import Plan as Plan
+    from bpfload.query.explain import explain_probe as explain_probe
     from bpfload.query.probe import probe as probe
     from bpfload.query.sites import find_lines as find_lines
     from bpfload.query.sites import find_points as find_points
@@ -60,8 +60,8 @@ _EXPORTS = {
     "find_sites": "query.sites",
     "find_points": "query.sites",
     "find_lines": "query.sites",
-    "explain_programs": "explain.programs",
-    "explain_probe": "explain.probes",
+    "explain_programs": "api.explain",
+    "explain_probe": "query.explain",
     "Execution": "api.step",
     "ProbeExecution": "query.step",
     "assemble": "objects.conversion",

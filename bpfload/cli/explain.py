@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+from bpfload.api.explain import explain_programs
 from bpfload.cli.definitions import advising
 from bpfload.cli.objects import plan_options
 from bpfload.cli.output import open_output, show_progress
 from bpfload.cli.subjects import add_subject_arguments, definition_options, object_of
-from bpfload.explain.programs import explain_programs
 
 EXAMPLES = """\
 bpfload explain opens.bpf.c
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
         options |= {"arch": args.arch, "btf": args.btf, "vmlinux": args.vmlinux}
         lines = explain_programs(path, **options, **plan_options(args))
     else:
-        from bpfload.explain.probes import explain_probe
+        from bpfload.query.explain import explain_probe
 
         with advising(args.subjects):
             lines = explain_probe(*args.subjects, **options, **definition_options(args))

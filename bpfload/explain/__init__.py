@@ -1,1 +1,1 @@
-"""Shows a plan: as an annotated listing, as a graph, and beside what the kernel made of it."""
+"""Shows a plan: as an annotated listing, and as a graph."""

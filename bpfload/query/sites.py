@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from bpfload.errors import BpfWarning, UsageError
 from bpfload.formats.elf.symtab import is_glob
-from bpfload.kernel.host.target import Path, live_target
+from bpfload.kernel.host.target import live_target
+from bpfload.kernel.tracee import Path
 from bpfload.lang.definitions import parse_definition
 from bpfload.lang.model import Probe, Site
 from bpfload.sites import survey

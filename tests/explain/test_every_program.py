@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 import bpfload
-from bpfload.explain.programs import explain_programs
+from bpfload.api.explain import explain_programs
 from tests.kernel.helpers import NEW_MOUNTS, NEW_PIDS, bpftool, in_child, mount
 
 pytestmark = pytest.mark.root

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 import bpfload
-from bpfload.explain.jit import kernel_code
+from bpfload.api.jit import kernel_code
 from support import require
 
 

@@ -19,7 +19,6 @@ from bpfload.formats.elf.headers import is_elf
 from bpfload.formats.elf.notes import build_id_in
 from bpfload.kernel.host import cpus
 from bpfload.kernel.linux.refusals import CAP_SYS_ADMIN, explained, privileges
-from bpfload.kernel.tracee import Path as Path
 from bpfload.target import Feature, PidNamespace, Target
 
 if TYPE_CHECKING:
@@ -39,8 +38,8 @@ _MODULE_PLACES = ("/usr/lib/debug/lib/modules/{}", "/lib/modules/{}")
 
 def live_target(
     *,
-    btf: Path | None = None,
-    vmlinux: Path | None = None,
+    btf: str | os.PathLike[str] | None = None,
+    vmlinux: str | os.PathLike[str] | None = None,
     pid: int | None = None,
     arch: Arch | str | None = None,
 ) -> Target:
@@ -58,7 +57,7 @@ def live_target(
     return Target(chosen, btf=types or _embedded_btf(files.get(None)), debug_files=files, pid=pid)
 
 
-def read_btf(path: Path) -> Btf:
+def read_btf(path: str | os.PathLike[str]) -> Btf:
     """From raw BTF, or from an ELF file that has some."""
     with within(os.fspath(path)):
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 import re
 import struct
 import warnings
@@ -23,7 +24,6 @@ from bpfload.kernel.runtime.mapfile import MapFile
 from bpfload.kernel.runtime.maps import Map
 from bpfload.kernel.runtime.programs import Program, capture_log
 from bpfload.kernel.runtime.variables import Named
-from bpfload.kernel.tracee import Path
 from bpfload.objects.spec import MapSpec
 from bpfload.planner import drops
 from bpfload.planner.plan import Plan, PlannedProgram
@@ -42,7 +42,11 @@ class Loader(Closeable):
     """
 
     def __init__(
-        self, plan: Plan, *, pin: Path | None = None, borrowed: Mapping[str, Fd | Map] = {}
+        self,
+        plan: Plan,
+        *,
+        pin: str | os.PathLike[str] | None = None,
+        borrowed: Mapping[str, Fd | Map] = {},
     ) -> None:
         self.plan, self.borrowed = plan, dict(borrowed)
         self.maps: Named[Map] = Named("map")

@@ -13,7 +13,6 @@ from bpfload.kernel.linux import bpf
 from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.runtime.mapfile import is_map
-from bpfload.kernel.tracee import Path
 from bpfload.objects.spec import BPF_F_RDONLY_PROG, MapSpec
 
 DEFAULT_FOLDER = "/sys/fs/bpf"
@@ -31,12 +30,12 @@ _DESCRIPTOR_FLAGS = 1 << 3 | 1 << 4  # BPF_F_RDONLY and BPF_F_WRONLY
 _SHAPE = ("type", "key_size", "value_size", "max_entries", "flags", "extra")
 
 
-def path_in(folder: Path, name: str) -> str:
+def path_in(folder: str | os.PathLike[str], name: str) -> str:
     """A BPF file system allows no dots in a name."""
     return os.path.join(folder, name.replace(".", "_").replace("/", "_"))
 
 
-def pin(fd: int, path: Path, undo: ExitStack | None = None) -> None:
+def pin(fd: int, path: str | os.PathLike[str], undo: ExitStack | None = None) -> None:
     """Pin, creating folders as needed. `undo` receives the steps that take it all back."""
     with ExitStack() as made, explained(f"cannot pin at {os.fspath(path)}", _HINTS):
         _make_folder(os.path.dirname(os.path.abspath(path)), made)
@@ -47,7 +46,7 @@ def pin(fd: int, path: Path, undo: ExitStack | None = None) -> None:
             undo.push(steps)
 
 
-def open_map(path: Path) -> Fd:
+def open_map(path: str | os.PathLike[str]) -> Fd:
     hints = {
         errno.ENOENT: ("nothing is pinned there", "check the path"),
         errno.EACCES: ("it is not a pinned object, or this user may not open it", "check the path"),

@@ -59,7 +59,7 @@ def target_for(view: View, **facts: Any) -> Target:
 def lines_of(plan: Plan, view: View, support: bool) -> list[str]:
     api.warn_of(plan)
     if view == "jit":
-        from bpfload.explain.jit import kernel_code
+        from bpfload.api.jit import kernel_code
 
         return list(explain(plan, kernel_code(plan, support), support))
     return list(draw(plan, support) if view == "dot" else explain(plan, {}, support))

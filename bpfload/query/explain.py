@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from bpfload.explain.programs import View, lines_of, target_for
+from bpfload.api.explain import View, lines_of, target_for
 from bpfload.kernel.tracee import Path, scope_of
 from bpfload.lang.model import Site
 from bpfload.query.preview import Preview
