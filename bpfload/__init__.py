@@ -47,6 +47,8 @@ if TYPE_CHECKING:
     from bpfload.record.recorder import Recorder as Recorder
     from bpfload.record.report import Report as Report
     from bpfload.target import Target as Target
+    from bpfload.tools import find_tool as find_tool
+    from bpfload.tools import find_tools as find_tools
     from bpfload.trace.tracer import Tracer as Tracer
 
 # Each name's module is imported on first use.
@@ -92,6 +94,8 @@ _EXPORTS = {
     "Record": "lang.values",
     "Session": "kernel.session",
     "Target": "target",
+    "find_tool": "tools",
+    "find_tools": "tools",
     "Tracer": "trace.tracer",
 }
 __all__ = ["__version__"]

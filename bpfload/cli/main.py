@@ -22,6 +22,7 @@ from bpfload.text import printable
 COMMANDS = {
     "run": "load an object, attach it, and print what it collects",
     "probe": "print variables at any place in the kernel or a program, with no C",
+    "tools": "list the ready tools, or run one, such as opensnoop",
     "trace": "show system calls, as strace does",
     "record": "profile into perf.data, on and off the CPU",
     "report": "read perf.data: tables, folded stacks, flame graphs",
@@ -41,11 +42,16 @@ bpfload probe -x ./app 'handle r->id r->path:string' -- ./app
 bpfload trace -e %file -- make
 bpfload COMMAND --help"""
 _HELP_WIDTH = 80
-_TAKE_A_COMMAND = ("run", "probe", "trace", "record", "explain", "step")
+_TAKE_A_COMMAND = ("run", "probe", "tools", "trace", "record", "explain", "step")
 
 
-def build_parser(chosen: Sequence[str] = tuple(COMMANDS)) -> argparse.ArgumentParser:
-    """Only the `chosen` commands get their arguments, as that means importing them."""
+def build_parser(
+    chosen: Sequence[str] = tuple(COMMANDS), words: Sequence[str] = ()
+) -> argparse.ArgumentParser:
+    """Only the `chosen` commands get their arguments, as that means importing them.
+
+    `words` are those after the command, for one whose arguments depend on them.
+    """
     # Left to find the width itself, argparse imports shutil and three compression libraries.
     layout = partial(argparse.RawDescriptionHelpFormatter, width=_HELP_WIDTH)
     parser = argparse.ArgumentParser(
@@ -65,6 +71,8 @@ def build_parser(chosen: Sequence[str] = tuple(COMMANDS)) -> argparse.ArgumentPa
             module = import_module(f"bpfload.cli.{name}")
             command.epilog = _examples(getattr(module, "EXAMPLES", "")) or None
             module.configure(command)
+            if hasattr(module, "configure_for"):
+                module.configure_for(command, words)
             command.set_defaults(run_subcommand=module.run, subparser=command)
     return parser
 
@@ -120,7 +128,7 @@ def _run(words: list[str]) -> int:
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    parser = build_parser([word for word in words[:1] if word in COMMANDS])
+    parser = build_parser([word for word in words[:1] if word in COMMANDS], words[1:])
     # argparse would hand the command's words to our own positional arguments.
     split = words.index("--") if "--" in words and words[0] in _TAKE_A_COMMAND else len(words)
     args, unknown = parser.parse_known_args(words[:split])

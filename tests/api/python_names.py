@@ -77,6 +77,7 @@ RETURNED = {
         "name pid tid comm calls errors timed total_ns min_ns max_ns stddev_ns",
     ),
     "observation": ("record.profile.Observation", "sample comm stack reason waker"),
+    "tool": ("tools.ReadyTool", "name path summary help source options"),
     "waker": ("record.profile.Waker", "pid tid comm"),
     "stack": ("record.profile.ProfileStack", "event comm functions reason waker"),
     "total": ("record.profile.Total", "samples period"),

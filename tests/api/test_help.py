@@ -46,7 +46,8 @@ def test_every_command_has_examples_that_it_accepts(name):
     for line in examples(name):
         for call in re.findall(r"bpfload ((?:'[^']*'|[^|>)'])*)", line):
             words = shlex.split(call.partition(" -- ")[0])
-            assert build_parser(words[:1]).parse_args(words).subcommand == words[0]
+            parser = build_parser(words[:1], words[1:])
+            assert "--help" in words or parser.parse_args(words).subcommand == words[0]
 
 
 @pytest.fixture(scope="module")
