@@ -117,7 +117,7 @@ def _value(word: str) -> object:
         if digits[:1].isdecimal() and digits.isascii():
             return c_types.literal(digits)[0] * (-1 if digits != word.strip() else 1)
     with suppress(ValueError, RecursionError):
-        return json.loads("0" if word == "NULL" else word)
+        return json.loads("0" if word in ("NULL", "null") else word)
     return word
 
 

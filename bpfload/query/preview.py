@@ -12,7 +12,7 @@ from bpfload.lang.access import Object
 from bpfload.lang.definitions import check_at_point, check_words
 from bpfload.lang.model import Probe
 from bpfload.lang.parser import parse_expression
-from bpfload.lang.syntax import Formatted, Node, RawOffset
+from bpfload.lang.syntax import Node
 from bpfload.planner.plan import Plan, Scope
 from bpfload.query.options import request_of
 from bpfload.query.program import generate
@@ -75,9 +75,6 @@ class Preview:
         check_words(tree)
         tree = resolver.spelt_out(tree)
         check_at_point(tree, probe.point)
-        # A format only says how to show a value, unless that has no type of its own.
-        while isinstance(tree, Formatted) and not isinstance(tree.operand, RawOffset):
-            tree = tree.operand
         return tree
 
     def object(self, number: int, tree: Node) -> Object:

@@ -25,7 +25,7 @@ from bpfload.vm.launch import Launcher
 from bpfload.vm.machine import DEFAULT_LIMIT, Executed
 from bpfload.vm.memory import BYTE_ORDER
 from bpfload.vm.one_call import ENTRY, for_one_call
-from bpfload.vm.scene import OF_WORLD, Scene
+from bpfload.vm.scene import OF_WORLD, Scene, unformatted
 
 
 class ProbeExecution:
@@ -77,9 +77,9 @@ class ProbeExecution:
         self._scene = Scene(launcher, self.site, preview.address(site), registers)
 
         given = []
-        for text, value in args.items():
+        for text, shown in args.items():
             with within(f"--arg {text}"):
-                tree = preview.tree(site, text)
+                tree, value = unformatted(preview.tree(site, text), shown)
                 if str(tree) in OF_WORLD:
                     self._scene.set_world(str(tree), value)
                 else:

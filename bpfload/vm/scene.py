@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from ipaddress import ip_address
 from typing import Any
 
 from bpfload import text
@@ -25,6 +26,7 @@ from bpfload.lang.ir import (
 from bpfload.lang.missing import Unavailable
 from bpfload.lang.model import Site
 from bpfload.lang.nodes import rewritten
+from bpfload.lang.syntax import Formatted, Node, RawOffset
 from bpfload.lang.types import CHAR, SourceType, array_of, integer
 from bpfload.vm.launch import Launcher
 from bpfload.vm.machine import MASK, LinkedCode
@@ -195,7 +197,23 @@ def _may_point(type_: SourceType) -> bool:
 
 
 def _takes_text(type_: SourceType) -> bool:
-    return buffers.is_text(type_) or _may_point(type_) or (type_.kind, type_.size) == ("int", 8)
+    """A mark's argument, and many a system call's, is a pointer that is declared as a word."""
+    is_word = (type_.kind, type_.size) == ("int", 8) and (not type_.signed or type_.name == "s64")
+    return buffers.is_text(type_) or _may_point(type_) or is_word
+
+
+def unformatted(tree: Node, value: object) -> tuple[Node, object]:
+    """Take a format off an expression, and turn a value as that shows it into the one stored."""
+    while isinstance(tree, Formatted) and not isinstance(tree.operand, RawOffset):
+        try:
+            if tree.format == "ip" and isinstance(value, str):
+                value = ip_address(value).packed
+            elif tree.format == "port" and isinstance(value, int):
+                value = int.from_bytes(value.to_bytes(2, "big"), BYTE_ORDER)
+        except (ValueError, OverflowError):
+            raise UsageError(f"{value!r} is not a valid {tree.format}") from None
+        tree = tree.operand
+    return tree, value
 
 
 def _encoded(type_: SourceType, value: object, bits: int = 0) -> bytes:

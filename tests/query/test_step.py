@@ -95,6 +95,12 @@ def test_the_task_and_the_clock(app):
     assert (hit.pid, hit.tid, hit.time_ns) == (12, 13, 99)
 
 
+def test_an_argument_is_given_as_its_format_shows_it(app):
+    args = {"address": "10.1.2.3", "port": 443}
+    hit = stepped(app, "handle address=pair.left:ip port=pair.right:port pair.left:u32", args).hit
+    assert hit.args == {**args, "left": 0x0302010A}
+
+
 def test_another_architecture(compile_native):
     app = compile_native("stepped.c", _SDT, machine="aarch64")
     run = stepped(app, "handle small", {}, registers={"x1": 0xFD}, arch="arm64")
@@ -167,6 +173,7 @@ def test_steps_have_reasons_and_go_on_from_the_entry_to_the_return(cli, app):
         ({"o->colour": "GREN"}, "try: GREEN"),
         ({"small * 2": 8}, "cannot have that value"),
         ({"$duration": 1}, "needs a return probe"),
+        ({"seventh": "many"}, "not a valid long"),
         ({"$pid": "me"}, "not a valid"),
     ],
 )
