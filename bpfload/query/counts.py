@@ -25,6 +25,8 @@ class Count:
     Those that were not asked for are None, and so are the statistics of no values.
     """
 
+    kind = "count"
+
     def __init__(
         self, request: Request, values: dict[str, Any], stack: CallStack | None, is_duration: bool
     ) -> None:
@@ -134,6 +136,18 @@ class Count:
         return self.histogram.svg(title) if self.histogram else None
 
 
+class Counts(list[Count]):
+    """A list of counts. A notebook shows it, or a slice of it, as pictures of their histograms."""
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return Counts(found) if isinstance(index, slice) else found
+
+    def _repr_html_(self) -> str | None:
+        pictures = (count._repr_svg_() for count in self)
+        return "".join(f"<div>{picture}</div>" for picture in pictures if picture) or None
+
+
 class Tally:
     """Joins counts whose keys read the same, whatever their sites, types or padding."""
 
@@ -172,11 +186,10 @@ class Tally:
             else:
                 self.lost += theirs.count
 
-    def counts(self) -> list[Count]:
+    def counts(self) -> Counts:
         """The greatest sum first; or where there are none, the commonest."""
-        return sorted(
-            self._counts.values(), key=lambda c: (-(c.sum or 0), -c.count, repr(c.values))
-        )
+        counts = self._counts.values()
+        return Counts(sorted(counts, key=lambda c: (-(c.sum or 0), -c.count, repr(c.values))))
 
     def _found(
         self, identity: object, key: dict[str, Any], stack: CallStack | None

@@ -11,7 +11,7 @@ from bpfload.errors import BpfWarning
 from bpfload.kernel.runtime.maps import Map
 from bpfload.lang.aggregation import ROWS, octave_in, sum_in
 from bpfload.query.aggregates import TABLES, TURN, WRITER_BITS, WRITERS
-from bpfload.query.counts import Count, Tally
+from bpfload.query.counts import Count, Counts, Tally
 from bpfload.query.hits import Hit, HitDecoder
 from bpfload.query.layout import MEASURED
 from bpfload.query.request import BoundSite, Request
@@ -22,7 +22,10 @@ _PAUSE_SECONDS = 0.0002
 class Interval(NamedTuple):
     time_ns: int  # its end, by CLOCK_MONOTONIC
     duration_ns: int
-    counts: list[Count]  # of its own hits
+    counts: Counts  # of its own hits
+
+    def _repr_html_(self) -> str | None:
+        return self.counts._repr_html_()
 
 
 class Totals:
@@ -70,7 +73,7 @@ class Totals:
             else:
                 count.add(values.get(MEASURED))
 
-    def counts(self) -> list[Count]:
+    def counts(self) -> Counts:
         """Give all so far. Later hits do not change them."""
         tally = Tally(self._request, self._places)
         tally.merge(self._earlier)

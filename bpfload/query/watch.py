@@ -7,9 +7,9 @@ import os
 import threading
 import warnings
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from bpfload.errors import BpfWarning, KernelError, UsageError
 from bpfload.kernel.attach.gaps import Gap
@@ -19,7 +19,7 @@ from bpfload.kernel.runtime.process import Command, Process
 from bpfload.kernel.tool import Tool
 from bpfload.kernel.tracee import Path
 from bpfload.planner.plan import Scope
-from bpfload.query.counts import Count
+from bpfload.query.counts import Counts
 from bpfload.query.hits import Hit
 from bpfload.query.loaded import LoadedRequest
 from bpfload.query.request import BoundSite, Request
@@ -33,15 +33,25 @@ from bpfload.target import Target
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+T = TypeVar("T")
 _TICK_SECONDS = 0.1
 
 
-class Counts(list[Count]):
-    """A list of counts, which a notebook shows as pictures if they have histograms."""
+class Intervals:
+    """A query's intervals, for `for`, `async for` and `next`. Each goes to one reader."""
 
-    def _repr_html_(self) -> str | None:
-        pictures = (count._repr_svg_() for count in self)
-        return "".join(f"<div>{picture}</div>" for picture in pictures if picture) or None
+    def __init__(self, turns: Callable[[], Iterator[bool]], ended: deque[Interval]) -> None:
+        self._turns, self._ended = turns, ended
+
+    def __iter__(self) -> Iterator[Interval]:
+        for _ in self._turns():
+            yield from _taken(self._ended)
+
+    def __next__(self) -> Interval:
+        return next(iter(self))
+
+    def __aiter__(self) -> AsyncIterator[Interval]:
+        return _as_they_come(self._turns(), self._ended)
 
 
 class Query(Tool):
@@ -64,7 +74,8 @@ class Query(Tool):
         self.request, self._target, self._top = request, target, top
         self._scope, self._cgroup, self._partial = scope, cgroup, partial
         self._loaded: LoadedRequest | None = None
-        self._unread = deque[Hit]()
+        self._unread, self._intervals = deque[Hit](), deque[Interval]()
+        self._has_last_interval = False
         self._queue, self._reader = threading.RLock(), threading.RLock()  # see _reading
         self._final_losses: tuple[int, int] | None = None  # once stopped: lost, and untested
         self._warned: dict[str, int | None] = {}  # the count last told, by the gap's kind
@@ -105,34 +116,36 @@ class Query(Tool):
     def __iter__(self) -> Iterator[Hit]:
         """Give each hit, until tracing ends. A loop that breaks off loses none."""
         for _ in self._arrivals():
-            self._warn_of_losses(again=False)
-            yield from self._take_unread()
+            self._warn_of_news()
+            yield from _taken(self._unread)
         self._warn_of_losses()
 
     def __next__(self) -> Hit:
         return next(iter(self))
 
     async def __aiter__(self) -> AsyncIterator[Hit]:
+        async for hit in _as_they_come(self._arrivals(), self._unread, self._warn_of_news):
+            yield hit
+        self._warn_of_losses()
+
+    async def __aenter__(self) -> Query:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
         import asyncio
 
-        # Waiting, unwinding and detaching all block. If we are cancelled, the hits stay unread.
-        arrivals = self._arrivals()
-        while await asyncio.to_thread(next, arrivals, False):
-            self._warn_of_losses(again=False)
-            for hit in self._take_unread():
-                yield hit
-        self._warn_of_losses()
+        await asyncio.to_thread(self.close)  # detaching makes the kernel wait
 
     def batches(self, duration: float | None = None) -> Iterator[list[Hit]]:
         """Give lists of hits, until tracing ends or for `duration`. An empty list marks time."""
         for _ in self._arrivals(duration):
-            yield list(self._take_unread())
+            yield list(_taken(self._unread))
         self._warn_of_losses()
 
     def read(self) -> list[Hit]:
         """Give the hits that have happened and were not read yet, without waiting for more."""
         self._catch_up()
-        return list(self._take_unread())
+        return list(_taken(self._unread))
 
     def wait(self, timeout: float | None = None) -> int | None:
         """Keep the hits in memory, or count them, until tracing ends or for `timeout` seconds.
@@ -150,20 +163,13 @@ class Query(Tool):
             raise UsageError("this query has no aggregates", remedy='by="$probe", for example')
         totals = self._catch_up().totals
         with self._reading():
-            return Counts(totals.counts()[: self._top])
+            return totals.counts()[: self._top]
 
-    def intervals(self) -> Iterator[Interval]:
+    def intervals(self) -> Intervals:
         """Give the aggregates of each `interval` as it ends, until tracing does."""
         if not self.request.interval:
             raise UsageError("this query has no intervals", remedy="probe(..., interval=SECONDS)")
-        totals, is_last = self._started().totals, False
-        while not is_last:
-            for _ in self._arrivals(totals.seconds_left):
-                pass
-            with self._reading():
-                interval, is_last = totals.turn(), self._final_losses is not None
-            yield interval._replace(counts=Counts(interval.counts[: self._top]))
-        self._warn_of_losses()
+        return Intervals(self._turns, self._intervals)
 
     def to_pandas(self) -> DataFrame:
         """Give a table of the aggregates so far; or of the unread hits, which stay unread."""
@@ -299,11 +305,19 @@ class Query(Tool):
                 self.stop()
         yield True
 
-    def _take_unread(self) -> Iterator[Hit]:
-        take = self._unread.popleft
-        with suppress(IndexError):
-            while True:
-                yield take()
+    def _turns(self) -> Iterator[bool]:
+        """Move each interval to `_intervals` when it is due, and pause as `_arrivals` does."""
+        totals = self._started().totals
+        while not self._has_last_interval:
+            yield from self._arrivals(totals.seconds_left)
+            with self._reading():  # another reader may have come first
+                is_last = self._final_losses is not None
+                if (is_last or not totals.seconds_left) and not self._has_last_interval:
+                    interval = totals.turn()
+                    self._intervals.append(interval._replace(counts=interval.counts[: self._top]))
+                    self._has_last_interval = is_last
+        yield True
+        self._warn_of_losses()
 
     def _catch_up(self) -> LoadedRequest:
         loaded = self._started()
@@ -333,3 +347,25 @@ class Query(Tool):
             if self._warned.get(gap.kind) != gap.count and (again or gap.kind not in self._warned):
                 self._warned[gap.kind] = gap.count
                 warnings.warn(gap.message, BpfWarning, stacklevel=3)
+
+    def _warn_of_news(self) -> None:
+        self._warn_of_losses(again=False)
+
+
+def _taken(waiting: deque[T]) -> Iterator[T]:
+    take = waiting.popleft
+    with suppress(IndexError):
+        while True:
+            yield take()
+
+
+async def _as_they_come(
+    pauses: Iterator[bool], waiting: deque[T], at_pause: Callable[[], object] = bool
+) -> AsyncIterator[T]:
+    """Waiting, unwinding and detaching all block. If we are cancelled, the items stay waiting."""
+    import asyncio
+
+    while await asyncio.to_thread(next, pauses, False):
+        at_pause()
+        for item in _taken(waiting):
+            yield item

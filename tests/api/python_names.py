@@ -20,7 +20,8 @@ PARTLY_PUBLIC = {
     "PerfData": "in_file_order close events build_ids machine __init__ __iter__ __enter__",
     "Profile": "totals arguments truncated gaps __init__ __iter__",
     "Query": "spawn follow attach stop close survivors outlast_descendants gaps batches counts"
-    " lost untested has_enough read wait intervals to_pandas __iter__ __aiter__ __enter__",
+    " lost untested has_enough read wait intervals to_pandas __iter__ __aiter__ __enter__"
+    " __aenter__",
     "Execution": "result __init__ __iter__",
     "ProbeExecution": "hit counts lost untested __init__ __iter__",
     "World": "pid tid uid gid comm cpu time_ns cgroup_id task stack cookie function __init__",
@@ -55,12 +56,12 @@ RETURNED = {
     "function_lines": ("sites.survey.FunctionLines", "function file declared lines"),
     "hit": (
         "query.hits.Hit",
-        "probe pid tid time_ns comm function address args values truncated stack stack_complete"
-        " may_be_short may_be_over",
+        "kind probe pid tid time_ns comm function address args values truncated stack"
+        " stack_complete may_be_short may_be_over",
     ),
     "count": (
         "query.counts.Count",
-        "key count sum min max mean p50 p90 p99 percentile buckets missing histogram truncated"
+        "kind key count sum min max mean p50 p90 p99 percentile buckets missing histogram truncated"
         " stack stack_complete may_be_short may_be_over",
     ),
     "interval": ("query.totals.Interval", "time_ns duration_ns counts"),

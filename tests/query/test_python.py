@@ -127,6 +127,26 @@ def test_async_iteration_lets_the_loop_run_and_survives_cancellation(counter, li
         assert numbers(asyncio.run(main(query))) == [0, 1, 2]
 
 
+def test_intervals_for_asyncio_lose_no_hit_to_cancellation(counter, live):
+    async def collect(intervals, into):
+        async for interval in intervals:
+            into += interval.counts
+
+    async def main():
+        seen = []
+        async with bpfload.probe("tick", binary=counter, by="n", interval=0.005) as query:
+            query.follow(live.pid)
+            intervals = query.intervals()
+            for _ in range(20):
+                live.tick(3)
+                with pytest.raises(asyncio.TimeoutError):
+                    await asyncio.wait_for(collect(intervals, seen), 0.004)
+        await collect(intervals, seen)
+        return seen
+
+    assert sorted((c.key["n"], c.count) for c in asyncio.run(main())) == [(n, 1) for n in range(60)]
+
+
 def test_threads_share_the_hits_and_another_may_close(counter, live):
     with ThreadPoolExecutor(3) as pool:
         query = pool.submit(bpfload.probe, "tick n", binary=counter).result()
@@ -185,6 +205,9 @@ def test_a_histogram_as_a_table_and_as_a_picture(counter):
     bars = ElementTree.fromstring(query.counts()._repr_html_()).findall(".//{*}rect")
     widths = [int(bar.get("width")) for bar in bars]
     assert widths == [widths[0], widths[0], widths[0] // 2]
+    query = run(counter, 25, "tick", by="n % 3", hist="n", interval=60)
+    assert query.counts()[:2]._repr_html_().count("<svg") == 2
+    assert next(query.intervals())._repr_html_().count("<svg") == 3
 
 
 def test_without_pandas_the_error_says_what_to_install(counter, monkeypatch):
