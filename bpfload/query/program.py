@@ -77,9 +77,20 @@ def generate(
 
 def with_sleep(places: Sequence[BoundSite], target: Target) -> list[BoundSite]:
     """Let the reads in a program's memory wait for their pages, where the kernel allows that."""
-    if not sleeping.can_sleep(target):
-        return list(places)
-    return [p._replace(site=p.site._replace(may_sleep=bool(p.site.binary))) for p in places]
+    return [p._replace(site=p.site._replace(may_sleep=_may_sleep(p, target))) for p in places]
+
+
+def _may_sleep(place: BoundSite, target: Target) -> bool:
+    site = place.site
+    if site.binary:
+        return sleeping.can_sleep(target)
+    # Of tracepoints, only a system call's may wait. Walking the kernel's stack must not.
+    if not site.event or site.event.group != "syscalls" or place.request.stacks:
+        return False
+    fetches = filter(None, (*site.all_fetches, *place.keys, place.measured))
+    parts = (part for fetch in fetches if fetch.source for part in ir.nodes(fetch.source))
+    reads = any(isinstance(part, ir.Load | ir.Copy | ir.CString) and part.user for part in parts)
+    return reads and bool(target.has("sleepable_tracepoints"))
 
 
 def gather(

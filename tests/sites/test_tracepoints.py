@@ -1,8 +1,14 @@
 """Tracepoints in definitions. hooks.c knows what it passes, and tracefs what the fields are."""
 
+import os
+import re
+from pathlib import Path
+
 import pytest
 
 import bpfload
+from bpfload.kernel.host.target import live_target
+from support import unavailable
 from tests.sites.hooks import hooks_program
 
 pytestmark = pytest.mark.root
@@ -53,9 +59,21 @@ def test_a_field_that_some_lack_gets_one_warning(cli, program):
     assert warning.endswith("it has no field 'filename'")
 
 
-def test_text_on_an_untouched_page_is_missing_and_not_empty(cli, program):
-    _, found = hits(cli, program, "cold", "syscalls:sys_enter_chdir filename")
-    assert found == [("sys_enter_chdir", {"filename": None})]
+@pytest.mark.also_guest("6.1")
+def test_text_on_an_untouched_page_is_waited_for_or_else_missing(cli, program):
+    release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    may_wait = live_target().has("sleepable_tracepoints")
+    assert may_wait or release < (7, 3)
+    for value, text in (("filename", "/never/touched"), ("filename:string[6]", "/never")):
+        _, found = hits(cli, program, "cold", f"syscalls:sys_enter_chdir {value}")
+        assert found == [("sys_enter_chdir", {"filename": text if may_wait else None})]
+
+
+def test_a_probe_that_may_wait_loads_under_a_cgroups_guard():
+    cgroups = re.findall(r"(\S+) cgroup2 ", Path("/proc/mounts").read_text())
+    folder = cgroups[0] if cgroups else unavailable("needs cgroup2")
+    with bpfload.probe("syscalls:sys_enter_chdir filename", cgroup=folder) as query:
+        assert len(query.places) == 1  # the verifier has accepted it, and nothing is attached
 
 
 @pytest.mark.parametrize(
@@ -65,6 +83,7 @@ def test_text_on_an_untouched_page_is_missing_and_not_empty(cli, program):
         ("task:sched_switch", "sched:sched_switch"),
         ("shed:*", "sched:*"),
         ("sched:sched_switch prev_com", "prev_comm"),
+        ("sched:sched_switch args->prev_comm", "a field's bare name: prev_comm"),
         ("sched_process_exec", "sched:sched_process_exec"),
         ("shop:sale", "usdt:shop:sale"),
     ],

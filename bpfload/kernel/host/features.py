@@ -91,8 +91,8 @@ def _bpf_cookie() -> bool:
     return True
 
 
-def _sleepable_uprobes() -> bool:
-    _program(ProgType.KPROBE, flags=BPF_F_SLEEPABLE).close()
+def _sleepable(prog_type: ProgType) -> bool:
+    _program(prog_type, flags=BPF_F_SLEEPABLE).close()
     return True
 
 
@@ -122,7 +122,8 @@ _PROBES: dict[str, Callable[[], bool]] = {
     "uprobe_multi": _uprobe_multi,
     # The first multi links took a pid to mean one thread. The fix also began to refuse pid -1.
     "uprobe_multi_pid": lambda: _uprobe_multi() and _uprobe_multi(-1, errno.EINVAL),
-    "sleepable_uprobes": _sleepable_uprobes,
+    "sleepable_uprobes": lambda: _sleepable(ProgType.KPROBE),
+    "sleepable_tracepoints": lambda: _sleepable(ProgType.TRACEPOINT),
     "bpf_cookie": _bpf_cookie,
     "perf_link": _perf_link,
 }

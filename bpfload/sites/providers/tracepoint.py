@@ -13,7 +13,7 @@ from bpfload.lang import ir
 from bpfload.lang.access import Object
 from bpfload.lang.field_types import declared_type, type_at_system_call
 from bpfload.lang.locations import Captured, InMemory, RegisterValue
-from bpfload.lang.model import ProbeEvent, Site
+from bpfload.lang.model import ProbeEvent, Site, listed
 from bpfload.lang.printed_fields import as_printed
 from bpfload.lang.syntax import Name
 from bpfload.lang.type_lookup import find_in_kernel
@@ -90,6 +90,8 @@ class TracepointCandidate(Candidate):
         if name.text not in self._fields:
             what = f"{self._site} has no field {name.text!r}"
             cause = "" if self._fields else "it has none"
+            if name.text == "args" and self._fields:  # as bpftrace has it
+                raise ResolveError(what, remedy=f"a field's bare name: {listed(self.names(True))}")
             raise ResolveError(what, cause, suggest(name.text, self._fields))
         return self._field(self._fields[name.text])._replace(user=self._is_system_call)
 
