@@ -33,7 +33,7 @@ _NUMBER = r"0[xX][0-9a-fA-F]{1,16}|[0-9]{1,20}"
 _ARGUMENT = "[NAME=]EXPRESSION[:FORMAT], such as r->id, path:string or kb=(r->size / 1024)"
 _POINTS = (
     "FUNC, FUNC+OFFSET, FUNC:LINE, FUNC%return, FUNC@FILE, FILE:LINE, 0xADDRESS, GROUP:TRACEPOINT,"
-    " usdt:PROVIDER:NAME or profile:99hz"
+    " raw_tp:TRACEPOINT, usdt:PROVIDER:NAME or profile:99hz"
 )
 _GLOB = r"[-\w*?\[\]!]+"
 # A line's number may be mistyped, but a name that starts with a digit has a _ too: 9p_client_req.
@@ -43,6 +43,7 @@ _TIMER = re.compile(r"profile:([0-9]{1,9})(hz|us|ms|s)", re.IGNORECASE)
 # How bpftrace spells a point, and how that is written here.
 _OF_BPFTRACE = {
     r"(?:t|tracepoint):([^:]+:[^:]+)": r"\1",
+    r"(?:rt|rawtracepoint):([A-Za-z_*][\w*?]*)": r"raw_tp:\1",
     r"(?:k|kprobe|kfunc|fentry):([A-Za-z_*][\w*?.+]*)": r"\1",
     r"(?:kr|kretprobe|kretfunc|fexit):([A-Za-z_*][\w*?.]*)": r"\1%return",
     r"(?:u|uprobe):([^:]+):([^:].*)": r"-x \1 \2",
@@ -94,7 +95,7 @@ def check_at_point(tree: Node, point: Where) -> None:
             what, remedy = f"{late} is not known at a call's entry", "moving it out of entry()"
             raise late.span.marking(UsageError(what, remedy=remedy))
         is_register = isinstance(part, Name) and part.text.startswith("%")
-        if is_register and point.event and point.event.kind == "tracepoint":
+        if is_register and point.event and not point.event.has_registers:
             what, cause = f"cannot fetch {part} at {point}", "a tracepoint saves no registers"
             raise part.span.marking(UsageError(what, cause, "one of its fields, or $params"))
         if part == Name("$vars") and point.is_return:
@@ -234,7 +235,8 @@ def _parse_hook(text: str) -> ProbeEvent | None:
     if mark := _MARK.fullmatch(text):
         return ProbeEvent("usdt", mark[1] or "*", mark[2])
     if tracepoint := _TRACEPOINT.fullmatch(text):
-        return ProbeEvent("tracepoint", tracepoint[1], tracepoint[2])
+        group, name = tracepoint.groups()
+        return ProbeEvent("raw_tp" if group == "raw_tp" else "tracepoint", group, name)
     return None
 
 

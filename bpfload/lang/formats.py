@@ -21,7 +21,7 @@ Format = Callable[[Object, Formatted, Value | None, str], Object]
 _BITS = re.compile(r"b(\d+)@(\d+)/(8|16|32|64)")
 _EVERY = (
     "u8 to u64, s8 to s64, x8 to x64, string, ustring, bytes, ip, port, sockaddr, errno, symbol,"
-    " flags, raw, a set such as open_flags, or bWIDTH@OFFSET/CONTAINER"
+    " syscall, flags, raw, a set such as open_flags, or bWIDTH@OFFSET/CONTAINER"
 )
 
 
@@ -99,6 +99,7 @@ FORMATS: dict[str, Format] = {
     "errno": named_numbers.errno,
     "flags": named_numbers.flags,
     "symbol": named_numbers.symbol,
+    "syscall": named_numbers.system_call,
     "raw": _raw,
 }
 TAKE_LENGTH = ("string", "ustring", "bytes", "ip", "sockaddr")

@@ -21,7 +21,7 @@ MAX_ARGUMENTS = 64  # each has a bit in the word that says which are missing
 class ProbeEvent(NamedTuple):
     """A hook that is known by a name of its own, and not by its place in the code."""
 
-    kind: Literal["tracepoint", "usdt", "timer"]
+    kind: Literal["tracepoint", "raw_tp", "usdt", "timer"]
     group: str  # a tracepoint's group, or a mark's provider. In a definition it may be a glob
     name: str  # likewise; for a timer, its rate as it was written
     period_ns: int = 0  # of a timer
@@ -32,6 +32,10 @@ class ProbeEvent(NamedTuple):
     @property
     def is_in_kernel(self) -> bool:
         return self.kind != "usdt"
+
+    @property
+    def has_registers(self) -> bool:
+        return self.kind in ("usdt", "timer")
 
 
 @node

@@ -45,6 +45,11 @@ def of_set(found: Object, syntax: Formatted, length: Value | None, arch: str) ->
     return arithmetic.converted(found, read_as(type_, "names", names))
 
 
+def system_call(found: Object, syntax: Formatted, length: Value | None, arch: str) -> Object:
+    type_ = _number(found, syntax).type
+    return arithmetic.converted(found, read_as(type_, "names", _system_calls(arch)))
+
+
 def symbol(found: Object, syntax: Formatted, length: Value | None, arch: str) -> Object:
     if _number(found, syntax).type.size != 8:
         raise ResolveError(f"cannot fetch {syntax}", f"{found.type} is too small for an address")
@@ -100,6 +105,14 @@ def _errors(also_positive: bool, is_register: bool) -> ConstantSet:
         values += [(1 << 32) - number] if is_register else []
         found += [Constant(name, ALL_BITS, value) for value in values]
     return ConstantSet("signed", tuple(found))
+
+
+@cache
+def _system_calls(arch: str) -> ConstantSet:
+    from bpfload.formats.abi.syscalls import numbers
+
+    named = (Constant(name, ALL_BITS, number) for name, number in numbers(arch).items())
+    return ConstantSet("signed", tuple(named))
 
 
 def _number(found: Object, syntax: Formatted) -> Object:

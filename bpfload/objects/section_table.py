@@ -31,7 +31,7 @@ def _probe(text: str) -> Hook:
 
 def program_type(event: ProbeEvent | None) -> Prog:
     """Return the type of a program for a probe definition, given the event that it names."""
-    kinds = {"tracepoint": Prog.TRACEPOINT, "timer": Prog.PERF_EVENT}
+    kinds = {"tracepoint": Prog.TRACEPOINT, "raw_tp": Prog.RAW_TRACEPOINT, "timer": Prog.PERF_EVENT}
     return kinds.get(event.kind, Prog.KPROBE) if event else Prog.KPROBE
 
 

@@ -17,6 +17,7 @@ from bpfload.objects.hooks import (
     Ksyscall,
     PerfEvent,
     Point,
+    RawTracepoint,
     Tracepoint,
     Uprobe,
     UprobeByName,
@@ -164,6 +165,8 @@ def in_user_code(located: Sequence[Located]) -> bool:
 def point_of(site: Site) -> Point:
     if site.event and site.event.kind == "tracepoint":
         return Tracepoint(site.event.group, site.event.name)
+    if site.event and site.event.kind == "raw_tp":
+        return RawTracepoint(site.event.name)
     if site.event and site.event.kind == "timer":
         return PerfEvent("cpu-clock", period=site.event.period_ns)
     if site.binary:

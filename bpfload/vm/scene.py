@@ -60,7 +60,7 @@ class Scene:
         self._world, self._next_text = launcher.helpers.world, _CONTEXT_SIZE
         self._time, self._duration = self._world.time_ns, 0
         self._world.function = origin
-        self._has_registers = not (site.event and site.event.kind == "tracepoint")
+        self._has_registers = not site.event or site.event.has_registers
         if registers and not self._has_registers:
             raise UsageError(f"{site} has no registers", remedy="--arg FIELD=VALUE")
         own = {self._arch.instruction_pointer: origin} if self._has_registers else {}

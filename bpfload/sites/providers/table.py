@@ -10,6 +10,7 @@ from bpfload.sites.providers.candidate import Candidate, Search
 PROVIDERS = {
     "code": ("dwarf", "btf"),
     "tracepoint": ("tracepoint",),
+    "raw_tp": ("raw_tracepoint",),
     "usdt": ("usdt",),
     "timer": ("timer",),
 }
