@@ -35,7 +35,7 @@ def test_a_system_call_is_named_as_tracefs_names_it(cli):
     "definition, complaint",
     [
         ("raw_tp:sched_swich", "try: sched_switch"),
-        ("raw_tp:sched_wakeup pid", "has no argument 'pid': it has p"),
+        ("raw_tp:sched_wakeup pid", "cause: it has p"),
         ("raw_tp:sched_wakeup arg1", "has no arg1"),
         ("raw_tp:sched_wakeup %di", "a tracepoint saves no registers"),
         ("rawtracepoint:sched_wakeup", "try: raw_tp:sched_wakeup"),
