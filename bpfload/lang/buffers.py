@@ -6,10 +6,10 @@ from bpfload.errors import ResolveError
 from bpfload.lang import access, ir
 from bpfload.lang.access import Object
 from bpfload.lang.ir import Const, Counted, CString, Source, Value, Words, binary
-from bpfload.lang.locations import Captured, InMemory, Literal
+from bpfload.lang.locations import Captured, InMemory, Literal, Pieces
 from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.lang.syntax import Formatted
-from bpfload.lang.types import BYTES, COUNTED_STRING, RAW_MEMORY, STRING, SourceType
+from bpfload.lang.types import BYTES, CHAR, COUNTED_STRING, RAW_MEMORY, STRING, SourceType, array_of
 
 
 def is_text(type_: SourceType) -> bool:
@@ -38,12 +38,32 @@ def as_bytes(found: Object, length: Value, type_: SourceType = BYTES) -> Object:
         return found.at(type_, lack.absent)
 
 
+def either_text(condition: Object, *arms: Object) -> Object:
+    """Return the text of `condition ? a : b`. Only the arm that is chosen needs a value."""
+
+    def source(arm: Object) -> Source:
+        try:
+            return access.whole(as_text(arm))
+        except Unavailable as lack:
+            return ir.Unknown(lack.absent)
+
+    doubt = next((each.doubt for each in (condition, *arms) if each.doubt), "")
+    try:
+        chosen = ir.EitherText(access.scalar(condition), *map(source, arms))
+    except Unavailable as lack:
+        return condition.at(STRING, lack.absent)
+    return condition._replace(doubt=doubt).at(STRING, Captured(chosen))
+
+
 def string(found: Object, syntax: Formatted, length: Value | None, arch: str) -> Object:
     type_ = found.type
     if not (_holds_address(type_) or type_.kind == "array" or is_text(type_)):
         cause = f"it is {type_}, not a pointer or array"
         raise ResolveError(f"cannot fetch {syntax.operand} as a string", cause)
     found = found._replace(user=found.user or syntax.format == "ustring")
+    is_held = type_.kind == "array" and isinstance(found.place, Pieces)  # as $comm is
+    if is_held and isinstance(length, Const) and length.value > 0:
+        return as_text(found._replace(type=array_of(CHAR, min(length.value, type_.size))))
     return as_text(found) if length is None else as_bytes(found, length, COUNTED_STRING)
 
 

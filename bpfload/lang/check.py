@@ -14,9 +14,9 @@ from bpfload.lang import (
     arithmetic,
     buffers,
     c_types,
+    comparisons,
     formats,
     ir,
-    matching,
     named_numbers,
     network,
     on_entry,
@@ -25,7 +25,7 @@ from bpfload.lang import (
 from bpfload.lang.access import Object
 from bpfload.lang.builtins import BUILT_INS
 from bpfload.lang.ir import Value
-from bpfload.lang.locations import Captured, InMemory, Literal, RegisterValue
+from bpfload.lang.locations import Captured, InMemory, Literal, Pieces, RegisterValue
 from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.lang.model import Argument, Fetch, withholding
 from bpfload.lang.nodes import rewritten, walk
@@ -46,6 +46,12 @@ from bpfload.lang.types import (
 from bpfload.target import Target
 
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
+_BASIC = {
+    "void": VOID,
+    "float": SourceType("float", "float", 4),
+    "double": SourceType("float", "double", 8),
+    syntax.ANY_FUNCTION: FUNCTION,
+}
 _NEGATIVE = ir.Unknown(Absent(Reason.UNDEFINED, "the length is negative"))
 
 
@@ -158,8 +164,11 @@ class Checker:
             case syntax.Cast(name, operand):
                 found = _trusted(self._number(operand))
                 type_ = self._type(name, found)
+                if type_.kind == "float":
+                    raise UsageError(f"cannot cast to {name}", "the kernel has no floating point")
                 if not arithmetic.is_number(type_):
-                    remedy = f"a pointer, as in *({name} *)&{operand}"
+                    pointer = name._replace(is_pointed_to=True) if name.lengths else f"{name} *"
+                    remedy = f"a pointer, as in *({pointer})&{operand}"
                     raise UsageError(
                         f"cannot cast to {name}", "it is no integer or pointer", remedy
                     )
@@ -196,6 +205,9 @@ class Checker:
         except ResolveError:
             if constant := self._not_variable(text):
                 return constant
+            if self._beside and text[0] not in "$@" and self._is_type(text):
+                cause = "a cast's operand needs parentheses if it starts with *, &, + or -"
+                raise ResolveError(f"{text} is a type", cause, f"({text})(...)") from None
             if not enums:
                 raise
         known = [enumerator for enum in enums for enumerator in named_numbers.constants_of(enum)]
@@ -222,8 +234,8 @@ class Checker:
         return None
 
     def _enumerator(self, type_: SourceType, name: str) -> Object | None:
-        value = named_numbers.constants_of(type_).get(name)
-        return None if value is None else self._constant(type_, c_types.wrapped(value, type_))
+        found = named_numbers.member(type_, name)
+        return found and self._here(found)
 
     def _variable(self, name: Name) -> Object:
         """`@a.b` is a symbol of that name, or else a member of `@a`."""
@@ -236,7 +248,8 @@ class Checker:
         return self._meaning(syntax.MemberOf(Name(symbol), ".", member))
 
     def _types_beside(self) -> Iterator[SourceType]:
-        for path, _ in syntax.paths(self._beside[::-1]):
+        casts = (tree for tree in self._beside if isinstance(tree, syntax.Cast))
+        for path in (*casts, *(path for path, _ in syntax.paths(self._beside[::-1]))):
             with suppress(ResolveError):
                 yield self._alone(path).type
 
@@ -250,9 +263,9 @@ class Checker:
             if isinstance(literal, Quoted) and (
                 not literal.is_character or buffers.is_text(text.type) or text.type.is_counted
             ):
-                return self._text_test(symbol, text, literal.value)
+                return comparisons.with_text(symbol, text, literal.value)
         if symbol == "~":
-            raise _bad_text_test()
+            raise comparisons.bad_text_test()
         left, right = _numeric(left, tree.left), _numeric(right, tree.right)
         for error, other, its in ((left, tree.right, right), (right, tree.left, left)):
             if error.type.reading == "errno" and symbol in ("==", "!=") and _is_name(other):
@@ -261,31 +274,6 @@ class Checker:
             self._warn_if_foregone(symbol, tree.left, left, tree.right, right)
             self._warn_if_foregone(_MIRRORED[symbol], tree.right, right, tree.left, left)
         return arithmetic.operation(symbol, left, right)
-
-    def _text_test(self, symbol: str, found: Object, literal: bytes) -> Object:
-        if symbol not in ("==", "!=", "~"):
-            raise _bad_text_test()
-        type_ = found.type
-        if symbol != "~" and (known := named_numbers.constants_of(type_)):
-            name = literal.decode(errors="replace")
-            if not (member := self._enumerator(type_, name)):
-                raise ResolveError(f"{type_} has no value {name!r}", remedy=suggest(name, known))
-            return named_numbers.equals(symbol, found, member)
-        if not (buffers.is_text(type_) or type_.is_counted or network.is_address(type_)):
-            remedy = "NAME:string, for the text that a pointer points to, or NAME:ip"
-            if type_.reading == "symbol":
-                remedy = "the function's name, without quotes"
-            raise UsageError(f"cannot compare {type_} with a string", remedy=remedy)
-        test = matching.matches if symbol == "~" else matching.equals
-        try:
-            if network.is_address(type_):
-                holds = network.is_within(found, literal)
-            else:
-                literal = literal if type_.is_counted else literal.partition(b"\0")[0]
-                holds = test(access.whole(buffers.as_text(found)), literal)
-        except Unavailable as lack:
-            return found.at(c_types.INT, lack.absent)
-        return found.computed(c_types.INT, ir.binary("==", holds, 0) if symbol == "!=" else holds)
 
     def _warn_if_foregone(
         self, symbol: str, path: Node, variable: Object, other: Node, constant: Object
@@ -303,16 +291,15 @@ class Checker:
                 warning += f"; the cast (s{8 * type_.size}) gives it one"
             self._warnings.append(warning)
 
-    def _conditional(self, tree: syntax.Conditional) -> Object:
-        condition, arms = self._number(tree.condition), (tree.then, tree.otherwise)
-        if not all(isinstance(arm, Quoted) and not arm.is_character for arm in arms):
-            return arithmetic.conditional(condition, *map(self._number, arms))
-        texts = [cast(ir.Words, access.whole(buffers.as_text(self.check(arm)))) for arm in arms]
-        size = max(text.size for text in texts)
-        words = ((*text.words, *[ir.Const(0)] * ((size - text.size) // 8)) for text in texts)
-        holds = arithmetic.or_unknown(lambda: arithmetic.truth(condition))
-        chosen = tuple(ir.choice(holds, *pair) for pair in zip(*words, strict=True))
-        return condition.at(STRING, Captured(ir.Words(chosen, size, is_text=True)))
+    def _conditional(self, tree: syntax.Conditional, is_shown: bool = False) -> Object:
+        """Text stays text where an arm has no address, or an array's end would be forgotten."""
+        condition, trees = self._number(tree.condition), (tree.then, tree.otherwise)
+        arms = list(map(self.check, trees))
+        has_no_address = any(isinstance(arm.place, Literal | Captured | Pieces) for arm in arms)
+        are_text = all(buffers.is_text(arm.type) and not arm.type.is_counted for arm in arms)
+        if are_text and (has_no_address or (is_shown and any(a.type.length for a in arms))):
+            return buffers.either_text(condition, *arms)
+        return arithmetic.conditional(condition, *map(_numeric, arms, trees))
 
     def _call(self, tree: Call) -> Object:
         match tree.function, tree.arguments:
@@ -381,19 +368,19 @@ class Checker:
             found = pointer_to(found)
         for length in reversed(name.lengths):
             found = array_of(found, length)
-        return found
+        return pointer_to(found) if name.is_pointed_to else found
 
     def _base_type(self, name: TypeName, is_kernels: bool) -> SourceType:
         base = name.base
-        if base in ("void", "char"):
-            return VOID if base == "void" else self._char
+        if base == "char" or base in _BASIC:
+            return _BASIC.get(base, self._char)
         if c_types.is_built_in(base):
             return c_types.named(base)
         # In a program, a pointer that came from $task leads to the kernel's types.
         if not (is_kernels and self._names.user) and (found := self._names.find_type(base)):
             return found
         if is_kernels or not self._names.user:
-            if found := find_in_kernel(self._target, base):
+            if found := find_in_kernel(self._target, base) or self._names.find_type(base):
                 return found
             known = names_in_btf(self._target.btf()) or self._names.type_names()
         elif found := find_in_btf(self._target.btf(), base):
@@ -410,6 +397,10 @@ class Checker:
         if inner := _inside_entry(tree):
             return self._entered(partial(self._shown, is_key=is_key), inner)
         found = self.check(tree)
+        if isinstance(tree, syntax.Unary) and tree.operator == "&":
+            return found  # even that of a char is an address
+        if isinstance(tree, syntax.Conditional) and self.strings:
+            found = self._conditional(tree, is_shown=True)
         type_ = found.type
         if self.strings and type_.kind != "array" and buffers.is_text(type_):
             return buffers.as_text(found)
@@ -455,6 +446,11 @@ class Checker:
     def _is_variable(self, name: Name) -> bool:
         with suppress(ResolveError):
             return bool(self._alone(name))
+        return False
+
+    def _is_type(self, name: str) -> bool:
+        with suppress(ResolveError):
+            return self._names.find_type(name) is not None
         return False
 
     def _constant(self, type_: SourceType, value: int) -> Object:
@@ -509,10 +505,3 @@ def _is_name(tree: Node) -> bool:
 def _trusted(found: Object) -> Object:
     """A symbol without a type is in doubt only until the user says what it is."""
     return found._replace(doubt="") if found.type is UNTYPED else found
-
-
-def _bad_text_test() -> UsageError:
-    return UsageError(
-        "text can only be compared with a string in quotes, by ==, != or ~",
-        remedy="""a form such as 'name == "x"' or 'path ~ "*.so"'""",
-    )

@@ -257,17 +257,23 @@ def _parse_arguments(text: str, at: int) -> tuple[list[Argument], Node | None]:
 
 
 def _default_name(tree: Node) -> str:
-    """A value is named after its last member, or else its variable."""
+    """A value is named after its last member, or else its variable, or else as it is spelt."""
+    while isinstance(tree, Formatted):
+        tree = tree.operand
+    return _last_name(tree) or str(tree)
+
+
+def _last_name(tree: Node) -> str | None:
     match tree:
         case MemberOf(name=name):
             return name
         case Name(text):
             return text.lstrip("%$@").rpartition("::")[2]
         case Index(base=inner) | Formatted(operand=inner) | Cast(operand=inner):
-            return _default_name(inner)
+            return _last_name(inner)
         case Call("entry", [inner]) if not isinstance(inner, TypeName):
-            return _default_name(inner)
-    return str(tree)
+            return _last_name(inner)
+    return None
 
 
 def _number(text: str) -> int:

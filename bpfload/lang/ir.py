@@ -267,7 +267,17 @@ class Noted(NamedTuple):
         return str(self.value)
 
 
-Source = Value | Copy | Words | CString | Counted | Noted
+@node
+class EitherText(NamedTuple):
+    condition: Value
+    then: Source
+    otherwise: Source
+
+    def __str__(self) -> str:
+        return f"{_grouped(self.condition)} ? {self.then} : {self.otherwise}"
+
+
+Source = Value | Copy | Words | CString | Counted | Noted | EitherText
 
 # A statement's `what` names its subject, for the reasons on its instructions.
 

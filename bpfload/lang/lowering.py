@@ -69,6 +69,9 @@ def writing(statement: Store | ir.Clear, arch: Arch, may_sleep: bool) -> Stateme
         return _copying_text(source, to, size, arch, may_sleep)
     if isinstance(source, ir.Counted):
         return _copying_counted(source, to, size, arch, may_sleep)
+    if isinstance(source, ir.EitherText):
+        then, otherwise = (Store(to, size, text, "") for text in (source.then, source.otherwise))
+        return (If(source.condition, "", (then,), (otherwise,)),)
     if isinstance(source, ir.Noted):
         place = binary("+", to, source.size)
         note = ir.Try((Store(place, size - source.size, source.note, ""),))

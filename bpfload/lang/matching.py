@@ -72,7 +72,9 @@ def matches(text: Source, pattern: bytes) -> Value:
 
 def _read(text: Source, buffer: Buffer) -> ir.Statements:
     # The verifier wants all of the buffer written, as a helper does.
-    clear = [ir.Clear(buffer, buffer.size, "")] if isinstance(text, ir.Words) else []
+    clear = (
+        [ir.Clear(buffer, buffer.size, "")] if isinstance(text, ir.Words | ir.EitherText) else []
+    )
     return (ir.Allot(buffer), *clear, ir.Store(buffer, buffer.size, text, ""))
 
 

@@ -9,6 +9,7 @@ from bpfload.formats.abi.constants import ALL_BITS, Constant, ConstantSet, const
 from bpfload.lang import access, arithmetic, c_types, ir, labels
 from bpfload.lang.access import Object
 from bpfload.lang.ir import Value
+from bpfload.lang.locations import RegisterValue
 from bpfload.lang.syntax import Formatted, Name
 from bpfload.lang.types import VOID, SourceType, integer, pointer_to, read_as
 
@@ -65,6 +66,13 @@ def constants_of(type_: SourceType) -> dict[str, int]:
     if type_.names and type_.kind != "enum":
         return {each.prefix + each.name: each.value for each in type_.names.constants}
     return dict(type_.constants) if type_.kind == "enum" else {}
+
+
+def member(type_: SourceType, name: str) -> Object | None:
+    """Return the value of this type that has this name."""
+    if (value := constants_of(type_).get(name)) is None:
+        return None
+    return Object(type_, RegisterValue(ir.const(c_types.wrapped(value, type_))))
 
 
 @cache

@@ -82,7 +82,7 @@ def _words(found: Object, goroutine: Value | None) -> Iterator[Piece]:
 def _captured(source: Source) -> Source:
     if isinstance(source, ir.Words):
         return source._replace(words=tuple(map(_word, source.words)))
-    if isinstance(source, ir.CString):
+    if isinstance(source, ir.CString | ir.EitherText):
         return ir.CString(_copy_of(source, kept.AS_TEXT), False)
     if isinstance(source, ir.Counted):
         length = _word(cast(Value, source.run.length))

@@ -9,6 +9,7 @@ from bpfload import text
 from bpfload.errors import UsageError
 from bpfload.lang import c_types
 from bpfload.lang.syntax import (
+    ANY_FUNCTION,
     Call,
     Cast,
     Conditional,
@@ -37,7 +38,7 @@ _LEVELS = (
 )  # fmt: skip
 _PRECEDENCE = {operator: level for level, row in enumerate(_LEVELS) for operator in row}
 _CONSTANTS = {"NULL": 0, "nullptr": 0, "false": 0, "true": 1}
-_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "0": "\0", "\\": "\\", '"': '"', "'": "'"}
+_ESCAPES = dict(zip("abefnrtv\\\"'?", "\a\b\x1b\f\n\r\t\v\\\"'?", strict=True))
 # What each function takes: an expression, a type, either of those, or a member's path.
 _FUNCTIONS = {
     "sizeof": ("either",),
@@ -50,12 +51,23 @@ _SCOPED = rf"(?:::)?{IDENTIFIER}(?:::{IDENTIFIER})*"
 _NAME = rf"[%$]\w+|@[\w.]+(?:::[\w.]+)*|{_SCOPED}"
 _NUMBER = r"\d[\w.]*"
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
+_ESCAPE = r"\\(?:x([0-9a-fA-F]{2})|([0-3][0-7]{2}|[0-7]{1,2})|(.))"
 _OPERATOR = r"\|\||&&|<<|>>|[=!<>]=|[-+*/%&|^~<>]"
 _FORMAT = r"b\d{1,2}@\d{1,2}/\d{1,2}|\w+"
 _TAG = r"(?:struct|union|enum|class)\b"
 _QUALIFIER = r"(?:const|volatile|__user|__rcu)\b"
 _BASIC = r"(?:signed|unsigned|short|long|int|char)\b"
-_STARTS_TYPE = rf"{_TAG}\s+\w|(?:{_QUALIFIER}|{_BASIC})|{_SCOPED}(?:\s*(?:\*|{_QUALIFIER}))+\s*[),]"
+_POINTED_TO = r"\(\s*\*\s*\)"
+_STARTS_TYPE = (
+    rf"{_TAG}\s+\w|(?:{_QUALIFIER}|{_BASIC})|{_SCOPED}(?:\s*(?:\*|{_QUALIFIER}))+\s*[),]"
+    rf"|{_SCOPED}[\s*]*{_POINTED_TO}"
+)
+# What other languages have, by the text at which reading stops.
+_INSTEAD = {
+    r"=(?!=)": "==, which compares; nothing can be assigned",
+    r"(?:and|or|not)\b": "&&, || or !",
+    r"(?<=\w)\(": f"no call but of {', '.join(_FUNCTIONS)}; text is compared by == and ~",
+}
 _EXAMPLE = """a form such as 'r->id > 100 && name == "x"'"""
 
 
@@ -137,7 +149,10 @@ class Parser:
         pointers = 0
         while mark := self.take(rf"\*|{_QUALIFIER}"):
             pointers += mark == "*"
-        return TypeName(base, pointers, self._lengths(), self._span(start))
+        is_pointed_to = self.take(_POINTED_TO) is not None
+        if is_pointed_to and self.take(r"\((?:[^()]|\([^()]*\))*\)"):  # its parameters
+            return TypeName(ANY_FUNCTION, 1, span=self._span(start))
+        return TypeName(base, pointers, self._lengths(), is_pointed_to, self._span(start))
 
     def declaration(self) -> tuple[TypeName, str]:
         """Read `TYPE NAME[LENGTH]...`."""
@@ -176,7 +191,7 @@ class Parser:
         if not self.take(r"\?"):
             return condition
         outer, self._awaits_colon = self._awaits_colon, True
-        then = self._expression()
+        then = condition if self._ahead(":(?!:)") else self._expression()  # gcc's `a ?: b`
         self._awaits_colon = outer
         self.expect(":", "':'")
         return Conditional(condition, then, self._expression(), self._span(start))
@@ -245,7 +260,7 @@ class Parser:
             offset = sign * self._number().value
             self.take(r"\(")
             return RawOffset(offset, self._enclosed(r"\)"), self._span(start))
-        if function := self.take(rf"sizeof\b|(?:{'|'.join(_FUNCTIONS)})(?=\()"):
+        if function := self.take(rf"sizeof\b|(?:{'|'.join(_FUNCTIONS)})(?=\(|(?<=of)\s+\()"):
             return Call(function, self._call_arguments(function), self._span(start))
         if name := self.take(_NAME):
             if name in _CONSTANTS:
@@ -254,7 +269,10 @@ class Parser:
         if self._ahead(_NUMBER):
             return self._number()
         if quoted := self.take(_QUOTED):
-            value = text.encode(re.sub(r"\\(x[0-9a-fA-F]{2}|.)", _unescape, quoted[1:-1]))
+            try:
+                value = text.encode(re.sub(_ESCAPE, _unescape, quoted[1:-1]))
+            except UsageError as error:
+                raise self._span(start).marking(error) from None
             return Quoted(value, quoted[0] == "'" and len(value) == 1, self._span(start))
         self.expect(r"\(", "a variable, a number or a string")
         return self._enclosed(r"\)")
@@ -304,14 +322,15 @@ class Parser:
         return tuple(lengths)
 
     def _at_cast(self) -> bool:
-        """Types are not known yet, so `(name)` is a cast only where no operator can follow."""
+        """Types are not known yet, so where an operator may follow, `(name)` must look like one."""
         if self._ahead(rf"\(\s*(?:{_STARTS_TYPE})"):
             return True
         match = self._ahead(rf"\(\s*({_SCOPED})\s*\)(\s*)(!=|.)")
         if match is None:
             return False
         name, space, after = match.groups()
-        if c_types.is_built_in(name):
+        is_typedef = name.endswith("_t") and not space and not self._ahead(r"[^)]*\).\s")
+        if c_types.is_built_in(name) or is_typedef:
             return bool(re.fullmatch(r"""[-+*&%\w($@!~'"]""", after))
         return bool(re.fullmatch(r"""[\w($@!'"]""", after)) and not (space and self._splits)
 
@@ -330,13 +349,15 @@ class Parser:
     def _error(self, expected: str) -> UsageError:
         rest = self._source[self.at :]
         cause = f"expected {expected} " + (f"at {rest[:40]!r}" if rest else "at its end")
-        error = UsageError(self._subject, cause, self._remedy)
+        hints = (hint for pattern, hint in _INSTEAD.items() if self._ahead(pattern))
+        error = UsageError(self._subject, cause, next(hints, self._remedy))
         return Span(self._source, self.at, self.at + 1).marking(error)
 
 
 def _unescape(match: re.Match[str]) -> str:
-    if len(match[1]) == 3:
-        return text.decode(bytes.fromhex(match[1][1:]))
-    if match[1] not in _ESCAPES:
+    hexadecimal, octal, letter = match.groups()
+    if letter is None:
+        return text.decode(bytes([int(hexadecimal, 16) if hexadecimal else int(octal, 8)]))
+    if letter not in _ESCAPES:
         raise UsageError(f"unknown escape {match[0]!r}", remedy=r"\n, \t, \r, \\, \" or \xHH")
-    return _ESCAPES[match[1]]
+    return _ESCAPES[letter]

@@ -10,6 +10,7 @@ from bpfload.errors import BpfError
 from bpfload.lang.nodes import node, walk
 
 AnyError = TypeVar("AnyError", bound=BpfError)
+ANY_FUNCTION = "function()"
 _EXCERPT = 40  # characters shown on each side of the place of an error
 
 
@@ -70,14 +71,16 @@ class Name(NamedTuple):
 
 @node
 class TypeName(NamedTuple):
-    base: str  # such as "unsigned long" or "struct file"
+    base: str  # such as "unsigned long" or "struct file"; for any function's type, ANY_FUNCTION
     pointers: int = 0
     lengths: tuple[int, ...] = ()
+    is_pointed_to: bool = False  # as in `int (*)[3]`
     span: Span = Span()
 
     def __str__(self) -> str:
         stars = " " + "*" * self.pointers if self.pointers else ""
-        return self.base + stars + "".join(f"[{length}]" for length in self.lengths)
+        lengths = "".join(f"[{length}]" for length in self.lengths)
+        return self.base + stars + (" (*)" if self.is_pointed_to else "") + lengths
 
 
 @node

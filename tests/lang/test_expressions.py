@@ -12,15 +12,13 @@ from bpfload.formats.abi import arch
 from bpfload.formats.abi.bpf import BpfCommand, ProgType
 from bpfload.histogram import by_bit_length
 from bpfload.kernel.linux import bpf
-from bpfload.lang import ir
+from bpfload.lang import aggregation, ir
 from bpfload.lang.access import Object
 from bpfload.lang.check import Checker
 from bpfload.lang.locations import InMemory, Literal, RegisterValue
 from bpfload.lang.model import Argument, Site
 from bpfload.lang.parser import parse_expression
 from bpfload.lang.types import CHAR, array_of, integer
-from bpfload.query.aggregates import _bucket
-from bpfload.query.request import Request
 from bpfload.sites.providers.candidate import Candidate
 from bpfload.target import Target
 from tests.lang.helpers import MISSING, program
@@ -84,7 +82,7 @@ def test_division_truncates(a, b):
 @given(SIGNED | UNSIGNED)
 def test_a_value_lies_in_its_bucket(value):
     local = ir.Local("value")
-    bucket = _bucket(local, value < 2**63, Request((), aggregate="hist"))
+    bucket = aggregation.bucket(local, value < 2**63, None)
     low, high = by_bit_length(execute(ir.Computed((ir.Assign(local, ir.const(value)),), bucket)))
     assert low <= value <= high
     assert abs(high - low) < max(1, abs(value))

@@ -14,7 +14,8 @@ PROGRAM = r"""
 #include <string.h>
 #include <sys/time.h>
 struct header { short kind; int length; char name[8]; };
-typedef struct { long weight; struct header inner; } parcel_t;
+typedef long weight_t;
+typedef struct { weight_t weight; struct header inner; } parcel_t;
 struct big { long words[64]; };
 __attribute__((noipa)) void take(void *buffer, int index, parcel_t *unused) {}
 __attribute__((noipa)) void weigh(struct big *big) {}
@@ -76,6 +77,39 @@ def test_casts_indexes_and_raw_offsets(program):
     common = {"length": 1200, "weight": -5, "kind": 3, "text": "alice", "size": 24, "at": 18}
     assert first == common | {"letter": ord("l"), "side": "near"}
     assert second == common | {"letter": None, "side": "far"}
+
+
+def test_casts_and_choices_as_c_programmers_write_them(program):
+    header = "((struct header *)buffer)"
+    first, second = hits_of(
+        program,
+        "take a=*(char (*)[2])(buffer + 8) b=((short (*)[2])buffer)[1][0] "
+        f'c=(index > 1 ? "far" : {header}->name) d=(unused ?: (parcel_t *)8) '
+        "e=(weight_t)-index f='\\101' *(int *)(buffer + 4) "
+        f"g=(&{header}->name[1] - (char *)buffer) h=&*{header}->name",
+    )
+    assert first.pop("h") == second.pop("h") > 4096  # an address, though it is that of a char
+    common = {"a": "al", "b": 1200, "d": 8, "f": 65, "g": 9, "((int *)(buffer + 4))[0]": 1200}
+    assert first == common | {"c": "alice", "e": -1}
+    assert second == common | {"c": "far", "e": -8}
+
+
+@pytest.mark.parametrize(
+    ("definition", "message"),
+    [
+        ("take if index = 1", "try: =="),
+        ("take strlen(buffer)", "no call but of sizeof"),
+        ("take (double)index", "no floating point"),
+        ("take (header)*buffer", "header is a type"),
+        ("take ((struct task_strukt *)$task)->pid", "try: task_struct"),
+        ('take "\\q"', "unknown escape"),
+    ],
+)
+def test_what_cannot_be_compiled_says_why_and_where(program, definition, message):
+    with pytest.raises(bpfload.BpfError) as caught:
+        bpfload.probe(definition, binary=program)
+    assert message in str(caught.value)
+    assert "^" in caught.value.excerpt
 
 
 def test_the_task_is_the_kernels_in_a_program_too(program):
