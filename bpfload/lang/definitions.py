@@ -71,7 +71,7 @@ def parse_definition(text: str, *, binary: str | None = None, module: str | None
 
 def check_words(tree: Node, others: Sequence[str] = ()) -> None:
     """Refuse the formats and $names that no site has. `others` are $names that the caller knows."""
-    known = (*BUILT_INS, *AT_RETURN, *others)
+    known = (*BUILT_INS, *AT_RETURN, "$site", *others)
     for part in walk(tree):
         if isinstance(part, Formatted) and part.format:
             format_of(part)
@@ -85,7 +85,7 @@ def check_words(tree: Node, others: Sequence[str] = ()) -> None:
 def check_at_point(tree: Node, point: Where) -> None:
     for part in walk(tree):
         is_entry = isinstance(part, Call) and part.function == "entry"
-        if (is_entry or is_of_return(part)) and not point.is_return:
+        if (is_entry or is_of_return(part) or part == Name("$site")) and not point.is_return:
             remedy = f"{point.function or 'FUNC'}%return"
             if part == Name("$retval") and point.event and point.event.group.endswith("syscalls"):
                 remedy = "the field `ret` of a sys_exit tracepoint"

@@ -1,7 +1,7 @@
 """The record in which a call's entry keeps values for its return.
 
-It starts with the clock. Each other value has a word that says whether it arrived, and then its
-bytes. The planner supplies the entry's program, and finds the record for the return's.
+It starts with the clock and the exit. Each other value has a word that says whether it arrived, and
+then its bytes. The planner supplies the entry's program, and finds the record for the return's.
 """
 
 from __future__ import annotations
@@ -29,6 +29,9 @@ _NOT_KEPT = ir.Unknown(Absent(Reason.NOT_KEPT, "the call's entry kept no such va
 
 # The time of the entry, until the return has been found. From then on it is the call's duration.
 CLOCK = AtEntry(TIME._replace(name="the time of the call"), 8)
+# The number of the last of the site's marks that the call has passed.
+NO_EXIT, EXIT_OFFSET = 0, 8
+EXIT = AtEntry(Const(NO_EXIT), 4)
 AS_TEXT = 0  # the size of a text, until `bound` knows how much of one is wanted
 TEXT_SIZE = 512  # the least of that: more than a pattern sees, or a struct on the stack can hold
 
@@ -66,7 +69,7 @@ def writing(values: Kept, record: Value) -> Statements:
     places = (binary("+", record, offset) for offset in _offsets(values))
     # The clock comes last, as reading a value may wait for a page.
     clock = [Store(record, 8, CLOCK.source, "the call's start")] if CLOCK in values else []
-    return *map(attempt, _after_clock(values), places), *clock
+    return *map(attempt, _after_header(values), places), *clock
 
 
 def stopping_clock(record: Value) -> ir.Statement:
@@ -76,7 +79,7 @@ def stopping_clock(record: Value) -> ir.Statement:
 
 def reading(tree: T, values: Kept) -> T:
     """Return the tree with each AtEntry as a place in the record."""
-    offsets = dict(zip(_after_clock(values), _offsets(values), strict=False))
+    offsets = dict(zip(_after_header(values), _offsets(values), strict=False))
 
     def address(node: object) -> Value | None:
         if not isinstance(node, AtEntry):
@@ -85,6 +88,9 @@ def reading(tree: T, values: Kept) -> T:
         found = ir.Assign(record, RECORD), ir.Require(record, _NOT_KEPT)
         if node == CLOCK:
             return ir.Computed(found, record, str(node))
+        if node == EXIT:
+            place = binary("+", record, EXIT_OFFSET)
+            return ir.Computed((*found, ir.Require(ir.DirectLoad(place), _NOT_KEPT)), place)
         status = ir.DirectLoad(binary("+", record, offsets[node]))
         steps = (
             *found,
@@ -97,9 +103,9 @@ def reading(tree: T, values: Kept) -> T:
 
 
 def _offsets(values: Kept) -> Iterator[int]:
-    """Where each value after the clock starts, and then where the last one ends."""
-    return accumulate((8 + aligned(value.size) for value in _after_clock(values)), initial=8)
+    """Where each value after the header starts, and then where the last one ends."""
+    return accumulate((8 + aligned(value.size) for value in _after_header(values)), initial=16)
 
 
-def _after_clock(values: Kept) -> Kept:
-    return tuple(value for value in values if value != CLOCK)
+def _after_header(values: Kept) -> Kept:
+    return tuple(value for value in values if value not in (CLOCK, EXIT))

@@ -138,6 +138,15 @@ def withholding(doubt: str) -> Absent:
     return Absent(Reason.UNCERTAIN, f"{doubt}; doubtful=yes gives it anyway")
 
 
+class ExitMark(NamedTuple):
+    """A place in a function, whose probe notes by which exit the passing call may leave."""
+
+    address: int
+    register: str  # with the offset, it gives the stack pointer that the call began with
+    offset: int
+    number: int
+
+
 class Site(NamedTuple):
     """One address that a probe resolves to, and how to fetch each argument there."""
 
@@ -163,6 +172,7 @@ class Site(NamedTuple):
     force: bool = False  # as for Probe
     loop_head: int = 0  # the file offset of its function, if a loop there is not to count as calls
     kept: tuple[AtEntry, ...] = ()  # at a return: what the call's entry is to keep for it
+    marks: tuple[ExitMark, ...] = ()  # at a return: the probes that tell which one it is
     may_sleep: bool = False  # its program is sleepable, so a read may wait for a page
     # The reasons why its probe may fire less often than the source runs there, and more often.
     may_be_short: tuple[str, ...] = ()

@@ -36,7 +36,9 @@ def return_probes(sites: Sequence[Site], target: Target) -> list[ReturnProbe | N
         return NativeFunction(library.text(site.binary or ""), site.address)
 
     forced = {function_of(site): site.force for site in returns if site.binary}
-    by_kernel, route = routed(target, forced, abroad=True)
+    by_kernel, route = routed(
+        target, forced, abroad=True, prefers_exits=any(s.marks for s in returns)
+    )
 
     def described(site: Site) -> ReturnProbe:
         if not site.binary:

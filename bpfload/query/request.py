@@ -104,7 +104,9 @@ def bind(probe: Probe, request: Request, resolver: Resolver) -> tuple[list[Bound
     if probe.binary and request.stacks and not request.user_stacks:
         raise UsageError("a place in a program has no kernel stack", remedy="--by '$stack'")
     keys = {label: resolver.spelt_out(key, _SHORTHANDS) for label, key in request.keys.items()}
-    labels = {label: str(key) for label, key in keys.items() if str(key) in LABELS}
+    # At a return, $site is a value: the statement by which the call left.
+    reserved = [name for name in LABELS if name != "$site" or not probe.point.is_return]
+    labels = {label: str(key) for label, key in keys.items() if str(key) in reserved}
     extra = {
         label: Argument(label, key, is_key=True)
         for label, key in keys.items()
@@ -117,8 +119,8 @@ def bind(probe: Probe, request: Request, resolver: Resolver) -> tuple[list[Bound
     if measure:
         extra["the measure"] = Argument("the measure", measure, is_number=True)
     for tree in filter(None, (condition, *(argument.expression for argument in extra.values()))):
+        _refuse_labels(tree, reserved)
         check_at_point(tree, probe.point)
-        _refuse_labels(tree)
     resolution = resolver.resolve(
         [*extra.values()], condition=condition, string_size=request.string_size
     )
@@ -143,9 +145,9 @@ def bind(probe: Probe, request: Request, resolver: Resolver) -> tuple[list[Bound
     return places, resolution
 
 
-def _refuse_labels(tree: Node) -> None:
+def _refuse_labels(tree: Node, labels: Sequence[str]) -> None:
     for part in walk(tree):
-        if isinstance(part, Name) and part.text in LABELS:
+        if isinstance(part, Name) and part.text in labels:
             raise part.span.marking(
                 UsageError(f"{part} can only stand alone, in --by or --count-by")
             )

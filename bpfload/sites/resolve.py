@@ -12,7 +12,7 @@ from bpfload.formats.elf.symtab import is_glob
 from bpfload.lang.check import Checker
 from bpfload.lang.definitions import EXPANDING, distinct_names
 from bpfload.lang.ir import gap_in
-from bpfload.lang.kept import bound
+from bpfload.lang.kept import EXIT, bound
 from bpfload.lang.model import Argument, Fetch, Probe, Resolution, Site, listed
 from bpfload.lang.nodes import rewritten
 from bpfload.lang.syntax import Formatted, Name, Node, Operation, root_of
@@ -118,14 +118,20 @@ class Resolver:
                 by_argument[argument].append((site, fetch))
         for argument, found in by_argument.items():
             fetches = [fetch for _, fetch in found]
-            if not (isinstance(argument.expression, Name) and argument.expression.is_local):
+            tree = argument.expression
+            if not (isinstance(tree, Name) and (tree.is_local or tree.text == "$site")):
                 _raise_common_error(fetches)
                 if not allow_missing and all(f.source is None and not f.doubt for f in fetches):
-                    raise argument.expression.span.marking(self._nowhere(fetches))
+                    raise tree.span.marking(self._nowhere(fetches))
             warnings.extend(warning for fetch in fetches for warning in fetch.warnings)
             warnings.extend(_gaps(found))
         assumptions = tuple(self._search.assumptions)
-        sites = [bound(site, string_size) for site in sites]
+        sites = [
+            site._replace(marks=candidate.exit_marks()) if EXIT in site.kept else site
+            for candidate, site in zip(
+                self.candidates, (bound(s, string_size) for s in sites), strict=True
+            )
+        ]
         if test:
             sites = [
                 _with_condition(site, len(wanted[each]) - 1)

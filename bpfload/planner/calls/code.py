@@ -30,6 +30,7 @@ class Shape(NamedTuple):
     longest_chain: int  # a power of two, so that a mask keeps an index inside
     record_size: int  # of the largest record of an entry, less its key
     is_timed: bool  # some return wants its call's duration
+    mark_registers: Collection[int]  # those from which marks find their frames
     tested_registers: Collection[int]  # by branches, as offsets in pt_regs
     has_go: bool
     reads_memory: bool  # the object's license allows that
@@ -108,7 +109,7 @@ class CallCode:
     def _entry_sp(self) -> Value:
         return binary("+", self._sp, row("stack"))
 
-    def _write_key(self, frame: Value | None = None) -> Statements:
+    def _write_key(self, frame: Value | None = None, may_be_go: bool = True) -> Statements:
         """Without `frame`, the call is in a program, and the stack pointer tells its frame."""
         return (
             ir.Allot(KEY),
@@ -116,7 +117,7 @@ class CallCode:
             put(word(KEY, 4, 4), row("group"), "the following program in the call's key"),
             put(word(KEY, 8), frame or self._entry_sp(), "the frame in the call's key"),
             put(word(KEY, 16), 0, "the goroutine in the call's key"),
-            *(self._key_by_goroutine() if self._shape.has_go and not frame else ()),
+            *(self._key_by_goroutine() if self._shape.has_go and may_be_go else ()),
         )
 
     def _key_by_goroutine(self) -> Statements:
@@ -148,7 +149,11 @@ class CallCode:
         if pairing is Pairing.TRAMPOLINE:
             frame = ir.CONTEXT  # it lies in the trampoline's frame, for entry and return alike
         birth = self._shape.birth if pairing is Pairing.URETPROBE else Const(0)
-        return self._find_row(), *self._write_key(frame), self._key_of_record(Const(0), birth)
+        return (
+            self._find_row(),
+            *self._write_key(frame, False),
+            self._key_of_record(Const(0), birth),
+        )
 
     def _return_address(self) -> Value:
         if self._arch.name == "arm64":

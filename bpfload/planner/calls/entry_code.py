@@ -56,6 +56,28 @@ class EntryCode(ShelfCode):
             self._done,
         )
 
+    def mark(self) -> Statements:
+        """Note in the running call's record that it has passed here."""
+        base: Value = self._sp
+        for offset in self._shape.mark_registers:
+            base = ir.Choice(binary("==", row("register"), offset), word(ir.CONTEXT, offset), base)
+        record, running = Local("the call's record"), word(self._link_at(LINK))
+        return (
+            self._find_row(),
+            *self._write_key(binary("+", base, row("stack"))),
+            Assign(CHAIN, on_map(Helper.map_lookup_elem, PENDING)),
+            self._stop_unless(CHAIN, "whether a probed call is pending in this frame"),
+            Assign(LINK, binary("-", chain("depth"), 1)),
+            self._stop_if(binary("!=", running, row("owner")), "whether it is another function's"),
+            self._key_of_record(LINK, self._shape.birth),
+            Assign(record, on_map(Helper.map_lookup_elem, KEPT)),
+            self._stop_unless(record, record.name),
+            put(
+                word(record, kept.EXIT_OFFSET), row("exit"), "the exit that the call is heading for"
+            ),
+            self._done,
+        )
+
     def _keep(self, values: kept.Kept) -> Statements:
         """An earlier call's record may be there still, and is overwritten even with no room."""
         record = Local("the call's record")

@@ -72,12 +72,17 @@ class ExitCode(ShelfCode):
             put(word(record, size + at), word(code.KEY, at), "the record's copy of its key")
             for at in range(0, code.KEY.size, 8)
         )
-        clock = (kept.stopping_clock(record),) if self._shape.is_timed else ()
+        finish: Statements = (kept.stopping_clock(record),) if self._shape.is_timed else ()
+        forget = put(word(record, kept.EXIT_OFFSET), kept.NO_EXIT, "an exit that may be another's")
+        if self._shape.mark_registers:
+            finish += (
+                If(self._copies_stacks, "whether a mark may have mistaken the call", (forget,)),
+            )
         lacking = count(row("unentered", owner), "the returns without values from their entry")
         return (
             Assign(record, on_map(Helper.map_lookup_elem, KEPT)),
             *_answer(answers, "record", record),
-            If(record, "whether the call's entry left a record", (*clock, *key), (lacking,)),
+            If(record, "whether the call's entry left a record", (*finish, *key), (lacking,)),
         )
 
     def _unrecorded_call(self, answers: Answers) -> Statements:

@@ -11,6 +11,7 @@ from bpfload.errors import UnsupportedError, within
 from bpfload.formats.abi.helpers import Helper
 from bpfload.lang import builtins, ir, kept
 from bpfload.lang.kept import Kept
+from bpfload.lang.model import ExitMark
 from bpfload.objects.hooks import BtfHook, Kprobe, Point, Uprobe
 from bpfload.planner.calls import tables
 from bpfload.planner.calls.answers import HELPERS, place_reads, with_answers
@@ -64,6 +65,7 @@ class _Follower:
         self._groups, self._longest_chain, self._has_go = 0, 1, False
         self._entries: dict[tuple[Pairing, Kept], list[Located]] = defaultdict(list)
         self._jumps: list[Located] = []
+        self._marks: list[Located] = []
         self._gated: list[Draft] = []
         self._exits: list[Draft] = []
         self._paired: list[tuple[Draft, Pairing, int | None]] = []
@@ -117,6 +119,8 @@ class _Follower:
             yield draft if row is None else _answering(draft, Helper.get_attach_cookie, row)
         for (pairing, values), points in self._entries.items():
             yield from programs.entry(pairing, values, points)
+        if self._marks:
+            yield programs.mark(self._marks)
         if self._jumps:
             yield programs.jump(self._jumps)
         for draft in self._exits:
@@ -138,6 +142,7 @@ class _Follower:
             longest_chain=1 << (self._longest_chain - 1).bit_length(),
             record_size=record_size,
             is_timed=any(kept.CLOCK in values for _, values in self._entries),
+            mark_registers=sorted({row.register for row in self._rows if row.flags & Flag.MARK}),
             tested_registers=sorted({row.register for row in self._rows if row.bits}),
             has_go=self._has_go and reads,
             reads_memory=reads,
@@ -175,7 +180,7 @@ class _Follower:
             self._target,
             {function: _uprobe(p).force and not is_blind for function, (p, _) in asked.items()},
             abroad=self._options.scope == "process",
-            prefers_exits=self._walks_stacks or is_blind,
+            prefers_exits=self._walks_stacks or is_blind or any(map(_marks, asked.values())),
         )
         self._longest_chain = max(self._longest_chain, route.longest_chain)
         group, rows = self._new_group(), {}
@@ -186,6 +191,7 @@ class _Follower:
             rows[function] = self._probed_row(row, function, probed) if probed else self._row(row)
             entry = _at(NativeFunction(function.text, address), rows[function])
             self._entries[Pairing.CHAIN, _kept(probed) if probed else ()].append((entry, None))
+            self._watch_marks(group, function, rows[function], _marks(probed) if probed else ())
         self._watch_jumps(group, route.departures)
         as_returned = bool(route.exits) and self._must_run_in_caller(program)
         exits: list[Located] = []
@@ -263,6 +269,14 @@ class _Follower:
             row = WatchRow(group, flags, passage=passage, cases=cases, register=register, bits=bits)
             self._jumps.append((_at(NativeFunction(text, address), self._row(row)), None))
 
+    def _watch_marks(
+        self, group: int, function: NativeFunction, owner: int, marks: Iterable[ExitMark]
+    ) -> None:
+        for address, name, offset, number in marks:
+            register = function.text.arch.pt_regs[name]
+            row = WatchRow(group, Flag.MARK, offset, owner=owner, register=register, exit=number)
+            self._marks.append((_at(function._replace(address=address), self._row(row)), None))
+
     def _new_group(self) -> int:
         self._groups += 1
         return self._groups
@@ -295,6 +309,10 @@ def _answering(draft: Draft, helper: int, answer: int) -> Draft:
 
 def _kept(located: Located) -> Kept:
     return located[1].kept if located[1] else ()
+
+
+def _marks(located: Located) -> Sequence[ExitMark]:
+    return located[1].marks if located[1] else ()
 
 
 def _uprobe(point: Point) -> Uprobe:

@@ -45,6 +45,9 @@ class CallPrograms:
     def jump(self, points: list[Located]) -> Draft:
         return self._own("jump", self._entry_code.jump(), points, may_sleep=False)
 
+    def mark(self, points: list[Located]) -> Draft:
+        return self._own("mark", self._entry_code.mark(), points, may_sleep=False)
+
     def _own(self, job: str, body: ir.Statements, points: list[Located], may_sleep: bool) -> Draft:
         code = generate(body, self._shape.arch, part="calls", may_sleep=may_sleep)
         kind = _OURS._replace(flags=BPF_F_SLEEPABLE if may_sleep else 0)

@@ -61,6 +61,7 @@ class Flag(IntFlag):
     SHARED = 256  # an exit that ends tail calls: one of its probes looks among the callers
     KEEPS = 512  # an entry that keeps values for its return
     NEVER_UNWOUND = 1024  # an entry in a program that has no means to abandon a call
+    MARK = 2048  # a place on the way to an exit
 
 
 class WatchRow(NamedTuple):
@@ -77,6 +78,7 @@ class WatchRow(NamedTuple):
     cases: int = 0
     register: int = 0  # an offset in pt_regs, or -1
     bits: int = 0
+    exit: int = 0  # of a mark, whose `stack` counts from its `register`
     unwound: int = 0  # the counts of a function's calls
     unseen: int = 0
     unrecorded: int = 0  # those that found no room, less the returns that found no call

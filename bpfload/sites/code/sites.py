@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TypeVar
 
 from bpfload.errors import ResolveError
 from bpfload.lang import ir
 from bpfload.lang.ir import AtEntry, Copy, CString, Load, Reg, Source
+from bpfload.lang.kept import EXIT
 from bpfload.lang.missing import Absent, Reason
 from bpfload.lang.model import Probe, Site
 from bpfload.lang.nodes import rewritten, walk
@@ -21,6 +23,7 @@ T = TypeVar("T")
 _CHANGED = ir.Unknown(
     Absent(Reason.OVERWRITTEN, "the first instruction, which cannot be probed, may change it")
 )
+_FORCED = ir.Unknown(Absent(Reason.OUT_OF_REACH, "with force=yes, no exit is probed"))
 
 
 def placed(site: Site, probe: Probe, target: Target) -> Site:
@@ -30,6 +33,8 @@ def placed(site: Site, probe: Probe, target: Target) -> Site:
     here = NativeFunction(text, site.address)
     if site.is_return:
         check_entry(here)
+        if probe.force and not text.is_go:
+            site = _rewritten(site, lambda node: _FORCED if node == EXIT else None)
         return _kept_where_seen(site._replace(force=probe.force), here)
     is_entry = point.function and not (point.line or site.caller) and point.offset is None
     if is_entry and starts_with_loop(here, target):
@@ -89,7 +94,9 @@ def _kept_where_seen(site: Site, function: NativeFunction) -> Site:
         is_same = seen in equivalents(text, start, _needs((node,)))
         return _moved(node, text, seen - start) if is_same else _CHANGED
 
-    fetches = (
-        fetch._replace(source=rewritten(fetch.source, replacement)) for fetch in site.fetches
-    )
-    return site if seen == start else site._replace(fetches=tuple(fetches))
+    return site if seen == start else _rewritten(site, replacement)
+
+
+def _rewritten(site: Site, replacement: Callable[[object], Source | None]) -> Site:
+    fetches = (f._replace(source=rewritten(f.source, replacement)) for f in site.fetches)
+    return site._replace(fetches=tuple(fetches))

@@ -20,7 +20,7 @@ from bpfload.lang.types import SourceType, integer
 from bpfload.sites import convention, positions
 from bpfload.sites.functions import is_entry_of
 from bpfload.sites.kernel_globals import kernel_global
-from bpfload.sites.providers.candidate import Candidate, Search
+from bpfload.sites.providers.candidate import Candidate, Search, unknown_exit
 from bpfload.sites.spaces import ROOT_SEES_ADDRESSES
 from bpfload.target import Target
 
@@ -149,7 +149,7 @@ class BtfCandidate(Candidate):
         text = name.text
         if text[0] == "@":
             return kernel_global(self._target, self._btf, text[1:])
-        return self._of_function(text)
+        return unknown_exit() if text == "$site" else self._of_function(text)
 
     def _of_function(self, name: str) -> Object:
         arch, prototype = self.arch, self._prototype

@@ -7,13 +7,17 @@ from typing import NamedTuple
 
 from bpfload.errors import ResolveError
 from bpfload.lang.access import Object
+from bpfload.lang.c_types import INT
 from bpfload.lang.check import Checker
-from bpfload.lang.model import Argument, Probe, Site, SiteWarning
+from bpfload.lang.missing import Absent, Reason
+from bpfload.lang.model import Argument, ExitMark, Probe, Site, SiteWarning
 from bpfload.lang.on_entry import as_on_entry
 from bpfload.lang.syntax import Name, Node
 from bpfload.lang.type_lookup import enum_in_btf, find_in_btf, names_in_btf
 from bpfload.lang.types import SourceType
 from bpfload.target import Target
+
+NO_EXITS = Absent(Reason.OUT_OF_REACH, "the kernel's return probes do not tell the exits apart")
 
 
 class Search(NamedTuple):
@@ -63,12 +67,21 @@ class Candidate:
     def kept(self, found: Object) -> Object:
         return found if self.at_entry() is self else as_on_entry(found)
 
+    def exit_marks(self) -> tuple[ExitMark, ...]:
+        """At a return, the probes that `$site` needs."""
+        return ()
+
     def settle(self, arguments: Sequence[Argument], checker: Checker) -> Mapping[Node, Object]:
         """Move the site to where the arguments are, and return those that stay as they were."""
         return {}
 
     def warnings(self) -> list[SiteWarning]:
         return []
+
+
+def unknown_exit(lack: Absent = NO_EXITS) -> Object:
+    """Return `$site` for a return at which nothing tells the exits apart."""
+    return Object(INT, lack)
 
 
 def gone_at_return(name: str, function: str) -> ResolveError:

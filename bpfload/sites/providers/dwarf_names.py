@@ -14,20 +14,23 @@ from bpfload.lang import access
 from bpfload.lang.access import Object
 from bpfload.lang.check import Checker
 from bpfload.lang.dwarf_types import C_LANGUAGES, CPP_LANGUAGES, language_of, type_at, type_of
-from bpfload.lang.ir import Reg
+from bpfload.lang.ir import Computed, DirectLoad, Reg
+from bpfload.lang.kept import EXIT
 from bpfload.lang.locations import InMemory, Location, RegisterValue
 from bpfload.lang.missing import Absent, Reason, Unavailable
-from bpfload.lang.model import Argument, Site, SiteWarning
+from bpfload.lang.model import Argument, ExitMark, Site, SiteWarning
 from bpfload.lang.on_entry import as_on_entry
 from bpfload.lang.syntax import Name, Node
 from bpfload.lang.types import SourceType, integer
 from bpfload.sites import convention, go_convention
 from bpfload.sites.code.exits import GOROUTINE
+from bpfload.sites.code.library import NativeFunction, library_of
 from bpfload.sites.positions import position_of
-from bpfload.sites.providers.candidate import Candidate, gone_at_return
+from bpfload.sites.providers.candidate import Candidate, gone_at_return, unknown_exit
 from bpfload.sites.spaces import Here, Space
 from bpfload.sites.spots import counting, instances
 from bpfload.sites.spots.entries import Spot
+from bpfload.sites.spots.exit_lines import ExitNames, exit_names
 from bpfload.sites.variables.doubts import Evidence
 from bpfload.sites.variables.frame import FunctionFrame, may_drop_result
 from bpfload.sites.variables.scopes import Scope, find_enum, find_global, find_type
@@ -109,6 +112,8 @@ class DwarfCandidate(Candidate):
         text, scope = name.text, self.scope
         if text == "$retval":
             return self._result()
+        if text == "$site":
+            return self._exit()
         if scope and self._info and text[0] != "@":
             variable = scope.find(text)
             if variable and not variable.number("declaration"):
@@ -283,6 +288,25 @@ class DwarfCandidate(Candidate):
             doubt = "it is returned in a vector register instead, if the build allowed AVX"
             return Object(type_, InMemory(Reg(arch.result), self.space.user), doubt=doubt)
         return Object(type_, convention.result_place(arch, type_, self.space.user), doubt=doubt)
+
+    def exit_marks(self) -> tuple[ExitMark, ...]:
+        return self._exit_names.marks
+
+    def _exit(self) -> Object:
+        if not self.user:
+            return unknown_exit()
+        type_ = SourceType("enum", "return statement", 4, signed=True)
+        try:
+            type_.constants = self._exit_names.numbers
+        except Unavailable as lack:
+            return unknown_exit(lack.absent)
+        return Object(type_, RegisterValue(Computed((), DirectLoad(EXIT), "the last mark passed")))
+
+    @cached_property
+    def _exit_names(self) -> ExitNames:
+        library = library_of(self._target)
+        function = NativeFunction(library.text(self._image.elf.path), self.spot.address)
+        return exit_names(library.body(function), self.function)
 
     def _unknown(self, name: str) -> ResolveError:
         if name[0] == "@":
