@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-from bpfload.errors import ResolveError
+from bpfload.errors import ResolveError, UsageError
 from bpfload.lang import access, ir
 from bpfload.lang.access import Object
 from bpfload.lang.ir import Const, Counted, CString, Source, Value, Words, binary
 from bpfload.lang.locations import Captured, InMemory, Literal, Pieces
 from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.lang.syntax import Formatted
-from bpfload.lang.types import BYTES, CHAR, COUNTED_STRING, RAW_MEMORY, STRING, SourceType, array_of
+from bpfload.lang.types import (
+    BYTES,
+    CHAR,
+    COUNTED_STRING,
+    RAW_MEMORY,
+    STRING,
+    STRINGS,
+    SourceType,
+    array_of,
+)
 
 
 def is_text(type_: SourceType) -> bool:
@@ -65,6 +74,15 @@ def string(found: Object, syntax: Formatted, length: Value | None, arch: str) ->
     if is_held and isinstance(length, Const) and length.value > 0:
         return as_text(found._replace(type=array_of(CHAR, min(length.value, type_.size))))
     return as_text(found) if length is None else as_bytes(found, length, COUNTED_STRING)
+
+
+def strings(found: Object, syntax: Formatted, length: Value | None, arch: str) -> Object:
+    """Texts that follow each other, as a program's arguments do."""
+    if length is None:
+        cause = "nothing tells where the last text ends"
+        raise UsageError(f"cannot fetch {syntax}", cause, f"{syntax}[LENGTH], in bytes")
+    _check_has_memory(found, syntax)
+    return as_bytes(found, length, STRINGS)
 
 
 def raw_bytes(found: Object, syntax: Formatted, length: Value | None, arch: str) -> Object:

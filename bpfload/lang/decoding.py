@@ -282,6 +282,9 @@ def _counted(reading: str, data: bytes) -> Any:
         return Identifier(labels.OF_READING[reading](run) or labels.family_text(run))
     if reading == "bytes":
         return CutBytes(run) if count & IS_CUT else run
+    if reading == "strings":
+        *whole, last = map(text.decode, run.split(b"\0"))
+        return [*whole, Cut(last)] if count & IS_CUT else [*whole, last] if last else whole
     return Cut(text.decode(run)) if count & IS_CUT else text.decode(run)
 
 

@@ -20,8 +20,8 @@ from bpfload.lang.types import MAX_DEPTH, RAW_MEMORY, UNTYPED, SourceType, integ
 Format = Callable[[Object, Formatted, Value | None, str], Object]
 _BITS = re.compile(r"b(\d+)@(\d+)/(8|16|32|64)")
 _EVERY = (
-    "u8 to u64, s8 to s64, x8 to x64, string, ustring, bytes, ip, port, sockaddr, errno, symbol,"
-    " syscall, flags, raw, a set such as open_flags, or bWIDTH@OFFSET/CONTAINER"
+    "u8 to u64, s8 to s64, x8 to x64, string, ustring, strings, bytes, ip, port, sockaddr, errno,"
+    " symbol, syscall, flags, raw, a set such as open_flags, or bWIDTH@OFFSET/CONTAINER"
 )
 
 
@@ -92,6 +92,7 @@ FORMATS: dict[str, Format] = {
     **{letter + bits: _integer for letter in "usx" for bits in ("", "8", "16", "32", "64")},
     "string": buffers.string,
     "ustring": buffers.string,
+    "strings": buffers.strings,
     "bytes": buffers.raw_bytes,
     "ip": network.ip,
     "port": network.port,
@@ -102,4 +103,4 @@ FORMATS: dict[str, Format] = {
     "syscall": named_numbers.system_call,
     "raw": _raw,
 }
-TAKE_LENGTH = ("string", "ustring", "bytes", "ip", "sockaddr")
+TAKE_LENGTH = ("string", "ustring", "strings", "bytes", "ip", "sockaddr")

@@ -148,7 +148,8 @@ class SourceType:
 
 VOID = SourceType.target = SourceType("void", "void")
 STRING, COUNTED_STRING = SourceType("string", "string"), SourceType("string", "string")
-BYTES = SourceType("string", "bytes")
+BYTES, STRINGS = SourceType("string", "bytes"), SourceType("string", "strings")
+STRINGS.reading, STRINGS.is_counted = "strings", True
 BYTES.reading, BYTES.is_counted, COUNTED_STRING.is_counted = "bytes", True, True
 FUNCTION = SourceType("opaque", "function")
 # The word at a symbol or a raw offset, whose true type only a format or a cast can tell.

@@ -144,4 +144,9 @@ def members_of(value: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
 
 def truncated(values: Mapping[str, object]) -> list[str]:
     """The names of the values of which there is only the start."""
-    return [name for name, value in values.items() if isinstance(value, (Cut, CutBytes))]
+    return [name for name, value in values.items() if is_cut(value)]
+
+
+def is_cut(value: object) -> bool:
+    last = value[-1] if isinstance(value, (list, tuple)) and value else value
+    return isinstance(last, (Cut, CutBytes))

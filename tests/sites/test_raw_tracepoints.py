@@ -44,3 +44,16 @@ def test_a_system_call_is_named_as_tracefs_names_it(cli):
 def test_mistakes(cli, definition, complaint):
     result = cli("sites", "--btf", kernel("6.12").vmlinux, definition, status=1)
     assert complaint in result.stderr
+
+
+@pytest.mark.root
+@pytest.mark.parametrize(
+    "words, shown, cut",
+    [(["", "a b", ""], ["", "a b", ""], []), (["x" * 99], ["x" * 22], ["argv"])],
+)
+def test_a_programs_arguments_are_a_list(cli, words, shown, cut):
+    size = "$task->mm->arg_end - $task->mm->arg_start"
+    point = f"raw_tp:sched_process_exec argv=$task->mm->arg_start:strings[{size}]"
+    result = cli("probe", "--json", "--string-size=32", point, "--", "/bin/true", *words)
+    [row] = result.rows("hit")
+    assert (row["args"]["argv"], row.get("truncated", [])) == (["/bin/true", *shown], cut)
