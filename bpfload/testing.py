@@ -23,13 +23,12 @@ from bpfload.formats.btf.types import COMPOSITES, Kind, Type
 from bpfload.kernel.host.target import live_target
 from bpfload.lang import codec
 from bpfload.lang.model import Probe, Site
-from bpfload.objects.spec import VariableSpec
 from bpfload.planner.plan import Options, PlannedProgram
 from bpfload.vm.helpers import Helpers
 from bpfload.vm.launch import Launcher, choose
 from bpfload.vm.machine import DEFAULT_LIMIT, MASK, HelperFunction, LinkedCode, Machine
-from bpfload.vm.maps import ARRAYS, SimulatedMap
-from bpfload.vm.memory import Fault, Region
+from bpfload.vm.maps import ARRAYS, SimulatedMap, SimulatedVariables
+from bpfload.vm.memory import Fault
 from bpfload.vm.task import World
 
 if TYPE_CHECKING:
@@ -90,8 +89,9 @@ class Sandbox:
         spec = api.read(source, arch=arch, constants=constants)
         hooks = {choose(spec, name).name: [hook] for name, hook in attach.items()}
         options = Options(
-            constants=constants, attach=hooks, tail_calls=tail_calls, map_sizes=map_sizes
-        )
+            constants=constants, attach=hooks, tail_calls=tail_calls, map_sizes=map_sizes,
+            results="values",
+        )  # fmt: skip
         self._launcher = Launcher(spec, live_target(btf=btf, vmlinux=vmlinux, arch=arch), options)
         self._spec = spec = self._launcher.spec
         for warning in self._launcher.plan.warnings:
@@ -103,7 +103,9 @@ class Sandbox:
         self.maps: Mapping[str, MutableMapping[Any, Any]] = {
             name: _Entries(found) for name, found in self._machine.maps.items()
         }
-        self.variables: MutableMapping[str, Any] = _Variables(spec.variables, self._machine.maps)
+        self.variables: MutableMapping[str, Any] = SimulatedVariables(
+            spec.variables, self._machine.maps
+        )
         self._script: SimulatedScript | None = None
         if spec.script:
             from bpfload.api.simulated_script import SimulatedScript
@@ -312,35 +314,3 @@ class _Entries(MutableMapping[Any, Any]):
     def __repr__(self) -> str:
         keyless = self._spec.type in (MapType.RINGBUF, MapType.PERF_EVENT_ARRAY)
         return f"<map {self._spec.name}>" if keyless else repr(dict(self))
-
-
-class _Variables(MutableMapping[str, Any]):
-    def __init__(
-        self, variables: Mapping[str, VariableSpec], maps: Mapping[str, SimulatedMap]
-    ) -> None:
-        self._variables, self._maps = variables, maps
-
-    def _place(self, name: str) -> tuple[VariableSpec, Region, slice]:
-        variable = self._variables[name]
-        region = self._maps[variable.map].lookup(bytes(4))
-        assert region
-        return variable, region, slice(variable.offset, variable.offset + variable.size)
-
-    def __getitem__(self, name: str) -> Any:
-        variable, region, place = self._place(name)
-        return codec.decode(variable.type, bytes(region.data[place]))
-
-    def __setitem__(self, name: str, value: object) -> None:
-        variable, region, place = self._place(name)
-        if variable.constant:
-            raise UsageError(f"{name} is a constant", remedy="Sandbox(..., constants={...})")
-        region.data[place] = codec.encode(variable.type, value, variable.size)
-
-    def __delitem__(self, name: str) -> None:
-        raise TypeError("a variable cannot be deleted")
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._variables)
-
-    def __len__(self) -> int:
-        return len(self._variables)

@@ -94,8 +94,7 @@ def plan(
         raise UsageError("btf, vmlinux and pid describe the running kernel, and a target is given")
     options = plan_options(
         source, scope_of(system_wide, cgroup), constants=constants, only=only, skip=skip,
-        attach=attach, tail_calls=tail_calls, map_sizes=map_sizes,
-        find_files=(lambda: _files_of(command)) if command else None,
+        attach=attach, tail_calls=tail_calls, map_sizes=map_sizes, command=command,
         extensions=[add_owners] if name_stacks else (),
     )  # fmt: skip
     return make_plan(read(source, arch=target.arch.name, constants=constants), target, options)
@@ -129,10 +128,13 @@ def load(
     return Session(planned, cgroup=cgroup, pin=pin, partial=partial)
 
 
-def plan_options(source: Source, scope: Scope, **choices: Any) -> Options:
+def plan_options(
+    source: Source, scope: Scope, command: Sequence[Path] = (), **choices: Any
+) -> Options:
     """Make the planner's options from `plan`'s keywords, and from any other of their fields."""
     given = {name: value for name, value in choices.items() if value is not None}
-    options = Options(scope, terms=terms_of(source), **given)
+    find_files = (lambda: _files_of(command)) if command else None
+    options = Options(scope, terms=terms_of(source), find_files=find_files, **given)
     attach = {program: _names(hooks) for program, hooks in given.get("attach", {}).items()}
     return options._replace(only=_names(options.only), skip=_names(options.skip), attach=attach)
 

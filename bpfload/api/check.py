@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -27,10 +27,17 @@ class CheckResult(NamedTuple):
 
 
 def check(
-    source: api.Source, target: Target | None = None, *, constants: Mapping[str, object] = {}
+    source: api.Source,
+    target: Target | None = None,
+    *,
+    constants: Mapping[str, object] = {},
+    command: Sequence[api.Path] = (),
 ) -> list[CheckResult]:
-    """Load each program on its own. One with several prologues passes only if all of them do."""
-    options = api.plan_options(source, "all", constants=constants, verify_only=True)
+    """Load each program on its own. One with several prologues passes only if all of them do.
+
+    `command` is not run, and only says where to look for the functions of a script's handlers.
+    """
+    options = api.plan_options(source, "all", command, constants=constants, verify_only=True)
     plan = planner.plan(api.read(source, constants=constants), target or live_target(), options)
     api.warn_of(plan)
     if not plan.spec.programs:

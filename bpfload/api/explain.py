@@ -28,6 +28,7 @@ def explain_programs(
     cgroup: Path | None = None,
     btf: Path | None = None,
     vmlinux: Path | None = None,
+    pid: int | None = None,
     **options: Any,
 ) -> list[str]:
     """Give the lines that show every program that `bpfload run` would load.
@@ -38,7 +39,7 @@ def explain_programs(
     support  show the instructions of the support programs too, and not only their list
     arch     plan for "x86_64" or "arm64"; by default for this machine
     """
-    target = target_for(view, btf=btf, vmlinux=vmlinux, arch=arch)
+    target = target_for(view, btf=btf, vmlinux=vmlinux, pid=pid, arch=arch)
     chosen = api.plan_options(
         source, scope_of(system_wide, cgroup), attaching=view == "jit", extensions=[add_owners],
         **options,

@@ -6,11 +6,12 @@ import math
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from bpfload.errors import UsageError
+from bpfload.errors import BpfWarning, UsageError
 from bpfload.kernel.events import waiting
 from bpfload.kernel.events.buffers import RingBuffer
 from bpfload.kernel.events.reader import Reader
@@ -50,7 +51,7 @@ class ScriptSession(Session):
 
     def __init__(self, plan: Plan, **options: Any) -> None:
         self._reader: Reader | None = None
-        self._is_closing = self._keeps = False
+        self._is_closing = self._keeps = self._has_warned = False
         super().__init__(plan, **options)
         try:
             self._connect()
@@ -90,6 +91,13 @@ class ScriptSession(Session):
                 break
         return super().wait(None if timeout is None else max(end - time.monotonic(), 0))
 
+    def serve(self) -> bool:
+        if self._reader and self._reader.read() and not self._has_warned:
+            self._has_warned = True
+            remedy = "a function under @at_event gets them, and `bpfload run` prints them"
+            warnings.warn(f"the script's events go nowhere: {remedy}", BpfWarning, stacklevel=2)
+        return not self._life.stopped
+
     def finish(self) -> None:
         """Detach, deal with all that is left in the buffer, and run the functions for the end."""
         self.detach()
@@ -118,9 +126,8 @@ class ScriptSession(Session):
         self._serving, self._kept = threading.RLock(), list[Record]()
         self.take_events: Callable[[list[Record]], None] = self._kept.extend
         maps: Named[Any] = Named("map")
-        maps.update(
-            {name: found for name, found in self.maps.items() if "." not in name} | self.run.maps
-        )
+        hidden = {name for name in self.plan.spec.maps if "." in name}  # the compiler's own
+        maps.update({n: each for n, each in self.maps.items() if n not in hidden} | self.run.maps)
         self.maps = maps
         ring = maps[EVENTS]
         self._reader = Reader(EVENTS, _Messages(ring, self._serve), self._life, None, convert=bytes)

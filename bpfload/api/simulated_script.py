@@ -15,7 +15,7 @@ from bpfload.script.compiler.compilation import CompiledScript
 from bpfload.script.compiler.inventory import EVENTS
 from bpfload.script.running import ScriptRun
 from bpfload.vm.launch import Launcher
-from bpfload.vm.maps import SimulatedMap
+from bpfload.vm.maps import SimulatedMap, SimulatedVariables
 
 
 class SimulatedScript:
@@ -27,6 +27,7 @@ class SimulatedScript:
         self._launcher, self._types = launcher, script.parameter_types
         self._raw = {name: _Bytes(found) for name, found in launcher.machine.maps.items()}
         self._run = ScriptRun(script.inventory, self._raw, copies=True)
+        self.variables = SimulatedVariables(launcher.spec.variables, launcher.machine.maps)
         self.maps, self._events, self._line = self._run.maps, list[Record](), ""
 
     def context(
@@ -37,15 +38,19 @@ class SimulatedScript:
             return None
         return made_up.context_for(self._types[handler], values, named, self._launcher.put)
 
-    def deliver(self) -> None:
-        """Add the lines that have been printed to the interpreter's, and keep the events."""
+    def messages(self) -> list[str | Record]:
+        """Take the texts that have been printed, and the events, in their order."""
         ring = self._launcher.machine.maps[EVENTS]
         records, ring.queue = ring.queue, []
-        for message in map(self._run.decoded, records):
+        return [each for each in map(self._run.decoded, records) if each is not None]
+
+    def deliver(self) -> None:
+        """Add the lines that have been printed to the interpreter's, and keep the events."""
+        for message in self.messages():
             if isinstance(message, str):
                 *lines, self._line = (self._line + message).split("\n")
                 self._launcher.helpers.printed += lines
-            elif message is not None:
+            else:
                 self._events.append(message)
 
     def take_events(self) -> list[Record]:

@@ -22,6 +22,7 @@ from bpfload.vm.helpers import Helpers
 from bpfload.vm.machine import DEFAULT_LIMIT, Executed, LinkedCode, Machine
 
 if TYPE_CHECKING:
+    from bpfload.api.script_step import HandlerCall
     from bpfload.target import Target
     from bpfload.vm.launch import Launcher
 
@@ -32,13 +33,14 @@ class Execution:
     program, site  which program to run, and for a probe, which site's prologue
     context        what r1 points to; r2 is its length. In its place: a `packet`, or `registers`
     memory         what the probe_read helpers find at each address
+    args           for a script's handler, values by name, such as {"r.size": 9, "task.pid": 7}
 
     The other options are those of `bpfload.plan`.
     """
 
     def __init__(
         self,
-        source: api.Path,
+        source: api.Source,
         target: Target | None = None,
         *,
         program: str | None = None,
@@ -47,12 +49,20 @@ class Execution:
         packet: bytes | None = None,
         registers: Mapping[str, int] = {},
         memory: Mapping[int, bytes] = {},
+        args: Mapping[str, object] = {},
         limit: int = DEFAULT_LIMIT,
         **options: Any,
     ) -> None:
         self.launcher: Launcher | None = None
+        self.handler: HandlerCall | None = None
         self._limit = limit
-        if isinstance(found := _read(os.fspath(source), target), list):
+        found = _read(source, target, options.get("constants"))
+        is_handler = isinstance(found, ObjectSpec) and bool(found.script)
+        if args and not is_handler:
+            raise CommandLineError("only a handler takes values by name", remedy="--reg and --poke")
+        if is_handler and not (context is None and packet is None):
+            raise CommandLineError("a handler's context is made up for it", remedy="--arg")
+        if isinstance(found, list):
             if program or any(options.get(name) for name in ("constants", "attach", "tail_calls")):
                 what = "the listing is plain code, with no programs or variables to name"
                 raise CommandLineError(what)
@@ -73,9 +83,19 @@ class Execution:
         name = choose(found, program or next(iter(chosen.only), None)).name
         if name in chosen.skip:
             raise CommandLineError(f"{name} is both to run and to be skipped")
-        self.launcher = launcher = Launcher(
-            found, target or live_target(), chosen._replace(only=())
-        )
+        target = target or live_target()
+        if is_handler:
+            from bpfload.api.script_step import HandlerCall
+
+            self.handler = HandlerCall(found, name, site, target, chosen, registers, memory)
+            self.launcher = self.handler.call.launcher
+            self.machine = self.launcher.machine
+            api.warn_of(self.launcher.plan)
+            for text, value in args.items():
+                self.handler.give(text, value)
+            self._steps = self.handler.call.start(limit)
+            return
+        self.launcher = launcher = Launcher(found, target, chosen._replace(only=()))
         self.machine = launcher.machine
         api.warn_of(launcher.plan)
         for address, data in memory.items():
@@ -91,10 +111,7 @@ class Execution:
             launcher.start(planned, launcher.context(name, ()))
 
     def __iter__(self) -> Iterator[Executed]:
-        if self.machine.frames:
-            yield from self.machine.steps(self._limit)
-        if self.launcher:
-            self.launcher.finish()
+        return self._steps if self.handler else self._plain_steps()
 
     @property
     def result(self) -> int:
@@ -103,14 +120,19 @@ class Execution:
             pass
         return self.machine.result
 
+    def _plain_steps(self) -> Iterator[Executed]:
+        if self.machine.frames:
+            yield from self.machine.steps(self._limit)
+        if self.launcher:
+            self.launcher.finish()
 
-def _read(path: str, target: Target | None) -> list[Insn] | ObjectSpec:
-    if (
-        is_c(path)
-        or is_script(path)
-        or path.endswith(".o")
-        or (path != "-" and is_elf(read_file(path)))
-    ):
-        return api.read(path, arch=target.arch.name if target else None)
+
+def _read(
+    source: api.Source, target: Target | None, constants: Mapping[str, object] | None
+) -> list[Insn] | ObjectSpec:
+    path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    is_built = path is None or is_c(path) or is_script(path) or path.endswith(".o")
+    if path is None or is_built or (path != "-" and is_elf(read_file(path))):
+        return api.read(source, arch=target.arch.name if target else None, constants=constants)
     found = code_or_object(read_listing(path), listing_name(path))
     return found if isinstance(found, list) else read_object(found, listing_name(path))

@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     scope = parser.add_mutually_exclusive_group()
     scope.add_argument("-a", "--no-guard", action="store_true", help="leave out the scope guard")
     scope.add_argument("--cgroup", metavar="PATH", help="show the guard for a cgroup")
-    add_subject_arguments(parser, "a .o, or a .c or .s to build")
+    add_subject_arguments(parser, "a .o, a .c or .s to build, or a script (.py)")
     parser.add_argument("-o", "--output", metavar="FILE", help="write the results to FILE")
     parser.set_defaults(json=False)
 
@@ -42,6 +42,7 @@ def run(args: argparse.Namespace) -> int:
     options |= {"system_wide": args.no_guard, "cgroup": args.cgroup}
     if path := object_of(args):
         options |= {"arch": args.arch, "btf": args.btf, "vmlinux": args.vmlinux}
+        options |= {"command": args.command, "pid": args.pid}
         lines = explain_programs(path, **options, **plan_options(args))
     else:
         from bpfload.query.explain import explain_probe

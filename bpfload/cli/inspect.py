@@ -31,12 +31,14 @@ _LARGEST_VALUE = 4096  # bytes of a variable whose initial value is still shown
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("object", metavar="OBJ", help="a .o, or a .c to compile")
+    parser.add_argument("object", metavar="OBJ", help="a .o, a .c to compile, or a script (.py)")
     add_output_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     spec = api.read(args.object)
+    if spec.script:  # the probed code decides its maps' types, and its instructions
+        spec = api.plan(spec, system_wide=True).spec
     groups = list(_describe(spec))
     with open_output(args) as out:
         for kind, rows in groups:
@@ -61,12 +63,13 @@ def _describe(spec: ObjectSpec) -> Iterator[tuple[str, list[_Row]]]:
 
 
 def _program(spec: ObjectSpec, program: ProgramSpec) -> _Row:
-    kind = program.kind
+    kind, variants = program.kind, spec.variants.get(program.name)
+    function = spec.functions[variants[0].function if variants else program.name]
     return {
         "name": program.name,
         "section": program.section,
         "type": None if kind.refusal else kind.prog_type.name.lower(),
-        "instructions": positions(spec.functions[program.name].insns)[-1],
+        "instructions": positions(function.insns)[-1],
         "attached": kind.hook is not None and not kind.tail_call_only and not kind.optional,
         "tail_call_only": kind.tail_call_only,
         "optional": kind.optional,

@@ -42,7 +42,7 @@ bpfload probe -x ./app 'handle r->id r->path:string' -- ./app
 bpfload trace -e %file -- make
 bpfload COMMAND --help"""
 _HELP_WIDTH = 80
-_TAKE_A_COMMAND = ("run", "probe", "tools", "trace", "record", "explain", "step")
+_TAKE_A_COMMAND = ("run", "probe", "tools", "trace", "record", "explain", "step", "check")
 
 
 def build_parser(

@@ -111,4 +111,5 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
         "btf": args.btf,
         "vmlinux": args.vmlinux,
         "pid": args.pid,
+        "command": args.command,
     }

@@ -5,18 +5,23 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from typing import Any
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
 
 from bpfload.api.script_session import ScriptSession
-from bpfload.cli.output import Output, Row
+from bpfload.cli.output import Output, Row, gap_fields
 from bpfload.cli.results import RunResults
 from bpfload.kernel.session import Session
-from bpfload.lang.render import RUN_STYLE, render_bare, to_json
+from bpfload.lang.render import RUN_STYLE, render, render_bare, to_json
 from bpfload.lang.values import Cut, Record, members_of
 from bpfload.script.compiler.inventory import EVENTS
 from bpfload.script.maps import Counter, Histogram, ScriptMap, Series
 from bpfload.script.vocabulary import Stack
 from bpfload.stacks.symbolizer import Frame
+
+if TYPE_CHECKING:
+    from bpfload.api.simulated_script import SimulatedScript
+    from bpfload.vm.display import Collected
 
 
 class PrintedLines(io.TextIOBase):
@@ -78,7 +83,7 @@ class ScriptResults(RunResults):
         self._heads = ()
         for name, found in self._script.run.maps.items():
             if not name.startswith("_") and (entries := _entries(found)):
-                rows = (self._row(name, key, value) for key, value in entries)
+                rows = (_entry_row(name, key, value) for key, value in entries)
                 self._out.results(rows, self._lines(name, found, entries))
         for name, value in self._script.variables.items():
             if not name.startswith("_"):
@@ -86,19 +91,7 @@ class ScriptResults(RunResults):
 
     def _event_row(self, name: str, value: object) -> Row:
         assert isinstance(value, Record)
-        fields = dict(members_of(value))
-        cut = [field for field, item in fields.items() if isinstance(item, Cut)]
-        return {"kind": "event", "map": name, "value": _json(fields)} | (
-            {"truncated": cut} if cut else {}
-        )
-
-    def _row(self, name: str, key: object, value: object) -> Row:
-        if isinstance(value, Histogram):
-            value = [bucket._asdict() for bucket in value.bars.buckets]
-        parts = (*_columns(key, "key").values(), *_columns(value, "value").values())
-        cut = {"truncated": True} if any(isinstance(part, Cut) for part in parts) else {}
-        value = dict(value) if isinstance(value, Series) else value
-        return {"kind": "entry", "map": name, "key": _json(key), "value": _json(value), **cut}
+        return _event_row(value)
 
     def _lines(
         self, name: str, found: ScriptMap[Any, Any], entries: Sequence[tuple[Any, Any]]
@@ -119,6 +112,45 @@ class ScriptResults(RunResults):
             ]
             yield from self._entry_lines(rows, "")
         yield ""
+
+
+def simulated_outcome(script: SimulatedScript) -> Iterator[Collected]:
+    """What one run in the interpreter has sent, what it has left, and what went wrong."""
+    for is_text, messages in groupby(script.messages(), lambda each: isinstance(each, str)):
+        if is_text:
+            for line in "".join(map(str, messages)).removesuffix("\n").split("\n"):
+                yield "print", {"text": line}, line
+        for event in (each for each in messages if isinstance(each, Record)):
+            yield "event", _event_row(event), f"{EVENTS}: {render(event, RUN_STYLE)}"
+    yield from simulated_entries(script)
+    for gap in script.gaps():
+        yield "gap", gap_fields(gap), f"[{gap.message}]"
+
+
+def simulated_entries(script: SimulatedScript) -> Iterator[Collected]:
+    for name, found in script.maps.items():
+        for key, value in _entries(found):
+            place = name if key is None else f"{name}[{key!r}]"
+            shown = dict(value) if isinstance(value, Series) else value
+            yield "entry", _entry_row(name, key, value), f"{place} = {shown!r}"
+    for name, value in script.variables.items():
+        yield "variable", {"name": name, "value": value}, f"{name} = {value}"
+
+
+def _event_row(event: Record) -> Row:
+    fields = dict(members_of(event))
+    cut = [field for field, item in fields.items() if isinstance(item, Cut)]
+    row = {"kind": "event", "map": EVENTS, "value": _json(fields)}
+    return {**row, "truncated": cut} if cut else row
+
+
+def _entry_row(name: str, key: object, value: object) -> Row:
+    if isinstance(value, Histogram):
+        value = [bucket._asdict() for bucket in value.bars.buckets]
+    parts = (*_columns(key, "key").values(), *_columns(value, "value").values())
+    cut = {"truncated": True} if any(isinstance(part, Cut) for part in parts) else {}
+    value = dict(value) if isinstance(value, Series) else value
+    return {"kind": "entry", "map": name, "key": _json(key), "value": _json(value), **cut}
 
 
 def _entries(found: ScriptMap[Any, Any]) -> list[tuple[Any, Any]]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import argparse
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from bpfload import text
 from bpfload.api.step import Execution
@@ -19,11 +20,15 @@ from bpfload.objects.listing.assembler import listing_name
 from bpfload.vm import display
 from bpfload.vm.machine import DEFAULT_LIMIT
 
+if TYPE_CHECKING:
+    from bpfload.api.script_step import HandlerCall
+
 EXAMPLES = """\
 bpfload step sum.s --memory '01 02 03'
 bpfload step -i sum.s
 bpfload step opens.bpf.c --program on_open --reg si=0x1000 --poke '0x1000="/etc/passwd"'
-bpfload step -x ./app 'handle r->id r->path' --arg 'r->id=7' --arg 'r->path=/upload'"""
+bpfload step -x ./app 'handle r->id r->path' --arg 'r->id=7' --arg 'r->path=/upload'
+bpfload step slow_requests.py --program enter --arg r.size=9000 --arg task.tid=7"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,12 +43,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     context.add_argument("--packet", metavar="HEX", help="a packet, for xdp, tc or a socket")
     about = "a register of the traced code"
     context.add_argument("--reg", action="append", default=[], metavar="NAME=VALUE", help=about)
-    about = 'for a definition: a variable, field or $name, as a number, an enumerator or "TEXT"'
+    about = 'a value for a definition or a handler: a number, an enumerator or "TEXT"'
     parser.add_argument("--arg", action="append", default=[], metavar="NAME=VALUE", help=about)
     about = 'memory of the traced code, as HEX or "TEXT"'
     parser.add_argument("--poke", action="append", default=[], metavar="ADDRESS=DATA", help=about)
     parser.add_argument("--arch", help="x86_64 or arm64; by default this machine's")
-    add_subject_arguments(parser, "a listing (- is stdin), a .o or a .c")
+    add_subject_arguments(parser, "a listing (- is stdin), a .o, a .c or a script (.py)")
     add_output_arguments(parser)
 
 
@@ -60,12 +65,14 @@ def run(args: argparse.Namespace) -> int:
         "limit": args.limit,
         "registers": {name: _number(value) for name, value in pairs(args.reg, "--reg NAME=VALUE")},
         "memory": dict(map(_poke, pairs(args.poke, "--poke ADDRESS=HEX"))),
+        "args": {name: _value(word) for name, word in pairs(args.arg, "--arg NAME=VALUE")},
     }
     if path is None:
         return _step_probe(args, given)
     execution = Execution(
         path,
-        live_target(btf=args.btf, vmlinux=args.vmlinux, arch=args.arch),
+        live_target(btf=args.btf, vmlinux=args.vmlinux, pid=args.pid, arch=args.arch),
+        command=args.command,
         program=args.program,
         context=None if args.memory is None else _hex(args.memory),
         packet=None if args.packet is None else _hex(args.packet),
@@ -73,6 +80,8 @@ def run(args: argparse.Namespace) -> int:
         **plan_options(args),
     )
     with open_output(args) as out, within(listing_name(path)):
+        if execution.handler:
+            return _step_handler(args, execution, execution.handler, out)
         stepper = Stepper(
             execution.machine, execution.machine.steps(args.limit), out, quiet=args.quiet
         )
@@ -81,14 +90,28 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _step_handler(
+    args: argparse.Namespace, execution: Execution, handler: HandlerCall, out: Output
+) -> int:
+    from bpfload.cli.script_results import simulated_entries, simulated_outcome
+
+    if handler.sites > 1:
+        note(f"at {handler.site}; --site chooses, from 0 to {handler.sites - 1}")
+    entries = partial(simulated_entries, handler.script)
+    stepper = Stepper(execution.machine, iter(execution), out, quiet=args.quiet, entries=entries)
+    if stepper.converse() if args.interactive else stepper.finish():
+        for kind, fields, line in simulated_outcome(handler.script):
+            out.result(kind, fields, line)
+    return 0
+
+
 def _step_probe(args: argparse.Namespace, given: dict[str, Any]) -> int:
     from bpfload.cli.hits import HitPrinter
     from bpfload.query.step import ProbeExecution
 
     show_progress()
-    values = {name: _value(word) for name, word in pairs(args.arg, "--arg NAME=VALUE")}
     with advising(args.subjects):
-        run = ProbeExecution(*args.subjects, args=values, **given, **definition_options(args))
+        run = ProbeExecution(*args.subjects, **given, **definition_options(args))
     if len(run.places) > 1:
         note(f"at {run.site}; --site chooses, from 0 to {len(run.places) - 1}")
     with open_output(args) as out:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from bpfload.asm.printer import format_insn
 from bpfload.cli.output import Output, Row
 from bpfload.explain.text import PARTS, source_text
 from bpfload.text import printable
 from bpfload.vm import display
+from bpfload.vm.display import Collected
 from bpfload.vm.machine import Executed, Machine
 
 _GENERATED, _REASONS_AT = ("probe", "calls"), 62  # the code that has no source to go by
@@ -28,8 +30,10 @@ q              quit"""
 
 class Stepper:
     def __init__(
-        self, machine: Machine, steps: Iterator[Executed], out: Output, *, quiet: bool = False
-    ) -> None:
+        self, machine: Machine, steps: Iterator[Executed], out: Output, *, quiet: bool = False,
+        entries: Callable[[], Iterable[Collected]] | None = None,
+    ) -> None:  # fmt: skip
+        self._entries = entries or partial(display.collected, machine, None)
         self._machine, self._steps, self._out, self._quiet = machine, steps, out, quiet
         self._breakpoints: set[int] = set()
         self._heading, self._source = PARTS["body"], ""
@@ -79,7 +83,7 @@ class Stepper:
         elif command == "stack":
             self._out.aside(display.show_stack(machine))
         elif command == "maps":
-            self._out.aside(line for _, _, line in display.collected(machine, None))
+            self._out.aside(line for _, _, line in self._entries())
         elif command == "x":
             size = int(words[1], 0) if len(words) > 1 else 16
             self._out.aside(display.show_memory(machine.memory, self._address(words[0]), size))
@@ -107,7 +111,9 @@ class Stepper:
         part = step.insn.part
         heading = PARTS[part]
         if part == "calls":
-            heading = "at the call's entry" if step.program == "entry" else "at its return"
+            from bpfload.vm.one_call import ENTRY
+
+            heading = "at the call's entry" if step.program == ENTRY else "at its return"
         if heading != self._heading:
             self._heading = heading
             yield f"-- {heading}"

@@ -17,6 +17,7 @@ from bpfload.cli.definitions import (
 )
 from bpfload.cli.objects import add_plan_arguments
 from bpfload.errors import CommandLineError
+from bpfload.objects.source import is_script
 
 _OF_OBJECTS = ("set", "only", "skip", "attach", "tail", "map_size")
 # A missing file is still one if its name ends like one, or is a path, and is unlike a point.
@@ -29,7 +30,7 @@ def add_subject_arguments(parser: argparse.ArgumentParser, about_files: str) -> 
     parser.add_argument("subjects", nargs="*", metavar="OBJ|DEF", help=text)
     add_plan_arguments(parser)
     add_place_arguments(parser)
-    text = "look for a definition's function as this process has it; -- COMMAND does likewise"
+    text = "look for a function as this process has it; -- COMMAND does likewise"
     parser.add_argument("-p", "--pid", type=positive(int), help=text)
     add_request_arguments(parser)
     parser.set_defaults(command=[])
@@ -46,7 +47,8 @@ def object_of(
     files = [] if args.binary or args.module else list(filter(_is_file, args.subjects))
     if files and len(args.subjects) > 1:
         raise CommandLineError(f"the object {files[0]} must stand alone", remedy="one at a time")
-    foreign = (*REQUEST_OPTIONS, "top", "pid", *of_definitions)
+    names_functions = not files or is_script(files[0])
+    foreign = (*REQUEST_OPTIONS, "top", *(() if names_functions else ("pid", *of_definitions)))
     for action in args.subparser._actions:
         is_foreign = action.dest in (foreign if files else (*_OF_OBJECTS, *of_objects))
         if is_foreign and getattr(args, action.dest) != action.default:
@@ -56,7 +58,7 @@ def object_of(
             raise CommandLineError(
                 what, remedy="--arg, in step" if action.dest == "set" else remedy
             )
-    if files and args.command:
+    if args.command and not names_functions:
         raise CommandLineError(f"{args.subcommand} runs no command", remedy="bpfload run")
     return files[0] if files else None
 

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from bpfload.errors import BpfWarning, UsageError, within
 from bpfload.kernel.host.target import live_target
 from bpfload.kernel.tracee import Path
-from bpfload.lang.access import Object
-from bpfload.lang.nodes import walk
-from bpfload.lang.syntax import Call, Node
 from bpfload.objects.hooks import Kprobe, Uprobe
-from bpfload.planner.plan import Options
 from bpfload.query.aggregates import LOST, UNDECIDED
 from bpfload.query.code import HITS
 from bpfload.query.counts import Count
@@ -21,11 +18,9 @@ from bpfload.query.hits import Hit, HitDecoder
 from bpfload.query.preview import Preview
 from bpfload.query.program import gather, with_sleep
 from bpfload.query.totals import Totals
-from bpfload.vm.launch import Launcher
 from bpfload.vm.machine import DEFAULT_LIMIT, Executed
 from bpfload.vm.memory import BYTE_ORDER
-from bpfload.vm.one_call import ENTRY, for_one_call
-from bpfload.vm.scene import OF_WORLD, Scene, unformatted
+from bpfload.vm.one_call import OneCall
 
 
 class ProbeExecution:
@@ -69,27 +64,14 @@ class ProbeExecution:
         spec, hooks, layouts = gather(self.places, target, "process")
         self._decoder = HitDecoder(self.places, layouts)
         name, point = next((n, hook) for n in hooks for hook, at in hooks[n] if at is self.site)
-        launcher = Launcher(for_one_call(spec, name, self.site, target.arch), target, Options())
-        launcher.helpers.world.cookie = point.cookie if isinstance(point, Kprobe | Uprobe) else 0
-        for address, data in memory.items():
-            launcher.put(data, address)
-        self._launcher, self.machine = launcher, launcher.machine
-        self._scene = Scene(launcher, self.site, preview.address(site), registers)
-
-        given = []
-        for text, shown in args.items():
+        origin, find = preview.address(site), partial(preview.object, site)
+        call = OneCall(spec, name, self.site, target, origin, find, registers, memory)
+        world, self.machine = call.launcher.helpers.world, call.launcher.machine
+        world.cookie = point.cookie if isinstance(point, Kprobe | Uprobe) else 0
+        for text, value in args.items():
             with within(f"--arg {text}"):
-                tree, value = unformatted(preview.tree(site, text), shown)
-                if str(tree) in OF_WORLD:
-                    self._scene.set_world(str(tree), value)
-                else:
-                    given.append((text, tree, preview.object(site, tree), value))
-        at_hit = [each for each in given if not _is_of_entry(each[1])]
-        # Memory is the same at both ends of a call, unless it is given for each.
-        self._give([*at_hit, *(each for each in given if _is_of_entry(each[1]))])
-        self._later = [(name, at_hit)] if self.site.kept else []
-        self._start(ENTRY if self.site.kept else name)
-        self._steps = self._run(limit)
+                call.give(text, preview.tree(site, text), value)
+        self._steps = call.start(limit)
 
     def __iter__(self) -> Iterator[Executed]:
         return self._steps
@@ -129,26 +111,3 @@ class ProbeExecution:
     def _finish(self) -> None:
         for _ in self._steps:
             pass
-
-    def _give(self, given: Sequence[tuple[str, Node, Object, object]]) -> None:
-        for text, _, found, value in given:
-            with within(f"--arg {text}"):
-                self._scene.give(found, value)
-
-    def _start(self, name: str) -> None:
-        self._launcher.start(self._launcher.bare(name), self._scene.begin(at_entry=name == ENTRY))
-
-    def _run(self, limit: int) -> Iterator[Executed]:
-        """The return is made ready before the entry's last step is given, so the run goes on."""
-        for step in self.machine.steps(limit):
-            if not self.machine.frames:
-                self._launcher.finish()
-            if not self.machine.frames and self._later:
-                name, given = self._later.pop()
-                self._give(given)
-                self._start(name)
-            yield step
-
-
-def _is_of_entry(tree: Node) -> bool:
-    return any(isinstance(part, Call) and part.function == "entry" for part in walk(tree))

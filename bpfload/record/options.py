@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from bpfload.errors import CommandLineError, UsageError
@@ -19,6 +19,7 @@ OUTPUT, FREQUENCY = "perf.data", 999
 STACK_SIZE, LARGEST_STACK_SIZE = 16384, 65528
 OFF_CPU_THRESHOLD, OFF_CPU_STACKS, OFF_CPU_TASKS = 0.5, 4096, 16384
 _COUNTS = ("frequency", "period", "stack_size", "off_cpu_stacks", "off_cpu_tasks", "buffer_size")
+_OBJECTS = ".o", ".c", ".py"
 _OUTPUT_EVENT = re.compile(r"bpf-output(?:/(?:[^/]*,)?name=([^,/]+)[^/]*/|/[^/]*/)?")
 
 
@@ -86,15 +87,19 @@ def sort_events(
     """Give the events to sample, the names given to bpf-output events, and the object."""
     sampled: list[str | None] = []
     outputs, sources = list[str](), list["Source"]()
+    handlers: list[Callable[..., object]] = []
     # An ObjectSpec is a named tuple, so only a plain collection counts as several.
     is_several = type(events) in (list, tuple, set, frozenset)
     for event in events if is_several else [events]:  # type: ignore[union-attr]
         if isinstance(event, str) and (output := _OUTPUT_EVENT.fullmatch(event)):
             outputs.append(output[1] or "bpf-output")
-        elif isinstance(event, str) and "/" not in event and not event.endswith((".o", ".c")):
+        elif isinstance(event, str) and "/" not in event and not event.endswith(_OBJECTS):
             sampled += event.split(",")
+        elif callable(event):
+            handlers.append(event)
         else:
             sources.append(event)  # type: ignore[arg-type]
+    sources += [handlers] if handlers else []
     if len(sources) > 1:
         raise CommandLineError("-e takes one object", remedy="bpftool gen object joins several")
     return sampled, outputs, sources[0] if sources else None

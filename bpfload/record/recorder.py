@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from bpfload.record.offcpu import Waits
     from bpfload.record.planning import RecordingPlan
 
-_TARGET = ("btf", "vmlinux", "pid")  # the options of a plan that are not about its object
+_TARGET = ("btf", "vmlinux", "pid", "command")  # a plan's options that are not about its object
 _POLL_MILLISECONDS = 100
 # A record gets its time a moment before it appears in its ring.
 _SETTLING_NS = 10**6
@@ -304,6 +304,8 @@ class Recorder(Closeable):
             now = time.monotonic_ns() - _SETTLING_NS
             with self._draining:
                 recording.drain(now)
+            if self._session and not self._session.serve():
+                return
             if exited_at and exited_at < now and not self.survivors():
                 return
             if recording.round_is_over(now):
@@ -338,6 +340,9 @@ class Recorder(Closeable):
         if has_exited and not self._outlasts and (pids := self.survivors()):
             self._recording.caveats.add(*left_running(pids)[:2])
         self._recording.finish()
+        if self._session:
+            self._session.finish()
+            self._session.serve()
 
 
 def _inputs(source: Source | None, kallsyms: Path | None, options: dict[str, Any]) -> list[Input]:

@@ -10,7 +10,7 @@ from bpfload import text
 from bpfload.errors import UsageError
 from bpfload.lang import c_types, captured, codec, decoding
 from bpfload.lang.types import SourceType
-from bpfload.lang.values import Cut
+from bpfload.lang.values import Cut, Identifier
 from bpfload.script import shapes
 from bpfload.script.shapes import Copied, Group, Integer, Maybe, Shape, StackNumber, Text, words_in
 from bpfload.script.vocabulary import Stack
@@ -43,6 +43,8 @@ def reader(shape: Shape, at: int, find_stack: StackFinder) -> Reader:
         case Copied(type_, room):
             read = captured.values_reader([_Field("", type_, at, room)])
             return lambda data: _hashable(read(data, 0)[""])
+        case StackNumber(is_symbol=True):
+            return lambda data: _symbol(find_stack(_WORD.unpack_from(data, at)[0]))
         case StackNumber():
             return lambda data: find_stack(_WORD.unpack_from(data, at)[0])
         case Maybe(inner):
@@ -104,6 +106,11 @@ def _number_reader(shape: Integer, at: int) -> Reader:
         return lambda data: unpack(data, at)[0]
     low, high = c_types.bounds(type_)
     return lambda data: meaning(n) if low <= (n := unpack(data, at)[0]) <= high else n
+
+
+def _symbol(stack: Stack) -> str:
+    """The last frame is the function itself, and any before it were inlined there."""
+    return Identifier((stack[-1].symbol or hex(stack[-1].address)) if stack else "0x0")
 
 
 def _hashable(value: Any) -> Any:

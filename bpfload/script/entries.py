@@ -146,4 +146,6 @@ class AdditionFeed:
 def _is_formatted(shape: shapes.Shape) -> bool:
     if isinstance(shape, Group):
         return any(map(_is_formatted, shape.items))
-    return isinstance(shape, shapes.Copied) or (isinstance(shape, Integer) and bool(shape.shown))
+    if isinstance(shape, Integer):
+        return bool(shape.shown)
+    return isinstance(shape, shapes.Copied) or shape == shapes.StackNumber(is_symbol=True)

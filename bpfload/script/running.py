@@ -12,10 +12,13 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
+from bpfload.asm.refs import MapRef
 from bpfload.errors import BpfWarning, UsageError
 from bpfload.lang.values import Record
+from bpfload.objects.spec import ObjectSpec
 from bpfload.script import messages
-from bpfload.script.compiler.inventory import GENERATIONS, Inventory, MapUse
+from bpfload.script.compiler.compilation import CompiledScript
+from bpfload.script.compiler.inventory import EVENTS, GENERATIONS, Inventory, MapUse
 from bpfload.script.decorators import AtMoment, roles_of
 from bpfload.script.entries import AdditionFeed, LiveEntries
 from bpfload.script.maps import RawMap, ScriptMap, Series, Stats
@@ -104,6 +107,17 @@ class ScriptRun:
             numbers = bytearray(self._raw[GENERATIONS].lookup(_ONLY_KEY) or b"")
             _NUMBER.pack_into(numbers, 8 * use.number, number)
             self._raw[GENERATIONS].update(_ONLY_KEY, bytes(numbers))
+
+
+def unattended(spec: ObjectSpec, raw: Mapping[str, RawMap]) -> ScriptRun:
+    """Connect the maps of an augmenter, whose messages nobody would read."""
+    assert isinstance(spec.script, CompiledScript)
+    roles = (role for each in spec.script.script.functions for role in roles_of(each))
+    refs = (insn.ref for function in spec.functions.values() for insn in function.insns)
+    if MapRef(EVENTS) in refs or any(isinstance(role, AtMoment) for role in roles):
+        what = "an augmenter cannot print, emit, stop, or have plain functions"
+        raise UsageError(what, "the tracer shows only calls", "augment(...), or `bpfload run`")
+    return ScriptRun(spec.script.inventory, raw)
 
 
 class PlainFunctions:

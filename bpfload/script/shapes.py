@@ -82,7 +82,9 @@ class Referent(NamedTuple):
 
 @node
 class StackNumber(NamedTuple):
-    """A stack, by the hash of its frames."""
+    """A stack, by the hash of its frames. A symbol is the name of a stack's only frame."""
+
+    is_symbol: bool = False
 
 
 @node
@@ -150,7 +152,7 @@ def joined(old: Shape, new: Shape, *, widen: bool = False) -> Shape:
         case (Copied(one_type), Copied(other_type)) | (Referent(one_type), Referent(other_type)):
             if _are_alike(one_type, other_type) and old[1:] == new[1:]:
                 return old
-        case StackNumber(), StackNumber():
+        case StackNumber(), StackNumber() if old == new:
             return old
     raise Mismatch
 
@@ -166,8 +168,8 @@ def described(shape: Shape) -> str:
             return f"a tuple ({', '.join(map(described, items))})"
         case Copied(type=type_) | Referent(type=type_):
             return str(type_)
-        case StackNumber():
-            return "a stack"
+        case StackNumber(is_symbol):
+            return "a symbol" if is_symbol else "a stack"
         case Maybe(inner):
             return described(inner)
     return "None"

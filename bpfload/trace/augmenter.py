@@ -20,7 +20,9 @@ from bpfload.errors import KernelError, UsageError, within
 from bpfload.formats.abi import syscalls
 from bpfload.formats.abi.bpf import MapType, ProgType
 from bpfload.formats.abi.helpers import Helper
+from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.attach.link import close_all
+from bpfload.kernel.attach.mishaps import take_mishaps
 from bpfload.kernel.attach.sites import LoadedSite, attach_all
 from bpfload.kernel.host import tracefs
 from bpfload.kernel.runtime.loader import Loader
@@ -51,7 +53,8 @@ class Augmenter:
     def __init__(
         self, source: api.Source, target: Target, scope: Scope, selected: Collection[int]
     ) -> None:
-        spec = api.read(source, arch=target.arch.name)
+        options = Options(scope, terms=api.terms_of(source), for_session=False)
+        spec = planner.compiled(api.read(source, arch=target.arch.name), target, options)
         self._abi = target.arch.name
         # For the entry and the exit, the program that serves each call, and the call it is for.
         self.served: list[dict[str, tuple[str, str]]] = []
@@ -59,15 +62,22 @@ class Augmenter:
             spec = _with_dispatchers(_with_tail_targets(spec))
             slots = self._slots(spec, set(selected))
         divert = partial(_divert, slots=slots)
-        options = Options(scope, terms=api.terms_of(source), for_session=False, extensions=[divert])
-        self.plan = planner.plan(spec, target, options)
+        self.plan = planner.plan(spec, target, options._replace(extensions=[divert]))
 
-    def attach(self, ring: Map, scope: Map | None, owner: ExitStack) -> None:
-        """Do this before the tracer attaches, so that these programs run first."""
+    def attach(self, ring: Map, scope: Map | None, owner: ExitStack, gaps: list[Gap]) -> None:
+        """Do this before the tracer attaches, so that these programs run first.
+
+        When `owner` closes, `gaps` gains what has gone wrong in a script's handlers.
+        """
         with within(self.plan.spec.path):
             borrowed = {_RING: ring} | ({SCOPE_MAP: scope} if scope is not None else {})
             loader = owner.enter_context(Loader(self.plan, borrowed=borrowed))
             programs = [loader.load(planned) for planned in self.plan.programs]
+            if self.plan.spec.script:
+                from bpfload.script.running import unattended
+
+                owner.callback(unattended(self.plan.spec, loader.files).close)
+                owner.callback(lambda: gaps.extend(take_mishaps(self.plan.spec, loader.files)))
             for (name, index), number in self.plan.tail_calls.items():
                 loader.maps[name][index] = programs[number]
             sites = [LoadedSite(programs[a.program], a.point) for a in self.plan.attachments]
@@ -146,7 +156,8 @@ def _with_tail_targets(spec: ObjectSpec) -> ObjectSpec:
         if (isinstance(hook, Tracepoint) and hook.group == "syscalls") or name == _fallback(spec):
             programs[name] = program._replace(kind=program.kind._replace(tail_call_only=True))
     if programs == spec.programs and not any(p.kind.tail_call_only for p in programs.values()):
-        remedy = 'a function in SEC("!syscalls:sys_enter_NAME"); see docs/trace.md'
+        form = '@on("{}")' if spec.script else 'SEC("{}")'
+        remedy = f"a function with {form.format('!syscalls:sys_enter_NAME')}; see docs/trace.md"
         raise UsageError("the object has no augmenter", remedy=remedy)
     return spec._replace(programs=programs)
 

@@ -305,7 +305,10 @@ class Tracer(Tool):
         augmenter = Augmenter(source, self._target, self._settings.scope, self._settings.selected)
         for warning in augmenter.plan.warnings:
             warnings.warn(warning, BpfWarning, stacklevel=3)
-        augmenter.attach(self._session.maps["records"], scope_map(self._session), self._augmenting)
+        session = self._session
+        augmenter.attach(
+            session.maps["records"], scope_map(session), self._augmenting, session.gaps
+        )
         self._tables = augmenter.extend(self._tables)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from bpfload.asm import opcodes as op
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _ROW = 8
 _MOST_BYTES = 16
+Collected = tuple[str, Mapping[str, object], str]  # a JSON row's kind and fields, and its line
 
 
 def show_value(memory: Memory, value: int | None) -> str:
@@ -75,9 +76,7 @@ def show_memory(memory: Memory, address: int, size: int) -> Iterator[str]:
         yield f"nothing can be read at {address:#x}"
 
 
-def collected(
-    machine: Machine, launcher: Launcher | None
-) -> Iterator[tuple[str, dict[str, object], str]]:
+def collected(machine: Machine, launcher: Launcher | None) -> Iterator[Collected]:
     """Events, entries that are not all zero, and variables: each as a JSON row and as a line."""
     for name, found in machine.maps.items():
         spec = found.spec

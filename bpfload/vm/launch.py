@@ -41,21 +41,24 @@ def choose(spec: ObjectSpec, name: str | None) -> ProgramSpec:
     return spec.programs[name]
 
 
+def for_interpreter(options: Options) -> Options:
+    return options._replace(
+        scope="all",
+        attaching=False,
+        count_drops=False,
+        fexit=False,
+        follow_calls=False,
+        for_session=False,
+    )
+
+
 class Launcher:
     """Holds every program bare. A probe's place is looked up only if its prologue is asked for."""
 
     def __init__(self, spec: ObjectSpec, target: Target, options: Options) -> None:
-        if target.btf() is None and not target.debug_file():
+        if target.btf() is None and not target.debug_file() and not spec.script:
             target = Target(target.arch, btf=spec.btf)  # so CO-RE leaves each member where it is
-        self._options = options._replace(
-            scope="all",
-            attaching=False,
-            count_drops=False,
-            fexit=False,
-            follow_calls=False,
-            for_session=False,
-            results="values",
-        )
+        self._options = for_interpreter(options)
         self.spec = spec = planner.compiled(spec, target, self._options)
         self.target = target
         self.plan = plan = planner.plan(_unhooked(spec), target, self._options._replace(attach={}))

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, MutableMapping
 from errno import E2BIG, EEXIST, EINVAL, ENOENT
+from typing import Any
 
+from bpfload.errors import UsageError
 from bpfload.formats.abi.bpf import MapType
-from bpfload.objects.spec import BPF_F_RDONLY_PROG, MapSpec
+from bpfload.lang import codec
+from bpfload.objects.spec import BPF_F_RDONLY_PROG, MapSpec, VariableSpec
 from bpfload.vm.memory import BYTE_ORDER, Fault, Memory, Region
 
 ANY, NOEXIST, EXIST = range(3)
@@ -84,3 +87,35 @@ class SimulatedMap:
                 f"cannot look up, update or delete in {self.spec.name}",
                 f"the interpreter has no keys for a map of type {kind}",
             )
+
+
+class SimulatedVariables(MutableMapping[str, Any]):
+    def __init__(
+        self, variables: Mapping[str, VariableSpec], maps: Mapping[str, SimulatedMap]
+    ) -> None:
+        self._variables, self._maps = variables, maps
+
+    def _place(self, name: str) -> tuple[VariableSpec, Region, slice]:
+        variable = self._variables[name]
+        region = self._maps[variable.map].lookup(bytes(4))
+        assert region
+        return variable, region, slice(variable.offset, variable.offset + variable.size)
+
+    def __getitem__(self, name: str) -> Any:
+        variable, region, place = self._place(name)
+        return codec.decode(variable.type, bytes(region.data[place]))
+
+    def __setitem__(self, name: str, value: object) -> None:
+        variable, region, place = self._place(name)
+        if variable.constant:
+            raise UsageError(f"{name} is a constant", remedy="Sandbox(..., constants={...})")
+        region.data[place] = codec.encode(variable.type, value, variable.size)
+
+    def __delitem__(self, name: str) -> None:
+        raise TypeError("a variable cannot be deleted")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._variables)
+
+    def __len__(self) -> int:
+        return len(self._variables)

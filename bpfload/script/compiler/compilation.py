@@ -71,6 +71,7 @@ class CompiledScript:
         self.target: Target | None = None
         self.inventory = Inventory(script.overrides)
         self.parameter_types: dict[str, dict[str, SourceType]] = {}  # for the interpreter
+        self.settings: dict[str, list[Setting]] = {}  # for each site of each variant, likewise
 
     def compiled(self, target: Target, options: Options) -> ObjectSpec:
         if self.target is None:
@@ -89,7 +90,7 @@ class _Unit:
         self, name: str, source: FunctionSource, point: HandlerPoint, setting: Setting
     ) -> None:
         self.name, self.source, self.point, self.setting = name, source, point, setting
-        self.sites: list[Site] = []  # none if it is never attached
+        self.settings: list[Setting] = []  # of its sites; none if it is never attached
         self.shapes: dict[VariableKey, Shape] = {}
 
 
@@ -124,10 +125,14 @@ class _Compilation:
         functions, variants = dict[str, Function](), dict[str, list[Variant]]()
         for unit, code in lowered.items():
             function, site = self._generated(unit, code)
-            own = unit.name if not unit.sites else f"{unit.name}@{len(functions)}"
+            own = unit.name if not unit.settings else f"{unit.name}@{len(functions)}"
             functions[own] = function._replace(name=unit.name)
             kind = SectionKind(program_type(site.event), flags=BPF_F_SLEEPABLE * site.may_sleep)
-            sites = tuple(s._replace(kept=site.kept, may_sleep=site.may_sleep) for s in unit.sites)
+            sites = tuple(
+                each.site._replace(kept=site.kept, may_sleep=site.may_sleep)
+                for each in unit.settings
+            )
+            self._result.settings[own] = unit.settings
             variants.setdefault(unit.name, []).extend([Variant(own, kind, sites)] if sites else [])
         maps, variables = self._maps(functions), self._variables()
         programs = {name: programs[name] for name in variants}
@@ -149,7 +154,7 @@ class _Compilation:
             for setting in self._settings(source, point):
                 key = point, points.likeness(setting, source)
                 unit = units.setdefault(key, _Unit(name, source, point, setting))
-                unit.sites += [] if point.is_tail_target else [setting.site]
+                unit.settings += [] if point.is_tail_target else [setting]
         first = next(iter(units.values()), None)
         point = first.point if first else self._points[name][0]
         if self._results == "values" and not (first and point.is_tail_target):
@@ -252,7 +257,7 @@ class _Compilation:
     def _with_instructions(self, unit: _Unit, code: HandlerCode) -> _Code:
         site = unit.setting.site
         may_sleep = bool(
-            site.binary and unit.sites and self._options.may_sleep and not code.tail_targets
+            site.binary and unit.settings and self._options.may_sleep and not code.tail_targets
         )
         may_sleep = may_sleep and sleeping.can_sleep(self._target) and not code.walks_stack
         listing, site = code.listing(may_sleep)

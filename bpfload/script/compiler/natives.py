@@ -15,11 +15,13 @@ from bpfload.lang.missing import Unavailable
 from bpfload.lang.model import withholding
 from bpfload.lang.syntax import Name, Node
 from bpfload.lang.types import COUNT_SIZE
+from bpfload.script.compiler.stack_code import capture_symbol
 from bpfload.script.compiler.writer import ZERO, Cell, Datum, StatementWriter
 from bpfload.script.shapes import (
     Copied,
     Integer,
     Lack,
+    Maybe,
     Referent,
     Shape,
     Text,
@@ -81,8 +83,11 @@ def as_native(datum: Datum, name: str, checker: Checker, in_program: bool) -> Na
 class NativeReader:
     """`string_size` is the room for a text. With `doubtful`, values that may be wrong are read."""
 
-    def __init__(self, writer: StatementWriter, string_size: int, doubtful: bool) -> None:
-        self._w, self._room, self._doubtful = writer, aligned(string_size), doubtful
+    def __init__(
+        self, writer: StatementWriter, checker: Checker, string_size: int, doubtful: bool
+    ) -> None:
+        self._w, self._checker = writer, checker
+        self._room, self._doubtful = aligned(string_size), doubtful
 
     def read(
         self, found: Object, name: str, allowed: frozenset[Lack], *, whole: bool = False
@@ -92,6 +97,8 @@ class NativeReader:
         if buffers.is_text(type_):
             source = _up_to_nul(self._source(buffers.as_text(found)))
             return self._filled(self._text_shape(source), source, name, allowed, is_pointer)
+        if type_.reading == "symbol":
+            return self._symbol(found, name, allowed)
         shape: Shape
         if type_.is_integer:
             shape = Integer(*c_types.bounds(type_, found.bit_size), type_, found.user)
@@ -101,6 +108,13 @@ class NativeReader:
         else:
             shape = Copied(type_, self._room_for(found, name), found.user)
         return self._filled(shape, self._source(found), name, allowed, False)
+
+    def _symbol(self, found: Object, name: str, allowed: frozenset[Lack]) -> Datum:
+        address = self.read(found._replace(type=c_types.UNSIGNED_LONG), name, allowed)
+        pid = access.scalar(self._checker.check(Name("$pid"))) if found.user else None
+        symbol = capture_symbol(self._w, address.words[-1], pid and ir.otherwise(pid, ZERO), name)
+        lacks = address.shape.lacks if isinstance(address.shape, Maybe) else frozenset()
+        return Datum(maybe(symbol.shape, lacks), (*address.words[:-1], *symbol.words))
 
     def _room_for(self, found: Object, name: str) -> int:
         type_, source = found.type, self._source(found)

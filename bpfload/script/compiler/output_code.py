@@ -41,9 +41,8 @@ class OutputCode(Statements):
         for keyword in call.keywords:
             found = self.meaning(keyword.value)
             if keyword.arg not in options or not isinstance(found, Known):
-                raise self.error(
-                    keyword, "in a handler, print takes only sep= and end=, as constants"
-                )
+                what = "in a handler, print takes only sep= and end=, as constants"
+                raise self.error(keyword, what, remedy="emit, and a plain function under @at_event")
             options[keyword.arg] = options[keyword.arg] if found.value is None else found.value
         sent = _Sent()
         parts = [self._recipe(argument, sent) for argument in call.args]

@@ -71,9 +71,8 @@ def find_settings(
         parameters = {
             name: Known(site.function) if tree is None else tree for name, tree in trees.items()
         }
-        settings.append(
-            Setting(site, resolver.checkers[candidate], parameters, target, room, probe.doubtful)
-        )
+        checker, origin = resolver.checkers[candidate], candidate.site().address
+        settings.append(Setting(site, checker, parameters, target, room, probe.doubtful, origin))
     return Found(settings, resolution.warnings, resolution.assumptions)
 
 

@@ -43,6 +43,7 @@ class Setting(NamedTuple):
     target: Target
     string_size: int
     doubtful: bool
+    origin: int = 0  # the address from which the checker's objects count
 
 
 class Activation:
@@ -69,7 +70,7 @@ class HandlerScope:
         writer: StatementWriter,
     ) -> None:
         self.inventory, self.setting, self.w, self._shapes = inventory, setting, writer, shapes
-        self.reader = NativeReader(writer, setting.string_size, setting.doubtful)
+        self.reader = NativeReader(writer, setting.checker, setting.string_size, setting.doubtful)
         self.stack = [Activation(source, ())]
         self.assigned: set[VariableKey] | None = set()  # surely so by here; None if unreachable
         self.errors: list[BpfError] = []  # they count only once the shapes are settled

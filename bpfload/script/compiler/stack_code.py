@@ -11,7 +11,7 @@ from bpfload.formats.abi.helpers import Helper
 from bpfload.lang import builtins, ir
 from bpfload.lang.ir import Buffer, Const, DirectLoad, HelperCall, If, Local, Store, Value, binary
 from bpfload.lang.model import Site
-from bpfload.script.compiler.writer import ZERO, Datum, StatementWriter
+from bpfload.script.compiler.writer import ZERO, Datum, StatementWriter, storing
 from bpfload.script.shapes import StackNumber
 from bpfload.script.stack_names import FRAMES, KNOWN_STACKS, NEW_STACKS, SIGHTING
 from bpfload.target import Target
@@ -24,12 +24,34 @@ def capture_stack(
     w: StatementWriter, site: Site, target: Target, pid: Value | None, name: str
 ) -> Datum:
     """Give the user's stack of process `pid`, or with None the kernel's."""
-    number = w.cell(name, StackNumber(), in_memory=True)
-    assert number.buffer
-    seen, index = Buffer("the frames", SIGHTING.size, is_opaque=True), Local("the frame's number")
+    seen = Buffer("the frames", SIGHTING.size, is_opaque=True)
     flags = ZERO if pid is None else Const(_BPF_F_USER_STACK)
     walk = ir.CONTEXT, binary("+", seen, 24), Const(8 * FRAMES), flags
-    word = Local("a frame")
+    filling = (
+        Store(binary("+", seen, 16), 8, _caller(site, target) if pid else ZERO, "the caller"),
+        HelperCall(Helper.get_stack, "walking the stack", walk),
+    )
+    return _captured(w, StackNumber(), seen, filling, pid, name)
+
+
+def capture_symbol(w: StatementWriter, address: Value, pid: Value | None, name: str) -> Datum:
+    """Give the function at an address in process `pid`, or with None in the kernel."""
+    seen = Buffer(f"the address of {name}", SIGHTING.size, is_opaque=True)
+    filling = storing(binary("+", seen, 16), (ZERO, address, ZERO), seen.name)
+    return _captured(w, StackNumber(is_symbol=True), seen, (filling,), pid, name)
+
+
+def _captured(
+    w: StatementWriter,
+    shape: StackNumber,
+    seen: Buffer,
+    filling: ir.Statements,
+    pid: Value | None,
+    name: str,
+) -> Datum:
+    number = w.cell(name, shape, in_memory=True)
+    assert number.buffer
+    index, word = Local("the frame's number"), Local("a frame")
     mixed = binary("*", binary("^", number.datum.word, word), _MULTIPLIER)
     step = (
         ir.Assign(word, DirectLoad(binary("+", binary("+", binary("<<", index, 3), seen), 24))),
@@ -55,10 +77,9 @@ def capture_stack(
             Store(
                 binary("+", seen, 8), 8, Const(-1) if pid is None else pid, "the stack's process"
             ),
-            Store(binary("+", seen, 16), 8, _caller(site, target) if pid else ZERO, "the caller"),
-            HelperCall(Helper.get_stack, "walking the stack", walk),
+            *filling,
             Store(number.buffer, 8, _start_of_hash(seen), "the frames' hash"),
-            ir.Block("the hash", (ir.Repeat(index, FRAMES, step),)),
+            ir.Block("the hash", (ir.Repeat(index, 1 if shape.is_symbol else FRAMES, step),)),
         )
         look_up = HelperCall(Helper.map_lookup_elem, "finding it", (known, number.buffer))
         w.add(If(look_up, "whether the stack has been seen", (), first_sight))
