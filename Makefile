@@ -6,6 +6,7 @@ MAKEFLAGS += --no-print-directory
 PYTHON ?= python3
 BIN := .venv/bin
 GUESTS := 6.1 6.12
+PARTS := 1 2 3 4 5 6
 CHECKS := '$(BIN)/ruff check' '$(BIN)/ruff format --check' $(BIN)/mypy \
 	'$(BIN)/mypy kernel-fixtures/guests' '$(BIN)/lint-imports --no-logo' scripts/lint-workflows
 EXTENSION := bpfload/_native.abi3.so
@@ -30,11 +31,12 @@ demo: base
 quick: .venv/has-dev $(EXTENSION)
 	CI= $(BIN)/python -m pytest --quiet --quick --numprocesses=2 --dist=worksteal $(ARGS)
 
-# The host and each guest run side by side, so that no core idles while the last of them ends.
+# Three jobs fill two cores, as tests often wait. The host's tests come in parts, which take over
+# from the guests as those end.
 test: tools
 	@$(SUDO) true
 	@$(MAKE) --jobs=2 $(GUESTS:%=fetch-%)
-	@$(MAKE) --jobs=3 --keep-going test-host $(GUESTS:%=guest-%)
+	@$(MAKE) --jobs=3 --keep-going $(GUESTS:%=guest-%) $(PARTS:%=host-%)
 
 test-host:
 	@$(SUDO) $(BIN)/python -u -m pytest $(ARGS) 2>&1 | sed -u 's/^/[host] /'
@@ -54,7 +56,11 @@ fuzz: tools
 fetch-%:
 	@$(SUDO) kernel-fixtures/run --kernel $* --fetch >/dev/null
 
-# Status 5 says that ARGS selected no test for this guest.
+# Status 5 says that ARGS selected no test for this part, or this guest.
+host-%:
+	@$(SUDO) $(BIN)/python -u -m pytest --part $*/$(words $(PARTS)) $(ARGS) 2>&1 \
+		| sed -u 's/^/[host $*] /' $(if $(ARGS),|| [ $$? = 5 ])
+
 guest-%:
 	@$(SUDO) kernel-fixtures/run --kernel $* --pytest $(ARGS) 2>&1 | sed -u 's/^/[$*] /' \
 		$(if $(ARGS),|| [ $$? = 5 ])

@@ -3,6 +3,7 @@
 import functools
 import os
 import signal
+import zlib
 from pathlib import Path
 
 import pytest
@@ -31,13 +32,21 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption("--quick", action="store_true", help="run only the quick tests, without root")
+    parser.addoption("--part", metavar="N/M", help="run only the Nth of M shares of the files")
 
 
-def pytest_ignore_collect(collection_path):
+def pytest_ignore_collect(collection_path, config):
     path = str(collection_path)
     if _GUEST_FILES and not any(file.startswith(path) for file in _GUEST_FILES):
         return True
+    if collection_path.match("test_*.py") and not _is_in_part(collection_path, config):
+        return True
     return None
+
+
+def _is_in_part(path, config):
+    part, parts = map(int, (config.getoption("part") or "1/1").split("/"))
+    return zlib.crc32(bytes(path.relative_to(support.CHECKOUT))) % parts == part - 1
 
 
 def pytest_collection_finish(session):
@@ -53,7 +62,8 @@ def pytest_collection_modifyitems(config, items):
             too_slow = (
                 too_slow or item.get_closest_marker("root") or item.nodeid.startswith(_NOT_QUICK)
             )
-        (chosen if _PLACE in _places(item) and not too_slow else others).append(item)
+        is_here = _PLACE in _places(item) and _is_in_part(item.path, config)
+        (chosen if is_here and not too_slow else others).append(item)
     config.hook.pytest_deselected(items=others)
     items[:] = chosen
 

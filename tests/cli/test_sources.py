@@ -50,8 +50,8 @@ def test_an_object_may_have_any_name(compile_bpf, tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "data", "words"),
     [
-        ("x.c.txt", SOURCE.encode(), "it is text.*ends in .c"),
-        ("x.bpf", SOURCE.encode(), "it is text.*ends in .c"),
+        ("x.c.txt", SOURCE.encode(), "it is text.*in .c for C"),
+        ("x.bpf", SOURCE.encode(), "it is text.*in .c for C"),
         ("x.S", b"#define ONE 1\nr0 = ONE; exit", "preprocessor.*clang -E"),
         ("x.o.gz", gzip.compress(b"\x7fELF", mtime=0), "compressed.*gunzip"),
         ("x.o", b"", "it is empty"),

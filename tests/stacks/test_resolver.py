@@ -2,7 +2,6 @@
 
 import gc
 import time
-from pathlib import Path
 
 from bpfload.kernel.events.mappings import MappingWatcher
 from bpfload.kernel.runtime.process import Command
@@ -25,18 +24,19 @@ int main(int argc, char **argv) {
 }"""
 
 
-def test_an_execve_does_not_rename_an_earlier_stack(compile_native):
+def test_an_execve_does_not_rename_an_earlier_stack(compile_native, tmp_path):
     programs = [
         compile_native(REPORTS_AND_EXECUTES.replace("NAME", name), "-no-pie")
         for name in ("before", "latter")
     ]
     resolver = StackResolver()
-    with open("moments", "w") as out, Command(programs, stdout=out) as command:
+    with open(tmp_path / "out", "w") as out, Command(programs, stdout=out) as command:
         resolver.follow(MappingWatcher(resolver.symbolizer, command.pid))
         command.release()
         assert command.wait() == 0
     resolver.poll()
-    moments = [tuple(map(int, line.split())) for line in Path("moments").read_text().splitlines()]
+    lines = (tmp_path / "out").read_text().splitlines()
+    moments = [tuple(map(int, line.split())) for line in lines]
     assert moments[0][1] == moments[1][1] and moments[1][0] < time.monotonic_ns()
     stacks = [resolver.from_addresses(command.pid, when, [address]) for when, address in moments]
     resolver.close()

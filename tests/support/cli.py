@@ -6,7 +6,6 @@ import sys
 from typing import NamedTuple
 
 from support import preloaded
-from support.machine import GUEST
 
 BPFLOAD = [sys.executable, "-m", "bpfload"]
 
@@ -26,7 +25,7 @@ class Result(NamedTuple):
 def run_bpfload(*arguments, status=0, program=BPFLOAD, **options):
     """Insist on exit `status` (None: any) and on no traceback. `options` go to subprocess.run."""
     words = [str(argument) for argument in arguments]
-    if GUEST and program is BPFLOAD and options.keys() <= {"cwd"}:
+    if program is BPFLOAD and options.keys() <= {"cwd"} and preloaded.is_usable():
         code, *streams = preloaded.run(words, **options)
         done = Result(code, *(data.decode("utf-8", "surrogateescape") for data in streams))
     else:

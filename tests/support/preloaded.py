@@ -1,5 +1,6 @@
-"""Runs `bpfload` in forks of a process that has imported it. In a guest, imports take seconds."""
+"""Runs `bpfload` in forks of a process that has imported it, as imports are most of its time."""
 
+import atexit
 import functools
 import gc
 import importlib
@@ -14,9 +15,15 @@ from concurrent.futures import ThreadPoolExecutor
 _MODULES = (
     "cli.main cli.probe cli.hits cli.run query.probe planner.calls.follower record.recorder "
     "sites.providers.dwarf sites.providers.dwarf_names sites.code.sites trace.tracer "
-    "kernel.attach.uprobes.inherited"
+    "kernel.attach.uprobes.inherited record.report query.sites trace.descriptions"
 )
 _LONGEST_REQUEST = 1 << 20
+_OWNER = os.getpid()
+
+
+def is_usable():
+    """A test's own fork may have another user, limits or namespaces, which a command inherits."""
+    return os.getpid() == _OWNER
 
 
 def run(arguments, cwd=None):
@@ -40,14 +47,16 @@ def _read_all(fd):
 @functools.cache
 def _server():
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    atexit.register(ours.close)
     with theirs:  # the server ends when ours closes
-        os.posix_spawn(
+        starter = os.posix_spawn(
             sys.executable,
             [sys.executable, __file__],
             os.environ,
             # Its standard output must be as unseekable as the pipes that will replace it.
             file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), fd) for fd in (0, 1)],
         )
+    os.waitpid(starter, 0)
     return ours
 
 
@@ -79,6 +88,8 @@ def _serve():
 
 
 if __name__ == "__main__":
+    if os.fork():  # some tests expect to have no child
+        os._exit(0)
     del sys.path[0]  # its modules have common names
     gc.disable()
     for name in _MODULES.split():

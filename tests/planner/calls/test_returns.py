@@ -179,8 +179,9 @@ def test_each_call_has_one_entry_and_then_one_return(tmp_path):
     assert list(depths) == [1, 0, 1, 0, 1, 2, 1, 0, 1, 0, 1, 0, 1, 0]
 
 
-@OLD_AND_ARM
-@pytest.mark.parametrize("flags", [(), ("-ldflags=-s -w",)], ids=["whole", "stripped"])
+@pytest.mark.parametrize(
+    "flags", [(), pytest.param(("-ldflags=-s -w",), marks=OLD_AND_ARM)], ids=["whole", "stripped"]
+)
 def test_go_needs_no_force(tmp_path, flags):
     program = compile_go(HERE / "moving.go", *flags)
     result = "%x0" if platform.machine() == "aarch64" else "%ax"
@@ -200,7 +201,7 @@ def test_a_rust_panic(tmp_path):
     assert run.unreturned() == {"panic::parse": (1, 0, 0)}
 
 
-@OLD_AND_ARM
+@pytest.mark.also_guest("arm64")
 def test_an_entry_point_has_no_return_address(tmp_path):
     program = build('#include <stdio.h>\nint main(int n, char **v) { printf("%d %s", n, v[2]); }')
     run = traced(tmp_path, ["probe", "-x", program, "*%return"], [program, "a", "b"])

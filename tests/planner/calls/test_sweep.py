@@ -10,7 +10,7 @@ import pytest
 from support import compile_go, require
 from tests.planner.calls.helpers import HERE, build, traced
 
-pytestmark = [pytest.mark.root, pytest.mark.also_guest("6.1")]
+pytestmark = pytest.mark.root
 PYTHON = """
 import concurrent.futures, decimal, json, re
 with concurrent.futures.ThreadPoolExecutor(3) as pool:
@@ -58,6 +58,7 @@ def test_a_sample_of_the_functions(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.also_guest("6.1")
 @pytest.mark.timeout(3600)
 def test_every_function(tmp_path):
     cases = ["exceptions", "handlers", "thread_exit", "migrating_fibers", "long_jump", "recursion"]
