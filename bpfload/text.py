@@ -66,6 +66,13 @@ def fitted(text: str, columns: int) -> str:
     return text[:kept] + _CUT[:columns]
 
 
+def shortened(text: str, most: int) -> str:
+    """Cut text to about so many characters, and never within a word."""
+    ends = (at for at in range(most, len(text)) if not (text[at].isalnum() or text[at] in "_."))
+    end = next(ends, len(text))
+    return text if len(text) - end <= len(" ...") else f"{text[:end].rstrip()} ..."
+
+
 def _escape(character: str) -> str:
     if character in _SHORT:
         return _SHORT[character]

@@ -39,6 +39,7 @@ SIGN_BIT = 1 << 63  # flipping it orders signed numbers as unsigned ones
 _ONES = (1 << 64) - 1
 # An attempt fails only if another hit has just set a record that this one still beats.
 _ATTEMPTS = 32
+_BITS_OF_NIBBLES = 0x4444_4444_3333_2210  # how many bits each of 0 to 15 has, in four bits each
 
 
 def sum_in(words: Sequence[int]) -> int:
@@ -57,9 +58,9 @@ def find_row(row: Local, table: Value, key: Value, zeros: Value, full: Statement
     """Point `row` at a key's row, which starts as `zeros`. `full` must leave the update."""
     look_up = Assign(row, HelperCall(Helper.map_lookup_elem, "finding it", (table, key)))
     arguments = table, key, zeros, Const(BPF_NOEXIST)
-    add = HelperCall(Helper.map_update_elem, "adding the key, unless another CPU has", arguments)
-    adding = add, look_up, If(binary("==", row, 0), "a full table", full)
-    return look_up, If(binary("==", row, 0), "a new key", adding)
+    add = HelperCall(Helper.map_update_elem, "adding a row of zeros", arguments)
+    adding = add, look_up, If(binary("==", row, 0), row.name, full, claim="the map was full")
+    return look_up, If(binary("==", row, 0), row.name, adding, claim="the key is new")
 
 
 def add_to_sum(row: Local, value: Local, signed: bool) -> Statements:
@@ -111,22 +112,31 @@ def _raise(extreme: Value, value: Value, what: str, crowded: Statements) -> ir.B
 def bucket(value: Local, signed: bool, step: int | None) -> Value:
     """Give its index in a linear scale, or without a step its signed number of bits."""
     if step and signed:  # ~(~value / step) rounds a negative one down
-        sign = binary("s>>", value, 63)
-        return binary("^", binary("/", binary("^", value, sign), step), sign)
+        flip = binary("s>>", value, 63)
+        return binary("^", binary("/", binary("^", value, flip), step), flip)
     if step:
         return binary("/", value, step)
-    return negated_if(value, _bits(negated_if(value, value))) if signed else _bits(value)
+    if not signed:
+        return _bits(value)
+    sign = Local("the sign")
+    bits = _bits(binary("-", binary("^", value, sign), sign))
+    first = Assign(sign, binary("s>>", value, 63))
+    return ir.Computed((first,), binary("-", binary("^", bits, sign), sign), "the bucket")
 
 
 def _bits(magnitude: Value) -> Value:
-    """Bisect without a branch, to spare the verifier."""
-    rest, bits, step = Local("the magnitude"), Local("its number of bits"), Local("the shift")
-    statements: list[ir.Statement] = [Assign(rest, magnitude), Assign(bits, Const(0))]
-    for power in range(5, -1, -1):
-        has_upper_part = binary(">>", binary("*", binary(">>", rest, 1 << power), -1), 63)
+    """Bisect without a branch, to spare the verifier. A table has the last four bits."""
+    rest, bits = Local("the bits left to count"), Local("the bits counted")
+    step = Local("the bits to skip", is_below_64=True)
+    statements = [Assign(rest, magnitude), Assign(bits, Const(0))]
+    for power in (5, 4, 3, 2):
+        has_upper_half = binary(">>", binary("-", Const(0), binary(">>", rest, 1 << power)), 63)
         statements += [
-            Assign(step, binary("<<", has_upper_part, power)),
-            Assign(rest, binary(">>", rest, binary("&", step, 63))),
+            Assign(step, binary("<<", has_upper_half, power)),
+            Assign(rest, binary(">>", rest, step)),
             Assign(bits, binary("+", bits, step)),
         ]
-    return ir.Computed(tuple(statements), binary("+", bits, rest), "the bucket")
+    table = Local("the table of the last four bits")
+    statements += [Assign(step, binary("<<", rest, 2)), Assign(table, Const(_BITS_OF_NIBBLES))]
+    last = binary("&", binary(">>", table, step), 15)
+    return ir.Computed(tuple(statements), binary("+", bits, last), "the bucket")

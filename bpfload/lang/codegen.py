@@ -32,15 +32,17 @@ from bpfload.asm.builder import (
 from bpfload.asm.insn import Insn, Part, SourceLine
 from bpfload.asm.refs import Label
 from bpfload.formats.abi.arch import Arch
-from bpfload.lang import ir, lowering
-from bpfload.lang.frame import FrameAllocator, FrameFull
+from bpfload.lang import flow, ir, lowering, reasons
+from bpfload.lang.frame import SCRATCH, FrameAllocator, FrameFull
 from bpfload.lang.ir import Binary, Const, Local, Statement, Statements, Value
+from bpfload.lang.reasons import named
 
 _ARGUMENTS = (R1, R2, R3, R4, R5)
 _ARITHMETIC = {
     "+": "add", "-": "sub", "*": "mul", "/": "div", "%": "mod", "&": "and_", "|": "or_",
     "^": "xor", "<<": "lsh", ">>": "rsh", "s>>": "arsh",
 }  # fmt: skip
+_AS_SHIFTS = {"*": "<<", "/": ">>"}  # by a power of two
 # For each comparison, the jump that is taken if it holds, and its opposite.
 _JUMPS = {
     "==": ("jeq", "!="), "!=": ("jne", "=="),
@@ -52,6 +54,7 @@ _JUMPS = {
 class Code(NamedTuple):
     listing: Listing  # it falls through at its end, unless it returns
     stack: int  # the bytes below the frame pointer that it reaches
+    arities: flow.Arities
 
 
 def generate(
@@ -109,6 +112,11 @@ class _ReachableListing(Listing):
         super().place(label)
         self._is_reached = True
 
+    def mark(self, kind: type[Insn], index: int = -1) -> None:
+        """Tell `tidying` what an instruction is, unless it has been left out."""
+        if self._is_reached:
+            self._insns[index] = kind(*self._insns[index])
+
     def place_loop(self, label: Label) -> None:
         if self._is_reached:
             super().place(label)
@@ -125,7 +133,7 @@ class _Generator:
         reserved: int,
     ) -> None:
         self._arch, self._may_sleep, self._a = arch, may_sleep, _ReachableListing(part)
-        self._what = ""
+        self._what, self._arities = "", dict[int, int]()
         self._blocks: dict[str, Label] = {}
         self._failure: tuple[Label, Label] | None = None  # where no value leads; unreadable memory
         if ir.CONTEXT not in bound:
@@ -136,7 +144,7 @@ class _Generator:
         self._frame = FrameAllocator(bound, (R7, R8, R9, R6), reserved)
         self._spare = [r for r in (R0, R2, R4, R5, R1, R3) if r not in bound.values()]
         self._statements(body)
-        self.code = Code(self._a, self._frame.deepest)
+        self.code = Code(self._a, self._frame.deepest, self._arities)
 
     def _statements(self, statements: Statements) -> None:
         with self._frame.scope():
@@ -148,7 +156,7 @@ class _Generator:
         self._what = getattr(statement, "what", "") or outer
         match statement:
             case ir.Assign(local, value):
-                self._what = outer or local.name
+                self._what = _within(outer, local.name)
                 self._assign(local, value)
             case ir.AtLine(source):
                 a.line = source
@@ -160,31 +168,28 @@ class _Generator:
                 self._statements(lowering.writing(statement, self._arch, self._may_sleep))
             case ir.AtomicAdd(to, value, _, is_barrier):
                 operation = op.ADD | op.FETCH if is_barrier else op.ADD
-                self._atomic(operation, to, value, "add to it, as other CPUs may too")
+                action = f"{reasons.operation('+', value)} in one step, as other CPUs may add too"
+                self._atomic(operation, to, value, action)
+            case ir.Tally(counter, report):
+                self._what = f'the count of "{report}"'
+                a.mov(R3, 1, why=self._why("this run makes one more"))
+                a.mark(flow.RareStart)
+                a.load_wide(R0, counter.ref, why=self._why("point to it"))
+                a.atomic_add(U64, R0[0], R3, why=self._why("add 1 in one step"))
             case ir.CompareExchange(to, seen, value):
                 self._value(seen, R0)
                 with self._holding(R0):
                     self._atomic(op.CMPXCHG, to, value, "replace it, unless another CPU just has")
                 home, why = self._frame.locals[seen], self._why("keep what it was")
                 if isinstance(home, int):
-                    a.store(U64, FP[home], R0, why=why)
+                    self._set_aside(home, R0, why)
                 else:
                     a.mov(home, R0, why=why)
-            case ir.HelperCall():
+            case ir.HelperCall(_, name):
+                self._what = _within(outer, name)
                 self._value(statement, R0)
-            case ir.If(condition, _, (ir.Leave(name),), ()):
-                self._jump(_comparison(condition), self._blocks[name])
-            case ir.If(condition, what, (), otherwise) if otherwise:
-                self._statement(ir.If(_opposite(condition), what, otherwise))
-            case ir.If(condition, _, then, otherwise):
-                other, end = Label("otherwise"), Label("end_if")
-                self._jump(_opposite(condition), other)
-                skip, self._what = self._why("skip the other case"), outer
-                self._statements(then)
-                a.goto(end, why=skip)
-                a.place(other)
-                self._statements(otherwise)
-                a.place(end)
+            case ir.If():
+                self._if(statement, outer)
             case ir.Require(condition, failure):
                 self._require(condition, failure, R0)
             case ir.Try():
@@ -198,21 +203,54 @@ class _Generator:
                 a.goto(self._blocks[name], why=f"skip the rest of {name}")
             case ir.Repeat(counter, times, body):
                 again = Label("again")
+                self._what = counter.name
                 self._assign(counter, Const(0))
+                self._what = outer
                 a.place_loop(again)
                 self._statements(body)
                 self._what = counter.name
                 self._assign(counter, ir.binary("+", counter, 1))
-                self._jump(Binary("<", counter, Const(times)), again)
+                self._jump(
+                    Binary("<", counter, Const(times)),
+                    again,
+                    R0,
+                    f"go round again while it is less than {times}",
+                )
             case ir.Return(value, what):
+                self._what = "the result"
                 self._value(value, R0)
                 a.exit(why=f"return {what}")
             case ir.Pass(values, names):
-                self._arguments(values, names)
+                self._arguments(values, names, ["it"] * len(values))
         self._what = outer
 
+    def _if(self, statement: ir.If, outer: str) -> None:
+        a, (condition, _, first, second, claim) = self._a, statement
+
+        def jump(if_it_holds: bool, target: Label) -> None:
+            why = claim and f"jump {'if' if if_it_holds else 'unless'} {claim}"
+            self._jump((_comparison if if_it_holds else _opposite)(condition), target, R0, why)
+
+        for if_it_holds, case, other_case in ((True, first, second), (False, second, first)):
+            if len(case) == 1 and isinstance(case[0], ir.Leave):
+                jump(if_it_holds, self._blocks[case[0].name])
+                self._what = outer
+                self._statements(other_case)
+                return
+        # A rare case comes second, so that only a jump leads to it.
+        is_swapped = _is_rare(first) or (not first and not _is_rare(second))
+        first, second = (second, first) if is_swapped else (first, second)
+        other, end = Label("mishap" if _is_rare(second) else "otherwise"), Label("end_if")
+        jump(is_swapped, other)
+        skip, self._what = self._why("skip the other case"), outer
+        self._statements(first)
+        a.goto(end, why=skip)
+        a.place(other)
+        self._statements(second)
+        a.place(end)
+
     def _atomic(self, operation: int, to: Value, value: Value, action: str) -> None:
-        self._value(value, R3)
+        self._value(value, R3, "the amount" if operation != op.CMPXCHG else "")
         with self._holding(R3):
             base, offset = self._address(to, self._spare[0])
         insn = Insn(op.STX | op.ATOMIC | op.SIZE_CODES[8], base, R3.number, offset, operation)
@@ -235,13 +273,19 @@ class _Generator:
         home = self._frame.home(local)
         if isinstance(home, int):
             # From a register, as older verifiers forget a constant that is stored directly.
-            self._a.store(
-                U64, FP[home], self._anywhere(value, R3), why=self._why("keep it on the stack")
-            )
+            self._set_aside(home, self._anywhere(value, R3), self._why("keep it"))
         elif _is_update(local, value) or not (ir.can_fail(value) or lowering.uses(value, local)):
             self._value(value, home)
         else:
-            self._a.mov(home, self._anywhere(value, R3), why=self._why("keep it in a register"))
+            self._a.mov(home, self._anywhere(value, R3), why=self._why("keep it"))
+
+    def _set_aside(self, offset: int, register: Register, why: str) -> None:
+        self._a.store(U64, FP[offset], register, why=why)
+        self._a.mark(flow.StackMove)
+
+    def _take_back(self, register: Register, offset: int, why: str) -> None:
+        self._a.load(U64, register, FP[offset], why=why)
+        self._a.mark(flow.StackMove)
 
     def _store(self, to: Value, size: int, value: Value) -> None:
         parts = lowering.aligned_parts(ir.base_and_offset(to)[1], size)
@@ -254,52 +298,64 @@ class _Generator:
             place = self._address(to, self._spare[0])
         for at, width in parts:
             into = place._replace(offset=place.offset + at)
-            self._a.store(Width(width), into, stored, why=self._why(f"store {_bytes(width)}"))
+            part = self._name(value) if len(parts) == 1 else reasons.amount_of_bytes(width)
+            self._a.store(Width(width), into, stored, why=self._why(f"store {part}"))
             if at + width < size:
                 self._a.rsh(R3, 8 * width, why=self._why("move on to its next bytes"))
 
-    def _value(self, value: Value, dst: Register) -> None:
-        """Leave a value in `dst`. Unless it calls a helper, only spare registers change."""
+    def _value(self, value: Value, dst: Register, role: str = "") -> None:
+        """Leave a value in `dst`. Unless it calls a helper, only spare registers change.
+
+        `role` says what it is for, such as "the key".
+        """
         a = self._a
+
+        def why() -> str:
+            name = self._name(value)
+            if role in ("", "it"):
+                return self._why(f"{'pass' if role else 'take'} {name}")
+            return self._why(f"take {name} as {role}")
+
         match value:
             case Const():
-                a.mov(dst, value.value, why=self._why(f"the constant {value}"))
+                a.mov(dst, value.value, why=why())
             case ir.Reg(name):
                 saved = self._address(ir.binary("+", ir.CONTEXT, self._arch.pt_regs[name]), dst)
-                a.load(U64, dst, saved, why=self._why(f"{value}, as the probe saved it"))
+                a.load(U64, dst, saved, why=self._why(f"load {value}, as the probe saved it"))
             case Local():
                 home = self._frame.locals[value]
                 if isinstance(home, int):
-                    a.load(U64, dst, FP[home], why=self._why(f"take {value} from the stack"))
+                    self._take_back(dst, home, why())
                 elif home is not dst:
-                    a.mov(dst, home, why=self._why(f"take {value} from its register"))
+                    a.mov(dst, home, why=why())
             case ir.RecordAddress(context):
                 self._value(context, dst)
                 a.neg(dst, why=self._why("negate ctx, so that the verifier takes it for a number"))
                 a.neg(dst, why=self._why("negate it back to the address of the record"))
-            case ir.Buffer():
-                self._value(self._frame.buffers[value], dst)
+            case ir.Buffer() | Binary("+", ir.Buffer(), Const()):
+                self._point(value, dst, role)
             case ir.MapAddress(ref):
-                a.load_wide(dst, ref, why=self._why(f"the address of {value}"))
-            case ir.HelperCall(helper, name, arguments):
-                self._arguments(arguments, [self._what or name] * len(arguments))
-                a.call(helper, why=self._why(f"call the helper for {name}"))
+                action = f"take {ref[0]} as {role}" if role else f"point to {value}"
+                a.load_wide(dst, ref, why=self._why(action))
+            case ir.HelperCall():
+                self._call(value)
                 if dst is not R0:
-                    a.mov(dst, R0, why=self._why("take the helper's result"))
+                    a.mov(dst, R0, why=self._why("keep the helper's result"))
             case ir.Load():
                 self._value(lowering.loading(value, self._may_sleep), dst)
             case ir.DirectLoad(address, size):
                 place = self._address(address, dst)
-                a.load(Width(size), dst, place, why=self._why(f"load {_bytes(size)}"))
+                a.load(Width(size), dst, place, why=self._why(f"load {self._name(value)}"))
             case ir.Extend(inner, bits, signed):
                 self._value(inner, dst)
-                self._extend(dst, bits, signed)
+                if signed or not (isinstance(inner, ir.DirectLoad) and 8 * inner.size <= bits):
+                    self._extend(dst, bits, signed)
             case Binary():
                 self._binary(value, dst)
             case ir.Choice():
                 self._choice(value, dst)
             case ir.Unknown():
-                a.goto(self._exit(value), why=self._why(f"missing, as {value.absent.detail}"))
+                a.goto(self._exit(value), why=self._why(f"give up, as {value.absent.detail}"))
             case ir.Computed(statements, result):
                 with self._frame.scope():
                     for statement in statements:
@@ -307,6 +363,28 @@ class _Generator:
                     self._value(result, dst)
             case _:
                 raise TypeError(f"{value!r} has no code of its own")
+
+    def _point(self, pointer: Value, dst: Register, role: str) -> None:
+        buffer, within = ir.base_and_offset(pointer)
+        start = self._frame.buffers[cast(ir.Buffer, buffer)]
+        base, offset = ir.base_and_offset(ir.binary("+", start, within))
+        area = SCRATCH.name if base is SCRATCH else "the top of the stack"
+        what = role or self._name(buffer)
+        home, why = self._frame.locals[cast(Local, base)], f"start at {area}, to point to {what}"
+        if isinstance(home, int):
+            self._take_back(dst, home, self._why(why))
+        else:
+            self._a.mov(dst, home, why=self._why(why))
+        if offset:
+            self._a.add(dst, offset, why=self._why(f"point to {what}"))
+
+    def _call(self, call: ir.HelperCall) -> None:
+        helper, name, arguments = call
+        action, roles = reasons.HELPERS.get(helper, (f"call the helper for {name}", ()))
+        roles = roles or tuple(f"argument {number}" for number in range(1, 6))
+        self._arguments(arguments, [self._what or name] * len(arguments), roles)
+        self._arities[helper] = max(len(arguments), self._arities.get(helper, 0))
+        self._a.call(helper, why=f"{self._what or name}: {action}")
 
     def _choice(self, choice: ir.Choice, dst: Register) -> None:
         a, (condition, then, otherwise) = self._a, choice
@@ -334,11 +412,13 @@ class _Generator:
         """Jump to `target` if a comparison holds. It is computed in `dst`."""
         symbol, left, right = condition
         operand: Register | int
-        if _is_immediate(right):
+        if _is_status(left) and right == Const(0) and symbol in ("==", "!="):
+            register, operand = Register(self._anywhere(left.value, dst).number, wide=False), 0
+        elif _is_immediate(right):
             register, operand = self._anywhere(left, dst), right.value
         else:
             register, operand = dst, self._pair(left, right, dst)
-        why = why or f"jump if {str(condition)[:70]}"
+        why = why or f"jump if {reasons.comparison(condition)}"
         getattr(self._a, _JUMPS[symbol][0])(register, operand, target, why=self._why(why))
 
     def _binary(self, node: Binary, dst: Register) -> None:
@@ -356,6 +436,10 @@ class _Generator:
         if symbol in ("s/", "s%"):
             self._value(lowering.signed_division(node), dst)
             return
+        if symbol == "-" and left == Const(0):
+            self._value(right, dst)
+            a.neg(dst, why=self._why("negate it"))
+            return
         operand: Register | int
         if _is_immediate(right) and not ir.may_divide_by_zero(node):
             self._value(left, dst)
@@ -364,13 +448,19 @@ class _Generator:
             operand = self._pair(left, right, dst)
         if isinstance(operand, Register) and ir.may_divide_by_zero(node):
             a.jeq(operand, 0, self._exit(ir.Unknown()), why=self._why("give up on a divisor of 0"))
-        if isinstance(operand, Register) and symbol in ir.SHIFTS:
+        if isinstance(operand, Register) and symbol in ir.SHIFTS and not _is_below_64(right):
             within, shift = Label("within"), getattr(a, _ARITHMETIC[symbol])
             a.jlt(operand, 64, within, why=self._why("BPF would wrap a shift by 64 or more"))
             shift(dst, 63, why=self._why("shift out all bits but one"))
             a.mov(operand, 1, why=self._why("one bit remains to be shifted out"))
             a.place(within)
-        why = self._why(f"apply {symbol} {str(right)[:60]}")
+        why = self._why(reasons.operation(symbol, right))
+        if (
+            symbol in _AS_SHIFTS
+            and isinstance(operand, int)
+            and operand > 0 == operand & operand - 1
+        ):
+            symbol, operand = _AS_SHIFTS[symbol], operand.bit_length() - 1
         getattr(a, _ARITHMETIC[symbol])(dst, operand, why=why)
 
     def _pair(self, left: Value, right: Value, dst: Register) -> Register:
@@ -382,26 +472,28 @@ class _Generator:
                 self._value(right, other)
             return other
         with self._frame.scope():
-            slot = FP[self._frame.push(8)]
-            self._a.store(U64, slot, dst, why=self._why("set the left operand aside"))
+            slot = self._frame.push(8)
+            self._set_aside(slot, dst, self._why("set the left operand aside"))
             self._value(right, dst)
             self._a.mov(other, dst, why=self._why("make way for the left operand"))
-            self._a.load(U64, dst, slot, why=self._why("take the left operand back"))
+            self._take_back(dst, slot, self._why("take the left operand back"))
         return other
 
-    def _arguments(self, values: Sequence[Value], names: Sequence[str]) -> None:
+    def _arguments(
+        self, values: Sequence[Value], subjects: Sequence[str], roles: Sequence[str]
+    ) -> None:
         """Fill r1 and up. Those that clobber registers go first, and all but one of them wait."""
-        outer, pending = self._what, list(zip(_ARGUMENTS, values, names, strict=False))
+        outer, pending = self._what, list(zip(_ARGUMENTS, values, subjects, roles, strict=False))
         early = [row for row in pending if lowering.clobbers(row[1])]
         pending = early[-1:] + [row for row in reversed(pending) if row not in early]
         spare = self._spare
         with self._frame.scope():
-            for register, value, self._what in early[:-1]:
+            for register, value, self._what, role in early[:-1]:
                 local = Local(f"the value for {register}")
                 self._assign(local, value)
-                pending.append((register, local, self._what))
-            for register, value, self._what in pending:
-                self._value(value, register)
+                pending.append((register, local, self._what, role))
+            for register, value, self._what, role in pending:
+                self._value(value, register, role)
                 self._spare = [other for other in self._spare if other is not register]
         self._what, self._spare = outer, spare
 
@@ -441,7 +533,15 @@ class _Generator:
         return self._failure[unknown == lowering.UNREADABLE]
 
     def _why(self, action: str) -> str:
-        return f"{self._what[:60]}: {action}" if self._what else action
+        return f"{self._what}: {action}" if self._what else action
+
+    def _name(self, value: Value) -> str:
+        name = named(value)
+        return "it" if name == self._what or self._what.endswith(f", {name}") else name
+
+
+def _within(subject: str, part: str) -> str:
+    return part if subject in part else subject if part in subject else f"{subject}, {part}"
 
 
 def _comparison(condition: Value) -> Binary:
@@ -453,6 +553,10 @@ def _comparison(condition: Value) -> Binary:
 def _opposite(condition: Value) -> Binary:
     comparison = _comparison(condition)
     return comparison._replace(operator=_JUMPS[comparison.operator][1])
+
+
+def _is_rare(case: Statements) -> bool:
+    return bool(case) and isinstance(case[0], ir.Tally)
 
 
 def _is_immediate(value: Value) -> TypeGuard[Const]:
@@ -470,5 +574,13 @@ def _is_update(local: Local, value: Value) -> bool:
     return value.left is local and _is_leaf(value.right)
 
 
-def _bytes(count: int) -> str:
-    return "1 byte" if count == 1 else f"{count} bytes"
+def _is_status(value: Value) -> TypeGuard[ir.Extend]:
+    """Whether it is a helper's `int`, of whose register only the lower half counts."""
+    is_half = isinstance(value, ir.Extend) and value.bits == 32
+    return is_half and isinstance(cast(ir.Extend, value).value, ir.HelperCall)
+
+
+def _is_below_64(count: Value) -> bool:
+    if isinstance(count, Binary) and count.operator == "&" and isinstance(count.right, Const):
+        return 0 <= count.right.value < 64
+    return isinstance(count, Local) and count.is_below_64

@@ -51,14 +51,15 @@ class FrameAllocator:
         return self.locals[local]
 
     def allot(self, buffer: Buffer) -> None:
-        size = aligned(buffer.size)
+        front, back = buffer.margins
+        size = front + aligned(buffer.size) + back
         if buffer.is_opaque and SCRATCH not in self.locals:
             _check(size, 0, "the room that the verifier cannot see into")
         fits = self._depth + size <= STACK_SIZE - _FOR_TEMPORARIES
         if SCRATCH not in self.locals or (fits and not buffer.is_opaque):
-            self.buffers[buffer] = ir.binary("+", ir.FRAME, self.push(size))
+            self.buffers[buffer] = ir.binary("+", ir.FRAME, self.push(size) + front)
             return
-        self.buffers[buffer] = ir.binary("+", SCRATCH, self._scratch_used)
+        self.buffers[buffer] = ir.binary("+", SCRATCH, self._scratch_used + front)
         self._scratch_used += size
         _check(self._scratch_used, SCRATCH_SIZE, "its scratch memory")
 

@@ -40,8 +40,8 @@ class Reg(NamedTuple):
 class Local:
     """A variable of the generated program. It lasts from its first `Assign` to that list's end."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, *, is_below_64: bool = False) -> None:
+        self.name, self.is_below_64 = name, is_below_64  # so a shift by it needs no check
 
     def __str__(self) -> str:
         return self.name
@@ -50,11 +50,13 @@ class Local:
 class Buffer:
     """The address of temporary bytes. They last from their `Allot` to the end of that list.
 
-    An opaque one lies in scratch memory, whose contents the verifier does not follow.
+    An opaque one lies in scratch memory, whose contents the verifier does not follow. Its margins
+    are further bytes, in front of it and behind it.
     """
 
     def __init__(self, name: str, size: int, *, is_opaque: bool = False) -> None:
         self.name, self.size, self.is_opaque = name, size, is_opaque
+        self.margins = 0, 0
 
     def __str__(self) -> str:
         return self.name
@@ -120,9 +122,10 @@ class DirectLoad(NamedTuple):
 
     address: Value
     size: int = 8
+    name: str = ""
 
     def __str__(self) -> str:
-        return f"*(u{8 * self.size} *){_grouped(self.address)}"
+        return self.name or f"*(u{8 * self.size} *){_grouped(self.address)}"
 
 
 @node
@@ -319,6 +322,14 @@ class AtomicAdd(NamedTuple):
 
 
 @node
+class Tally(NamedTuple):
+    """Add 1 to the count of some mishap. A case of an `If` that starts so is taken to be rare."""
+
+    counter: MapAddress
+    report: str  # what follows the count, where it is shown
+
+
+@node
 class CompareExchange(NamedTuple):
     """Store `value` if `to` holds `seen`, which becomes what it held. It needs Linux 5.12."""
 
@@ -334,6 +345,7 @@ class If(NamedTuple):
     what: str
     then: Statements
     otherwise: Statements = ()
+    claim: str = ""  # what it means that the condition holds, such as "the key is new"
 
 
 @node
@@ -398,7 +410,7 @@ class Pass(NamedTuple):
 
 Statement = (
     Assign | Allot | Store | Clear | AtomicAdd | HelperCall | If | Try | Block | Leave | Repeat
-    | Require | Return | Pass | CompareExchange | AtLine
+    | Require | Return | Pass | CompareExchange | AtLine | Tally
 )  # fmt: skip
 Statements = tuple[Statement, ...]
 
@@ -429,7 +441,7 @@ def binary(symbol: str, left: Value, right: Value | int) -> Value:
     if isinstance(right, Const):
         if isinstance(left, Const) and symbol in _FOLDS:
             return const(_FOLDS[symbol](left.value, right.value))
-        if right.value == 0 and symbol in _NEUTRAL_ZERO:
+        if (right.value == 0 and symbol in _NEUTRAL_ZERO) or (right.value, symbol) == (1, "*"):
             return left
         if symbol == "-":
             return binary("+", left, -right.value)
@@ -448,6 +460,9 @@ def extend(value: Value, bits: int, is_signed: bool) -> Value:
         return value
     if isinstance(value, Const):
         return Const(signed(value.value, bits) if is_signed else value.value & (1 << bits) - 1)
+    is_shifted = isinstance(value, Binary) and (value.operator, value.right) == (">>", Const(32))
+    if is_shifted and (bits, is_signed) == (32, False):
+        return value
     if isinstance(value, Load) and 8 * value.size == bits:
         return value._replace(signed=is_signed)
     if isinstance(value, Extend) and value.bits >= bits:

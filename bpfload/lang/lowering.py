@@ -46,7 +46,7 @@ _MOST_CLEARED_BY_STORES = 64
 
 
 def loading(load: ir.Load, may_sleep: bool) -> Value:
-    word, width = Buffer("a word", 8), load.size if load.size in (1, 2, 4, 8) else 8
+    word, width = Buffer("what was copied", 8), load.size if load.size in (1, 2, 4, 8) else 8
     clear = [ir.Clear(word, 8, "")] if width != load.size else []
     read = _read(_reader(load.user, may_sleep), word, Const(load.size), load.address)
     value = Computed((Allot(word), *clear, _checked(read)), DirectLoad(word, width))
@@ -112,12 +112,13 @@ def with_scratch(body: Statements, none_free: Statements) -> Statements:
         _LOOK_UP, "finding a scratch slot", (ir.MapAddress(MapRef(SCRATCH_MAP)), key)
     )
     release = AtomicAdd(claimants, Const(-1), what)
+    is_alone = Binary("==", DirectLoad(claimants, 8, "their number"), Const(1))
     attempt = (
         Store(key, 4, slot, key.name),
         Assign(SCRATCH, look_up),
         If(SCRATCH, SCRATCH.name, (
             AtomicAdd(claimants, Const(1), what),
-            If(Binary("==", DirectLoad(claimants), Const(1)), what, (Leave("the search"),)),
+            If(is_alone, what, (Leave("the search"),), claim="this run is the only one"),
             release,
         )),
     )  # fmt: skip
@@ -177,13 +178,14 @@ def _copying_text(
         reads = (_read(helper, to, room, address) for helper in (from_kernel, from_user))
         return _by_owner(text, address, arch, *reads)
 
-    copied = Local("the bytes that were copied")
+    copied = Local("the read")
     steps.append(Assign(copied, reading(_READ_USER_STRING, _READ_KERNEL_STRING)))
     if text.user and may_sleep:
         # The copy that brings the page in goes past the NUL, and equal strings must be equal keys.
         again = Assign(copied, _read(_READ_USER_STRING, to, room, address))
-        paging = (_read(_COPY_FROM_USER, to, room, address), _clearing(to, size), again)
-        steps.append(If(Binary("s<", copied, Const(0)), "", paging))
+        touch = _read(_COPY_FROM_USER, to, room, address)._replace(name="bringing its page in")
+        paging = touch, _clearing(to, size), again
+        steps.append(If(Binary("s<", copied, Const(0)), "", paging, claim="the read has failed"))
     steps.append(_checked(copied))
     if text.length is not None:
         whole = _checked(reading(_READ_USER, _READ_KERNEL))
@@ -237,12 +239,11 @@ def _reader(user: bool, may_sleep: bool) -> int:
 
 
 def _read(helper: int, to: Value, size: Value, address: Value) -> HelperCall:
-    return HelperCall(helper, "a read that a bad pointer cannot crash", (to, size, address))
+    return HelperCall(helper, "the read", (to, size, address))
 
 
 def _clearing(to: Value, size: int) -> HelperCall:
-    name = "a read from NULL, which fails and so clears the buffer"
-    return HelperCall(_READ_KERNEL, name, (to, Const(size), Const(0)))
+    return HelperCall(_READ_KERNEL, "clearing it by a read from NULL", (to, Const(size), Const(0)))
 
 
 def _checked(result: Value) -> Statement:

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 from bpfload.asm.insn import SourceLine
 from bpfload.errors import BpfError, UsageError
 from bpfload.lang.syntax import Span
-from bpfload.text import printable
+from bpfload.text import printable, shortened
 
 E = TypeVar("E", bound=BpfError)
 Located = ast.expr | ast.stmt | ast.arg | ast.keyword
@@ -121,7 +121,7 @@ class FunctionSource:
         """Give the start of a node's text, on one line."""
         line, start, end = self._extent(node)
         text = line[start:end] + ("" if node.end_lineno == node.lineno else " ...")
-        return text if len(text) <= _LONGEST_QUOTE else text[: _LONGEST_QUOTE - 3] + "..."
+        return shortened(text, _LONGEST_QUOTE)
 
     def error(self, node: Located, what: str, cause: str = "", remedy: str = "") -> UsageError:
         return self.marking(node, UsageError(what, cause, remedy))

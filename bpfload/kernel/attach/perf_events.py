@@ -47,7 +47,9 @@ _READS_TOO_FAR = {
 
 
 def tracepoint(program: int, point: Tracepoint) -> Link:
-    attr = Attr(TRACEPOINT, tracefs.event_id(point.group, point.event))
+    # The program runs all the same. An enabled event would also count each hit on its own CPU,
+    # whatever the process, and that costs more than most programs.
+    attr = Attr(TRACEPOINT, tracefs.event_id(point.group, point.event), flags=DISABLED)
     return Link(_bind(program, attr, str(point), link_hints=_READS_TOO_FAR), slow=True)
 
 

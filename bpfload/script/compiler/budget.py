@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.insn import Insn
-from bpfload.asm.refs import Label
+from bpfload.lang.flow import goes_on, targets_of
 
 # The verifier stops after 1,000,000 instructions, or with 8,192 branches still to follow. A jump
 # reaches 32,767 instructions, and a helper call may be replaced by several.
@@ -16,24 +17,36 @@ MOST_ON_ALL_PATHS, MOST_UNROLLED, MOST_BRANCHES, MOST_SLOTS = 100_000, 60_000, 6
 
 def fits_path_by_path(insns: Sequence[Insn]) -> bool:
     """Say whether it passes even if the verifier follows every path to its end."""
-    places, work = _places(insns), [0] * (len(insns) + 1)
-    for index in reversed(range(len(insns))):
-        insn = insns[index]
-        goes_on = not insn.is_exit and insn.opcode != op.JMP | op.JA
-        target = places[insn.ref] if isinstance(insn.ref, Label) else len(insns)
-        if target <= index:
+    if excess(insns):
+        return False
+    targets, work = targets_of(insns), [0] * (len(insns) + 1)
+    passes_seen: Counter[int] = Counter()
+    ends = {start: end for end, start in targets.items() if start <= end}
+    at = len(insns) - 1
+    while at >= 0:  # backwards, and through a loop once for each pass, from the last one
+        target = targets.get(at, len(insns))
+        if target <= at:  # it knows the counter, and so follows only one way
+            work[at] = 1 + work[target if passes_seen[at] else at + 1]
+            passes_seen[at] += 1
+        else:
+            work[at] = 1 + work[target] + (work[at + 1] if goes_on(insns[at]) else 0)
+        if work[at] > MOST_ON_ALL_PATHS:
             return False
-        work[index] = 1 + work[target] + (work[index + 1] if goes_on else 0)
-    return work[0] <= MOST_ON_ALL_PATHS and excess(insns) is None
+        if at in ends and passes_seen[ends[at]] < insns[ends[at]].imm:
+            at = ends[at]
+        else:
+            passes_seen.pop(ends.get(at, -1), None)
+            at -= 1
+    return True
 
 
 def excess(insns: Sequence[Insn]) -> str | None:
     """Say which limit a program passes whose paths all look alike where they meet."""
-    places, changes = _places(insns), [1.0] * (len(insns) + 1)
-    for index, insn in enumerate(insns):
-        if isinstance(insn.ref, Label) and places[insn.ref] <= index:  # `counter < passes`
-            changes[places[insn.ref]] *= insn.imm
-            changes[index + 1] /= insn.imm
+    changes = [1.0] * (len(insns) + 1)
+    for end, start in targets_of(insns).items():
+        if start <= end:  # `counter < passes`
+            changes[start] *= insns[end].imm
+            changes[end + 1] /= insns[end].imm
     passes = [round(n) for n in accumulate(changes, float.__mul__)]
     is_branch = (insn.is_jump and insn.opcode != op.JMP | op.JA for insn in insns)
     for count, most, what in (
@@ -48,7 +61,3 @@ def excess(insns: Sequence[Insn]) -> str | None:
         if count > most:
             return f"it has {count} {what}, and the verifier can be trusted with {most}"
     return None
-
-
-def _places(insns: Sequence[Insn]) -> dict[Label, int]:
-    return {label: index for index, insn in enumerate(insns) for label in insn.labels}

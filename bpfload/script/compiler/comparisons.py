@@ -61,9 +61,8 @@ class Comparisons(Expressions):
                     self.w.add(*[ir.Leave(label)] if bool(meaning.value) == sense else [])
                     return bool(meaning.value)
                 truth = self.truth(meaning, self.text(node))
-                self.w.add(
-                    ir.If(truth if sense else opposite(truth), self.text(node), (ir.Leave(label),))
-                )
+                test, claim = (truth, "it is true") if sense else (opposite(truth), "it is false")
+                self.w.add(ir.If(test, self.text(node), (ir.Leave(label),), claim=claim))
             except Unreached:
                 pass
             except BpfError as error:

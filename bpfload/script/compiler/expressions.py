@@ -319,7 +319,7 @@ class Expressions(HandlerScope):
         if member == "comm":
             cell = self.w.cell(name, Text(builtins.COMM_SIZE), in_memory=True)
             assert cell.buffer
-            self.w.add(builtins.copy_comm(cell.buffer))
+            self.w.add(builtins.copy_comm(cell.buffer)._replace(name=name))
             return cell.datum
         if member == "ppid":
             parent = self.datum(built_in("$task").member("real_parent"), name)

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple, cast
 
 from bpfload.asm.builder import R1, R6, R8, R9, Listing
+from bpfload.asm.insn import Insn
 from bpfload.asm.refs import MapRef
 from bpfload.errors import ResolveError, UsageError
 from bpfload.formats.abi.helpers import Helper
-from bpfload.lang import codegen, ir, kept
+from bpfload.lang import codegen, flow, ir, kept
 from bpfload.lang.ir import Const, HelperCall, Local, Statements, Value, binary
 from bpfload.lang.model import Fetch, Site
 from bpfload.lang.types import VOID
@@ -28,6 +29,14 @@ AUGMENTED = "bpfload.augmented"
 _RESULT, _NEXT = Local("the handler's result"), Local("the tail call to make")
 _THIS_CPU = 0xFFFF_FFFF
 _CONTEXT_WORDS = {"sys_enter": 8, "sys_exit": 3}  # of the raw_syscalls tracepoints
+
+
+class Instructions(NamedTuple):
+    """A handler's code, as it is before `tidying`."""
+
+    insns: tuple[Insn, ...]
+    arities: flow.Arities
+    site: Site  # with all that a call's entry must keep for the code
 
 
 class _TailCall(NamedTuple):
@@ -54,7 +63,11 @@ class HandlerCode(Calls):
         return [each.programs for each in self._tail_calls]
 
     def listing(self, may_sleep: bool) -> tuple[Listing, Site]:
-        """Give the instructions, and the site with all that a call's entry must keep for them."""
+        a, (insns, _, site) = Listing(), self.instructions(may_sleep)
+        a.include(insns)
+        return a, site
+
+    def instructions(self, may_sleep: bool) -> Instructions:
         setting, w = self.setting, self.w
         site, arch = setting.site, setting.target.arch
         body, values = _with_kept(site, tuple(w.statements), setting.string_size)
@@ -76,13 +89,14 @@ class HandlerCode(Calls):
             a.mov(register, R1 if local is ir.CONTEXT else 0, why=why)
         busy = w.counting("lost_event", "runs were skipped, as too many were under way on one CPU")
         run = (ir.Block(RUN, body),)
-        a.include(
-            codegen.generate(
-                run, arch, may_sleep=may_sleep, bound=bound, no_scratch=(busy,)
-            ).listing
-        )
-        a.include(codegen.generate(end, arch, bound=bound).listing)
-        return a, site._replace(kept=values, may_sleep=may_sleep)
+        arities: dict[int, int] = {}
+        for code in (
+            codegen.generate(run, arch, may_sleep=may_sleep, bound=bound, no_scratch=(busy,)),
+            codegen.generate(end, arch, bound=bound),
+        ):
+            a.include(code.listing)
+            arities |= code.arities
+        return Instructions(tuple(a), arities, site._replace(kept=values, may_sleep=may_sleep))
 
     def give(self, meaning: Meaning, name: str) -> None:
         if len(self.stack) > 1:

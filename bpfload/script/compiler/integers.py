@@ -131,6 +131,8 @@ def _shift(o: _Operands) -> Datum:
     if o.b.low < 0:
         o.kept()
         o.w.end_if(sign_of(o.right), f"the count of {o.name} was negative")
+    if o.b.high < 64:  # the mask spares a test for a longer shift
+        o.right = Datum(Integer(0, 63), (binary("&", o.right.word, 63),))
     counts = [min(max(count, 0), 64) for count in o.b[:2]]
     o.b = Integer(counts[0], counts[1])  # the count's own type has no say in the result's
     if o.symbol == "<<":
@@ -159,6 +161,8 @@ def _floor(o: _Operands) -> tuple[Value, Value]:
     """Give the quotient and its sign. For a negative x and a positive y, x // y is ~(~x // y)."""
     if o.a.low >= 0 and o.b.low >= 0:
         return _unsigned_division(o, "/", o.left.word, o.right.word), ZERO
+    if o.a.fits_signed and _is_power_of_two(o.b):
+        return binary("s>>", o.left.word, o.b.low.bit_length() - 1), sign_of(o.left)
     x, y, sign, y_sign = o.kept()
     if o.b.low < 0:
         is_not_zero = binary("s>>", binary("|", x, binary("-", ZERO, x)), 63)
@@ -179,7 +183,7 @@ def _quotient(o: _Operands) -> Datum:
 
 def _remainder(o: _Operands) -> Datum:
     shape = Integer(min(o.b.low + 1, 0), max(o.b.high - 1, 0))
-    if o.b.low == o.b.high > 0 and o.b.low.bit_count() == 1:
+    if _is_power_of_two(o.b):
         return Datum(shape, (binary("&", o.left.word, o.b.low - 1),))
     if o.a.low >= 0 and o.b.low >= 0:
         return Datum(shape, (_unsigned_division(o, "%", o.left.word, o.right.word),))
@@ -197,6 +201,10 @@ def _power(o: _Operands) -> Datum:
     for _ in range(exponent.value):
         result = operation(o.w, "*", result, base, o.name)
     return result
+
+
+def _is_power_of_two(shape: Integer) -> bool:
+    return shape.low == shape.high > 0 and shape.low.bit_count() == 1
 
 
 def _kept(w: StatementWriter, datum: Datum, name: str) -> Datum:

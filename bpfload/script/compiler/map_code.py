@@ -45,11 +45,10 @@ class MapCode:
 
     def is_there(self) -> Value:
         self._inventory.note_read(self._use)
-        found = self._w.cell(self._name, shapes.BOOL)
+        row = self._w.copy(ZERO, f"the row in {self._use.name}")
         with self._w.block():
-            row = self._look_up(self._placed_key())
-            self._w.put(found, Datum(shapes.BOOL, (binary("!=", row, 0),)))
-        return found.datum.word
+            self._w.add(ir.Assign(row, self._finding(self._placed_key())))
+        return binary("!=", row, 0)
 
     def get(self, default: Datum | None, *, remove: bool = False) -> Datum:
         """Without a default, a missing key ends the run."""
@@ -62,15 +61,18 @@ class MapCode:
             cause = f"{use.name} holds {described(use.value)}"
             raise UsageError(f"the default is {described(default.shape)}", cause) from None
         result, done = w.cell(self._name, shape), f"the look-up of {self._name}"
+        success = (ir.Leave(done),)
         with w.block(done):
-            row = self._look_up(key := self._placed_key())
-            with w.aside() as found:
-                w.put(result, Datum(use.value, words_at(row, shapes.words_in(use.value))))
-                # Of two CPUs that pop one key, only one can delete it.
-                is_ours = binary("==", self._deleting(key), 0) if remove else None
-                w.add(If(is_ours, self._name, (ir.Leave(done),)) if is_ours else ir.Leave(done))
-            if use.value != NEVER:
-                w.add(If(row, f"whether {use.name} has the key", tuple(found)))
+            with w.block(search := f"the search for {self._name}"):
+                row, give_up = self._look_up(key := self._placed_key()), (ir.Leave(search),)
+                if use.value != NEVER:
+                    w.add(self._unless_found(row, give_up))
+                    w.put(result, Datum(use.value, words_at(row, shapes.words_in(use.value))))
+                    if remove:
+                        claim, failure = "another CPU has deleted it first", self._deleting(key)
+                        w.add(If(failure, self._name, () if default else give_up, success, claim))
+                    else:
+                        w.add(*success)
             if default:
                 w.put(result, default)
             else:
@@ -83,24 +85,23 @@ class MapCode:
         self._inventory.add_value(use, value.shape)
         with w.block():
             key = self._placed_key()
-            data = w.in_memory(converted(value, use.value) or (ZERO,), f"the value of {self._name}")
+            data = w.in_memory(converted(value, use.value) or (ZERO,), f"the value for {use.name}")
             arguments = self._map, key, data, _NOEXIST if only_if_new else _ANY
             failure = ir.extend(
                 HelperCall(Helper.map_update_elem, "storing it", arguments), 32, True
             )
+            full = self._full()
             if only_if_new:
-                w.add(
-                    If(failure, self._name, (If(self._finding(key), self._name, (), self._full()),))
-                )
-            else:
-                w.add(If(failure, self._name, self._full()))
+                full = (self._unless_found(self._finding(key), full),)
+            w.add(If(failure, self._name, full, claim="the key was not stored"))
 
     def delete(self) -> None:
         self._inventory.note_read(self._use)
         with self._w.block():
             deleting = self._deleting(self._placed_key())
             is_counter = isinstance(self._use.map, Counter)  # which forgives it, as Python's does
-            self._w.add(If(deleting, self._name, () if is_counter else self._no_such_key()))
+            failure = () if is_counter else self._no_such_key()
+            self._w.add(If(deleting, self._name, failure, claim="there was no such key"))
 
     def increase(self, amount: Datum) -> None:
         """Add atomically."""
@@ -120,7 +121,7 @@ class MapCode:
             key = self._placed_key()
             row = self._row(key) if isinstance(use.map, Counter) else self._look_up(key)
             if not isinstance(use.map, Counter):
-                w.add(If(row, f"whether {use.name} has the key", (), self._no_such_key()))
+                w.add(self._unless_found(row, self._no_such_key()))
             w.add(ir.AtomicAdd(row, amount.word, self._name))
 
     def add_sample(self, sample: Datum) -> None:
@@ -146,14 +147,18 @@ class MapCode:
 
     def _placed_key(self, *more: Value) -> Value:
         if self._use.is_only_added_to:
-            more += (DirectLoad(ir.MapAddress(MapValueRef(GENERATIONS, 8 * self._use.number))),)
-        return self._w.in_memory((*self._key, *more) or (ZERO,), f"the key of {self._name}")
+            place = ir.MapAddress(MapValueRef(GENERATIONS, 8 * self._use.number))
+            more += (DirectLoad(place, 8, "the map's generation"),)
+        return self._w.around_core((*self._key, *more) or (ZERO,), f"the key for {self._use.name}")
 
     def _finding(self, key: Value) -> HelperCall:
         return HelperCall(Helper.map_lookup_elem, "finding it", (self._map, key))
 
+    def _unless_found(self, row: Value, then: ir.Statements) -> If:
+        return If(binary("==", row, 0), self._name, then, claim="there is no such key")
+
     def _look_up(self, key: Value) -> Local:
-        return self._w.copy(self._finding(key), f"the row of {self._name}")
+        return self._w.copy(self._finding(key), f"the row in {self._use.name}")
 
     def _deleting(self, key: Value) -> Value:
         return ir.extend(
@@ -161,7 +166,7 @@ class MapCode:
         )
 
     def _row(self, key: Value) -> Local:
-        row, zeros = Local(f"the row of {self._name}"), ir.MapAddress(MapValueRef(ZEROS))
+        row, zeros = Local(f"the row in {self._use.name}"), ir.MapAddress(MapValueRef(ZEROS))
         self._w.add(
             *aggregation.find_row(row, self._map, key, zeros, (*self._full(), ir.Leave(_ROW)))
         )

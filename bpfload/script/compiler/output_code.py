@@ -10,18 +10,19 @@ from bpfload.asm.refs import MapRef
 from bpfload.errors import UsageError
 from bpfload.formats.abi.helpers import Helper
 from bpfload.lang import ir
-from bpfload.lang.ir import Const, HelperCall, Local
+from bpfload.lang.ir import Const, HelperCall
 from bpfload.script import encoding, messages
 from bpfload.script.compiler import integers
 from bpfload.script.compiler.expressions import ONLY_NONE, OPERATORS, folded
 from bpfload.script.compiler.inventory import EVENTS
 from bpfload.script.compiler.scope import Known
 from bpfload.script.compiler.statements import Statements
-from bpfload.script.compiler.writer import ZERO, Datum, grouped, storing
+from bpfload.script.compiler.writer import ZERO, Datum, core_of, grouped, storing
 from bpfload.script.messages import MessageFormat, Recipe
 from bpfload.script.shapes import Integer
 
 MAX_MESSAGE = 16 << 10
+_FEW_WORDS = 12
 # The reader applies these, as the kernel has neither their floats nor their text.
 _OF_THE_READER = (hex, oct, bin, str, repr, ascii, chr, float, round, format)
 _CONVERSIONS: dict[int, Callable[[Any], str]] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
@@ -57,7 +58,7 @@ class OutputCode(Statements):
         self._send(call, sent, "event", lambda shape: MessageFormat(shape, fields, self.w.line))
 
     def send_stop(self) -> None:
-        self._reserve_and_submit([Const(messages.STOP)], "request to stop", "requests to stop")
+        self._write_record(messages.STOP, (), "request to stop", "requests to stop")
 
     def _send(
         self, call: ast.Call, sent: _Sent, noun: str, describe: Callable[..., MessageFormat]
@@ -68,24 +69,33 @@ class OutputCode(Statements):
             raise UsageError(f"the {noun} has {8 * len(whole.words)} bytes", cause, "fewer values")
         identity = call, whole.shape, tuple(sent.constants)
         number = self.inventory.message_number(identity, lambda: describe(whole.shape))
-        self._reserve_and_submit([Const(number), *whole.words], noun, f"{noun}s")
+        self._write_record(number, whole.words, noun, f"{noun}s")
 
-    def _reserve_and_submit(self, words: Sequence[ir.Value], noun: str, plural: str) -> None:
-        record, room = (
-            Local(f"the {noun}"),
-            (ir.MapAddress(MapRef(EVENTS)), Const(8 * len(words)), ZERO),
-        )
+    def _write_record(
+        self, number: int, values: Sequence[ir.Value], noun: str, plural: str
+    ) -> None:
+        """A record that is mostly one text is completed around that, and copied by the kernel."""
+        w, name, kind = self.w, f"the {noun}", ir.Local(f"the number of the {noun}'s format")
+        words = kind, *values
+        core, numbering = core_of(words), ir.Assign(kind, Const(number))
+        events, size = ir.MapAddress(MapRef(EVENTS)), Const(8 * len(words))
         remedy = f"try a larger buffer, as with --map-size {EVENTS}=BYTES"
-        lost = self.w.counting("lost_event", f"{plural} were lost; {remedy}")
-        sending = (
-            storing(record, words, f"the {noun}'s values"),
-            HelperCall(Helper.ringbuf_submit, f"handing the {noun} over", (record, ZERO)),
+        lost, claim = (
+            w.counting("lost_event", f"{plural} were lost; {remedy}"),
+            "the buffer is full",
         )
-        with self.w.block():
-            self.w.add(
-                ir.Assign(record, HelperCall(Helper.ringbuf_reserve, "making room", room)),
-                ir.If(record, "whether the buffer had room", sending, (lost,)),
-            )
+        with w.block():
+            if core and core.length > _FEW_WORDS >= len(words) - core.length:
+                w.add(numbering)
+                arguments = events, w.around_core(words, name), size, ZERO
+                failure = HelperCall(Helper.ringbuf_output, "sending it", arguments)
+                w.add(ir.If(failure, name, (lost,), claim=claim))
+                return
+            room = HelperCall(Helper.ringbuf_reserve, "making room", (events, size, ZERO))
+            record = w.copy(room, name)
+            submit = HelperCall(Helper.ringbuf_submit, name, (record, ZERO))
+            sending = numbering, storing(record, words, name), submit
+            w.add(ir.If(ir.binary("==", record, 0), name, (lost,), sending, claim))
 
     def _recipe(self, node: ast.expr, sent: _Sent) -> Recipe:
         """Add to `sent` what the kernel computes of a node, and give what makes the rest of it."""

@@ -189,14 +189,14 @@ class Statements(Comparisons):
                 self.w.add(ir.AtomicAdd(address, amount().word, name))
                 return
             old = self.number(self.look_up(target), target.id)
-            self._assign(target, self.operation(node.op, old, self.meaning(node.value), name))
+            self._assign(target, self.operation(node.op, old, self._operand(node.value), name))
             return
         entry = self._entry_of(target)
         if is_sum:
             entry.increase(amount())
             return
         old = entry.get(constant(0) if isinstance(self._map_of(target), Counter) else None)
-        entry.set(self.number(self.operation(node.op, old, self.meaning(node.value), name), name))
+        entry.set(self.number(self.operation(node.op, old, self._operand(node.value), name), name))
 
     def _if(self, node: ast.If) -> None:
         done, other = self.label("the `if`", node), self.label("the `if`'s first case", node)
@@ -334,11 +334,10 @@ class Statements(Comparisons):
                 if isinstance(node, ast.While):
                     self.jump(node.test, False, done)
                 elif passes and least != most:
-                    w.add(ir.If(binary(">=", counter, passes.length.word), loop, (ir.Leave(done),)))
+                    is_over = binary(">=", counter, passes.length.word)
+                    w.add(ir.If(is_over, loop, (ir.Leave(done),), claim="no pass is left"))
                 if is_open:
-                    w.add(
-                        ir.If(binary("==", counter, times), "the most passes", w.ending(too_long))
-                    )
+                    w.end_if(binary("==", counter, times), too_long)
                 number = Datum(Integer(0, max(times - 1, 0)), (counter,))
                 self._pass(node, loop, passes and (lambda: passes.item(number)))
                 w.at(self.here.source.line(node))

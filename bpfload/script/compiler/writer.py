@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
+from operator import eq
 from typing import NamedTuple
 
 from bpfload import text
@@ -20,7 +22,13 @@ from bpfload.script.shapes import NEVER, Group, Integer, Lack, Maybe, Shape, Tex
 RUN = "the handler"
 MAX_MISHAPS = 4096
 ZERO = Const(0)
-_MOST_IN_LOCALS = 2
+_MOST_IN_LOCALS = 4
+_LACKS = {
+    Lack.NONE: ("handler_error", "was None"),
+    Lack.UNREADABLE: ("failed_read", "could not be read"),
+    Lack.MISSING: ("missing_value", "had no value"),
+    Lack.UNSET: ("handler_error", "had not been assigned"),
+}
 
 
 class Datum(NamedTuple):
@@ -44,6 +52,15 @@ class Cell(NamedTuple):
     name: str
     datum: Datum
     buffer: Buffer | None
+
+
+class Core(NamedTuple):
+    """A run of a value's words that lies in a buffer, with room in its margins for the others."""
+
+    start: int
+    length: int
+    buffer: Buffer
+    offset: int
 
 
 class StatementWriter:
@@ -95,7 +112,7 @@ class StatementWriter:
         """Make a place, which holds nothing yet."""
         count = words_in(shape)
         if not count or (count <= _MOST_IN_LOCALS and not (self.is_opaque or in_memory)):
-            words = tuple(Local(name) for _ in range(count))
+            words = tuple(map(Local, _names_of_words(name, shape)))
             self.add(*(ir.Assign(word, ZERO) for word in words))
             return Cell(name, Datum(shape, words), None)
         buffer = Buffer(name, 8 * count, is_opaque=self.is_opaque)
@@ -125,13 +142,23 @@ class StatementWriter:
 
     def in_memory(self, words: Sequence[Value], name: str) -> Value:
         """Give the address of words that lie side by side, as a helper takes them."""
-        if isinstance(first := words[0], DirectLoad):
-            base, _ = ir.base_and_offset(first.address)
-            if isinstance(base, Buffer) and tuple(words) == words_at(first.address, len(words)):
-                return first.address
+        if (core := core_of(words)) and core.length == len(words):
+            return binary("+", core.buffer, core.offset)
         buffer = Buffer(name, 8 * len(words), is_opaque=self.is_opaque)
         self.add(ir.Allot(buffer), storing(buffer, words, name))
         return buffer
+
+    def around_core(self, words: Sequence[Value], name: str) -> Value:
+        """As `in_memory`, but the other words join the core. They last only until the next call."""
+        if (core := core_of(words)) is None:
+            return self.in_memory(words, name)
+        front, back = words[: core.start], words[core.start + core.length :]
+        most_front, most_back = core.buffer.margins
+        core.buffer.margins = max(most_front, 8 * len(front)), max(most_back, 8 * len(back))
+        start = binary("+", core.buffer, core.offset - 8 * len(front))
+        end = binary("+", core.buffer, core.buffer.size)
+        self.add(storing(start, front, name), storing(end, back, name))
+        return start
 
     def counting(self, kind: str, message: str) -> Statement:
         """Give what counts a mishap at this line. `message` follows the count."""
@@ -140,7 +167,7 @@ class StatementWriter:
             raise UsageError("the script is too large", f"over {MAX_MISHAPS} things in it can fail")
         number = self._mishaps.setdefault(mishap, len(self._mishaps))
         counter = ir.MapAddress(MapValueRef(MISHAPS, 8 * number))
-        return ir.AtomicAdd(counter, Const(1), f"counting {message}")
+        return ir.Tally(counter, message.partition(";")[0])
 
     def ending(self, reason: str, kind: str = "handler_error") -> Statements:
         """Give what ends this run of the handler, where Python would raise an exception."""
@@ -148,15 +175,12 @@ class StatementWriter:
 
     def end_if(self, condition: Value, reason: str) -> None:
         if condition != ZERO:
-            self.add(ir.If(condition, f"whether {reason}", self.ending(reason)))
+            what = f"whether {reason.partition(';')[0]}"
+            self.add(ir.If(condition, what, self.ending(reason), claim="so"))
 
     def lacking(self, lack: Lack, name: str, detail: str = "") -> Statements:
-        kind, reason = {
-            Lack.NONE: ("handler_error", "was None"),
-            Lack.UNREADABLE: ("failed_read", "could not be read"),
-            Lack.MISSING: ("missing_value", "had no value" + (detail and f" ({detail})")),
-            Lack.UNSET: ("handler_error", "had not been assigned"),
-        }[lack]
+        kind, reason = _LACKS[lack]
+        reason += f" ({detail})" if detail and lack is Lack.MISSING else ""
         return self.ending(f"{name} {reason}", kind)
 
     def required(self, datum: Datum, name: str, allowed: frozenset[Lack] = frozenset()) -> Datum:
@@ -165,14 +189,16 @@ class StatementWriter:
             return datum
         status, left = datum.word, shape.lacks & allowed
         refused = sorted(shape.lacks - allowed)
-        tests = [ir.If(binary("==", status, n), name, self.lacking(n, name)) for n in refused]
+        tests = [
+            ir.If(binary("==", status, n), name, self.lacking(n, name), claim=f"it {_LACKS[n][1]}")
+            for n in refused
+        ]
         if left:
             self.add(*tests)
             return Datum(Maybe(shape.inner, left), datum.words)
         ending = (*tests[:-1], *tests[-1].then)
-        self.add(
-            *(ending if shape.inner == NEVER else [ir.If(status, f"a lack of {name}", ending)])
-        )
+        test = ir.If(status, name, ending, claim="it has no value")
+        self.add(*(ending if shape.inner == NEVER else [test]))
         return Datum(shape.inner, datum.words[1:])
 
 
@@ -242,12 +268,40 @@ def converted(datum: Datum, shape: Shape) -> tuple[Value, ...]:
     return words
 
 
+def core_of(words: Sequence[Value]) -> Core | None:
+    """Give the longest that there is."""
+    cores, start = [], 0
+    while start < len(words):
+        word, length = words[start], 1
+        base, offset = ir.base_and_offset(word.address if isinstance(word, DirectLoad) else ZERO)
+        if isinstance(base, Buffer) and word == DirectLoad(binary("+", base, offset)):
+            there = words_at(binary("+", base, offset), (base.size - offset) // 8)
+            length = sum(takewhile(bool, map(eq, words[start:], there)))
+            if not (start and offset) and length in (len(there), len(words) - start):
+                cores.append(Core(start, length, base, offset))
+        start += length
+    return max(cores, key=lambda core: core.length, default=None)
+
+
 def words_at(address: Value, count: int) -> tuple[Value, ...]:
     return tuple(DirectLoad(binary("+", address, 8 * index)) for index in range(count))
 
 
 def storing(to: Value, words: Sequence[Value], what: str) -> ir.Store:
     return ir.Store(to, 8 * len(words), ir.Words(tuple(words), 8 * len(words)), what)
+
+
+def _names_of_words(name: str, shape: Shape) -> list[str]:
+    match shape:
+        case Maybe(inner):
+            return [f"the status of {name} (0 if it has a value)", *_names_of_words(name, inner)]
+        case Group(items):
+            parts = (_names_of_words(f"{name}[{at}]", item) for at, item in enumerate(items))
+            return [each for part in parts for each in part]
+        case Integer() if shape.is_wide:
+            return [name, f"the sign of {name}"]
+    count = words_in(shape)
+    return [name] if count == 1 else [f"word {at} of {name}" for at in range(count)]
 
 
 def _is_plain(value: Value) -> bool:
