@@ -1,6 +1,14 @@
 """What the peers need from the machine."""
 
+import os
 import subprocess
+
+
+def mount_tracing():
+    """The benchmarks run in a mount namespace of their own."""
+    for kind, folder in (("tracefs", "/sys/kernel/tracing"), ("debugfs", "/sys/kernel/debug")):
+        if not os.path.ismount(folder):
+            subprocess.run(["mount", "-t", kind, kind, folder], check=True)
 
 
 def bcc_environment(scratch):

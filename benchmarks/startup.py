@@ -1,6 +1,5 @@
 """Start, load a small CO-RE object, attach, run a command that makes one call, and exit."""
 
-import os
 import subprocess
 
 from benchmarks.harness import (
@@ -14,7 +13,7 @@ from benchmarks.harness import (
     compile_bpf,
     compile_native,
 )
-from benchmarks.peers import bcc_environment
+from benchmarks.peers import bcc_environment, mount_tracing
 
 ASK_ONCE = "#include <sys/resource.h>\nint main(void) { getpriority(0, 0); return 0; }\n"
 BPFTRACE = """
@@ -49,10 +48,7 @@ def rows(scale, scratch):
     def counted(outcome):
         assert outcome.stdout.split()[-1] == str(scale), outcome
 
-    # The peers need these. The benchmarks run in a mount namespace of their own.
-    for kind, folder in (("tracefs", "/sys/kernel/tracing"), ("debugfs", "/sys/kernel/debug")):
-        if not os.path.ismount(folder):
-            subprocess.run(["mount", "-t", kind, kind, folder], check=True)
+    mount_tracing()
     headers = bcc_environment(scratch)
     commands = {
         "bpfload": [BPFLOAD, "run", program, "--", command],
