@@ -121,7 +121,11 @@ class ScriptSession(Session):
         self.run = ScriptRun(script.inventory, self._loader.files)
         self._owned.callback(self.run.close)
         self.functions = PlainFunctions(
-            script.script.functions, self.run, script.inventory, self.variables
+            script.script.functions,
+            self.run,
+            script.inventory,
+            self.variables,
+            lambda events: self.take_events(events),
         )
         self._serving, self._kept = threading.RLock(), list[Record]()
         self.take_events: Callable[[list[Record]], None] = self._kept.extend
@@ -148,12 +152,12 @@ class ScriptSession(Session):
         with self._serving:
             if self.run.stacks:
                 self.run.stacks.keep_up()
-            self.functions.deliver(records := take(), self.take_events)
+            self.functions.deliver(records := take())
             # At the end, a reader that gets no event must not take the buffer for empty.
             for _ in range(_MOST_BATCHES if records and self._life.over() else 0):
                 if self._kept or not (more := take()):
                     break
-                self.functions.deliver(more, self.take_events)
+                self.functions.deliver(more)
             if self._life.attached:
                 self.functions.run_due()
             sys.stdout.flush()

@@ -13,7 +13,7 @@ from bpfload.cli.output import Output, Row, gap_fields
 from bpfload.cli.results import RunResults
 from bpfload.kernel.session import Session
 from bpfload.lang.render import RUN_STYLE, render, render_bare, to_json
-from bpfload.lang.values import Cut, Record, members_of
+from bpfload.lang.values import Record, is_cut, members_of, truncated
 from bpfload.script.compiler.inventory import EVENTS
 from bpfload.script.maps import Counter, Histogram, ScriptMap, Series
 from bpfload.script.vocabulary import Stack
@@ -139,7 +139,7 @@ def simulated_entries(script: SimulatedScript) -> Iterator[Collected]:
 
 def _event_row(event: Record) -> Row:
     fields = dict(members_of(event))
-    cut = [field for field, item in fields.items() if isinstance(item, Cut)]
+    cut = truncated(fields)
     row = {"kind": "event", "map": EVENTS, "value": _json(fields)}
     return {**row, "truncated": cut} if cut else row
 
@@ -148,7 +148,7 @@ def _entry_row(name: str, key: object, value: object) -> Row:
     if isinstance(value, Histogram):
         value = [bucket._asdict() for bucket in value.bars.buckets]
     parts = (*_columns(key, "key").values(), *_columns(value, "value").values())
-    cut = {"truncated": True} if any(isinstance(part, Cut) for part in parts) else {}
+    cut = {"truncated": True} if any(map(is_cut, parts)) else {}
     value = dict(value) if isinstance(value, Series) else value
     return {"kind": "entry", "map": name, "key": _json(key), "value": _json(value), **cut}
 

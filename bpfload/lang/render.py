@@ -64,7 +64,9 @@ def render(value: object, style: Style = PROBE_STYLE) -> str:
 
 def render_bare(value: object, style: Style) -> str:
     """As `render`, but text has no quotes, for a place that sets it apart anyway."""
-    return text.printable(value) if isinstance(value, str) else render(value, style)
+    if not isinstance(value, str):
+        return render(value, style)
+    return text.printable(value) + ("..." if isinstance(value, Cut) else "")
 
 
 def to_json(value: object) -> Any:

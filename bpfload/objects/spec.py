@@ -31,6 +31,7 @@ class SectionKind(NamedTuple):
     tail_call_only: bool = False  # "!"
     optional: bool = False  # "?"
     refusal: BpfError | None = None  # why the name cannot be used; it is raised only on loading
+    any_task: bool = False  # it gets no guard
 
 
 class ProgramSpec(NamedTuple):

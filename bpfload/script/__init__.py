@@ -9,8 +9,11 @@ from bpfload.script.vocabulary import (
     cast,
     emit,
     formatted,
+    is_system_wide,
+    is_traced,
     kernel_stack,
     now,
+    pid_of,
     sizeof,
     stop,
     string,
@@ -21,6 +24,7 @@ from bpfload.script.vocabulary import (
 
 __all__ = [
     "Counter", "Hash", "Histogram", "Programs", "Stack", "Stats", "address", "at_end", "at_event",
-    "at_interval", "at_start", "augment", "cast", "emit", "formatted", "kernel_stack", "now", "on",
-    "sizeof", "stop", "string", "tail_call", "task", "user_stack",
+    "at_interval", "at_start", "augment", "cast", "emit", "formatted", "is_system_wide",
+    "is_traced", "kernel_stack", "now", "on", "pid_of", "sizeof", "stop", "string", "tail_call",
+    "task", "user_stack",
 ]  # fmt: skip

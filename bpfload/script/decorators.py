@@ -25,6 +25,7 @@ class AtPoint(NamedTuple):
     optional: bool = False
     string_size: int = 256
     max_loops: int | None = None
+    any_task: bool = False
 
 
 class AtMoment(NamedTuple):
@@ -44,6 +45,7 @@ def on(
     optional: bool = False,
     string_size: int = 256,
     max_loops: int | None = None,
+    any_task: bool = False,
 ) -> Callable[[F], F]:
     """Run a function in the kernel, at each of these points. Its parameters are variables there.
 
@@ -52,13 +54,15 @@ def on(
     optional     leave out a point that does not exist
     string_size  the room for each string that is read, with its NUL
     max_loops    the most passes of a loop whose length is not known; by default up to 256
+    any_task     run whoever is traced, as for a kernel's event that comes in an interrupt
     """
     if not points or not all(isinstance(point, str) for point in points):
         raise UsageError("@on needs a point, as text", remedy='@on("FUNCTION", binary="./app")')
     _check_range("string_size", string_size, 8, MAX_STRING_SIZE)
     _check_range("max_loops", 1 if max_loops is None else max_loops, 1, MAX_LOOPS)
     path = None if binary is None else os.fspath(binary)
-    roles = [AtPoint(point, path, module, optional, string_size, max_loops) for point in points]
+    options = path, module, optional, string_size, max_loops, any_task
+    roles = [AtPoint(point, *options) for point in points]
     return lambda function: _marked(function, *roles)
 
 

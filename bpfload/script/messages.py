@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from bpfload import text
@@ -41,9 +42,22 @@ class MessageFormat(NamedTuple):
                 return readers[recipe.place]
             return lambda data: recipe.make([read(data) for read in readers])
 
-        fields = {name: field(recipe) for name, recipe in self.content.items()}
-        body: dict[str, Any] = {name: _attribute(read) for name, read in fields.items()}
-        return type("event", (Record,), body | {"__slots__": (), "_readers": fields})
+        return _event_class({name: field(recipe) for name, recipe in self.content.items()})
+
+
+def plain_event(fields: Mapping[str, object]) -> Record:
+    """Give what a plain function emits. It holds the values themselves, in place of bytes."""
+    return _plain_event_class(*fields)(tuple(fields.values()))
+
+
+@lru_cache
+def _plain_event_class(*names: str) -> Callable[[Any], Record]:
+    return _event_class({name: itemgetter(at) for at, name in enumerate(names)})
+
+
+def _event_class(fields: Mapping[str, encoding.Reader]) -> type[Record]:
+    body: dict[str, Any] = {name: _attribute(read) for name, read in fields.items()}
+    return type("event", (Record,), body | {"__slots__": (), "_readers": fields})
 
 
 class _Escaped(str):
@@ -108,4 +122,4 @@ def _attribute(read: encoding.Reader) -> property:
 
 
 def _of_record(read: encoding.Reader, record: Record) -> Any:
-    return read(bytes(record))
+    return read(record._data)

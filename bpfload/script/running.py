@@ -24,7 +24,7 @@ from bpfload.script.entries import AdditionFeed, LiveEntries
 from bpfload.script.maps import RawMap, ScriptMap, Series, Stats
 from bpfload.script.source import raised_in
 from bpfload.script.stack_names import NEW_STACKS, StackNames
-from bpfload.script.vocabulary import Stack, StopTracing
+from bpfload.script.vocabulary import EVENT_SINK, Stack, StopTracing
 
 _NUMBER = struct.Struct("=Q")
 _ONLY_KEY = bytes(4)
@@ -121,7 +121,10 @@ def unattended(spec: ObjectSpec, raw: Mapping[str, RawMap]) -> ScriptRun:
 
 
 class PlainFunctions:
-    """Runs those that are not handlers, and lets them share the handlers' global numbers."""
+    """Runs those that are not handlers, and lets them share the handlers' global numbers.
+
+    `take` gets each batch of events that is for the user.
+    """
 
     def __init__(
         self,
@@ -129,8 +132,9 @@ class PlainFunctions:
         run: ScriptRun,
         inventory: Inventory,
         variables: Any,
+        take: Callable[[list[Record]], None],
     ) -> None:
-        self._run, self._variables = run, variables
+        self._run, self._variables, self._take = run, variables, take
         self._shared = dict(inventory.variables.values())
         self._moments = [
             (f, role) for f in functions for role in roles_of(f) if isinstance(role, AtMoment)
@@ -166,13 +170,13 @@ class PlainFunctions:
             pair: now + pair[1].seconds for pair in self._moments if pair[1].seconds
         }
 
-    def deliver(self, records: Iterable[bytes], take: Callable[[list[Record]], None]) -> None:
+    def deliver(self, records: Iterable[bytes]) -> None:
         """Print the lines, and give the events to their functions, or else to `take`, in order."""
         events, lines = list[Record](), list[str]()
         for message in map(self._run.decoded, records):
             if isinstance(message, str):
                 if events:
-                    take(events)
+                    self._take(events)
                     events = []
                 lines.append(message)
             elif message is not None:
@@ -185,7 +189,7 @@ class PlainFunctions:
         if lines:
             sys.stdout.write("".join(lines))
         if events:
-            take(events)
+            self._take(events)
 
     def run_due(self) -> None:
         for (function, role), due in self._due.items():
@@ -215,6 +219,7 @@ class PlainFunctions:
     def _call(self, function: FunctionType, *arguments: object) -> None:
         before = self._fetch_variables()
         self._run.hold_still(True)
+        sink = EVENT_SINK.set(lambda fields: self._take([messages.plain_event(fields)]))
         try:
             function(*arguments)
         except StopTracing:
@@ -225,6 +230,7 @@ class PlainFunctions:
             self._has_ended, self._due, self._for_events = True, {}, []
             raise raised_in(function.__code__.co_filename, error) from error
         finally:
+            EVENT_SINK.reset(sink)
             self._run.hold_still(False)
         for name, value in before.items():
             if (now := self._shared[name].get()) != value:

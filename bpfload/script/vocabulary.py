@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn, overload
 
 from bpfload.errors import UsageError
@@ -12,13 +13,21 @@ if TYPE_CHECKING:
     from bpfload.script.maps import Programs
     from bpfload.stacks.symbolizer import Frame
 
+# Where `emit` sends its fields, while a plain function runs.
+EVENT_SINK: ContextVar[Callable[[Mapping[str, object]], None] | None] = ContextVar(
+    "event sink", default=None
+)
+
 
 class StopTracing(BaseException):
     """`stop()` in a plain function."""
 
 
 class CurrentTask:
-    """The thread in which a handler runs. Any other name is a member of its `task_struct`."""
+    """The thread in which a handler runs. Any other name is a member of its `task_struct`.
+
+    By itself it is the address of that, and so a key that no two living threads share.
+    """
 
     pid: int  # of the process, as bpfload's pid namespace has it; 0 for a task outside
     tid: int
@@ -76,8 +85,25 @@ def stop() -> NoReturn:
 
 
 def emit(**fields: object) -> None:
-    """Send an event with these fields to the buffer "events"."""
-    _only_in_handlers("emit")
+    """Send an event with these fields to the buffer "events". Plain functions may use it too."""
+    if (send := EVENT_SINK.get()) is None:
+        _only_in_handlers("emit")
+    send(fields)
+
+
+def is_traced() -> bool:
+    """Say whether the running task is one of those traced. Only `any_task=True` sees others."""
+    _only_in_handlers("is_traced")
+
+
+def is_system_wide() -> bool:
+    """Say whether every task is traced, as with -a."""
+    _only_in_handlers("is_system_wide")
+
+
+def pid_of(task_struct: object) -> int:
+    """Give what `task.pid` is for another task, from a pointer to it."""
+    _only_in_handlers("pid_of")
 
 
 def cast(type: str, value: object, *, user: bool = False) -> Any:

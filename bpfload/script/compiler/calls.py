@@ -12,6 +12,7 @@ from bpfload.errors import ResolveError, UsageError, suggest
 from bpfload.lang import builtins, ir, syntax
 from bpfload.lang.ir import Value, binary
 from bpfload.lang.parser import Parser
+from bpfload.planner import guard
 from bpfload.script import shapes, vocabulary
 from bpfload.script.compiler import integers, texts
 from bpfload.script.compiler.expressions import ANY_LACK, folded
@@ -291,6 +292,25 @@ class Calls(OutputCode):
         except ResolveError:
             return Known(False)
 
+    def _is_system_wide(self, t: _Texts) -> Known:
+        return Known(self.inventory.scope == "all")
+
+    def _is_traced(self, t: _Texts) -> Meaning:
+        if self.inventory.scope == "all" or not self.setting.any_task:
+            return Known(True)
+        return self.w.snapshot(
+            self.as_bool(guard.is_traced(self.inventory.scope), t.whole), t.whole
+        )
+
+    def _pid_of(self, t: _Texts, task_struct: Meaning) -> Datum:
+        pointer = self.number(task_struct, t.arguments[0])
+        if (shown := integers.bounds(pointer).shown) is None or shown.target.tag != "task_struct":
+            cause = f"it is {described(pointer.shape)}"
+            remedy = 'cast("struct task_struct *", ...)'
+            raise UsageError(f"{t.arguments[0]} is no pointer to a task", cause, remedy)
+        found = builtins.task_id(self.setting.target, of_process=True, task=pointer.word)
+        return self.w.snapshot(Datum(Integer(0, (1 << 32) - 1), (found,)), t.whole)
+
     def _now(self, t: _Texts) -> Datum:
         return self.w.snapshot(Datum(Integer(0, shapes.MOST), (builtins.TIME,)), t.whole)
 
@@ -421,5 +441,6 @@ _BUILT_IN: tuple[tuple[object, Callable[..., Meaning]], ...] = (
     (vocabulary.sizeof, Calls._sizeof), (vocabulary.string, Calls._string),
     (vocabulary.formatted, Calls._formatted), (vocabulary.user_stack, Calls._user_stack),
     (vocabulary.kernel_stack, Calls._kernel_stack), (vocabulary.tail_call, Calls._tail_call),
-    (vocabulary.augment, Calls._augment),
+    (vocabulary.augment, Calls._augment), (vocabulary.pid_of, Calls._pid_of),
+    (vocabulary.is_traced, Calls._is_traced), (vocabulary.is_system_wide, Calls._is_system_wide),
 )  # fmt: skip

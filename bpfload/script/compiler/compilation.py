@@ -32,6 +32,7 @@ from bpfload.objects.spec import (
     Variant,
 )
 from bpfload.planner import sleeping
+from bpfload.planner.guard import SCOPE_MAP
 from bpfload.planner.plan import Options
 from bpfload.script.compiler import budget, made_up, points
 from bpfload.script.compiler.handler import AUGMENTED, HandlerCode, Results
@@ -79,7 +80,7 @@ class CompiledScript:
         else:  # a probed file has changed, and the maps and their readers stay
             result = CompiledScript(self.script)
             result.inventory = self.inventory
-        result.target = target
+        result.target, result.inventory.scope = target, options.scope
         return _Compilation(result, target, options, is_first=self.target is None).spec()
 
 
@@ -128,6 +129,7 @@ class _Compilation:
             own = unit.name if not unit.settings else f"{unit.name}@{len(functions)}"
             functions[own] = function._replace(name=unit.name)
             kind = SectionKind(program_type(site.event), flags=BPF_F_SLEEPABLE * site.may_sleep)
+            kind = kind._replace(any_task=unit.point.options.any_task)
             sites = tuple(
                 each.site._replace(kept=site.kept, may_sleep=site.may_sleep)
                 for each in unit.settings
@@ -136,12 +138,21 @@ class _Compilation:
             variants.setdefault(unit.name, []).extend([Variant(own, kind, sites)] if sites else [])
         maps, variables = self._maps(functions), self._variables()
         programs = {name: programs[name] for name in variants}
+        self._warn_if_unfiltered(units, functions)
         return ObjectSpec(
             self._script.path, programs, functions, maps, variables,
             license="GPL", warnings=tuple(dict.fromkeys(self._warnings)), script=self._result,
             variants={name: found for name, found in variants.items() if found},
             mishaps=self._inventory.mishaps, assumptions=tuple(self._assumptions),
         )  # fmt: skip
+
+    def _warn_if_unfiltered(self, units: Sequence[_Unit], code: Mapping[str, Function]) -> None:
+        if self._options.scope == "all" or not all(u.point.options.any_task for u in units):
+            return
+        if units and SCOPE_MAP not in _used_maps(code):
+            self._warnings.append(
+                "this script sees the whole machine, whoever is traced; -a says that this is meant"
+            )
 
     def _is_wanted(self, name: str) -> bool:
         only, is_tail_target = self._options.only, self._points[name][0].is_tail_target
@@ -188,6 +199,8 @@ class _Compilation:
                     else files_of_process(target.pid or 0)
                 )
             found = points.find_settings(source, point, target, files, options.attaching)
+        except UsageError as error:
+            raise source.marking(source.decorator(point.options.definition), error) from None
         except (ResolveError, UnsupportedError) as error:
             is_about_point = not any(place.startswith(source.file) for place in error.where)
             lacks_root = isinstance(error, UnsupportedError) and self._results == "values"
@@ -299,8 +312,7 @@ class _Compilation:
 
     def _maps(self, functions: Mapping[str, Function]) -> dict[str, MapSpec]:
         inventory = self._inventory
-        refs = (insn.ref for function in functions.values() for insn in function.insns)
-        used = {ref[0] for ref in refs if isinstance(ref, MapRef | MapValueRef)}
+        used = _used_maps(functions)
         maps = [
             MapSpec(use.name, MapType.HASH, *sizes_of(use), use.map.size)
             for use in inventory.maps.values()
@@ -363,6 +375,11 @@ class _Compilation:
         return {
             name: VariableSpec(name, VARIABLES, 8 * at, 8, type_) for at, name in enumerate(names)
         }
+
+
+def _used_maps(functions: Mapping[str, Function]) -> set[str]:
+    refs = (insn.ref for function in functions.values() for insn in function.insns)
+    return {ref[0] for ref in refs if isinstance(ref, MapRef | MapValueRef)}
 
 
 def _points(script: Script, attach: Mapping[str, object]) -> dict[str, list[HandlerPoint]]:

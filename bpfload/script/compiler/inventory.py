@@ -10,6 +10,7 @@ from typing import Any
 from bpfload.errors import UsageError, within
 from bpfload.lang import aggregation
 from bpfload.objects.spec import Mishap
+from bpfload.planner.plan import Scope
 from bpfload.script import shapes
 from bpfload.script.compiler.writer import constant
 from bpfload.script.maps import Counter, Hash, Programs, ScriptMap, Series, Stats
@@ -50,6 +51,7 @@ class Inventory:
         self.variables: dict[tuple[int, str], tuple[str, OuterName]] = {}  # by identity
         self.messages: dict[object, tuple[int, MessageFormat]] = {}
         self.mishaps: dict[Mishap, int] = {}
+        self.scope: Scope = "all"  # whom the plan traces
         self.has_changed = False
         self._sources: dict[FunctionType, FunctionSource] = {}
         self._names = {EVENTS}

@@ -53,7 +53,8 @@ def find_settings(
     attaching: bool,
 ) -> Found:
     probe, room = with_binary(point.probe, target, files), point.options.string_size
-    resolver = Resolver(probe, target, attaching, strings=True)
+    _check_any_task(probe, point.options)
+    resolver, defaults = Resolver(probe, target, attaching, strings=True), _defaults(source)
     trees = {p.arg: _meaning(p.arg, probe, resolver) for p in source.parameters}
     checkers = [Checker(candidate, target, strings=True) for candidate in resolver.candidates]
     paths: dict[Node, None] = {}
@@ -61,6 +62,8 @@ def find_settings(
         if (tree := trees[parameter.arg]) is not None:
             try:
                 check_at_point(tree, probe.point)
+                if parameter.arg in defaults and not any(_has(each, tree) for each in checkers):
+                    continue
                 paths |= dict.fromkeys(_paths(source, parameter.arg, _first(checkers, tree)))
             except BpfError as error:
                 raise source.marking(parameter, error) from None
@@ -72,7 +75,11 @@ def find_settings(
             name: Known(site.function) if tree is None else tree for name, tree in trees.items()
         }
         checker, origin = resolver.checkers[candidate], candidate.site().address
-        settings.append(Setting(site, checker, parameters, target, room, probe.doubtful, origin))
+        for name, value in defaults.items():
+            if (tree := trees[name]) is not None and not _has(checker, tree):
+                parameters[name] = Known(value)
+        setting = Setting(site, checker, parameters, target, room, probe.doubtful, origin)
+        settings.append(setting._replace(any_task=point.options.any_task))
     return Found(settings, resolution.warnings, resolution.assumptions)
 
 
@@ -104,6 +111,31 @@ def likeness(setting: Setting, source: FunctionSource) -> Hashable:
         site.event and site.event.kind,
         not site.symbol_offset,
     )
+
+
+def _check_any_task(probe: Probe, options: AtPoint) -> None:
+    """Other points are armed, or their calls followed, only in the tasks that are traced."""
+    event = probe.point.event
+    if options.any_task and (
+        probe.binary or probe.point.is_return or (event and event.has_registers)
+    ):
+        cause = "only tracepoints and the entries of the kernel's functions can"
+        raise UsageError(f"{probe.point} cannot run in any task", cause, "-a")
+
+
+def _defaults(source: FunctionSource) -> dict[str, object]:
+    """A parameter takes its default at a site that has no such variable."""
+    function, code = source.function, source.function.__code__
+    names, values = code.co_varnames[: code.co_argcount], function.__defaults__ or ()
+    return dict(zip(names[::-1], values[::-1], strict=False)) | (function.__kwdefaults__ or {})
+
+
+def _has(checker: Checker, tree: Node) -> bool:
+    try:
+        checker.check(tree)
+    except ResolveError:
+        return False
+    return True
 
 
 def _meaning(name: str, probe: Probe, resolver: Resolver) -> Node | None:

@@ -12,8 +12,8 @@ from bpfload.errors import BpfError, ResolveError, UsageError, suggest
 from bpfload.lang import ir
 from bpfload.lang.check import Checker
 from bpfload.lang.model import Site
-from bpfload.lang.syntax import Node
-from bpfload.script import shapes
+from bpfload.lang.syntax import Name, Node
+from bpfload.script import shapes, vocabulary
 from bpfload.script.compiler.inventory import VARIABLES, Inventory
 from bpfload.script.compiler.natives import Native, NativeReader
 from bpfload.script.compiler.writer import Cell, Datum, StatementWriter, Unreached, constant
@@ -44,6 +44,7 @@ class Setting(NamedTuple):
     string_size: int
     doubtful: bool
     origin: int = 0  # the address from which the checker's objects count
+    any_task: bool = False  # the handler has no guard
 
 
 class Activation:
@@ -148,6 +149,8 @@ class HandlerScope:
         """Give a value's words. A lack ends the run, unless it is `allowed`."""
         if isinstance(meaning, Native):
             return self.reader.read(meaning.found, name, allowed)
+        if isinstance(meaning, Known) and meaning.value is vocabulary.task:
+            return self.reader.read(self.setting.checker.check(Name("$task")), name, allowed)
         datum = constant(meaning.value) if isinstance(meaning, Known) else meaning
         if datum is None:
             assert isinstance(meaning, Known)
