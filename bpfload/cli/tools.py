@@ -41,6 +41,13 @@ def configure_for(parser: argparse.ArgumentParser, words: Sequence[str]) -> None
     if tool is None:
         return
     parser.description, parser.epilog = tool.help, None
+    parser.prog += f" {tool.name}"
+    parser.usage = (
+        "%(prog)s "
+        + "".join(f"{o.name} " for o in tool.options if o.default == "")
+        + "[OPTION...] TARGET"
+    )
+    parser.conflict_handler = "resolve"  # a tool that reports for itself has its own --interval
     group = parser.add_argument_group(f"options of {tool.name}")
     for option in tool.options:
         name, default, about = option.name, option.default, option.help.replace("%", "%%")
@@ -51,7 +58,8 @@ def configure_for(parser: argparse.ArgumentParser, words: Sequence[str]) -> None
             group.add_argument(*flags, dest=name, action="store_const", const="true", help=about)
         else:
             about += f" ({default})" if default else ""
-            group.add_argument(*flags, dest=name, help=about)
+            metavar = {int: "N", float: "S"}.get(type(default), name)
+            group.add_argument(*flags, dest=name, metavar=metavar, help=about)
 
 
 def run(args: argparse.Namespace) -> int:

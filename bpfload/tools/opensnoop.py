@@ -1,8 +1,10 @@
 """Each file that is opened, or that could not be.
 
-The path is as the program gave it. Opens by io_uring and by 32-bit programs are not seen.
+The path is as the program gave it. Opens by io_uring and by 32-bit programs
+are not seen.
 """
 
+import errno
 import os
 
 from bpfload.script import Hash, cast, emit, formatted, on, string, task
@@ -16,7 +18,7 @@ _opening = Hash()
 @on("syscalls:sys_enter_openat")
 @on("syscalls:sys_enter_open", optional=True)
 def enter(filename, flags):
-    _opening[task.tid] = cast("void *", filename), flags
+    _opening[task] = cast("void *", filename), flags
 
 
 @on("syscalls:sys_enter_openat2", optional=True)
@@ -38,7 +40,7 @@ def enter_creat(pathname):
     optional=True,
 )
 def leave(ret):
-    call = _opening.pop(task.tid, None)
+    call = _opening.pop(task, None)
     if call is None or (FAILED and ret >= 0):
         return
     # The path is read only now, as the kernel has brought its page in.
@@ -48,5 +50,5 @@ def leave(ret):
         comm=task.comm,
         result=formatted(ret, "errno"),
         flags=formatted(flags, "open_flags"),
-        path=string(path),
+        path=None if ret == -errno.EFAULT else string(path),
     )
