@@ -92,6 +92,7 @@ class ScriptSession(Session):
         return super().wait(None if timeout is None else max(end - time.monotonic(), 0))
 
     def serve(self) -> bool:
+        """For an owner that reads no events: do what is due, and say whether tracing goes on."""
         if self._reader and self._reader.read() and not self._has_warned:
             self._has_warned = True
             remedy = "a function under @at_event gets them, and `bpfload run` prints them"

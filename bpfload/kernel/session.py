@@ -231,10 +231,6 @@ class Session(Closeable):
         for gap in untold:  # last, as writing a warning can block
             warnings.warn(gap.message, GapWarning, stacklevel=2)
 
-    def serve(self) -> bool:
-        """For an owner that reads no events: let a script print, and say if tracing goes on."""
-        return not self._life.stopped
-
     def finish(self) -> None:
         """Detach. A script then prints what is left, and runs its functions for the end."""
         self.detach()

@@ -12,6 +12,7 @@ from bpfload.asm.insn import Function
 from bpfload.asm.refs import KernelRef, MapRef
 from bpfload.formats.abi.bpf import MapType
 from bpfload.formats.abi.helpers import Helper
+from bpfload.lang.model import Site
 from bpfload.objects.spec import ObjectSpec
 from bpfload.planner import drops
 from bpfload.target import Target
@@ -27,6 +28,21 @@ _HELPERS = (Helper.get_current_task_btf, Helper.get_stack, Helper.get_task_stack
 
 def can_sleep(target: Target) -> bool:
     return bool(target.has("sleepable_uprobes"))
+
+
+def serves_at(site: Site, parts: Iterable[object], target: Target) -> bool:
+    """Say whether generated code with these nodes of the IR should be able to wait there.
+
+    Of tracepoints, only a system call's may.
+    """
+    from bpfload.lang import ir  # late, as a plain object needs none of it
+
+    if site.binary:
+        return can_sleep(target)
+    if not site.event or site.event.group != "syscalls":
+        return False
+    reads = any(isinstance(part, ir.Load | ir.Copy | ir.CString) and part.user for part in parts)
+    return reads and bool(target.has("sleepable_tracepoints"))
 
 
 def tolerates_sleep(spec: ObjectSpec, functions: Iterable[Function]) -> bool:

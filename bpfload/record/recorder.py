@@ -11,7 +11,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from bpfload.errors import CommandLineError, KernelError, UsageError
 from bpfload.kernel.attach.gaps import Gap
@@ -27,6 +27,7 @@ from bpfload.record.recording import Recording
 
 if TYPE_CHECKING:
     from bpfload.api import Source
+    from bpfload.api.script_session import ScriptSession
     from bpfload.kernel.session import Session
     from bpfload.planner.plan import Plan
     from bpfload.record.offcpu import Waits
@@ -92,6 +93,7 @@ class Recorder(Closeable):
         self._inputs = _inputs(source, kallsyms, plan_options)
         self._process: Process | None = None
         self._session: Session | None = None
+        self._script: ScriptSession | None = None  # that session, if it is a script's
         self._waits: Waits | None = None
         self._is_used = self._outlasts = False
         self._detached_at, self._detaching = 0, threading.Lock()
@@ -251,6 +253,7 @@ class Recorder(Closeable):
         plan = self._planned.plan
         cgroup = self._cgroup if plan.scope == "cgroup" else None
         self._session = self._owned.enter_context(load(plan, cgroup=cgroup))
+        self._script = cast("ScriptSession", self._session) if plan.spec.script else None
         self._recording.sources.map_rings(with_programs=True)
         connect_programs(self._recording, self._session.maps, self._planned)
         if self._recording.options.off_cpu:
@@ -304,7 +307,7 @@ class Recorder(Closeable):
             now = time.monotonic_ns() - _SETTLING_NS
             with self._draining:
                 recording.drain(now)
-            if self._session and not self._session.serve():
+            if self._script and not self._script.serve():
                 return
             if exited_at and exited_at < now and not self.survivors():
                 return
@@ -340,9 +343,9 @@ class Recorder(Closeable):
         if has_exited and not self._outlasts and (pids := self.survivors()):
             self._recording.caveats.add(*left_running(pids)[:2])
         self._recording.finish()
-        if self._session:
-            self._session.finish()
-            self._session.serve()
+        if self._script:
+            self._script.finish()
+            self._script.serve()
 
 
 def _inputs(source: Source | None, kallsyms: Path | None, options: dict[str, Any]) -> list[Input]:

@@ -6,6 +6,7 @@ import ast
 import builtins
 import linecache
 import re
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
@@ -59,6 +60,8 @@ class FunctionSource:
         code = function.__code__
         self.function, self.file = function, code.co_filename
         own = function.__globals__.get(SOURCE_LINES, {}).get(self.file)
+        if self.file == "<string>" and sys.argv[:1] == ["-c"]:
+            own = [line + "\n" for line in sys.orig_argv[-len(sys.argv)].split("\n")]
         self.lines: Sequence[str] = own or linecache.getlines(self.file, function.__globals__)
         self._module = _parsed("".join(self.lines))
         found = self._module.functions.get((code.co_name, code.co_firstlineno))

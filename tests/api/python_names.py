@@ -5,7 +5,7 @@ import importlib
 import inspect
 from contextlib import suppress
 
-MODULES = ("bpfload", "bpfload.asm", "bpfload.testing", "bpfload.bcc")
+MODULES = ("bpfload", "bpfload.script", "bpfload.asm", "bpfload.testing", "bpfload.bcc")
 # Public names in modules that are otherwise internal.
 ALSO = {
     "bpfload.trace.events": "Syscall Signal Exit Lost",
@@ -95,6 +95,11 @@ CONSTRUCTED = (
     "Sandbox",
     "Listing",
     "Label",
+    "Hash",
+    "Counter",
+    "Histogram",
+    "Stats",
+    "Programs",
 )
 PROTOCOLS = (
     "__iter__", "__aiter__", "__enter__", "__len__", "__getitem__", "__setitem__", "__delitem__",
@@ -161,7 +166,7 @@ def _parameters(name, function):
     if name.endswith(PROTOCOLS):
         return
     for place, (key, parameter) in enumerate(inspect.signature(function).parameters.items()):
-        position = "" if parameter.kind == parameter.KEYWORD_ONLY else f" #{place}"
+        position = "" if parameter.kind >= parameter.KEYWORD_ONLY else f" #{place}"
         optional = "" if parameter.default is parameter.empty else " optional"
         if key != "self":
             yield f"{name}({key}){position}{optional}"

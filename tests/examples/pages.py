@@ -145,7 +145,9 @@ def refresh(page):
                 output = run(step, folder).stdout
                 if step.output is not None and not matches(step.output, output):
                     before, start, after = page.read_text().partition(step.text)
-                    page.write_text(before + start + after.replace(step.output, output, 1))
+                    page.write_text(
+                        before + start + after.replace("\n" + step.output, "\n" + output, 1)
+                    )
 
 
 if __name__ == "__main__":

@@ -34,6 +34,12 @@ long calls;
 SEC("syscalls:sys_enter_getppid") int count(void *ctx) { calls++; return 1; }
 char LICENSE[] SEC("license") = "GPL";
 """
+SCRIPT = """
+from bpfload.script import on
+@on("step")
+def halve(number):
+    print(-number // 2)
+"""
 
 
 def run(*command, **options):
@@ -150,6 +156,17 @@ def test_it_starts_and_every_module_imports(scripts, tmp_path):
         print(bpfload.__file__)
     """
     assert run(scripts / "python", "-c", walk, cwd=tmp_path).startswith(str(scripts.parent))
+
+
+@pytest.mark.root
+def test_a_script_and_a_ready_tool_need_no_compiler(scripts, compile_native, cli, tmp_path):
+    (tmp_path / "steps.py").write_text(SCRIPT)
+    alone = {"program": [scripts / "bpfload"], "env": {"PATH": str(scripts)}, "cwd": tmp_path}
+    assert not shutil.which("clang", path=scripts)
+    printed = cli("run", "steps.py", "--", compile_native(PROGRAM), **alone).stdout
+    assert printed.split() == [str(-number // 2) for number in range(CALLS)]
+    opened = cli("tools", "opensnoop", "--", "/bin/cat", "steps.py", **alone).stdout
+    assert "steps.py" in opened
 
 
 @pytest.mark.root

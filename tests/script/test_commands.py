@@ -171,6 +171,29 @@ def test_an_augmenter_replaces_what_the_tracer_shows(cli, tmp_path):
 
 
 @pytest.mark.root
+@pytest.mark.also_guest("6.1")
+def test_each_value_of_an_augmenter_goes_to_its_argument(cli, tmp_path, compile_native):
+    path = script(
+        tmp_path,
+        """
+        @on("!syscalls:sys_enter_rename")
+        def swap(oldname, newname): augment(newname, formatted(oldname, "bytes", 3))
+
+        @on("!syscalls:sys_enter_link")
+        def second(oldname): augment(None, oldname)
+        """,
+    )
+    caller = compile_native(
+        "#include <stdio.h>\n#include <unistd.h>\n"
+        'int main(void) { char a[] = "/no/a", b[] = "/no/other";'
+        " return !rename(a, b) + !link(a, b); }"
+    )
+    result = cli("trace", "--json", "-e", "rename,link", "--augmenter", path, "--", caller)
+    shown = [list(row["args"].values()) for row in result.rows("syscall", stream="stderr")]
+    assert shown == [["/no/other", "/no"], ["/no/a", "/no/a"]]
+
+
+@pytest.mark.root
 def test_an_augmenter_that_prints_is_refused(cli, tmp_path):
     path = script(tmp_path, '\n@on("!syscalls:sys_enter_openat")\ndef show(flags): print(flags)\n')
     assert "cannot print" in cli("trace", "--augmenter", path, "--", "true", status=1).stderr

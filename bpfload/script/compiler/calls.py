@@ -15,7 +15,8 @@ from bpfload.lang.parser import Parser
 from bpfload.planner import guard
 from bpfload.script import shapes, vocabulary
 from bpfload.script.compiler import integers, texts
-from bpfload.script.compiler.expressions import ANY_LACK, folded
+from bpfload.script.compiler.augment_code import send_augmentation
+from bpfload.script.compiler.expressions import ANY_LACK, ONLY_NONE, folded
 from bpfload.script.compiler.natives import Native
 from bpfload.script.compiler.output_code import OutputCode
 from bpfload.script.compiler.scope import Activation, Known, Meaning
@@ -385,15 +386,11 @@ class Calls(OutputCode):
         return Datum(shapes.NEVER)
 
     def _augment(self, t: _Texts, *values: Meaning) -> Known:
-        self.send_augmentation(
-            [self.complete(*pair) for pair in zip(values, t.arguments, strict=True)]
-        )
+        given = [self.complete(*pair, ONLY_NONE) for pair in zip(values, t.arguments, strict=False)]
+        send_augmentation(self.w, self.setting.site, given)
         return NOTHING
 
     def end_in_tail_call(self, programs: Programs, index: Datum) -> None:
-        raise NotImplementedError
-
-    def send_augmentation(self, values: Sequence[Datum]) -> None:
         raise NotImplementedError
 
 

@@ -14,7 +14,7 @@ from bpfload.errors import BpfError, ResolveError, UnsupportedError, UsageError,
 from bpfload.formats.abi.bpf import MapType
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.writer import BtfWriter
-from bpfload.lang import lowering
+from bpfload.lang import ir, lowering
 from bpfload.lang.frame import FrameFull
 from bpfload.lang.model import Site
 from bpfload.lang.types import SourceType
@@ -35,7 +35,8 @@ from bpfload.planner import sleeping
 from bpfload.planner.guard import SCOPE_MAP
 from bpfload.planner.plan import Options
 from bpfload.script.compiler import budget, made_up, points
-from bpfload.script.compiler.handler import AUGMENTED, HandlerCode, Results
+from bpfload.script.compiler.augment_code import AUGMENTED
+from bpfload.script.compiler.handler import HandlerCode, Results
 from bpfload.script.compiler.inventory import EVENTS, GENERATIONS, VARIABLES, Inventory, sizes_of
 from bpfload.script.compiler.map_code import ZEROS
 from bpfload.script.compiler.points import HandlerPoint
@@ -268,11 +269,10 @@ class _Compilation:
         raise unit.source.error(unit.source.node, f"{name} is too large", excess or "", remedy)
 
     def _with_instructions(self, unit: _Unit, code: HandlerCode) -> _Code:
-        site = unit.setting.site
-        may_sleep = bool(
-            site.binary and unit.settings and self._options.may_sleep and not code.tail_targets
-        )
-        may_sleep = may_sleep and sleeping.can_sleep(self._target) and not code.walks_stack
+        must_not = code.tail_targets or code.walks_stack or unit.point.options.any_task
+        may_sleep = bool(unit.settings and self._options.may_sleep and not must_not)
+        parts = ir.nodes(tuple(code.w.statements))
+        may_sleep = may_sleep and sleeping.serves_at(unit.setting.site, parts, self._target)
         listing, site = code.listing(may_sleep)
         return _Code(listing.function(unit.name), site)
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
 from typing import Literal, NamedTuple, cast
 
 from bpfload.asm.builder import R1, R6, R8, R9, Listing
 from bpfload.asm.insn import Insn
 from bpfload.asm.refs import MapRef
-from bpfload.errors import ResolveError, UsageError
+from bpfload.errors import ResolveError
 from bpfload.formats.abi.helpers import Helper
 from bpfload.lang import codegen, flow, ir, kept
 from bpfload.lang.ir import Const, HelperCall, Local, Statements, Value, binary
@@ -19,16 +18,13 @@ from bpfload.script.compiler import integers
 from bpfload.script.compiler.calls import Calls
 from bpfload.script.compiler.natives import Native
 from bpfload.script.compiler.scope import Known, Meaning
-from bpfload.script.compiler.writer import RUN, ZERO, Datum, storing
+from bpfload.script.compiler.writer import RUN, ZERO, Datum
 from bpfload.script.maps import Programs
-from bpfload.script.shapes import NEVER, Copied, Integer, Lack, Maybe, Text, described
+from bpfload.script.shapes import NEVER, Integer, Lack, Maybe
 
 # What becomes of a handler's result: nothing; it says whether a hit is recorded; a test gets it.
 Results = Literal["unused", "hits", "values"]
-AUGMENTED = "bpfload.augmented"
 _RESULT, _NEXT = Local("the handler's result"), Local("the tail call to make")
-_THIS_CPU = 0xFFFF_FFFF
-_CONTEXT_WORDS = {"sys_enter": 8, "sys_exit": 3}  # of the raw_syscalls tracepoints
 
 
 class Instructions(NamedTuple):
@@ -117,54 +113,6 @@ class HandlerCode(Calls):
             w.end_if(integers.compared(w, symbol, index, integers.number(limit)), empty)
         self._tail_calls.append(_TailCall(programs, w.ending(empty)[0]))
         w.add(ir.Assign(_NEXT, binary("|", index.word, len(self._tail_calls) << 32)), ir.Leave(RUN))
-
-    def send_augmentation(self, values: Sequence[Datum]) -> None:
-        """The layout is perf's: the context, and then for each value its size and its bytes."""
-        event, w = self.setting.site.event, self.w
-        phase = "_".join(event.name.split("_")[:2]) if event and event.group == "syscalls" else ""
-        if phase not in _CONTEXT_WORDS:
-            raise UsageError(
-                "augment is for the tracer's augmenters", remedy='@on("!syscalls:sys_enter_NAME")'
-            )
-        words: list[Value] = [ZERO] * _CONTEXT_WORDS[phase]
-        for value in values:
-            if not isinstance(value.shape, Text | Copied | Integer):
-                raise UsageError(
-                    f"augment cannot show {described(value.shape)}", remedy="text, or a struct"
-                )
-            data = (
-                value.words[: value.shape.room // 8]
-                if isinstance(value.shape, Text)
-                else value.words
-            )
-            words += [Const(8 * len(data)), *data]
-        payload = ir.Buffer("the augmentation", 8 * len(words), is_opaque=w.is_opaque)
-        context = ir.Copy(binary("+", ir.RECORD, 8), 8 * _CONTEXT_WORDS[phase] - 8, False)
-        output = (
-            ir.CONTEXT,
-            ir.MapAddress(MapRef(AUGMENTED)),
-            Const(_THIS_CPU),
-            payload,
-            Const(payload.size),
-        )
-        lost = w.counting("lost_event", "augmentations found no room")
-        with w.block():
-            w.add(
-                ir.Allot(payload),
-                storing(payload, words, payload.name),
-                ir.Try(
-                    (
-                        ir.Store(
-                            binary("+", payload, 8), context.size, context, "the call's context"
-                        ),
-                    )
-                ),
-                ir.If(
-                    HelperCall(Helper.perf_event_output, "sending it", output),
-                    payload.name,
-                    (lost,),
-                ),
-            )
 
     def _result(self, meaning: Meaning, name: str) -> Value:
         datum = self.reached(self.datum(meaning, name, frozenset([Lack.NONE])))

@@ -90,6 +90,14 @@ def length(w: StatementWriter, whole: Datum, name: str) -> Datum:
     return total.datum
 
 
+def byte_count(w: StatementWriter, whole: Datum) -> Local:
+    total = w.copy(ZERO, "the text's bytes")
+    for word in _words(whole):
+        used = binary(">>", binary("*", binary(">>", _used_tops(word), 7), _ONES), 56)
+        w.add(ir.Assign(total, binary("+", total, used)))
+    return total
+
+
 def sliced(w: StatementWriter, whole: Datum, start: int, stop: int | None, name: str) -> Datum:
     shape, words = _shape(whole), [*_words(whole), ZERO]
     stop = shape.room - 1 if stop is None else stop
