@@ -6,22 +6,22 @@ import ast
 import operator
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from functools import reduce
 from typing import Any
 
-from bpfload import text
 from bpfload.errors import BpfError, UsageError, suggest
 from bpfload.lang import ir
 from bpfload.lang.ir import Const, Value, binary
 from bpfload.script.compiler import integers, texts
-from bpfload.script.compiler.expressions import ANY_LACK, ONLY_NONE, Expressions, folded, searchable
+from bpfload.script.compiler.expressions import ANY_LACK, ONLY_NONE, folded
 from bpfload.script.compiler.natives import Native
 from bpfload.script.compiler.scope import Known, Meaning
-from bpfload.script.compiler.writer import ZERO, Datum, Unreached, items_of
+from bpfload.script.compiler.subscripts import Subscripts, searchable
+from bpfload.script.compiler.writer import ZERO, Datum, Unreached, any_bits, items_of, without_nul
 from bpfload.script.maps import ScriptMap, Series
 from bpfload.script.shapes import (
     BOOL,
     NEVER,
+    NONE,
     Copied,
     Group,
     Integer,
@@ -46,7 +46,7 @@ _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"
 _NEGATED = {"!=": "==", "is not": "is", "not in": "in"}
 
 
-class Comparisons(Expressions):
+class Comparisons(Subscripts):
     def jump(self, node: ast.expr, sense: bool, label: str) -> bool | None:
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             holds = self.jump(node.operand, not sense, label)
@@ -114,15 +114,16 @@ class Comparisons(Expressions):
         if not (isinstance(a.shape, Maybe) or isinstance(b.shape, Maybe)):
             a, b = self._with_enumerators((a, left), (b, right))
             return self._ordered("==", a, b, name)
+        if NONE in (a.shape, b.shape):
+            return _is_none(a if b.shape == NONE else b)
         (a_lack, a), (b_lack, b) = _apart(a), _apart(b)
-        alike = ZERO if NEVER in (a.shape, b.shape) else self._ordered("==", a, b, name)
+        alike = self._ordered("==", a, b, name)
         return ir.choice(binary("|", a_lack, b_lack), binary("==", a_lack, b_lack), alike)
 
     def _jump_by_parts(self, node: ast.BoolOp, sense: bool, label: str) -> bool | None:
-        decisive, rest = (
-            isinstance(node.op, ast.Or),
-            self.label("the test", node) + str(node.end_col_offset),
-        )
+        # Its first part starts at the same place, and gets this label to jump to.
+        rest = f"{self.label('the test', node)} to {node.end_lineno}:{node.end_col_offset}"
+        decisive = isinstance(node.op, ast.Or)
         outcomes = []
         with self.w.block(rest):
             first, *others = node.values
@@ -177,11 +178,7 @@ class Comparisons(Expressions):
             left, right, name = right, left, right_name
         if not isinstance(right, Known) or right.value is not None:
             raise UsageError("in a handler, `is` compares only with None", remedy="==")
-        lack, (shape, words) = _apart(self.reached(self.datum(left, name, ANY_LACK)))
-        is_null = isinstance(shape, Integer) and shape.is_pointer
-        return (
-            ir.choice(lack, _ONE, binary("==", words[0], 0)) if is_null else binary("!=", lack, 0)
-        )
+        return _is_none(self.reached(self.datum(left, name, ANY_LACK)))
 
     def _is_in(self, left: Meaning, right: Meaning, name: str, right_name: str) -> Value:
         whole = f"{name} in {right_name}"
@@ -207,7 +204,7 @@ class Comparisons(Expressions):
             and isinstance(left, Known)
             and isinstance(left.value, str)
         ):
-            return texts.contains(self.w, right, text.encode(left.value), whole)
+            return texts.contains(self.w, right, without_nul(left.value), whole)
         else:
             remedy = 'a map, a tuple or a range; or a constant in text, as in "lib" in path'
             raise UsageError(f"a handler cannot search {right_name} for {name}", remedy=remedy)
@@ -253,7 +250,7 @@ class Comparisons(Expressions):
                 a, b
             ):
                 differences = (binary("^", *pair) for pair in zip(a.words, b.words, strict=True))
-                return binary("==", reduce(lambda x, y: binary("|", x, y), differences), 0)
+                return binary("==", any_bits(differences), 0)
         is_struct = isinstance(a.shape, Referent) or isinstance(b.shape, Referent)
         remedy = "their members, or their address()" if is_struct else "values of one type"
         raise UsageError(
@@ -293,6 +290,14 @@ def _apart(datum: Datum) -> tuple[Value, Datum]:
     if isinstance(datum.shape, Maybe):
         return datum.word, Datum(datum.shape.inner, datum.words[1:])
     return ZERO, datum
+
+
+def _is_none(datum: Datum) -> Value:
+    """A NULL pointer counts as None."""
+    lack, (shape, words) = _apart(datum)
+    if isinstance(shape, Integer) and shape.is_pointer:
+        return ir.choice(lack, _ONE, binary("==", words[0], 0))
+    return binary("!=", lack, 0)
 
 
 def _alike(a: Datum, b: Datum) -> bool:

@@ -1,17 +1,17 @@
-"""Lowers Python's expressions, but for calls."""
+"""Lowers Python's expressions, but for subscripts, comparisons and calls."""
 
 from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from bpfload.errors import BpfError, ResolveError, UsageError, suggest
 from bpfload.lang import builtins, ir, syntax
 from bpfload.lang.ir import Const, Value, binary
 from bpfload.script import shapes, vocabulary
-from bpfload.script.compiler import integers, texts
+from bpfload.script.compiler import integers
 from bpfload.script.compiler.map_code import MapCode
 from bpfload.script.compiler.natives import Native, as_native
 from bpfload.script.compiler.scope import HandlerScope, Known, Meaning
@@ -19,12 +19,10 @@ from bpfload.script.compiler.writer import (
     ZERO,
     Datum,
     Unreached,
-    constant,
     grouped,
     items_of,
-    sign_of,
 )
-from bpfload.script.maps import Counter, ScriptMap, Series
+from bpfload.script.maps import ScriptMap
 from bpfload.script.shapes import (
     BOOL,
     NEVER,
@@ -40,7 +38,6 @@ from bpfload.script.shapes import (
 )
 
 ANY_LACK, ONLY_NONE = frozenset(Lack), frozenset([Lack.NONE])
-MAX_CHOICES = 512  # of a constant collection that is searched at run time
 OPERATORS: dict[type, tuple[str, Callable[..., Any]]] = {
     ast.Add: ("+", operator.add), ast.Sub: ("-", operator.sub), ast.Mult: ("*", operator.mul),
     ast.FloorDiv: ("//", operator.floordiv), ast.Mod: ("%", operator.mod),
@@ -58,14 +55,21 @@ _REFUSED: dict[type, tuple[str, str]] = {
     ast.Yield: ("a handler cannot yield", "emit(...)"),
     ast.YieldFrom: ("a handler cannot yield", "emit(...)"),
 }
+_COLLECTIONS: dict[type, type] = {ast.Tuple: tuple, ast.List: list, ast.Set: set}
 _NO_COMPREHENSION = "a handler cannot build a collection", "a for loop"
 
 
 class Expressions(HandlerScope):
-    """Comparisons and calls are for subclasses to supply."""
+    """Subscripts, comparisons and calls are for subclasses to supply."""
 
     def jump(self, node: ast.expr, sense: bool, label: str) -> bool | None:
         """Leave a block if the node's truth is `sense`. Give that truth if it is a constant."""
+        raise NotImplementedError
+
+    def assign(self, target: ast.expr, meaning: Meaning) -> None:
+        raise NotImplementedError
+
+    def subscript(self, node: ast.Subscript) -> Meaning:
         raise NotImplementedError
 
     def comparison(self, node: ast.Compare) -> Meaning:
@@ -191,14 +195,14 @@ class Expressions(HandlerScope):
             case ast.Name():
                 return self.look_up(node)
             case ast.NamedExpr(target, value):
-                self.bind(target.id, self.meaning(value))
+                self.assign(target, self.meaning(value))
                 return self.look_up(target)
-            case ast.Tuple(items) | ast.List(items) | ast.Set(items):
-                return self._tuple(items)
+            case ast.Tuple() | ast.List() | ast.Set():
+                return self._collection(node)
             case ast.Attribute(base, member):
                 return self.attribute(self.meaning(base), member, self.text(base))
             case ast.Subscript():
-                return self._subscript(node)
+                return self.subscript(node)
             case ast.UnaryOp(op, operand):
                 return self._unary(op, self.meaning(operand), name)
             case ast.BinOp(left, op, right):
@@ -221,11 +225,13 @@ class Expressions(HandlerScope):
         except BpfError as error:
             raise self.here.source.marking(node, error) from None
 
-    def _tuple(self, nodes: Sequence[ast.expr]) -> Meaning:
-        items = [self.meaning(node) for node in nodes]
+    def _collection(self, node: ast.Tuple | ast.List | ast.Set) -> Meaning:
+        items, make = [self.meaning(item) for item in node.elts], _COLLECTIONS[type(node)]
         if all(isinstance(item, Known) for item in items):
-            return Known(tuple(item.value for item in items))  # type: ignore[union-attr]
-        pairs = zip(items, map(self.text, nodes), strict=True)
+            return Known(folded(make, [item.value for item in items]))  # type: ignore[union-attr]
+        if make is not tuple and not _serves_as_tuple(node, self.here.source.node):
+            raise UsageError(f"a handler cannot keep a {make.__name__}", remedy="a tuple")
+        pairs = zip(items, map(self.text, node.elts), strict=True)
         return grouped(*(self.reached(self.datum(*pair, ANY_LACK)) for pair in pairs))
 
     def _unary(self, op: ast.unaryop, operand: Meaning, name: str) -> Meaning:
@@ -332,117 +338,18 @@ class Expressions(HandlerScope):
             self.store(self.stack[0], name, self.datum(built_in(f"${member}"), name))
         return self.cell(self.stack[0], name).datum
 
-    def _subscript(self, node: ast.Subscript) -> Meaning:
-        base, name, base_name = self.meaning(node.value), self.text(node), self.text(node.value)
-        if isinstance(base, Known) and isinstance(base.value, Series):
-            raise UsageError(f"a handler can only add to {base_name}", remedy=f"{name}.add(VALUE)")
-        if isinstance(base, Known) and isinstance(base.value, ScriptMap):
-            default = constant(0) if isinstance(base.value, Counter) else None
-            return self.entry(base.value, self.value(node.slice), name).get(default)
-        index = (
-            self._slice(node.slice)
-            if isinstance(node.slice, ast.Slice)
-            else self.meaning(node.slice)
-        )
-        if isinstance(base, Known) and isinstance(index, Known):
-            return self.known(folded(operator.getitem, base.value, index.value), name)
-        if isinstance(base, Known) and isinstance(base.value, Mapping):
-            return self.chosen(base.value.items(), index, None, name)
-        if isinstance(base, Known) and isinstance(base.value, tuple | list):
-            size = len(base.value)
-            return self.chosen(
-                zip(range(-size, size), [*base.value] * 2, strict=True), index, None, name
-            )
-        if not isinstance(base, Native) or base.is_text:
-            base = self.reached(self.datum(base, base_name))
-            if isinstance(base.shape, Text):
-                return self._of_text(base, index, name)
-            if isinstance(base.shape, Group):
-                return self._of_tuple(base, index, name)
-        whole = self.native(base, base_name)
-        if isinstance(index, Known) and isinstance(index.value, int):
-            length = whole.found.type.length or 0
-            at = index.value + length if -length <= index.value < 0 else index.value
-            return whole.further(
-                syntax.Index(whole.tree, syntax.Number(at, "long" if at >> 31 else "int"))
-            )
-        whole, at_run_time = whole.beside(
-            self.native(self.number(index, name), self.text(node.slice))
-        )
-        return whole.further(syntax.Index(whole.tree, at_run_time))
 
-    def _slice(self, node: ast.Slice) -> Known:
-        parts = [
-            self.meaning(part) if part else Known(None)
-            for part in (node.lower, node.upper, node.step)
-        ]
-        if not all(isinstance(part, Known) for part in parts):
-            raise UsageError(
-                "the bounds of a slice must be constants", remedy="string(pointer, length)"
-            )
-        return Known(slice(*(part.value for part in parts)))  # type: ignore[union-attr]
-
-    def _of_text(self, whole: Datum, index: Meaning, name: str) -> Datum:
-        if isinstance(index, Known) and isinstance(index.value, slice):
-            start, stop, step = index.value.start or 0, index.value.stop, index.value.step
-            if not all(isinstance(n, int) and n >= 0 for n in (start, stop or 0)) or step not in (
-                None,
-                1,
-            ):
-                raise UsageError("a slice of text counts from its start, by 1", remedy="endswith()")
-            return texts.sliced(self.w, whole, start, stop, name)
-        at = self.number(index, name)
-        if integers.bounds(at).low < 0:
-            size = texts.length(self.w, whole, name)
-            back = Datum(size.shape, (binary("&", size.word, sign_of(at)),))
-            at = self.w.snapshot(integers.operation(self.w, "+", at, back, name), name)
-            self.w.end_if(sign_of(at), f"{name} lay before the start of the text")
-            at = Datum(Integer(0, shapes.MOST), at.words[:1])
-        return texts.letter(self.w, whole, at, name)
-
-    def _of_tuple(self, whole: Datum, index: Meaning, name: str) -> Datum:
-        items = items_of(whole)
-        if not isinstance(index, Known):
-            return self.chosen(
-                zip(range(-len(items), len(items)), items * 2, strict=True), index, None, name
-            )
-        found = folded(operator.getitem, items, index.value)
-        return grouped(*found) if isinstance(index.value, slice) else found
-
-    def chosen(
-        self,
-        entries: Iterable[tuple[object, object]],
-        key: Meaning,
-        default: Meaning | None,
-        name: str,
-    ) -> Datum:
-        """Search constants for a key. Without a default, a missing one ends the run."""
-        wanted, done = self.complete(key, name), f"the search for {name}"
-        cases = searchable(list(entries))
-        values = [
-            v if isinstance(v, Datum) else self.datum(Known(v), name, ANY_LACK) for _, v in cases
-        ]
-        values += [] if default is None else [self.datum(default, name, ANY_LACK)]
-        wanted = self.w.snapshot(wanted, name)
-        arms = [(list[ir.Statement](), value) for value in values]
-        result = self.either(name, arms)
-        with self.w.block(done):
-            for (case, _), (filling, _) in zip(cases, arms, strict=False):
-                with self.w.block():
-                    self.w.add(
-                        ir.If(
-                            self.equal(wanted, Known(case), name), name, (*filling, ir.Leave(done))
-                        )
-                    )
-            self.w.add(*(self.w.ending(f"there was no {name}") if default is None else arms[-1][0]))
-        return result
-
-
-def searchable(constants: Collection[Any]) -> Collection[Any]:
-    if len(constants) > MAX_CHOICES:
-        cause = f"each is compared in turn, and the limit is {MAX_CHOICES}"
-        raise UsageError("there are too many constants to search", cause, "Hash(ENTRIES), outside")
-    return constants
+def _serves_as_tuple(node: ast.expr, function: ast.AST) -> bool:
+    """Say whether a list or a set stands where a tuple would give the same result."""
+    for parent in ast.walk(function):
+        match parent:
+            case ast.Compare(_, [ast.In() | ast.NotIn()], [child]) | ast.Call(
+                ast.Name("min" | "max"), [child]
+            ) if child is node:
+                return True
+            case ast.For(_, child) | ast.Call(ast.Name("enumerate"), [child, *_]) if child is node:
+                return isinstance(node, ast.List)
+    return False
 
 
 def folded(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

@@ -46,9 +46,19 @@ def operation(w: StatementWriter, symbol: str, left: Datum, right: Datum, name: 
     """`name` is the text of the whole, for the reasons on its instructions."""
     a, b = bounds(left), bounds(right)
     result = _OPERATIONS[symbol](_Operands(w, symbol, left, right, name))
-    shown = a.shown if symbol in "&|^" and a.shown is b.shown is BOOL.shown else None
+    are_bools = all(each.shown and each.shown.kind == "bool" for each in (a, b))
+    shown = BOOL.shown if symbol in "&|^" and are_bools else None
     user = b.user if a.user is None else a.user
     return result._replace(shape=bounds(result)._replace(shown=shown, user=user))
+
+
+def as_word(w: StatementWriter, datum: Datum, place: Integer, name: str) -> Value:
+    """Give the one word that a map or a global holds. End the run if that would be misread."""
+    if place.low < 0 and not bounds(datum).fits_signed:
+        datum = _kept(w, datum, f"the number for {name}")
+        is_large = binary("s<", binary("^", datum.word, sign_of(datum)), 0)
+        w.end_if(is_large, f"{name} holds signed numbers, and so none from 2**63 on")
+    return datum.word
 
 
 def absolute(w: StatementWriter, datum: Datum, name: str) -> Datum:

@@ -22,7 +22,6 @@ from bpfload.script.compiler.writer import (
     StatementWriter,
     Unreached,
     converted,
-    sign_of,
     words_at,
 )
 from bpfload.script.maps import Counter, Histogram, Stats
@@ -41,7 +40,7 @@ class MapCode:
     ) -> None:
         self._w, self._inventory, self._use, self._name = w, inventory, use, name
         inventory.add_key(use, key.shape)
-        self._key, self._map = converted(key, use.key), ir.MapAddress(MapRef(use.name))
+        self._key, self.map = converted(key, use.key), ir.MapAddress(MapRef(use.name))
 
     def is_there(self) -> Value:
         self._inventory.note_read(self._use)
@@ -54,6 +53,7 @@ class MapCode:
         """Without a default, a missing key ends the run."""
         w, use = self._w, self._use
         self._inventory.note_read(use)
+        w.changes += [self.map] if remove else []
         try:
             shape = shapes.joined(use.value, default.shape) if default else use.value
         except Mismatch:
@@ -83,10 +83,13 @@ class MapCode:
         w, use = self._w, self._use
         self._inventory.note_read(use)
         self._inventory.add_value(use, value.shape)
+        w.changes.append(self.map)
         with w.block():
+            if isinstance(use.value, Integer) and not use.value.is_wide:
+                value = Datum(use.value, (integers.as_word(w, value, use.value, use.name),))
             key = self._placed_key()
             data = w.in_memory(converted(value, use.value) or (ZERO,), f"the value for {use.name}")
-            arguments = self._map, key, data, _NOEXIST if only_if_new else _ANY
+            arguments = self.map, key, data, _NOEXIST if only_if_new else _ANY
             failure = ir.extend(
                 HelperCall(Helper.map_update_elem, "storing it", arguments), 32, True
             )
@@ -97,15 +100,17 @@ class MapCode:
 
     def delete(self) -> None:
         self._inventory.note_read(self._use)
+        self._w.changes.append(self.map)
         with self._w.block():
             deleting = self._deleting(self._placed_key())
             is_counter = isinstance(self._use.map, Counter)  # which forgives it, as Python's does
             failure = () if is_counter else self._no_such_key()
             self._w.add(If(deleting, self._name, failure, claim="there was no such key"))
 
-    def increase(self, amount: Datum) -> None:
-        """Add atomically."""
+    def increase(self, symbol: str, amount: Datum) -> None:
+        """Add or subtract atomically."""
         w, use = self._w, self._use
+        w.changes.append(self.map)
         if not isinstance(use.map, Counter):
             if use.value == NEVER:
                 w.add(*self._no_such_key())
@@ -113,16 +118,17 @@ class MapCode:
             if not isinstance(use.value, Integer):
                 raise UsageError(f"cannot add to {described(use.value)}")
             use.is_added_to = True
-            is_negative = integers.bounds(amount).low < 0
+            is_negative = symbol == "-" or integers.bounds(amount).low < 0
             self._inventory.add_value(
                 use, shapes.SIGNED if is_negative else Integer(*use.value[:2])
             )
         with w.block(_ROW):
+            word = integers.as_word(w, amount, cast(Integer, use.value), use.name)
             key = self._placed_key()
             row = self._row(key) if isinstance(use.map, Counter) else self._look_up(key)
             if not isinstance(use.map, Counter):
                 w.add(self._unless_found(row, self._no_such_key()))
-            w.add(ir.AtomicAdd(row, amount.word, self._name))
+            w.add(ir.AtomicAdd(row, binary(symbol, ZERO, word), self._name))
 
     def add_sample(self, sample: Datum) -> None:
         """Add a value to a Histogram or a Stats."""
@@ -132,10 +138,8 @@ class MapCode:
         signed = cast(Integer, use.value).low < 0
         step = use.map.step if isinstance(use.map, Histogram) else None
         with w.block(_ROW):
-            value = w.copy(sample.word, "the measured value")
-            if signed and not shape.fits_signed:
-                is_large = binary("s<", binary("^", value, sign_of(sample)), 0)
-                w.end_if(is_large, f"{use.name} takes negative values, and so none from 2**63 on")
+            word = integers.as_word(w, sample, cast(Integer, use.value), use.name)
+            value = w.copy(word, "the measured value")
             is_signed_here = signed and shape.low < 0
             bucket = w.copy(aggregation.bucket(value, is_signed_here, step), "the value's bucket")
             row = self._row(self._placed_key(bucket))
@@ -152,7 +156,7 @@ class MapCode:
         return self._w.around_core((*self._key, *more) or (ZERO,), f"the key for {self._use.name}")
 
     def _finding(self, key: Value) -> HelperCall:
-        return HelperCall(Helper.map_lookup_elem, "finding it", (self._map, key))
+        return HelperCall(Helper.map_lookup_elem, "finding it", (self.map, key))
 
     def _unless_found(self, row: Value, then: ir.Statements) -> If:
         return If(binary("==", row, 0), self._name, then, claim="there is no such key")
@@ -162,13 +166,13 @@ class MapCode:
 
     def _deleting(self, key: Value) -> Value:
         return ir.extend(
-            HelperCall(Helper.map_delete_elem, "deleting it", (self._map, key)), 32, False
+            HelperCall(Helper.map_delete_elem, "deleting it", (self.map, key)), 32, False
         )
 
     def _row(self, key: Value) -> Local:
         row, zeros = Local(f"the row in {self._use.name}"), ir.MapAddress(MapValueRef(ZEROS))
         self._w.add(
-            *aggregation.find_row(row, self._map, key, zeros, (*self._full(), ir.Leave(_ROW)))
+            *aggregation.find_row(row, self.map, key, zeros, (*self._full(), ir.Leave(_ROW)))
         )
         return row
 

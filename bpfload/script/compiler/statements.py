@@ -4,23 +4,31 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from bpfload.errors import BpfError, UsageError
-from bpfload.lang import ir, syntax
+from bpfload.lang import ir
 from bpfload.lang.ir import Const, Local, binary
 from bpfload.script import shapes
 from bpfload.script.compiler import integers
 from bpfload.script.compiler.comparisons import Comparisons
-from bpfload.script.compiler.expressions import ANY_LACK, searchable
+from bpfload.script.compiler.expressions import ANY_LACK, OPERATORS
 from bpfload.script.compiler.map_code import MapCode
-from bpfload.script.compiler.natives import Native
 from bpfload.script.compiler.scope import Known, Meaning
-from bpfload.script.compiler.writer import Datum, Unreached, constant, grouped, items_of
+from bpfload.script.compiler.subscripts import searchable
+from bpfload.script.compiler.writer import Datum, Unreached, constant, grouped, items_of, sign_of
 from bpfload.script.maps import Counter, ScriptMap, Series
 from bpfload.script.shapes import Group, Integer, Referent, Text, described
 
 RESULT = "the result"
+MAX_STATEMENTS, _LONGEST_STEP = 5000, 1 << 46
+_TOO_LARGE = (
+    "the handler is too large",
+    f"by here it has {MAX_STATEMENTS} statements, with a copy for each call and each tuple's item",
+    "a loop over a range, or several handlers",
+)
+TOO_DEEP = "this is nested too deeply", "", "several statements, with variables for the parts"
 _REFUSED: dict[type, tuple[str, str]] = {
     ast.Try: ("a handler has no exceptions", "a test such as `x is None` or `key in table`"),
     ast.Raise: ("a handler has no exceptions", "return; or assert, which is counted"),
@@ -42,15 +50,21 @@ class Passes(NamedTuple):
 class Statements(Comparisons):
     max_loops = 0  # the most passes of a loop whose length is not known
     has_open_loop = False
+    _size = 0  # in statements
 
     def body(self, statements: Iterable[ast.stmt]) -> None:
         for statement in statements:
-            if self.assigned is None:
+            if self.assigned is None or self._size > MAX_STATEMENTS:
                 break
+            self._size += 1
             with self.w.block():
                 self.w.at(self.here.source.line(statement))
                 try:
+                    if self._size > MAX_STATEMENTS:
+                        raise UsageError(*_TOO_LARGE)
                     self._statement(statement)
+                except RecursionError:
+                    self.errors.append(self.error(statement, *TOO_DEEP))
                 except Unreached:
                     pass
                 except BpfError as error:
@@ -67,15 +81,15 @@ class Statements(Comparisons):
             case ast.Expr(value):
                 self.meaning(value)
             case ast.Assign([ast.Subscript() as target], value):
-                self._assign(target, self.value(value))
+                self.assign(target, self.value(value))
             case ast.Assign([ast.Name() as target], value) | ast.AnnAssign(
                 target, value=ast.expr() as value
             ):
-                self._assign(target, self.meaning(value))
+                self.assign(target, self.meaning(value))
             case ast.Assign(targets, value):
                 meaning = self._held(self.meaning(value), self.text(value))
                 for each in targets:
-                    self._assign(each, meaning)
+                    self.assign(each, meaning)
             case ast.AugAssign():
                 self._update(node)
             case ast.Delete(targets):
@@ -114,10 +128,12 @@ class Statements(Comparisons):
             return meaning
         return self.w.snapshot(self.datum(meaning, name, ANY_LACK), name)
 
-    def _assign(self, target: ast.expr, meaning: Meaning) -> None:
+    def assign(self, target: ast.expr, meaning: Meaning) -> None:
         name = self.text(target)
         if isinstance(target, ast.Name) and (address := self.shared_variable(target.id)):
-            self.w.add(ir.Store(address, 8, self.number(meaning, name).word, name))
+            word = integers.as_word(self.w, self.number(meaning, name), shapes.SIGNED, name)
+            self.w.add(ir.Store(address, 8, word, name))
+            self.w.changes.append(address)
         elif isinstance(target, ast.Name):
             self.bind(target.id, meaning)
         elif isinstance(target, ast.Tuple | ast.List):
@@ -131,7 +147,7 @@ class Statements(Comparisons):
             if items is None or len(items) != len(target.elts):
                 raise self.error(target, f"{name} needs a tuple of {len(target.elts)} values")
             for each, item in zip(target.elts, items, strict=True):
-                self._assign(each, item)
+                self.assign(each, item)
         else:
             value = self.complete(meaning, f"the value for {name}")
             self._entry_of(target).set(value)
@@ -176,43 +192,67 @@ class Statements(Comparisons):
         return self.entry(found, self.value(target.slice), self.text(target))
 
     def _update(self, node: ast.AugAssign) -> None:
-        target, name = node.target, self.text(node)
-        is_sum = isinstance(node.op, ast.Add | ast.Sub)
+        """`+=` and `-=` on what is shared are atomic, unless their right side changes it too."""
+        w, target, name = self.w, node.target, self.text(node)
+        entry = None if isinstance(target, ast.Name) else self._entry_of(target)
+        place = entry.map if entry else self.shared_variable(target.id)  # type: ignore[attr-defined]
+        is_counter = entry and isinstance(self._map_of(target), Counter)
+        symbol, before = OPERATORS[type(node.op)][0], len(w.changes)
+        is_atomic = place and symbol in ("+", "-")
 
-        def amount() -> Datum:
-            found = self.number(self.meaning(node.value), self.text(node.value))
-            symbol = "+" if isinstance(node.op, ast.Add) else "-"
-            return integers.operation(self.w, symbol, integers.number(0), found, name)
+        def read() -> Datum:
+            found = (
+                entry.get(constant(0) if is_counter else None) if entry else self.look_up(target)
+            )  # type: ignore[arg-type]
+            return self.number(found, self.text(target))
 
-        if isinstance(target, ast.Name):
-            if is_sum and (address := self.shared_variable(target.id)):
-                self.w.add(ir.AtomicAdd(address, amount().word, name))
-                return
-            old = self.number(self.look_up(target), target.id)
-            self._assign(target, self.operation(node.op, old, self._operand(node.value), name))
-            return
-        entry = self._entry_of(target)
-        if is_sum:
-            entry.increase(amount())
-            return
-        old = entry.get(constant(0) if isinstance(self._map_of(target), Counter) else None)
-        entry.set(self.number(self.operation(node.op, old, self._operand(node.value), name), name))
+        old = None if is_atomic else read()
+        right: Meaning = Datum(shapes.NEVER)
+        with w.aside() as computing, suppress(Unreached):
+            right = self._operand(node.value)
+        if is_atomic and place in w.changes[before:]:
+            old = read()
+        elif is_atomic and entry and not is_counter:
+            has_call = any(isinstance(part, ir.AtLine) for part in ir.nodes(tuple(computing)))
+            if has_call or w.changes[before:]:
+                read()  # a missing key ends the run before the right side has any effect
+        w.add(*computing)
+        if old and entry:
+            entry.set(self.number(self.operation(node.op, old, right, name), name))
+        elif old:
+            self.assign(target, self.operation(node.op, old, right, name))
+        elif entry:
+            entry.increase(symbol, self.number(right, self.text(node.value)))
+        else:
+            self.increase_shared(target.id, symbol, self.number(right, self.text(node.value)), name)  # type: ignore[attr-defined]
+
+    def increase_shared(self, variable: str, symbol: str, amount: Datum, name: str) -> None:
+        address = self.shared_variable(variable)
+        assert address
+        self.w.changes.append(address)
+        word = integers.as_word(self.w, amount, shapes.SIGNED, variable)
+        self.w.add(ir.AtomicAdd(address, binary(symbol, Const(0), word), name))
 
     def _if(self, node: ast.If) -> None:
-        done, other = self.label("the `if`", node), self.label("the `if`'s first case", node)
+        """Its `elif`s lie side by side, as there may be more of them than recursion can follow."""
+        done, at_ends = self.label("the `if`", node), []
         with self.w.block(done):
-            with self.w.block(other):
-                holds = self.jump(node.test, False, other)
-                with self.conditionally():
-                    self.body(node.body if holds is not False else ())
-                    after = self.assigned if holds is not False else None
-                    if node.orelse:
-                        self.w.add(ir.Leave(done))
-            if holds:
-                self.assigned = None
+            while True:
+                with self.w.block(other := self.label("the case", node)):
+                    holds = self.jump(node.test, False, other)
+                    with self.conditionally():
+                        self.body(node.body if holds is not False else ())
+                        at_ends.append(self.assigned if holds is not False else None)
+                        if node.orelse:
+                            self.w.add(ir.Leave(done))
+                if holds:
+                    self.assigned = None
+                if holds or len(node.orelse) != 1 or not isinstance(node.orelse[0], ast.If):
+                    break
+                self.w.at(self.here.source.line(node := node.orelse[0]))
             self.body(node.orelse)
-        if after is not None:
-            self.assigned = after if self.assigned is None else after & self.assigned
+        reached = [each for each in (*at_ends, self.assigned) if each is not None]
+        self.assigned = set.intersection(*reached) if reached else None
 
     def _for(self, node: ast.For) -> None:
         source, start = node.iter, None
@@ -278,23 +318,33 @@ class Statements(Comparisons):
         low, high = (start, stop) if step > 0 else (stop, start)
         least, most = integers.bounds(low).low, integers.bounds(high).high
         longest = min(max(-((least - most) // abs(step)), 0), shapes.MOST_UNSIGNED)
+        within = (
+            Integer(least, max(most - 1, least))
+            if step > 0
+            else Integer(min(least + 1, most), most)
+        )
+        is_wide = Integer(least, most).is_wide
+        if abs(step) > (_LONGEST_STEP if is_wide else shapes.MOST):
+            raise UsageError(f"the step of {name} is too large", remedy="while")
         if all(isinstance(limit, Known) for limit in limits):
             count = integers.number(longest)
         else:
             span = binary("-", binary("-", high.word, low.word), 1)
             passes = binary("+", span if abs(step) == 1 else binary("/", span, abs(step)), 1)
+            if is_wide:  # it may span 2**64 numbers or more, which no loop gets through
+                is_past = binary(
+                    "&", binary(">=", high.word, low.word), binary("^", sign_of(low), sign_of(high))
+                )
+                passes = ir.choice(is_past, Const(shapes.MOST), passes)
             word = ir.choice(integers.compared(w, "<", low, high), passes, Const(0))
             count = w.snapshot(Datum(Integer(0, longest), (word,)), f"the length of {name}")
 
         def item(number: Datum) -> Datum:
             offset = integers.operation(w, "*", number, integers.number(step), name)
-            found = integers.operation(w, "+", start, offset, name)
-            within = (
-                Integer(least, max(most - 1, least))
-                if step > 0
-                else Integer(min(least + 1, most), most)
-            )
-            return found if within.is_wide else Datum(within, found.words[:1])
+            if within.is_wide:
+                first = Datum(Integer(least, most), (start.word, sign_of(start)))
+                return integers.operation(w, "+", first, offset, name)
+            return Datum(within, (binary("+", start.word, offset.word),))
 
         return Passes(count, item)
 
@@ -307,12 +357,8 @@ class Statements(Comparisons):
             )
             raise UsageError(f"a handler cannot go through {name}", f"it is {what}", remedy)
         whole = self.native(meaning, name)
-
-        def item(number: Datum) -> Native:
-            array, index = whole.beside(self.native(number, "the index"))
-            return array.further(syntax.Index(array.tree, index))
-
-        return Passes(integers.number(shape.type.length), item)
+        length = integers.number(shape.type.length)
+        return Passes(length, lambda number: self.element(whole, number, "the index"))
 
     def _unrolled(self, node: ast.For, items: Sequence[Callable[[], Meaning]]) -> None:
         with self.w.block(loop := self.label("the loop", node)), self.conditionally():
@@ -359,7 +405,7 @@ class Statements(Comparisons):
                     with self.w.block():
                         found = item()
                         is_data = isinstance(found, Known) and constant(found.value)
-                        self._assign(node.target, is_data or found)
+                        self.assign(node.target, is_data or found)
                 self.body(node.body)
             except Unreached:
                 pass

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial, reduce
 from itertools import takewhile
 from operator import eq
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from bpfload import text
 from bpfload.asm.insn import SourceLine
@@ -22,7 +23,7 @@ from bpfload.script.shapes import NEVER, Group, Integer, Lack, Maybe, Shape, Tex
 RUN = "the handler"
 MAX_MISHAPS = 4096
 ZERO = Const(0)
-_MOST_IN_LOCALS = 4
+_MOST_IN_LOCALS, _LONGEST_CHAIN = 4, 32
 _LACKS = {
     Lack.NONE: ("handler_error", "was None"),
     Lack.UNREADABLE: ("failed_read", "could not be read"),
@@ -72,6 +73,7 @@ class StatementWriter:
 
     def __init__(self, mishaps: dict[Mishap, int], is_opaque: bool, line: SourceLine) -> None:
         self.statements: list[Statement] = []
+        self.changes: list[Value] = []  # the address of the map or global, for each change so far
         self.is_opaque, self.line, self._mishaps = is_opaque, line, mishaps
 
     def add(self, *statements: Statement) -> None:
@@ -212,9 +214,7 @@ def constant(value: object) -> Datum | None:
         shown = shapes.BOOL.shown if isinstance(value, bool) else None
         return Datum(Integer(int(value), int(value), shown), (ir.const(int(value)),))
     if isinstance(value, str):
-        data = text.encode(value)
-        if 0 in data:
-            raise UsageError("text in the kernel cannot hold a NUL", "it ends there, as in C")
+        data = without_nul(value)
         room = aligned(len(data) + 1)
         words = (int.from_bytes(data[at : at + 8], "little") for at in range(0, room, 8))
         return Datum(Text(room), tuple(map(ir.const, words)))
@@ -222,6 +222,21 @@ def constant(value: object) -> Datum | None:
         items = [constant(item) for item in value]
         return None if None in items else grouped(*items)  # type: ignore[arg-type]
     return None
+
+
+def without_nul(value: str) -> bytes:
+    if 0 in (data := text.encode(value)):
+        raise UsageError("text in the kernel cannot hold a NUL", "it ends there, as in C")
+    return data
+
+
+def any_bits(values: Iterable[Value]) -> Value:
+    """Join them with |, in a tree that is shallow enough for the recursion that follows it."""
+    words = list(values)
+    if len(words) > _LONGEST_CHAIN:
+        starts = range(0, len(words), _LONGEST_CHAIN)
+        return any_bits(any_bits(words[at : at + _LONGEST_CHAIN]) for at in starts)
+    return reduce(partial(binary, "|"), words, cast(Value, ZERO))
 
 
 def grouped(*items: Datum) -> Datum:

@@ -1,0 +1,52 @@
+"""Seeded random handlers give what CPython gives for the same function."""
+
+import collections
+
+import pytest
+
+from bpfload.errors import UsageError
+from support import GUEST
+from tests.script import outcomes, random_handlers
+
+pytestmark = pytest.mark.filterwarnings("ignore::SyntaxWarning")  # of `"a" is None` and the like
+CALLS = 12
+SWEEP = [
+    pytest.param(range(n, n + 20), marks=pytest.mark.slow, id=f"{n}")
+    for n in range(100, 200 if GUEST else 500, 20)
+]
+
+
+def compare(seeds, folder, program, run):
+    """A script may be refused only for its size, or for constants that CPython fails on too."""
+    counts = collections.Counter()
+    for seed in seeds:
+        (path := folder / f"seed_{seed}.py").write_text(random_handlers.script(seed, program))
+        calls = outcomes.within_64_bits(path, random_handlers.calls(seed, CALLS))
+        expected = outcomes.in_cpython(path, calls)
+        try:
+            found = run(path, calls)
+        except UsageError as error:
+            if not error.what.endswith(("is too large", "always fails", "fit in 64 bits")):
+                raise
+            counts["refused"] += 1
+            continue
+        assert not outcomes.differences(found, expected), path.read_text()
+        counts.update(scripts=1, calls=len(calls), ended=sum(expected.ended.values()))
+    print(dict(counts))
+    assert counts["scripts"] >= 0.7 * len(seeds)
+    assert counts["calls"] - counts["ended"] >= counts["scripts"] * CALLS / 5
+
+
+@pytest.mark.parametrize("seeds", [pytest.param(range(6), id="sample"), *SWEEP])
+def test_in_the_interpreter(seeds, tmp_path, compile_native):
+    compare(seeds, tmp_path, compile_native("records.c"), outcomes.in_interpreter)
+
+
+@pytest.mark.root
+@pytest.mark.also_guest
+@pytest.mark.parametrize(
+    "seeds", [pytest.param(range(8, 11 if GUEST else 14), id="sample"), *SWEEP]
+)
+def test_in_the_kernel(seeds, tmp_path, compile_native):
+    program = compile_native("records.c")
+    compare(seeds, tmp_path, program, lambda path, calls: outcomes.in_kernel(path, calls, program))
