@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from bpfload.errors import BpfWarning, UsageError
 from bpfload.kernel.tracee import Path as Path
 from bpfload.kernel.tracee import scope_of
-from bpfload.objects.reader import read_object
 from bpfload.objects.source import is_script, object_bytes
 from bpfload.objects.spec import ObjectSpec
 from bpfload.planner.plan import Options, Plan, Scope
@@ -36,11 +35,13 @@ def read(
     """
     if isinstance(source, ObjectSpec):
         return source
-    if isinstance(source, bytes):
-        return read_object(source)
     path = _split_terms(source)[0] if isinstance(source, str | os.PathLike) else None
     if path is not None and not is_script(path):
-        return read_object(object_bytes(path, arch), path)
+        source = object_bytes(path, arch)
+    if isinstance(source, bytes):
+        from bpfload.objects.reader import read_object
+
+        return read_object(source, path or "")
     from bpfload.script import loading
     from bpfload.script.compiler.compilation import spec_of
 

@@ -17,10 +17,10 @@ from bpfload.lang.values import Record, is_cut, members_of, truncated
 from bpfload.script.compiler.inventory import EVENTS
 from bpfload.script.maps import Counter, Histogram, ScriptMap, Series
 from bpfload.script.vocabulary import Stack
-from bpfload.stacks.symbolizer import Frame
 
 if TYPE_CHECKING:
     from bpfload.api.simulated_script import SimulatedScript
+    from bpfload.stacks.symbolizer import Frame
     from bpfload.vm.display import Collected
 
 

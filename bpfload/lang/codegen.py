@@ -418,7 +418,7 @@ class _Generator:
             register, operand = self._anywhere(left, dst), right.value
         else:
             register, operand = dst, self._pair(left, right, dst)
-        why = why or f"jump if {reasons.comparison(condition)}"
+        why = why or f"jump if {reasons.comparison(symbol, self._name(left), right)}"
         getattr(self._a, _JUMPS[symbol][0])(register, operand, target, why=self._why(why))
 
     def _binary(self, node: Binary, dst: Register) -> None:

@@ -51,6 +51,8 @@ class FrameAllocator:
         return self.locals[local]
 
     def allot(self, buffer: Buffer) -> None:
+        if buffer in self.buffers:  # an outer list has allotted it
+            return
         front, back = buffer.margins
         size = front + aligned(buffer.size) + back
         if buffer.is_opaque and SCRATCH not in self.locals:

@@ -43,6 +43,7 @@ _LOOK_UP, _READ_USER, _READ_KERNEL, _READ_USER_STRING, _READ_KERNEL_STRING = 1, 
 _COPY_FROM_USER = 148  # as _READ_USER, but it brings the page in
 _KERNEL_BIT = {"x86_64": 63, "arm64": 55}
 _MOST_CLEARED_BY_STORES = 64
+_PIECE, _MOST_PIECES = 32, 16
 
 
 def loading(load: ir.Load, may_sleep: bool) -> Value:
@@ -82,6 +83,19 @@ def writing(statement: Store | ir.Clear, arch: Arch, may_sleep: bool) -> Stateme
     stores = [Store(binary("+", to, at), min(8, size - at), word, "") for at, word in words]
     end = [Store(binary("+", to, size - 1), 1, Const(0), "")] if source.is_text else []
     return (*stores, *end)
+
+
+def clearing_in_loop(buffer: Buffer) -> Statements:
+    """Clear a large buffer much sooner than a `Clear` does, but at more work for the verifier."""
+    counter = Local(f"the pass in clearing {buffer}")
+    piece = Local(f"the next {_PIECE} bytes of {buffer}")
+    pieces, rest = divmod(buffer.size, _PIECE)
+    if buffer.size <= _MOST_CLEARED_BY_STORES or pieces > _MOST_PIECES:
+        return (ir.Clear(buffer, buffer.size, f"clearing {buffer}"),)
+    address = binary("+", buffer, binary("*", counter, _PIECE))
+    step = Assign(piece, address), ir.Clear(piece, _PIECE, f"clearing {piece}")
+    end = ir.Clear(binary("+", buffer, buffer.size - rest), rest, f"clearing the end of {buffer}")
+    return ir.Repeat(counter, pieces, step), end
 
 
 def signed_division(division: Binary) -> Value:
@@ -156,11 +170,17 @@ def clobbers(value: Value) -> bool:
 
 
 def uses(tree: Any, local: Local) -> bool:
-    return tree is local or (isinstance(tree, tuple) and any(uses(part, local) for part in tree))
+    pending = [tree]
+    for part in pending:
+        if part is local:
+            return True
+        if isinstance(part, tuple):
+            pending += part
+    return False
 
 
 def uses_context(body: Statements) -> bool:
-    return any(isinstance(part, ir.Reg) for part in ir.nodes(body)) or uses(body, ir.CONTEXT)
+    return uses(body, ir.CONTEXT) or any(isinstance(part, ir.Reg) for part in ir.nodes(body))
 
 
 def _copying_text(

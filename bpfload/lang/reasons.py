@@ -71,6 +71,10 @@ def named(value: ir.Value) -> str:
     match value:
         case ir.HelperCall(arguments=(_, *_)):
             return f"the result of {value}"
+        case ir.Const(number) if number >> 24 > 0:
+            letters = number.to_bytes(8, "little").rstrip(b"\0").decode("latin-1")
+            if letters.isascii() and letters.isprintable():
+                return f"{value}, which as text is {letters!r}"
         case ir.Extend(inner):
             return named(inner)
         case ir.DirectLoad(address, size, ""):
@@ -81,7 +85,7 @@ def named(value: ir.Value) -> str:
             return f"{place} of {named(base)}" if offset >= 0 else f"{size} bytes of {named(base)}"
         case ir.Binary("s>>", inner, ir.Const(63)):
             return f"the sign of {named(inner)}"
-        case ir.Binary(symbol, ir.Local() | ir.Const(), ir.Local() | ir.Const()) if symbol in "+-*":
+        case ir.Binary(symbol, ir.Local() | ir.Const(), ir.Local() | ir.Const()) if symbol in "+-":
             pass
         case ir.Binary() | ir.Choice():
             return "the value just computed"
@@ -99,11 +103,10 @@ def operation(symbol: str, operand: ir.Value) -> str:
     return _OPERATIONS[symbol].format(named(operand))
 
 
-def comparison(condition: ir.Binary) -> str:
-    symbol, left, right = condition
+def comparison(symbol: str, left: str, right: ir.Value) -> str:
     if (symbol, right) == ("s<", ir.Const(0)):
-        return f"{named(left)} is negative"
-    return f"{named(left)} {_RELATIONS[symbol.removeprefix('s')]} {named(right)}"
+        return f"{left} is negative"
+    return f"{left} {_RELATIONS[symbol.removeprefix('s')]} {named(right)}"
 
 
 def amount_of_bytes(count: int) -> str:

@@ -72,7 +72,7 @@ class FunctionSource:
                 "it is a lambda" if is_lambda else f"its source is not in {self.file}",
                 "a function that is written with def, in a file or a notebook",
             )
-        self.node = found
+        self.node, self._quotes = found, dict[Located, str]()
         if isinstance(found, ast.AsyncFunctionDef):
             raise self.error(found, "a handler cannot wait", remedy="def, without async")
 
@@ -82,14 +82,20 @@ class FunctionSource:
         return frozenset((*code.co_varnames, *code.co_cellvars))
 
     @cached_property
+    def parents(self) -> dict[ast.AST, ast.AST]:
+        """Every node in the function, and the one of which it is a part."""
+        nodes = ast.walk(self.node)
+        return {child: parent for parent in nodes for child in ast.iter_child_nodes(parent)}
+
+    @cached_property
     def assignments(self) -> Counter[str]:
         """How often each name is assigned to. A parameter's first value does not count."""
-        nodes = (node for node in ast.walk(self.node) if isinstance(node, ast.Name))
+        nodes = (node for node in self.parents if isinstance(node, ast.Name))
         return Counter(node.id for node in nodes if not isinstance(node.ctx, ast.Load))
 
     @cached_property
     def walrus_targets(self) -> set[str]:
-        return {node.target.id for node in ast.walk(self.node) if isinstance(node, ast.NamedExpr)}
+        return {node.target.id for node in self.parents if isinstance(node, ast.NamedExpr)}
 
     @property
     def parameters(self) -> list[ast.arg]:
@@ -122,9 +128,11 @@ class FunctionSource:
 
     def quoted(self, node: Located) -> str:
         """Give the start of a node's text, on one line."""
-        line, start, end = self._extent(node)
-        text = line[start:end] + ("" if node.end_lineno == node.lineno else " ...")
-        return shortened(text, _LONGEST_QUOTE)
+        if node not in self._quotes:
+            line, start, end = self._extent(node)
+            text = line[start:end] + ("" if node.end_lineno == node.lineno else " ...")
+            self._quotes[node] = shortened(text, _LONGEST_QUOTE)
+        return self._quotes[node]
 
     def error(self, node: Located, what: str, cause: str = "", remedy: str = "") -> UsageError:
         return self.marking(node, UsageError(what, cause, remedy))

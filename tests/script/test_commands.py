@@ -59,7 +59,7 @@ def test_explain_has_each_line_above_its_instructions(cli, slow):
     assert "bpf_ktime_get_ns" in under["started[task.tid] = now()"]
     assert "lock " in under["by_path[r.path] += 1"]
     assert "4096" in under["if r.size > LIMIT:"]
-    assert "bpf_ringbuf_submit" in under["emit(id=r.id, path=r.path)"]
+    assert "bpf_ringbuf_output" in under["emit(id=r.id, path=r.path)"]
     assert all("  # " in line for line in listing.splitlines() if re.match(r" +\d+  ", line))
 
 

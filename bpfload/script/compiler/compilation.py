@@ -5,8 +5,8 @@ from __future__ import annotations
 import struct
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from types import FunctionType
-from typing import NamedTuple
 
 from bpfload.asm.insn import Function
 from bpfload.asm.refs import MapRef, MapValueRef
@@ -16,7 +16,7 @@ from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.writer import BtfWriter
 from bpfload.lang import ir, lowering
 from bpfload.lang.frame import FrameFull
-from bpfload.lang.model import Site
+from bpfload.lang.tidying import tidied
 from bpfload.lang.types import SourceType
 from bpfload.objects.hooks import Tracepoint
 from bpfload.objects.section_table import program_type
@@ -36,7 +36,7 @@ from bpfload.planner.guard import SCOPE_MAP
 from bpfload.planner.plan import Options
 from bpfload.script.compiler import budget, made_up, points
 from bpfload.script.compiler.augment_code import AUGMENTED
-from bpfload.script.compiler.handler import HandlerCode, Results
+from bpfload.script.compiler.handler import HandlerCode, Instructions, Results
 from bpfload.script.compiler.inventory import EVENTS, GENERATIONS, VARIABLES, Inventory, sizes_of
 from bpfload.script.compiler.map_code import ZEROS
 from bpfload.script.compiler.points import HandlerPoint
@@ -47,8 +47,6 @@ from bpfload.script.loading import Script
 from bpfload.script.shapes import Shape
 from bpfload.script.source import FunctionSource
 from bpfload.script.stack_names import KNOWN_STACKS, NEW_STACKS, SIGHTING
-from bpfload.sites.default_binary import needs_binary
-from bpfload.sites.linking import files_of_process
 from bpfload.target import Target
 
 _LOOP_LIMITS = 256, 64, 16  # the longest that the verifier can be trusted with is taken
@@ -96,11 +94,6 @@ class _Unit:
         self.shapes: dict[VariableKey, Shape] = {}
 
 
-class _Code(NamedTuple):
-    function: Function
-    site: Site
-
-
 class _Compilation:
     def __init__(
         self, result: CompiledScript, target: Target, options: Options, is_first: bool
@@ -126,9 +119,9 @@ class _Compilation:
         self._check_tail_calls(lowered)
         functions, variants = dict[str, Function](), dict[str, list[Variant]]()
         for unit, code in lowered.items():
-            function, site = self._generated(unit, code)
+            insns, arities, site = self._generated(unit, code)
             own = unit.name if not unit.settings else f"{unit.name}@{len(functions)}"
-            functions[own] = function._replace(name=unit.name)
+            functions[own] = Function(unit.name, tidied(insns, arities))
             kind = SectionKind(program_type(site.event), flags=BPF_F_SLEEPABLE * site.may_sleep)
             kind = kind._replace(any_task=unit.point.options.any_task)
             sites = tuple(
@@ -164,7 +157,7 @@ class _Compilation:
         units: dict[Hashable, _Unit] = {}
         for point in self._points[name]:
             for setting in self._settings(source, point):
-                key = point, points.likeness(setting, source)
+                key = point.kind, points.likeness(setting, source)
                 unit = units.setdefault(key, _Unit(name, source, point, setting))
                 unit.settings += [] if point.is_tail_target else [setting]
         first = next(iter(units.values()), None)
@@ -192,14 +185,7 @@ class _Compilation:
                 source.parameters[0], "this handler cannot have parameters", cause, "a Hash"
             )
         try:
-            files: Sequence[str] = ()
-            if (options.find_files or target.pid) and needs_binary(point.probe, target):
-                files = (
-                    options.find_files()
-                    if options.find_files
-                    else files_of_process(target.pid or 0)
-                )
-            found = points.find_settings(source, point, target, files, options.attaching)
+            found = points.find_settings(source, point, target, options)
         except UsageError as error:
             raise source.marking(source.decorator(point.options.definition), error) from None
         except (ResolveError, UnsupportedError) as error:
@@ -248,12 +234,12 @@ class _Compilation:
     def _layouts(self) -> list[object]:
         return [(use.key, use.value, use.is_only_added_to) for use in self._inventory.maps.values()]
 
-    def _generated(self, unit: _Unit, plain: HandlerCode) -> _Code:
+    def _generated(self, unit: _Unit, plain: HandlerCode) -> Instructions:
         """Plain code is the quickest. Where it might exhaust the verifier, opaque code serves."""
         name, given = unit.name, unit.point.options.max_loops
         with suppress(FrameFull):
             found = self._with_instructions(unit, plain)
-            if budget.fits_path_by_path(found.function.insns):
+            if budget.fits_path_by_path(found.insns):
                 return found
         for max_loops in [given] if given else _LOOP_LIMITS:
             code = self._lowered(unit, True, max_loops)
@@ -261,27 +247,27 @@ class _Compilation:
                 found = self._with_instructions(unit, code)
             except FrameFull as error:
                 raise unit.source.marking(unit.source.node, error) from None
-            if (excess := budget.excess(found.function.insns)) is None:
+            if (excess := budget.excess(found.insns)) is None:
                 return found
             if not code.has_open_loop:
                 break
         remedy = "shorter loops, a smaller max_loops= or string_size=, or several handlers"
         raise unit.source.error(unit.source.node, f"{name} is too large", excess or "", remedy)
 
-    def _with_instructions(self, unit: _Unit, code: HandlerCode) -> _Code:
+    def _with_instructions(self, unit: _Unit, code: HandlerCode) -> Instructions:
         must_not = code.tail_targets or code.walks_stack or unit.point.options.any_task
         may_sleep = bool(unit.settings and self._options.may_sleep and not must_not)
         parts = ir.nodes(tuple(code.w.statements))
         may_sleep = may_sleep and sleeping.serves_at(unit.setting.site, parts, self._target)
-        listing, site = code.listing(may_sleep)
-        return _Code(listing.function(unit.name), site)
+        return code.instructions(may_sleep)
 
     def _check_tail_calls(self, lowered: Mapping[_Unit, HandlerCode]) -> None:
         """A target reads ctx as its own point has it, so it must have come from there."""
         for unit, code in lowered.items():
-            for function in (f for programs in code.tail_targets for f in programs.values()):
+            functions = [each for programs in code.tail_targets for each in programs.values()]
+            for function, setting in product(functions, unit.settings or [unit.setting]):
                 name = self._name_of(function)
-                ours, theirs = unit.setting.site.event, self._points[name][0].probe.point.event
+                ours, theirs = setting.site.event, self._points[name][0].probe.point.event
                 is_dispatch = (
                     ours
                     and theirs

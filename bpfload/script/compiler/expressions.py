@@ -118,7 +118,7 @@ class Expressions(HandlerScope):
         self, meaning: Meaning, name: str, allowed: frozenset[Lack] = frozenset()
     ) -> Datum:
         if isinstance(meaning, Native):
-            return self.reader.read(meaning.found, name, allowed, whole=True)
+            return self.read(meaning, name, allowed, whole=True)
         datum = self.reached(self.datum(meaning, name, allowed))
         inner = datum.shape.inner if isinstance(datum.shape, Maybe) else datum.shape
         if isinstance(inner, Referent):

@@ -58,11 +58,6 @@ class HandlerCode(Calls):
     def tail_targets(self) -> list[Programs]:
         return [each.programs for each in self._tail_calls]
 
-    def listing(self, may_sleep: bool) -> tuple[Listing, Site]:
-        a, (insns, _, site) = Listing(), self.instructions(may_sleep)
-        a.include(insns)
-        return a, site
-
     def instructions(self, may_sleep: bool) -> Instructions:
         setting, w = self.setting, self.w
         site, arch = setting.site, setting.target.arch

@@ -13,6 +13,7 @@ from bpfload.lang.ir import Const, DirectLoad, Source, Statements, binary
 from bpfload.lang.locations import InMemory, Piece, Pieces, RegisterValue
 from bpfload.lang.missing import Unavailable
 from bpfload.lang.model import withholding
+from bpfload.lang.nodes import walk
 from bpfload.lang.syntax import Name, Node
 from bpfload.lang.types import COUNT_SIZE
 from bpfload.script.compiler.stack_code import capture_symbol
@@ -53,6 +54,11 @@ class Native(NamedTuple):
         ours, theirs = Name(str(self.tree), True), Name(f"({other.tree})", True)
         checker = self.checker.given({ours: self.found, theirs: other.found})
         return Native(checker, ours, self.found), theirs
+
+    @property
+    def is_steady(self) -> bool:
+        """Say whether it needs none of the handler's variables, so that it stays the same."""
+        return not any(isinstance(part, Name) and part.is_local for part in walk(self.tree))
 
     @property
     def is_text(self) -> bool:
@@ -149,10 +155,15 @@ class NativeReader:
     ) -> Datum:
         w, is_word = self._w, isinstance(shape, Integer | Referent)
         if is_word and isinstance(source, ir.Value) and not ir.can_fail(source):
-            return Datum(shape, (w.copy(source, name) if lowering.clobbers(source) else source,))
+            word = w.copy(source, name) if lowering.clobbers(source) else _named(source, name)
+            return Datum(shape, (word,))
         may_be_null = may_be_null and isinstance(source, ir.CString)
         lacks = _lacks_of(source) | ({Lack.NONE} if may_be_null else set())
-        status = w.cell(f"whether {name} has a value", _STATUS) if lacks & allowed else None
+        status = (
+            w.cell(f"the status of {name} (0 if it has a value)", _STATUS)
+            if lacks & allowed
+            else None
+        )
         if status and status.buffer:
             w.put(status, Datum(_STATUS, (ZERO,)))
         cell = w.cell(name, shape, in_memory=not is_word)
@@ -168,11 +179,12 @@ class NativeReader:
             return tuple(noting)
 
         if cell.buffer and (status or not is_word):
-            w.add(ir.Clear(cell.buffer, cell.buffer.size, name))
+            clear = ir.Clear(cell.buffer, cell.buffer.size, name)
+            w.add(*[clear] if w.is_opaque else lowering.clearing_in_loop(cell.buffer))
         if may_be_null and isinstance(source, ir.CString):
             pointer = ir.Local(f"the address of {name}")
             filling = _filling(cell, source._replace(address=pointer))
-            test = ir.If(pointer, f"whether {name} is NULL", filling, failing(Lack.NONE))
+            test = ir.If(pointer, pointer.name, filling, failing(Lack.NONE))
             steps: Statements = ir.Assign(pointer, source.address), test
         else:
             steps = _filling(cell, source)
@@ -182,6 +194,15 @@ class NativeReader:
         return Datum(
             maybe(shape, frozenset(lacks & allowed)), (status.datum.word, *cell.datum.words)
         )
+
+
+def _named(word: ir.Value, name: str) -> ir.Value:
+    """Let the reasons call a field of the context by its name."""
+    if isinstance(word, ir.Extend):
+        return word._replace(value=_named(word.value, name))
+    if isinstance(word, DirectLoad) and ir.base_and_offset(word.address)[0] is ir.CONTEXT:
+        return word._replace(name=word.name or name)
+    return word
 
 
 def _filling(cell: Cell, source: Source) -> Statements:

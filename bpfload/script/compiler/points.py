@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from bpfload.errors import BpfError, ResolveError, UsageError
 from bpfload.lang import buffers, ir, syntax
 from bpfload.lang.check import Checker
 from bpfload.lang.definitions import EXPANDING, check_at_point, parse_definition
-from bpfload.lang.model import Argument, Probe
+from bpfload.lang.model import Argument, Probe, ProbeEvent
 from bpfload.lang.syntax import Name, Node
+from bpfload.planner.plan import Options
 from bpfload.script.compiler.natives import Native
 from bpfload.script.compiler.scope import Known, Setting
 from bpfload.script.decorators import AtPoint
 from bpfload.script.source import FunctionSource
-from bpfload.sites.default_binary import with_binary
 from bpfload.sites.resolve import Resolver
 from bpfload.target import Target
 
@@ -29,6 +29,18 @@ class HandlerPoint(NamedTuple):
     probe: Probe
     options: AtPoint
     is_tail_target: bool
+
+    @property
+    def tracepoint(self) -> ProbeEvent | None:
+        event = self.probe.point.event
+        return event if event and event.kind == "tracepoint" else None
+
+    @property
+    def kind(self) -> Hashable:
+        """What is equal for the points whose sites may share their code."""
+        if self.is_tail_target or not self.tracepoint:
+            return self
+        return self.options._replace(definition="", optional=False), self.probe.doubtful
 
 
 class Found(NamedTuple):
@@ -46,13 +58,10 @@ def parse_point(name: str, options: AtPoint) -> HandlerPoint:
 
 
 def find_settings(
-    source: FunctionSource,
-    point: HandlerPoint,
-    target: Target,
-    files: Sequence[str],
-    attaching: bool,
+    source: FunctionSource, point: HandlerPoint, target: Target, options: Options
 ) -> Found:
-    probe, room = with_binary(point.probe, target, files), point.options.string_size
+    probe = point.probe if point.tracepoint else _with_binary(point.probe, target, options)
+    room, attaching = point.options.string_size, options.attaching
     _check_any_task(probe, point.options)
     resolver, defaults = Resolver(probe, target, attaching, strings=True), _defaults(source)
     trees = {p.arg: _meaning(p.arg, probe, resolver) for p in source.parameters}
@@ -102,7 +111,7 @@ def likeness(setting: Setting, source: FunctionSource) -> Hashable:
     fetches = (*site.fetches, *filter(None, [site.condition]))
     parts += [fetch.source is not None and ir.shape(fetch.source) for fetch in fetches]
     # A cast finds the type that the site's own unit has.
-    unit = site.file if any(isinstance(node, ast.Call) for node in ast.walk(source.node)) else None
+    unit = site.file if any(isinstance(node, ast.Call) for node in source.parents) else None
     return (
         *parts,
         unit,
@@ -111,6 +120,17 @@ def likeness(setting: Setting, source: FunctionSource) -> Hashable:
         site.event and site.event.kind,
         not site.symbol_offset,
     )
+
+
+def _with_binary(probe: Probe, target: Target, options: Options) -> Probe:
+    # These bring in all that reads programs, which a script on tracepoints does without.
+    from bpfload.sites.default_binary import needs_binary, with_binary
+    from bpfload.sites.linking import files_of_process
+
+    if not ((options.find_files or target.pid) and needs_binary(probe, target)):
+        return probe
+    files = options.find_files() if options.find_files else files_of_process(target.pid or 0)
+    return with_binary(probe, target, files)
 
 
 def _check_any_task(probe: Probe, options: AtPoint) -> None:
@@ -169,9 +189,7 @@ def _first(checkers: Sequence[Checker], tree: Node) -> Native:
 
 def _paths(source: FunctionSource, name: str, root: Native) -> Iterator[Node]:
     """Yield the longest chains of members and constant indexes that start from a parameter."""
-    parents: Mapping[ast.AST, ast.AST] = {
-        child: parent for parent in ast.walk(source.node) for child in ast.iter_child_nodes(parent)
-    }
+    parents = source.parents
     uses = [n for n in parents if isinstance(n, ast.Name) and n.id == name]
     for node in uses:
         found: Native | None = root

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import count
 from typing import Any, NamedTuple
 
 from bpfload.asm.refs import MapValueRef
@@ -16,9 +17,19 @@ from bpfload.lang.syntax import Name, Node
 from bpfload.script import shapes, vocabulary
 from bpfload.script.compiler.inventory import VARIABLES, Inventory
 from bpfload.script.compiler.natives import Native, NativeReader
-from bpfload.script.compiler.writer import Cell, Datum, StatementWriter, Unreached, constant
+from bpfload.script.compiler.writer import ZERO, Cell, Datum, StatementWriter, Unreached, constant
 from bpfload.script.maps import ScriptMap
-from bpfload.script.shapes import NEVER, SIGNED, Lack, Maybe, Mismatch, Shape, described
+from bpfload.script.shapes import (
+    NEVER,
+    SIGNED,
+    Integer,
+    Lack,
+    Maybe,
+    Mismatch,
+    Shape,
+    Text,
+    described,
+)
 from bpfload.script.source import FunctionSource, Located, OuterName
 from bpfload.target import Target
 
@@ -59,6 +70,14 @@ class Activation:
         self.end = f"{source.node.name}()"  # names its block
 
 
+class _Read(NamedTuple):
+    """A value of the probed code that has been read wherever `key` is assigned."""
+
+    key: VariableKey
+    datum: Datum
+    activation: Activation
+
+
 class HandlerScope:
     """`shapes` holds what earlier passes have inferred about the variables, and grows."""
 
@@ -74,6 +93,7 @@ class HandlerScope:
         self.reader = NativeReader(writer, setting.checker, setting.string_size, setting.doubtful)
         self.stack = [Activation(source, ())]
         self.assigned: set[VariableKey] | None = set()  # surely so by here; None if unreachable
+        self._reads, self._read_numbers = dict[Node, _Read](), count()
         self.errors: list[BpfError] = []  # they count only once the shapes are settled
         self.absences: dict[Located, ResolveError] = {}  # they count only if every site has them
 
@@ -115,8 +135,12 @@ class HandlerScope:
         here = self.here
         is_only = here.source.assignments[name] == (0 if is_first else 1)
         is_only = is_only and (is_first or all(p.arg != name for p in here.source.parameters))
-        needs_no_place = isinstance(meaning, Known) or (is_first and isinstance(meaning, Native))
-        if is_only and needs_no_place and (here.calls, name) not in self._shapes:
+        is_only = is_only and (here.calls, name) not in self._shapes
+        needs_no_place = isinstance(meaning, Known) or (is_first and _is_kept_by_caller(meaning))
+        if is_only and not needs_no_place and isinstance(meaning, Native) and meaning.is_text:
+            meaning, needs_no_place = self.read(meaning, name, frozenset(Lack)), True
+            _prolong(meaning, here)
+        if is_only and needs_no_place:
             here.fixed[name] = meaning
             if self.assigned is not None:
                 self.assigned.add((here.calls, name))
@@ -148,7 +172,7 @@ class HandlerScope:
     def datum(self, meaning: Meaning, name: str, allowed: frozenset[Lack] = frozenset()) -> Datum:
         """Give a value's words. A lack ends the run, unless it is `allowed`."""
         if isinstance(meaning, Native):
-            return self.reader.read(meaning.found, name, allowed)
+            return self.read(meaning, name, allowed)
         if isinstance(meaning, Known) and meaning.value is vocabulary.task:
             return self.reader.read(self.setting.checker.check(Name("$task")), name, allowed)
         datum = constant(meaning.value) if isinstance(meaning, Known) else meaning
@@ -156,6 +180,23 @@ class HandlerScope:
             assert isinstance(meaning, Known)
             raise _no_value(name, meaning.value)
         return self.w.required(datum, name, allowed)
+
+    def read(
+        self, native: Native, name: str, allowed: frozenset[Lack], *, whole: bool = False
+    ) -> Datum:
+        """A number or a text that has surely been read already is not read again."""
+        earlier = self._reads.get(native.tree)
+        if earlier and earlier.key in (self.assigned or ()):
+            _prolong(earlier.datum, earlier.activation)
+            return self.w.required(earlier.datum, name, allowed)
+        start = len(self.w.statements)
+        datum = self.reader.read(native.found, name, allowed, whole=whole)
+        has_cell = any(isinstance(each, ir.Try) for each in self.w.statements[start:])
+        is_simple = isinstance(_inner(datum.shape), Integer | Text)
+        if has_cell and is_simple and native.is_steady and self.assigned is not None:
+            self.assigned.add(key := ((), f"read {next(self._read_numbers)}"))
+            self._reads[native.tree] = _Read(key, datum, self.here)
+        return datum
 
     def reached(self, datum: Datum) -> Datum:
         if datum.shape == NEVER:
@@ -198,6 +239,25 @@ class HandlerScope:
         old = self._shapes.get(key, NEVER)
         self._shapes[key] = shapes.joined(old, shape, widen=True)
         self.inventory.has_changed |= self._shapes[key] != old
+
+
+def _inner(shape: Shape) -> Shape:
+    return shape.inner if isinstance(shape, Maybe) else shape
+
+
+def _is_kept_by_caller(argument: Meaning) -> bool:
+    is_text = isinstance(argument, Datum) and isinstance(_inner(argument.shape), Text)
+    return is_text or isinstance(argument, Native)
+
+
+def _prolong(datum: Datum, activation: Activation) -> None:
+    """Let the cells of a value that was read last until a function's end."""
+    for word in datum.words:
+        place = ir.base_and_offset(word.address)[0] if isinstance(word, ir.DirectLoad) else word
+        assert isinstance(place, ir.Buffer | ir.Local)
+        declaration = ir.Allot(place) if isinstance(place, ir.Buffer) else ir.Assign(place, ZERO)
+        if declaration not in activation.declarations:
+            activation.declarations.append(declaration)
 
 
 def _no_value(name: str, value: object) -> UsageError:
