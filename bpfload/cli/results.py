@@ -71,7 +71,7 @@ class RunResults:
         return {"kind": "event", "map": name, "value": to_json(value), **stacks}
 
     def _event_lines(self, name: str, value: object) -> Iterator[str]:
-        row = _members(value, "value")
+        row = self._on_one_line(whole := _members(value, "value"))
         heads, cells = (name, *row), [render_bare(value, RUN_STYLE) for value in row.values()]
         if heads not in self._tables:
             self._tables[heads] = Columns(max(len(head), _NARROWEST_COLUMN) for head in row)
@@ -82,7 +82,11 @@ class RunResults:
             yield columns.line(map(str.upper, row))
         yield columns.line(cells)
         if self._stacks:
-            yield from self._stack_lines(row)
+            yield from self._stack_lines(whole)
+
+    def _on_one_line(self, row: Row) -> Row:
+        """Give the fields that are not left to the lines below. A stack's id is one of them."""
+        return row
 
     def _entry_rows(self, contents: MapContents) -> Iterator[Row]:
         for key, value in contents.entries:
@@ -122,7 +126,7 @@ class RunResults:
             yield from table(heads, (list(map(_cell, row.values())) for row in rows), "  ")
             return
         for row, drawn in zip(rows, histograms, strict=True):
-            yield "  " + _pairs({key: value for key, value in row.items() if key not in drawn})
+            yield "  " + _pairs({k: v for k, v in self._on_one_line(row).items() if k not in drawn})
             yield from self._stack_lines(row)
             for histogram in drawn.values():
                 yield from histogram.lines("    ", every_bucket=True)

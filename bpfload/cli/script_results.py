@@ -93,6 +93,9 @@ class ScriptResults(RunResults):
         assert isinstance(value, Record)
         return _event_row(value)
 
+    def _on_one_line(self, row: Row) -> Row:
+        return {n: v for n, v in row.items() if not isinstance(v, Stack)} if self._stacks else row
+
     def _lines(
         self, name: str, found: ScriptMap[Any, Any], entries: Sequence[tuple[Any, Any]]
     ) -> Iterator[str]:
@@ -101,7 +104,8 @@ class ScriptResults(RunResults):
             for key, part in entries:
                 if key is not None:
                     row = _columns(key, "key")
-                    yield "  " + "  ".join(render_bare(cell, RUN_STYLE) for cell in row.values())
+                    if cells := self._on_one_line(row).values():
+                        yield "  " + "  ".join(render_bare(cell, RUN_STYLE) for cell in cells)
                     yield from self._stack_lines(row)
                 yield from part.bars.lines("  " if key is None else "    ")
         else:
@@ -170,9 +174,12 @@ def _size(series: Series) -> int:
 def _columns(value: object, name: str) -> dict[str, object]:
     if isinstance(value, Series):
         return {key: round(item, 1) for key, item in value.items()}
-    if isinstance(value, tuple):
-        return {f"{name}{number}": item for number, item in enumerate(value)}
-    return {name: value}
+    items = enumerate(value) if isinstance(value, tuple) else [("", value)]
+    named: dict[str, object] = {}
+    for number, item in items:
+        is_first_stack = name == "key" and isinstance(item, Stack) and "stack" not in named
+        named["stack" if is_first_stack else f"{name}{number}"] = item
+    return named
 
 
 def _json(value: object) -> object:

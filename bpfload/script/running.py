@@ -135,6 +135,7 @@ class PlainFunctions:
         take: Callable[[list[Record]], None],
     ) -> None:
         self._run, self._variables, self._take = run, variables, take
+        self._check_constants = inventory.check_constants
         self._shared = dict(inventory.variables.values())
         self._moments = [
             (f, role) for f in functions for role in roles_of(f) if isinstance(role, AtMoment)
@@ -222,6 +223,7 @@ class PlainFunctions:
         sink = EVENT_SINK.set(lambda fields: self._take([messages.plain_event(fields)]))
         try:
             function(*arguments)
+            self._check_constants()
         except StopTracing:
             self._run.wants_to_stop = True
         except BrokenPipeError:

@@ -294,3 +294,32 @@ def test_an_exception_in_a_plain_function_names_its_line(run, tmp_path):
     path = tmp_path / "script.py"
     assert result.stdout.split() == ["7", "1"]
     assert f"{path}:{line_of(path, '//')}: ZeroDivisionError" in result.stderr
+
+
+def test_a_list_that_handlers_have_copied_must_not_change(run):
+    result = run(
+        """
+        wanted = [1]
+
+        @at_start
+        def begin(): wanted.append(2)
+
+        @on("handle")
+        def enter(r):
+            if r.id in wanted: print(r.id)
+        """,
+        status=1,
+    )
+    assert not result.stdout
+    assert "wanted has changed" in result.stderr
+
+
+def test_a_stack_stands_below_its_row(run):
+    result = run("""
+        callers = Counter()
+
+        @on("refuse_it")
+        def count(): callers[task.uid, user_stack()] += 1
+    """)
+    lines = [line.split("+")[0].strip() for line in result.stdout.splitlines()]
+    assert lines[:5] == ["callers:", "key0=0  count=2", "stack:", "refuse_it", "handle"]

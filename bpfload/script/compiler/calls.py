@@ -33,6 +33,14 @@ _PURE = (
     abs, all, any, bin, bool, chr, divmod, enumerate, frozenset, hex, int, len, max, min, oct, ord,
     pow, range, reversed, round, sorted, str, sum, tuple, zip,
 )  # fmt: skip
+_OUTSIDE = "calling it outside, and using the result; or emit, and a function under @at_event"
+_INSTEAD = {
+    **dict.fromkeys(("sum", "any", "all"), "a for loop"),
+    **dict.fromkeys(("time", "time_ns", "monotonic", "monotonic_ns", "perf_counter"), "now()"),
+    "getpid": "task.pid",
+    "exit": "stop()",
+    "format": "an f-string, in print or emit",
+}
 _CONSTANT_TYPES = (int, str, tuple, frozenset, range)
 
 
@@ -102,9 +110,7 @@ class Calls(OutputCode):
             return built_in(self, _Texts(self.text(node), names), *arguments, **keywords)
         if not isinstance(function, FunctionType):
             cause = "it is not written in Python, or is no function"
-            remedy = (
-                "calling it outside, and using the result; or emit, and a function under @at_event"
-            )
+            remedy = _INSTEAD.get(getattr(function, "__name__", ""), _OUTSIDE)
             raise UsageError(f"a handler cannot call {name}", cause, remedy)
         return self._inlined(function, node, arguments, keywords)
 

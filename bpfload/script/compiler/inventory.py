@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import typing
 from collections.abc import Callable, Iterable
+from copy import copy
 from types import FunctionType
 from typing import Any
 
@@ -54,6 +55,7 @@ class Inventory:
         self.scope: Scope = "all"  # whom the plan traces
         self.has_changed = False
         self._sources: dict[FunctionType, FunctionSource] = {}
+        self._copied: dict[int, tuple[str, object, object]] = {}  # by the id of the original
         self._names = {EVENTS}
 
     def source_of(self, function: FunctionType) -> FunctionSource:
@@ -65,10 +67,19 @@ class Inventory:
         """A map is named after the variable through which a handler first reaches it."""
         if isinstance(value, Programs) and id(value) not in self.programs:
             self.programs[id(value)] = self._unique(name), value
+        elif isinstance(value, list | set | dict):
+            self._copied.setdefault(id(value), (name, value, copy(value)))
         elif isinstance(value, ScriptMap) and id(value) not in self.maps:
             use = self.maps[id(value)] = MapUse(self._unique(name), len(self.maps), value)
             with within(f"map {use.name}"):
                 self._start(use)
+
+    def check_constants(self) -> None:
+        """Handlers have a copy of each collection, and would miss a change in silence."""
+        for name, value, first in self._copied.values():
+            if value != first:
+                cause = "handlers have what it held when they were compiled"
+                raise UsageError(f"{name} has changed", cause, "a Hash, which both sides share")
 
     def variable_offset(self, outer: OuterName) -> int:
         if outer.identity not in self.variables:

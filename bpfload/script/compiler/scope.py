@@ -126,6 +126,9 @@ class HandlerScope:
         if name in here.fixed and key not in self._shapes:
             return here.fixed[name]
         datum = self.cell(here, name).datum
+        if datum.shape == UNSET.shape and name in here.source.function.__globals__:
+            cause = "this function assigns to it, so it is a local one"
+            raise self.error(node, f"{name} has no value here", cause, f"global {name}")
         if isinstance(datum.shape, Maybe) and Lack.UNSET in datum.shape.lacks:
             datum = self.w.required(datum, name, frozenset(Lack) - {Lack.UNSET})
         return self.w.snapshot(datum, name) if name in here.source.walrus_targets else datum
