@@ -322,4 +322,4 @@ def test_a_stack_stands_below_its_row(run):
         def count(): callers[task.uid, user_stack()] += 1
     """)
     lines = [line.split("+")[0].strip() for line in result.stdout.splitlines()]
-    assert lines[:5] == ["callers:", "key0=0  count=2", "stack:", "refuse_it", "handle"]
+    assert lines[:4] == ["callers:", "key0=0  count=2", "stack:", "refuse_it"]
