@@ -366,8 +366,7 @@ class _Generator:
 
     def _point(self, pointer: Value, dst: Register, role: str) -> None:
         buffer, within = ir.base_and_offset(pointer)
-        start = self._frame.buffers[cast(ir.Buffer, buffer)]
-        base, offset = ir.base_and_offset(ir.binary("+", start, within))
+        base, offset = ir.base_and_offset(self._frame.address(cast(ir.Buffer, buffer), within))
         area = SCRATCH.name if base is SCRATCH else "the top of the stack"
         what = role or self._name(buffer)
         home, why = self._frame.locals[cast(Local, base)], f"start at {area}, to point to {what}"
@@ -509,7 +508,7 @@ class _Generator:
     def _address(self, pointer: Value, dst: Register) -> Address:
         base, offset = ir.base_and_offset(pointer)
         if isinstance(base, ir.Buffer):
-            return self._address(ir.binary("+", self._frame.buffers[base], offset), dst)
+            return self._address(self._frame.address(base, offset), dst)
         return self._anywhere(base, dst)[offset]
 
     def _extend(self, dst: Register, bits: int, signed: bool) -> None:

@@ -7,6 +7,7 @@ each. The frame pointer never changes, and is in no set.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from bpfload.asm import opcodes as op
@@ -16,7 +17,8 @@ from bpfload.asm.refs import Label
 FRAME_POINTER = 10  # the places above it are words of the stack
 COPY, GOTO = op.ALU64 | op.MOV | op.X, op.JMP | op.JA
 Arities = Mapping[int, int]  # the number of each helper's arguments
-_CLOBBERED = 0b11_1111
+CLOBBERED = 0b11_1111  # by a call
+_ATOMIC = op.STX | op.ATOMIC | op.SIZE_CODES[8]
 
 
 class StackMove(Insn):
@@ -34,22 +36,27 @@ class Effect(NamedTuple):
 
 
 def effect_of(insn: Insn, arities: Arities) -> Effect:
-    kind, operation = insn.opcode & op.CLASS_MASK, insn.opcode & op.OPERATION_MASK
-    dst, src = ((place != FRAME_POINTER) << place for place in (insn.dst, insn.src))
-    operand = src if insn.opcode & op.X else 0
+    if insn.is_call:
+        return Effect((2 << arities[insn.imm]) - 2, CLOBBERED)
+    return _effect(insn.opcode, insn.dst, insn.src, insn.imm if insn.opcode == _ATOMIC else 0)
+
+
+@cache
+def _effect(opcode: int, dst_place: int, src_place: int, atomic: int) -> Effect:
+    kind, operation = opcode & op.CLASS_MASK, opcode & op.OPERATION_MASK
+    dst, src = ((place != FRAME_POINTER) << place for place in (dst_place, src_place))
+    operand = src if opcode & op.X else 0
     if kind in (op.ALU, op.ALU64):
         return Effect(operand if operation == op.MOV else operand | dst, dst, True)
     if kind in (op.LD, op.LDX):
         return Effect(src if kind == op.LDX else 0, dst, True)
     if kind == op.ST:
         return Effect(dst, 0)
+    if atomic == op.CMPXCHG:
+        return Effect(dst | src | 1, 1)
     if kind == op.STX:
-        if insn.imm == op.CMPXCHG:
-            return Effect(dst | src | 1, 1)
-        return Effect(dst | src, src if insn.imm & op.FETCH else 0)
-    if insn.is_call:
-        return Effect((2 << arities[insn.imm]) - 2, _CLOBBERED)
-    return Effect(1 if insn.is_exit else 0 if insn.opcode == GOTO else dst | operand, 0)
+        return Effect(dst | src, src if atomic & op.FETCH else 0)
+    return Effect(1 if operation == op.EXIT else 0 if opcode == GOTO else dst | operand, 0)
 
 
 def goes_on(insn: Insn) -> bool:
@@ -77,9 +84,6 @@ def liveness(insns: Sequence[Insn], effects: Sequence[Effect]) -> tuple[list[int
             return before, after
 
 
-def members(bits: int) -> list[int]:
-    found = []
-    while bits:
-        found.append((bits & -bits).bit_length() - 1)
-        bits &= bits - 1
-    return found
+@lru_cache(1024)
+def members(places: int) -> tuple[int, ...]:
+    return tuple(place for place in range(places.bit_length()) if places >> place & 1)

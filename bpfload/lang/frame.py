@@ -32,17 +32,17 @@ class FrameAllocator:
     ) -> None:
         # A local is in a register, or at an offset from the frame pointer.
         self.locals: dict[Local, Register | int] = {ir.FRAME: FP, **bound}
-        self.buffers: dict[Buffer, Value] = {}
+        self._buffers: dict[Buffer, Value] = {}
         self._free = [register for register in free if register not in bound.values()]
         self._depth = self.deepest = reserved
         self._scratch_used = 0
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        before = dict(self.locals), dict(self.buffers), [*self._free]
+        before = dict(self.locals), dict(self._buffers), [*self._free]
         levels = self._depth, self._scratch_used
         yield
-        self.locals, self.buffers, self._free = before
+        self.locals, self._buffers, self._free = before
         self._depth, self._scratch_used = levels
 
     def home(self, local: Local) -> Register | int:
@@ -50,8 +50,13 @@ class FrameAllocator:
             self.locals[local] = self._free.pop(0) if self._free else self.push(8)
         return self.locals[local]
 
+    def address(self, buffer: Buffer, offset: int) -> Value:
+        if buffer.within:
+            return self.address(buffer.within[0], buffer.within[1] + offset)
+        return ir.binary("+", self._buffers[buffer], offset)
+
     def allot(self, buffer: Buffer) -> None:
-        if buffer in self.buffers:  # an outer list has allotted it
+        if buffer.within or buffer in self._buffers:  # an outer list has allotted it
             return
         front, back = buffer.margins
         size = front + aligned(buffer.size) + back
@@ -59,9 +64,9 @@ class FrameAllocator:
             _check(size, 0, "the room that the verifier cannot see into")
         fits = self._depth + size <= STACK_SIZE - _FOR_TEMPORARIES
         if SCRATCH not in self.locals or (fits and not buffer.is_opaque):
-            self.buffers[buffer] = ir.binary("+", ir.FRAME, self.push(size) + front)
+            self._buffers[buffer] = ir.binary("+", ir.FRAME, self.push(size) + front)
             return
-        self.buffers[buffer] = ir.binary("+", SCRATCH, self._scratch_used + front)
+        self._buffers[buffer] = ir.binary("+", SCRATCH, self._scratch_used + front)
         self._scratch_used += size
         _check(self._scratch_used, SCRATCH_SIZE, "its scratch memory")
 

@@ -57,6 +57,7 @@ class Buffer:
     def __init__(self, name: str, size: int, *, is_opaque: bool = False) -> None:
         self.name, self.size, self.is_opaque = name, size, is_opaque
         self.margins = 0, 0
+        self.within: tuple[Buffer, int] | None = None  # it is then that part of another
 
     def __str__(self) -> str:
         return self.name

@@ -85,16 +85,16 @@ def writing(statement: Store | ir.Clear, arch: Arch, may_sleep: bool) -> Stateme
     return (*stores, *end)
 
 
-def clearing_in_loop(buffer: Buffer) -> Statements:
-    """Clear a large buffer much sooner than a `Clear` does, but at more work for the verifier."""
-    counter = Local(f"the pass in clearing {buffer}")
-    piece = Local(f"the next {_PIECE} bytes of {buffer}")
-    pieces, rest = divmod(buffer.size, _PIECE)
-    if buffer.size <= _MOST_CLEARED_BY_STORES or pieces > _MOST_PIECES:
-        return (ir.Clear(buffer, buffer.size, f"clearing {buffer}"),)
-    address = binary("+", buffer, binary("*", counter, _PIECE))
+def clearing_in_loop(to: Value, size: int, name: str) -> Statements:
+    """Clear many bytes much sooner than a `Clear` does, but at more work for the verifier."""
+    counter = Local(f"the pass in clearing {name}")
+    piece = Local(f"the next {_PIECE} bytes of {name}")
+    pieces, rest = divmod(size, _PIECE)
+    if size <= _MOST_CLEARED_BY_STORES or pieces > _MOST_PIECES:
+        return (ir.Clear(to, size, f"clearing {name}"),)
+    address = binary("+", to, binary("*", counter, _PIECE))
     step = Assign(piece, address), ir.Clear(piece, _PIECE, f"clearing {piece}")
-    end = ir.Clear(binary("+", buffer, buffer.size - rest), rest, f"clearing the end of {buffer}")
+    end = ir.Clear(binary("+", to, size - rest), rest, f"clearing the end of {name}")
     return ir.Repeat(counter, pieces, step), end
 
 

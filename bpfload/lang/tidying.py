@@ -20,11 +20,9 @@ Constants = dict[int, int]  # what some places are known to hold
 
 
 def tidied(insns: Sequence[Insn], arities: flow.Arities) -> tuple[Insn, ...]:
-    code = list(_opened(insns))
-    for _ in range(2):  # once the copies are gone, more tests lie right where paths meet
-        code = coalesced(_without_waste(_Shortcuts(code).code, arities), arities)
-        idle = {at for at, insn in enumerate(code) if insn.opcode == COPY and insn.dst == insn.src}
-        code = _without(code, idle)
+    code = _without_copies(_Shortcuts(list(_opened(insns))).code, arities)
+    again = _Shortcuts(code)  # without the copies, more tests lie right where paths meet
+    code = _without_copies(again.code, arities) if again.has_skipped else code
     return tuple(_closed(_with_one_label(_without_idle_jumps([*_rare_last(code)]))))
 
 
@@ -56,15 +54,17 @@ class _Shortcuts:
     """Leads each jump past the tests whose outcome it knows, and drops what is then not reached."""
 
     def __init__(self, insns: list[Insn]) -> None:
-        self._insns, self._targets = insns, flow.targets_of(insns)
+        self._insns, self._targets, self.has_skipped = [*insns], flow.targets_of(insns), False
         self._loops = {target for at, target in self._targets.items() if target <= at}
         self._arriving: dict[int, Constants] = {}
         self.code: list[Insn] = []
         known: Constants | None = {}
         for at in range(len(insns)):
-            is_test = insns[at].opcode != GOTO
+            is_test = self._insns[at].opcode != GOTO
             if at in self._arriving and is_test and known and self._outcome(at, known) is not None:
-                self._skip(insns[at]._replace(labels=(), source=self.code[-1].source), at, known)
+                self._skip(
+                    self._insns[at]._replace(labels=(), source=self.code[-1].source), at, known
+                )
                 known = None
             if at in self._arriving:
                 known = _common(self._arriving[at], known)
@@ -72,6 +72,7 @@ class _Shortcuts:
                 known = self._follow(at, {} if at in self._loops else known)
 
     def _skip(self, test: Insn, at: int, known: Constants) -> None:
+        self.has_skipped |= test.opcode != GOTO
         why = test.why if test.opcode == GOTO else "skip a test whose outcome is known here"
         jump = test._replace(opcode=GOTO, dst=0, imm=0, why=why)
         self._jump(jump, self._targets[at] if self._outcome(at, known) else at + 1, known)
@@ -82,9 +83,10 @@ class _Shortcuts:
             self.code.append(insn)
             value = insn.imm if insn.opcode == _SET else None
             value = known.get(insn.src) if insn.opcode == COPY else value
-            changed = range(6) if insn.is_call else flow.members(flow.effect_of(insn, {}).sets)
-            known = {place: known[place] for place in known if place not in changed}
-            known |= {} if value is None else {insn.dst: value}
+            changed = flow.CLOBBERED if insn.is_call else flow.effect_of(insn, {}).sets
+            known = {place: known[place] for place in known if not changed >> place & 1}
+            if value is not None:
+                known[insn.dst] = value
             return known if flow.goes_on(insn) else None
         if self._targets[at] <= at:
             self.code.append(insn)
@@ -107,7 +109,7 @@ class _Shortcuts:
 
     def _jump(self, jump: Insn, to: int, known: Constants) -> None:
         while (outcome := self._outcome(to, known)) is not None:
-            to = self._targets[to] if outcome else to + 1
+            to, self.has_skipped = self._targets[to] if outcome else to + 1, True
         if not self._insns[to].labels:
             self._insns[to] = self._insns[to]._replace(labels=(Label("next"),))
         is_same = jump.ref in self._insns[to].labels
@@ -117,6 +119,12 @@ class _Shortcuts:
 
 def _common(ours: Constants, theirs: Constants | None) -> Constants:
     return ours if theirs is None else dict(ours.items() & theirs.items())
+
+
+def _without_copies(insns: list[Insn], arities: flow.Arities) -> list[Insn]:
+    code = coalesced(_without_waste(insns, arities), arities)
+    idle = {at for at, insn in enumerate(code) if insn.opcode == COPY and insn.dst == insn.src}
+    return _without(code, idle)
 
 
 def _without_waste(insns: list[Insn], arities: flow.Arities) -> list[Insn]:

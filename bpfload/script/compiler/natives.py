@@ -179,8 +179,7 @@ class NativeReader:
             return tuple(noting)
 
         if cell.buffer and (status or not is_word):
-            clear = ir.Clear(cell.buffer, cell.buffer.size, name)
-            w.add(*[clear] if w.is_opaque else lowering.clearing_in_loop(cell.buffer))
+            w.clear(cell.buffer, cell.buffer.size, name)
         if may_be_null and isinstance(source, ir.CString):
             pointer = ir.Local(f"the address of {name}")
             filling = _filling(cell, source._replace(address=pointer))

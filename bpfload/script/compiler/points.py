@@ -40,7 +40,8 @@ class HandlerPoint(NamedTuple):
         """What is equal for the points whose sites may share their code."""
         if self.is_tail_target or not self.tracepoint:
             return self
-        return self.options._replace(definition="", optional=False), self.probe.doubtful
+        options = self.options._replace(definition="", optional=False)
+        return options, self.tracepoint.group, self.probe.doubtful
 
 
 class Found(NamedTuple):

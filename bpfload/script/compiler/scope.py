@@ -70,6 +70,10 @@ class Activation:
         self.end = f"{source.node.name}()"  # names its block
 
 
+class PassNumber(ir.Local):
+    """A loop's counter. It is the same throughout a pass, and on every path through that."""
+
+
 class _Read(NamedTuple):
     """A value of the probed code that has been read wherever `key` is assigned."""
 
@@ -140,6 +144,8 @@ class HandlerScope:
         is_only = is_only and (is_first or all(p.arg != name for p in here.source.parameters))
         is_only = is_only and (here.calls, name) not in self._shapes
         needs_no_place = isinstance(meaning, Known) or (is_first and _is_kept_by_caller(meaning))
+        if isinstance(meaning, Datum) and len(meaning.words) == 1:
+            needs_no_place |= isinstance(meaning.word, PassNumber)
         if is_only and not needs_no_place and isinstance(meaning, Native) and meaning.is_text:
             meaning, needs_no_place = self.read(meaning, name, frozenset(Lack)), True
             _prolong(meaning, here)

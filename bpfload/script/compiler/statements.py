@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from bpfload.errors import BpfError, UsageError
 from bpfload.lang import ir
-from bpfload.lang.ir import Const, Local, binary
+from bpfload.lang.ir import Const, binary
 from bpfload.script import shapes
 from bpfload.script.compiler import integers
 from bpfload.script.compiler.comparisons import Comparisons
 from bpfload.script.compiler.expressions import ANY_LACK, OPERATORS
 from bpfload.script.compiler.map_code import MapCode
-from bpfload.script.compiler.scope import Known, Meaning
+from bpfload.script.compiler.scope import Known, Meaning, PassNumber
 from bpfload.script.compiler.subscripts import searchable
 from bpfload.script.compiler.writer import Datum, Unreached, constant, grouped, items_of, sign_of
 from bpfload.script.maps import Counter, ScriptMap, Series
@@ -367,7 +367,7 @@ class Statements(Comparisons):
             self.body(node.orelse)
 
     def _loop(self, node: ast.For | ast.While, passes: Passes | None) -> None:
-        w, counter = self.w, Local("the number of the pass")
+        w, counter = self.w, PassNumber("the number of the pass")
         loop, done = self.label("the loop", node), self.label("the passes of the loop", node)
         least, most = integers.bounds(passes.length)[:2] if passes else (0, shapes.MOST)
         is_open = least != most and most > self.max_loops

@@ -129,9 +129,34 @@ class StatementWriter:
             datum = self.snapshot(datum, f"the new {cell.name}")
         words = converted(datum, cell.datum.shape)
         if cell.buffer:
-            self.add(storing(cell.buffer, words, cell.name))
+            used = max((at + 1 for at, word in enumerate(words) if word != ZERO), default=0)
+            self.add(storing(cell.buffer, words[:used], cell.name))
+            self.clear(binary("+", cell.buffer, 8 * used), 8 * (len(words) - used), cell.name)
         else:
             self.add(*(ir.Assign(*pair) for pair in zip(places, words, strict=True)))  # type: ignore[arg-type]
+
+    def hand_over(self, cell: Cell, datum: Datum) -> None:
+        """As `put`, for the last use of a value, and a cell that the present list has not used.
+
+        A buffer that this list has allotted for the value lies within the cell from the start.
+        """
+        words = converted(datum, cell.datum.shape)
+        core = core_of(words)
+        is_whole = core and 8 * core.length == core.buffer.size and core.buffer.margins == (0, 0)
+        if not (cell.buffer and core and is_whole and ir.Allot(core.buffer) in self.statements):
+            self.put(cell, datum)
+            return
+        core.buffer.within, end = (cell.buffer, 8 * core.start), core.start + core.length
+        self.add(
+            storing(cell.buffer, words[: core.start], cell.name),
+            storing(binary("+", cell.buffer, 8 * end), words[end:], cell.name),
+        )
+
+    def clear(self, to: Value, size: int, name: str) -> None:
+        if self.is_opaque:  # its budget is too tight for more loops
+            self.add(ir.Clear(to, size, f"clearing {name}"))
+        else:
+            self.add(*lowering.clearing_in_loop(to, size, name))
 
     def snapshot(self, datum: Datum, name: str) -> Datum:
         """Give a copy that no later assignment changes."""
