@@ -216,7 +216,7 @@ class _Compilation:
                 for u in units
             }
             if not inventory.has_changed:
-                inventory.assume_numbers()
+                inventory.settle()
             if not inventory.has_changed:
                 break
         else:

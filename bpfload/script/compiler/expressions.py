@@ -148,6 +148,15 @@ class Expressions(HandlerScope):
         datum = Datum(BOOL, (truth if ir.is_truth(truth) else binary("!=", truth, 0),))
         return self.w.snapshot(datum, name) if self.w.is_opaque else datum
 
+    def truth_of(self, node: ast.BoolOp, sense: bool) -> Meaning:
+        """Give whether its truth is `sense`. Its parts need not have one type for that."""
+        result, done = self.w.cell(self.text(node), BOOL), self.label("the truth", node)
+        with self.w.block(done):
+            self.w.put(result, Datum(BOOL, (Const(1),)))
+            holds = self.jump(node, sense, done)
+            self.w.put(result, Datum(BOOL, (ZERO,)))
+        return result.datum if holds is None else Known(holds == sense)
+
     def operation(self, op: ast.operator, left: Meaning, right: Meaning, name: str) -> Meaning:
         symbol, fold = OPERATORS[type(op)]
         if isinstance(left, Known) and isinstance(right, Known):
@@ -203,6 +212,8 @@ class Expressions(HandlerScope):
                 return self.attribute(self.meaning(base), member, self.text(base))
             case ast.Subscript():
                 return self.subscript(node)
+            case ast.UnaryOp(ast.Not(), ast.BoolOp() as operand):
+                return self.truth_of(operand, False)
             case ast.UnaryOp(op, operand):
                 return self._unary(op, self.meaning(operand), name)
             case ast.BinOp(left, op, right):

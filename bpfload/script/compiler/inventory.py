@@ -31,7 +31,8 @@ class MapUse:
         self.key: Shape = NEVER
         self.value: Shape = SIGNED if isinstance(script_map, Counter) else NEVER
         self.is_only_added_to = not isinstance(script_map, Hash)
-        self.is_added_to = False
+        self.is_added_to = isinstance(script_map, Counter)
+        self.default: Shape = SIGNED  # what look-ups give for a missing key
 
 
 def sizes_of(use: MapUse) -> tuple[int, int]:
@@ -106,11 +107,11 @@ class Inventory:
         self.has_changed |= use.is_only_added_to
         use.is_only_added_to = False
 
-    def assume_numbers(self) -> None:
-        """A map that only plain functions write holds numbers, unless it says otherwise."""
+    def settle(self) -> None:
+        """Allow for what only plain functions write, once the handlers have nothing more to say."""
         for use in self.maps.values():
             if use.value == NEVER:
-                self.add_value(use, SIGNED)
+                self.add_value(use, _of_its_kind(use.default))
 
     def _start(self, use: MapUse) -> None:
         declared = typing.get_args(getattr(use.map, "__orig_class__", None))
@@ -146,6 +147,12 @@ def _roomy(shape: Shape, adds: bool) -> Shape:
     if shape.fits_signed or (adds and shape.is_wide):
         return shape._replace(low=shapes.LEAST, high=shapes.MOST)
     return shape.widened()
+
+
+def _of_its_kind(shape: Shape) -> Shape:
+    if isinstance(shape, Group):
+        return Group(tuple(map(_of_its_kind, shape.items)))
+    return _ANY_TEXT if isinstance(shape, Text) else SIGNED
 
 
 def _shape_of(value: object) -> Shape:

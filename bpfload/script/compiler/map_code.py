@@ -25,7 +25,7 @@ from bpfload.script.compiler.writer import (
     words_at,
 )
 from bpfload.script.maps import Counter, Histogram, Stats
-from bpfload.script.shapes import NEVER, Integer, Mismatch, described
+from bpfload.script.shapes import NEVER, Group, Integer, Mismatch, Text, described
 
 ZEROS = "bpfload.zeros"
 _ANY, _NOEXIST = Const(0), Const(1)
@@ -54,6 +54,8 @@ class MapCode:
         w, use = self._w, self._use
         self._inventory.note_read(use)
         w.changes += [self.map] if remove else []
+        if default and isinstance(default.shape, Group | Text):
+            use.default = default.shape
         try:
             shape = shapes.joined(use.value, default.shape) if default else use.value
         except Mismatch:

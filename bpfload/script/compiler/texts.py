@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from functools import reduce
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import cast
 
 from bpfload.lang import ir
 from bpfload.lang.frame import aligned
 from bpfload.lang.ir import Const, DirectLoad, Local, Value, binary
-from bpfload.script.compiler.writer import ZERO, Datum, StatementWriter
+from bpfload.script.compiler.writer import ZERO, Datum, StatementWriter, any_bits, words_at
 from bpfload.script.shapes import BOOL, Integer, Text
 
 _ONES = 0x0101_0101_0101_0101
@@ -23,7 +22,7 @@ def compared(w: StatementWriter, symbol: str, left: Datum, right: Datum, name: s
     # The shorter one's NUL decides, at the latest.
     pairs = list(zip(_words(left), _words(right), strict=False))
     if symbol in ("==", "!="):
-        return binary(symbol, _any_bits(binary("^", *pair) for pair in pairs), 0)
+        return binary(symbol, any_bits(binary("^", *pair) for pair in pairs), 0)
     ours, theirs = (w.cell(f"a side of {name}", Integer(0, 1)) for _ in range(2))
     with w.block(name):
         for pair in pairs:
@@ -42,31 +41,39 @@ def starts_with(w: StatementWriter, whole: Datum, prefix: Datum, name: str) -> V
     _require_as_long_as(w, whole, prefix, name)
     pairs = zip_longest(_words(whole)[: len(_words(prefix))], _words(prefix), fillvalue=ZERO)
     masked = (binary("&", binary("^", ours, theirs), _used_bytes(theirs)) for ours, theirs in pairs)
-    return binary("==", _any_bits(masked), 0)
+    return binary("==", any_bits(masked), 0)
 
 
 def contains(w: StatementWriter, whole: Datum, part: bytes, name: str) -> Value:
-    """A `part` that ends in NUL is found only at the end."""
+    """A `part` that ends in NUL is found only at the end. Each pass tries eight places at once."""
     if not part.rstrip(b"\0"):
         return Const(1)
-    found, places = w.cell(name, BOOL), _shape(whole).room - len(part) + 1
+    found, beyond = w.cell(name, BOOL), (len(part) + 6) // 8
     with w.block(name):
         w.put(found, Datum(BOOL, (ZERO,)))
-        start, index = w.in_memory(_words(whole), "the text"), Local("the place in the text")
-        here = binary("+", start, index)
-        letters = [DirectLoad(binary("+", here, at), 1) for at in range(len(part))]
-        differences = (binary("^", *pair) for pair in zip(letters, part, strict=True))
-        with w.aside() as success:
-            w.put(found, Datum(BOOL, (Const(1),)))
-        step = (
-            ir.If(binary("==", letters[0], 0), "the end of the text", (ir.Leave("the search"),)),
-            ir.If(binary("==", _any_bits(differences), 0), name, (*success, ir.Leave(name))),
-        )
         if part.endswith(b"\0"):
             _require_whole(w, whole, name)
-        if places > 0:
-            w.add(ir.Block("the search", (ir.Repeat(index, places, step),)))
-        _require_whole(w, whole, name)
+        # It reads past the text's room, but no match reaches over the NUL there.
+        start = w.around_core((*whole.words, *[ZERO] * beyond), "the text")
+        index = Local("the word's number")
+        with w.aside() as success:
+            w.put(found, Datum(BOOL, (Const(1),)))
+        with w.aside() as step:
+            here = w.copy(binary("+", binary("<<", index, 3), start), "the place in the text")
+            words = [*words_at(here, beyond + 1), ZERO]
+            w.add(
+                ir.If(binary("==", words[0], 0), "the end of the text", (ir.Leave("the search"),))
+            )
+            differences = any_bits(
+                binary("^", _eight_from(words, at), letter * _ONES)
+                for at, letter in enumerate(part)
+            )
+            misses = _used_tops(w.copy(differences, "the differences at eight places"))
+            w.add(ir.If(binary("!=", misses, _TOPS), name, (*success, ir.Leave(name))))
+        if len(part) <= _shape(whole).room:
+            w.add(ir.Block("the search", (ir.Repeat(index, len(_words(whole)), tuple(step)),)))
+        if not part.endswith(b"\0"):
+            _require_whole(w, whole, name)
     return found.datum.word
 
 
@@ -105,11 +112,7 @@ def sliced(w: StatementWriter, whole: Datum, start: int, stop: int | None, name:
     _require_ascii(w, _first_bytes(words, start if is_open else stop), name)
     if stop > shape.cut_at:
         _require_whole(w, whole, name)
-    first, skipped = divmod(start, 8)
-    moved = [
-        binary("|", binary(">>", low, 8 * skipped), binary("<<", high, 64 - 8 * skipped))
-        for low, high in zip(words[first:], words[first + 1 :], strict=False)
-    ]
+    moved = [_eight_from(words, at) for at in range(start, shape.room, 8)]
     room = aligned(size + 1)
     kept = [*_first_bytes(moved, size), ZERO][: room // 8]
     return w.snapshot(Datum(Text(room), tuple(kept)), name)
@@ -120,7 +123,9 @@ def letter(w: StatementWriter, whole: Datum, index: Datum, name: str) -> Datum:
     shape, at = _shape(whole), w.keep(index.word, "the index")
     highest = min(cast(Integer, index.shape).high, shape.room - 1)
     _require_ascii(w, _first_bytes(_words(whole), highest + 1), name)
-    place = Const(highest) if isinstance(at, Const) else ir.Binary("min", at, Const(highest))
+    place: Value = ir.Binary("min", at, Const(highest))
+    if isinstance(at, Const):
+        place = at if 0 <= at.value < highest else Const(highest)
     found = w.copy(DirectLoad(binary("+", w.in_memory(_words(whole), "the text"), place), 1), name)
     w.end_if(binary("==", found, 0), f"{name} lay beyond the end of the text")
     return Datum(Text(8), (found,))
@@ -140,8 +145,13 @@ def _words(datum: Datum) -> tuple[Value, ...]:
     return datum.words[: _shape(datum).room // 8]
 
 
-def _any_bits(values: Iterable[Value]) -> Value:
-    return reduce(lambda whole, part: binary("|", whole, part), values, cast(Value, ZERO))
+def _eight_from(words: Sequence[Value], start: int) -> Value:
+    """Give the eight bytes from this one on."""
+    at, skipped = divmod(start, 8)
+    if not skipped:
+        return words[at]
+    low, high = binary(">>", words[at], 8 * skipped), binary("<<", words[at + 1], 64 - 8 * skipped)
+    return binary("|", low, high)
 
 
 def _used_tops(word: Value) -> Value:
@@ -160,7 +170,7 @@ def _first_bytes(words: Sequence[Value], count: int) -> list[Value]:
 
 
 def _require_ascii(w: StatementWriter, words: Sequence[Value], name: str) -> None:
-    w.end_if(binary("&", _any_bits(words), _TOPS), f"{name} would count letters that are not ASCII")
+    w.end_if(binary("&", any_bits(words), _TOPS), f"{name} would count letters that are not ASCII")
 
 
 def _require_whole(w: StatementWriter, datum: Datum, name: str) -> None:
