@@ -10,8 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from bpfload.errors import BpfWarning, UsageError
-from bpfload.kernel.tracee import Path as Path
-from bpfload.kernel.tracee import scope_of
+from bpfload.kernel.tracee import Path, scope_of
 from bpfload.objects.source import is_script, object_bytes
 from bpfload.objects.spec import ObjectSpec
 from bpfload.planner.plan import Options, Plan, Scope

@@ -11,6 +11,7 @@ from bpfload import api
 from bpfload.errors import BpfError, BpfWarning
 from bpfload.kernel.host.target import live_target
 from bpfload.kernel.runtime.loader import Loader
+from bpfload.kernel.tracee import Path
 from bpfload.planner import planner
 from bpfload.planner.plan import Plan
 from bpfload.target import Target
@@ -31,7 +32,7 @@ def check(
     target: Target | None = None,
     *,
     constants: Mapping[str, object] = {},
-    command: Sequence[api.Path] = (),
+    command: Sequence[Path] = (),
 ) -> list[CheckResult]:
     """Load each program on its own. One with several prologues passes only if all of them do.
 

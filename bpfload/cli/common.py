@@ -8,7 +8,8 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from bpfload.cli.output import CommandLineError, note
+from bpfload.cli.output import note
+from bpfload.errors import CommandLineError
 from bpfload.kernel.tracee import Tracee
 from bpfload.units import seconds
 

@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Iterable
 from typing import Any
 
-from bpfload.cli.output import CommandLineError
+from bpfload.errors import CommandLineError
 
 
 def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, TextIO
 
 from bpfload.cli.files import create_file
 from bpfload.errors import BpfError, VerifierError
-from bpfload.errors import CommandLineError as CommandLineError
 from bpfload.kernel.output_file import OutputFile
 from bpfload.text import fitted, printable
 

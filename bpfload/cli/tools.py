@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from bpfload.cli import common
 from bpfload.cli import run as run_command
 from bpfload.cli.objects import add_kernel_arguments
-from bpfload.cli.output import CommandLineError, add_output_arguments, open_output
+from bpfload.cli.output import add_output_arguments, open_output
+from bpfload.errors import CommandLineError
 from bpfload.table import table
 from bpfload.tools import ReadyTool, ToolOption, find_tool, find_tools
 from bpfload.units import seconds

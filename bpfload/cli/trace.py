@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from bpfload.cli import common
 from bpfload.cli.files import create_file
-from bpfload.cli.output import CommandLineError, Output, add_output_arguments, note, warn
+from bpfload.cli.output import Output, add_output_arguments, note, warn
+from bpfload.errors import CommandLineError
 from bpfload.kernel.output_file import OutputFile
 from bpfload.kernel.tracee import Tracee
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from bpfload.formats.abi.arch import KERNEL_HALF
 from bpfload.kernel.events.mappings import MappingWatcher
 from bpfload.kernel.snapshot import is_stack_id
 from bpfload.planner import stack_owners
@@ -16,7 +17,6 @@ from bpfload.stacks.symbolizer import Frame
 if TYPE_CHECKING:
     from bpfload.kernel.runtime.maps import Map
 
-_KERNEL_HALF = 1 << 63
 _PID_NAMES = ("tgid", "pid")
 _MOST_REMEMBERED = 1 << 16
 _Addresses = tuple[int, ...]
@@ -77,7 +77,7 @@ class StackMap:
 
     def _frames(self, stack_id: int, pid: int) -> list[Frame]:
         addresses = self._addresses(stack_id)
-        if not addresses or addresses[0] >= _KERNEL_HALF:
+        if not addresses or addresses[0] >= KERNEL_HALF:
             return self._symbolizer.kernel_stack(addresses)
         if not (known := self._known(stack_id, addresses)):
             self.keep_up()

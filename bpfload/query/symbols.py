@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from typing import Any
 
+from bpfload.formats.abi.arch import KERNEL_HALF
 from bpfload.kernel.events.mappings import MappingWatcher
 from bpfload.lang.values import CodeAddress, Identifier, Labelled, Record, members_of
 from bpfload.perfdata.records import KERNEL_PID, MODE_KERNEL, Mmap, Task
@@ -12,7 +13,6 @@ from bpfload.stacks.symbolizer import Symbolizer
 from bpfload.target import Target
 
 _MOST_PROCESSES, _MOST_MAPPINGS = 1 << 15, 1 << 13  # that are remembered, in all and of one
-_KERNEL_HALF = 1 << 63
 
 
 class _History(Symbolizer):
@@ -75,7 +75,7 @@ class CodeNames:
     def _name(self, address: int, pid: int, time_ns: int | None) -> tuple[str, int] | None:
         """Return a symbol and the offset into it. Without a time, all that lay there must agree."""
         with self._lock:
-            if address >= _KERNEL_HALF:
+            if address >= KERNEL_HALF:
                 return self._symbol(address, None)
             there = [
                 mapping

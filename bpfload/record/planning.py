@@ -10,6 +10,7 @@ from bpfload import api
 from bpfload.errors import CommandLineError
 from bpfload.formats.abi.bpf import MapType
 from bpfload.kernel.host.target import live_target
+from bpfload.kernel.tracee import Path
 from bpfload.objects.spec import ObjectSpec
 from bpfload.planner import planner
 from bpfload.planner.drafts import DraftPlan
@@ -32,8 +33,8 @@ def plan_recording(
     scope: Scope,
     output_names: Collection[str],
     *,
-    btf: api.Path | None = None,
-    vmlinux: api.Path | None = None,
+    btf: Path | None = None,
+    vmlinux: Path | None = None,
     pid: int | None = None,
     **choices: Any,
 ) -> RecordingPlan:

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 ROOT_SEES_ADDRESSES = "running as root, with kernel.kptr_restrict below 2"
 
-_GLOB_DAT = {"x86_64": 6, "arm64": 1025}
 _PAGE = 4096
 _FEW_NAMES = 30  # after these, parsing all of kallsyms pays
 # Code that is freed after start-up, or that the kernel keeps kprobes out of.
@@ -98,7 +97,7 @@ class ProgramSpace:
     @cached_property
     def _interposable(self) -> list[tuple[int, int, int]]:
         """A library's exported variable may live in the program, so its code asks the GOT."""
-        elf, kind = self.image.elf, _GLOB_DAT[self.image.arch.name]
+        elf, kind = self.image.elf, self.image.arch.glob_dat
         symbols = elf.symbols("SHT_DYNSYM")
         slots = elf.relocations(elf.section_at(0)) if symbols else []
         named = [

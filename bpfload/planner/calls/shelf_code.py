@@ -34,17 +34,13 @@ FINGERPRINT = Local("the call's fingerprint")
 IS_DISPLACED = Local("whether another call took this one's place")
 _SHELVED = Local("the shelved call with this fingerprint")
 _PART, _DIGEST = Local("the part of the callers' frames"), Local("the digest of that part")
-_PRESERVED = {
-    "x86_64": ("bx", "bp", "r12", "r13", "r14", "r15"),
-    "arm64": tuple(f"x{number}" for number in range(19, 30)),
-}
 _MIXER, _BPF_NOEXIST = 0x5BD1E995, 1
 _SORTING = "finding the returning call"
 
 
 class ShelfCode(CallCode):
     def _take_fingerprint(self, return_address: Value) -> Statement:
-        registers = map(ir.Reg, _PRESERVED[self._arch.name])
+        registers = map(ir.Reg, self._arch.preserved)
         return Assign(FINGERPRINT, _mixed(return_address, self._shape.birth, *registers))
 
     def _note_frames(self) -> Statements:

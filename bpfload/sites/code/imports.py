@@ -10,7 +10,7 @@ from bpfload.sites.code.bodies import Body
 from bpfload.sites.code.text import ProgramText
 
 _IRELATIVE = {"x86_64": 37, "arm64": 1032}
-_GOT_ENTRIES = {"x86_64": (6, 7), "arm64": (1025, 1026)}  # GLOB_DAT and JUMP_SLOT
+
 
 # The library in which a file finds a name, if it may be probed.
 LibraryFinder = Callable[[ProgramText, str], ProgramText | None]
@@ -23,7 +23,7 @@ def callees(text: ProgramText, slot: int, find: LibraryFinder) -> list[tuple[Pro
         return []
     if relocation.type == _IRELATIVE[text.arch.name]:
         return [(text, version) for version in _versions(text, relocation.addend)]
-    if relocation.type not in _GOT_ENTRIES[text.arch.name] or not symbols:
+    if relocation.type not in (text.arch.glob_dat, text.arch.jump_slot) or not symbols:
         return []
     wanted = symbols[relocation.symbol]
     owner = text if wanted.section else find(text, wanted.name)

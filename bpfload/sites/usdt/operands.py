@@ -24,7 +24,6 @@ _NUMBER = re.compile(r"0x[0-9a-fA-F]{1,16}|\d{1,20}")
 _SYMBOL = re.compile(r"([^\W\d][\w.$]*|\.[\w.$]+)(?:@(\w+))?")
 MAX_TERMS = 8
 _LOWEST_ADDRESS, _PAGE_MASK = 4096, 0xFFF
-_R_X86_64_GLOB_DAT = 6
 # %eax, %ax and %al are all the low end of ax.
 _X86_REGISTER = re.compile(r"[re]?([abcd])[xlh]|[re]?([sd]i|[sb]p)l?|(r(?:[89]|1[0-5]))[dwb]?")
 _ATT_MEMORY = re.compile(r"([^(]*)(?:\((%\w+)?(?:,(%\w+)(?:,([1248]))?)?\))?")
@@ -203,7 +202,7 @@ class OperandReader:
         elf = self._elf
         numbers = [n for n, symbol in enumerate(elf.symbols("SHT_DYNSYM")) if symbol.name == name]
         for slot in elf.relocations(elf.section_at(0)):
-            if slot.type == _R_X86_64_GLOB_DAT and [slot.symbol] == numbers:
+            if slot.type == X86_64.glob_dat and [slot.symbol] == numbers:
                 return slot.offset
         raise Unavailable(Reason.OPTIMISED_OUT, f"the linker made no GOT slot for {name}")
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
+from bpfload.formats.abi.arch import Arch
 from bpfload.formats.dwarf import lists
 from bpfload.formats.dwarf.cfi import UnwindRow
 from bpfload.formats.dwarf.lists import Position
@@ -32,8 +33,7 @@ MAX_CALLERS = 8
 _GONE = "it was in a register on entry, and that has been overwritten"
 _CALLS = ("call_site", "GNU_call_site")
 # The DWARF numbers of the registers that a function gives back unchanged, and of the stack pointer.
-_PRESERVED = {"x86_64": (3, 6, 12, 13, 14, 15), "arm64": tuple(range(19, 30))}
-_STACK_POINTER = {"x86_64": 7, "arm64": 31}
+
 _DW_OP_STACK_VALUE = b"\x9f"
 
 
@@ -44,7 +44,7 @@ def value_on_entry(
     row = space.image.frames.row(position.address) if calls else None
     if row is None:
         raise Unavailable(Reason.OVERWRITTEN, _GONE)
-    return_address = _restored(callee, row, row.return_register)
+    return_address = _restored(callee, row, row.return_register, space.image.arch)
     value: Value = Unknown()
     for call, returns_to, expression in calls[:MAX_CALLERS]:
         caller = _Caller(callee, space, row, instances.outermost(call), returns_to)
@@ -97,12 +97,15 @@ def _is_tail(call: Entry) -> bool:
     return bool(call.own("call_tail_call") or call.own("GNU_tail_call"))
 
 
-def _restored(callee: ProbedState, row: UnwindRow, number: int) -> Value:
+def _restored(callee: ProbedState, row: UnwindRow, number: int, arch: Arch) -> Value:
     rule = row.registers.get(number)
     if rule is None or rule.kind == "same":
         return callee.register(number)
     # Once the epilogue has popped it, its slot lies below the stack, where a trap may write.
-    is_popped = row.cfa.register in _STACK_POINTER.values() and row.cfa.offset + rule.offset < 0
+    is_popped = (
+        row.cfa.register == arch.dwarf_number(arch.stack_pointer)
+        and row.cfa.offset + rule.offset < 0
+    )
     if rule.kind == "offset" and not is_popped:
         return Load(binary("+", callee.cfa(), rule.offset), 8, callee.user)
     raise Unavailable(Reason.OVERWRITTEN, _GONE)
@@ -119,11 +122,12 @@ class _Caller:
         self.user, self.static, self.thread_local = callee.user, callee.static, callee.thread_local
 
     def register(self, number: int) -> Value:
-        if number == _STACK_POINTER[self._image.arch.name]:
+        arch = self._image.arch
+        if number == arch.dwarf_number(arch.stack_pointer):
             return self._callee.cfa()
-        if number not in _PRESERVED[self._image.arch.name]:
+        if number not in map(arch.dwarf_number, arch.preserved):
             raise Unavailable(Reason.OVERWRITTEN, _GONE)
-        return _restored(self._callee, self._row, number)
+        return _restored(self._callee, self._row, number, arch)
 
     def cfa(self) -> Value:
         row = self._image.frames.row(self._call)

@@ -34,7 +34,6 @@ NOT_SET_UP = "it lives in the function's frame, which is not set up yet"
 ASSIGNED = "its location already reflects an assignment, to it or from it"
 
 _FIRST_VECTOR = {"x86_64": 17, "arm64": 64}
-_FRAME_POINTERS = {"x86_64": "bp", "arm64": "x29"}
 _MAX_INDIRECTION = 8
 _PACK = "GNU_formal_parameter_pack"
 
@@ -227,7 +226,7 @@ class FunctionFrame:
         return base
 
     def _frame_offsets(self, place: Location) -> list[tuple[str, int]]:
-        stack = (self._arch.stack_pointer, _FRAME_POINTERS[self._arch.name])
+        stack = (self._arch.stack_pointer, self._arch.frame_pointer)
         addresses = []
         for piece in locations.spans(place, 0, 1 << 30):
             if isinstance(piece.place, InMemory | RegisterValue):
