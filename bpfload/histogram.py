@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from itertools import zip_longest
-from typing import NamedTuple
 
 from bpfload import text
 from bpfload.table import table
+from bpfload.tuples import NamedTuple
 from bpfload.units import duration_text
 
 # Gives the lowest and the highest value of the bucket with an index.

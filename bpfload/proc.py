@@ -5,9 +5,9 @@ from __future__ import annotations
 import errno
 import os
 from contextlib import suppress
-from typing import NamedTuple
 
 from bpfload import text
+from bpfload.tuples import NamedTuple
 
 DELETED = " (deleted)"  # follows the path of a mapped file that has been removed or replaced
 FIRST_PID_NAMESPACE = 0xEFFF_FFFC  # its inode

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
 from bpfload.formats.abi.arch import Arch
 from bpfload.formats.btf.table import Btf
+from bpfload.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from bpfload.formats.kallsyms import Kallsyms

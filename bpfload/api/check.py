@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple
 
 from bpfload import api
 from bpfload.errors import BpfError, BpfWarning
@@ -15,6 +14,7 @@ from bpfload.kernel.tracee import Path
 from bpfload.planner import planner
 from bpfload.planner.plan import Plan
 from bpfload.target import Target
+from bpfload.tuples import NamedTuple
 
 
 class CheckResult(NamedTuple):

@@ -10,7 +10,6 @@ import struct
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
-from typing import NamedTuple
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.encoding import decode, positions
@@ -28,6 +27,7 @@ from bpfload.kernel.linux import bpf, syscall
 from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.runtime.loader import Loader
 from bpfload.planner.plan import Plan, PlannedProgram
+from bpfload.tuples import NamedTuple
 
 # The counts and addresses in struct bpf_prog_info, in the order of `_Code`'s fields.
 _INFO = struct.Struct("=16x IIQQ 64x IIQQ 20x IQQ III4x")

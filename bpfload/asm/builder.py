@@ -11,13 +11,14 @@ a.exit()
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.encoding import ByteOrder, encode, lay_out, signed
 from bpfload.asm.insn import Function, Insn, Part
 from bpfload.asm.refs import ExternRef, FunctionRef, KernelRef, Label, MapRef, MapValueRef
 from bpfload.errors import UsageError
+from bpfload.tuples import NamedTuple
 
 
 class Register:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.refs import Label, Ref
+from bpfload.tuples import NamedTuple
 
 Part = Literal[
     "guard", "prologue", "body", "probe", "drops", "calls", "owners", "cookie", "support"

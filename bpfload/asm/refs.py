@@ -5,7 +5,7 @@ These are tuples, so two of different kinds can compare equal: tell them apart w
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from bpfload.tuples import NamedTuple
 
 
 class Label:

@@ -9,11 +9,12 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.encoding import signed
 from bpfload.asm.insn import Insn
+from bpfload.tuples import NamedTuple
 
 Action = Literal[
     "arithmetic", "swap", "load_wide", "load", "load_packet", "store", "atomic",

@@ -10,7 +10,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from bpfload.tuples import NamedTuple
 
 ARGUMENT_MARK = 9  # the src of a wide load whose immediate is a register's number
 TYPE_TABLE = "bpfload_type_"

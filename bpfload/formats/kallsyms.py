@@ -6,10 +6,10 @@ import re
 from bisect import bisect_right
 from functools import cached_property
 from operator import itemgetter
-from typing import NamedTuple
 
 from bpfload import text
 from bpfload.formats.elf.symtab import longest_literal
+from bpfload.tuples import NamedTuple
 
 _LINE = re.compile(r"^[ \t]*([0-9a-fA-F]+)[ \t]+(\S)[ \t]+(\S+)(?:[ \t]+\[(.*)\])?", re.MULTILINE)
 _DIGITS = 16

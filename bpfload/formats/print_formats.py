@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+
+from bpfload.tuples import NamedTuple
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _CONVERSION = r"%(?:%|([-+ #0-9.*]*)(?:hh|h|ll|l|z|t|j|L)?(p[A-Za-z0-9]*|[a-zA-Z]))"

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
 
 from bpfload import text
+from bpfload.tuples import NamedTuple
 
 _NAME_AND_ID = rb"name: (\w{1,200})\nID: (\d{1,9})\nformat:\n((?:\t.*\n|\n){0,999})"
 _FIELD = r"\tfield:([^;\t\n]{1,400});\toffset:(\d{1,5});\tsize:(\d{1,5});\tsigned:(\d)"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from bpfload.formats.abi.bpf import MapType
 from bpfload.histogram import BucketCounts, by_log2
@@ -12,6 +12,7 @@ from bpfload.kernel.runtime.maps import Map
 from bpfload.kernel.runtime.nested import MapOfMaps
 from bpfload.lang.render import RUN_STYLE, render_bare
 from bpfload.lang.values import members_of
+from bpfload.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from bpfload.kernel.session import Session

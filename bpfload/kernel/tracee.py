@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from bpfload.errors import UsageError
+from bpfload.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from bpfload.kernel.runtime.process import Process

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from bpfload.errors import ResolveError, suggest
 from bpfload.lang import ir, locations
 from bpfload.lang.ir import Copy, Source, Value, Words, binary, extend
@@ -11,6 +9,7 @@ from bpfload.lang.locations import Captured, ImplicitPointer, InMemory, Location
 from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.lang.syntax import Index, MemberOf
 from bpfload.lang.types import Member, SourceType, leaves, pointer_to
+from bpfload.tuples import NamedTuple
 
 MAX_ASSEMBLED = 512  # bytes of a value that does not lie whole in memory
 OUT_OF_BOUNDS = ir.Unknown(Absent(Reason.UNDEFINED, "the index is outside the array"))

@@ -6,7 +6,7 @@ import struct
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from bpfload import text
 from bpfload._native import Field, Records
@@ -38,6 +38,7 @@ from bpfload.lang.values import (
     Packed,
     Record,
 )
+from bpfload.tuples import NamedTuple
 
 Decoder = Callable[[bytes], Any]
 

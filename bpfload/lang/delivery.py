@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from bpfload.lang import ir
 from bpfload.lang.ir import Assign, Const, Local, Statement, Statements, Value
 from bpfload.lang.model import Fetch
 from bpfload.lang.types import COUNT_SIZE
+from bpfload.tuples import NamedTuple
 
 READ_FAILED, NO_VALUE = 1, 2  # what `err` can be, besides 0
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from bpfload.lang.ir import Const, Load, Source, Value, binary, const, extend
 from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.lang.nodes import node
+from bpfload.tuples import NamedTuple
 
 _ONLY_THE_TARGET = "the compiler kept what this pointer points to, but not the pointer"
 

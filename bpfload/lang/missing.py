@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from enum import Enum, auto
-from typing import NamedTuple
 
 from bpfload.lang.nodes import node
+from bpfload.tuples import NamedTuple
 
 
 class Reason(Enum):

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from bpfload.lang import ir
 from bpfload.text import shortened
+from bpfload.tuples import NamedTuple
 
 _LONGEST_VALUE = 100
 

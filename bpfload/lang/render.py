@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from bpfload import text
 from bpfload.lang.values import (
@@ -18,6 +18,7 @@ from bpfload.lang.values import (
     Record,
     members_of,
 )
+from bpfload.tuples import NamedTuple
 from bpfload.units import duration_text
 
 MISSING = "<missing>"

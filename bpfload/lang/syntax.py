@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from bpfload import text
 from bpfload.errors import BpfError
 from bpfload.lang.nodes import node, walk
+from bpfload.tuples import NamedTuple
 
 AnyError = TypeVar("AnyError", bound=BpfError)
 ANY_FUNCTION = "function()"

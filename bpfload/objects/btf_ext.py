@@ -5,12 +5,12 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator, Mapping
 from functools import cache, partial
-from typing import NamedTuple
 
 from bpfload.asm.insn import SourceLine
 from bpfload.asm.refs import CoreRef
 from bpfload.errors import FormatError
 from bpfload.formats.btf.table import Btf, byte_order_of
+from bpfload.tuples import NamedTuple
 
 _COLUMN_BITS = 10
 # A section of this name marks a listing that was made without its CO-RE relocations.

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from bpfload.objects import hooks
 from bpfload.objects.hooks import Hook
+from bpfload.tuples import NamedTuple
 
 
 class HookForm(NamedTuple):

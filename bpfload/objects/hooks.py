@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from bpfload.lang.model import Probe
 from bpfload.lang.nodes import node
+from bpfload.tuples import NamedTuple
 
 
 @node

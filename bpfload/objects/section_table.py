@@ -3,8 +3,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from bpfload.errors import FormatError
 from bpfload.formats.abi.bpf import AttachType as At
 from bpfload.formats.abi.bpf import ProgType as Prog
@@ -13,6 +11,7 @@ from bpfload.objects import hook_forms, hooks
 from bpfload.objects.hook_forms import HookForm
 from bpfload.objects.hooks import Hook
 from bpfload.objects.spec import BPF_F_SLEEPABLE, BPF_F_XDP_HAS_FRAGS
+from bpfload.tuples import NamedTuple
 
 
 class SectionRule(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from bpfload.asm.insn import Function
 from bpfload.errors import BpfError
@@ -11,6 +11,7 @@ from bpfload.formats.abi.bpf import AttachType, ProgType
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import Type
 from bpfload.objects.hooks import Hook
+from bpfload.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from bpfload.lang.model import Site

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import struct
 import sys
-from typing import NamedTuple
+
+from bpfload.tuples import NamedTuple
 
 NATIVE = "<" if sys.byteorder == "little" else ">"
 

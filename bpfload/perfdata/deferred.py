@@ -9,12 +9,12 @@ from __future__ import annotations
 import struct
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
 
 from bpfload.perfdata import order as ordering
 from bpfload.perfdata import records as r
 from bpfload.perfdata.order import Timed
 from bpfload.perfdata.samples import CONTEXT_USER, CONTEXT_USER_DEFERRED, Sample
+from bpfload.tuples import NamedTuple
 
 
 class _Held(NamedTuple):

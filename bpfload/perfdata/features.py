@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from bpfload import text
 from bpfload.perfdata import attr, records
 from bpfload.perfdata.attr import Event
+from bpfload.tuples import NamedTuple
 
 TRACING_DATA, BUILD_IDS, CPUS, COMMAND_LINE, EVENT_NAMES, DIRECTORY = 1, 2, 7, 11, 12, 24
 STRINGS = {"hostname": 3, "release": 4, "version": 5, "arch": 6}

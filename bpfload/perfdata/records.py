@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from typing import NamedTuple
 
 from bpfload import text
+from bpfload.tuples import NamedTuple
 
 MMAP, LOST, COMM, EXIT, FORK, SAMPLE, MMAP2, LOST_SAMPLES = 1, 2, 3, 4, 7, 9, 10, 13
 THROTTLE, KSYMBOL, BPF_EVENT, AUX_OUTPUT_HW_ID, CALLCHAIN_DEFERRED = 5, 17, 18, 21, 22

@@ -5,11 +5,11 @@ from __future__ import annotations
 import struct
 from collections.abc import Mapping
 from operator import itemgetter
-from typing import NamedTuple
 
 from bpfload.perfdata import attr as a
 from bpfload.perfdata.attr import Event
 from bpfload.perfdata.records import MODE_MASK, MODE_USER, SAMPLE, framed
+from bpfload.tuples import NamedTuple
 
 # In a call chain, values from CONTEXT_MAX up say whose addresses follow.
 CONTEXT_KERNEL, CONTEXT_USER, CONTEXT_MAX = 2**64 - 128, 2**64 - 512, 2**64 - 4095

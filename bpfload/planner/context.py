@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
-from typing import NamedTuple
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.insn import Function, Insn
 from bpfload.asm.refs import FunctionRef, KernelRef, Label
 from bpfload.formats.abi.arch import Arch
 from bpfload.formats.abi.helpers import Helper
+from bpfload.tuples import NamedTuple
 
 _FP, _ARGUMENTS = 10, range(1, 6)
 _COPYING_HELPERS = (Helper.probe_read, Helper.probe_read_kernel)

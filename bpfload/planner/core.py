@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 from functools import cache
-from typing import NamedTuple
 
 from bpfload.asm.encoding import signed
 from bpfload.asm.refs import CoreRef
@@ -18,6 +17,7 @@ from bpfload.errors import FormatError, RelocationError
 from bpfload.formats.btf.compare import Matcher, essential, fields_compatible, types_compatible
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import ENUMS, MAX_DEPTH, Kind, Type
+from bpfload.tuples import NamedTuple
 
 
 class Question(IntEnum):

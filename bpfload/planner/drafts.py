@@ -7,7 +7,6 @@ and adds programs and maps of its own. The planner then guards, numbers and lays
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 from bpfload.asm.insn import Function
 from bpfload.formats.btf.writer import BtfWriter
@@ -18,6 +17,7 @@ from bpfload.planner.kernel_btf import kernel_btf
 from bpfload.planner.notes import Notes
 from bpfload.planner.plan import Options
 from bpfload.target import Target
+from bpfload.tuples import NamedTuple
 
 
 class Draft(NamedTuple):

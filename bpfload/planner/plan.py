@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.encoding import encode
@@ -16,6 +16,7 @@ from bpfload.lang.model import Site
 from bpfload.objects.hooks import Hook, Point, Uprobe
 from bpfload.objects.spec import MapSpec, ObjectSpec
 from bpfload.target import Target
+from bpfload.tuples import NamedTuple
 
 # Who the guard lets in: marked processes, one cgroup, or (with no guard) everybody.
 Scope = Literal["process", "cgroup", "all"]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from bpfload.errors import UsageError, suggest, within
 from bpfload.formats.abi.arch import Arch
@@ -16,6 +15,7 @@ from bpfload.objects.spec import MapSpec, ObjectSpec, ProgramSpec, SectionKind
 from bpfload.planner.contents import named_map
 from bpfload.planner.notes import Notes
 from bpfload.planner.plan import HookAtSite, Options
+from bpfload.tuples import NamedTuple
 
 Slots = dict[tuple[str, int], str]
 _AUGMENTER = re.compile(r"(sys_enter|sys_exit)_(\w+)")

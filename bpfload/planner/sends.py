@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.insn import Insn
 from bpfload.asm.refs import Label, MapRef
 from bpfload.formats.abi.helpers import Helper
+from bpfload.tuples import NamedTuple
 
 _Registers = dict[int, int | str]  # those known to hold a constant, or a map
 

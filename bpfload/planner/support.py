@@ -6,7 +6,7 @@ that made it. So their owners generate them when they start, and `explain` does 
 
 from __future__ import annotations
 
-from typing import NamedTuple, cast
+from typing import cast
 
 from bpfload.asm.builder import R0, Listing
 from bpfload.objects.hooks import BtfHook, Point
@@ -16,6 +16,7 @@ from bpfload.planner.kernel_types import hook_type
 from bpfload.planner.plan import PlannedProgram
 from bpfload.planner.program import finish
 from bpfload.target import Target
+from bpfload.tuples import NamedTuple
 
 
 class SupportProgram(NamedTuple):

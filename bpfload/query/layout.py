@@ -8,13 +8,13 @@ payload = the site's number, the pid if a key points to a program's code,
 from __future__ import annotations
 
 import struct
-from typing import NamedTuple
 
 from bpfload.errors import FormatError, UsageError
 from bpfload.lang.frame import aligned
 from bpfload.lang.model import Fetch
 from bpfload.lang.types import SourceType, integer, leaves
 from bpfload.query.request import BoundSite
+from bpfload.tuples import NamedTuple
 
 HEADER = struct.Struct("=QII16s")  # time, pid, tid, comm
 PAYLOAD = struct.Struct("=IIQ")

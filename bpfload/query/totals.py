@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 from bpfload.errors import BpfWarning
 from bpfload.kernel.runtime.maps import Map
@@ -15,6 +14,7 @@ from bpfload.query.counts import Count, Counts, Tally
 from bpfload.query.hits import Hit, HitDecoder
 from bpfload.query.layout import MEASURED
 from bpfload.query.request import BoundSite, Request
+from bpfload.tuples import NamedTuple
 
 _PAUSE_SECONDS = 0.0002
 

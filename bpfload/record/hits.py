@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import struct
 from functools import partial
-from typing import NamedTuple
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.builder import FP, R0, R1, R6, R9, U64, Listing
@@ -37,6 +36,7 @@ from bpfload.planner.drafts import Draft, DraftPlan
 from bpfload.planner.points import Located
 from bpfload.planner.stack_depth import frame_size
 from bpfload.record.conventions import HIT_PREFIX, TRUNCATED
+from bpfload.tuples import NamedTuple
 
 HITS = "bpfload.hits"
 _RECORDED = (ProgType.KPROBE, ProgType.TRACEPOINT, ProgType.RAW_TRACEPOINT, ProgType.PERF_EVENT)

@@ -6,9 +6,10 @@ import mmap
 import os
 import re
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
 from bpfload.errors import CommandLineError, UsageError
+from bpfload.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from bpfload.api import Source

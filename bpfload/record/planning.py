@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from bpfload import api
 from bpfload.errors import CommandLineError
@@ -17,6 +17,7 @@ from bpfload.planner.drafts import DraftPlan
 from bpfload.planner.plan import Plan, Scope
 from bpfload.record import hits, offcpu_program
 from bpfload.record.options import RecordOptions
+from bpfload.tuples import NamedTuple
 
 _NO_OBJECT = ObjectSpec("--off-cpu", {}, {}, license="Dual BSD/GPL")
 

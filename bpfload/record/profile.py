@@ -8,7 +8,6 @@ import struct
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import NamedTuple
 
 from bpfload import text
 from bpfload.errors import UnsupportedError
@@ -21,6 +20,7 @@ from bpfload.perfdata.samples import Sample, SampleFormat
 from bpfload.record import conventions
 from bpfload.stacks.resolver import StackResolver
 from bpfload.stacks.symbolizer import Frame, Symbolizer
+from bpfload.tuples import NamedTuple
 
 # With any of these, two samples of one stack differ in more than their time and period.
 _VARYING = a.READ | a.RAW | a.BRANCH_STACK | a.REGS_USER | a.STACK_USER | a.ADDR

@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from bpfload import proc
 from bpfload.errors import BpfWarning, KernelError, UnsupportedError
@@ -22,6 +22,7 @@ from bpfload.perfdata.attr import Attr, Event
 from bpfload.perfdata.samples import Sample, SampleFormat
 from bpfload.record.options import FREQUENCY, RecordOptions
 from bpfload.stacks.unwind import MACHINES
+from bpfload.tuples import NamedTuple
 
 if TYPE_CHECKING:  # plain sampling needs no maps, nor the types that they bring in
     from bpfload.kernel.runtime.maps import Map

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from bpfload import text
 from bpfload.perfdata import attr as a
 from bpfload.perfdata.attr import Event
 from bpfload.record.profile import Profile, ProfileStack, Total
+from bpfload.tuples import NamedTuple
 
 _SECOND = 10**9
 

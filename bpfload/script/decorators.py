@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FunctionType
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, TypeVar
 
 from bpfload.errors import UsageError
+from bpfload.tuples import NamedTuple
 
 F = TypeVar("F", bound=Callable[..., Any])
 MAX_STRING_SIZE, MAX_LOOPS = 4096, 4096

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from bpfload import text
 from bpfload.errors import UsageError
@@ -14,6 +14,7 @@ from bpfload.lang.values import Cut, Identifier
 from bpfload.script import shapes
 from bpfload.script.shapes import Copied, Group, Integer, Maybe, Shape, StackNumber, Text, words_in
 from bpfload.script.vocabulary import Stack
+from bpfload.tuples import NamedTuple
 
 Reader = Callable[[bytes], Any]
 StackFinder = Callable[[int], Stack]

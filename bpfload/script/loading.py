@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import decode_source
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from bpfload.errors import FormatError, UsageError, suggest, within
 from bpfload.formats.elf.file import read_file
@@ -17,6 +17,7 @@ from bpfload.lang import codec
 from bpfload.lang.syntax import Span
 from bpfload.script.decorators import AtPoint, collecting, roles_of
 from bpfload.script.source import SOURCE_LINES, OuterName, raised_in
+from bpfload.tuples import NamedTuple
 
 _MODULE, _SETTER = "__script__", "__bpfload_set__"
 _SETTABLE = (int, str, float, tuple, list, set, frozenset, type(None))

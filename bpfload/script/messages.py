@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from bpfload import text
 from bpfload.asm.insn import SourceLine
@@ -14,6 +14,7 @@ from bpfload.lang.values import Cut, Enumerator, HexNumber, Labelled, Record
 from bpfload.script import encoding
 from bpfload.script.shapes import Group
 from bpfload.script.vocabulary import Stack
+from bpfload.tuples import NamedTuple
 
 STOP = 0  # in place of a format's number
 _NUMBER_STYLES = tuple("bcdeEfFgGnoxX%_,")

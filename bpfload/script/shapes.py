@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from enum import IntEnum
-from typing import NamedTuple
 
 from bpfload.lang.frame import aligned
 from bpfload.lang.nodes import node
 from bpfload.lang.types import SourceType
+from bpfload.tuples import NamedTuple
 
 LEAST, MOST, MOST_UNSIGNED = -(1 << 63), (1 << 63) - 1, (1 << 64) - 1
 

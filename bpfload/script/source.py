@@ -11,12 +11,13 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from types import CellType, FunctionType
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from bpfload.asm.insn import SourceLine
 from bpfload.errors import BpfError, UsageError
 from bpfload.lang.syntax import Span
 from bpfload.text import printable, shortened
+from bpfload.tuples import NamedTuple
 
 E = TypeVar("E", bound=BpfError)
 Located = ast.expr | ast.stmt | ast.arg | ast.keyword

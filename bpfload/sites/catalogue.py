@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import cache as memoised
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from bpfload import cache
 from bpfload._version import VERSION
@@ -32,6 +32,7 @@ from bpfload.sites.providers.dwarf import is_foreign, open_space
 from bpfload.sites.spots import instances
 from bpfload.sites.usdt.marks import marks_in
 from bpfload.target import Target
+from bpfload.tuples import NamedTuple
 
 _CACHE_FROM = 1000  # functions; fewer are listed as quickly as the cache is read
 

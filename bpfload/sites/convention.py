@@ -6,13 +6,14 @@ Whatever is not certain is absent, and so is every parameter after it.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from bpfload.formats.abi.arch import Arch
 from bpfload.lang.ir import Reg, binary
 from bpfload.lang.locations import InMemory, Location, Piece, Pieces, RegisterValue
 from bpfload.lang.missing import Absent, Reason
 from bpfload.lang.types import MAX_DEPTH, SourceType, leaves
+from bpfload.tuples import NamedTuple
 
 IN_VECTOR = "it is in a floating-point register, which BPF cannot read"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from bpfload.errors import ResolveError
 from bpfload.formats.elf.file import STT_OBJECT, Section
@@ -12,6 +12,7 @@ from bpfload.formats.image import Image
 from bpfload.lang.ir import FUNCTION, Load, Reg, Value, binary, const, on_this_cpu
 from bpfload.lang.missing import Reason, Unavailable
 from bpfload.lang.model import Site
+from bpfload.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from bpfload.formats.kallsyms import Kallsyms, KernelSymbol

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import NamedTuple
 
 from bpfload.errors import ResolveError
 from bpfload.lang.model import Fetch, Probe, Site
@@ -11,6 +10,7 @@ from bpfload.progress import tracked
 from bpfload.sites.providers.candidate import Search
 from bpfload.sites.resolve import Resolver, local_argument
 from bpfload.target import Target
+from bpfload.tuples import NamedTuple
 
 
 class FunctionLines(NamedTuple):

@@ -8,7 +8,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterable
 from operator import attrgetter
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from bpfload.errors import BpfWarning, UnsupportedError
 from bpfload.formats.abi.arch import Arch, by_name
@@ -17,6 +17,7 @@ from bpfload.perfdata.samples import Sample
 from bpfload.stacks import procfs
 from bpfload.stacks.symbolizer import Frame, Symbolizer
 from bpfload.stacks.unwind import MACHINES, Unwinder, Unwound
+from bpfload.tuples import NamedTuple
 
 _MOST_WAITING = 1 << 14
 

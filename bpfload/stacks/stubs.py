@@ -6,11 +6,11 @@ lld and mold write no unwind rules for them, nor does any linker for arm64.
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
 
 from bpfload.formats.dwarf.cfi import UnwindRow, entry_row
 from bpfload.formats.elf.file import ElfFile
 from bpfload.formats.elf.headers import EM_AARCH64, EM_X86_64
+from bpfload.tuples import NamedTuple
 
 _X86_STUB = re.compile(
     rb"""(?:\xf3\x0f\x1e\xfa)?                            # endbr64

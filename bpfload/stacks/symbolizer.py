@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import NamedTuple
 
 from bpfload.errors import BpfError
 from bpfload.perfdata.records import (
@@ -23,6 +22,7 @@ from bpfload.stacks import jit, procfs, remapped
 from bpfload.stacks.finder import Finder, may_be_generated
 from bpfload.stacks.kernel import KernelNames
 from bpfload.stacks.processes import Processes
+from bpfload.tuples import NamedTuple
 
 UNKNOWN = "[unknown]"
 _MODES = {CONTEXT_KERNEL: MODE_KERNEL, CONTEXT_USER: MODE_USER}

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from bpfload.formats.elf.file import ElfFile
 from bpfload.perfdata.records import PROT_EXEC
@@ -19,6 +19,7 @@ from bpfload.stacks.binary import MappedFile
 from bpfload.stacks.expressions import evaluate
 from bpfload.stacks.processes import AddressSpace
 from bpfload.stacks.symbolizer import Symbolizer
+from bpfload.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from bpfload.formats.dwarf.cfi import UnwindRow, UnwindRule

@@ -6,9 +6,9 @@ import ast
 import os
 import re
 from functools import cached_property
-from typing import NamedTuple
 
 from bpfload.errors import UsageError, suggest
+from bpfload.tuples import NamedTuple
 
 _FOLDER = os.path.dirname(__file__)
 _OPTION = re.compile(r"^([A-Z][A-Z_]*)(?:: [^=]+)? = (.+?)  # (.+)$", re.MULTILINE)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
 
 from bpfload.formats.abi.constants import ALL_BITS, constants
 from bpfload.formats.btf.table import Btf
@@ -27,6 +26,7 @@ from bpfload.trace.rules import (
     CopyStep,
     RuleOperand,
 )
+from bpfload.tuples import NamedTuple
 
 PATH_MAX = 4096
 MAX_ITEMS = 32  # of an array

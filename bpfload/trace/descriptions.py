@@ -6,10 +6,10 @@ import os
 import re
 from collections.abc import Mapping
 from functools import cache
-from typing import NamedTuple
 
 from bpfload.formats.abi import syscalls
 from bpfload.formats.abi.constants import entries
+from bpfload.tuples import NamedTuple
 
 FOLDER = os.path.dirname(__file__)
 _ABIS = ("x86_64", "i386", "arm64")

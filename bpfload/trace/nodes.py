@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from bpfload.trace.rules import NO_STEP
+from bpfload.tuples import NamedTuple
 
 (
     SIGNED, UNSIGNED, HEX, OCTAL, ADDRESS, FD, WAIT_STATUS, POINTER,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import struct
-from typing import NamedTuple
+
+from bpfload.tuples import NamedTuple
 
 ABI_SLOTS, SLOTS, MAX_VARIANTS = 512, 1280, 24
 MAX_STEPS = 12

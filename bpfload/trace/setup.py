@@ -5,7 +5,6 @@ from __future__ import annotations
 import mmap
 import os
 from collections.abc import Collection
-from typing import NamedTuple
 
 from bpfload import proc
 from bpfload.errors import UnsupportedError, UsageError
@@ -16,6 +15,7 @@ from bpfload.target import Target
 from bpfload.trace import rules
 from bpfload.trace.store import TracerCache
 from bpfload.trace.tables import Tables, abis_of, compile_tables
+from bpfload.tuples import NamedTuple
 
 OBJECT = os.path.join(os.path.dirname(__file__), "tracer.bpf.o")
 DEFAULT_BUFFER_SIZE = 1 << 25

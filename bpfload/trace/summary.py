@@ -6,11 +6,11 @@ import math
 import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from bpfload import text
 from bpfload.formats.abi.constants import error_names
 from bpfload.table import Columns
+from bpfload.tuples import NamedTuple
 
 # struct sum_key and struct sum, of native/bpf/state.h
 _KEY = struct.Struct("<IHH")

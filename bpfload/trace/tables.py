@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from bpfload.formats.abi import syscalls
 from bpfload.formats.abi.constants import ALL_BITS, constants, error_names
 from bpfload.trace import rules
+from bpfload.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from bpfload.formats.btf.table import Btf

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.encoding import positions, signed
@@ -12,6 +11,7 @@ from bpfload.asm.printer import format_insn, helper_name
 from bpfload.asm.refs import ExternRef, KernelRef, MapRef, MapValueRef, Poison
 from bpfload.asm.table import Form, form_of
 from bpfload.objects.spec import MapSpec
+from bpfload.tuples import NamedTuple
 from bpfload.vm.maps import SimulatedMap
 from bpfload.vm.memory import BYTE_ORDER, Fault, Memory, Region
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from bpfload.errors import UnsupportedError
 from bpfload.formats.elf.headers import EM_AARCH64, EM_X86_64
+from bpfload.tuples import NamedTuple
 
 KERNEL_HALF = 1 << 63  # no address of a process is as high
 

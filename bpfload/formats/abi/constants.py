@@ -7,7 +7,8 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import NamedTuple
+
+from bpfload.tuples import NamedTuple
 
 ALL_BITS = (1 << 64) - 1
 _KERNEL_ERRORS = {

@@ -6,9 +6,10 @@ import struct
 from collections.abc import Iterator
 from enum import IntEnum
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from bpfload.errors import FormatError
+from bpfload.tuples import NamedTuple
 
 MAX_DEPTH = 64  # of typedefs, pointers, arrays and members within each other; the kernel allows 32
 POINTER_SIZE = 8

@@ -10,13 +10,14 @@ import struct
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from bpfload.formats.dwarf.cursor import Data, damaged
 from bpfload.formats.dwarf.debugfile import section_data
 from bpfload.formats.elf import gopclntab
 from bpfload.formats.elf.file import ElfFile, decoding
 from bpfload.formats.elf.headers import EM_AARCH64, EM_X86_64
+from bpfload.tuples import NamedTuple
 
 RuleKind = Literal[
     "register",  # the value is register + offset

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from elftools.dwarf.dwarf_expr import DWARFExprParser
 from elftools.dwarf.enums import ENUM_DW_FORM
 from elftools.dwarf.structs import DWARFStructs
+
+from bpfload.tuples import NamedTuple
 
 LEB = rb"[\x80-\xff]*[\x00-\x7f]"
 _NONZERO = rb"(?:[\x01-\x7f]|[\x80-\xff]+[\x00-\x7f])"

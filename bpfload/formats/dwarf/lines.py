@@ -10,7 +10,6 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple
 
 from bpfload import text
 from bpfload._native import dwarf_lines
@@ -18,6 +17,7 @@ from bpfload.formats.dwarf.cursor import Cursor, Data
 from bpfload.formats.dwarf.forms import LEB, form_name
 from bpfload.formats.dwarf.units import Entry, Unit
 from bpfload.formats.elf.file import decoding
+from bpfload.tuples import NamedTuple
 
 ROW = struct.Struct("=Q5I4x")  # a LineRow, as the extension packs it
 STATEMENT, PROLOGUE_END, END = 1, 2, 4  # a row's flags

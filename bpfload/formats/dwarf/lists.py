@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from bpfload.formats.dwarf.cursor import Cursor, Data, damaged
 from bpfload.formats.dwarf.units import Entry, Unit
+from bpfload.tuples import NamedTuple
 
 # The operands of each kind of item: an Address, an indeX of one, an Offset from the base, a Length,
 # or a Word of length. One operand alone sets the base, and none covers every other address.

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import NamedTuple
 
 from elftools.dwarf.enums import ENUM_DW_AT, ENUM_DW_TAG
 
 from bpfload import text
 from bpfload._native import dwarf_names, dwarf_outline
 from bpfload.formats.elf.file import decoding
+from bpfload.tuples import NamedTuple
 
 MAX_NAME = 200  # longer ones are cut
 

@@ -12,7 +12,7 @@ import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from elftools.dwarf.dwarf_expr import DWARFExprOp
 from elftools.dwarf.enums import ENUM_DW_TAG
@@ -23,6 +23,7 @@ from bpfload.errors import UnsupportedError
 from bpfload.formats.dwarf import forms, scan
 from bpfload.formats.dwarf.cursor import Cursor, Data, damaged
 from bpfload.formats.elf.file import decoding
+from bpfload.tuples import NamedTuple
 
 COMPILE, TYPE, PARTIAL, SKELETON, SPLIT, SPLIT_TYPE = range(1, 7)  # kinds of unit
 MAX_HOPS = 8  # from an entry to those that it completes

@@ -12,7 +12,6 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import NamedTuple
 
 from bpfload import text
 from bpfload.errors import BpfError, FormatError, UsageError
@@ -26,6 +25,7 @@ from bpfload.formats.elf.headers import Section as Section
 from bpfload.formats.elf.headers import Segment as Segment
 from bpfload.formats.elf.notes import build_id_in, parse_notes
 from bpfload.formats.elf.segments import ElfSegments
+from bpfload.tuples import NamedTuple
 
 STT_NOTYPE, STT_OBJECT, STT_FUNC, STT_SECTION, STT_FILE, STT_COMMON, STT_TLS = range(7)
 STT_GNU_IFUNC = 10

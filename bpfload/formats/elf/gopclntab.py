@@ -7,10 +7,10 @@ import struct
 from bisect import bisect_right
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
 
 from bpfload.formats.elf.file import SHF_ALLOC, SHF_WRITE, ElfFile
 from bpfload.formats.elf.headers import names_at
+from bpfload.tuples import NamedTuple
 
 _SECTIONS = (".gopclntab", ".data.rel.ro.gopclntab")
 _MARKS = (*_SECTIONS, ".go.buildinfo", ".note.go.buildid")

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import mmap
 import struct
-from typing import NamedTuple
 
 from bpfload import text
 from bpfload.errors import FormatError
+from bpfload.tuples import NamedTuple
 
 MAGIC = b"\x7fELF"
 REBUILD = "rebuild the file, or fetch it again"

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import compress, count
-from typing import NamedTuple
 
 from bpfload import text
 from bpfload.formats.elf import embedded
@@ -26,6 +25,7 @@ from bpfload.formats.elf.file import (
     Section,
     decoding,
 )
+from bpfload.tuples import NamedTuple
 
 _OPERATORS = ("operator*", "operator*=", "operator[]")
 _GO_RECEIVER = re.compile(r"\.\(\*\w+\)")

@@ -6,11 +6,12 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache, cached_property
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from bpfload.formats.image import Image
 from bpfload.formats.machine.disassembler import disassembler
 from bpfload.formats.machine.vex import vector_instruction
+from bpfload.tuples import NamedTuple
 
 Effect = Literal[
     "none",  # padding, a landing pad, or the hook that ftrace patches

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+
+from bpfload.tuples import NamedTuple
 
 # After any segment or address-size prefix: a two-byte VEX, a three-byte one, or an EVEX.
 _PREFIX = re.compile(rb"[\x26\x2e\x36\x3e\x64\x65\x67]*(\xc5.|\xc4..|\x62...)(.)", re.DOTALL)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 from bpfload.errors import BpfError, KernelError, ResolveError, within
 from bpfload.formats.abi.bpf import AttachType
@@ -14,6 +14,7 @@ from bpfload.kernel.runtime.maps import Map
 from bpfload.kernel.runtime.programs import Program
 from bpfload.lang.model import Site
 from bpfload.objects import hooks
+from bpfload.tuples import NamedTuple
 
 _MULTI = (
     AttachType.TRACE_KPROBE_MULTI,

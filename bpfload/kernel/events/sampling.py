@@ -9,7 +9,6 @@ import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
-from typing import NamedTuple
 
 from bpfload._native import Ring
 from bpfload.errors import BpfWarning, FormatError, KernelError
@@ -21,6 +20,7 @@ from bpfload.kernel.linux.ring import map_ring
 from bpfload.perfdata import attr as a
 from bpfload.perfdata.attr import Attr
 from bpfload.stacks import procfs
+from bpfload.tuples import NamedTuple
 
 # Rings are not shrunk below this, which holds a few of the default copies of a stack.
 _SMALLEST_RING = 1 << 16

@@ -8,7 +8,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
 
 from bpfload import proc, text
 from bpfload.asm.builder import R0, Listing
@@ -23,6 +22,7 @@ from bpfload.kernel.linux.refusals import privileges, refusal
 from bpfload.objects.clang import find_clang
 from bpfload.perfdata.attr import CPU_CLOCK, DISABLED, SOFTWARE, Attr
 from bpfload.target import Target
+from bpfload.tuples import NamedTuple
 
 LOADING = "loading programs"
 _AS_ROOT = "sudo bpfload doctor"

@@ -7,13 +7,14 @@ import os
 import re
 import struct
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from bpfload import text
 from bpfload.formats.abi.bpf import BpfCommand
 from bpfload.kernel.linux import syscall
 from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.linux.syscall import Argument
+from bpfload.tuples import NamedTuple
 
 _ATTR_SIZE = 192  # the kernel writes some results beyond the fields that we fill in
 _VERIFIER_TRIES = 5

@@ -7,10 +7,10 @@ import os
 import resource
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from bpfload import proc, text
 from bpfload.errors import KernelError
+from bpfload.tuples import NamedTuple
 
 Hints = Mapping[int, tuple[str, str]]  # errno -> cause, remedy
 

@@ -11,10 +11,11 @@ import signal
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import NamedTuple, NoReturn, Protocol
+from typing import NoReturn, Protocol
 
 from bpfload.errors import KernelError, UsageError
 from bpfload.kernel.linux.fd import restore_limit
+from bpfload.tuples import NamedTuple
 
 # The child reports an errno: 0 once it is ready, and another if its execve fails.
 REPORT_SIZE = 4

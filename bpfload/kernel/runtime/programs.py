@@ -7,7 +7,6 @@ import mmap
 import os
 from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
 
 from bpfload import text
 from bpfload.formats.abi.bpf import BpfCommand, ProgType
@@ -16,6 +15,7 @@ from bpfload.kernel.linux.fd import Closeable, Fd
 from bpfload.kernel.linux.refusals import ENOTSUPP, explained
 from bpfload.kernel.runtime import pins
 from bpfload.planner.plan import PlannedProgram
+from bpfload.tuples import NamedTuple
 
 FIRST_LOG_SIZE, LARGEST_LOG_SIZE = 1 << 20, 1 << 28
 _PACKET_GROWTH = 4096

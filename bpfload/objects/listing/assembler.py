@@ -7,7 +7,6 @@ import shlex
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple
 
 from bpfload import text
 from bpfload.asm import opcodes as op
@@ -19,6 +18,7 @@ from bpfload.objects.listing import maps, tokens, unit
 from bpfload.objects.listing.parser import Parsed, parse_insn
 from bpfload.objects.listing.tokens import AssemblyError, SymbolicValue, Token, TokenCursor
 from bpfload.objects.listing.unit import Assembled, AssembledSection, AssembledSymbol
+from bpfload.tuples import NamedTuple
 
 MAX_TEXT = 1 << 26
 MAX_BYTES = 1 << 28

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from functools import cache
-from typing import NamedTuple
 
 from bpfload.asm.encoding import signed
 from bpfload.asm.insn import Insn
@@ -17,6 +16,7 @@ from bpfload.objects.listing.tokens import (
     TokenCursor,
     statements,
 )
+from bpfload.tuples import NamedTuple
 
 _S16 = (-(1 << 15), (1 << 15) - 1)
 _ANY32 = (-(1 << 31), (1 << 32) - 1)

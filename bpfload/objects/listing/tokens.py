@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from bpfload import text
 from bpfload.errors import FormatError
+from bpfload.tuples import NamedTuple
 
 MAX_NESTING = 32
 NAME = re.compile(r"[A-Za-z_.$][\w.$]*", re.ASCII)

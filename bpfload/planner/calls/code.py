@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 from bpfload.asm.refs import MapRef, MapValueRef
 from bpfload.formats.abi.arch import Arch
@@ -14,6 +13,7 @@ from bpfload.planner.calls import tables
 from bpfload.planner.calls.tables import PENDING, WATCHES, Flag, Pairing
 from bpfload.sites.code.exits import GOROUTINE
 from bpfload.sites.convention import pushed_by_call
+from bpfload.tuples import NamedTuple
 
 ROW, CHAIN = Local("the probe's row"), Local("the calls that are pending in this frame")
 LINK = Local("the call's place in its chain")

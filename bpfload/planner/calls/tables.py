@@ -21,13 +21,13 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable
 from enum import Enum, IntFlag, auto
-from typing import NamedTuple
 
 from bpfload.asm.encoding import signed
 from bpfload.formats.abi.bpf import MapType
 from bpfload.objects.spec import MapSpec
 from bpfload.planner.plan import CALL_MAPS
 from bpfload.sites.code.exits import Passage
+from bpfload.tuples import NamedTuple
 
 WATCHES, PENDING, CALLERS, KEPT, SHELF, SHELVED_RECORDS, SHELVED_FRAMES = CALL_MAPS
 SHELF_MAPS = SHELF, SHELVED_RECORDS, SHELVED_FRAMES

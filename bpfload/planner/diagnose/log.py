@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.insn import Insn
 from bpfload.asm.refs import FunctionRef, MapRef, MapValueRef
+from bpfload.tuples import NamedTuple
 
 _INSTRUCTION = re.compile(r"(\d+): \([0-9a-f]{2}\) ")
 _NOISE = re.compile(

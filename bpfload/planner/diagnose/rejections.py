@@ -7,7 +7,7 @@ Kernels word one complaint in several ways, hence the alternatives.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from bpfload.tuples import NamedTuple
 
 
 class Rejection(NamedTuple):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from bpfload.formats.machine.code import Instruction
 from bpfload.sites.code import stubs, switches
 from bpfload.sites.code.conditions import ALWAYS, Condition, condition_of
 from bpfload.sites.code.text import Extent, ProgramText
+from bpfload.tuples import NamedTuple
 
 _RETURNS = ("ret", "retaa", "retab")
 _TRAP = b"\xcc"

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import NamedTuple
 
 from bpfload.formats.abi.arch import Arch
+from bpfload.tuples import NamedTuple
 
 # The register that holds the flags, and the bit of each flag that a branch can depend on.
 FLAGS = {

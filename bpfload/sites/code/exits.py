@@ -9,7 +9,6 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator
 from enum import IntEnum
-from typing import NamedTuple
 
 from bpfload.errors import ResolveError
 from bpfload.sites.code.bodies import Body, Jump
@@ -19,6 +18,7 @@ from bpfload.sites.code.library import Library, NativeFunction
 from bpfload.sites.code.placement import Needs, safe_address
 from bpfload.sites.code.text import ProgramText
 from bpfload.sites.convention import pushed_by_call
+from bpfload.tuples import NamedTuple
 
 MAX_CHAIN = 16  # probed calls that one return can end
 MAX_CALLERS = 256  # of one function, at which its return is awaited

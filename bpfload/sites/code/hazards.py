@@ -6,10 +6,10 @@ A kernel emulates an instruction under a breakpoint, or runs a copy of it elsewh
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
 
 from bpfload.formats.machine.vex import vector_instruction
 from bpfload.sites.code.text import ProgramText
+from bpfload.tuples import NamedTuple
 
 _NOP5 = b"\x0f\x1f\x44\0\0"
 # The kernel reads a vector instruction's opcode as if it had no prefix. It takes these for

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from typing import NamedTuple
 from weakref import WeakKeyDictionary, proxy
 
 from bpfload.errors import BpfError
@@ -19,6 +18,7 @@ from bpfload.sites.code.bodies import Body
 from bpfload.sites.code.text import ProgramText
 from bpfload.sites.functions import defining_library
 from bpfload.target import Target
+from bpfload.tuples import NamedTuple
 
 _LIBRARIES: WeakKeyDictionary[Target, Library] = WeakKeyDictionary()
 

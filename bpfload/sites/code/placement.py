@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
-from typing import NamedTuple
 
 from bpfload.errors import ResolveError
 from bpfload.formats.machine.code import UNKNOWN_VECTOR, Instruction
 from bpfload.sites.code.bodies import Body
 from bpfload.sites.code.hazards import hazard_at
 from bpfload.sites.code.text import ProgramText
+from bpfload.tuples import NamedTuple
 
 _FARTHEST = 16  # instructions
 _TRANSFERS = ("call", "branch", "jump", "stop")

@@ -6,7 +6,6 @@ import re
 import struct
 from collections import defaultdict
 from functools import cached_property
-from typing import NamedTuple
 
 from bpfload.formats.elf.demangle import demangle
 from bpfload.formats.elf.file import STT_NOTYPE, Relocation
@@ -15,6 +14,7 @@ from bpfload.formats.elf.headers import PF_X
 from bpfload.formats.image import Image
 from bpfload.formats.machine.code import LONGEST_INSTRUCTION, FunctionCode, Instruction
 from bpfload.sites.convention import pushed_by_call
+from bpfload.tuples import NamedTuple
 
 _PIECE = re.compile(r"\.(cold|eh|__part)\b.*")
 _RSEQ = struct.Struct("<8xQQ8x")

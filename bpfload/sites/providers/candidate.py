@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from bpfload.errors import ResolveError
 from bpfload.lang.access import Object
@@ -16,6 +15,7 @@ from bpfload.lang.syntax import Name, Node
 from bpfload.lang.type_lookup import enum_in_btf, find_in_btf, names_in_btf
 from bpfload.lang.types import SourceType
 from bpfload.target import Target
+from bpfload.tuples import NamedTuple
 
 NO_EXITS = Absent(Reason.OUT_OF_REACH, "the kernel's return probes do not tell the exits apart")
 

@@ -7,7 +7,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from typing import NamedTuple
 
 from bpfload.errors import ResolveError
 from bpfload.formats.dwarf import lines, lists
@@ -22,6 +21,7 @@ from bpfload.lang.model import Where
 from bpfload.progress import tracked
 from bpfload.sites import functions
 from bpfload.sites.spots import folding, instances
+from bpfload.tuples import NamedTuple
 
 _MOST_PADDING = 16
 _COROUTINE_PART = re.compile(r"\.(resume|destroy|cleanup)\b")

@@ -11,7 +11,6 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property, partial
-from typing import NamedTuple
 
 from bpfload.formats.dwarf import lines, lists
 from bpfload.formats.dwarf.units import Entry
@@ -24,6 +23,7 @@ from bpfload.sites.code.placement import Needs, equivalents
 from bpfload.sites.convention import pushed_by_call
 from bpfload.sites.spots import instances, source_text
 from bpfload.sites.spots.source_text import SourceRange
+from bpfload.tuples import NamedTuple
 
 _GOING_ON = ("plain", "spill", "store", "call")
 _SELECTING = ("cmov", "set", "sbb", "csel", "cset", "csinc", "csinv", "csneg")

@@ -10,10 +10,10 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import takewhile
-from typing import NamedTuple
 
 from bpfload.errors import UsageError
 from bpfload.formats.elf.file import read_file
+from bpfload.tuples import NamedTuple
 
 MAX_SIZE = 16 << 20  # debug info may name any file
 _MOST_LINES, _LONGEST_LINE = 2000, 1000  # of one function; what is beyond is not looked at

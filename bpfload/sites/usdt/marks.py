@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import struct
 from fnmatch import fnmatchcase
-from typing import NamedTuple
 
 from bpfload import text
 from bpfload.errors import FormatError, ResolveError, UnsupportedError, suggest
 from bpfload.formats.elf.file import ElfFile
+from bpfload.tuples import NamedTuple
 
 _NT_STAPSDT = 3
 

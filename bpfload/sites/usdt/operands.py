@@ -6,7 +6,6 @@ import re
 import struct
 from collections import Counter
 from functools import reduce
-from typing import NamedTuple
 
 from bpfload.errors import BpfError
 from bpfload.formats.abi.arch import X86_64, by_machine
@@ -18,6 +17,7 @@ from bpfload.lang.types import SourceType, integer
 from bpfload.sites import thread_locals
 from bpfload.sites.usdt.symbols import OperandSymbols
 from bpfload.target import Target
+from bpfload.tuples import NamedTuple
 
 _SIZED = re.compile(r"(?:^|(?<=\s))(-?\d{1,9})(f?)@")
 _NUMBER = re.compile(r"0x[0-9a-fA-F]{1,16}|\d{1,20}")

@@ -8,12 +8,12 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
 
 from bpfload.formats.elf import file as elf_file
 from bpfload.formats.elf.file import ElfFile, Symbol
 from bpfload.formats.image import Image
 from bpfload.lang.missing import Reason, Unavailable
+from bpfload.tuples import NamedTuple
 
 _ANCHOR_STEP = 4352  # gcc on arm64 starts another anchor after so many bytes of a section
 _ANCHORED = (".data", ".bss", ".rodata")

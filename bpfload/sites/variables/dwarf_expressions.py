@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from itertools import islice
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from bpfload.formats.dwarf.units import Entry, Unit
 from bpfload.formats.elf.file import decoding
@@ -23,6 +23,7 @@ from bpfload.lang.locations import (
 )
 from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.sites.variables.operands import DwarfOperand, OperandType, Reading, typed
+from bpfload.tuples import NamedTuple
 
 MAX_NODES = 300
 MAX_STEPS = 2000

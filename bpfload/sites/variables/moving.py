@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from itertools import islice
-from typing import NamedTuple
 
 from bpfload.formats.dwarf import lists
 from bpfload.formats.dwarf.lists import Position
@@ -14,6 +13,7 @@ from bpfload.lang import ir
 from bpfload.lang.ir import Load, Reg, Source, Value
 from bpfload.sites.spaces import Space
 from bpfload.sites.spots import instances
+from bpfload.tuples import NamedTuple
 
 MAX_MOVE = 16  # instructions
 

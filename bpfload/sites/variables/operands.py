@@ -8,9 +8,9 @@ operand counts only on the hits where every reading of it is the same.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from bpfload.lang.ir import Choice, Const, Unknown, Value, binary, extend
+from bpfload.tuples import NamedTuple
 
 # The operations whose low bits depend on an operand's high ones, and whether they are signed.
 _SEES_HIGH_BITS = {"div": True, "shra": True, "abs": True, "mod": False, "shr": False}

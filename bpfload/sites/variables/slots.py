@@ -8,7 +8,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from itertools import takewhile
-from typing import NamedTuple
 
 from bpfload.formats.dwarf import lists
 from bpfload.formats.dwarf.units import Entry
@@ -16,6 +15,7 @@ from bpfload.formats.machine.code import FunctionCode, Instruction
 from bpfload.lang.ir import register_offset
 from bpfload.lang.locations import InMemory, Location
 from bpfload.sites.spots import instances
+from bpfload.tuples import NamedTuple
 
 _STACK = ("sp", "bp", "x29")
 _PLAIN_STORE = re.compile(r"v?mov|st")

@@ -14,7 +14,6 @@ import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import NamedTuple
 
 from bpfload.kernel.attach.uprobes.newcomers import Newcomers
 from bpfload.kernel.host import cpus, processes
@@ -22,6 +21,7 @@ from bpfload.kernel.linux import perf
 from bpfload.kernel.linux.fd import Fd
 from bpfload.perfdata import attr as a
 from bpfload.planner.newcomers import MOVED
+from bpfload.tuples import NamedTuple
 
 _FOR_EVERYONE = -1
 _UNSHARED = a.Attr(a.SOFTWARE, a.DUMMY, flags=a.DISABLED)

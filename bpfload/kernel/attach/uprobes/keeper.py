@@ -17,7 +17,7 @@ import time
 import warnings
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from bpfload.formats.abi.bpf import BpfCommand
 from bpfload.kernel.attach.uprobes.arming import Arming
@@ -26,6 +26,7 @@ from bpfload.kernel.attach.uprobes.newcomers import Newcomers
 from bpfload.kernel.host import files
 from bpfload.kernel.linux import bpf, syscall
 from bpfload.kernel.linux.fd import Fd, pipe
+from bpfload.tuples import NamedTuple
 
 _TIDY_SECONDS = 0.25
 _NAME = b"uprobe-keeper"  # not ours, so that `pkill bpfload` spares it

@@ -6,7 +6,6 @@ import mmap
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from functools import cached_property
-from typing import NamedTuple
 
 from bpfload._native import Ring
 from bpfload.kernel.attach import tracing
@@ -19,6 +18,7 @@ from bpfload.kernel.runtime.programs import Program
 from bpfload.objects.hooks import RawTracepoint
 from bpfload.planner.newcomers import RECORD, RING, TRAPPED
 from bpfload.planner.support import SupportProgram
+from bpfload.tuples import NamedTuple
 
 _CAPACITY = RING.max_entries // (8 + RECORD.size) - 1
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from bpfload.file_version import FileVersion
 from bpfload.kernel.attach.gaps import Gap
@@ -16,6 +16,7 @@ from bpfload.kernel.attach.sites import LoadedSite
 from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.runtime.process import Process
 from bpfload.planner.plan import PlannedProgram
+from bpfload.tuples import NamedTuple
 
 _NUMBERS = count()
 
