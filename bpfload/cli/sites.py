@@ -129,6 +129,7 @@ def _site_row(found: FoundSite) -> dict[str, object]:
         "may_be_short": list(site.may_be_short), "may_be_over": list(site.may_be_over),
         "return_probe": how and how.kind, "tail_calls": list(how.tail_calls) if how else [],
         "may_end_unseen": bool(how and how.may_end_unseen),
+        "entry_probe": found.entry_probe and found.entry_probe.kind,
     }  # fmt: skip
 
 
@@ -148,6 +149,8 @@ def _site_lines(found: FoundSite, said: Container[str]) -> Iterator[str]:
     yield "  ".join(words)
     if found.return_probe:
         yield f"    seen by {found.return_probe}"
+    elif found.entry_probe and not (site.symbol_offset or site.caller):
+        yield f"    seen by {found.entry_probe}"
     yield from (f"    [count may be short: {r}]" for r in site.may_be_short if r not in said)
     yield from (f"    [count may be over: {reason}]" for reason in site.may_be_over)
     yield from table([], ([f.name, f.type, _location_text(f)] for f in site.fetches), "    ")

@@ -82,7 +82,7 @@ class Probe(NamedTuple):
     module: str | None = None
     inlines: bool = True
     args_struct: bool = False
-    force: bool = False  # use the kernel's return probe, even where it may do harm
+    force: bool = False  # use a uretprobe even where it may do harm; in the kernel, no trampoline
     doubtful: bool = False  # give the values that may be wrong, too
     condition: Node | None = None  # after `if`
 
@@ -173,6 +173,7 @@ class Site(NamedTuple):
     loop_head: int = 0  # the file offset of its function, if a loop there is not to count as calls
     kept: tuple[AtEntry, ...] = ()  # at a return: what the call's entry is to keep for it
     marks: tuple[ExitMark, ...] = ()  # at a return: the probes that tell which one it is
+    by_fentry: bool = False  # fentry gives all that is wanted here, and is to replace the kprobe
     may_sleep: bool = False  # its program is sleepable, so a read may wait for a page
     # The reasons why its probe may fire less often than the source runs there, and more often.
     may_be_short: tuple[str, ...] = ()
@@ -180,6 +181,11 @@ class Site(NamedTuple):
     event: ProbeEvent | None = None  # then `function` is the event's whole name
     semaphore: int = 0  # of a USDT mark: the file offset of its count of tracers
     condition: Fetch | None = None  # there is a hit only where this is neither 0 nor missing
+
+    @property
+    def is_kprobe(self) -> bool:
+        """It is in the kernel's code, and no return."""
+        return not (self.binary or self.event or self.is_return)
 
     @property
     def all_fetches(self) -> tuple[Fetch, ...]:

@@ -19,7 +19,7 @@ from bpfload.asm.refs import FunctionRef, Label, MapRef
 from bpfload.formats.abi.bpf import AttachType, MapType, ProgType
 from bpfload.formats.abi.flags import BPF_F_USER_STACK
 from bpfload.formats.abi.helpers import Helper
-from bpfload.lang import ir
+from bpfload.lang.lowering import SCRATCH_MAP
 from bpfload.lang.model import Site
 from bpfload.objects.hooks import Kprobe, Point
 from bpfload.objects.spec import SectionKind
@@ -48,15 +48,15 @@ def prefer_fexit(plan: DraftPlan) -> None:
         ]
 
 
-def kretprobe_reasons(sites: Sequence[Site], target: Target) -> list[str]:
-    """For each return from a kernel function, why it needs a kretprobe; "" where fexit serves."""
-    if len({site.symbol for site in sites}) > MOST_FUNCTIONS:
-        return [f"more than {MOST_FUNCTIONS} functions are probed"] * len(sites)
+def reasons_against(sites: Sequence[Site], target: Target, most: int = MOST_FUNCTIONS) -> list[str]:
+    """For each site, why it needs a kprobe or a kretprobe; "" where fentry or fexit serves."""
+    if len({site.symbol for site in sites if not site.symbol_offset}) > most:
+        return [f"more than {most} functions are probed"] * len(sites)
     trampolines = Trampolines(target)
 
     def reason(site: Site) -> str:
         sources = tuple(fetch.source for fetch in site.all_fetches)
-        found = _place(point_of(site), _reads(sources, target), site, trampolines)
+        found = _place(point_of(site), sources, site, trampolines)
         return found.reason if isinstance(found, NoTrampoline) else ""
 
     return list(map(reason, sites))
@@ -71,7 +71,7 @@ def divided(
         return [draft]
     moved, left = [], []
     for point, site in draft.points:
-        place = _place(point, use.reads.values(), site, trampolines) if point in wanted else None
+        place = _place(point, (), site, trampolines, use) if point in wanted else None
         if isinstance(place, Trampoline):
             single = draft._replace(points=[(point, site)])
             moved.append(_on_trampoline(single, use, place, plan.target))
@@ -86,20 +86,21 @@ def _kretprobes(draft: Draft) -> Iterator[Kprobe]:
 
 
 def _place(
-    point: Point, reads: Iterable[Read], site: Site | None, trampolines: Trampolines
+    point: Point,
+    values: Any,
+    site: Site | None,
+    trampolines: Trampolines,
+    use: ContextUse | None = None,
 ) -> Trampoline | NoTrampoline:
     """A return that needs values from its entry can have fexit only if that can have fentry."""
     assert isinstance(point, Kprobe)
-    found = trampolines.at(point, reads)
+    if site and site.force:
+        return NoTrampoline("force=yes asks for it")
+    found = trampolines.at(point, values, use.reads.values() if use else ())
     if isinstance(found, NoTrampoline) or not (site and site.kept):
         return found
-    entry = trampolines.at(point._replace(is_return=False), _reads(site.kept, trampolines.target))
+    entry = trampolines.at(point._replace(is_return=False), site.kept)
     return entry if isinstance(entry, NoTrampoline) else found
-
-
-def _reads(tree: Any, target: Target) -> list[Read]:
-    registers = (part.name for part in ir.nodes(tree) if isinstance(part, ir.Reg))
-    return [Read(target.arch.pt_regs[name], 8) for name in registers]
 
 
 def _on_trampoline(draft: Draft, use: ContextUse, place: Trampoline, target: Target) -> Draft:
@@ -149,7 +150,8 @@ def _can_move(draft: Draft, use: ContextUse, plan: DraftPlan) -> bool:
 
 def _shares_buffer(draft: Draft, plan: DraftPlan) -> bool:
     """No kprobe's program interrupts another, so they can share a buffer. fexit ones cannot."""
-    specs = (plan.maps[name] for name in _maps(draft) & plan.spec.maps.keys())
+    names = _maps(draft) - {SCRATCH_MAP}  # our own code claims its slot of that one
+    specs = (plan.maps[name] for name in names & plan.spec.maps.keys())
     buffers = {s.name for s in specs if s.type == MapType.PERCPU_ARRAY and s.value_size > 8}
     users = (other for other in plan.drafts if buffers and not buffers.isdisjoint(_maps(other)))
     return sum(len(user.points) for user in users) > 1

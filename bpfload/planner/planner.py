@@ -114,7 +114,12 @@ class _Planner:
             from bpfload.planner.fexit import prefer_fexit
 
             yield prefer_fexit
-        keeps = any(site and site.kept for draft in self._plan.drafts for _, site in draft.points)
+        sites = [site for draft in self._plan.drafts for _, site in draft.points if site]
+        if any(site.by_fentry for site in sites):
+            from bpfload.planner.fentry import prefer_fentry
+
+            yield prefer_fentry
+        keeps = any(site.kept for site in sites)
         if not options.verify_only:
             yield from self._for_attaching(uprobes, keeps)
         if keeps:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from bpfload.lang.model import Site, listed
-from bpfload.planner.fexit import kretprobe_reasons
+from bpfload.planner.fexit import reasons_against
 from bpfload.sites.code.library import NativeFunction, library_of
 from bpfload.sites.code.returns import routed
 from bpfload.target import Target
@@ -30,7 +30,7 @@ class ReturnProbe(NamedTuple):
 def return_probes(sites: Sequence[Site], target: Target) -> list[ReturnProbe | None]:
     """One for each site, if it is a return. They are taken to be probed together."""
     library, returns = library_of(target), [site for site in sites if site.is_return]
-    reasons = iter(kretprobe_reasons([site for site in returns if not site.binary], target))
+    reasons = iter(reasons_against([site for site in returns if not site.binary], target))
 
     def function_of(site: Site) -> NativeFunction:
         return NativeFunction(library.text(site.binary or ""), site.address)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bpfload.formats.btf.types import COMPOSITES, ENUMS, Kind, Type
 from bpfload.formats.kallsyms import Kallsyms, KernelSymbol
+from bpfload.lang import ir
 from bpfload.objects.hooks import BtfHook, Kprobe
 from bpfload.planner.context import Read
 from bpfload.target import Target
@@ -34,39 +36,51 @@ class Trampoline(NamedTuple):
     hook: BtfHook
     # For each register that the verifier lets a program read, from its offset in pt_regs to ctx's.
     offsets: Mapping[int, int]
+    narrow: Mapping[str, int]  # the registers of which it saves only so many bits
 
 
 class NoTrampoline(NamedTuple):
     reason: str
 
 
+_NOT_FIRST = NoTrampoline("the probe is not at the function's first instruction")
+
+
 class Trampolines:
     def __init__(self, target: Target) -> None:
         self.target = target
 
-    def at(self, point: Kprobe, reads: Iterable[Read]) -> Trampoline | NoTrampoline:
-        """`reads` are the parts of pt_regs that the probe's program takes."""
+    def at(
+        self, point: Kprobe, values: Any, reads: Iterable[Read] = ()
+    ) -> Trampoline | NoTrampoline:
+        """`values` are the probe's trees of the IR, and `reads` its program's parts of pt_regs."""
         found = self._named(point)
         if isinstance(found, NoTrampoline):
             return found
+        used = _bits_used(values)
         taken = {at & -8 for read in reads for at in range(read.offset, read.offset + read.size)}
+        taken |= {self.target.arch.pt_regs[name] for name in used}
         names = {offset: f"%{name}" for name, offset in self.target.arch.pt_regs.items()}
         if lacking := [names.get(at, "that") for at in taken - found.offsets.keys()]:
             return NoTrampoline(f"{found.hook.kind} cannot read {min(lacking)}")
+        if cut := [name for name, bits in used.items() if bits > found.narrow.get(name, 64)]:
+            return NoTrampoline(f"{found.hook.kind} has only a part of %{min(cut)}")
         return found
 
     def _named(self, point: Kprobe) -> Trampoline | NoTrampoline:
-        kallsyms = self.target.kallsyms()
+        if point.offset:
+            return _NOT_FIRST
+        kind, kallsyms = "fexit" if point.is_return else "fentry", self.target.kallsyms()
         if self.target.fexit_frames() is None or kallsyms is None:
-            return NoTrampoline("the kernel refuses fexit programs, or only root may try one")
+            return NoTrampoline(f"the kernel refuses {kind} programs, or only root may try one")
         module, _, name = point.symbol.rpartition(":")
         if "." in name:
             return NoTrampoline("it is a clone, which BTF does not describe")
         symbols = [symbol for symbol in kallsyms.named(name) if symbol.is_code]
         if len(symbols) != 1 or module not in ("", symbols[0].module):
-            return NoTrampoline("fexit goes by name, and several functions have that one")
-        if point.offset or point.address not in (0, symbols[0].address):
-            return NoTrampoline("the probe is not at the function's first instruction")
+            return NoTrampoline(f"{kind} goes by name, and several functions have that one")
+        if point.address not in (0, symbols[0].address):
+            return _NOT_FIRST
         if _USED_BY_BPF.match(name):
             return NoTrampoline("BPF programs call it themselves")
         if point.is_return and _NEVER_RETURNS.fullmatch(name):
@@ -101,7 +115,8 @@ class Trampolines:
             held = list(zip(target.arch.arguments, count(), words, strict=False))
         offsets = {target.arch.pt_regs[name]: 8 * n for name, n, t in held if _is_readable(t)}
         hook = BtfHook("fexit" if is_return else "fentry", found[0].name, symbol.module)
-        return Trampoline(hook, offsets)
+        narrow = {name: 8 * t.size for name, _, t in held if t.kind != Kind.PTR and t.size < 8}
+        return Trampoline(hook, offsets, {} if is_return else narrow)
 
     def _words(self, argument: Type) -> int:
         """How many registers it takes, or 0 if a trampoline cannot pass it on."""
@@ -117,6 +132,19 @@ class Trampolines:
     @cached_property
     def _traceable(self) -> frozenset[str]:
         return frozenset(self.target.traceable_functions() or ())
+
+
+def _bits_used(values: Any) -> dict[str, int]:
+    """For each register in some trees of the IR, how many of its low bits matter."""
+    parts = list(ir.nodes(values))
+    whole = Counter(part.name for part in parts if isinstance(part, ir.Reg))
+    used: dict[str, int] = {}
+    for part in parts:
+        if isinstance(part, ir.Extend) and isinstance(part.value, ir.Reg):
+            name = part.value.name
+            whole[name] -= 1
+            used[name] = max(part.bits, used.get(name, 0))
+    return used | dict.fromkeys(+whole, 64)
 
 
 def _aliases(symbol: KernelSymbol, kallsyms: Kallsyms) -> list[str]:

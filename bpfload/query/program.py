@@ -62,7 +62,7 @@ def generate(
     earlier: Sequence[HitLayout] = (),
 ) -> Generated:
     """`earlier` are the layouts of sites that use the same maps; the numbers go on from theirs."""
-    places = with_sleep(places, target)
+    places = _with_fentry(with_sleep(places, target), target)
     spec, hooks, layouts = gather(places, target, scope, earlier)
     # The code counts its own drops, and copies stacks without the helpers that walk them.
     options = Options(
@@ -73,6 +73,19 @@ def generate(
         unguarding="-a sees every task, beside a command or in place of -p or --cgroup",
     )
     return Generated(plan(spec, target, options), places, layouts)
+
+
+def _with_fentry(places: list[BoundSite], target: Target) -> list[BoundSite]:
+    """Stacks keep their kprobes, as only those start at the function on every kernel."""
+    if places[0].request.stacks or not any(place.site.is_kprobe for place in places):
+        return places
+    from bpfload.planner.fentry import entry_probes
+
+    sites = [place.site._replace(fetches=place.all_fetches) for place in places]
+    return [
+        place._replace(site=place.site._replace(by_fentry=bool(how and how.kind == "fentry")))
+        for place, how in zip(places, entry_probes(sites, target), strict=True)
+    ]
 
 
 def with_sleep(places: Sequence[BoundSite], target: Target) -> list[BoundSite]:
@@ -87,8 +100,7 @@ def _may_sleep(place: BoundSite, target: Target) -> bool:
     # Of tracepoints, only a system call's may wait. Walking the kernel's stack must not.
     if not site.event or site.event.group != "syscalls" or place.request.stacks:
         return False
-    fetches = filter(None, (*site.all_fetches, *place.keys, place.measured))
-    parts = (part for fetch in fetches if fetch.source for part in ir.nodes(fetch.source))
+    parts = ir.nodes(tuple(fetch.source for fetch in place.all_fetches if fetch.source))
     reads = any(isinstance(part, ir.Load | ir.Copy | ir.CString) and part.user for part in parts)
     return reads and bool(target.has("sleepable_tracepoints"))
 
@@ -106,8 +118,8 @@ def gather(
     for number, (place, layout) in enumerate(zip(places, layouts, strict=True), len(earlier)):
         code = site_code(place, layout, key_size, target)
         site = place.site
-        # An fexit program serves one function, and the kernel fits a tracepoint's to its record.
-        shares = has_cookies and (site.binary or not (site.is_return or site.event))
+        # A trampoline's program serves one function, and a tracepoint's is fitted to its record.
+        shares = has_cookies and (site.binary or (site.is_kprobe and not site.by_fentry))
         family = (site.binary, site.is_return) if shares else number
         variants = families.setdefault(family, {})
         if (shape := ir.shape(code)) not in variants:

@@ -86,6 +86,10 @@ class BoundSite(NamedTuple):
     labels: Mapping[str, str]  # the other keys, which are known from the site alone
     measured: Fetch | None  # for the aggregate
 
+    @property
+    def all_fetches(self) -> tuple[Fetch, ...]:
+        return tuple(filter(None, (*self.site.all_fetches, *self.keys, self.measured)))
+
 
 def find_places(request: Request, target: Target) -> tuple[list[BoundSite], list[str]]:
     """Resolve every probe. The second list holds the warnings."""

@@ -18,6 +18,7 @@ from bpfload.sites.resolve import Resolver
 from bpfload.target import Target
 
 if TYPE_CHECKING:
+    from bpfload.planner.fentry import EntryProbe
     from bpfload.planner.return_probes import ReturnProbe
     from bpfload.sites.catalogue import Offer
 
@@ -28,6 +29,7 @@ class FoundSite(NamedTuple):
     site: Site
     return_probe: ReturnProbe | None  # how a return is seen
     assumptions: tuple[str, ...] = ()  # what the target could not tell
+    entry_probe: EntryProbe | None = None  # how `probe` sees any other place in the kernel's code
 
 
 def find_sites(
@@ -52,6 +54,11 @@ def find_sites(
         for warning in resolution.warnings:
             warnings.warn(warning, BpfWarning, stacklevel=2)
         sites, assumptions = list(resolution.sites), tuple(resolution.assumptions)
+    if not variables and any(site.is_kprobe for site in sites):
+        from bpfload.planner.fentry import entry_probes
+
+        entries = zip(sites, entry_probes(sites, target), strict=True)
+        return [FoundSite(site, None, assumptions, how) for site, how in entries]
     if not any(site.is_return for site in sites):
         return [FoundSite(site, None, assumptions) for site in sites]
     from bpfload.planner.return_probes import return_probes  # with much of the planner

@@ -110,6 +110,8 @@ class Resolver:
         ]
         if self._probe.binary and not self._probe.point.event:  # a mark is a NOP of its own
             sites = self._safely_placed(sites)
+        elif self._probe.force:
+            sites = [site._replace(force=True) for site in sites]
         warnings = self._search.warnings
         warnings.extend(_site_warnings(self.candidates))
         by_argument: dict[Argument, list[tuple[Site, Fetch]]] = defaultdict(list)

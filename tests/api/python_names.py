@@ -51,7 +51,7 @@ RETURNED = {
         "point program program_fd link_fd site error",
     ),
     "site": ("lang.model.Site", "function file line address fetches may_be_short may_be_over"),
-    "found_site": ("query.sites.FoundSite", "site return_probe assumptions"),
+    "found_site": ("query.sites.FoundSite", "site return_probe entry_probe assumptions"),
     "point": ("sites.catalogue.Offer", "hook point args returns variadic"),
     "function_lines": ("sites.survey.FunctionLines", "function file declared lines"),
     "hit": (

@@ -1,4 +1,4 @@
-"""Which return programs become fexit ones, on the types and symbols of a real kernel."""
+"""Which programs become fentry or fexit ones, on the types and symbols of a real kernel."""
 
 import subprocess
 
@@ -9,8 +9,9 @@ import support
 from bpfload.formats.abi.arch import X86_64
 from bpfload.formats.kallsyms import Kallsyms
 from bpfload.kernel.host.target import read_btf
-from bpfload.lang.definitions import parse_probe
-from bpfload.planner.fexit import kretprobe_reasons
+from bpfload.lang.definitions import parse_definition
+from bpfload.planner.fexit import reasons_against
+from bpfload.query.preview import Preview
 from bpfload.sites.resolve import resolve
 from bpfload.target import Target
 from tests.kernel.helpers import HEADER
@@ -44,11 +45,21 @@ def target():
         ("__rcu_read_lock%return", "BPF programs call it"),
         ("_raw_spin_lock_irqsave%return", "BPF programs call it"),
         ("do_exit%return", "never returns"),
+        ("force=yes;vfs_read%return", "force=yes"),
+        ("do_sys_openat2%return dfd", ""),
+        ("do_sys_openat2%return entry(%di)", "only a part of %di"),
+        ("do_sys_openat2 dfd filename:ustring how->flags %si %di:s32", ""),
+        ("do_sys_openat2 dfd %di", "fentry has only a part of %di"),
+        ("do_exit code", ""),
+        ("vfs_read %ip", "fentry cannot read %ip"),
+        ("vfs_read+5", "first instruction"),
+        ("seq_printf", "arguments"),
+        ("force=yes;vfs_read", "force=yes"),
     ],
 )
 def test_functions(target, definition, reason):
-    sites = resolve(parse_probe(f"x={definition}"), target, attaching=False).sites
-    (found,) = set(kretprobe_reasons(sites, target))
+    sites = resolve(parse_definition(definition), target, attaching=False).sites
+    (found,) = set(reasons_against(sites, target))
     assert reason in found if reason else not found
 
 
@@ -81,3 +92,18 @@ def test_programs(target, compile_bpf):
     plan = bpfload.plan(compile_bpf(HEADER + PRELUDE + source), target)
     ways = {plan.programs[a.program].name: str(a.point).partition("/")[0] for a in plan.attachments}
     assert {body: ways[f"f{n}"] for n, body in enumerate(PROGRAMS)} == PROGRAMS
+
+
+@pytest.mark.parametrize(
+    ("options", "kinds"),
+    [
+        ({}, ["fentry", "fentry", "fexit", "kprobe", "kprobe"]),
+        ({"by": "$comm,%di"}, ["fentry", "kprobe", "kprobe", "kprobe", "kretprobe"]),
+        ({"by": "arg1:string"}, ["fentry", "fentry", "fentry", "fexit", "kprobe", "kprobe"]),
+        ({"stacks": True}, ["fexit", "kprobe", "kprobe", "kprobe", "kprobe"]),
+    ],
+)
+def test_each_site_of_a_query_takes_what_can_serve_it(target, options, kinds):
+    definitions = "do_sys_openat2", "vfs_read", "vfs_write%return", "seq_printf", "vfs_open %ip"
+    plan = Preview(definitions, target, **options).plan("all")
+    assert sorted(str(a.point).partition("/")[0] for a in plan.attachments) == kinds
