@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _mark_files(parser: argparse.ArgumentParser, mark: object) -> None:
     # argparse has no public way to list a parser's arguments.
-    has_list = any(action.nargs == "+" for action in parser._actions)
+    has_list = any(a.nargs in ("+", "*") and not a.option_strings for a in parser._actions)
     if parser.get_default("command") is not None and not has_list:
         parser.add_argument("command", nargs="*", metavar="COMMAND", help="the command to trace")
     for action in parser._actions:

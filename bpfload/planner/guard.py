@@ -12,7 +12,6 @@ from bpfload.asm.refs import Label, MapRef, MapValueRef
 from bpfload.errors import UsageError
 from bpfload.formats.abi.bpf import AttachType, MapType, ProgType
 from bpfload.formats.abi.helpers import Helper
-from bpfload.lang import ir
 from bpfload.objects.hooks import BtfHook, Kprobe, Point, RawTracepoint, Tracepoint
 from bpfload.objects.spec import BPF_F_MMAPABLE, MapSpec, SectionKind
 from bpfload.planner.plan import Scope
@@ -96,18 +95,6 @@ def current_mark(a: Listing) -> None:
     current_pid(a)
     address_of_mark(a, R0)
     a.load(U8, R0, R1[0], why="this process's mark")
-
-
-def is_traced(scope: Scope) -> ir.Value:
-    """The guard's test as a value, for a program of the kernel that has no guard."""
-    if scope == "cgroup":
-        place = ir.MapAddress(MapRef(SCOPE_MAP)), ir.Const(0)
-        answer = ir.HelperCall(Helper.current_task_under_cgroup, "whether it is traced", place)
-        return ir.binary("==", answer, 1)
-    ids = ir.HelperCall(Helper.get_current_pid_tgid, "who is running")
-    pid = ir.binary("&", ir.binary(">>", ids, 32), PID_LIMIT - 1)
-    mark = ir.DirectLoad(ir.binary("+", pid, ir.MapAddress(MapValueRef(SCOPE_MAP))), 1)
-    return ir.binary(">=", mark, STARTING)
 
 
 def guard(

@@ -148,7 +148,7 @@ class Counts(list[Count]):
         return "".join(f"<div>{picture}</div>" for picture in pictures if picture) or None
 
 
-class Tally:
+class CountTally:
     """Joins counts whose keys read the same, whatever their sites, types or padding."""
 
     def __init__(
@@ -179,7 +179,7 @@ class Tally:
             count.may_be_over = True
         return count
 
-    def merge(self, other: Tally) -> None:
+    def merge(self, other: CountTally) -> None:
         for identity, theirs in other._counts.items():
             if count := self._found(identity, theirs.values, theirs.call_stack):
                 count.merge(theirs)

@@ -10,7 +10,7 @@ from bpfload.errors import BpfWarning
 from bpfload.kernel.runtime.maps import Map
 from bpfload.lang.aggregation import ROWS, octave_in, sum_in
 from bpfload.query.aggregates import TABLES, TURN, WRITER_BITS, WRITERS
-from bpfload.query.counts import Count, Counts, Tally
+from bpfload.query.counts import Count, Counts, CountTally
 from bpfload.query.hits import Hit, HitDecoder
 from bpfload.query.layout import MEASURED
 from bpfload.query.request import BoundSite, Request
@@ -39,8 +39,10 @@ class Totals:
         maps: Mapping[str, Map],
     ) -> None:
         self._request, self._places, self._decoder, self._maps = request, places, decoder, maps
-        self._added = Tally(request, places, request.max_keys)
-        self._earlier = Tally(request, places, request.max_keys)  # of the intervals that have ended
+        self._added = CountTally(request, places, request.max_keys)
+        self._earlier = CountTally(
+            request, places, request.max_keys
+        )  # of the intervals that have ended
         self._turn, self._began = 0, time.monotonic_ns()
         self._due = 0.0
         self._in_kernel = request.counts_in_kernel
@@ -54,7 +56,7 @@ class Totals:
     def finish(self) -> None:
         """Take over the table of programs that have stopped, so that it outlasts its map."""
         if self._in_kernel:
-            self._added = Tally(self._request, self._places)
+            self._added = CountTally(self._request, self._places)
             self._read(self._maps[TABLES[self._turn]], self._added)
             self._in_kernel = False
 
@@ -75,7 +77,7 @@ class Totals:
 
     def counts(self) -> Counts:
         """Give all so far. Later hits do not change them."""
-        tally = Tally(self._request, self._places)
+        tally = CountTally(self._request, self._places)
         tally.merge(self._earlier)
         tally.merge(self._added)
         if self._in_kernel:
@@ -93,11 +95,11 @@ class Totals:
         # One that is late keeps the rhythm, and the intervals that it overran are part of it.
         self._due += request.interval * (max(now / 1e9 - self._due, 0) // request.interval + 1)
         if self._in_kernel:
-            tally, table = Tally(request, self._places), self._take_table()
+            tally, table = CountTally(request, self._places), self._take_table()
             self._read(table, tally)
             table.clear()
         else:
-            tally, self._added = self._added, Tally(request, self._places, request.max_keys)
+            tally, self._added = self._added, CountTally(request, self._places, request.max_keys)
         self._earlier.merge(tally)
         return Interval(now, now - began, tally.counts())
 
@@ -110,7 +112,7 @@ class Totals:
             time.sleep(_PAUSE_SECONDS)
         return self._maps[TABLES[old]]
 
-    def _read(self, table: Map, tally: Tally) -> None:
+    def _read(self, table: Map, tally: CountTally) -> None:
         unpack = ROWS[self._request.aggregate].unpack
         for key, row in table.raw_items():
             hits, *rest = unpack(row)

@@ -9,7 +9,6 @@ from bpfload.errors import ResolveError, UsageError
 from bpfload.lang import builtins, ir, syntax
 from bpfload.lang.ir import Value
 from bpfload.lang.parser import Parser
-from bpfload.planner import guard
 from bpfload.script import shapes, vocabulary
 from bpfload.script.compiler import integers, texts
 from bpfload.script.compiler.augment_code import send_augmentation
@@ -17,6 +16,7 @@ from bpfload.script.compiler.expressions import ONLY_NONE
 from bpfload.script.compiler.natives import Native
 from bpfload.script.compiler.output_code import OutputCode
 from bpfload.script.compiler.scope import Known, Meaning
+from bpfload.script.compiler.scope_code import is_traced
 from bpfload.script.compiler.stack_code import capture_stack
 from bpfload.script.compiler.writer import RUN, Datum, grouped
 from bpfload.script.maps import Programs, ScriptMap
@@ -128,9 +128,7 @@ class BuiltInCalls(OutputCode):
     def _is_traced(self, t: _Texts) -> Meaning:
         if self.inventory.scope == "all" or not self.setting.any_task:
             return Known(True)
-        return self.w.snapshot(
-            self.as_bool(guard.is_traced(self.inventory.scope), t.whole), t.whole
-        )
+        return self.w.snapshot(self.as_bool(is_traced(self.inventory.scope), t.whole), t.whole)
 
     def _pid_of(self, t: _Texts, task_struct: Meaning) -> Datum:
         pointer = self.number(task_struct, t.arguments[0])
