@@ -18,6 +18,7 @@ from bpfload.formats.abi.bpf import MapType, ProgType
 from bpfload.formats.abi.helpers import Helper
 from bpfload.lang import builtins, codegen, ir, lowering
 from bpfload.lang.model import Site
+from bpfload.lang.nodes import walk
 from bpfload.objects.hooks import Kprobe, Uprobe
 from bpfload.objects.section_table import program_type
 from bpfload.objects.spec import BPF_F_SLEEPABLE, MapSpec, ObjectSpec, ProgramSpec, SectionKind
@@ -94,15 +95,10 @@ def with_sleep(places: Sequence[BoundSite], target: Target) -> list[BoundSite]:
 
 
 def _may_sleep(place: BoundSite, target: Target) -> bool:
-    site = place.site
-    if site.binary:
-        return sleeping.can_sleep(target)
-    # Of tracepoints, only a system call's may wait. Walking the kernel's stack must not.
-    if not site.event or site.event.group != "syscalls" or place.request.stacks:
+    if place.request.stacks and not place.site.binary:  # walking the kernel's stack must not wait
         return False
-    parts = ir.nodes(tuple(fetch.source for fetch in place.all_fetches if fetch.source))
-    reads = any(isinstance(part, ir.Load | ir.Copy | ir.CString) and part.user for part in parts)
-    return reads and bool(target.has("sleepable_tracepoints"))
+    parts = walk(tuple(fetch.source for fetch in place.all_fetches))
+    return sleeping.serves_at(place.site, parts, target)
 
 
 def gather(

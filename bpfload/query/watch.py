@@ -163,7 +163,7 @@ class Query(Tool):
             raise UsageError("this query has no aggregates", remedy='by="$probe", for example')
         totals = self._catch_up().totals
         with self._reading():
-            return totals.counts()[: self._top]
+            return Counts(totals.counts()[: self._top])
 
     def intervals(self) -> Intervals:
         """Give the aggregates of each `interval` as it ends, until tracing does."""

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from bpfload.asm.builder import R0, Listing, expanded
 from bpfload.asm.insn import Insn
 from bpfload.asm.refs import MapValueRef
-from bpfload.errors import within
+from bpfload.errors import UsageError, within
 from bpfload.formats.abi.arch import Arch
 from bpfload.formats.abi.bpf import MapType
-from bpfload.lang import codegen, ir, kept
+from bpfload.lang import codec, codegen, ir, kept
 from bpfload.lang.access import Object
 from bpfload.lang.model import Site
 from bpfload.lang.nodes import walk
@@ -41,6 +41,7 @@ class OneCall:
         for address, data in memory.items():
             self.launcher.put(data, address)
         self._name, self._has_entry, self._find = name, bool(site.kept), find
+        self._has_exit = kept.EXIT in site.kept
         self._scene = Scene(self.launcher, site, origin, registers)
         self._at_hit, self._at_entry = list[_Given](), list[_Given]()
 
@@ -50,6 +51,9 @@ class OneCall:
         if str(tree) in OF_WORLD:
             self._scene.set_world(str(tree), value)
             return
+        if str(tree) == "$site":
+            self._leave_by(self._find(tree), value)
+            return
         is_early = any(isinstance(part, Call) and part.function == "entry" for part in walk(tree))
         (self._at_entry if is_early else self._at_hit).append((text, self._find(tree), value))
 
@@ -57,6 +61,14 @@ class OneCall:
         # Memory is the same at both ends of a call, unless it is given for each.
         self._begin(ENTRY if self._has_entry else self._name, [*self._at_hit, *self._at_entry])
         return self._steps(limit)
+
+    def _leave_by(self, exit_: Object, value: object) -> None:
+        """Do what the probe on the way to a `return` statement would."""
+        if not self._has_exit:
+            raise UsageError("nothing reads it here")
+        record = bytes(kept.EXIT_OFFSET) + codec.encode_as(exit_.type, value)
+        records = self.launcher.machine.maps[ENTRY]
+        records.update(bytes(4), record.ljust(records.spec.value_size, b"\0"))
 
     def _begin(self, name: str, given: Sequence[_Given]) -> None:
         for text, found, value in given:

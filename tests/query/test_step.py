@@ -95,6 +95,12 @@ def test_the_task_and_the_clock(app):
     assert (hit.pid, hit.tid, hit.time_ns) == (12, 13, 99)
 
 
+@pytest.mark.parametrize("site", ["stepped.c:29", 29])
+def test_the_return_statement(app, site):
+    hit = stepped(app, "handle%return $site small $duration", {"$site": site, "small": 3}).hit
+    assert hit.args == {"site": "stepped.c:29", "small": 3, "duration": 0}
+
+
 def test_an_argument_is_given_as_its_format_shows_it(app):
     args = {"address": "10.1.2.3", "port": 443}
     hit = stepped(app, "handle address=pair.left:ip port=pair.right:port pair.left:u32", args).hit
