@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, TypeGuard, cast
+from typing import TypeGuard, cast
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.builder import (
@@ -36,6 +36,7 @@ from bpfload.lang import flow, ir, lowering, reasons
 from bpfload.lang.frame import SCRATCH, FrameAllocator, FrameFull
 from bpfload.lang.ir import Binary, Const, Local, Statement, Statements, Value
 from bpfload.lang.reasons import named
+from bpfload.tuples import NamedTuple
 
 _ARGUMENTS = (R1, R2, R3, R4, R5)
 _ARITHMETIC = {

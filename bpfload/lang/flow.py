@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
-from typing import NamedTuple
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.insn import Insn
 from bpfload.asm.refs import Label
+from bpfload.tuples import NamedTuple
 
 FRAME_POINTER = 10  # the places above it are words of the stack
 COPY, GOTO = op.ALU64 | op.MOV | op.X, op.JMP | op.JA

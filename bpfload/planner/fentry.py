@@ -6,13 +6,14 @@ It costs less, and it also runs where a kprobe is skipped because another BPF pr
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from bpfload.lang.model import Site
 from bpfload.planner.drafts import DraftPlan
 from bpfload.planner.fexit import divided, reasons_against
 from bpfload.planner.trampolines import Trampolines
 from bpfload.target import Target
+from bpfload.tuples import NamedTuple
 
 MOST_ENTRIES = 32  # the kernel takes twice as long to remove one as to remove a kprobe
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from bpfload.lang.model import Site, listed
 from bpfload.planner.fexit import reasons_against
 from bpfload.sites.code.library import NativeFunction, library_of
 from bpfload.sites.code.returns import routed
 from bpfload.target import Target
+from bpfload.tuples import NamedTuple
 
 
 class ReturnProbe(NamedTuple):

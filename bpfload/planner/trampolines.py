@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 from bpfload.formats.btf.types import COMPOSITES, ENUMS, Kind, Type
 from bpfload.formats.kallsyms import Kallsyms, KernelSymbol
@@ -15,6 +15,7 @@ from bpfload.lang import ir
 from bpfload.objects.hooks import BtfHook, Kprobe
 from bpfload.planner.context import Read
 from bpfload.target import Target
+from bpfload.tuples import NamedTuple
 
 # Trampolines, helpers and maps call these. The kernel holds back a kprobe's program there, but an
 # fexit one would count our own calls, take a lock twice, or recurse until the stack overflows.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from bpfload.errors import UsageError, within
 from bpfload.formats.elf.symtab import is_glob
@@ -16,6 +16,7 @@ from bpfload.lang.parser import parse_expression, parse_list
 from bpfload.lang.syntax import Name, Node, Operation
 from bpfload.sites.resolve import Resolver
 from bpfload.target import Target
+from bpfload.tuples import NamedTuple
 
 MAX_KEYS = 16
 # Known from the site alone, or only after unwinding, so they serve only as keys to count by.

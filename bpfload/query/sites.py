@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from bpfload.errors import BpfWarning, UsageError
 from bpfload.formats.elf.symtab import is_glob
@@ -16,6 +16,7 @@ from bpfload.sites.default_binary import with_binary
 from bpfload.sites.linking import files_of_process
 from bpfload.sites.resolve import Resolver
 from bpfload.target import Target
+from bpfload.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from bpfload.planner.fentry import EntryProbe

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from typing import Literal, NamedTuple, cast
+from typing import Literal, cast
 
 from bpfload.asm.builder import R1, R6, R8, R9, Listing
 from bpfload.asm.insn import Insn
@@ -21,6 +21,7 @@ from bpfload.script.compiler.scope import Known, Meaning
 from bpfload.script.compiler.writer import RUN, ZERO, Datum
 from bpfload.script.maps import Programs
 from bpfload.script.shapes import NEVER, Integer, Lack, Maybe
+from bpfload.tuples import NamedTuple
 
 # What becomes of a handler's result: nothing; it says whether a hit is recorded; a test gets it.
 Results = Literal["unused", "hits", "values"]

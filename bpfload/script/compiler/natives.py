@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from bpfload.errors import UsageError
 from bpfload.lang import access, buffers, c_types, ir, lowering, syntax
 from bpfload.lang.access import Object
@@ -29,6 +27,7 @@ from bpfload.script.shapes import (
     described,
     maybe,
 )
+from bpfload.tuples import NamedTuple
 
 MAX_COPIED = 2048
 _STATUS = Integer(0, max(Lack))

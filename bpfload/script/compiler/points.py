@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
 
 from bpfload.errors import BpfError, ResolveError, UsageError
 from bpfload.lang import buffers, ir, syntax
@@ -19,6 +18,7 @@ from bpfload.script.decorators import AtPoint
 from bpfload.script.source import FunctionSource
 from bpfload.sites.resolve import Resolver
 from bpfload.target import Target
+from bpfload.tuples import NamedTuple
 
 _OF_RETURNS = ("retval", "duration")
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial, reduce
 from itertools import takewhile
 from operator import eq
-from typing import NamedTuple, cast
+from typing import cast
 
 from bpfload import text
 from bpfload.asm.insn import SourceLine
@@ -19,6 +19,7 @@ from bpfload.lang.ir import Buffer, Const, DirectLoad, Local, Statement, Stateme
 from bpfload.objects.spec import MISHAPS, Mishap
 from bpfload.script import shapes
 from bpfload.script.shapes import NEVER, Group, Integer, Lack, Maybe, Shape, Text, words_in
+from bpfload.tuples import NamedTuple
 
 RUN = "the handler"
 MAX_MISHAPS = 4096
