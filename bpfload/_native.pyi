@@ -1,6 +1,9 @@
 from collections.abc import Callable
 from typing import Any
 
+# native/atomic.c
+def add_atomically(address: int, amount: int, /) -> None: ...
+
 # native/btf_index.c
 def btf_index(types: bytes, layout: bytes, /) -> tuple[bytes, bytes, int]: ...
 

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from bpfload.errors import BpfWarning, UsageError
+from bpfload.kernel.attach.gaps import Gap
+from bpfload.kernel.attach.mishaps import asks_to_stop, mishaps_in
 from bpfload.kernel.events import waiting
 from bpfload.kernel.events.buffers import RingBuffer
 from bpfload.kernel.events.reader import Reader
@@ -20,13 +22,17 @@ from bpfload.kernel.runtime.process import Process
 from bpfload.kernel.runtime.variables import Named
 from bpfload.kernel.session import Session
 from bpfload.lang.values import Record
+from bpfload.objects.spec import MISHAPS
 from bpfload.planner.plan import Plan
 from bpfload.script.compiler.compilation import CompiledScript
 from bpfload.script.compiler.inventory import EVENTS
-from bpfload.script.running import PlainFunctions, ScriptRun
+from bpfload.script.plain_functions import PlainFunctions
+from bpfload.script.running import ScriptRun
 
 _TICK_SECONDS = 0.1
 _MOST_BATCHES, _FEW_RECORDS = 1024, 1024
+# Beyond this, unread events stay in the ring, where a loss is counted.
+_MOST_KEPT_BYTES, _EVENT_OVERHEAD = 256 << 20, 100
 
 
 class _Messages(RingBuffer):
@@ -85,8 +91,7 @@ class ScriptSession(Session):
         while self._reader and (left := end - time.monotonic()) > 0:
             is_last = self._life.over() or self._reader.closed
             pause = min(left, _TICK_SECONDS, self.functions.shortest_interval)
-            with self._keeping_events():
-                list(waiting.stream([self._reader], Reader.read, self._life, pause))
+            list(waiting.stream([self._reader], self._serve_and_keep, self._life, pause))
             if is_last:
                 break
         return super().wait(None if timeout is None else max(end - time.monotonic(), 0))
@@ -102,10 +107,14 @@ class ScriptSession(Session):
     def finish(self) -> None:
         """Detach, deal with all that is left in the buffer, and run the functions for the end."""
         self.detach()
-        with self._keeping_events():
+        with self._serving:
             while self._reader and self._reader.pending():
-                self._reader.read()
+                self._serve_and_keep(self._reader)
             self.functions.end()
+
+    def mishaps(self) -> list[Gap]:
+        """Give what has gone wrong in the handlers since they were attached."""
+        return mishaps_in(self.plan.spec, self._mishap_counts())
 
     def close(self) -> None:
         reader = self._reader
@@ -121,6 +130,7 @@ class ScriptSession(Session):
         assert isinstance(script, CompiledScript)
         self.run = ScriptRun(script.inventory, self._loader.files)
         self._owned.callback(self.run.close)
+        self._owned.enter_context(script.script.importable())
         self.functions = PlainFunctions(
             script.script.functions,
             self.run,
@@ -129,7 +139,8 @@ class ScriptSession(Session):
             lambda events: self.take_events(events),
         )
         self._serving, self._kept = threading.RLock(), list[Record]()
-        self.take_events: Callable[[list[Record]], None] = self._kept.extend
+        self.take_events: Callable[[list[Record]], None] = self._keep
+        self._kept_bytes = 0
         maps: Named[Any] = Named("map")
         hidden = {name for name in self.plan.spec.maps if "." in name}  # the compiler's own
         maps.update({n: each for n, each in self.maps.items() if n not in hidden} | self.run.maps)
@@ -139,36 +150,50 @@ class ScriptSession(Session):
         self._readers[ring.id] = self._reader
         self._owned.callback(self._reader.close)
 
-    @contextmanager
-    def _keeping_events(self) -> Iterator[None]:
-        """Leave them for whoever reads them later."""
+    def _mishap_counts(self) -> bytes:
+        return self._loader.files[MISHAPS].lookup(bytes(4)) or b""
+
+    def _keep(self, events: list[Record]) -> None:
+        self._kept += events
+        self._kept_bytes += sum(len(event._data) + _EVENT_OVERHEAD for event in events)
+
+    def _serve_and_keep(self, reader: Reader) -> list[Any]:
+        """Leave the events for whoever reads them later, with those of a loop that broke off."""
         with self._serving:
             before, self._keeps = self._keeps, True
             try:
-                yield
+                return reader._take()
             finally:
                 self._keeps = before
+
+    def _do_what_is_due(self) -> None:
+        if self._life.attached:
+            self.functions.run_due()
+        if self.run.wants_to_stop:
+            self.run.wants_to_stop = False
+            self.detach()
 
     def _serve(self, take: Callable[[], list[bytes]]) -> list[Record]:
         with self._serving:
             if self.run.stacks:
                 self.run.stacks.keep_up()
-            self.functions.deliver(records := take())
+            for feed in self.run.feeds.values():
+                feed.expire()
+            is_full = self._kept_bytes > _MOST_KEPT_BYTES and self._life.attached
+            self.functions.deliver(records := [] if is_full else take(), self._do_what_is_due)
             # At the end, a reader that gets no event must not take the buffer for empty.
             for _ in range(_MOST_BATCHES if records and self._life.over() else 0):
                 if self._kept or not (more := take()):
                     break
-                self.functions.deliver(more)
-            if self._life.attached:
-                self.functions.run_due()
+                self.functions.deliver(more, self._do_what_is_due)
+            if asks_to_stop(self.plan.spec, self._mishap_counts):
+                self.run.wants_to_stop = True
+            self._do_what_is_due()
             sys.stdout.flush()
-            if self.run.wants_to_stop:
-                self.run.wants_to_stop = False
-                self.detach()
             if self._kept and not self._keeps:
-                events, self._kept[:] = self._kept[:], []
+                events, self._kept, self._kept_bytes = self._kept, [], 0
                 return events
-        if self._reader and 0 < len(records) < _FEW_RECORDS:
+        if self._reader and (is_full or 0 < len(records) < _FEW_RECORDS):
             time.sleep(self._reader.nap)  # as a reader does after events, to save wake-ups
         return []
 

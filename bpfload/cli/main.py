@@ -98,14 +98,21 @@ def _run(words: list[str]) -> int:
         # Tracing ends while its last results are still being printed. Its gaps follow those.
         (gaps.append if category is GapWarning else warn)(str(message))
 
+    def warn_of_gaps() -> None:
+        sys.stdout.flush()
+        for gap in gaps:
+            warn(gap)
+
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", BpfWarning)
             warnings.showwarning = show
-            status: int = args.run_subcommand(args)
-        sys.stdout.flush()
-        for gap in gaps:
-            warn(gap)
+            try:
+                status: int = args.run_subcommand(args)
+            except SystemExit:  # a script's
+                warn_of_gaps()
+                raise
+        warn_of_gaps()
         return status
     except CommandLineError as error:
         print(args.subparser.format_usage(), end="", file=sys.stderr)

@@ -58,6 +58,9 @@ class RunResults:
             f"{count} events of {name} were lost; a larger buffer may help ({option})"
         )
 
+    def warn_early(self) -> None:
+        """Tell of trouble that the gaps will have at the end. Only a script counts any."""
+
     def snapshot(self) -> None:
         self._heads = ()
         for contents in map_contents(self._session):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import io
 import math
 import time
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from typing import TYPE_CHECKING
 
 from bpfload import api, text
@@ -54,7 +55,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     tracee = common.tracee_of(args)
-    plan = _plan(args, tracee)
+    first_lines = io.StringIO()  # what a script prints as it is imported obeys -o and --json too
+    with redirect_stdout(first_lines) if args.json or args.output else nullcontext():
+        plan = _plan(args, tracee)
     with (
         open_output(args) as out,
         _script_output(plan, out) as printed,
@@ -68,6 +71,8 @@ def run(args: argparse.Namespace) -> int:
         ) as runner,
         Ending(tracee, args.duration, signals=True) as ending,
     ):
+        if printed:
+            printed.write(first_lines.getvalue())
         with within(plan.spec.path):
             ending.start(runner)
         out.begin()
@@ -78,7 +83,12 @@ def run(args: argparse.Namespace) -> int:
                 warn(f"not attached: {site.error}")
         if args.sites:
             _print_sites(runner, out)
-        _Printer(runner, out, args).print_all()
+        try:
+            _Printer(runner, out, args).print_all()
+        except SystemExit:  # in a plain function, whose results may be short too
+            runner.session.finish()
+            out.gaps(runner.gaps)
+            raise
         out.gaps(runner.gaps)
         return ending.exit_status()
 
@@ -135,6 +145,7 @@ class _Printer:
             if (now := time.monotonic()) >= losses_due:
                 losses_due = now + self._between_losses
                 self._print_losses()
+                self._results.warn_early()
             if now >= maps_due:
                 maps_due = max(maps_due + self._interval, now)
                 stamp = time.strftime("--- %H:%M:%S")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import io
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from bpfload.api.script_session import ScriptSession
-from bpfload.cli.output import Output, Row, gap_fields
+from bpfload.cli.output import Output, Row, gap_fields, warn
 from bpfload.cli.results import RunResults
 from bpfload.kernel.session import Session
 from bpfload.lang.render import RUN_STYLE, render, render_bare, to_json
@@ -23,32 +24,49 @@ if TYPE_CHECKING:
     from bpfload.stacks.symbolizer import Frame
     from bpfload.vm.display import Collected
 
+_SECONDS_BETWEEN_WARNINGS = 10
+
 
 class PrintedLines(io.TextIOBase):
     """Stands for sys.stdout, so that what a script prints obeys -o and --json, and stays text."""
 
+    encoding = "utf-8"
+
     def __init__(self, out: Output) -> None:
-        self._out, self._waiting, self._has_begun = out, "", False
+        self._out, self._waiting, self._has_begun = out, list[str](), False
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        """For a subprocess, which then writes there by itself."""
+        self.flush()
+        return self._out.stream.fileno()
 
     def write(self, text: str) -> int:
-        self._waiting += text
-        if self._has_begun and "\n" in self._waiting:
-            *lines, self._waiting = self._waiting.split("\n")
-            self._out.results(({"kind": "print", "text": line} for line in lines), lines, "\t")
+        self._waiting.append(text)
+        if self._has_begun and "\n" in text:
+            self._send_lines()
         return len(text)
 
     def begin(self) -> None:
         """A file keeps what it held until tracing has begun, so the first lines wait for this."""
         self._has_begun = True
-        self.write("")
+        self._send_lines()
 
     def flush(self) -> None:
         if self._has_begun:
             self._out.flush()
 
     def end(self) -> None:
-        self.write("\n" if self._waiting else "")
+        self.write("\n" if any(self._waiting) else "")
         self._has_begun = False
+
+    def _send_lines(self) -> None:
+        """A line may also end in CR and LF, as those of the csv module do."""
+        *lines, rest = "".join(self._waiting).replace("\r\n", "\n").split("\n")
+        self._waiting = [rest]
+        self._out.results(({"kind": "print", "text": line} for line in lines), lines, "\t")
 
 
 @contextmanager
@@ -69,12 +87,22 @@ class ScriptResults(RunResults):
     def __init__(self, out: Output, session: Session) -> None:
         assert isinstance(session, ScriptSession)
         super().__init__(out, session, _StacksInValues() if session.run.stacks else None)
-        self._script = session
+        self._script, self._told = session, set[object]()
+        self._warnings_due = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
         session.take_events = lambda batch: self.events(EVENTS, batch)
 
     def lost(self, name: str, count: int) -> None:
         """The gaps have them by line, so only JSON marks where they were."""
         self._out.result("lost", {"map": name, "count": count})
+
+    def warn_early(self) -> None:
+        """A long run must not keep to itself until its end that a line fails, or a map is full."""
+        if (now := time.monotonic()) >= self._warnings_due:
+            self._warnings_due = now + _SECONDS_BETWEEN_WARNINGS
+            for gap in self._script.mishaps():
+                if (place := (gap.kind, *gap.details.values())) not in self._told:
+                    self._told.add(place)
+                    warn(f"so far, {gap.message}")
 
     def snapshot(self) -> None:
         """A name that starts with _ is the script's own business, and so are all if it reports."""
@@ -82,9 +110,10 @@ class ScriptResults(RunResults):
             return
         self._heads = ()
         for name, found in self._script.run.maps.items():
-            if not name.startswith("_") and (entries := _entries(found)):
-                rows = (_entry_row(name, key, value) for key, value in entries)
-                self._out.results(rows, self._lines(name, found, entries))
+            with self._script.run.holding_still():
+                if not name.startswith("_") and (entries := _entries(found)):
+                    rows = (_entry_row(name, key, value) for key, value in entries)
+                    self._out.results(rows, self._lines(name, found, entries))
         for name, value in self._script.variables.items():
             if not name.startswith("_"):
                 self._out.result("variable", {"name": name, "value": value}, f"{name} = {value}")

@@ -42,6 +42,7 @@ class Ending:
     ) -> None:
         self._tracee, self._duration = tracee, duration or math.inf
         self._takes_signals, self._signal = signals, 0
+        self._pid = os.getpid()
         self._process: Process | None = None
         self._orders = SimpleQueue[Callable[[], None]]()
         self._thread = threading.Thread(target=lambda: self._orders.get()(), daemon=True)
@@ -106,6 +107,8 @@ class Ending:
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         self._signal = number
         signal.signal(number, signal.SIG_DFL)
+        if os.getpid() != self._pid:  # a child that a script has forked, and that shares our pipe
+            signal.raise_signal(number)
         with suppress(OSError):
             os.write(self._wake, b"!")
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from bpfload.target import Target
 
 MISHAPS = "bpfload.mishaps"  # an array of one value, which has a count for each Mishap
+UNSENT_STOP = "unsent_stop"  # the kind of a Mishap that is no gap, as the reader makes up for it
 BPF_F_RDONLY_PROG, BPF_F_MMAPABLE = 1 << 7, 1 << 10
 BPF_F_SLEEPABLE, BPF_F_XDP_HAS_FRAGS = 1 << 4, 1 << 5
 

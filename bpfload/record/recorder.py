@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing, contextmanager
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, cast
 
-from bpfload.errors import CommandLineError, KernelError, UsageError
+from bpfload.errors import BpfError, CommandLineError, KernelError, UsageError
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.ending import left_running
 from bpfload.kernel.events.sampling import Subject
@@ -307,13 +307,21 @@ class Recorder(Closeable):
             now = time.monotonic_ns() - _SETTLING_NS
             with self._draining:
                 recording.drain(now)
-            if self._script and not self._script.serve():
+            if self._script and not self._serve(self._script):
                 return
             if exited_at and exited_at < now and not self.survivors():
                 return
             if recording.round_is_over(now):
                 self._end_round(now)
                 recording.caveats.tell()
+
+    def _serve(self, script: ScriptSession) -> bool:
+        """A plain function that fails ends the recording, but must not spoil its file."""
+        try:
+            return script.serve()
+        except (BpfError, BrokenPipeError, SystemExit) as error:
+            self._failure = error
+            return False
 
     def _end_round(self, now: int) -> None:
         if self._waits:

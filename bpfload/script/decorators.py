@@ -15,6 +15,8 @@ from bpfload.tuples import NamedTuple
 F = TypeVar("F", bound=Callable[..., Any])
 MAX_STRING_SIZE, MAX_LOOPS = 4096, 4096
 _ROLES = "__bpfload_roles__"
+_DEFERRED = 0x20 | 0x80 | 0x200  # a code's flags: generator, coroutine, async generator
+_VARARGS = 0x4
 
 
 class AtPoint(NamedTuple):
@@ -107,10 +109,23 @@ def collecting() -> Iterator[list[FunctionType]]:
 def _marked(function: F, *roles: AtPoint | AtMoment) -> F:
     if not isinstance(function, FunctionType):
         raise UsageError(f"{function!r} is not a function", remedy="one that is written with def")
+    if isinstance(roles[0], AtMoment):
+        _check_plain(function, roles[0].moment)
     vars(function)[_ROLES] = (*roles, *roles_of(function))
     if (found := _decorated.get()) is not None:
         found.append(function)
     return function
+
+
+def _check_plain(function: FunctionType, moment: str) -> None:
+    name, code, given = function.__name__, function.__code__, int(moment == "event")
+    if code.co_flags & _DEFERRED:
+        cause = "a call of it would not run its body"
+        raise UsageError(f"{name} cannot be async or yield", cause, "a def that calls asyncio.run")
+    needed = code.co_argcount - len(function.__defaults__ or ())
+    if needed > given or (code.co_argcount < given and not code.co_flags & _VARARGS):
+        what = f"@at_{moment} calls {name} with {'the event' if given else 'no arguments'}"
+        raise UsageError(what, remedy=f"def {name}({'event' if given else ''}):")
 
 
 def _check_range(name: str, value: object, least: int, most: int) -> None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import struct
-import threading
 import time
-from collections.abc import Callable, ItemsView, Iterator, MutableMapping
+from collections.abc import Callable, ItemsView, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -13,23 +13,33 @@ from bpfload.errors import UsageError, within
 from bpfload.lang import aggregation
 from bpfload.script import encoding, shapes
 from bpfload.script.compiler.inventory import MapUse, sizes_of
-from bpfload.script.maps import Counter, Histogram, RawMap, ScriptMap, Series, Stats
+from bpfload.script.maps import (
+    LOCK,
+    Counter,
+    Histogram,
+    LiveMapping,
+    RawMap,
+    ScriptMap,
+    Series,
+    Stats,
+)
 from bpfload.script.shapes import Group, Integer
 
 # A handler that has found a row adds to it at once. Only after so long is an old row deleted.
 _GRACE_SECONDS = 0.1
+_FEW_ROWS = 256  # so many are read anew for each look-up
 _WORD = struct.Struct("=q")
 
 
-def rows_of(raw: RawMap, use: MapUse) -> Iterator[tuple[bytes, bytes]]:
+def rows_of(raw: RawMap, use: MapUse, *, delete: bool = False) -> Iterator[tuple[bytes, bytes]]:
     key_size, value_size = sizes_of(use)
-    for keys, values in raw.batches():
+    for keys, values in raw.batches(delete=delete):
         for row in range(len(keys) // key_size):
             at_key, at_value = row * key_size, row * value_size
             yield keys[at_key : at_key + key_size], values[at_value : at_value + value_size]
 
 
-class LiveEntries(MutableMapping[Any, Any]):
+class LiveEntries(LiveMapping):
     """The entries of a map that handlers read or assign to. Each operation asks the kernel."""
 
     def __init__(self, raw: RawMap, use: MapUse, find_stack: encoding.StackFinder) -> None:
@@ -53,14 +63,35 @@ class LiveEntries(MutableMapping[Any, Any]):
         if (found := self._existing(key)) is None or not self._raw.delete(found):
             raise KeyError(key)
 
+    def pop(self, key: Any, *default: Any) -> Any:
+        """A handler may remove the key between the two steps."""
+        try:
+            value = self[key]
+            del self[key]
+        except KeyError:
+            if not default:
+                raise
+            return default[0]
+        return value
+
     def __iter__(self) -> Iterator[Any]:
-        return (self._key(key) for key, _ in rows_of(self._raw, self._use))
+        return (key for key, _ in self.items())
 
     def __len__(self) -> int:
         return sum(1 for _ in rows_of(self._raw, self._use))
 
     def items(self) -> ItemsView[Any, Any]:
-        return {self._key(k): self._value(v) for k, v in rows_of(self._raw, self._use)}.items()
+        return self._decoded(rows_of(self._raw, self._use)).items()
+
+    def take_all(self) -> dict[Any, Any]:
+        return self._decoded(rows_of(self._raw, self._use, delete=True))
+
+    def _decoded(self, rows: Iterator[tuple[bytes, bytes]]) -> dict[Any, Any]:
+        """Rows may be shown as one key, as two addresses in one function are."""
+        entries, adds = dict[Any, Any](), isinstance(self._use.map, Counter)
+        for key, value in ((self._key(key), self._value(value)) for key, value in rows):
+            entries[key] = entries.get(key, 0) + value if adds else value
+        return entries
 
     def _existing(self, key: Any) -> bytes | None:
         """A key that a format has turned into text, such as an IP address, must be searched for."""
@@ -75,6 +106,8 @@ class AdditionFeed:
 
     `set_generation` tells the handlers which generation to add to. `moment` gives an object while
     a plain function runs, and during one such moment the map holds still.
+
+    The kernel has the rows of two generations at most: the present one, and the one before it.
     """
 
     def __init__(
@@ -88,32 +121,59 @@ class AdditionFeed:
     ) -> None:
         self._raw, self._use, self._target = raw, use, target
         self._set_generation, self._moment, self._collected = set_generation, moment, object()
-        self._key, self._lock = encoding.reader(use.key, 0, find_stack), threading.RLock()
+        self._key = encoding.reader(use.key, 0, find_stack)
         self._seen: dict[bytes, bytes] = {}
-        self._generation, self._ends = 0, dict[int, float]()
+        self._generation, self._turned_at = 0, math.inf  # finite while the one before has rows
+        self._fresh_until = 0.0
+        self.has_turned = self._owes_turn = False
+        # A pinned map may have the rows of an earlier session.
+        if last := max((_generation_of(key) for key, _ in rows_of(raw, use)), default=0):
+            self._generation = last
+            set_generation(last)
+        if isinstance(target, Series):
+            target._takes_keys = use.key != Group(())
         shown = use.value.shown if isinstance(use.value, Integer) else None
         if isinstance(target, Histogram) and shown and shown.is_duration:
             target.durations = True
 
     def turn(self) -> None:
-        with self._lock:
-            self._set_generation(self._generation + 1)
-            self._ends[self._generation] = time.monotonic()
-            self._generation += 1
+        with LOCK:
+            if self._is_old_over():
+                self.collect()
+            self.has_turned, self._owes_turn = True, self._turned_at < math.inf
+            if not self._owes_turn:
+                self._generation += 1
+                self._set_generation(self._generation)
+                self._turned_at = time.monotonic()
 
-    def collect(self) -> None:
-        with self._lock:
-            if (moment := self._moment()) is self._collected:
+    def collect(self, *, for_known_key: bool = False) -> None:
+        """Read all rows. Look-ups in a large map share a reading, for as long again as it took."""
+        with LOCK:
+            moment, start = self._moment(), time.monotonic()
+            if moment is self._collected or (for_known_key and start < self._fresh_until):
                 return
-            self._collected, before = moment or object(), time.monotonic() - _GRACE_SECONDS
-            over = {number for number, end in self._ends.items() if end < before}
-            for key, row in rows_of(self._raw, self._use):
-                if row != (old := self._seen.get(key)):
-                    self._seen[key] = self._add(key, row, old)
-                if _WORD.unpack(key[-8:])[0] in over:
-                    self._raw.delete(key)
-                    del self._seen[key]
-            self._ends = {number: end for number, end in self._ends.items() if number not in over}
+            self._collected, frees = moment or object(), self._is_old_over()
+            self._read(self._generation if frees else 0)
+            self._turned_at = math.inf if frees else self._turned_at
+            self._fresh_until = 2 * time.monotonic() - start if len(self._seen) > _FEW_ROWS else 0
+
+    def expire(self) -> None:
+        self._fresh_until = 0
+
+    def close(self) -> None:
+        """The handlers have stopped. A pinned map must not keep what has been drained."""
+        self._read(self._generation + self._owes_turn)
+
+    def _is_old_over(self) -> bool:
+        return self._turned_at < time.monotonic() - _GRACE_SECONDS
+
+    def _read(self, first_kept: int) -> None:
+        for key, row in rows_of(self._raw, self._use):
+            if row != (old := self._seen.get(key)):
+                self._seen[key] = self._add(key, row, old)
+            if first_kept and _generation_of(key) < first_kept:
+                self._raw.delete(key)
+                del self._seen[key]
 
     def _add(self, key: bytes, row: bytes, old: bytes | None) -> bytes:
         """Give the row as it has now been accounted for."""
@@ -141,6 +201,11 @@ class AdditionFeed:
             octaves = (aggregation.octave_in(each[2:], is_signed) for each in (now, then))
             part._distribution.add_gain(bucket, *octaves)
         return row
+
+
+def _generation_of(key: bytes) -> int:
+    number: int = _WORD.unpack(key[-8:])[0]
+    return number
 
 
 def _is_formatted(shape: shapes.Shape) -> bool:

@@ -6,7 +6,7 @@ import ast
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib.util import decode_source
 from types import FunctionType, ModuleType
 from typing import Any
@@ -28,7 +28,7 @@ class Script(NamedTuple):
     functions: Sequence[FunctionType]
     given: Mapping[str, object]  # the constants as the caller gave them
     overrides: dict[str, object]  # those that its functions' own globals do not show
-    is_file: bool
+    module: ModuleType | None  # if it is a file that we have run
 
     @property
     def handlers(self) -> dict[str, FunctionType]:
@@ -39,12 +39,16 @@ class Script(NamedTuple):
                 found[next(n for n in (function.__name__, *numbered) if n not in found)] = function
         return found
 
+    def importable(self) -> AbstractContextManager[None]:
+        """Its plain functions may import a neighbour late, or have their classes pickled."""
+        return _as_main(self.module) if self.module else nullcontext()
+
     def with_constants(self, constants: Mapping[str, object]) -> Script:
         if not constants or constants == self.given:
             return self
         return (
             run_file(self.path, constants)
-            if self.is_file
+            if self.module
             else of_functions(self.functions, constants)
         )
 
@@ -65,8 +69,10 @@ def run_file(path: str, constants: Mapping[str, object]) -> Script:
             ):
                 call = ast.Call(ast.Name(_SETTER, ast.Load()), [ast.Constant(name), value], [])
                 statement.value = ast.fix_missing_locations(ast.copy_location(call, value))
-    vars(module).update({"__file__": path, _SETTER: setter, SOURCE_LINES: {path: lines}})
-    with collecting() as functions, _as_main(module, path):
+    vars(module).update(
+        {"__file__": os.path.abspath(path), _SETTER: setter, SOURCE_LINES: {path: lines}}
+    )
+    with collecting() as functions, _as_main(module):
         try:
             exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
         except SyntaxError as error:
@@ -74,7 +80,7 @@ def run_file(path: str, constants: Mapping[str, object]) -> Script:
         except Exception as error:
             raise raised_in(path, error) from error
     _check_names(constants, first_values)
-    script = Script(path, _decorated([*functions, *vars(module).values()]), constants, {}, True)
+    script = Script(path, _decorated([*functions, *vars(module).values()]), constants, {}, module)
     return _with_handlers(script)
 
 
@@ -99,7 +105,7 @@ def of_functions(source: object, constants: Mapping[str, object]) -> Script:
     _check_names(constants, outer)
     overrides = {name: _converted(name, value, outer[name]) for name, value in constants.items()}
     path = functions[0].__code__.co_filename if functions else "the script"
-    return _with_handlers(Script(path, functions, constants, overrides, False))
+    return _with_handlers(Script(path, functions, constants, overrides, None))
 
 
 def _parsed(path: str) -> tuple[ast.Module, list[str]]:
@@ -123,16 +129,18 @@ def _bad_syntax(path: str, error: SyntaxError) -> FormatError:
 
 
 @contextmanager
-def _as_main(module: ModuleType, path: str) -> Iterator[None]:
+def _as_main(module: ModuleType) -> Iterator[None]:
     """As when Python runs a file, its neighbours can be imported."""
-    folder = os.path.dirname(os.path.abspath(path))
+    folder = os.path.dirname(module.__file__ or "")
     sys.path.append(folder)
     sys.modules[_MODULE] = module
     try:
         yield
     finally:
-        sys.path.remove(folder)
-        sys.modules.pop(_MODULE, None)
+        with suppress(ValueError):  # the last, as the folder may have been there before
+            del sys.path[-1 - sys.path[::-1].index(folder)]
+        if sys.modules.get(_MODULE) is module:
+            del sys.modules[_MODULE]
 
 
 def _decorated(values: Iterable[Any]) -> list[FunctionType]:

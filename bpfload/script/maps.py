@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import threading
+from abc import abstractmethod
 from collections.abc import (
     Callable,
     ItemsView,
@@ -17,6 +19,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from bpfload import histogram
 from bpfload.distribution import Distribution
 from bpfload.errors import UsageError
+from bpfload.text import printable
 
 if TYPE_CHECKING:
     from typing_extensions import Self, TypeVar
@@ -29,6 +32,8 @@ else:
     K, V = TypeVar("K"), TypeVar("V")
 
 DEFAULT_SIZE, MAX_SIZE = 16384, 1 << 24
+LOCK = threading.RLock()  # Reading a map brings it up to date, so even readers need this.
+_ALL_KEYS = object()
 _numbers = itertools.count()
 
 
@@ -45,9 +50,17 @@ class RawMap(Protocol):
 class Feed(Protocol):
     """Brings a map what handlers have added, where they only ever add."""
 
-    def collect(self) -> None: ...
+    def collect(self, *, for_known_key: bool = False) -> None: ...
     def turn(self) -> None:
         """Let later additions start rows of their own, so that the present ones can be freed."""
+
+
+class LiveMapping(MutableMapping[Any, Any]):
+    """Entries that lie in the kernel."""
+
+    @abstractmethod
+    def take_all(self) -> dict[Any, Any]:
+        """Remove each entry in the step that reads it."""
 
 
 class ScriptMap(MutableMapping[K, V]):
@@ -61,72 +74,87 @@ class ScriptMap(MutableMapping[K, V]):
         self._feed: Feed | None = None
 
     def __getitem__(self, key: K) -> V:
-        found: V = self._now()[key]
+        with LOCK:
+            found: V = self._now(key)[key]
         return found
 
     def __contains__(self, key: object) -> bool:
-        return key in self._now()
+        with LOCK:
+            return key in self._now(key)
 
     def __setitem__(self, key: K, value: V) -> None:
-        self._collect()
-        self._entries[key] = value
+        with LOCK:
+            self._collect(key)
+            self._entries[key] = value
 
     def __delitem__(self, key: K) -> None:
-        self._collect()
-        del self._entries[key]
+        self.pop(key)
 
     def __iter__(self) -> Iterator[K]:
-        return iter(list(self._now()))
+        with LOCK:
+            return iter(list(self._now()))
 
     def __len__(self) -> int:
-        return len(self._now())
+        with LOCK:
+            return len(self._now())
 
     def get(self, key: K, default: Any = None) -> Any:
-        return self._now().get(key, default)
+        with LOCK:
+            return self._now(key).get(key, default)
+
+    def setdefault(self, key: K, default: Any = None) -> Any:
+        with LOCK:
+            self._collect(key)
+            return self._entries.setdefault(key, default)
 
     def pop(self, key: K, *default: Any) -> Any:
-        self._collect()
-        return self._entries.pop(key, *default)
+        with LOCK:
+            if self._feed:
+                self._feed.turn()
+            self._collect(key)
+            return self._entries.pop(key, *default)
 
     def items(self) -> ItemsView[K, V]:
         """Give the entries of one moment, as handlers may remove a key at any time."""
-        return dict(self._now().items()).items()
+        with LOCK:
+            return dict(self._now().items()).items()
 
     def values(self) -> ValuesView[V]:
-        return dict(self._now().items()).values()
+        return dict(self.items()).values()
 
     def clear(self) -> None:
         self.drain()
 
     def drain(self) -> Self:
         """Remove every entry, and give a map that has them. No addition is lost in between."""
-        if self._feed:
-            self._feed.turn()
-        self._collect()
         taken = self._empty()
-        if isinstance(self._entries, dict):
+        with LOCK:
+            if self._feed:
+                self._feed.turn()
+            self._collect()
             self._hand_over(taken)
-        else:
-            found = ((key, self._entries.pop(key, None)) for key in list(self._entries))
-            taken._entries = {key: value for key, value in found if value is not None}
         return taken
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({dict(self.items())!r})"
 
-    def _now(self) -> Mapping[Any, Any]:
-        self._collect()
+    def _now(self, key: object = _ALL_KEYS) -> Mapping[Any, Any]:
+        """Give the entries, for a caller that holds the lock and perhaps wants only one."""
+        self._collect(key)
         return self._entries
 
-    def _collect(self) -> None:
+    def _collect(self, key: object = _ALL_KEYS) -> None:
         if self._feed:
-            self._feed.collect()
+            self._feed.collect(for_known_key=key in self._entries)
 
     def _empty(self) -> Self:
         return type(self)(size=self.size)
 
     def _hand_over(self, taker: Self) -> None:
-        taker._entries, self._entries = self._entries, {}
+        if isinstance(self._entries, LiveMapping):
+            taker._entries = self._entries.take_all()
+        else:
+            taker._entries, self._entries = self._entries, {}
 
 
 class Hash(ScriptMap[K, V]):
@@ -147,6 +175,9 @@ class Counter(ScriptMap[K, int]):
         count: int = self.get(key, 0)
         return count
 
+    def __delitem__(self, key: K) -> None:
+        self.pop(key, None)
+
     def most_common(self, n: int | None = None) -> list[tuple[K, int]]:
         return sorted(self.items(), key=lambda entry: -entry[1])[:n]
 
@@ -157,28 +188,45 @@ class Counter(ScriptMap[K, int]):
 class Series(ScriptMap[Any, Any]):
     """Values that are added one by one: to the map itself, or to `map[key]`, which is its like."""
 
+    _takes_keys = True  # until it is known that handlers add to the map itself
+
     def add(self, value: int) -> None:
         raise NotImplementedError
 
     def __getitem__(self, key: Any) -> Any:
-        if key in (known := self._now()) or (known and not self._entries):
-            return known[key]
-        return self._part(key)
+        with LOCK:
+            if key in (known := self._now(key)):
+                return known[key]
+            if self._takes_keys and not self._has_own_values():
+                return self._part(key)
+            return self._summary()[key]
 
     @property
     def is_keyed(self) -> bool:
-        self._collect()
-        return bool(self._entries)
+        with LOCK:
+            self._collect()
+            return any(part._has_own_values() for part in self._entries.values())
 
     def _part(self, key: Any) -> Self:
         if key not in self._entries:
             self._entries[key] = self._empty()
+            self._entries[key]._takes_keys = False
         part: Self = self._entries[key]
         return part
 
-    def _now(self) -> Mapping[Any, Any]:
-        self._collect()
-        return {key: part for key, part in self._entries.items() if part} or self._summary()
+    def _now(self, key: object = _ALL_KEYS) -> Mapping[Any, Any]:
+        self._collect(key)
+        if key in self._entries and self._entries[key]._has_own_values():
+            return self._entries
+        parts = {key: part for key, part in self._entries.items() if part._has_own_values()}
+        return parts or (self._summary() if self._has_own_values() else {})
+
+    def _hand_over(self, taker: Self) -> None:
+        super()._hand_over(taker)
+        taker._takes_keys = self._takes_keys
+
+    def _has_own_values(self) -> bool:
+        raise NotImplementedError
 
     def _summary(self) -> Mapping[Any, Any]:
         raise NotImplementedError
@@ -201,26 +249,32 @@ class Histogram(Series):
         self._counts: dict[int, int] = {}  # by the bucket's index
 
     def add(self, value: int) -> None:
-        self._add_to_bucket(value // self.step if self.step else histogram.signed_bit_length(value))
+        index = value // self.step if self.step else histogram.signed_bit_length(value)
+        with LOCK:
+            self._add_to_bucket(index)
 
     @property
     def bars(self) -> histogram.BucketCounts:
         """All its values, under whichever key."""
-        self._collect()
         scale = histogram.by_step(self.step) if self.step else histogram.by_bit_length
-        bars = histogram.BucketCounts(scale, self._counts, is_duration=self.durations)
-        for part in self._entries.values():
-            bars.merge(part.bars)
+        with LOCK:
+            self._collect()
+            bars = histogram.BucketCounts(scale, self._counts, is_duration=self.durations)
+            for part in self._entries.values():
+                bars.merge(part.bars)
         return bars
 
     def __str__(self) -> str:
         if self.is_keyed:
-            return "\n\n".join(f"{key}:\n{part}" for key, part in self.items())
+            return "\n\n".join(f"{_title(key)}:\n{part}" for key, part in self.items())
         return str(self.bars)
 
     def _repr_html_(self) -> str:
         parts = self.items() if self.is_keyed else [("", self)]
-        return "".join(f"<div>{part.bars.svg(str(key))}</div>" for key, part in parts)
+        return "".join(f"<div>{part.bars.svg(_title(key))}</div>" for key, part in parts)
+
+    def _has_own_values(self) -> bool:
+        return bool(self._counts)
 
     def _add_to_bucket(self, index: int, count: int = 1) -> None:
         self._counts[index] = self._counts.get(index, 0) + count
@@ -247,8 +301,9 @@ class Stats(Series):
         self._count, self._sum, self._distribution = 0, 0, Distribution()
 
     def add(self, value: int) -> None:
-        self._count, self._sum = self._count + 1, self._sum + value
-        self._distribution.add(value)
+        with LOCK:
+            self._count, self._sum = self._count + 1, self._sum + value
+            self._distribution.add(value)
 
     @property
     def count(self) -> int:
@@ -276,18 +331,22 @@ class Stats(Series):
 
     def _whole(self) -> Stats:
         """All its values of this moment, under whichever key."""
-        self._collect()
         whole = Stats()
-        for part in (self, *self._entries.values()):
-            whole._count, whole._sum = whole._count + part._count, whole._sum + part._sum
-            whole._distribution.merge(part._distribution)
+        with LOCK:
+            self._collect()
+            for part in (self, *self._entries.values()):
+                whole._count, whole._sum = whole._count + part._count, whole._sum + part._sum
+                whole._distribution.merge(part._distribution)
         return whole
 
     def _summary(self) -> Mapping[Any, Any]:
         whole = self._whole()
         figures = {name: getattr(whole, name) for name in ("count", "sum", "min", "max", "mean")}
         percentiles = {f"p{percent}": whole.percentile(percent) for percent in (50, 90, 99)}
-        return figures | percentiles if whole._count else {}
+        return figures | percentiles
+
+    def _has_own_values(self) -> bool:
+        return bool(self._count)
 
     def _hand_over(self, taker: Self) -> None:
         super()._hand_over(taker)
@@ -302,3 +361,8 @@ class Programs(dict[int, Callable[..., Any]]):
         self, handlers: Sequence[Callable[..., Any]] | Mapping[int, Callable[..., Any]] = ()
     ) -> None:
         super().__init__(handlers if isinstance(handlers, Mapping) else enumerate(handlers))
+
+
+def _title(key: object) -> str:
+    """Traced text must not reach a terminal as it is. A stack has a line for each frame."""
+    return printable(str(key), keep="" if isinstance(key, str) else "\n")

@@ -106,9 +106,36 @@ class FunctionSource:
         return [*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs]
 
     def is_changed_by_functions(self, name: str) -> bool:
-        """Say whether any function of its file declares an outer name in order to assign to it."""
-        is_enclosed = name in self.function.__code__.co_freevars
-        return name in (self._module.nonlocals if is_enclosed else self._module.globals)
+        """Say whether a function of its module declares an outer name, so as to assign to it."""
+        if name in self.function.__code__.co_freevars:
+            return name in self._module.nonlocals
+        return name in self._module.globals or name in self._assigned_in_other_cells
+
+    def replaces(self, name: str) -> bool:
+        """Say whether it assigns to an outer name, other than by += or -=."""
+        for node, parent in self.parents.items() if name not in self.locals else ():
+            if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store):
+                operator = parent.op if isinstance(parent, ast.AugAssign) else None
+                if not isinstance(operator, ast.Add | ast.Sub):
+                    return True
+        return False
+
+    @cached_property
+    def _assigned_in_other_cells(self) -> set[str]:
+        """The functions of a notebook share their globals, and each cell is a file of its own."""
+        shared = self.function.__globals__
+        others = [
+            each
+            for each in shared.values()
+            if type(each) is FunctionType and each.__globals__ is shared
+            if each.__code__.co_filename != self.file
+        ]
+        if not others:
+            return set()
+        import dis
+
+        steps = (step for each in others for step in dis.get_instructions(each))
+        return {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
 
     def decorator(self, definition: str) -> Located:
         """Give the text in a decorator that names a point, or else the last of them."""

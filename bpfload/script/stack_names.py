@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import threading
 import time
 from itertools import takewhile
 from typing import TYPE_CHECKING
@@ -26,6 +27,7 @@ class StackNames:
         self.resolver: StackResolver = StackResolver()
         self._new: RawMap | None = new_stacks
         self._stacks: dict[int, Stack] = {}
+        self._lock = threading.Lock()  # another thread must not find a sighting half taken
 
     def find(self, number: int) -> Stack:
         if number not in self._stacks:
@@ -33,8 +35,21 @@ class StackNames:
         return self._stacks[number] if number in self._stacks else Stack(number, ())
 
     def keep_up(self) -> None:
+        with self._lock:
+            self._name_new_stacks()
+
+    def close(self) -> None:
+        """The stacks seen so far keep their names."""
+        with self._lock:
+            self._name_new_stacks()
+            self._new = None
+            self.resolver.close()
+
+    def _name_new_stacks(self) -> None:
+        if self._new is None:
+            return
         now, sightings = time.monotonic_ns(), list[tuple[tuple[int, ...], int]]()
-        for keys, values in self._new.batches(delete=True) if self._new else ():
+        for keys, values in self._new.batches(delete=True):
             numbers = (number for (number,) in struct.iter_unpack("=Q", keys))
             sightings += zip(SIGHTING.iter_unpack(values), numbers, strict=True)
         symbolizer = self.resolver.symbolizer
@@ -50,9 +65,3 @@ class StackNames:
             )
             self._stacks.setdefault(number, Stack(number, frames))
         self.resolver.catch_up(now)
-
-    def close(self) -> None:
-        """The stacks seen so far keep their names."""
-        self.keep_up()
-        self._new = None
-        self.resolver.close()

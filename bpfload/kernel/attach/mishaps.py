@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.runtime.mapfile import MapFile
 from bpfload.lang.decoding import numbers
-from bpfload.objects.spec import MISHAPS, ObjectSpec
+from bpfload.objects.spec import MISHAPS, UNSENT_STOP, ObjectSpec
 
 
 def take_mishaps(spec: ObjectSpec, files: Mapping[str, MapFile]) -> list[Gap]:
@@ -24,8 +24,14 @@ def mishaps_in(spec: ObjectSpec, counts: bytes) -> list[Gap]:
     return [
         Gap(kind, f"{file}:{line}: {_counted(count, message)}", count, {"file": file, "line": line})
         for (file, line, kind, message), count in pairs
-        if count
+        if count and kind != UNSENT_STOP
     ]
+
+
+def asks_to_stop(spec: ObjectSpec, read_counts: Callable[[], bytes]) -> bool:
+    """Say whether a handler has called `stop()` while the buffer had no room for that request."""
+    places = [at for at, mishap in enumerate(spec.mishaps) if mishap.kind == UNSENT_STOP]
+    return any(numbers("Q", read_counts())[at] for at in places)
 
 
 def _counted(count: int, message: str) -> str:

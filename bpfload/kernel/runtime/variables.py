@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
+from bpfload._native import add_atomically
 from bpfload.errors import KernelError, UsageError, suggest, within
 from bpfload.kernel.linux.refusals import ENOTSUPP
 from bpfload.kernel.runtime.mapfile import MapFile
@@ -63,6 +65,12 @@ class Variables(Mapping[str, Any]):
             data = codec.encode(spec.type, value, spec.size)
             # Storing the whole section instead would undo what programs write meanwhile.
             file.memory()[spec.offset : spec.offset + len(data)] = data
+
+    def add(self, name: str, amount: int) -> None:
+        """Add to a number of 64 bits, and lose nothing that programs add meanwhile."""
+        spec = self._specs[name]
+        word = ctypes.c_uint64.from_buffer(self._files[spec.map].memory(), spec.offset)
+        add_atomically(ctypes.addressof(word), amount)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._specs)

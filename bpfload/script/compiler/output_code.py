@@ -11,6 +11,7 @@ from bpfload.errors import UsageError
 from bpfload.formats.abi.helpers import Helper
 from bpfload.lang import ir
 from bpfload.lang.ir import Const, HelperCall
+from bpfload.objects.spec import UNSENT_STOP
 from bpfload.script import encoding, messages
 from bpfload.script.compiler import integers
 from bpfload.script.compiler.expressions import ONLY_NONE, OPERATORS, folded
@@ -58,7 +59,8 @@ class OutputCode(Statements):
         self._send(call, sent, "event", lambda shape: MessageFormat(shape, fields, self.w.line))
 
     def send_stop(self) -> None:
-        self._write_record(messages.STOP, (), "request to stop", "requests to stop")
+        unsent = self.w.counting(UNSENT_STOP, "requests to stop found the buffer full")
+        self._write_record(messages.STOP, (), "request to stop", unsent)
 
     def _send(
         self, call: ast.Call, sent: _Sent, noun: str, describe: Callable[..., MessageFormat]
@@ -69,21 +71,19 @@ class OutputCode(Statements):
             raise UsageError(f"the {noun} has {8 * len(whole.words)} bytes", cause, "fewer values")
         identity = call, whole.shape, tuple(sent.constants)
         number = self.inventory.message_number(identity, lambda: describe(whole.shape))
-        self._write_record(number, whole.words, noun, f"{noun}s")
+        remedy = f"try a larger buffer, as with --map-size {EVENTS}=BYTES"
+        lost = self.w.counting("lost_event", f"{noun}s were lost; {remedy}")
+        self._write_record(number, whole.words, noun, lost)
 
     def _write_record(
-        self, number: int, values: Sequence[ir.Value], noun: str, plural: str
+        self, number: int, values: Sequence[ir.Value], noun: str, lost: ir.Statement
     ) -> None:
         """A record that is mostly one text is completed around that, and copied by the kernel."""
         w, name, kind = self.w, f"the {noun}", ir.Local(f"the number of the {noun}'s format")
         words = kind, *values
         core, numbering = core_of(words), ir.Assign(kind, Const(number))
         events, size = ir.MapAddress(MapRef(EVENTS)), Const(8 * len(words))
-        remedy = f"try a larger buffer, as with --map-size {EVENTS}=BYTES"
-        lost, claim = (
-            w.counting("lost_event", f"{plural} were lost; {remedy}"),
-            "the buffer is full",
-        )
+        claim = "the buffer is full"
         with w.block():
             if core and core.length > _FEW_WORDS >= len(words) - core.length:
                 w.add(numbering)
