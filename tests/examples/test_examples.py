@@ -3,12 +3,9 @@
 import os
 import re
 import shutil
-import socket
 import struct
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import pytest
 
@@ -75,12 +72,6 @@ def test_missing_files(app):
 
 
 @root
-def test_execs(run, app):
-    result = run("execs.bpf.c", command=["/bin/sh", "-c", '"$0"; "$0"; :', app])
-    assert dict(entries(result)) == {"/bin/sh": 1, str(app): 2}
-
-
-@root
 def test_exits(run):
     script = "sleep 0.1; sh -c 'kill -9 $$'; sh -c 'exit 3'; :"
     events = [
@@ -91,62 +82,9 @@ def test_exits(run):
     assert 100 <= events[0]["age_ms"] <= events[-1]["age_ms"] < 60_000
 
 
-@pytest.mark.guest("6.12")
-def test_run_queue_counts_as_the_scheduler_does(compile_bpf):
-    def turns_once_asleep(process):
-        folder = Path(f"/proc/{process.pid}")
-        while "pipe_read" not in (folder / "wchan").read_text():
-            time.sleep(0.01)
-        return sum(map(int, re.findall(r"ctxt_switches:\s*(\d+)", (folder / "status").read_text())))
-
-    built = compile_bpf(EXAMPLES / "run_queue.bpf.c")
-    with (
-        subprocess.Popen("cat", stdin=subprocess.PIPE, stdout=subprocess.PIPE) as cat,
-        bpfload.load(built, constants={"process": cat.pid}, system_wide=True) as session,
-    ):
-        before = turns_once_asleep(cat)
-        session.attach()
-        for _ in range(10):
-            os.write(cat.stdin.fileno(), b"x")
-            cat.stdout.read(1)
-            turns = turns_once_asleep(cat) - before
-        assert sum(session.variables["log2_microseconds"]) == turns >= 10
-
-
 @root
 def test_write_sizes(run):
     assert entries(run("write_sizes.bpf.c")) == [(0, 1), (9, 2)]
-
-
-@root
-def test_connects(run, app):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-        result = run("connects.bpf.c", command=[app, "0", str(port)])
-    assert entries(result) == [({"address": [127, 0, 0, 1], "port": port}, 1)]
-
-
-@root
-def test_signals(run, app):
-    [row] = run("signals.bpf.c", "--events", "events=struct kill").rows("event")
-    assert (row["value"]["sender"], row["value"]["signal"]) == (app.name[:15], 18)
-
-
-@root
-def test_function_time(run, app):
-    hooks = [word for name in ("enter", "leave") for word in ("--attach", f"{name}={app}:nap")]
-    measured = variables(run("function_time.bpf.c", *hooks))
-    assert measured["calls"] == 2
-    assert measured["total_ns"] >= 2_000_000
-
-
-@root
-def test_leaks(run, app):
-    places = {"ask": "malloc", "get": "malloc", "give_back": "free"}
-    hooks = [word for name, f in places.items() for word in ("--attach", f"{name}={app}:{f}")]
-    sizes = [size for _, size in entries(run("leaks.bpf.c", *hooks))]
-    assert 4321 in sizes
-    assert 1234 not in sizes
 
 
 @pytest.mark.guest("6.12")

@@ -194,27 +194,24 @@ static int resent(int fd)
 	return info.tcpi_total_retrans;
 }
 
-/* One socket is deaf until its SYN has been sent again, and the other until the data has. */
+/* One socket is deaf until data has been sent to it again, and another until its SYN has. */
 static void losses(void)
 {
 	struct sock_fprog deaf = { 1, &(struct sock_filter)BPF_STMT(BPF_RET, 0) };
-	int v4 = listener(AF_INET), client = call(AF_INET, port_of(v4), SOCK_NONBLOCK, &deaf), server;
-	int syns;
+	int v4 = listener(AF_INET), client = call(AF_INET, port_of(v4), 0, 0);
+	int server = accept(v4, 0, 0), caller;
 
-	while (!resent(client))
-		usleep(10000);
-	MUST(!setsockopt(client, SOL_SOCKET, SO_DETACH_FILTER, &deaf, sizeof(int)));
-	server = accept(v4, 0, 0), syns = resent(client);
 	MUST(!setsockopt(server, SOL_SOCKET, SO_ATTACH_FILTER, &deaf, sizeof(deaf)));
 	MUST(write(client, data, 123) == 123);
-	while (resent(client) == syns)
-		usleep(10000);
+	while (!resent(client))
+		usleep(50000);
 	MUST(!setsockopt(server, SOL_SOCKET, SO_DETACH_FILTER, &deaf, sizeof(int)));
 	MUST(read(server, data, 123) == 123);
-	usleep(100000);
-	FACT("lossy\": [%d, %d], \"syns\": %d, \"segments\": %d", port_of(client), port_of(v4), syns,
-	     resent(client) - syns);
-	close(client), close(server), close(v4);
+	for (caller = call(AF_INET, port_of(v4), SOCK_NONBLOCK, &deaf); !resent(caller);)
+		usleep(50000);
+	FACT("lossy\": [%d, %d, %d], \"segments\": %d", port_of(client), port_of(caller), port_of(v4),
+	     resent(client));
+	close(caller), close(client), close(server), close(v4);
 }
 
 static void disk(void)
