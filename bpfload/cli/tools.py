@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import takewhile
 
 from bpfload.cli import common
 from bpfload.cli import run as run_command
 from bpfload.cli.objects import add_kernel_arguments
-from bpfload.cli.output import add_output_arguments, open_output
-from bpfload.errors import CommandLineError
+from bpfload.cli.output import add_output_arguments, open_output, report_error
+from bpfload.errors import CommandLineError, UsageError, suggest
 from bpfload.table import table
 from bpfload.tools import ReadyTool, ToolOption, find_tool, find_tools
 from bpfload.units import seconds
@@ -37,30 +38,43 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def configure_for(parser: argparse.ArgumentParser, words: Sequence[str]) -> None:
-    """Add the options of the tool that the first word names."""
-    tool = next((tool for tool in find_tools() if tool.name in words[:1]), None)
-    if tool is None:
+    """Add the options of the tool that the words name."""
+    tools, ours = {tool.name: tool for tool in find_tools()}, list(takewhile("--".__ne__, words))
+    if ours and not ours[0].startswith("-") and ours[0] not in tools:
+        # Its options would be refused first, and with less reason.
+        remedy = suggest(ours[0], tools)
+        report_error(UsageError(f"there is no tool {ours[0]!r}", remedy=remedy))
+        parser.exit(2)
+    if (tool := next((tools[word] for word in ours if word in tools), None)) is None:
         return
-    parser.description, parser.epilog = tool.help, None
+    # argparse has no public way to change an argument.
+    [name] = (action for action in parser._actions if action.dest == "tool")
+    name.nargs, name.help = None, argparse.SUPPRESS
+    needed = [option.name for option in tool.options if option.default == ""]
     parser.prog += f" {tool.name}"
-    parser.usage = (
-        "%(prog)s "
-        + "".join(f"{o.name} " for o in tool.options if o.default == "")
-        + "[OPTION...] TARGET"
-    )
+    parser.usage = " ".join(["%(prog)s", *needed, "[OPTION...] TARGET"])
+    parser.description, parser.epilog = tool.help, None
     parser.conflict_handler = "resolve"  # a tool that reports for itself has its own --interval
     group = parser.add_argument_group(f"options of {tool.name}")
     for option in tool.options:
-        name, default, about = option.name, option.default, option.help.replace("%", "%%")
-        flags = *_SHORT_FLAGS.get(name, ()), "--" + name.lower().replace("_", "-")
-        if default == "":
-            group.add_argument(name, nargs="?", help=about)
-        elif default is False:
-            group.add_argument(*flags, dest=name, action="store_const", const="true", help=about)
-        else:
-            about += f" ({default})" if default else ""
-            metavar = {int: "N", float: "S"}.get(type(default), name)
-            group.add_argument(*flags, dest=name, metavar=metavar, help=about)
+        if option.name not in needed or "--source" not in ours:
+            _add_option(group.add_argument, option)
+
+
+def _add_option(add: Callable[..., object], option: ToolOption) -> None:
+    name, default, about = option.name, option.default, option.help.replace("%", "%%")
+    flags = *_SHORT_FLAGS.get(name, ()), "--" + name.lower().replace("_", "-")
+    about += f" ({default})" if default else ""
+    if default == "":
+        add(name, help=about)
+    elif default is False:
+        add(*flags, dest=name, action="store_const", const="true", help=about)
+    elif isinstance(default, int):
+        add(*flags, dest=name, type=common.positive(int), metavar="N", help=about)
+    elif isinstance(default, float):
+        add(*flags, dest=name, type=common.positive(seconds), metavar="S", help=about)
+    else:
+        add(*flags, dest=name, help=about)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -73,20 +87,12 @@ def run(args: argparse.Namespace) -> int:
             lines = tool.source.splitlines()
             out.results([{**_row(tool), "source": tool.source}], lines)
         return 0
-    settings = [word for option in tool.options for word in _setting(option, args)]
+    given = {option.name: getattr(args, option.name) for option in tool.options}
+    settings = [f"--set={name}={value}" for name, value in given.items() if value is not None]
     # Finding the terminal's width would cost imports.
     of_run = argparse.ArgumentParser(formatter_class=args.subparser.formatter_class)
     run_command.configure(of_run)
     return run_command.run(of_run.parse_args([*settings, tool.path], args))
-
-
-def _setting(option: ToolOption, args: argparse.Namespace) -> list[str]:
-    if (value := getattr(args, option.name, None)) is not None:
-        return [f"--set={option.name}={value}"]
-    if option.default == "":
-        remedy = f"bpfload tools {args.tool} {option.name} ..."
-        raise CommandLineError(f"{args.tool} needs {option.help}", remedy=remedy)
-    return []
 
 
 def _list(args: argparse.Namespace) -> int:

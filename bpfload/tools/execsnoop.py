@@ -1,6 +1,7 @@
 """Each program that is started, with its arguments.
 
-An execve that fails is not shown. A script's arguments begin with its interpreter.
+An execve that fails is not shown. A script's arguments begin with its
+interpreter.
 """
 
 from bpfload.script import emit, formatted, on, task

@@ -13,11 +13,6 @@ _ready_since = Hash(size=1 << 16)  # by thread
 _waited = Hash()  # by CPU, for the thread that runs there
 
 
-@on("raw_tp:sched_wakeup", "raw_tp:sched_wakeup_new", any_task=True)
-def wake(p):
-    _ready_since.setdefault(p, now())  # a preempted thread has been waiting already
-
-
 @on("raw_tp:sched_switch", any_task=True)
 def switch(preempt, prev, next):
     time = now()
@@ -34,3 +29,9 @@ def switch(preempt, prev, next):
         _ready_since.pop(prev, None)
     if (since := _ready_since.pop(next, None)) is not None:
         _waited[task.cpu] = time - since
+
+
+# This is attached last, so that no wait begins whose end could be missed.
+@on("raw_tp:sched_wakeup", "raw_tp:sched_wakeup_new", any_task=True)
+def wake(p):
+    _ready_since.setdefault(p, now())  # a preempted thread has been waiting already

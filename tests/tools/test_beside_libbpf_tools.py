@@ -286,3 +286,20 @@ def test_oomkill(seen):
 @pytest.mark.slow
 def test_memleak(seen):
     known.check_leaks(seen.events["memleak"])
+
+
+@pytest.mark.slow
+def test_the_options_and_the_whole_machine(cli):
+    def rows(*words, job):
+        result = cli("tools", *words, "--json", "-a", "--", known.workload(), job)
+        assert not result.stderr
+        return [row for row in result.rows() if row["kind"] != "fact"]
+
+    assert [row["value"]["sent"] for row in rows("tcplife", job="tcp")] == [100000, 3000, 5, 7, 0]
+    for tool, job in (("tcpconnect", "tcp"), ("tcplife", "tcp"), ("tcpretrans", "losses")):
+        assert not rows(tool, "--port=1", job=job)
+    assert "workload" in [row["key"] for row in rows("runqlat", "--by-comm", job="naps")]
+    with ExitStack() as stack:
+        set_up_machine(stack)
+        assert len(rows("biolatency", "--disk=nullb0", job="disk")) == 2
+        assert not rows("biolatency", "--disk=nullb", job="disk")

@@ -1,8 +1,15 @@
 """`bpfload tools`: the list, the help, the source and the options."""
 
+import re
+from pathlib import Path
+
 import pytest
 
+import bpfload
 from bpfload.tools import find_tools
+from support import CHECKOUT
+
+MANUAL = CHECKOUT / "docs/tools.md"
 
 
 def test_it_lists_each_tool_on_one_line(cli):
@@ -14,7 +21,28 @@ def test_it_lists_each_tool_on_one_line(cli):
 
 
 def test_a_wrong_name_gets_the_closest(cli):
-    assert "try: opensnoop\n" in cli("tools", "opensnop", "-a", status=1).stderr
+    assert "try: opensnoop\n" in cli("tools", "opensnop", "--failed", "-a", status=2).stderr
+
+
+def test_python_finds_them_too():
+    assert [option[:2] for option in bpfload.find_tool("opensnoop").options] == [
+        ("FAILED", False), ("STRING_SIZE", 256)
+    ]  # fmt: skip
+    with pytest.raises(bpfload.UsageError, match="try: opensnoop"):
+        bpfload.find_tool("opensnop")
+
+
+@pytest.mark.parametrize("tool", find_tools(), ids=lambda tool: tool.name)
+def test_each_has_help_that_fits_and_a_row_in_the_manual(tool):
+    assert max(map(len, tool.help.splitlines())) <= 80
+    [row] = re.findall(rf"^\| {tool.name} \|([^|]*)\|.*\|.*\|$", MANUAL.read_text(), re.M)
+    flags = [word.strip("-").upper().replace("-", "_") for word in re.findall("`(.+?)`", row)]
+    assert [{"X": "BINARY"}.get(flag, flag) for flag in flags] == [o.name for o in tool.options]
+
+
+def test_the_source_needs_no_argument(cli):
+    source = cli("tools", "funclatency", "--source").stdout
+    assert source == Path(bpfload.find_tool("funclatency")).read_text()
 
 
 def test_a_target_needs_a_tool(cli):

@@ -77,19 +77,20 @@ def test_syscount_agrees_with_strace(run):
 
 
 def test_funclatency(run):
-    result, _ = run("funclatency", "nap", jobs="naps")
+    result, _ = run("funclatency", "-x", known.workload(), "nap", jobs="naps")
     [(name, buckets)] = entries(result, "latency").items()
     assert name == "nap"
     known.check_naps([tuple(bucket.values()) for bucket in buckets])
 
 
 def test_funclatency_asks_for_its_function(cli):
-    assert "needs a function's name" in cli("tools", "funclatency", "-a", status=2).stderr
+    assert "required: FUNCTION" in cli("tools", "funclatency", "-a", status=2).stderr
 
 
 def test_memleak_in_a_static_program(run):
     result, _ = run("memleak", "-x", known.workload(), "--top=99", jobs="leaks")
     known.check_leaks(events(result))
+    assert len(result.rows("print")) == 1
 
 
 def test_memleak_finds_the_c_library(cli, tmp_path):
@@ -101,3 +102,9 @@ def test_memleak_finds_the_c_library(cli, tmp_path):
     result = cli(*words, env=environment)
     known.check_leaks(events(result))
     assert not result.stderr
+
+
+def test_memleak_says_when_the_allocator_is_another(cli, tmp_path):
+    other = shutil.copy(known.workload(), tmp_path)
+    printed = cli("tools", "memleak", "-x", other, "--", known.workload(), "leaks").stdout
+    assert f"nothing has called the allocator of {other}" in printed
