@@ -108,9 +108,12 @@ class ScriptSession(Session):
         """Detach, deal with all that is left in the buffer, and run the functions for the end."""
         self.detach()
         with self._serving:
-            while self._reader and self._reader.pending():
-                self._serve_and_keep(self._reader)
-            self.functions.end()
+            try:
+                while self._reader and self._reader.pending():
+                    self._serve_and_keep(self._reader)
+            finally:  # also if nobody reads what is printed
+                self.run.expect_changes()
+                self.functions.end()
 
     def mishaps(self) -> list[Gap]:
         """Give what has gone wrong in the handlers since they were attached."""
@@ -177,8 +180,7 @@ class ScriptSession(Session):
         with self._serving:
             if self.run.stacks:
                 self.run.stacks.keep_up()
-            for feed in self.run.feeds.values():
-                feed.expire()
+            self.run.expect_changes()
             is_full = self._kept_bytes > _MOST_KEPT_BYTES and self._life.attached
             self.functions.deliver(records := [] if is_full else take(), self._do_what_is_due)
             # At the end, a reader that gets no event must not take the buffer for empty.

@@ -42,6 +42,7 @@ class SimulatedScript:
         """Take the texts that have been printed, and the events, in their order."""
         ring = self._launcher.machine.maps[EVENTS]
         records, ring.queue = ring.queue, []
+        self._run.expect_changes()
         return [each for each in map(self._run.decoded, records) if each is not None]
 
     def deliver(self) -> None:

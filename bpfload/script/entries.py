@@ -150,9 +150,10 @@ class AdditionFeed:
         """Read all rows. Look-ups in a large map share a reading, for as long again as it took."""
         with LOCK:
             moment, start = self._moment(), time.monotonic()
-            if moment is self._collected or (for_known_key and start < self._fresh_until):
-                return
+            is_known = moment is self._collected or (for_known_key and start < self._fresh_until)
             self._collected, frees = moment or object(), self._is_old_over()
+            if is_known:
+                return
             self._read(self._generation if frees else 0)
             self._turned_at = math.inf if frees else self._turned_at
             self._fresh_until = 2 * time.monotonic() - start if len(self._seen) > _FEW_ROWS else 0

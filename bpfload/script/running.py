@@ -76,6 +76,11 @@ class ScriptRun:
         finally:
             self._moment.now = None
 
+    def expect_changes(self) -> None:
+        """Handlers may have run, so the next look-up must not share an earlier reading."""
+        for feed in self.feeds.values():
+            feed.expire()
+
     def close(self) -> None:
         """The maps keep their entries."""
         with LOCK:
@@ -104,7 +109,13 @@ class ScriptRun:
             )  # fmt: skip
         else:
             live = LiveEntries(self._raw[use.name], use, self._find_stack)
-            live.update(first)
+            try:
+                live.update(first)
+            except UsageError as error:
+                error.remedy = error.remedy or f"{use.name}.clear(), if an earlier session left it"
+                raise
+            if self.stacks:
+                self.stacks.remember(tuple(first.items()))
             target._entries = live
         self.maps[use.name] = target
 

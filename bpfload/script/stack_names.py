@@ -34,6 +34,13 @@ class StackNames:
             self.keep_up()
         return self._stacks[number] if number in self._stacks else Stack(number, ())
 
+    def remember(self, value: object) -> None:
+        """Keep the frames of stacks from an earlier session, of which a map holds only numbers."""
+        if isinstance(value, Stack):
+            self._stacks[value.number] = value
+        for item in value if isinstance(value, tuple) else ():
+            self.remember(item)
+
     def keep_up(self) -> None:
         with self._lock:
             self._name_new_stacks()

@@ -1,5 +1,6 @@
 """What Python does with a script's maps, events and numbers while its handlers run."""
 
+import io
 import os
 import pickle
 import sys
@@ -23,6 +24,7 @@ from bpfload.script import (
     entries,
     on,
     stop,
+    user_stack,
 )
 from bpfload.testing import Sandbox
 from tests.script.workload import program, script
@@ -310,6 +312,40 @@ def test_a_failed_function_is_the_last_thing_that_is_shown(capsys):
         with pytest.raises(bpfload.UsageError, match="ValueError"):
             session.wait()
     assert not capsys.readouterr().out
+
+
+@root
+def test_the_end_comes_though_nobody_reads_the_lines(monkeypatch):
+    ended = []
+
+    @on("handle", binary=program())
+    def enter(r):
+        print(r.id)
+
+    @at_end
+    def end():
+        ended.append(True)
+
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb", buffering=0) as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", io.TextIOWrapper(pipe, write_through=True))
+        with pytest.raises(BrokenPipeError), bpfload.load([enter, end]) as session:
+            session.spawn([program()]).wait()
+    assert ended
+
+
+@root
+def test_stacks_keep_their_frames_in_a_later_session():
+    callers = Hash()
+
+    @on("handle", binary=program())
+    def enter(r):
+        callers[r.id] = user_stack()
+
+    trace(enter)
+    with bpfload.load(enter):
+        assert callers[1][0].symbol == "handle"
 
 
 def test_a_number_that_another_cell_changes_is_shared(tmp_path):
