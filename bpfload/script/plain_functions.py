@@ -33,7 +33,7 @@ class PlainFunctions:
     ) -> None:
         self._run, self._variables, self._take = run, variables, take
         self._check_constants = inventory.check_constants
-        self._shared = dict(inventory.variables.values())
+        self._shared = {use.name: use.outer for use in inventory.variables.values()}
         self._only_added_to = {
             name
             for name, outer in self._shared.items()

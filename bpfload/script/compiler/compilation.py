@@ -2,58 +2,44 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import product
 from types import FunctionType
 
 from bpfload.asm.insn import Function
-from bpfload.asm.refs import MapRef, MapValueRef
 from bpfload.errors import BpfError, ResolveError, UnsupportedError, UsageError, suggest
-from bpfload.formats.abi.bpf import MapType
-from bpfload.formats.btf.table import Btf
-from bpfload.formats.btf.writer import BtfWriter
-from bpfload.lang import ir, lowering
+from bpfload.lang import ir
 from bpfload.lang.frame import FrameFull
 from bpfload.lang.tidying import tidied
 from bpfload.lang.types import SourceType
 from bpfload.objects.hooks import Tracepoint
 from bpfload.objects.section_table import program_type
 from bpfload.objects.spec import (
-    BPF_F_MMAPABLE,
     BPF_F_SLEEPABLE,
-    MISHAPS,
-    MapSpec,
     ObjectSpec,
     ProgramSpec,
     SectionKind,
-    VariableSpec,
     Variant,
 )
 from bpfload.planner import sleeping
 from bpfload.planner.guard import SCOPE_MAP
 from bpfload.planner.plan import Options
-from bpfload.script.compiler import budget, made_up, points
-from bpfload.script.compiler.augment_code import AUGMENTED
+from bpfload.script.compiler import budget, made_up, map_specs, points
 from bpfload.script.compiler.handler import HandlerCode, Instructions, Results
-from bpfload.script.compiler.inventory import EVENTS, GENERATIONS, VARIABLES, Inventory, sizes_of
-from bpfload.script.compiler.map_code import ZEROS
+from bpfload.script.compiler.inventory import Inventory
 from bpfload.script.compiler.points import HandlerPoint
 from bpfload.script.compiler.scope import Setting, VariableKey
-from bpfload.script.compiler.writer import MAX_MISHAPS, StatementWriter
+from bpfload.script.compiler.statements import TOO_DEEP
+from bpfload.script.compiler.writer import StatementWriter
 from bpfload.script.decorators import AtPoint, roles_of
 from bpfload.script.loading import Script
 from bpfload.script.shapes import Shape
 from bpfload.script.source import FunctionSource
-from bpfload.script.stack_names import KNOWN_STACKS, NEW_STACKS, SIGHTING
 from bpfload.target import Target
 
 _LOOP_LIMITS = 256, 64, 16  # the longest that the verifier can be trusted with is taken
 _MOST_PASSES = 64  # of inference. Only a tuple that holds itself needs more
-_EVENTS_SIZE, _LEAST_RING = 8 << 20, 4096
-_KNOWN_STACKS, _NEW_STACKS = 1 << 16, 4096
-_MOST_MAP_BYTES = 1 << 31
 
 
 def spec_of(script: Script) -> ObjectSpec:
@@ -119,7 +105,10 @@ class _Compilation:
         self._check_tail_calls(lowered)
         functions, variants = dict[str, Function](), dict[str, list[Variant]]()
         for unit, code in lowered.items():
-            insns, arities, site = self._generated(unit, code)
+            try:
+                insns, arities, site = self._generated(unit, code)
+            except RecursionError:
+                raise unit.source.error(unit.source.node, *TOO_DEEP) from None
             own = unit.name if not unit.settings else f"{unit.name}@{len(functions)}"
             functions[own] = Function(unit.name, tidied(insns, arities))
             kind = SectionKind(program_type(site.event), flags=BPF_F_SLEEPABLE * site.may_sleep)
@@ -130,7 +119,8 @@ class _Compilation:
             )
             self._result.settings[own] = unit.settings
             variants.setdefault(unit.name, []).extend([Variant(own, kind, sites)] if sites else [])
-        maps, variables = self._maps(functions), self._variables()
+        maps = map_specs.maps_of(self._inventory, map_specs.used_maps(functions), self._name_of)
+        variables = map_specs.variables_of(self._inventory)
         programs = {name: programs[name] for name in variants}
         self._warn_if_unfiltered(units, functions)
         return ObjectSpec(
@@ -143,7 +133,7 @@ class _Compilation:
     def _warn_if_unfiltered(self, units: Sequence[_Unit], code: Mapping[str, Function]) -> None:
         if self._options.scope == "all" or not all(u.point.options.any_task for u in units):
             return
-        if units and SCOPE_MAP not in _used_maps(code):
+        if units and SCOPE_MAP not in map_specs.used_maps(code):
             self._warnings.append(
                 "this script sees the whole machine, whoever is traced; -a says that this is meant"
             )
@@ -215,6 +205,8 @@ class _Compilation:
                 u: self._lowered(u, False, u.point.options.max_loops or _LOOP_LIMITS[0])
                 for u in units
             }
+            for error in filter(None, (code.size_error for code in lowered.values())):
+                raise error
             if not inventory.has_changed:
                 inventory.settle()
             if not inventory.has_changed:
@@ -232,7 +224,8 @@ class _Compilation:
         return lowered
 
     def _layouts(self) -> list[object]:
-        return [(use.key, use.value, use.is_only_added_to) for use in self._inventory.maps.values()]
+        maps, numbers = self._inventory.maps.values(), self._inventory.variables.values()
+        return [*((m.key, m.value, m.is_only_added_to) for m in maps), *(n.shape for n in numbers)]
 
     def _generated(self, unit: _Unit, plain: HandlerCode) -> Instructions:
         """Plain code is the quickest. Where it might exhaust the verifier, opaque code serves."""
@@ -295,77 +288,6 @@ class _Compilation:
             "it is no tail call's target of this script",
             '@on("!POINT")',
         )
-
-    def _maps(self, functions: Mapping[str, Function]) -> dict[str, MapSpec]:
-        inventory = self._inventory
-        used = _used_maps(functions)
-        maps = [
-            MapSpec(use.name, MapType.HASH, *sizes_of(use), use.map.size)
-            for use in inventory.maps.values()
-        ]
-        for spec in (
-            s for s in maps if (s.key_size + s.value_size) * s.max_entries > _MOST_MAP_BYTES
-        ):
-            cause = f"it has {spec.max_entries} entries of {spec.key_size + spec.value_size} bytes"
-            raise UsageError(f"the map {spec.name} would take over 2 GiB", cause, "a smaller size=")
-        widest = max((spec.value_size for spec in maps), default=8)
-        for name, programs in inventory.programs.values():
-            slots = {index: self._name_of(function) for index, function in programs.items()}
-            maps.append(
-                MapSpec(name, MapType.PROG_ARRAY, 4, 4, max([511, *slots]) + 1, slots=slots)
-            )
-        first = b"".join(
-            struct.pack("=Q", int(self._first_value(n)) % (1 << 64))
-            for n, _ in inventory.variables.values()
-        )
-        maps += [
-            MapSpec(
-                EVENTS, MapType.RINGBUF, max_entries=_EVENTS_SIZE if EVENTS in used else _LEAST_RING
-            ),
-            MapSpec(MISHAPS, MapType.ARRAY, 4, 8 * MAX_MISHAPS, 1),
-            MapSpec(GENERATIONS, MapType.ARRAY, 4, 8 * len(inventory.maps) or 8, 1),
-            *(
-                [MapSpec(VARIABLES, MapType.ARRAY, 4, len(first), 1, BPF_F_MMAPABLE, data=first)]
-                if first
-                else []
-            ),
-        ]
-        optional = (
-            MapSpec(ZEROS, MapType.ARRAY, 4, widest, 1),
-            MapSpec(AUGMENTED, MapType.PERF_EVENT_ARRAY, 4, 4),
-            MapSpec(KNOWN_STACKS, MapType.HASH, 8, 8, _KNOWN_STACKS),
-            MapSpec(NEW_STACKS, MapType.HASH, 8, SIGHTING.size, _NEW_STACKS),
-            MapSpec(
-                lowering.SCRATCH_MAP,
-                MapType.PERCPU_ARRAY,
-                4,
-                lowering.SCRATCH_VALUE_SIZE,
-                lowering.SCRATCH_SLOTS,
-            ),
-        )
-        return {
-            spec.name: spec for spec in (*maps, *(spec for spec in optional if spec.name in used))
-        }
-
-    def _first_value(self, name: str) -> int:
-        outer = dict(self._inventory.variables.values())[name]
-        value = self._inventory.constants.get(outer.name, outer.get())
-        assert isinstance(value, int)
-        return value
-
-    def _variables(self) -> dict[str, VariableSpec]:
-        writer = BtfWriter()
-        number = writer.integer("long", 8, signed=True)
-        type_ = Btf(writer.to_bytes())[number]
-        names = (name for name, _ in self._inventory.variables.values())
-        return {
-            name: VariableSpec(name, VARIABLES, 8 * at, 8, type_) for at, name in enumerate(names)
-        }
-
-
-def _used_maps(functions: Mapping[str, Function]) -> set[str]:
-    refs = (insn.ref for function in functions.values() for insn in function.insns)
-    return {ref[0] for ref in refs if isinstance(ref, MapRef | MapValueRef)}
 
 
 def _points(script: Script, attach: Mapping[str, object]) -> dict[str, list[HandlerPoint]]:

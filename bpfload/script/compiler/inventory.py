@@ -6,7 +6,7 @@ import typing
 from collections.abc import Callable, Iterable
 from copy import copy
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 from bpfload.errors import UsageError, within
 from bpfload.lang import aggregation
@@ -35,6 +35,20 @@ class MapUse:
         self.default: Shape = SIGNED  # what look-ups give for a missing key
 
 
+class GlobalUse:
+    """A global number. It is unsigned if it is given numbers from 2**63 on, and none below 0."""
+
+    def __init__(self, name: str, number: int, outer: OuterName, first: int) -> None:
+        self.name, self.number, self.outer, self.first = name, number, outer, first
+        self.given = cast(Integer, _shape_of(first if isinstance(first, bool) else int(first)))
+
+    @property
+    def shape(self) -> Integer:
+        shown = self.given.shown if self.given.shown is shapes.BOOL.shown else None
+        bounds = SIGNED if self.given.low < 0 else self.given.widened()
+        return bounds._replace(shown=shown, user=None)
+
+
 def sizes_of(use: MapUse) -> tuple[int, int]:
     """Give the bytes of a key and of a value."""
     key = shapes.words_in(use.key) + isinstance(use.map, Series) + use.is_only_added_to
@@ -50,7 +64,7 @@ class Inventory:
         self.constants = constants  # they take the place of outer names
         self.maps: dict[int, MapUse] = {}  # by the id of the map
         self.programs: dict[int, tuple[str, Programs]] = {}
-        self.variables: dict[tuple[int, str], tuple[str, OuterName]] = {}  # by identity
+        self.variables: dict[tuple[int, str], GlobalUse] = {}  # by identity
         self.messages: dict[object, tuple[int, MessageFormat]] = {}
         self.mishaps: dict[Mishap, int] = {}
         self.scope: Scope = "all"  # whom the plan traces
@@ -82,10 +96,18 @@ class Inventory:
                 cause = "handlers have what it held when they were compiled"
                 raise UsageError(f"{name} has changed", cause, "a Hash, which both sides share")
 
-    def variable_offset(self, outer: OuterName) -> int:
+    def global_use(self, outer: OuterName, first: int) -> GlobalUse:
         if outer.identity not in self.variables:
-            self.variables[outer.identity] = self._unique(outer.name), outer
-        return 8 * list(self.variables).index(outer.identity)
+            name, number = self._unique(outer.name), len(self.variables)
+            self.variables[outer.identity] = GlobalUse(name, number, outer, first)
+        return self.variables[outer.identity]
+
+    def add_to_global(self, use: GlobalUse, shape: Integer) -> None:
+        before, use.given = (
+            use.shape,
+            cast(Integer, shapes.joined(use.given, shape._replace(user=None))),
+        )
+        self.has_changed |= use.shape != before
 
     def message_number(self, identity: object, make: Callable[[], MessageFormat]) -> int:
         if identity not in self.messages:
@@ -112,6 +134,9 @@ class Inventory:
         for use in self.maps.values():
             if use.value == NEVER:
                 self.add_value(use, _of_its_kind(use.default))
+        for number in self.variables.values():
+            if number.given.fits_signed:
+                self.add_to_global(number, SIGNED._replace(shown=number.given.shown))
 
     def _start(self, use: MapUse) -> None:
         declared = typing.get_args(getattr(use.map, "__orig_class__", None))

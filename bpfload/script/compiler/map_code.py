@@ -40,7 +40,14 @@ class MapCode:
     ) -> None:
         self._w, self._inventory, self._use, self._name = w, inventory, use, name
         inventory.add_key(use, key.shape)
-        self._key, self.map = converted(key, use.key), ir.MapAddress(MapRef(use.name))
+        self._key, self.address = converted(key, use.key), ir.MapAddress(MapRef(use.name))
+
+    @property
+    def is_counter(self) -> bool:
+        return isinstance(self._use.map, Counter)
+
+    def item(self) -> Datum:
+        return self.get(integers.number(0) if self.is_counter else None)
 
     def is_there(self) -> Value:
         self._inventory.note_read(self._use)
@@ -53,7 +60,7 @@ class MapCode:
         """Without a default, a missing key ends the run."""
         w, use = self._w, self._use
         self._inventory.note_read(use)
-        w.changes += [self.map] if remove else []
+        w.changes += [self.address] if remove else []
         if default and isinstance(default.shape, Group | Text):
             use.default = default.shape
         try:
@@ -85,13 +92,13 @@ class MapCode:
         w, use = self._w, self._use
         self._inventory.note_read(use)
         self._inventory.add_value(use, value.shape)
-        w.changes.append(self.map)
+        w.changes.append(self.address)
         with w.block():
             if isinstance(use.value, Integer) and not use.value.is_wide:
                 value = Datum(use.value, (integers.as_word(w, value, use.value, use.name),))
             key = self._placed_key()
             data = w.in_memory(converted(value, use.value) or (ZERO,), f"the value for {use.name}")
-            arguments = self.map, key, data, _NOEXIST if only_if_new else _ANY
+            arguments = self.address, key, data, _NOEXIST if only_if_new else _ANY
             failure = ir.extend(
                 HelperCall(Helper.map_update_elem, "storing it", arguments), 32, True
             )
@@ -102,17 +109,16 @@ class MapCode:
 
     def delete(self) -> None:
         self._inventory.note_read(self._use)
-        self._w.changes.append(self.map)
+        self._w.changes.append(self.address)
         with self._w.block():
             deleting = self._deleting(self._placed_key())
-            is_counter = isinstance(self._use.map, Counter)  # which forgives it, as Python's does
-            failure = () if is_counter else self._no_such_key()
+            failure = () if self.is_counter else self._no_such_key()  # as with Python's Counter
             self._w.add(If(deleting, self._name, failure, claim="there was no such key"))
 
     def increase(self, symbol: str, amount: Datum) -> None:
         """Add or subtract atomically."""
         w, use = self._w, self._use
-        w.changes.append(self.map)
+        w.changes.append(self.address)
         if not isinstance(use.map, Counter):
             if use.value == NEVER:
                 w.add(*self._no_such_key())
@@ -158,7 +164,7 @@ class MapCode:
         return self._w.around_core((*self._key, *more) or (ZERO,), f"the key for {self._use.name}")
 
     def _finding(self, key: Value) -> HelperCall:
-        return HelperCall(Helper.map_lookup_elem, "finding it", (self.map, key))
+        return HelperCall(Helper.map_lookup_elem, "finding it", (self.address, key))
 
     def _unless_found(self, row: Value, then: ir.Statements) -> If:
         return If(binary("==", row, 0), self._name, then, claim="there is no such key")
@@ -168,13 +174,13 @@ class MapCode:
 
     def _deleting(self, key: Value) -> Value:
         return ir.extend(
-            HelperCall(Helper.map_delete_elem, "deleting it", (self.map, key)), 32, False
+            HelperCall(Helper.map_delete_elem, "deleting it", (self.address, key)), 32, False
         )
 
     def _row(self, key: Value) -> Local:
         row, zeros = Local(f"the row in {self._use.name}"), ir.MapAddress(MapValueRef(ZEROS))
         self._w.add(
-            *aggregation.find_row(row, self.map, key, zeros, (*self._full(), ir.Leave(_ROW)))
+            *aggregation.find_row(row, self.address, key, zeros, (*self._full(), ir.Leave(_ROW)))
         )
         return row
 

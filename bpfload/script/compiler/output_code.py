@@ -16,8 +16,8 @@ from bpfload.script import encoding, messages
 from bpfload.script.compiler import integers
 from bpfload.script.compiler.expressions import ONLY_NONE, OPERATORS, folded
 from bpfload.script.compiler.inventory import EVENTS
+from bpfload.script.compiler.loops import Loops
 from bpfload.script.compiler.scope import Known
-from bpfload.script.compiler.statements import Statements
 from bpfload.script.compiler.writer import ZERO, Datum, core_of, grouped, storing
 from bpfload.script.messages import MessageFormat, Recipe
 from bpfload.script.shapes import Integer
@@ -37,7 +37,7 @@ class _Sent(list[Datum]):
         self.constants: list[str] = []
 
 
-class OutputCode(Statements):
+class OutputCode(Loops):
     def print(self, call: ast.Call) -> None:
         options = {"sep": " ", "end": "\n", "flush": False}
         for keyword in call.keywords:

@@ -8,20 +8,19 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any, NamedTuple
 
-from bpfload.asm.refs import MapValueRef
 from bpfload.errors import BpfError, ResolveError, UsageError, suggest
 from bpfload.lang import ir
 from bpfload.lang.check import Checker
 from bpfload.lang.model import Site
 from bpfload.lang.syntax import Name, Node
 from bpfload.script import shapes, vocabulary
-from bpfload.script.compiler.inventory import VARIABLES, Inventory
+from bpfload.script.compiler.global_code import GlobalCode
+from bpfload.script.compiler.inventory import Inventory
 from bpfload.script.compiler.natives import Native, NativeReader
 from bpfload.script.compiler.writer import ZERO, Cell, Datum, StatementWriter, Unreached, constant
 from bpfload.script.maps import ScriptMap
 from bpfload.script.shapes import (
     NEVER,
-    SIGNED,
     Integer,
     Lack,
     Maybe,
@@ -212,8 +211,8 @@ class HandlerScope:
             raise Unreached
         return datum
 
-    def shared_variable(self, name: str) -> ir.Value | None:
-        """Give the address of an outer number that some function assigns to."""
+    def shared_variable(self, name: str) -> GlobalCode | None:
+        """Give an outer number that some function assigns to."""
         source = self.here.source
         outer = OuterName(source.function, name)
         if name in source.locals or not source.is_changed_by_functions(name):
@@ -225,7 +224,7 @@ class HandlerScope:
         if not isinstance(value, int):
             cause = f"a function assigns to it, and it is {type(value).__name__}"
             raise UsageError(f"a handler cannot share {name}", cause, "a number, or a Hash")
-        return ir.MapAddress(MapValueRef(VARIABLES, self.inventory.variable_offset(outer)))
+        return GlobalCode(self.w, self.inventory, self.inventory.global_use(outer, value))
 
     def known(self, value: object, name: str) -> Known:
         self.inventory.notice(value, name)
@@ -233,8 +232,8 @@ class HandlerScope:
 
     def _outer(self, node: ast.Name) -> Meaning:
         name, function = node.id, self.here.source.function
-        if address := self.shared_variable(name):
-            return self.w.snapshot(Datum(SIGNED, (ir.DirectLoad(address),)), name)
+        if shared := self.shared_variable(name):
+            return shared.get()
         if name in self.inventory.constants:
             return Known(self.inventory.constants[name])
         try:

@@ -1,28 +1,25 @@
-"""Lowers Python's statements."""
+"""Lowers Python's statements, but for loops."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 from bpfload.errors import BpfError, UsageError
 from bpfload.lang import ir
-from bpfload.lang.ir import Const, binary
 from bpfload.script import shapes
-from bpfload.script.compiler import integers
 from bpfload.script.compiler.comparisons import Comparisons
 from bpfload.script.compiler.expressions import ANY_LACK, OPERATORS
 from bpfload.script.compiler.map_code import MapCode
-from bpfload.script.compiler.scope import Known, Meaning, PassNumber
+from bpfload.script.compiler.scope import Known, Meaning
 from bpfload.script.compiler.subscripts import searchable
-from bpfload.script.compiler.writer import Datum, Unreached, constant, grouped, items_of, sign_of
-from bpfload.script.maps import Counter, ScriptMap, Series
-from bpfload.script.shapes import Group, Integer, Referent, Text, described
+from bpfload.script.compiler.writer import Datum, Unreached, items_of
+from bpfload.script.maps import ScriptMap, Series
+from bpfload.script.shapes import Group
 
 RESULT = "the result"
-MAX_STATEMENTS, _LONGEST_STEP = 5000, 1 << 46
+MAX_STATEMENTS = 5000
 _TOO_LARGE = (
     "the handler is too large",
     f"by here it has {MAX_STATEMENTS} statements, with a copy for each call and each tuple's item",
@@ -40,28 +37,24 @@ _REFUSED: dict[type, tuple[str, str]] = {
 _NO_DEFINITION = "a handler cannot run this statement", "moving it out of the handler"
 
 
-class Passes(NamedTuple):
-    """What a `for` goes through."""
-
-    length: Datum
-    item: Callable[[Datum], Meaning]  # given the number of the pass
-
-
 class Statements(Comparisons):
-    max_loops = 0  # the most passes of a loop whose length is not known
-    has_open_loop = False
     _size = 0  # in statements
+    size_error: BpfError | None = None  # it ends the lowering, and the inference too
+
+    def loop(self, node: ast.For | ast.While) -> None:
+        raise NotImplementedError
 
     def body(self, statements: Iterable[ast.stmt]) -> None:
         for statement in statements:
-            if self.assigned is None or self._size > MAX_STATEMENTS:
+            if self.assigned is None or self.size_error:
                 break
             self._size += 1
+            if self._size > MAX_STATEMENTS:
+                self.size_error = self.error(statement, *_TOO_LARGE)
+                break
             with self.w.block():
                 self.w.at(self.here.source.line(statement))
                 try:
-                    if self._size > MAX_STATEMENTS:
-                        raise UsageError(*_TOO_LARGE)
                     self._statement(statement)
                 except RecursionError:
                     self.errors.append(self.error(statement, *TOO_DEEP))
@@ -104,10 +97,8 @@ class Statements(Comparisons):
                 self.give(meaning, self.text(value or node))
             case ast.If():
                 self._if(node)
-            case ast.While():
-                self._loop(node, None)
-            case ast.For():
-                self._for(node)
+            case ast.While() | ast.For():
+                self.loop(node)
             case ast.Break():
                 self.leave(self.here.loops[-1])
             case ast.Continue():
@@ -130,10 +121,8 @@ class Statements(Comparisons):
 
     def assign(self, target: ast.expr, meaning: Meaning) -> None:
         name = self.text(target)
-        if isinstance(target, ast.Name) and (address := self.shared_variable(target.id)):
-            word = integers.as_word(self.w, self.number(meaning, name), shapes.SIGNED, name)
-            self.w.add(ir.Store(address, 8, word, name))
-            self.w.changes.append(address)
+        if isinstance(target, ast.Name) and (shared := self.shared_variable(target.id)):
+            shared.set(self.number(meaning, name))
         elif isinstance(target, ast.Name):
             self.bind(target.id, meaning)
         elif isinstance(target, ast.Tuple | ast.List):
@@ -194,44 +183,39 @@ class Statements(Comparisons):
     def _update(self, node: ast.AugAssign) -> None:
         """`+=` and `-=` on what is shared are atomic, unless their right side changes it too."""
         w, target, name = self.w, node.target, self.text(node)
-        entry = None if isinstance(target, ast.Name) else self._entry_of(target)
-        place = entry.map if entry else self.shared_variable(target.id)  # type: ignore[attr-defined]
-        is_counter = entry and isinstance(self._map_of(target), Counter)
+        place = (
+            self.shared_variable(target.id)
+            if isinstance(target, ast.Name)
+            else self._entry_of(target)
+        )
         symbol, before = OPERATORS[type(node.op)][0], len(w.changes)
-        is_atomic = place and symbol in ("+", "-")
+        right: Meaning = Datum(shapes.NEVER)
 
         def read() -> Datum:
-            found = (
-                entry.get(constant(0) if is_counter else None) if entry else self.look_up(target)
-            )  # type: ignore[arg-type]
+            found = place.item() if isinstance(place, MapCode) else self.meaning(target)
             return self.number(found, self.text(target))
 
-        old = None if is_atomic else read()
-        right: Meaning = Datum(shapes.NEVER)
+        old = None if place and symbol in ("+", "-") else read()
         with w.aside() as computing, suppress(Unreached):
             right = self._operand(node.value)
-        if is_atomic and place in w.changes[before:]:
-            old = read()
-        elif is_atomic and entry and not is_counter:
+        if place and not old and place.address not in w.changes[before:]:
             has_call = any(isinstance(part, ir.AtLine) for part in ir.nodes(tuple(computing)))
-            if has_call or w.changes[before:]:
+            if (
+                isinstance(place, MapCode)
+                and not place.is_counter
+                and (has_call or w.changes[before:])
+            ):
                 read()  # a missing key ends the run before the right side has any effect
+            w.add(*computing)
+            place.increase(symbol, self.number(right, self.text(node.value)))
+            return
+        old = old or read()
         w.add(*computing)
-        if old and entry:
-            entry.set(self.number(self.operation(node.op, old, right, name), name))
-        elif old:
-            self.assign(target, self.operation(node.op, old, right, name))
-        elif entry:
-            entry.increase(symbol, self.number(right, self.text(node.value)))
+        new = self.operation(node.op, old, right, name)
+        if place:
+            place.set(self.number(new, name))
         else:
-            self.increase_shared(target.id, symbol, self.number(right, self.text(node.value)), name)  # type: ignore[attr-defined]
-
-    def increase_shared(self, variable: str, symbol: str, amount: Datum, name: str) -> None:
-        address = self.shared_variable(variable)
-        assert address
-        self.w.changes.append(address)
-        word = integers.as_word(self.w, amount, shapes.SIGNED, variable)
-        self.w.add(ir.AtomicAdd(address, binary(symbol, Const(0), word), name))
+            self.assign(target, new)
 
     def _if(self, node: ast.If) -> None:
         """Its `elif`s lie side by side, as there may be more of them than recursion can follow."""
@@ -253,161 +237,3 @@ class Statements(Comparisons):
             self.body(node.orelse)
         reached = [each for each in (*at_ends, self.assigned) if each is not None]
         self.assigned = set.intersection(*reached) if reached else None
-
-    def _for(self, node: ast.For) -> None:
-        source, start = node.iter, None
-        if isinstance(source, ast.Call) and self._is_named(source.func, enumerate) and source.args:
-            rest = [*source.args[1:], *(keyword.value for keyword in source.keywords)]
-            first = self.number(self.meaning(rest[0]) if rest else Known(0), "the first number")
-            source, start = source.args[0], self.w.snapshot(first, "the first number")
-        name = self.text(source)
-
-        def numbered(number: Datum, item: Meaning) -> Meaning:
-            if start is None:
-                return item
-            number = integers.operation(self.w, "+", number, start, name)
-            return self._held(grouped(number, self.datum(item, name, ANY_LACK)), name)
-
-        if isinstance(source, ast.Call) and self._is_named(source.func, range):
-            passes = self._range(source)
-        elif isinstance(meaning := self._steady(self.meaning(source), name), Known) and isinstance(
-            meaning.value, range
-        ):
-            passes = self._counted(
-                [Known(meaning.value.start), Known(meaning.value.stop)], meaning.value.step, name
-            )
-        elif (items := self._items(meaning, name)) is not None:
-            self._unrolled(
-                node,
-                [
-                    lambda n=n, item=item: numbered(integers.number(n), item)
-                    for n, item in enumerate(items)
-                ],
-            )
-            return
-        else:
-            passes = self._elements(meaning, name)
-        self._loop(
-            node, Passes(passes.length, lambda number: numbered(number, passes.item(number)))
-        )
-
-    def _steady(self, meaning: Meaning, name: str) -> Meaning:
-        """The loop may assign to the variables that it is made from."""
-        if isinstance(meaning, Known):
-            return meaning
-        return self.w.snapshot(self.reached(self.datum(meaning, name)), name)
-
-    def _is_named(self, node: ast.expr, function: object) -> bool:
-        found = self.meaning(node) if isinstance(node, ast.Name) else None
-        return isinstance(found, Known) and found.value is function
-
-    def _range(self, call: ast.Call) -> Passes:
-        if call.keywords or not 1 <= len(call.args) <= 3:
-            raise self.error(call, "range takes one to three numbers")
-        limits = [self.meaning(argument) for argument in call.args]
-        step = limits.pop() if len(limits) == 3 else Known(1)
-        if not (isinstance(step, Known) and isinstance(step.value, int) and step.value):
-            raise self.error(
-                call, "the step of a range must be a constant, and not 0", remedy="while"
-            )
-        return self._counted([Known(0), *limits][-2:], step.value, self.text(call))
-
-    def _counted(self, limits: Sequence[Meaning], step: int, name: str) -> Passes:
-        w = self.w
-        start, stop = (w.snapshot(self.number(limit, name), name) for limit in limits)
-        low, high = (start, stop) if step > 0 else (stop, start)
-        least, most = integers.bounds(low).low, integers.bounds(high).high
-        longest = min(max(-((least - most) // abs(step)), 0), shapes.MOST_UNSIGNED)
-        within = (
-            Integer(least, max(most - 1, least))
-            if step > 0
-            else Integer(min(least + 1, most), most)
-        )
-        is_wide = Integer(least, most).is_wide
-        if abs(step) > (_LONGEST_STEP if is_wide else shapes.MOST):
-            raise UsageError(f"the step of {name} is too large", remedy="while")
-        if all(isinstance(limit, Known) for limit in limits):
-            count = integers.number(longest)
-        else:
-            span = binary("-", binary("-", high.word, low.word), 1)
-            passes = binary("+", span if abs(step) == 1 else binary("/", span, abs(step)), 1)
-            if is_wide:  # it may span 2**64 numbers or more, which no loop gets through
-                is_past = binary(
-                    "&", binary(">=", high.word, low.word), binary("^", sign_of(low), sign_of(high))
-                )
-                passes = ir.choice(is_past, Const(shapes.MOST), passes)
-            word = ir.choice(integers.compared(w, "<", low, high), passes, Const(0))
-            count = w.snapshot(Datum(Integer(0, longest), (word,)), f"the length of {name}")
-
-        def item(number: Datum) -> Datum:
-            offset = integers.operation(w, "*", number, integers.number(step), name)
-            if within.is_wide:
-                first = Datum(Integer(least, most), (start.word, sign_of(start)))
-                return integers.operation(w, "+", first, offset, name)
-            return Datum(within, (binary("+", start.word, offset.word),))
-
-        return Passes(count, item)
-
-    def _elements(self, meaning: Meaning, name: str) -> Passes:
-        shape = meaning.shape if isinstance(meaning, Datum) else None
-        if not (isinstance(shape, Referent) and shape.type.length):
-            what = "a map" if shape is None else described(shape)
-            remedy = (
-                "range(len(text))" if isinstance(shape, Text) else "a range, a tuple or an array"
-            )
-            raise UsageError(f"a handler cannot go through {name}", f"it is {what}", remedy)
-        whole = self.native(meaning, name)
-        length = integers.number(shape.type.length)
-        return Passes(length, lambda number: self.element(whole, number, "the index"))
-
-    def _unrolled(self, node: ast.For, items: Sequence[Callable[[], Meaning]]) -> None:
-        with self.w.block(loop := self.label("the loop", node)), self.conditionally():
-            for item in items:
-                self._pass(node, loop, item)
-            self.body(node.orelse)
-
-    def _loop(self, node: ast.For | ast.While, passes: Passes | None) -> None:
-        w, counter = self.w, PassNumber("the number of the pass")
-        loop, done = self.label("the loop", node), self.label("the passes of the loop", node)
-        least, most = integers.bounds(passes.length)[:2] if passes else (0, shapes.MOST)
-        is_open = least != most and most > self.max_loops
-        self.has_open_loop |= is_open
-        times = self.max_loops if is_open else most
-        too_long = f"the loop went on for over {times} passes; max_loops= of @on allows more"
-        with w.block(loop), self.conditionally():
-            with w.aside() as each, self.conditionally():
-                w.at(self.here.source.line(node))
-                if isinstance(node, ast.While):
-                    self.jump(node.test, False, done)
-                elif passes and least != most:
-                    is_over = binary(">=", counter, passes.length.word)
-                    w.add(ir.If(is_over, loop, (ir.Leave(done),), claim="no pass is left"))
-                if is_open:
-                    w.end_if(binary("==", counter, times), too_long)
-                number = Datum(Integer(0, max(times - 1, 0)), (counter,))
-                self._pass(node, loop, passes and (lambda: passes.item(number)))
-                w.at(self.here.source.line(node))
-            if times:
-                w.add(
-                    ir.Block(
-                        done, (ir.Repeat(counter, min(times + is_open, 1 << 30), tuple(each)),)
-                    )
-                )
-            self.body(node.orelse)
-
-    def _pass(
-        self, node: ast.For | ast.While, loop: str, item: Callable[[], Meaning] | None
-    ) -> None:
-        self.here.loops.append(loop)
-        with self.w.block(f"this pass of {loop}"), self.conditionally():
-            try:
-                if item and isinstance(node, ast.For):
-                    with self.w.block():
-                        found = item()
-                        is_data = isinstance(found, Known) and constant(found.value)
-                        self.assign(node.target, is_data or found)
-                self.body(node.body)
-            except Unreached:
-                pass
-            finally:
-                self.here.loops.pop()

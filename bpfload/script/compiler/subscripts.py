@@ -15,8 +15,8 @@ from bpfload.script.compiler import integers, texts
 from bpfload.script.compiler.expressions import ANY_LACK, Expressions, folded
 from bpfload.script.compiler.natives import Native
 from bpfload.script.compiler.scope import Known, Meaning
-from bpfload.script.compiler.writer import Datum, constant, grouped, items_of, sign_of
-from bpfload.script.maps import Counter, ScriptMap, Series
+from bpfload.script.compiler.writer import Datum, grouped, items_of, sign_of
+from bpfload.script.maps import ScriptMap, Series
 from bpfload.script.shapes import Group, Integer, Text
 
 MAX_CHOICES = 512  # of a constant collection that is searched at run time
@@ -28,8 +28,7 @@ class Subscripts(Expressions):
         if isinstance(base, Known) and isinstance(base.value, Series):
             raise UsageError(f"a handler can only add to {base_name}", remedy=f"{name}.add(VALUE)")
         if isinstance(base, Known) and isinstance(base.value, ScriptMap):
-            default = constant(0) if isinstance(base.value, Counter) else None
-            return self.entry(base.value, self.value(node.slice), name).get(default)
+            return self.entry(base.value, self.value(node.slice), name).item()
         index = (
             self._slice(node.slice)
             if isinstance(node.slice, ast.Slice)
