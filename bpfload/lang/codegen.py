@@ -333,7 +333,7 @@ class _Generator:
                 self._value(context, dst)
                 a.neg(dst, why=self._why("negate ctx, so that the verifier takes it for a number"))
                 a.neg(dst, why=self._why("negate it back to the address of the record"))
-            case ir.Buffer() | Binary("+", ir.Buffer(), Const()):
+            case _ if isinstance(ir.base_and_offset(value)[0], ir.Buffer):
                 self._point(value, dst, role)
             case ir.MapAddress(ref):
                 action = f"take {ref[0]} as {role}" if role else f"point to {value}"

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from bpfload.asm.encoding import signed
 from bpfload.asm.insn import SourceLine
 from bpfload.asm.refs import MapRef, MapValueRef
 from bpfload.lang.missing import Absent, Reason
 from bpfload.lang.nodes import node, walk
+from bpfload.tuples import NamedTuple
 
 _MASK = (1 << 64) - 1
 

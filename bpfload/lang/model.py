@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
 from bpfload.errors import ResolveError
 from bpfload.lang.missing import Absent, Reason
 from bpfload.lang.nodes import node
+from bpfload.tuples import NamedTuple
 
 if TYPE_CHECKING:  # an object without definitions is loaded without the language
     from bpfload.lang.ir import AtEntry, Source

@@ -67,27 +67,18 @@ _RELATIONS = {
 
 
 def named(value: ir.Value) -> str:
-    match value:
-        case ir.HelperCall(arguments=(_, *_)):
-            return f"the result of {value}"
-        case ir.Const(number) if number >> 24 > 0:
-            letters = number.to_bytes(8, "little").rstrip(b"\0").decode("latin-1")
-            if letters.isascii() and letters.isprintable():
-                return f"{value}, which as text is {letters!r}"
-        case ir.Extend(inner):
-            return named(inner)
-        case ir.DirectLoad(address, size, ""):
-            base, offset = ir.base_and_offset(address)
-            if isinstance(base, ir.Buffer) and base.size <= 8:
-                return base.name
-            place = f"byte {offset}" if size == 1 else f"bytes {offset} to {offset + size - 1}"
-            return f"{place} of {named(base)}" if offset >= 0 else f"{size} bytes of {named(base)}"
-        case ir.Binary("s>>", inner, ir.Const(63)):
-            return f"the sign of {named(inner)}"
-        case ir.Binary(symbol, ir.Local() | ir.Const(), ir.Local() | ir.Const()) if symbol in "+-":
-            pass
-        case ir.Binary() | ir.Choice():
-            return "the value just computed"
+    if isinstance(value, ir.HelperCall) and value.arguments:
+        return f"the result of {value}"
+    if isinstance(value, ir.Extend):
+        return named(value.value)
+    if isinstance(value, ir.DirectLoad) and not value.name:
+        return _bytes_at(value.address, value.size)
+    if isinstance(value, ir.Binary | ir.Choice):
+        return _computed(value)
+    if isinstance(value, ir.Const) and value.value >> 24 > 0:
+        letters = value.value.to_bytes(8, "little").rstrip(b"\0").decode("latin-1")
+        if letters.isascii() and letters.isprintable():
+            return f"{value}, which as text is {letters!r}"
     return shortened(str(value), _LONGEST_VALUE)
 
 
@@ -110,3 +101,21 @@ def comparison(symbol: str, left: str, right: ir.Value) -> str:
 
 def amount_of_bytes(count: int) -> str:
     return "1 byte" if count == 1 else f"{count} bytes"
+
+
+def _bytes_at(address: ir.Value, size: int) -> str:
+    base, offset = ir.base_and_offset(address)
+    if isinstance(base, ir.Buffer) and base.size <= 8:
+        return base.name
+    place = f"byte {offset}" if size == 1 else f"bytes {offset} to {offset + size - 1}"
+    return f"{place if offset >= 0 else amount_of_bytes(size)} of {named(base)}"
+
+
+def _computed(value: ir.Binary | ir.Choice) -> str:
+    if isinstance(value, ir.Binary):
+        symbol, left, right = value
+        if symbol == "s>>" and right == ir.Const(63):
+            return f"the sign of {named(left)}"
+        if symbol in ("+", "-") and all(isinstance(x, ir.Local | ir.Const) for x in (left, right)):
+            return str(value)
+    return "the value just computed"

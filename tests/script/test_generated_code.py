@@ -36,6 +36,7 @@ def before_exit(insns):
         ["counts[r.path] += 1"],
         ["counts[task.pid, r.path, r.method] += r.size"],
         ["path = r.path", "if path and path.startswith('/i'): emit(id=r.id, path=path)"],
+        ["emit(comm=task.comm, path=r.path if r.size else None)"],
         ["total = 0", "for code in r.codes: total += code", "print(total)"],
         ["n = 0", "while n * n < r.id: n += 1", "counts[n] += 1"],
     ],

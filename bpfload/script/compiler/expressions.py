@@ -190,7 +190,7 @@ class Expressions(HandlerScope):
         cell = self.w.cell(name, shape)
         for statements, datum in arms:
             with self.w.aside(statements):
-                self.w.put(cell, datum)
+                self.w.hand_over(cell, datum)
         return cell.datum
 
     def label(self, kind: str, node: ast.expr | ast.stmt) -> str:
