@@ -81,7 +81,7 @@ def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for what the terminal's encoding lacks
     # Imports make many objects and no garbage, and at exit there is no point in collecting.
-    gc.set_threshold(200_000)
+    gc.set_threshold(100_000)
     try:
         return _run(sys.argv[1:])
     finally:

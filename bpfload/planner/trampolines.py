@@ -71,8 +71,8 @@ class Trampolines:
     def _named(self, point: Kprobe) -> Trampoline | NoTrampoline:
         if point.offset:
             return _NOT_FIRST
-        kind, kallsyms = "fexit" if point.is_return else "fentry", self.target.kallsyms()
-        if self.target.fexit_frames() is None or kallsyms is None:
+        kind = "fexit" if point.is_return else "fentry"
+        if self.target.fexit_frames() is None or (kallsyms := self.target.kallsyms()) is None:
             return NoTrampoline(f"the kernel refuses {kind} programs, or only root may try one")
         module, _, name = point.symbol.rpartition(":")
         if "." in name:

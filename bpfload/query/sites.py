@@ -12,8 +12,10 @@ from bpfload.kernel.tracee import Path
 from bpfload.lang.definitions import parse_definition
 from bpfload.lang.model import Probe, Site
 from bpfload.sites import survey
+from bpfload.sites.code.library import library_of
 from bpfload.sites.default_binary import with_binary
 from bpfload.sites.linking import files_of_process
+from bpfload.sites.providers.dwarf import is_foreign
 from bpfload.sites.resolve import Resolver
 from bpfload.target import Target
 from bpfload.tuples import NamedTuple
@@ -55,7 +57,7 @@ def find_sites(
         for warning in resolution.warnings:
             warnings.warn(warning, BpfWarning, stacklevel=2)
         sites, assumptions = list(resolution.sites), tuple(resolution.assumptions)
-    if not variables and any(site.is_kprobe for site in sites):
+    if not variables and any(site.is_kprobe for site in sites) and not _is_foreign(target):
         from bpfload.planner.fentry import entry_probes
 
         entries = zip(sites, entry_probes(sites, target), strict=True)
@@ -66,6 +68,12 @@ def find_sites(
 
     pairs = zip(sites, return_probes(sites, target), strict=True)
     return [FoundSite(site, how, assumptions) for site, how in pairs]
+
+
+def _is_foreign(target: Target) -> bool:
+    """Whether the sites are those of another kernel, of whose fentry this one says nothing."""
+    path = target.debug_file()
+    return path is not None and is_foreign(library_of(target).image(path), target.build_id())
 
 
 def find_lines(

@@ -111,6 +111,9 @@ def test_debug_info_of_another_build_is_read_but_not_attached_with(mini_kernel):
     with pytest.raises(ResolveError, match="not the debug info of the running kernel"):
         sites(None, "vfs_read", target, attaching=True)
     assert "not the debug info" in resolution(None, "vfs_read count", target).warnings[0]
+    with pytest.warns(bpfload.BpfWarning, match="not the debug info"):
+        assert bpfload.find_sites("vfs_read", target)[0].entry_probe is None
+    assert bpfload.find_sites("vfs_read", mini_kernel.target())[0].entry_probe
 
 
 def test_btf_agrees_with_dwarf_on_a_real_kernel():
