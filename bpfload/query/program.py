@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from bpfload.asm.builder import R0, R1, R6, R7, W0, W7, Listing
 from bpfload.asm.insn import Function
@@ -31,6 +30,7 @@ from bpfload.query.code import HITS, SITE, site_code
 from bpfload.query.layout import HitLayout, lay_out
 from bpfload.query.request import BoundSite, Request
 from bpfload.target import Target
+from bpfload.tuples import NamedTuple
 
 # Of one program. Jumps reach 32,767 instructions, and each variant before a site's costs it a jump.
 MAX_INSNS, MAX_VARIANTS = 20_000, 64

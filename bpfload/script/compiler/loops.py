@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from bpfload.errors import UsageError
 from bpfload.lang import ir
@@ -17,6 +16,7 @@ from bpfload.script.compiler.statements import Statements
 from bpfload.script.compiler.writer import Datum, Unreached, constant, grouped, sign_of
 from bpfload.script.decorators import MAX_LOOPS
 from bpfload.script.shapes import Integer, Referent, Text, described
+from bpfload.tuples import NamedTuple
 
 _LONGEST_STEP = 1 << 46
 

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 from bpfload.errors import BpfError, ResolveError, UsageError, suggest
 from bpfload.lang import ir
@@ -31,6 +31,7 @@ from bpfload.script.shapes import (
 )
 from bpfload.script.source import FunctionSource, Located, OuterName
 from bpfload.target import Target
+from bpfload.tuples import NamedTuple
 
 
 class Known(NamedTuple):
