@@ -64,7 +64,7 @@ class LiveMapping(MutableMapping[Any, Any]):
 
 
 class ScriptMap(MutableMapping[K, V]):
-    """What all the maps share. `size` is the most entries that the kernel keeps."""
+    """What all the maps share. `size` is how many entries surely find room in the kernel."""
 
     def __init__(self, *, size: int = DEFAULT_SIZE) -> None:
         if not isinstance(size, int) or not 0 < size <= MAX_SIZE:

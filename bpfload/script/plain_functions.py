@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from bpfload.errors import UsageError
 from bpfload.lang.values import Record
-from bpfload.script import messages, shapes
+from bpfload.script import messages
 from bpfload.script.compiler.inventory import Inventory
 from bpfload.script.decorators import AtMoment, roles_of
 from bpfload.script.maps import Stats
@@ -34,10 +34,11 @@ class PlainFunctions:
         self._run, self._variables, self._take = run, variables, take
         self._check_constants = inventory.check_constants
         self._shared = {use.name: use.outer for use in inventory.variables.values()}
+        self._shapes = {use.name: use.shape for use in inventory.variables.values()}
         self._only_added_to = {
             name
             for name, outer in self._shared.items()
-            if not any(source.replaces(outer.name) for source in inventory._sources.values())
+            if not any(source.replaces(outer.name) for source in inventory.sources.values())
         }
         self._moments = [
             (f, role) for f in functions for role in roles_of(f) if isinstance(role, AtMoment)
@@ -124,9 +125,9 @@ class PlainFunctions:
     def _store_variables(self, before: dict[str, int]) -> None:
         """What handlers have added during the call counts as added after it."""
         for name, old in before.items():
-            new = self._shared[name].get()
-            if not isinstance(new, int) or not shapes.LEAST <= new <= shapes.MOST:
-                cause = "handlers share it, so it is a whole number of 64 bits"
+            new, low, high = self._shared[name].get(), *self._shapes[name][:2]
+            if new != old and not (isinstance(new, int) and low <= new <= high):
+                cause = f"handlers share it, as a whole number from {low} to {high}"
                 raise UsageError(f"{name} cannot be {new!r}", cause)
             if new != old and name in self._only_added_to:
                 self._variables.add(name, new - old)

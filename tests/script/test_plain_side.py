@@ -11,6 +11,8 @@ import pytest
 
 import bpfload
 from bpfload.api import script_session
+from bpfload.cli import script_results
+from bpfload.cli.output import Output
 from bpfload.script import (
     Counter,
     Hash,
@@ -41,7 +43,7 @@ def trace(functions, *arguments, **options):
 
 @root
 def test_a_plain_function_undoes_no_addition_to_a_shared_number():
-    served, level, taken = 0, 0, []
+    served, level, taken = 0, 2**63, []
 
     @on("tick", binary=program())
     def count():
@@ -56,19 +58,19 @@ def test_a_plain_function_undoes_no_addition_to_a_shared_number():
         if not taken:
             session.spawn([program()]).wait()  # its hits come between the read and the write
         taken.append(served)
-        served, level = 0, 3
+        served, level = 0, 2**63 + 3
 
     with bpfload.load([count, take]) as session:
         session.spawn([program()]).wait()
         while not taken:
             session.wait(0.01)
-        assert session.variables["level"] == 3
+        assert session.variables["level"] == 2**63 + 3
     assert sum(taken) == 8
 
 
 @root
 def test_an_interval_does_not_fill_a_map_that_it_leaves_alone():
-    sizes, calls = Stats(size=4), []
+    sizes, calls = Stats(size=2), []
 
     @on("handle", binary=program())
     def enter(r):
@@ -89,8 +91,7 @@ def test_an_interval_does_not_fill_a_map_that_it_leaves_alone():
 
 @root
 @pytest.mark.parametrize("empty", [Counter.drain, lambda found: [found.pop(k) for k in found]])
-def test_what_is_taken_out_makes_room(empty, monkeypatch):
-    monkeypatch.setattr(entries, "_GRACE_SECONDS", 0)
+def test_what_is_taken_out_makes_room(empty):
     counts, round_ = Counter(size=4), 0
 
     @on("handle", binary=program())
@@ -100,8 +101,9 @@ def test_what_is_taken_out_makes_room(empty, monkeypatch):
         counts[round_, r.id] += 1
 
     with bpfload.load(enter) as session:
-        for number in range(1, 5):
+        for number in range(1, 4):
             session.spawn([program()]).wait()
+            time.sleep(entries._GRACE_SECONDS)
             assert dict(counts) == {(number, id_): 1 for id_ in (1, 2, 3, 4)}
             empty(counts)
     assert not session.gaps
@@ -389,3 +391,19 @@ def test_stats_without_values_have_a_count_of_zero():
 
     with bpfload.load(enter):
         assert (sizes["count"], sizes.drain()["max"]) == (0, None)
+
+
+@root
+def test_a_long_run_warns_of_a_line_once_before_its_end(monkeypatch, capsys):
+    monkeypatch.setattr(script_results, "_SECONDS_BETWEEN_WARNINGS", 0)
+
+    @on("handle", binary=program())
+    def enter(r):
+        assert r.size
+
+    with pytest.warns(bpfload.BpfWarning, match="1 run ended"), bpfload.load(enter) as session:
+        results = script_results.ScriptResults(Output(sys.stdout), session)
+        session.spawn([program()]).wait()
+        for _ in range(2):
+            results.warn_early()
+    assert capsys.readouterr().err.count("so far, ") == 1

@@ -194,7 +194,7 @@ def test_no_addition_is_lost_to_threads_or_to_an_interval(run):
 def test_what_goes_wrong_is_counted_by_line(run, tmp_path):
     result = run(
         """
-        small = Counter(size=2)
+        small = Counter(size=1)
 
         @on("handle")
         def enter(r):

@@ -34,6 +34,11 @@ class MapUse:
         self.is_added_to = isinstance(script_map, Counter)
         self.default: Shape = SIGNED  # what look-ups give for a missing key
 
+    @property
+    def rows(self) -> int:
+        """What has been drained keeps its rows for a while, beside those that follow."""
+        return self.map.size * (2 if self.is_only_added_to else 1)
+
 
 class GlobalUse:
     """A global number. It is unsigned if it is given numbers from 2**63 on, and none below 0."""
@@ -69,14 +74,14 @@ class Inventory:
         self.mishaps: dict[Mishap, int] = {}
         self.scope: Scope = "all"  # whom the plan traces
         self.has_changed = False
-        self._sources: dict[FunctionType, FunctionSource] = {}
+        self.sources: dict[FunctionType, FunctionSource] = {}
         self._copied: dict[int, tuple[str, object, object]] = {}  # by the id of the original
         self._names = {EVENTS}
 
     def source_of(self, function: FunctionType) -> FunctionSource:
-        if function not in self._sources:
-            self._sources[function] = FunctionSource(function)
-        return self._sources[function]
+        if function not in self.sources:
+            self.sources[function] = FunctionSource(function)
+        return self.sources[function]
 
     def notice(self, value: object, name: str) -> None:
         """A map is named after the variable through which a handler first reaches it."""

@@ -34,8 +34,7 @@ def maps_of(
 ) -> dict[str, MapSpec]:
     """`name_of` gives the name of a tail call's target."""
     maps = [
-        MapSpec(use.name, MapType.HASH, *sizes_of(use), use.map.size)
-        for use in inventory.maps.values()
+        MapSpec(use.name, MapType.HASH, *sizes_of(use), use.rows) for use in inventory.maps.values()
     ]
     for spec in (s for s in maps if (s.key_size + s.value_size) * s.max_entries > _MOST_MAP_BYTES):
         cause = f"it has {spec.max_entries} entries of {spec.key_size + spec.value_size} bytes"
