@@ -14,7 +14,7 @@ from collections.abc import (
     Sequence,
     ValuesView,
 )
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, overload
 
 from bpfload import histogram
 from bpfload.distribution import Distribution
@@ -31,6 +31,7 @@ else:
 
     K, V = TypeVar("K"), TypeVar("V")
 
+T = TypeVar("T")
 DEFAULT_SIZE, MAX_SIZE = 16384, 1 << 24
 LOCK = threading.RLock()  # Reading a map brings it up to date, so even readers need this.
 _ALL_KEYS = object()
@@ -98,6 +99,12 @@ class ScriptMap(MutableMapping[K, V]):
         with LOCK:
             return len(self._now())
 
+    @overload
+    def get(self, key: K, /) -> V | None: ...
+    @overload
+    def get(self, key: K, default: V, /) -> V: ...
+    @overload
+    def get(self, key: K, default: T, /) -> V | T: ...
     def get(self, key: K, default: Any = None) -> Any:
         with LOCK:
             return self._now(key).get(key, default)
@@ -107,6 +114,12 @@ class ScriptMap(MutableMapping[K, V]):
             self._collect(key)
             return self._entries.setdefault(key, default)
 
+    @overload
+    def pop(self, key: K, /) -> V: ...
+    @overload
+    def pop(self, key: K, default: V, /) -> V: ...
+    @overload
+    def pop(self, key: K, default: T, /) -> V | T: ...
     def pop(self, key: K, *default: Any) -> Any:
         with LOCK:
             if self._feed:

@@ -69,6 +69,19 @@ def test_a_plain_function_undoes_no_addition_to_a_shared_number():
 
 
 @root
+def test_a_shared_flag_stays_a_bool():
+    seen = False
+
+    @on("handle", binary=program())
+    def enter():
+        nonlocal seen
+        seen = True
+
+    trace(enter)
+    assert seen is True
+
+
+@root
 def test_an_interval_does_not_fill_a_map_that_it_leaves_alone():
     sizes, calls = Stats(size=2), []
 
