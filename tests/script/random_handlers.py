@@ -33,9 +33,9 @@ LIMIT, SIZES, NAMES = 100, (3, -7, 1 << 40, 0), {1: "one", -2: "minus two", 64: 
 numbers, names, pairs = Hash({1: 5}), Hash({"ab": "c"}), Hash({(0, True): (1, -1)})
 sums, counts, totals = Hash({0: 0, 1: -1}), Counter(), Counter()
 powers, steps, stats = Histogram(), Histogram(step=10), Stats()
-shared, latest = 0, 7
+shared, latest, bits = 0, 7, 0
 """
-GLOBALS = ["shared", "latest"]
+GLOBALS = ["shared", "latest", "bits"]
 
 
 def script(seed, binary="./records"):
@@ -87,9 +87,9 @@ class _Writer:
         r = self.r
         for number in range(r.randint(1, 3) if "calls" in self.has else 0):
             self.result = r.choice(["number", "number", "pair", self.kind()])
-            self.variables = {"x": "number", "y": "number"}
-            with self.suite(f"def f{number}(r, x, y={self.constant()}):"):
-                self.line("global shared, latest")
+            self.variables = {"x": "number", "y": "number", "t": "text"}
+            with self.suite(f"def f{number}(r, t, x, y={self.constant()}):"):
+                self.line(f"global {', '.join(GLOBALS)}")
                 self.statements(r.randint(0, 2), 1)
                 self.line(f"return {self.of_kind(self.result, 2)}")
             self.functions.append((f"f{number}", self.result))
@@ -97,7 +97,7 @@ class _Writer:
         options = f"string_size={r.choice([24, 24, 32, 64, 256])}, max_loops={MAX_LOOPS}"
         self.line(f'@on("target", binary={str(binary)!r}, {options})')
         with self.suite("def handler(r, a, b, c, d, s):"):
-            self.line("global shared, latest")
+            self.line(f"global {', '.join(GLOBALS)}")
             self.statements(r.randint(2, 7), 2)
             self.line(f"emit({', '.join(f'{name}={name}' for name in self.variables)})")
         return _PRELUDE + "".join(self.lines)
@@ -145,6 +145,7 @@ class _Writer:
                 (3, "", self.update),
                 (1, "", self.unpacking),
                 (3, "", self.output),
+                (0.5, "", lambda: self.line("r = r.next or r")),
                 (0.3, "", lambda: self.line(f"assert {self.test(1)} or r.u8 != 3")),
                 (5, "maps", self.change),
                 (3 * bool(depth), "", lambda: self.branches(depth - 1)),
@@ -210,6 +211,7 @@ class _Writer:
             (1, "", lambda: f"steps[{key()}].add(cast('s64', {number(1)}))"),
             (1, "loops", lambda: f"stats.add(cast('s64', {number(2)}))"),
             (2, "", lambda: f"shared {sign}= {self.amount()}"),
+            (1, "", lambda: f"bits = {number(2)} & {(1 << 64) - 1:#x}"),
             (1, "", lambda: f"latest = cast('s64', {number(2)})"),
         ))  # fmt: skip
 
@@ -312,7 +314,8 @@ class _Writer:
 
         def call():
             rest = r.choice(["", "", ", {}", ", y={}"]).format(self.number(0))
-            return f"{r.choice(functions)}(r, {self.live()} ^ {self.number(depth - 1)}{rest})"
+            first = f"{r.choice(['r', 'r', 'r.next or r'])}, {self.text(0)}, {self.live()}"
+            return f"{r.choice(functions)}({first} ^ {self.number(depth - 1)}{rest})"
 
         return (
             (4 * bool(known), "", lambda: r.choice(known)),
