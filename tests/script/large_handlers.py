@@ -67,6 +67,10 @@ SHAPES = {
     "loop with samples": lambda n: _loop(n, "stats.add(c + i)", "spread.add(d)"),
     "loop with text": lambda n: _loop(n, "if 'lib' in r.tag or r.tag < s[:7]: x += len(r.tag)"),
     "nested loops": lambda n: _loop(n, f"for j in range({n}):", "    if c == i * j: x += 1"),
+    "loop with early branches": lambda n: _loop(n, "if d == i: print(i, c)"),
+    "plain loop after branches": lambda n: _loop(
+        n, _each(12, "if a >> # & 1: x += @"), "for j in range(200): y ^= j"
+    ),
     "nested open loops": lambda n: _open(n, _NESTED_OPEN),
     "open loop": lambda n: _open(n, _WALK),
     "loops in a row": lambda n: _open(64, _each(n, "for i in range(d & 63):\n if c & i: x += @")),

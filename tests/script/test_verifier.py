@@ -15,7 +15,7 @@ TOO_LARGE = dict.fromkeys(large_handlers.SHAPES, 20_000) | {
     "many numbers": 2600, "many texts": 100, "long texts": 8, "searches in text": 40,
     "deep calls": 30, "calls that double": 14, "tuples in tuples": 80,
 }  # fmt: skip
-SAMPLE = "loop with events", "open loop"
+SAMPLE = "loop with early branches", "plain loop after branches"
 
 
 def case(shape):

@@ -11,7 +11,8 @@ from bpfload.asm.insn import Insn
 from bpfload.lang.flow import goes_on, targets_of
 
 # The verifier stops after 1,000,000 instructions, or with 8,192 branches still to follow. A jump
-# reaches 32,767 instructions, and a helper call may be replaced by several.
+# reaches 32,767 instructions, and a helper call may be replaced by several. In a loop, Linux 6.1
+# and 6.12 keep a state only every 100 instructions, so each branch there costs up to about 130.
 MOST_ON_ALL_PATHS, MOST_UNROLLED, MOST_BRANCHES, MOST_SLOTS = 100_000, 60_000, 6_000, 20_000
 
 

@@ -161,15 +161,19 @@ class Loops(Statements):
         with w.block(loop), self.conditionally():
             with w.aside() as each, self.conditionally():
                 w.at(self.here.source.line(node))
-                if isinstance(node, ast.While):
-                    self.jump(node.test, False, done)
-                elif passes and least != most:
-                    is_over = binary(">=", counter, passes.length.word)
-                    w.add(ir.If(is_over, loop, (ir.Leave(done),), claim="no pass is left"))
-                if is_open:
-                    w.end_if(binary("==", counter, times), too_long)
                 # The types must not depend on max_loops, which is chosen once they are known.
                 number = Datum(Integer(0, max(min(most, MAX_LOOPS), times, 1) - 1), (counter,))
+                if w.is_opaque:
+                    # The verifier keeps only the states of the passes that it saw last. Unless it
+                    # comes back to each pass for a branch, it walks the rest anew for every path.
+                    number = w.snapshot(number, counter.name)
+                if isinstance(node, ast.While):
+                    self.jump(node.test, False, done)
+                elif passes and (least != most or w.is_opaque):
+                    is_over = binary(">=", number.word, passes.length.word)
+                    w.add(ir.If(is_over, loop, (ir.Leave(done),), claim="no pass is left"))
+                if is_open:
+                    w.end_if(binary("==", number.word, times), too_long)
                 self._pass(node, loop, passes and (lambda: passes.item(number)))
                 w.at(self.here.source.line(node))
             if times:
