@@ -19,7 +19,16 @@ from support.machine import keep_mounts_private
 # Before a guest boots, the runner surveys on the host which files hold tests for it.
 _PLACE = os.environ.get("BPFLOAD_SURVEY") or GUEST
 _GUEST_FILES = os.environ.get("BPFLOAD_GUEST_FILES", "").splitlines()
-_NOT_QUICK = ("tests/packaging/", "tests/fuzz/test_mutants.py")
+_NOT_QUICK = (
+    "tests/packaging/",
+    "tests/examples/test_pages.py::test_on_the_host",
+    "tests/differential/",
+    "tests/fuzz/test_mutants.py",
+    "tests/script/test_against_cpython.py",
+    "tests/sites/test_debug_files.py::test_damage",
+    "tests/record/test_outputs.py::test_the_flame_graph_zooms",
+    "tests/tools/test_portability.py",
+)
 
 # Else every `bpfload` that a test starts would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
