@@ -178,9 +178,9 @@ def test_a_tcp_connect_is_shown_as_address_and_port(program, cli):
         f"tcp_connect v4=127.0.0.1 v6=::ffff:127.0.0.1 port={v4} ops=tcp_prot {ready}",
         f"syscalls:sys_enter_connect uservaddr=[::1]:{v6}",
         f"tcp_v6_connect uaddr=[::1]:{v6}",
-        "sock:inet_sock_set_state family=AF_INET6 daddr=127.0.0.6 daddr_v6=::1 "
+        "sock:inet_sock_set_state family=AF_INET6 daddr=0.0.0.0 daddr_v6=::1 "
         f"dport={v6} newstate=TCP_SYN_SENT",
-        f"tcp_connect v4=127.0.0.6 v6=::1 port={v6} ops=tcpv6_prot {ready}",
+        f"tcp_connect v4=0.0.0.0 v6=::1 port={v6} ops=tcpv6_prot {ready}",
     ]
 
 
