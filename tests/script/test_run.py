@@ -296,22 +296,24 @@ def test_an_exception_in_a_plain_function_names_its_line(run, tmp_path):
     assert f"{path}:{line_of(path, '//')}: ZeroDivisionError" in result.stderr
 
 
-def test_a_list_that_handlers_have_copied_must_not_change(run):
+@pytest.mark.parametrize(("name", "change"), [("wanted", ".append(2)"), ("Limits.least", " = 0")])
+def test_what_handlers_have_copied_must_not_change(run, name, change):
     result = run(
-        """
+        f"""
         wanted = [1]
+        class Limits: least = 5
 
         @at_start
-        def begin(): wanted.append(2)
+        def begin(): {name}{change}
 
         @on("handle")
         def enter(r):
-            if r.id in wanted: print(r.id)
+            if r.id in wanted or r.id > Limits.least: print(r.id)
         """,
         status=1,
     )
     assert not result.stdout
-    assert "wanted has changed" in result.stderr
+    assert f"{name} has changed" in result.stderr
 
 
 def test_a_stack_stands_below_its_row(run):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from bpfload.errors import BpfError, ResolveError, UsageError, suggest
@@ -323,9 +324,13 @@ class Expressions(HandlerScope):
         if base.value is vocabulary.task:
             return self._of_task(member)
         try:
-            return self.known(getattr(base.value, member), member)
+            value = getattr(base.value, member)
         except AttributeError as error:
             raise UsageError(str(error), remedy=suggest(member, dir(base.value))) from None
+        if isinstance(value, int | str | tuple | list | set | dict | None):
+            read = partial(getattr, base.value, member, None)
+            self.inventory.watch((id(base.value), member), f"{name}.{member}", read)
+        return self.known(value, member)
 
     def _of_task(self, member: str) -> Meaning:
         checker, target, name = self.setting.checker, self.setting.target, f"task.{member}"

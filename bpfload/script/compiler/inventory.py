@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from copy import copy
 from types import FunctionType
 from typing import Any, cast
@@ -75,7 +75,7 @@ class Inventory:
         self.scope: Scope = "all"  # whom the plan traces
         self.has_changed = False
         self.sources: dict[FunctionType, FunctionSource] = {}
-        self._copied: dict[int, tuple[str, object, object]] = {}  # by the id of the original
+        self._copied: dict[Hashable, tuple[str, Callable[[], object], object]] = {}
         self._names = {EVENTS}
 
     def source_of(self, function: FunctionType) -> FunctionSource:
@@ -88,16 +88,21 @@ class Inventory:
         if isinstance(value, Programs) and id(value) not in self.programs:
             self.programs[id(value)] = self._unique(name), value
         elif isinstance(value, list | set | dict):
-            self._copied.setdefault(id(value), (name, value, copy(value)))
+            self.watch(id(value), name, lambda: value)
         elif isinstance(value, ScriptMap) and id(value) not in self.maps:
             use = self.maps[id(value)] = MapUse(self._unique(name), len(self.maps), value)
             with within(f"map {use.name}"):
                 self._start(use)
 
+    def watch(self, identity: Hashable, name: str, read: Callable[[], object]) -> None:
+        """Note a constant that could change, such as a list or an object's attribute."""
+        if identity not in self._copied:
+            self._copied[identity] = name, read, copy(read())
+
     def check_constants(self) -> None:
-        """Handlers have a copy of each collection, and would miss a change in silence."""
-        for name, value, first in self._copied.values():
-            if value != first:
+        """Handlers have a copy of each, and would miss a change in silence."""
+        for name, read, first in self._copied.values():
+            if read() != first:
                 cause = "handlers have what it held when they were compiled"
                 raise UsageError(f"{name} has changed", cause, "a Hash, which both sides share")
 
