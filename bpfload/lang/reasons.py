@@ -116,6 +116,8 @@ def _computed(value: ir.Binary | ir.Choice) -> str:
         symbol, left, right = value
         if symbol == "s>>" and right == ir.Const(63):
             return f"the sign of {named(left)}"
+        if symbol == "-" and left == ir.Const(0):
+            return f"the negative of {named(right)}"
         if symbol in ("+", "-") and all(isinstance(x, ir.Local | ir.Const) for x in (left, right)):
             return str(value)
     return "the value just computed"
