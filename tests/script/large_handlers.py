@@ -64,6 +64,7 @@ SHAPES = {
     "loop with maps": lambda n: _loop(n, "counts[i & 3] += 1", "table[d] = table.get(i, 0) + 1"),
     "loop with events": lambda n: _loop(n, _each(10, "if d == i + #: print(i, c)")),
     "loop with many events": lambda n: _loop(n, _each(40, "print(i)")),
+    "loop with events and branches": lambda n: _loop(n, _each(10, "print(i)\nif a & 1: x += 1")),
     "loop with samples": lambda n: _loop(n, "stats.add(c + i)", "spread.add(d)"),
     "loop with text": lambda n: _loop(n, "if 'lib' in r.tag or r.tag < s[:7]: x += len(r.tag)"),
     "nested loops": lambda n: _loop(n, f"for j in range({n}):", "    if c == i * j: x += 1"),

@@ -23,6 +23,7 @@ from bpfload.script.messages import MessageFormat, Recipe
 from bpfload.script.shapes import Integer
 
 MAX_MESSAGE = 16 << 10
+_MOST_COPIED_WORDS = 512  # no loop can have many longer records
 _FEW_WORDS = 12
 # The reader applies these, as the kernel has neither their floats nor their text.
 _OF_THE_READER = (hex, oct, bin, str, repr, ascii, chr, float, round, format)
@@ -84,8 +85,10 @@ class OutputCode(Loops):
         core, numbering = core_of(words), ir.Assign(kind, Const(number))
         events, size = ir.MapAddress(MapRef(EVENTS)), Const(8 * len(words))
         claim = "the buffer is full"
+        # While a record is reserved, no two states look alike to the verifier of Linux 6.1.
+        must_copy = w.is_opaque and len(words) <= _MOST_COPIED_WORDS
         with w.block():
-            if core and core.length > _FEW_WORDS >= len(words) - core.length:
+            if must_copy or (core and core.length > _FEW_WORDS >= len(words) - core.length):
                 w.add(numbering)
                 arguments = events, w.around_core(words, name), size, ZERO
                 failure = HelperCall(Helper.ringbuf_output, "sending it", arguments)
