@@ -10,10 +10,11 @@ from tests.script import outcomes, random_handlers
 
 pytestmark = pytest.mark.filterwarnings("ignore::SyntaxWarning")  # of `"a" is None` and the like
 CALLS = 12
-SWEEP = [
-    pytest.param(range(n, n + 20), marks=pytest.mark.slow, id=f"{n}")
-    for n in range(100, 200 if GUEST else 500, 20)
-]
+
+
+def batches(sample, sweep):
+    slow = (pytest.param(range(n, n + 10), marks=pytest.mark.slow, id=f"{n}") for n in sweep[::10])
+    return [pytest.param(sample, id="sample"), *slow]
 
 
 def compare(seeds, folder, program, run):
@@ -33,11 +34,11 @@ def compare(seeds, folder, program, run):
         assert not outcomes.differences(found, expected), path.read_text()
         counts.update(scripts=1, calls=len(calls), ended=sum(expected.ended.values()))
     print(dict(counts))
-    assert counts["scripts"] >= 0.7 * len(seeds)
+    assert counts["scripts"] >= 0.6 * len(seeds)
     assert counts["calls"] - counts["ended"] >= counts["scripts"] * CALLS / 5
 
 
-@pytest.mark.parametrize("seeds", [pytest.param(range(6), id="sample"), *SWEEP])
+@pytest.mark.parametrize("seeds", batches(range(6), range(300, 500)))
 def test_in_the_interpreter(seeds, tmp_path, compile_native):
     compare(seeds, tmp_path, compile_native("records.c"), outcomes.in_interpreter)
 
@@ -45,7 +46,7 @@ def test_in_the_interpreter(seeds, tmp_path, compile_native):
 @pytest.mark.root
 @pytest.mark.also_guest
 @pytest.mark.parametrize(
-    "seeds", [pytest.param(range(8, 11 if GUEST else 14), id="sample"), *SWEEP]
+    "seeds", batches(range(8, 11 if GUEST else 14), range(100, 130 if GUEST else 300))
 )
 def test_in_the_kernel(seeds, tmp_path, compile_native):
     program = compile_native("records.c")

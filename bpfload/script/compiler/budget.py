@@ -8,12 +8,14 @@ from itertools import accumulate
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.insn import Insn
+from bpfload.formats.abi.helpers import Helper
 from bpfload.lang.flow import goes_on, targets_of
 
 # The verifier stops after 1,000,000 instructions, or with 8,192 branches still to follow. A jump
 # reaches 32,767 instructions, and a helper call may be replaced by several. In a loop, Linux 6.1
 # and 6.12 keep a state only every 100 instructions, so each branch there costs up to about 130.
 MOST_ON_ALL_PATHS, MOST_UNROLLED, MOST_BRANCHES, MOST_SLOTS = 100_000, 60_000, 6_000, 20_000
+_DROP_COUNTER = 5  # slots, one of them a branch, which the planner puts behind each send
 
 
 def fits_path_by_path(insns: Sequence[Insn]) -> bool:
@@ -31,6 +33,8 @@ def fits_path_by_path(insns: Sequence[Insn]) -> bool:
             passes_seen[at] += 1
         else:
             work[at] = 1 + work[target] + (work[at + 1] if goes_on(insns[at]) else 0)
+        if _sends(insns[at]):
+            work[at] = 2 * work[at] + _DROP_COUNTER
         if work[at] > MOST_ON_ALL_PATHS:
             return False
         if at in ends and passes_seen[ends[at]] < insns[ends[at]].imm:
@@ -49,9 +53,10 @@ def excess(insns: Sequence[Insn]) -> str | None:
             changes[start] *= insns[end].imm
             changes[end + 1] /= insns[end].imm
     passes = [round(n) for n in accumulate(changes, float.__mul__)]
-    is_branch = (insn.is_jump and insn.opcode != op.JMP | op.JA for insn in insns)
+    is_branch = ((i.is_jump and i.opcode != op.JMP | op.JA) or _sends(i) for i in insns)
+    slots = [insn.slots + _DROP_COUNTER * _sends(insn) for insn in insns]
     for count, most, what in (
-        (sum(insn.slots for insn in insns), MOST_SLOTS, "instructions"),
+        (sum(slots), MOST_SLOTS, "instructions"),
         (sum(passes), MOST_UNROLLED, "instructions with every pass of its loops"),
         (
             sum(n for n, counts in zip(passes, is_branch, strict=False) if counts),
@@ -62,3 +67,7 @@ def excess(insns: Sequence[Insn]) -> str | None:
         if count > most:
             return f"it has {count} {what}, and the verifier can be trusted with {most}"
     return None
+
+
+def _sends(insn: Insn) -> bool:
+    return insn.is_call and insn.imm in (Helper.ringbuf_output, Helper.ringbuf_reserve)
