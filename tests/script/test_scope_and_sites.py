@@ -109,3 +109,10 @@ def test_mistakes(tmp_path, text, complaint):
     with pytest.raises(bpfload.UsageError, match=complaint) as caught:
         bpfload.plan(script(tmp_path, text))
     assert "x.py:" in str(caught.value)
+
+
+def test_a_function_that_both_the_kernel_and_the_program_have(tmp_path, compile_native):
+    program = compile_native("void ksys_write(void) {} int main(void) { ksys_write(); }", "-O0")
+    path = script(tmp_path, '@on("ksys_write")\ndef f(): emit(a=1)')
+    with pytest.warns(bpfload.BpfWarning, match="ksys_write in the kernel, and not in"):
+        bpfload.plan(path, command=[program])

@@ -39,7 +39,13 @@ NEED_A_GUEST = "biolatency", "runqlat", "tcpconnect", "tcplife", "tcpretrans", "
 MACHINE_WIDE = "biolatency", "tcpretrans"
 
 pytestmark = pytest.mark.guest
-beside_theirs = pytest.mark.guest("6.12")
+slow_on_the_older = pytest.mark.parametrize(
+    "kernel",
+    [
+        pytest.param("6.12", marks=pytest.mark.guest("6.12")),
+        pytest.param("6.1", marks=[pytest.mark.guest("6.1"), pytest.mark.slow]),
+    ],
+)
 
 
 @pytest.fixture(scope="module")
@@ -155,8 +161,8 @@ def ratios(ours, text):
     return [max(a / b, b / a) for a, b in zip(ours, theirs, strict=True)]
 
 
-@beside_theirs
-def test_opensnoop(seen):
+@slow_on_the_older
+def test_opensnoop(seen, kernel):
     known.check_opens(events := seen.events["opensnoop"], seen.facts)
     theirs = [
         (int(fd) if error == "0" else errno.errorcode[int(error)], path[0] if path else None)
@@ -166,16 +172,16 @@ def test_opensnoop(seen):
     assert known.columns(events, "result path") == theirs
 
 
-@beside_theirs
-def test_execsnoop(seen):
+@slow_on_the_older
+def test_execsnoop(seen, kernel):
     [event] = seen.events["execsnoop"]
     known.check_execs([event], seen.facts)
     ours = f"true {event['pid']} {event['ppid']} 0 {event['path']} {' '.join(event['argv'][1:])}"
     assert table(seen, "execsnoop", "ARGS") == [ours.split()]
 
 
-@beside_theirs
-def test_killsnoop(seen):
+@slow_on_the_older
+def test_killsnoop(seen, kernel):
     known.check_signals(events := seen.events["killsnoop"], seen.facts)
     theirs = [
         (int(pid), signal.Signals(int(number)).name, int(to), errno.errorcode.get(-int(result), 0))
@@ -185,8 +191,8 @@ def test_killsnoop(seen):
     assert known.columns(events[:3], "pid signal target result") == theirs
 
 
-@beside_theirs
-def test_syscount(seen):
+@slow_on_the_older
+def test_syscount(seen, kernel):
     maps = seen.maps["syscount"]
     ours = {call.name: count for call, count in maps["calls"].items()}
     theirs = {call: int(count) for call, count in table(seen, "syscount", "COUNT")}
@@ -196,8 +202,8 @@ def test_syscount(seen):
     assert ours == theirs and ours["getppid"] == 700
 
 
-@beside_theirs
-def test_funclatency(seen):
+@slow_on_the_older
+def test_funclatency(seen, kernel):
     known.check_naps((ours := seen.maps["funclatency"]["latency"]["nap"]).bars.buckets)
     assert median(ratios(ours, seen.theirs["funclatency"])) < 2.1
 
@@ -289,6 +295,7 @@ def test_memleak(seen):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_the_options_and_the_whole_machine(cli):
     def rows(*words, job):
         result = cli("tools", *words, "--json", "-a", "--", known.workload(), job)

@@ -125,13 +125,18 @@ def likeness(setting: Setting, source: FunctionSource) -> Hashable:
 
 def _with_binary(probe: Probe, target: Target, options: Options) -> Probe:
     # These bring in all that reads programs, which a script on tracepoints does without.
-    from bpfload.sites.default_binary import needs_binary, with_binary
+    from bpfload.sites.default_binary import warn_of_namesakes, with_binary
     from bpfload.sites.linking import files_of_process
 
-    if not ((options.find_files or target.pid) and needs_binary(probe, target)):
+    event = probe.point.event
+    is_placed = probe.binary or probe.module or (event and event.is_in_kernel)
+    if is_placed or not (options.find_files or target.pid):
         return probe
     files = options.find_files() if options.find_files else files_of_process(target.pid or 0)
-    return with_binary(probe, target, files)
+    probe = with_binary(probe, target, files)
+    if files:
+        warn_of_namesakes([probe], target, files[0])
+    return probe
 
 
 def _check_any_task(probe: Probe, options: AtPoint) -> None:
