@@ -32,11 +32,11 @@ quick: .venv/has-dev $(EXTENSION)
 	CI= $(BIN)/python -m pytest --quiet --quick --numprocesses=2 --dist=worksteal $(ARGS)
 
 # Three jobs fill two cores, as tests often wait. The host's tests come in parts, which take over
-# from the guests as those end.
+# from the guests as those end. BESIDE names further targets to run among them.
 test: tools
 	@$(SUDO) true
 	@$(MAKE) --jobs=2 $(GUESTS:%=fetch-%)
-	@$(MAKE) --jobs=3 --keep-going $(GUESTS:%=guest-%) $(PARTS:%=host-%)
+	@$(MAKE) --jobs=3 --keep-going $(GUESTS:%=guest-%) $(BESIDE) $(PARTS:%=host-%)
 
 test-host:
 	@$(SUDO) $(BIN)/python -u -m pytest $(ARGS) 2>&1 | sed -u 's/^/[host] /'
