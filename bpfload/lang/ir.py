@@ -14,14 +14,13 @@ from bpfload.asm.encoding import signed
 from bpfload.asm.insn import SourceLine
 from bpfload.asm.refs import MapRef, MapValueRef
 from bpfload.lang.missing import Absent, Reason
-from bpfload.lang.nodes import node, walk
-from bpfload.tuples import NamedTuple
+from bpfload.lang.nodes import Fields, node, walk
 
 _MASK = (1 << 64) - 1
 
 
 @node
-class Const(NamedTuple):
+class Const(Fields):
     value: int  # signed
 
     def __str__(self) -> str:
@@ -29,7 +28,7 @@ class Const(NamedTuple):
 
 
 @node
-class Reg(NamedTuple):
+class Reg(Fields):
     """A register of the probed code."""
 
     name: str
@@ -68,7 +67,7 @@ CONTEXT, FRAME = Local("ctx"), Local("the frame")  # these two are always there
 
 
 @node
-class RecordAddress(NamedTuple):
+class RecordAddress(Fields):
     """ctx, or another record's address, as a plain number. A pointer allows little arithmetic."""
 
     context: Value
@@ -81,7 +80,7 @@ RECORD = RecordAddress(CONTEXT)
 
 
 @node
-class MapAddress(NamedTuple):
+class MapAddress(Fields):
     """A map, as helpers take it, or the address of a place in a one-entry array."""
 
     ref: MapRef | MapValueRef
@@ -91,7 +90,7 @@ class MapAddress(NamedTuple):
 
 
 @node
-class HelperCall(NamedTuple):
+class HelperCall(Fields):
     helper: int
     name: str  # of what it gives or does, such as "$cpu" or "reserve a record"
     arguments: tuple[Value, ...] = ()
@@ -106,7 +105,7 @@ FUNCTION = HelperCall(173, "$function", (CONTEXT,))
 
 
 @node
-class Load(NamedTuple):
+class Load(Fields):
     """One to eight bytes of the kernel's or the program's memory. It can fail."""
 
     address: Value
@@ -119,7 +118,7 @@ class Load(NamedTuple):
 
 
 @node
-class DirectLoad(NamedTuple):
+class DirectLoad(Fields):
     """1, 2, 4 or 8 bytes of ctx, a buffer or a map's value, which the verifier knows to exist."""
 
     address: Value
@@ -131,7 +130,7 @@ class DirectLoad(NamedTuple):
 
 
 @node
-class Extend(NamedTuple):
+class Extend(Fields):
     """The low bits of a value."""
 
     value: Value
@@ -143,7 +142,7 @@ class Extend(NamedTuple):
 
 
 @node
-class Binary(NamedTuple):
+class Binary(Fields):
     """A shift by 64 or more shifts everything out, and a division by zero fails.
 
     The operator "min" takes a small constant on its right, and gives the verifier a bound.
@@ -160,7 +159,7 @@ class Binary(NamedTuple):
 
 
 @node
-class Choice(NamedTuple):
+class Choice(Fields):
     condition: Value
     then: Value
     otherwise: Value
@@ -170,7 +169,7 @@ class Choice(NamedTuple):
 
 
 @node
-class Unknown(NamedTuple):
+class Unknown(Fields):
     """A value that turns out to be missing on this hit."""
 
     absent: Absent = Absent(Reason.OVERWRITTEN, "it can be recovered on some hits only")
@@ -180,7 +179,7 @@ class Unknown(NamedTuple):
 
 
 @node
-class Computed(NamedTuple):
+class Computed(Fields):
     """A value that some statements lead up to. Their locals and buffers last until it is known."""
 
     statements: Statements
@@ -192,7 +191,7 @@ class Computed(NamedTuple):
 
 
 @node
-class AtEntry(NamedTuple):
+class AtEntry(Fields):
     """At a return, the address of what the call's entry kept. It fails if that was missing.
 
     `kept.bound` replaces it before any code is generated.
@@ -212,7 +211,7 @@ Value = (
 
 
 @node
-class Copy(NamedTuple):
+class Copy(Fields):
     """A struct or array that lies whole in memory."""
 
     address: Value
@@ -224,7 +223,7 @@ class Copy(NamedTuple):
 
 
 @node
-class Words(NamedTuple):
+class Words(Fields):
     """A struct, array or string that is put together eight bytes at a time."""
 
     words: tuple[Value, ...]
@@ -236,7 +235,7 @@ class Words(NamedTuple):
 
 
 @node
-class CString(NamedTuple):
+class CString(Fields):
     address: Value
     user: bool
     length: Value | None = None  # it ends there if no NUL comes first
@@ -246,7 +245,7 @@ class CString(NamedTuple):
 
 
 @node
-class Counted(NamedTuple):
+class Counted(Fields):
     """Every byte of a run that has a length, NULs too, and then zeros.
 
     In front of them is their number, in COUNT_SIZE bytes, with IS_CUT if the run has more.
@@ -261,7 +260,7 @@ class Counted(NamedTuple):
 
 
 @node
-class Noted(NamedTuple):
+class Noted(Fields):
     """A value, and `size` bytes from its start a note. One that cannot be had is empty."""
 
     value: Source
@@ -273,7 +272,7 @@ class Noted(NamedTuple):
 
 
 @node
-class EitherText(NamedTuple):
+class EitherText(Fields):
     condition: Value
     then: Source
     otherwise: Source
@@ -288,18 +287,18 @@ Source = Value | Copy | Words | CString | Counted | Noted | EitherText
 
 
 @node
-class Assign(NamedTuple):
+class Assign(Fields):
     local: Local
     value: Value
 
 
 @node
-class Allot(NamedTuple):
+class Allot(Fields):
     buffer: Buffer
 
 
 @node
-class Store(NamedTuple):
+class Store(Fields):
     """Write at most `size` bytes. The address `to` must need no helper."""
 
     to: Value
@@ -309,14 +308,14 @@ class Store(NamedTuple):
 
 
 @node
-class Clear(NamedTuple):
+class Clear(Fields):
     to: Value
     size: int
     what: str
 
 
 @node
-class AtomicAdd(NamedTuple):
+class AtomicAdd(Fields):
     to: Value
     value: Value
     what: str
@@ -324,7 +323,7 @@ class AtomicAdd(NamedTuple):
 
 
 @node
-class Tally(NamedTuple):
+class Tally(Fields):
     """Add 1 to the count of some mishap. A case of an `If` that starts so is taken to be rare."""
 
     counter: MapAddress
@@ -332,7 +331,7 @@ class Tally(NamedTuple):
 
 
 @node
-class CompareExchange(NamedTuple):
+class CompareExchange(Fields):
     """Store `value` if `to` holds `seen`, which becomes what it held. It needs Linux 5.12."""
 
     to: Value
@@ -342,7 +341,7 @@ class CompareExchange(NamedTuple):
 
 
 @node
-class If(NamedTuple):
+class If(Fields):
     condition: Value
     what: str
     then: Statements
@@ -351,7 +350,7 @@ class If(NamedTuple):
 
 
 @node
-class Require(NamedTuple):
+class Require(Fields):
     """Fail as `failure` does, unless the condition holds."""
 
     condition: Value
@@ -359,7 +358,7 @@ class Require(NamedTuple):
 
 
 @node
-class Try(NamedTuple):
+class Try(Fields):
     """Run `body` until a value fails, and then `missing`; or `unreadable`, if it applies."""
 
     body: Statements
@@ -368,7 +367,7 @@ class Try(NamedTuple):
 
 
 @node
-class Block(NamedTuple):
+class Block(Fields):
     """Statements that a `Leave` of the same name ends early."""
 
     name: str
@@ -376,12 +375,12 @@ class Block(NamedTuple):
 
 
 @node
-class Leave(NamedTuple):
+class Leave(Fields):
     name: str
 
 
 @node
-class Repeat(NamedTuple):
+class Repeat(Fields):
     """Run `body` with `counter` from 0 up to, but not including, `times`, which is at least 1."""
 
     counter: Local
@@ -390,20 +389,20 @@ class Repeat(NamedTuple):
 
 
 @node
-class Return(NamedTuple):
+class Return(Fields):
     value: Value
     what: str
 
 
 @node
-class AtLine(NamedTuple):
+class AtLine(Fields):
     """What follows was written for this line of the user's source."""
 
     source: SourceLine
 
 
 @node
-class Pass(NamedTuple):
+class Pass(Fields):
     """Leave values in r1 and up, for the code that follows. It is the last statement."""
 
     values: tuple[Value, ...]

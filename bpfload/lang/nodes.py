@@ -3,9 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from bpfload import tuples
 
 T = TypeVar("T")
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, dataclass_transform
+
+    @dataclass_transform(frozen_default=True)
+    class Fields:
+        """A NamedTuple, hidden from mypy, which takes minutes over a union of nested tuples."""
+
+        def __iter__(self) -> Iterator[Any]: ...
+        def _replace(self, **changes: Any) -> Self: ...
+
+else:
+    Fields = tuples.NamedTuple
 
 
 def node(cls: type[T]) -> type[T]:

@@ -299,7 +299,9 @@ def test_kernel_stacks_alone_are_the_start_of_whole_ones(cli, program):
         words = ("probe", "--json", "syscalls:sys_enter_exit_group", "--by", key, "--", "true")
         [row] = cli(*words).rows()
         assert row["stack_complete"]
-        return [(frame["symbol"], frame["dso"]) for frame in row["stack"]]
+        frames = [(frame["symbol"], frame["dso"]) for frame in row["stack"]]
+        # The kernel goes through that function only while another tracer has the tracepoint too.
+        return [frame for frame in frames if not str(frame[0]).startswith("__traceiter")]
 
     kernel, whole = stacks("$kstack"), stacks("$stack")
     assert kernel == [frame for frame in whole if frame[1] == "[kernel.kallsyms]"]
