@@ -77,7 +77,9 @@ SHAPES = {
     "loops in a row": lambda n: _open(64, _each(n, "for i in range(d & 63):\n if c & i: x += @")),
     "branches": lambda n: _lines(_each(n, "if a >> # % 64 & 1: x += @")),
     "branches on maps": lambda n: _lines(_each(n, "if c + # in table: x += @")),
-    "elifs": lambda n: _lines("if c < 0: x = -1", _each(n, "elif c == #: x = table.get(@, 1)")),
+    "elifs": lambda n: _lines(
+        "if c < 0: x = -1", _each(n, "elif c == #: x = table.get(@, 1) // (a or 1)")
+    ),
     "long jump": lambda n: _lines("if c:", _each(n, "    x = table.get(c % @, 1) // (d + 1)")),
     "long sum": lambda n: _lines("x = " + " + ".join(["c", "d"] * n)),
     "nested sum": lambda n: _lines("x = " + "r.i8 - (c % (d + 1) + " * n + "0" + ")" * n),

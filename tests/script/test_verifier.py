@@ -11,7 +11,7 @@ from tests.script import large_handlers, outcomes, random_handlers
 
 TOO_LARGE = dict.fromkeys(large_handlers.SHAPES, 20_000) | {
     "nested loops": 120, "loops in a row": 60, "branches": 3500, "branches on maps": 2000,
-    "elifs": 1500, "long jump": 600, "long sum": 400, "nested sum": 90, "long test": 1500,
+    "elifs": 800, "long jump": 600, "long sum": 400, "nested sum": 90, "long test": 1500,
     "many numbers": 2600, "many texts": 100, "long texts": 8, "searches in text": 40,
     "deep calls": 30, "calls that double": 14, "tuples in tuples": 80,
 }  # fmt: skip
