@@ -15,7 +15,9 @@ from bpfload.cli.results import RunResults
 from bpfload.kernel.session import Session
 from bpfload.lang.render import RUN_STYLE, render, render_bare, to_json
 from bpfload.lang.values import Record, is_cut, members_of, truncated
+from bpfload.script.compiler.compilation import CompiledScript
 from bpfload.script.compiler.inventory import EVENTS
+from bpfload.script.key_names import key_names
 from bpfload.script.maps import Counter, Histogram, ScriptMap, Series
 from bpfload.script.vocabulary import Stack
 
@@ -125,6 +127,15 @@ class ScriptResults(RunResults):
     def _on_one_line(self, row: Row) -> Row:
         return {n: v for n, v in row.items() if not isinstance(v, Stack)} if self._stacks else row
 
+    def _heads_of(self, map_name: str, key: object, row: Row) -> dict[str, str]:
+        """Give a better name to each part of the key that has one of its own."""
+        script = self._script.plan.spec.script
+        assert isinstance(script, CompiledScript)
+        names = key_names(script.inventory.sources.values(), map_name)
+        plain = list(_columns(key, "key"))
+        pairs = zip(plain, names, strict=True) if len(plain) == len(names) else ()
+        return {old: new for old, new in pairs if new and names.count(new) == 1 and new not in row}
+
     def _lines(
         self, name: str, found: ScriptMap[Any, Any], entries: Sequence[tuple[Any, Any]]
     ) -> Iterator[str]:
@@ -143,6 +154,8 @@ class ScriptResults(RunResults):
                 ({} if key is None else _columns(key, "key")) | _columns(value, title)
                 for key, value in entries
             ]
+            heads = self._heads_of(name, entries[0][0], rows[0])
+            rows = [{heads.get(head, head): cell for head, cell in row.items()} for row in rows]
             yield from self._entry_lines(rows, "")
         yield ""
 

@@ -43,7 +43,7 @@ static void buffers(void)
 {
     long size = getpagesize();
     char *end = (char *)mmap(0, 2 * size, 3, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + size;
-    munmap(end, size);
+    mprotect(end, size, PROT_NONE); /* a hole could be taken for the uprobes' own page */
     memset(end - size, 'x', size);
     memcpy(end - 4, "edge", 4);
     take("hello, secret", 5);

@@ -55,7 +55,7 @@ def test_events_and_maps(run):
 def test_a_constant_is_set_and_the_text_is_a_table(run):
     lines = [line.split() for line in run(LATENCY, "--set", "LIMIT=0x2000").stdout.splitlines()]
     assert lines[:2] == [["ID", "PATH"], ["2", "/upload"]]
-    assert lines[2:6] == [["by_method:"], ["KEY", "COUNT"], ["GET", "3"], ["PUT", "1"]]
+    assert lines[2:6] == [["by_method:"], ["METHOD", "COUNT"], ["GET", "3"], ["PUT", "1"]]
 
 
 def test_every_kind_of_point(run):
@@ -324,4 +324,4 @@ def test_a_stack_stands_below_its_row(run):
         def count(): callers[task.uid, user_stack()] += 1
     """)
     lines = [line.split("+")[0].strip() for line in result.stdout.splitlines()]
-    assert lines[:4] == ["callers:", "key0=0  count=2", "stack:", "refuse_it"]
+    assert lines[:4] == ["callers:", "uid=0  count=2", "stack:", "refuse_it"]
