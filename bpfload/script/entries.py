@@ -127,7 +127,7 @@ class AdditionFeed:
         self._fresh_until = 0.0
         self.has_turned = self._owes_turn = False
         # A pinned map may have the rows of an earlier session.
-        if last := max((_generation_of(key) for key, _ in rows_of(raw, use)), default=0):
+        if last := max((self._generation_of(key) for key, _ in rows_of(raw, use)), default=0):
             self._generation = last
             set_generation(last)
         if isinstance(target, Series):
@@ -171,10 +171,19 @@ class AdditionFeed:
     def _read(self, first_kept: int) -> None:
         for key, row in rows_of(self._raw, self._use):
             if row != (old := self._seen.get(key)):
-                self._seen[key] = self._add(key, row, old)
-            if first_kept and _generation_of(key) < first_kept:
+                self._seen[key] = self._add(self._widened(key), row, old)
+            if first_kept and self._generation_of(key) < first_kept:
                 self._raw.delete(key)
                 del self._seen[key]
+
+    def _widened(self, key: bytes) -> bytes:
+        """Give a short key and its generation a word each."""
+        code = self._use.short_key
+        return struct.pack("=qq", *struct.unpack(f"={code}I", key)) if code else key
+
+    def _generation_of(self, key: bytes) -> int:
+        number: int = _WORD.unpack(self._widened(key)[-8:])[0]
+        return number
 
     def _add(self, key: bytes, row: bytes, old: bytes | None) -> bytes:
         """Give the row as it has now been accounted for."""
@@ -202,11 +211,6 @@ class AdditionFeed:
             octaves = (aggregation.octave_in(each[2:], is_signed) for each in (now, then))
             part._distribution.add_gain(bucket, *octaves)
         return row
-
-
-def _generation_of(key: bytes) -> int:
-    number: int = _WORD.unpack(key[-8:])[0]
-    return number
 
 
 def _is_formatted(shape: shapes.Shape) -> bool:

@@ -9,7 +9,7 @@ import time
 import pytest
 
 import bpfload
-from bpfload.script import Counter, Hash, Histogram, Stats, emit, on
+from bpfload.script import Counter, Hash, Histogram, Stats, cast, emit, on
 from support import require
 from tests.script.workload import PATHS, SIZES, SOURCE, program
 
@@ -110,3 +110,37 @@ def test_cells_of_a_notebook(tmp_path):
     environment = os.environ | {"IPYTHONDIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", shell], capture_output=True, env=environment)
     assert done.stdout == b"{(0, 0): 1, (2, 3): 1, (8, 15): 1, (16, 31): 1} True\n", done.stderr
+
+
+def test_keys_of_32_bits_keep_their_values_across_a_drain():
+    signed, unsigned = Counter(), Counter()
+
+    @on("handle", binary=program())
+    def enter(r):
+        signed[cast("int", -r.size)] += 1
+        unsigned[cast("unsigned", -r.size)] += 1
+
+    with bpfload.load(enter) as session:
+        assert session.plan.maps["signed"].key_size == session.plan.maps["unsigned"].key_size == 8
+        for _ in range(2):
+            session.spawn([program()]).wait()
+            assert signed.drain() == {-size: 1 for size in SIZES}
+            assert unsigned.drain() == {-size % 2**32: 1 for size in SIZES}
+
+
+def test_a_new_program_whose_keys_do_not_fit_leaves_the_maps_readable(compile_native, tmp_path):
+    app, sizes = tmp_path / "app", Counter()
+    shutil.copy(program(), app)
+    rebuilt = compile_native(SOURCE.read_text().replace("unsigned size;", "long size;"))
+
+    @on("handle", binary=app)
+    def enter(r):
+        sizes[r.size] += 1
+
+    with pytest.warns(bpfload.BpfWarning) as told, bpfload.load(enter) as session:
+        session.spawn([app]).wait()
+        shutil.copy(rebuilt, tmp_path / "new")
+        os.replace(tmp_path / "new", app)
+        session.spawn([app]).wait()
+    assert any("do not fit the script's maps" in str(warning.message) for warning in told)
+    assert sizes == dict.fromkeys(SIZES, 1)

@@ -66,7 +66,8 @@ class CompiledScript:
             result = CompiledScript(self.script)
             result.inventory = self.inventory
         result.target, result.inventory.scope = target, options.scope
-        return _Compilation(result, target, options, is_first=self.target is None).spec()
+        with result.inventory.unchanged_on_failure():
+            return _Compilation(result, target, options, is_first=self.target is None).spec()
 
 
 class _Unit:
@@ -225,7 +226,8 @@ class _Compilation:
 
     def _layouts(self) -> list[object]:
         maps, numbers = self._inventory.maps.values(), self._inventory.variables.values()
-        return [*((m.key, m.value, m.is_only_added_to) for m in maps), *(n.shape for n in numbers)]
+        of_maps = ((m.key, m.short_key, m.value, m.is_only_added_to) for m in maps)
+        return [*of_maps, *(n.shape for n in numbers)]
 
     def _generated(self, unit: _Unit, plain: HandlerCode) -> Instructions:
         """Plain code is the quickest. Where it might exhaust the verifier, opaque code serves."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import typing
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from copy import copy
 from types import FunctionType
 from typing import Any, cast
@@ -29,10 +30,24 @@ class MapUse:
     def __init__(self, name: str, number: int, script_map: ScriptMap[Any, Any]) -> None:
         self.name, self.number, self.map = name, number, script_map
         self.key: Shape = NEVER
+        self.used_keys: Shape = NEVER  # with the bounds that the handlers keep to
         self.value: Shape = SIGNED if isinstance(script_map, Counter) else NEVER
         self.is_only_added_to = not isinstance(script_map, Hash)
         self.is_added_to = isinstance(script_map, Counter)
         self.default: Shape = SIGNED  # what look-ups give for a missing key
+
+    @property
+    def short_key(self) -> str:
+        """Give the struct code of a key that shares its word with the generation, or else "".
+
+        That is quicker to hash.
+        """
+        keys = self.used_keys
+        if self.is_only_added_to and isinstance(self.map, Counter) and isinstance(keys, Integer):
+            for code, least in (("I", 0), ("i", -(1 << 31))):
+                if least <= keys.low and keys.high < least + (1 << 32):
+                    return code
+        return ""
 
     @property
     def rows(self) -> int:
@@ -57,6 +72,7 @@ class GlobalUse:
 def sizes_of(use: MapUse) -> tuple[int, int]:
     """Give the bytes of a key and of a value."""
     key = shapes.words_in(use.key) + isinstance(use.map, Series) + use.is_only_added_to
+    key -= bool(use.short_key)
     if isinstance(use.map, Series):
         return 8 * key, aggregation.ROWS["stats" if isinstance(use.map, Stats) else "hist"].size
     return 8 * max(key, 1), 8 * max(shapes.words_in(use.value), 1)
@@ -124,10 +140,24 @@ class Inventory:
             self.messages[identity] = len(self.messages) + 1, make()
         return self.messages[identity][0]
 
+    @contextmanager
+    def unchanged_on_failure(self) -> Iterator[None]:
+        """The readers of a loaded script go on by the types that it was loaded with."""
+        maps, variables = dict(self.maps), dict(self.variables)
+        before = [(use, dict(vars(use))) for use in (*maps.values(), *variables.values())]
+        try:
+            yield
+        except BaseException:
+            self.maps, self.variables = maps, variables
+            for use, fields in before:
+                vars(use).update(fields)
+            raise
+
     def add_key(self, use: MapUse, shape: Shape) -> None:
         key = _joined(use.key, _roomy(shape, adds=False), f"the keys of {use.name}")
-        self.has_changed |= key != use.key
-        use.key = key
+        before = use.key, use.short_key
+        use.key, use.used_keys = key, shapes.joined(use.used_keys, shape)
+        self.has_changed |= before != (use.key, use.short_key)
 
     def add_value(self, use: MapUse, shape: Shape) -> None:
         value = _joined(use.value, _roomy(shape, adds=False), f"the values of {use.name}")

@@ -160,7 +160,11 @@ class MapCode:
     def _placed_key(self, *more: Value) -> Value:
         if self._use.is_only_added_to:
             place = ir.MapAddress(MapValueRef(GENERATIONS, 8 * self._use.number))
-            more += (DirectLoad(place, 8, "the map's generation"),)
+            generation = DirectLoad(place, 8, "the map's generation")
+            if self._use.short_key:
+                both = binary("|", ir.extend(self._key[0], 32, False), binary("<<", generation, 32))
+                return self._w.in_memory((both,), f"the key for {self._use.name}")
+            more += (generation,)
         return self._w.around_core((*self._key, *more) or (ZERO,), f"the key for {self._use.name}")
 
     def _finding(self, key: Value) -> HelperCall:
