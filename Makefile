@@ -6,7 +6,8 @@ MAKEFLAGS += --no-print-directory
 PYTHON ?= python3
 BIN := .venv/bin
 GUESTS := 6.1 6.12
-PARTS := 1 2 3 4 5 6
+# The longest come first, so that none is left to run alone at the end.
+PARTS := 4 6 1 5 2 3
 CHECKS := '$(BIN)/ruff check' '$(BIN)/ruff format --check' $(BIN)/mypy \
 	'$(BIN)/mypy kernel-fixtures/guests' '$(BIN)/lint-imports --no-logo' scripts/lint-workflows
 EXTENSION := bpfload/_native.abi3.so
@@ -36,7 +37,7 @@ quick: .venv/has-dev $(EXTENSION)
 test: tools
 	@$(SUDO) true
 	@$(MAKE) --jobs=2 $(GUESTS:%=fetch-%)
-	@$(MAKE) --jobs=3 --keep-going $(GUESTS:%=guest-%) $(BESIDE) $(PARTS:%=host-%)
+	@$(MAKE) --jobs=3 --keep-going $(GUESTS:%=guest-%) $(PARTS:%=host-%) $(BESIDE)
 
 test-host:
 	@$(SUDO) $(BIN)/python -u -m pytest $(ARGS) 2>&1 | sed -u 's/^/[host] /'
