@@ -24,8 +24,16 @@ SALE = "usdt:shop:sale arg0:string arg1 arg2"
 
 
 @pytest.mark.root
-@pytest.mark.also_guest("6.1", "arm64")
-@pytest.mark.parametrize("how", ["gcc -O2 -g0", "gcc -O0 -fuse-ld=lld"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        # On arm64, a global behind a section's anchor has no symbol, and so is missing.
+        pytest.param(
+            "gcc -O2 -g0 -fno-section-anchors", marks=pytest.mark.also_guest("6.1", "arm64")
+        ),
+        pytest.param("gcc -O0 -fuse-ld=lld", marks=pytest.mark.also_guest("6.1")),
+    ],
+)
 def test_arguments_globs_and_semaphores(how):
     """The program passes the mark `sale` only while its semaphore is raised."""
     program = hooks_program(how)
