@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from bpfload.lang.values import Record as Record
     from bpfload.objects.conversion import assemble as assemble
     from bpfload.objects.conversion import disassemble as disassemble
+    from bpfload.objects.linking.linker import link as link
     from bpfload.objects.spec import ObjectSpec as ObjectSpec
     from bpfload.perfdata.reader import PerfData as PerfData
     from bpfload.planner.plan import Plan as Plan
@@ -68,6 +69,7 @@ _EXPORTS = {
     "ProbeExecution": "query.step",
     "assemble": "objects.conversion",
     "disassemble": "objects.conversion",
+    "link": "objects.linking.linker",
     "checks": "kernel.host.checkup",
     "Tracee": "kernel.tracee",
     "Ending": "kernel.ending",

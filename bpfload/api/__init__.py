@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from bpfload.errors import BpfWarning, UsageError
 from bpfload.kernel.tracee import Path, scope_of
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from bpfload.kernel.session import Session
 
 Handlers = Callable[..., Any] | Sequence[Callable[..., Any]] | ModuleType
-Source = Path | bytes | ObjectSpec | Handlers
+Source = Path | bytes | Sequence[Path | bytes] | ObjectSpec | Handlers
 _WITH_TERMS = re.compile(r"(.+?)/(map:.*?)/?", re.DOTALL)
 
 
@@ -29,24 +29,21 @@ def read(
 ) -> ObjectSpec:
     """Read a `.o` or its bytes, a listing (`.s`), a `.c` compiled for `arch`, or a script.
 
-    A script is a `.py`, which is run with these `constants`; or handlers, or their module. It gets
-    its maps and its code only in a plan. None of this needs root.
+    Several objects in a list are linked. A script is a `.py`, which is run with these `constants`;
+    or handlers, or their module. It gets its maps and its code only in a plan. None of this needs
+    root.
     """
     if isinstance(source, ObjectSpec):
         return source
-    path = _split_terms(source)[0] if isinstance(source, str | os.PathLike) else None
-    if path is not None and not is_script(path):
-        source = object_bytes(path, arch)
-    if isinstance(source, bytes):
-        from bpfload.objects.reader import read_object
-
-        return read_object(source, path or "")
+    files = [file if isinstance(file, bytes) else _split_terms(file)[0] for file in _files(source)]
+    if files and not (len(files) == 1 and isinstance(files[0], str) and is_script(files[0])):
+        return _read_objects(files, arch)
     from bpfload.script import loading
     from bpfload.script.compiler.compilation import spec_of
 
-    if isinstance(source, str | os.PathLike):
-        return spec_of(loading.run_file(os.fspath(source), constants or {}))
-    return spec_of(loading.of_functions(source, constants or {}))
+    if files:
+        return spec_of(loading.run_file(os.fsdecode(files[0]), constants or {}))
+    return spec_of(loading.of_functions(cast("Handlers", source), constants or {}))
 
 
 def plan(
@@ -145,7 +142,29 @@ def warn_of(planned: Plan) -> None:
 
 
 def terms_of(source: Source) -> str:
-    return _split_terms(source)[1] if isinstance(source, str | os.PathLike) else ""
+    terms = (_split_terms(file)[1] for file in _files(source) if not isinstance(file, bytes))
+    return ",".join(filter(None, terms))
+
+
+def _files(source: Source) -> list[Path | bytes]:
+    """The paths and the objects' bytes that it consists of. Handlers have none."""
+    is_list = isinstance(source, list | tuple) and not isinstance(source, ObjectSpec)
+    parts = cast("Sequence[object]", source if is_list else [source])
+    found = [part for part in parts if isinstance(part, str | bytes | os.PathLike)]
+    if 0 < len(found) < len(parts):
+        raise UsageError("only objects can be linked", remedy="a list of their paths or bytes")
+    return found
+
+
+def _read_objects(files: Sequence[str | bytes], arch: str | None) -> ObjectSpec:
+    from bpfload.objects.reader import read_object
+
+    name = " + ".join(file if isinstance(file, str) else "<object>" for file in files)
+    if len(files) > 1:
+        from bpfload.objects.linking.linker import link
+
+        return read_object(link(files, arch=arch), name)
+    return read_object(files[0] if isinstance(files[0], bytes) else object_bytes(name, arch), name)
 
 
 def _split_terms(source: Path) -> tuple[str, str]:

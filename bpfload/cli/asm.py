@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import argparse
 import os
-import sys
 
-from bpfload.cli.files import create_file
-from bpfload.errors import UsageError
+from bpfload.cli.files import write_object
 from bpfload.objects.conversion import assemble
 from bpfload.objects.listing.assembler import listing_name, read_listing
 
@@ -26,11 +24,5 @@ def run(args: argparse.Namespace) -> int:
     listing = read_listing(args.listing)
     data = assemble(listing, name=listing_name(args.listing), big_endian=args.big_endian)
     path = args.output or ("-" if args.listing == "-" else os.path.splitext(args.listing)[0] + ".o")
-    if path == "-":
-        if sys.stdout.isatty():
-            raise UsageError("will not write an object to a terminal", remedy="-o OBJ")
-        sys.stdout.buffer.write(data)
-        return 0
-    with create_file(path, args, is_elf=True) as file:
-        file.write(data)
+    write_object(data, path, args)
     return 0

@@ -9,7 +9,7 @@ from bpfload.api.explain import explain_programs
 from bpfload.cli.definitions import advising
 from bpfload.cli.objects import plan_options
 from bpfload.cli.output import open_output, show_progress
-from bpfload.cli.subjects import add_subject_arguments, definition_options, object_of
+from bpfload.cli.subjects import add_subject_arguments, definition_options, objects_of
 
 EXAMPLES = """\
 bpfload explain opens.bpf.c
@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     scope = parser.add_mutually_exclusive_group()
     scope.add_argument("-a", "--no-guard", action="store_true", help="leave out the scope guard")
     scope.add_argument("--cgroup", metavar="PATH", help="show the guard for a cgroup")
-    add_subject_arguments(parser, "a .o, a .c or .s to build, or a script (.py)")
+    add_subject_arguments(parser, "a .o, a .c or .s to build, several to link, or a script (.py)")
     parser.add_argument("-o", "--output", metavar="FILE", help="write the results to FILE")
     parser.set_defaults(json=False)
 
@@ -40,10 +40,10 @@ def run(args: argparse.Namespace) -> int:
     view = "jit" if args.jit else "dot" if args.dot else "text"
     options: dict[str, Any] = {"view": view, "support": args.support}
     options |= {"system_wide": args.no_guard, "cgroup": args.cgroup}
-    if path := object_of(args):
+    if paths := objects_of(args):
         options |= {"arch": args.arch, "btf": args.btf, "vmlinux": args.vmlinux}
         options |= {"command": args.command, "pid": args.pid}
-        lines = explain_programs(path, **options, **plan_options(args))
+        lines = explain_programs(paths, **options, **plan_options(args))
     else:
         from bpfload.query.explain import explain_probe
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import sys
 
-from bpfload.errors import CommandLineError
+from bpfload.errors import CommandLineError, UsageError
 from bpfload.kernel.output_file import Input, OutputFile, command_inputs, is_same_file
 
 # The arguments, of any command, that name a file to read.
@@ -23,6 +24,16 @@ def create_file(path: str, args: argparse.Namespace, *, is_elf: bool = False) ->
         file.close()
         raise CommandLineError(f"{path} is named for two outputs", remedy="another name")
     return file
+
+
+def write_object(data: bytes, path: str, args: argparse.Namespace) -> None:
+    if path != "-":
+        with create_file(path, args, is_elf=True) as file:
+            file.write(data)
+    elif sys.stdout.isatty():
+        raise UsageError("will not write an object to a terminal", remedy="-o OBJ")
+    else:
+        sys.stdout.buffer.write(data)
 
 
 def _inputs(args: argparse.Namespace) -> list[Input]:

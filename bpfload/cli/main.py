@@ -30,6 +30,7 @@ COMMANDS = {
     "sites": "list the places that a probe resolves to, and its arguments there",
     "inspect": "list an object's programs, maps and variables",
     "explain": "show every generated instruction, with its reason",
+    "link": "join several objects into one",
     "asm": "assemble a listing into an object",
     "disasm": "print an object as a listing",
     "step": "run a program in an interpreter, one instruction at a time",

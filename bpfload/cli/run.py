@@ -15,7 +15,7 @@ from bpfload.cli import common
 from bpfload.cli.objects import add_plan_arguments, pairs, plan_options
 from bpfload.cli.output import Output, add_output_arguments, open_output, show_progress, warn
 from bpfload.cli.results import STDOUT_MAP, RunResults
-from bpfload.errors import within
+from bpfload.errors import CommandLineError, within
 from bpfload.kernel.ending import Ending
 from bpfload.kernel.tracee import Tracee
 from bpfload.planner.guard import SCOPE_MAP
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 EXAMPLES = """\
 bpfload run count.bpf.c -- ./app
+bpfload run main.bpf.o helpers.bpf.o -- ./app
 bpfload run slow_requests.py --set LIMIT=8192 -p 4242
 bpfload run opensnoop.bpf.o --set targ_failed=true -p 4242
 bpfload run latency.bpf.o --attach on_entry=kprobe/vfs_read -a --interval 1
@@ -37,7 +38,8 @@ _SECONDS_BETWEEN_WARNINGS = 2
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("object", metavar="OBJ", help="a .o, a .c to compile, or a script (.py)")
+    about = "a .o, a .c to compile, or a script (.py); several objects are linked"
+    parser.add_argument("objects", nargs="+", metavar="OBJ", help=about)
     add_plan_arguments(parser)
     seconds, count = common.positive(float), common.positive(int)
     about = "the C type of a buffer's events, or 'bytes'"
@@ -102,11 +104,12 @@ def _script_output(plan: Plan, out: Output) -> AbstractContextManager[PrintedLin
 
 
 def _plan(args: argparse.Namespace, tracee: Tracee) -> Plan:
-    source, options = args.object, plan_options(args)
+    source, options = args.objects, plan_options(args)
+    _check_several(args)
     if args.bcc:
         from bpfload import bcc
 
-        source = bcc.read(source, attach=options["attach"])
+        source = bcc.read(source[0], attach=options["attach"])
     show_progress()
     plan = api.plan(
         source, system_wide=tracee.system_wide, cgroup=tracee.cgroup,
@@ -116,6 +119,17 @@ def _plan(args: argparse.Namespace, tracee: Tracee) -> Plan:
     if SCOPE_MAP in plan.maps:
         common.require_target(args)
     return plan
+
+
+def _check_several(args: argparse.Namespace) -> None:
+    if args.bcc and args.objects[1:]:
+        raise CommandLineError("--bcc takes one file", remedy="#include the others in it")
+    for word in () if args.command else args.objects[1:]:
+        if not word.partition("/map:")[0].endswith((".o", ".c", ".s")):
+            import shutil
+
+            if shutil.which(word):
+                raise CommandLineError(f"{word} is a program", remedy=f"-- {word}, to trace it")
 
 
 def _types(plan: Plan, args: argparse.Namespace) -> dict[str, str | type[bytes]]:

@@ -13,7 +13,7 @@ from bpfload.cli.definitions import advising
 from bpfload.cli.objects import pairs, plan_options
 from bpfload.cli.output import Output, add_output_arguments, note, open_output, show_progress
 from bpfload.cli.stepper import Stepper
-from bpfload.cli.subjects import add_subject_arguments, definition_options, object_of
+from bpfload.cli.subjects import add_subject_arguments, definition_options, objects_of
 from bpfload.errors import CommandLineError, UsageError, within
 from bpfload.kernel.host.target import live_target
 from bpfload.objects.listing.assembler import listing_name
@@ -53,8 +53,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    path = object_of(args, ("program", "memory", "packet"), ("arg",))
-    if args.interactive and path == "-":
+    paths = objects_of(args, ("program", "memory", "packet"), ("arg",))
+    if args.interactive and "-" in paths:
         raise CommandLineError(
             "-i reads its commands from stdin", remedy="put the listing in a file"
         )
@@ -67,10 +67,10 @@ def run(args: argparse.Namespace) -> int:
         "memory": dict(map(_poke, pairs(args.poke, "--poke ADDRESS=HEX"))),
         "args": {name: _value(word) for name, word in pairs(args.arg, "--arg NAME=VALUE")},
     }
-    if path is None:
+    if not paths:
         return _step_probe(args, given)
     execution = Execution(
-        path,
+        paths if paths[1:] else paths[0],
         live_target(btf=args.btf, vmlinux=args.vmlinux, pid=args.pid, arch=args.arch),
         command=args.command,
         program=args.program,
@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
         **given,
         **plan_options(args),
     )
-    with open_output(args) as out, within(listing_name(path)):
+    with open_output(args) as out, within(" + ".join(map(listing_name, paths))):
         if execution.handler:
             return _step_handler(args, execution, execution.handler, out)
         stepper = Stepper(

@@ -36,17 +36,18 @@ def add_subject_arguments(parser: argparse.ArgumentParser, about_files: str) -> 
     parser.set_defaults(command=[])
 
 
-def object_of(
+def objects_of(
     args: argparse.Namespace, of_objects: Sequence[str] = (), of_definitions: Sequence[str] = ()
-) -> str | None:
-    """Give the object's path, or None for definitions. Refuse the flags of the other kind."""
+) -> list[str]:
+    """Give the objects' paths, or none for definitions. Refuse the flags of the other kind."""
     if not args.subjects:  # then -- only ends the flags
         args.subjects, args.command = args.command, []
     if not args.subjects:
         raise CommandLineError("name an object, or a probe's definition")
     files = [] if args.binary or args.module else list(filter(_is_file, args.subjects))
-    if files and len(args.subjects) > 1:
-        raise CommandLineError(f"the object {files[0]} must stand alone", remedy="one at a time")
+    if 0 < len(files) < len(args.subjects):
+        what = f"the object {files[0]} must stand alone, or with other objects"
+        raise CommandLineError(what, remedy="definitions in a command of their own")
     names_functions = not files or is_script(files[0])
     foreign = (*REQUEST_OPTIONS, "top", *(() if names_functions else ("pid", *of_definitions)))
     for action in args.subparser._actions:
@@ -60,7 +61,7 @@ def object_of(
             )
     if args.command and not names_functions:
         raise CommandLineError(f"{args.subcommand} runs no command", remedy="bpfload run")
-    return files[0] if files else None
+    return files
 
 
 def definition_options(args: argparse.Namespace) -> dict[str, Any]:

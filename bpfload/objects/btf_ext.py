@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 
 from bpfload.asm.insn import SourceLine
 from bpfload.asm.refs import CoreRef
 from bpfload.errors import FormatError
-from bpfload.formats.btf.table import Btf, byte_order_of
+from bpfload.formats.btf.table import MAGIC, Btf, byte_order_of
+from bpfload.formats.btf.writer import BtfWriter
 from bpfload.tuples import NamedTuple
 
 _COLUMN_BITS = 10
+_HEADER_SIZE = 32
+_ROW_WORDS = (2, 4, 4)  # of a function, a line and a relocation
 # A section of this name marks a listing that was made without its CO-RE relocations.
 CORE_OMITTED = ".core.omitted"
 _Rows = dict[str, list[tuple[int, ...]]]  # a row's words, and last its own place in the section
@@ -54,6 +57,35 @@ def parse_ext(data: bytes, btf: Btf) -> dict[str, SectionInfo]:
     }
 
 
+def write_ext(
+    sections: Mapping[str, Sequence[SectionInfo]], btf: BtfWriter, byte_order: str
+) -> bytes:
+    """The reverse of `parse_ext`, for sections that come in parts. `btf` gains the strings."""
+    order, string = "<" if byte_order == "little" else ">", btf.string
+    tables = [bytearray() for _ in _ROW_WORDS]
+    for section, parts in sections.items():
+        functions = [row for part in parts for row in part.functions.items()]
+        lines = [
+            (at, string(line.file), string(line.text), line_and_column(line))
+            for part in parts
+            for at, line in part.lines.items()
+        ]
+        relocations = [
+            (at, ref.type_id, string(ref.access), ref.kind)
+            for part in parts
+            for at, ref in part.relocations.items()
+        ]
+        each: Sequence[Sequence[tuple[int, ...]]] = (functions, lines, relocations)
+        for table, size, rows in zip(tables, _ROW_WORDS, each, strict=True):
+            if rows:
+                words = [] if table else [4 * size]
+                words += [string(section), len(rows), *(word for row in rows for word in row)]
+                table.extend(struct.pack(f"{order}{len(words)}I", *words))
+    first, second, third = map(len, tables)
+    places = (0, first, first, second, first + second, third)
+    return struct.pack(order + "HBB7I", MAGIC, 1, 0, _HEADER_SIZE, *places) + b"".join(tables)
+
+
 def instruction_offsets(data: bytes, btf: Btf) -> Iterator[InstructionOffset]:
     functions, lines, relocations = _tables(data, btf)
     for table in (functions, lines, relocations):
@@ -74,7 +106,7 @@ def _tables(data: bytes, btf: Btf) -> tuple[_Rows, _Rows, _Rows]:
         places = struct.unpack_from(order + "6I", data[:header][:32].ljust(32, b"\0"), 8)
         functions, lines, relocations = (
             _table(data, header + at, size, words, order, btf)
-            for at, size, words in zip(places[::2], places[1::2], (2, 4, 4), strict=True)
+            for at, size, words in zip(places[::2], places[1::2], _ROW_WORDS, strict=True)
         )
     except struct.error:
         raise _damaged("a table ends too soon") from None

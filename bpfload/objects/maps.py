@@ -85,7 +85,7 @@ def _btf_maps(elf: ElfFile, section: Section, btf: Btf | None) -> Definitions:
     for variable, start, _ in table.placements:
         definition = variable.target.resolved
         with within(f"map {variable.name}"):
-            spec = _definition(variable.name, definition, is_inner=False)
+            spec = map_definition(variable.name, definition)
         if values := definition.member("values"):
             first = start + values.bit_offset // 8
             end = starts[min(bisect_right(starts, start), len(starts) - 1)]
@@ -100,7 +100,7 @@ def _btf_maps(elf: ElfFile, section: Section, btf: Btf | None) -> Definitions:
     return found
 
 
-def _definition(name: str, definition: Type, *, is_inner: bool) -> MapSpec:
+def map_definition(name: str, definition: Type, *, is_inner: bool = False) -> MapSpec:
     if definition.kind != Kind.STRUCT:
         raise FormatError(f"its definition is {definition}", remedy="a struct of __uint and __type")
     numbers: dict[str, int] = {}
@@ -116,7 +116,7 @@ def _definition(name: str, definition: Type, *, is_inner: bool) -> MapSpec:
             held = _pointee(member.type.resolved.target, "__array(values, TYPE)").resolved
             _set(numbers, "value_size", 4)
             if held.kind != Kind.FUNC_PROTO:
-                inner = _definition(f"{name}.inner", held, is_inner=True)
+                inner = map_definition(f"{name}.inner", held, is_inner=True)
         else:
             remedy = suggest(member.name, [*_NUMBERS, "key", "value"])
             raise FormatError(f"a definition cannot have {member.name!r} here", remedy=remedy)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 from collections.abc import Mapping
 
@@ -32,13 +33,14 @@ def read_object(source: str | os.PathLike[str] | bytes, name: str = "") -> Objec
     data = source if isinstance(source, bytes) else read_file(source)
     name = name or ("<object>" if isinstance(source, bytes) else os.fspath(source))
     with within(name):
-        if not is_elf(data):
-            cause = f"it starts with {data[:8]!r}" if len(data) else "it is empty"
-            raise FormatError("not an ELF file", cause, _BUILD)
-        return _read(ElfFile(data, name))
+        return _read(open_object(data, name))
 
 
-def _read(elf: ElfFile) -> ObjectSpec:
+def open_object(data: bytes | mmap.mmap, name: str) -> ElfFile:
+    if not is_elf(data):
+        cause = f"it starts with {data[:8]!r}" if len(data) else "it is empty"
+        raise FormatError("not an ELF file", cause, _BUILD)
+    elf = ElfFile(data, name)
     if elf.type != "ET_REL" or elf.machine != EM_BPF or not elf.is_64_bit:
         cause = (
             f"it is an {elf.type} file for machine {elf.machine}, and BPF is ET_REL for {EM_BPF}"
@@ -49,7 +51,10 @@ def _read(elf: ElfFile) -> ObjectSpec:
     if not elf.symbols():
         remedy = "rebuild it, and strip it only with llvm-strip -g"
         raise FormatError("the object has no symbols", "it has been stripped", remedy)
+    return elf
 
+
+def _read(elf: ElfFile) -> ObjectSpec:
     def contents(name: str) -> bytes:
         return elf.contents(section) if (section := elf.section(name)) else b""
 

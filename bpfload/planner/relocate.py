@@ -108,7 +108,7 @@ class Relocator:
             raise RelocationError(
                 f"{ref.name} is not defined",
                 "the object only declares it, and its BTF marks it as neither __ksym nor __kconfig",
-                "define it, or include the header that does; for a kernel's name, __ksym and -g",
+                "define it, or link the object that does; for a kernel's name, __ksym and -g",
             )
         if insn.is_call and extern.declaration.kind != Kind.FUNC:
             raise FormatError(f"{ref.name} is called, and is not a function", remedy="rebuild")
@@ -157,6 +157,12 @@ class Relocator:
             return _poison(insn, f"cannot find __ksym {name}", NO_BTF, "a kernel with BTF")
         found = find_in_kernel(self._target, name, declared.kind)
         if found is None:
+            if not (extern.weak or self._is_marked_ksym(declared)):
+                raise RelocationError(
+                    f"{name} is not defined",
+                    "the object only declares it, and the kernel has no such function",
+                    "link the object that defines it, as in bpfload run a.o b.o",
+                )
             return _absent(insn, extern, "the BTF of the kernel and its modules does not have it")
         if not types_compatible(declared.target, found[0].target):
             cause = (
@@ -166,6 +172,10 @@ class Relocator:
                 return _absent(insn, extern, cause)
             raise RelocationError(f"__ksym {name} has another type", cause, "declare the kernel's")
         return [insn._replace(ref=KernelRef(name, found[0].id, found[1]))]
+
+    def _is_marked_ksym(self, declared: Type) -> bool:
+        tables = self._spec.btf.find(".ksyms", Kind.DATASEC) if self._spec.btf else []
+        return any(p.variable is declared for table in tables for p in table.placements)
 
 
 def _signature(declared: Type) -> str:

@@ -47,6 +47,10 @@ def objects():
     return [bpf_object("everything.bpf.c"), *probes]
 
 
+def linkable():
+    return [bpf_object("../objects/second.bpf.c", "-DWITH_JUMPS")]
+
+
 def btf():
     return [mini_kernel().btf.read_bytes()]
 

@@ -94,6 +94,11 @@ def an_object(data):
     )
 
 
+def linked_objects(data):
+    first = seeds.bpf_object("../objects/first.bpf.c")
+    bpfload.read(bpfload.link([first, data]))
+
+
 def kernel_types(data):
     btf = Btf(data)
     each(
@@ -229,6 +234,7 @@ def a_trace(data):
 
 TARGETS = {
     "object": FuzzTarget(an_object, seeds.objects, mutation.elf, 150),
+    "link": FuzzTarget(linked_objects, seeds.linkable, mutation.elf, 60),
     "btf": FuzzTarget(kernel_types, seeds.btf, mutation.binary, 200, True),
     "program": FuzzTarget(a_program, seeds.programs, mutation.elf, 60, True),
     "entries": FuzzTarget(debug_entries, seeds.entries, mutation.binary, 300, True),

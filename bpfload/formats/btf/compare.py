@@ -68,7 +68,7 @@ class Matcher:
         if not _same_name(local, target):
             return False
         if pointed_to and local.kind in (*COMPOSITES, Kind.FWD):
-            return _declared_kind(local) == _declared_kind(target)
+            return declared_kind(local) == declared_kind(target)
         if not same_kind(local, target):
             return False
         if local.kind in COMPOSITES:
@@ -101,7 +101,7 @@ def _same_name(local: Type, target: Type) -> bool:
     return essential(local.name) == essential(target.name)
 
 
-def _declared_kind(declared: Type) -> Kind:
+def declared_kind(declared: Type) -> Kind:
     if declared.kind == Kind.FWD:
         return Kind.UNION if declared.flag else Kind.STRUCT
     return declared.kind

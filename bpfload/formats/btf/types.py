@@ -61,7 +61,7 @@ STATIC, GLOBAL, EXTERN = range(3)  # linkage
 _KINDS = (*Kind, *[Kind.UNKNOWN] * (KIND_MASK - Kind.UNKNOWN))
 _ALIASES = frozenset((*MODIFIERS, Kind.TYPEDEF))
 _SIZED = frozenset((Kind.INT, Kind.FLOAT, Kind.DATASEC, *COMPOSITES, *ENUMS))
-_REFERRING = frozenset((*_ALIASES, Kind.PTR, Kind.FUNC, Kind.FUNC_PROTO, Kind.VAR, Kind.DECL_TAG))
+REFERRING = frozenset((*_ALIASES, Kind.PTR, Kind.FUNC, Kind.FUNC_PROTO, Kind.VAR, Kind.DECL_TAG))
 _KEYWORDS = {Kind.STRUCT: "struct", Kind.UNION: "union", Kind.ENUM: "enum", Kind.ENUM64: "enum"}
 _INT_SIGNED, _INT_CHAR, _INT_BOOL = 1 << 24, 2 << 24, 4 << 24
 _HEADER = struct.Struct("=III")
@@ -115,7 +115,7 @@ class Type:
         """What it points to, holds, aliases, returns or declares. Void for the other kinds."""
         if self.kind == Kind.ARRAY:
             return self.btf[self.words[3]]
-        return self.btf[self.size_or_type if self.kind in _REFERRING else 0]
+        return self.btf[self.size_or_type if self.kind in REFERRING else 0]
 
     @cached_property
     def resolved(self) -> Type:

@@ -5,14 +5,50 @@ from __future__ import annotations
 import struct
 import sys
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain
 
 from bpfload import text
 from bpfload.formats.btf.table import HEADER_SIZE, HEADER_SIZE_WITH_LAYOUT, MAGIC, Btf
-from bpfload.formats.btf.types import Kind
+from bpfload.formats.btf.types import ENUMS, REFERRING, TAIL_WORDS, Kind, Type
+from bpfload.tuples import NamedTuple
 
 _U32 = 0xFFFF_FFFF
+
+
+class BtfRecord(NamedTuple):
+    """A type apart from its table. `words` follow the header's first two, with names as text."""
+
+    kind: Kind
+    name: str = ""
+    vlen: int = 0
+    flag: bool = False
+    words: tuple[int | str, ...] = ()
+
+    @classmethod
+    def of(cls, found: Type) -> BtfRecord:
+        words: list[int | str] = list(found.words[2:])
+        if found.kind != Kind.DATASEC and (each := TAIL_WORDS[found.kind][1]):
+            words[1::each] = map(found.btf.string, found.words[3::each])
+        return cls(found.kind, found.name, found.vlen, found.flag, tuple(words))
+
+    @property
+    def referred(self) -> list[int]:
+        """The ids that it holds."""
+        return [int(self.words[at]) for at in self._id_places()]
+
+    def renumbered(self, ids: Sequence[int]) -> BtfRecord:
+        words = list(self.words)
+        for at in self._id_places():
+            words[at] = ids[int(words[at])]
+        return self._replace(words=tuple(words))
+
+    def _id_places(self) -> list[int]:
+        if self.kind == Kind.ARRAY:
+            return [1, 2]
+        each = 0 if self.kind in ENUMS else TAIL_WORDS.get(self.kind, (0, 0))[1]
+        items = range(1 if self.kind == Kind.DATASEC else 2, len(self.words), each) if each else ()
+        return [0, *items] if self.kind in REFERRING else [*items]
 
 
 class BtfWriter:
@@ -49,6 +85,11 @@ class BtfWriter:
             return replacing
         self._records.append(record)
         return len(self._records)
+
+    def add_record(self, record: BtfRecord, *, replacing: int = 0) -> int:
+        kind, name, vlen, flag, words = record
+        first, *tail = (self.string(word) if isinstance(word, str) else word for word in words)
+        return self.add(kind, name, first, tail, vlen=vlen, flag=flag, replacing=replacing)
 
     def integer(self, name: str, size: int, *, signed: bool = False, boolean: bool = False) -> int:
         return self.add(Kind.INT, name, size, [signed << 24 | boolean << 26 | 8 * size])

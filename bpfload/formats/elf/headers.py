@@ -59,6 +59,7 @@ class Section(NamedTuple):
     size: int
     link: int
     info: int
+    alignment: int = 1
 
 
 class Segment(NamedTuple):
@@ -90,7 +91,7 @@ class Headers:
         number = first.link if self._names_section == _ESCAPE else self._names_section
         if number >= len(rows):
             raise _damaged(f"the names of its sections are in section {number}, which it lacks")
-        _, _, _, _, start, size, _, _ = rows[number]
+        _, _, _, _, start, size, *_ = rows[number]
         names = names_at(self._data[start : start + size], [row[0] for row in rows])
         return [
             Section(number, names[number], _SECTION_TYPES.get(kind, str(kind)), *rest)
@@ -113,7 +114,7 @@ class Headers:
         return Section(0, "", "", *self._section_rows(1)[0][2:])
 
     def _section_rows(self, count: int) -> list[tuple[int, ...]]:
-        return self._rows("section table", "IIWWWWII", self.sections_at, count, self._section_size)
+        return self._rows("section table", "IIWWWWIIW", self.sections_at, count, self._section_size)
 
     def _rows(
         self, what: str, layout: str, start: int, count: int, stride: int

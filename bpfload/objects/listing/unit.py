@@ -1,4 +1,4 @@
-"""An assembled listing, and the relocatable ELF file that holds it."""
+"""An assembled listing or linked objects, and the relocatable ELF file that holds it."""
 
 from __future__ import annotations
 
@@ -24,6 +24,12 @@ class AssembledSection:
     relocations: list[tuple[int, int, AssembledSymbol | AssembledSection]] = field(
         default_factory=list
     )
+    alignment: int = 8
+    reserved: int = 0  # a zero-filled section may have a size without data
+
+    @property
+    def size(self) -> int:
+        return max(len(self.data), self.reserved)
 
     @property
     def is_code(self) -> bool:
@@ -47,6 +53,9 @@ class Assembled:
     sections: dict[str, AssembledSection] = field(default_factory=dict)
     symbols: dict[str, AssembledSymbol] = field(default_factory=dict)
 
+    def relocation_targets(self) -> set[AssembledSymbol | AssembledSection | None]:
+        return {target for s in self.sections.values() for _, _, target in s.relocations}
+
     def to_elf(self) -> bytes:
         order = "<" if self.byte_order == "little" else ">"
         strings = bytearray(b"\0")
@@ -56,7 +65,8 @@ class Assembled:
             strings.extend(text.encode(name) + b"\0")
             return start
 
-        sections = [s for s in self.sections.values() if s.data or self._is_named(s)]
+        named = {symbol.section for symbol in self.symbols.values()} | self.relocation_targets()
+        sections = [s for s in self.sections.values() if s.size or s in named]
         numbers = {section: number for number, section in enumerate(sections, 1)}
         kept = [s for s in self.symbols.values() if s.type or s.binding or s.name[:2] != ".L"]
         entries: list[AssembledSection | AssembledSymbol] = [
@@ -76,30 +86,29 @@ class Assembled:
 
         body, headers = bytearray(_HEADER_SIZE), bytearray(_SECTION_HEADER_SIZE)
 
-        def add(
-            name: int, kind: int, data: bytearray, flags: int = 0, links: tuple[int, ...] = (0,) * 3
-        ) -> None:
+        def add(section: AssembledSection, kind: int, links: tuple[int, ...] = (0,) * 3) -> None:
             link, info, entry_size = links
-            row = (name, kind, flags, 0, len(body), len(data), link, info, 8, entry_size)
+            head = (string(section.name), kind, section.flags, 0, len(body))
+            row = (*head, section.size, link, info, section.alignment, entry_size)
             headers.extend(struct.pack(order + "IIQQQQIIQQ", *row))
             if kind != _NOBITS:
-                body.extend(data + bytes(-len(data) % 8))
+                body.extend(section.data + bytes(-section.size % 8))
 
         for section in sections:
-            kind = _NOBITS if section.zero_filled else _PROGBITS
-            add(string(section.name), kind, section.data, section.flags)
+            add(section, _NOBITS if section.zero_filled else _PROGBITS)
         patched = [section for section in sections if section.relocations]
         symtab_number = len(sections) + len(patched) + 1
         for section in patched:
             table = bytearray()
             for offset, kind, target in section.relocations:
                 table += struct.pack(order + "QQ", offset, indexes[target] << 32 | kind)
-            add(
-                string(".rel" + section.name), _REL, table, 0, (symtab_number, numbers[section], 16)
-            )
+            links = (symtab_number, numbers[section], 16)
+            add(AssembledSection(".rel" + section.name, data=table), _REL, links)
         first_global = 1 + len(sections) + sum(not symbol.binding for symbol in kept)
-        add(string(".symtab"), _SYMTAB, symtab, 0, (symtab_number + 1, first_global, 24))
-        add(string(".strtab"), _STRTAB, strings)
+        add(
+            AssembledSection(".symtab", data=symtab), _SYMTAB, (symtab_number + 1, first_global, 24)
+        )
+        add(AssembledSection(".strtab", data=strings), _STRTAB)
 
         identity = elf.MAGIC + bytes([2, 1 if order == "<" else 2, 1])
         struct.pack_into(
@@ -107,6 +116,3 @@ class Assembled:
             _HEADER_SIZE, 0, 0, _SECTION_HEADER_SIZE, symtab_number + 2, symtab_number + 1,
         )  # fmt: skip
         return bytes(body + headers)
-
-    def _is_named(self, section: AssembledSection) -> bool:
-        return any(symbol.section is section for symbol in self.symbols.values())

@@ -1,0 +1,1 @@
+"""Static linking: several objects become one, as by `bpftool gen object`."""
