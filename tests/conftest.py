@@ -23,6 +23,7 @@ _NOT_QUICK = (
     "tests/packaging/",
     "tests/examples/test_pages.py::test_on_the_host",
     "tests/differential/",
+    "tests/formats/test_cpython.py",
     "tests/fuzz/test_mutants.py",
     "tests/lang/test_against_gcc.py",
     "tests/query/test_step.py::test_the_command",

@@ -1,0 +1,1 @@
+"""CPython as seen from outside: which one a file is, and how its objects lie in memory."""
