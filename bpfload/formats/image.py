@@ -12,6 +12,7 @@ from bpfload.formats.abi import arch
 from bpfload.formats.dwarf import debugfile
 from bpfload.formats.dwarf.cfi import FrameTable
 from bpfload.formats.dwarf.cursor import Data, damaged
+from bpfload.formats.elf import gopclntab
 from bpfload.formats.elf.file import SHF_ALLOC, SHF_EXECINSTR, ElfFile, Section
 from bpfload.formats.elf.symtab import SymbolTable
 
@@ -48,6 +49,10 @@ class Image:
     @cached_property
     def frames(self) -> FrameTable:
         return FrameTable(*self._files, relocated=self._relocated if self.is_relocatable else None)
+
+    @cached_property
+    def go_table(self) -> gopclntab.GoTable | None:
+        return gopclntab.find_table(self.elf)
 
     @cached_property
     def info(self) -> DebugInfo | None:

@@ -71,7 +71,7 @@ def parse_definition(text: str, *, binary: str | None = None, module: str | None
 
 def check_words(tree: Node, others: Sequence[str] = ()) -> None:
     """Refuse the formats and $names that no site has. `others` are $names that the caller knows."""
-    known = (*BUILT_INS, *AT_RETURN, "$site", *others)
+    known = (*BUILT_INS, *AT_RETURN, "$site", "$goid", *others)
     for part in walk(tree):
         if isinstance(part, Formatted) and part.format:
             format_of(part)
@@ -94,6 +94,9 @@ def check_at_point(tree: Node, point: Where) -> None:
         if is_entry and (late := next(filter(is_of_return, walk(part)), None)):
             what, remedy = f"{late} is not known at a call's entry", "moving it out of entry()"
             raise late.span.marking(UsageError(what, remedy=remedy))
+        if part == Name("$goid") and point.event:
+            what, cause = f"cannot fetch {part} at {point}", "only a function of Go knows it"
+            raise part.span.marking(UsageError(what, cause, "$tid"))
         is_register = isinstance(part, Name) and part.text.startswith("%")
         if is_register and point.event and not point.event.has_registers:
             what, cause = f"cannot fetch {part} at {point}", "a tracepoint saves no registers"

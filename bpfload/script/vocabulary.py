@@ -35,6 +35,7 @@ class CurrentTask:
     uid: int
     cpu: int
     comm: str
+    goid: int  # of the goroutine, in a function of Go
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

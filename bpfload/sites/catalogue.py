@@ -26,6 +26,7 @@ from bpfload.lang.model import Probe, ProbeEvent, Where
 from bpfload.lang.syntax import Name
 from bpfload.progress import tracked
 from bpfload.sites import functions, go_convention
+from bpfload.sites.go_convention import DICTIONARY
 from bpfload.sites.providers import tracepoint, usdt
 from bpfload.sites.providers.candidate import Candidate, Search
 from bpfload.sites.providers.dwarf import is_foreign, open_space
@@ -160,11 +161,15 @@ def _offer(function: Entry, info: DebugInfo) -> Offer:
     )
     if is_bare or instances.is_assembly(function):
         return Offer("function", name, None)
-    results = list(filter(go_convention.is_result, parameters))
-    passed = (parameter for parameter in parameters if parameter not in results)
-    arguments = tuple((p.name or f"arg{n}", str(type_of(p, info))) for n, p in enumerate(passed))
+    passed = (p for p in parameters if not go_convention.is_result(p) and p.name != DICTIONARY)
+    arguments = tuple(
+        (p.name if p.name and not go_convention.is_unnamed(p) else f"arg{n}", str(type_of(p, info)))
+        for n, p in enumerate(passed)
+    )
+    results = [str(type_of(r, info)) for r in go_convention.results_of(declared) or [declared]]
+    result = f"({', '.join(results)})" if results[1:] else results[0]
     variadic = any(declared.children("unspecified_parameters"))
-    return Offer("function", name, arguments, str(type_of([*results, declared][0], info)), variadic)
+    return Offer("function", name, arguments, result, variadic)
 
 
 def _kernel_functions(target: Target, module: str | None, glob: str) -> Iterator[Offer]:

@@ -1,23 +1,29 @@
-"""Where Go's calling convention puts parameters on entry, and the first result on return.
+"""Where Go's calling convention puts parameters on entry, and results on return.
 
-Go's debug info may state, for the entry, where a parameter is after an assignment. It also leaves
-out those without a name. So a place counts only where the debug info and the convention agree.
+Go's debug info may state, for the entry, where a parameter is after an assignment. It may also
+leave out a parameter. The runtime's table has the size of each function's arguments, which shows
+whether the list is whole. Where that cannot tell, a place counts only if the debug info agrees.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from bpfload.formats.abi.arch import Arch
 from bpfload.formats.dwarf.units import Entry
 from bpfload.formats.image import Image
 from bpfload.lang import ir, locations
-from bpfload.lang.dwarf_types import language_of
+from bpfload.lang.dwarf_types import language_of, type_of
 from bpfload.lang.ir import Reg
 from bpfload.lang.locations import InMemory, Location, Piece, Pieces, RegisterValue
 from bpfload.lang.missing import Absent, Reason
-from bpfload.lang.types import MAX_DEPTH, SourceType
-from bpfload.sites.convention import IN_VECTOR, UNCERTAIN
+from bpfload.lang.types import MAX_DEPTH, SourceType, integer
+from bpfload.sites.convention import IN_VECTOR, UNCERTAIN, pushed_by_call
+from bpfload.tuples import NamedTuple
+
+DICTIONARY = ".dict"  # the parameter that tells a generic function its type arguments
 
 _GO = 0x16
 _INTEGERS = {
@@ -26,6 +32,9 @@ _INTEGERS = {
 }
 _FLOATS = {"x86_64": 15, "arm64": 16}
 _FIRST_ON_STACK = 8  # past the return address, or the slot for it
+_UNLISTED_WORD, _UNLISTED_BYTE = (integer(size, name="unlisted") for size in (8, 1))
+_NUMBERED_RESULT = re.compile(r"~[rb]([0-9]{1,3})")
+_Parts = list[tuple[int, SourceType]]  # what takes a register each, with its offset in bits
 
 
 def is_go(entry: Entry) -> bool:
@@ -37,11 +46,24 @@ def is_result(variable: Entry) -> bool:
     return bool(variable.number("variable_parameter")) and is_go(variable)
 
 
-def registers_of(function: Entry, image: Image, start: int) -> Sequence[str]:
-    """Those that pass integers. There are none before Go 1.17, nor for calls from assembly."""
-    is_wrapper = any(symbol.name.endswith(".abi0") for symbol in image.symbols.starting_at(start))
-    has_registers = "regabi" in function.unit.root.string("producer") and not is_wrapper
-    return _INTEGERS[image.arch.name] if has_registers else ()
+def is_unnamed(variable: Entry) -> bool:
+    """Go makes up names, such as ~p0 and .dict, that no expression can spell."""
+    return variable.name.startswith(("~", ".")) and is_go(variable)
+
+
+def is_moved_to_heap(variable: Entry) -> bool:
+    """In place of such an `x`, Go has a pointer `&x`."""
+    return variable.name.startswith("&") and is_go(variable)
+
+
+def results_of(function: Entry) -> list[Entry]:
+    """In the order of the source. One without a name has its position. Go may list one twice."""
+    listed = {r.name: r for r in function.children("formal_parameter") if is_result(r)}
+    numbers = {name: int(found[1]) for name in listed if (found := _NUMBERED_RESULT.match(name))}
+    ordered = [name for name in listed if name not in numbers]
+    for name in sorted(numbers, key=numbers.__getitem__):
+        ordered.insert(numbers[name], name)
+    return [listed[name] for name in ordered]
 
 
 def passed_word(arch: Arch, position: int) -> Location:
@@ -52,51 +74,134 @@ def passed_word(arch: Arch, position: int) -> Location:
     return RegisterValue(Reg(registers[position]))
 
 
-def result_place(first: SourceType, registers: Sequence[str]) -> Location:
-    if not (registers and first.is_scalar):
-        return Absent(
-            Reason.UNSUPPORTED,
-            "of a Go function's results, only a first one that is a number is fetched",
-        )
-    return (
-        Absent(Reason.OUT_OF_REACH, IN_VECTOR)
-        if first.kind == "float"
-        else RegisterValue(Reg(registers[0]))
-    )
+class _GoSlot(NamedTuple):
+    """The place of one parameter or result."""
+
+    type: SourceType
+    parts: _Parts | None  # None if it is on the stack
+    registers: Sequence[str] = ()
+    offset: int = 0  # on the stack, from the first parameter there
 
 
-def parameter_places(
-    arch: Arch, registers: Sequence[str], stated: Sequence[tuple[SourceType, Location]]
-) -> Iterator[Location]:
-    """`stated` has each parameter's type, and its place on entry according to the debug info."""
-    claims = [_registers_in(place) for _, place in stated]
-    free, floats, stack = list(registers), _FLOATS[arch.name], _FIRST_ON_STACK
-    for (type_, place), claim in zip(stated, claims, strict=True):
-        parts = _parts(type_, 0) if registers else None
-        count = sum(part.kind != "float" for _, part in parts or ())
-        is_alone = all(sum(name in each for each in claims) == 1 for name in claim)
-        if claim and claim[0] in free and is_alone:
-            del free[: free.index(claim[0])]  # those of a parameter without a name
-        if parts is not None and count <= len(free) and len(parts) - count <= floats:
-            taken, free, floats = free[:count], free[count:], floats - len(parts) + count
-            yield _in_registers(parts, taken) if claim == taken else UNCERTAIN
-        else:
-            stack += -stack % _alignment(type_)
-            expected = InMemory(ir.binary("+", Reg(arch.stack_pointer), stack), True)
-            yield expected if place == expected else UNCERTAIN
-            stack += type_.size
+class GoSignature:
+    """The parameters and results of a function that is not inlined, and that starts at `start`."""
+
+    def __init__(self, function: Entry, image: Image, start: int) -> None:
+        self._function, self._image, self._start, self._arch = function, image, start, image.arch
+        listed = {p.name: p for p in function.children("formal_parameter") if not is_result(p)}
+        self.parameters, self.results = list(listed.values()), results_of(function)
+        self._passed, self._returned = self._types(self.parameters), self._types(self.results)
+
+    def parameter_places(self, stated: Sequence[Location]) -> Iterator[Location]:
+        """`stated` has each parameter's place on entry according to the debug info."""
+        claims = [list(dict.fromkeys(_registers_in(place))) for place in stated]
+        readings = self._readings
+        slots = readings[0] if readings else self._assigned(self._passed, claims=claims)
+        for at, (slot, place, claim) in enumerate(zip(slots, stated, claims, strict=True)):
+            expected = self._place(slot, _FIRST_ON_STACK)
+            agrees = place == expected if slot.parts is None else claim == list(slot.registers)
+            # Without any register in the debug info, it may be one that only assembly calls.
+            is_certain = readings and any(claims) and all(each[at] == slot for each in readings)
+            yield expected if is_certain or agrees or not slot.type.size else UNCERTAIN
+
+    def result_places(self) -> list[Location]:
+        """Where they are once the call has returned."""
+        ends = {_end(reading) for reading in self._readings}
+        first = _FIRST_ON_STACK - pushed_by_call(self._arch)
+        return [
+            UNCERTAIN if slot.parts is None and len(ends) != 1 else self._place(slot, first)
+            for slot in self._assigned(self._returned, max(ends, default=0))
+        ]
+
+    @cached_property
+    def _readings(self) -> list[list[_GoSlot]]:
+        """The parameters' slots, in each of the ways that take the room that Go states.
+
+        The first is that of the list as it is. In the others an unlisted byte fills some padding.
+        """
+        table, types, name = self._image.go_table, self._passed, self._function.name
+        stated = table.function_at(self._start) if table else None
+        if stated is None or len(types) > MAX_DEPTH:
+            return []
+        lists = [types]
+        if "[" in name and all(parameter.name != DICTIONARY for parameter in self.parameters):
+            # From Go 1.20, whose shapes are not numbered, it follows a method's receiver.
+            at = 0 if name.endswith("]") or re.search(r"_0[],]", name) else 1
+            lists.append([*types[:at], _UNLISTED_WORD, *types[at:]])
+        for whole in lists:
+            if self._room(self._assigned(whole)) == stated.argument_bytes:
+                padded = ([*whole[:at], _UNLISTED_BYTE, *whole[at:]] for at in range(len(whole)))
+                return [
+                    [slot for slot in slots if slot.type not in (_UNLISTED_WORD, _UNLISTED_BYTE)]
+                    for slots in map(self._assigned, (whole, *padded))
+                    if self._room(slots) == stated.argument_bytes
+                ]
+        return []
+
+    def _room(self, slots: Sequence[_GoSlot]) -> int:
+        """The stack's parameters, its results, and a slot to spill each of the other parameters."""
+        end = _end(self._assigned(self._returned, _end(slots)), _end(slots))
+        for slot in slots:
+            if slot.parts is not None:
+                end += -end % _alignment(slot.type) + slot.type.size
+        return end + -end % 8
+
+    def _assigned(
+        self, types: Sequence[SourceType], offset: int = 0, claims: Sequence[list[str]] = ()
+    ) -> list[_GoSlot]:
+        """`claims` are the registers that the debug info states, which show those left out."""
+        free, floats, slots = list(self._registers), _FLOATS[self._arch.name], []
+        for type_, claim in zip(types, claims or [[] for _ in types], strict=True):
+            is_alone = all(sum(name in each for each in claims) == 1 for name in claim)
+            if claim and claim[0] in free and is_alone:
+                del free[: free.index(claim[0])]
+            parts = _parts(type_, 0) if self._registers and type_.size else None
+            count = sum(part.kind != "float" for _, part in parts or ())
+            if parts is not None and count <= len(free) and len(parts) - count <= floats:
+                slots.append(_GoSlot(type_, parts, free[:count]))
+                free, floats = free[count:], floats - len(parts) + count
+            else:
+                offset += -offset % _alignment(type_)
+                slots.append(_GoSlot(type_, None, offset=offset))
+                offset += type_.size
+        return slots
+
+    def _place(self, slot: _GoSlot, first: int) -> Location:
+        if slot.parts is not None:
+            return _in_registers(slot.parts, slot.registers)
+        return InMemory(ir.binary("+", Reg(self._arch.stack_pointer), first + slot.offset), True)
+
+    @cached_property
+    def _registers(self) -> Sequence[str]:
+        """Those that pass integers. There are none before Go 1.17, nor for calls from assembly."""
+        symbols = self._image.symbols.starting_at(self._start)
+        is_wrapper = any(symbol.name.endswith(".abi0") for symbol in symbols)
+        has_registers = "regabi" in self._function.unit.root.string("producer") and not is_wrapper
+        return _INTEGERS[self._arch.name] if has_registers else ()
+
+    def _types(self, variables: Sequence[Entry]) -> list[SourceType]:
+        assert self._image.info
+        return [type_of(variable, self._image.info) for variable in variables]
 
 
-def _parts(type_: SourceType, start: int) -> list[tuple[int, SourceType]] | None:
-    """What takes a register each, with its offset in bits. None if it must go on the stack."""
+def _end(slots: Sequence[_GoSlot], start: int = 0) -> int:
+    """Where the next part of the arguments' room starts."""
+    end = max((slot.offset + slot.type.size for slot in slots if slot.parts is None), default=start)
+    return end + -end % 8
+
+
+def _parts(type_: SourceType, start: int) -> _Parts | None:
+    """None if it must go on the stack."""
     if type_.kind == "array":
-        return (
-            None if (type_.length or 0) > 1 else _parts(type_.target, start) if type_.size else []
-        )
+        if (type_.length or 0) > 1:
+            return None
+        return _parts(type_.target, start) if type_.length else []
+    if _is_complex(type_):
+        half = SourceType("float", "float", type_.size // 2)
+        return [(start, half), (start + 8 * half.size, half)]
     if type_.kind != "struct":
-        is_function = type_.kind == "opaque" and not type_.name.startswith("complex")
-        return [(start, type_)] if type_.is_scalar or (is_function and type_.size == 8) else None
-    found: list[tuple[int, SourceType]] = []
+        return [(start, type_)] if 0 < type_.size <= 8 else None
+    found: _Parts = []
     for member in type_.members[:MAX_DEPTH]:
         if (inner := _parts(member.type, start + (member.bit_offset or 0))) is None:
             return None
@@ -104,15 +209,19 @@ def _parts(type_: SourceType, start: int) -> list[tuple[int, SourceType]] | None
     return found
 
 
+def _is_complex(type_: SourceType) -> bool:
+    return type_.kind == "opaque" and not type_.tag.startswith("func") and "complex" in type_.tag
+
+
 def _alignment(type_: SourceType) -> int:
     if type_.kind == "array":
         return _alignment(type_.target)
     if type_.kind == "struct":
         return max((_alignment(member.type) for member in type_.members), default=1)
-    return min(max(type_.size, 1), 8)
+    return min(max(type_.size // 2 if _is_complex(type_) else type_.size, 1), 8)
 
 
-def _in_registers(parts: list[tuple[int, SourceType]], registers: list[str]) -> Location:
+def _in_registers(parts: _Parts, registers: Sequence[str]) -> Location:
     pieces, at, free = [], 0, iter(registers)
     for start, part in parts:
         held = (

@@ -11,8 +11,9 @@ from itertools import accumulate
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
+from bpfload import text
 from bpfload.errors import BpfError, BpfWarning
-from bpfload.formats.elf import embedded
+from bpfload.formats.elf import embedded, gopclntab
 from bpfload.formats.elf import file as elf
 from bpfload.formats.elf.demangle import demangle
 from bpfload.formats.elf.file import ElfFile, Symbol
@@ -67,6 +68,9 @@ class MappedFile:
                 address = self.file.address_of(offset)
                 if address is not None and self._inlines:
                     return [demangle(name) for name in self._inlines.at(address)]
+                if address is not None and self._go_table:
+                    with elf.decoding("Go's table of functions"):
+                        return list(map(text.decode, self._go_table.inlined(address)))
         return []
 
     def unwind_row(self, offset: int) -> UnwindRow | None:
@@ -75,6 +79,8 @@ class MappedFile:
                 address = self.file.address_of(offset)
                 if address is not None:
                     row = self._frames.row(address) or self._debug_frames.row(address)
+                    if row and self._go_table and self._go_table.ends_stack(address):
+                        return row.without_caller()
                     return row or (stub.row if (stub := self._stub_at(address)) else None)
         return None
 
@@ -156,6 +162,10 @@ class MappedFile:
 
         info = Image(self.file, self._root, source).info
         return Inlines(info) if info else None
+
+    @cached_property
+    def _go_table(self) -> gopclntab.GoTable | None:
+        return gopclntab.find_table(self.file)
 
     @cached_property
     def _frames(self) -> FrameTable:

@@ -36,6 +36,16 @@ def once(name: str, fill: Callable[[Path], object]) -> Path:
     return folder
 
 
+def conda_package(name: str, versions: str = "") -> Path:
+    """The prefix in which a package of conda-forge is installed, with all that it needs."""
+
+    def install(folder: Path) -> None:
+        create = ["micromamba", "create", "--yes", "--prefix", str(folder / "env")]
+        output(*create, "--override-channels", "--channel", "conda-forge", name + versions)
+
+    return once(f"conda/{name}", install) / "env"
+
+
 def output(*command: str | Path, cwd: Path | None = None) -> str:
     """What `command` prints. If it fails, the error carries its diagnostics."""
     words = [str(word) for word in command]

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from guests.store import once, output
+from guests.store import conda_package
 from support import require
 from support.live import probing, wait_for_line
 
@@ -24,11 +24,6 @@ EXPIRE n 100
 LPUSH n wrong-type
 DEBUG SLEEP 1
 """
-
-
-def install(folder):
-    create = ["micromamba", "create", "--yes", "--prefix", folder / "env", "--override-channels"]
-    output(*create, "--channel", "conda-forge", "redis-server>=7")
 
 
 class Server:
@@ -53,7 +48,7 @@ class Server:
 @pytest.fixture
 def server(tmp_path):
     require("micromamba")
-    server = Server(once("servers/redis", install) / "env/bin", tmp_path)
+    server = Server(conda_package("redis-server", ">=7") / "bin", tmp_path)
     with server.process:
         try:
             wait_for_line(server.process.stdout, "Ready to accept connections")

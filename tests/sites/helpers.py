@@ -41,10 +41,10 @@ def build(source, how="gcc -O2", *flags, **options):
     return support.compile_native(source, *own, *flags, compiler=compiler, base=HERE, **options)
 
 
-def expected(program):
+def expected(*command):
     """What a program says that each probe must see: {definition: [values of each hit]}."""
     hits = defaultdict(list)
-    for line in subprocess.check_output([program], text=True).splitlines():
+    for line in subprocess.check_output(command, text=True).splitlines():
         definition, *values = json.loads(line)
         hits[definition].append(values)
     return dict(hits)

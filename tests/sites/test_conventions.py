@@ -4,7 +4,6 @@ import platform
 
 import pytest
 
-import support
 from tests.sites.helpers import build, observe
 
 pytestmark = pytest.mark.root
@@ -88,56 +87,3 @@ def test_a_struct_from_a_function_with_the_convention_of_windows():
         int main(void) { return make(4).b - 5; }""")
     (hit,) = observe(program, ["make%return $retval.a"], allow_missing=True).values()
     assert hit in ([[None]], [[4]])
-
-
-GO = """package main
-
-type Odd struct { A int32; B int8; C int64 }
-var sink int
-var kept *int
-var indirect = small
-
-//go:noinline
-func mixed(a int8, f float64, odd Odd, call func(), z int) int8 { sink += z + int(odd.C); return a }
-//go:noinline
-func blank(_ int, a int) (_ int, k int) { return a + 40, 7 }
-//go:noinline
-func many(a, b, c, d, e, f, g, h int, s string, i, j int) int { return a + h + len(s) + i + j }
-//go:noinline
-func assigns(a int, b int) int { a = b; sink = a; b = 3; return a + b }
-//go:noinline
-func escapes(a int) (r int, q int) { kept = &r; defer func() { r++ }(); return 2 * a, 99 }
-//go:noinline
-func real() (float64, int) { return 1.5, 8 }
-//go:noinline
-func text() (string, int) { return "abc", 8 }
-func small(n int) (_ int8, k int) { return int8(-n), 1000 }
-func main() {
-	mixed(-3, 1.5, Odd{1, -2, 3}, nil, 77); blank(1, 2); assigns(1, 2); escapes(8); real(); text()
-	many(1, 2, 3, 4, 5, 6, 7, 8, "nine", 10, 11)
-	_, sink = small(sink); indirect(6)
-}
-"""
-
-
-@pytest.mark.also_guest("arm64")
-@pytest.mark.parametrize("flags", [(), ("-gcflags=-N -l",)], ids=["optimised", "plain"])
-def test_go(flags):
-    program = support.compile_go(GO, *flags)
-    exact = {
-        "main.mixed a odd z": [-3, {"A": 1, "B": -2, "C": 3}, 77],
-        "main.blank a": [2],
-        "main.assigns b": [2],
-        "main.escapes $params": [8],
-        "main.mixed%return $retval": [-3],
-        "main.blank%return $retval": [42],
-        "main.escapes%return $retval": [17],
-        "main.real%return $retval": [None],
-        "main.text%return $retval": [None],
-    }
-    perhaps = {"main.assigns a": 1, "main.many s.len": 4, "main.many i": 10, "main.many j": 11}
-    seen = observe(program, [*exact, *perhaps, "main.small%return $retval"], allow_missing=True)
-    assert {name: seen[name] for name in exact} == {name: [hit] for name, hit in exact.items()}
-    for name, value in perhaps.items():
-        assert seen[name] in ([[None]], [[value]]), name
-    assert seen["main.small%return $retval"][-1] == [-6]

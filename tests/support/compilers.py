@@ -15,7 +15,7 @@ import threading
 from pathlib import Path
 
 from guests.kernels import KERNELS
-from guests.store import STORE, GuestError, find_tool, once, output
+from guests.store import STORE, GuestError, conda_package, find_tool, once, output
 from support.machine import unavailable
 
 # For each machine: libbpf's name for it, and the guest kernel that gives it a vmlinux.h.
@@ -42,9 +42,9 @@ def compile_native(source, *flags, compiler="gcc", name=None, machine=None, base
     return _submit("native", sources, flags, compiler, name, machine, base, suffix)
 
 
-def compile_go(source, *flags, machine=None):
-    """The program made from one file of Go. `flags` go to `go build`."""
-    return _submit("go", [source], flags, "go", None, machine, None, ".go")
+def compile_go(source, *flags, compiler="debian", machine=None):
+    """The program made from one file of Go, by Debian's or conda's. `flags` go to `go build`."""
+    return _submit("go", [source], flags, compiler, None, machine, None, ".go")
 
 
 def vmlinux_include(machine="x86_64"):
@@ -193,7 +193,15 @@ def _native_command(compiler, machine):
     return [f"{machine}-linux-gnu-{compiler}", "-O2", "-g"]
 
 
-_COMMANDS = {"bpf": _bpf_command, "native": _native_command, "go": lambda *_: ["go"]}
+def _go_command(compiler, machine):
+    if compiler == "debian":
+        return ["go"]
+    if not find_tool("micromamba"):
+        return ["micromamba"]  # which is then reported as missing
+    return [str(conda_package("go-nocgo", ">=1.26") / "bin/go")]
+
+
+_COMMANDS = {"bpf": _bpf_command, "native": _native_command, "go": _go_command}
 
 
 def serve():

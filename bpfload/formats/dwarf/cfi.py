@@ -34,7 +34,6 @@ _POINTERS = {0: "<Q", 2: "<H", 3: "<I", 4: "<Q", 10: "<h", 11: "<i", 12: "<q"}
 _ENTRY, _LONG_ENTRY = struct.Struct("<II"), struct.Struct("<4xQQ")
 _ALL_ONES = 0xFFFF_FFFF
 _PC_RELATIVE = 0x10
-_GO_OUTERMOST = (b"runtime.goexit", b"runtime.mstart", b"runtime.rt0_go")
 
 
 class UnwindRule(NamedTuple):
@@ -51,6 +50,9 @@ class UnwindRow(NamedTuple):
     registers: dict[int, UnwindRule]  # by DWARF number
     return_register: int
     is_signal: bool
+
+    def without_caller(self) -> UnwindRow:
+        return self._replace(registers={self.return_register: UnwindRule("undefined")})
 
 
 # The rule that an instruction gives its register, from its operand and the data alignment.
@@ -128,13 +130,10 @@ class _GoFrames:
         table = self._table
         if table is None or not (function := table.function_at(address)):
             return []
-        is_outermost = table.name(function) in _GO_OUTERMOST
         rows = []
         for start, end, depth in table.depths(function):
             row = entry_row(self._elf.machine, start, end, depth)
-            if is_outermost:
-                row.registers[row.return_register] = UnwindRule("undefined")
-            elif depth and self._elf.machine == EM_AARCH64:
+            if depth and self._elf.machine == EM_AARCH64:
                 row.registers[row.return_register] = UnwindRule("offset", 0, -depth)
             rows.append(row)
         return rows if rows and address < rows[-1].end else []

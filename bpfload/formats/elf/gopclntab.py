@@ -7,8 +7,9 @@ import struct
 from bisect import bisect_right
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 
-from bpfload.formats.elf.file import SHF_ALLOC, SHF_WRITE, ElfFile
+from bpfload.formats.elf.file import SHF_ALLOC, ElfFile, decoding
 from bpfload.formats.elf.headers import names_at
 from bpfload.tuples import NamedTuple
 
@@ -17,24 +18,39 @@ _MARKS = (*_SECTIONS, ".go.buildinfo", ".note.go.buildid")
 # The magic number, the size of the smallest instruction, and that of a pointer.
 _HEADER = re.compile(rb"[\xfb\xfa\xf0\xf1]\xff\xff\xff\0\0[\1\2\4]\x08")
 _GO_1_2, _GO_1_16, _GO_1_18, _GO_1_20 = 0xFB, 0xFA, 0xF0, 0xF1
-# Of the runtime's _func: the name, the table of stack depths, and funcID.
+# Of the runtime's _func: the name, the arguments' size, the table of depths, funcID and flags.
 _RECORDS = {
-    _GO_1_2: struct.Struct("<8xI8xI12xB"),
-    _GO_1_16: struct.Struct("<8xI8xI16xB"),
-    _GO_1_18: struct.Struct("<4xI8xI16xB"),
-    _GO_1_20: struct.Struct("<4xI8xI20xB"),
+    _GO_1_2: struct.Struct("<8xIi4xI12xBB"),
+    _GO_1_16: struct.Struct("<8xIi4xI16xBB"),
+    _GO_1_18: struct.Struct("<4xIi4xI16xBB"),
+    _GO_1_20: struct.Struct("<4xIi4xI20xBB"),
 }
+# Of a _func from Go 1.18: how many tables it has, and how many data. The offsets of both follow.
+_COUNTS = {_GO_1_18: struct.Struct("<28xI7xB"), _GO_1_20: struct.Struct("<28xI11xB")}
+_INLINED_TABLE, _INLINED_DATA, _NO_DATA = 2, 3, 0xFFFF_FFFF
+# Of an inlinedCall: its name, and the offset of an instruction that stands for the call.
+_CALLS = {_GO_1_18: struct.Struct("<12xII"), _GO_1_20: struct.Struct("<4xII4x")}
+_MODULE_DATA = {_GO_1_18: 38 * 8, _GO_1_20: 40 * 8}  # where it has the start of functions' data
 _MODULE_TEXT = 22 * 8  # where the runtime's moduledata has the start of Go's code
+_TOP_FRAME, _WRITES_SP = 1, 2  # among the flags
+_OUTERMOST = (b"runtime.goexit", b"runtime.mstart", b"runtime.rt0_go")
 _MOST_CANDIDATES = 16
 _MOST_DEPTH_BYTES = 1 << 16
+_MOST_INLINED = 256
+# A type's descriptor has three words for each field: its name, its type and its offset.
+_FIELD_SIZE = 24
+_ID_FIELD, _FIELD_AFTER_ID = b"\0\4goid", b"\0\x09schedlink"
 
 
 class GoFunction(NamedTuple):
     address: int
     limit: int  # where the next one starts
     name_at: int
+    argument_bytes: int  # what a caller sets aside: for the stack's values, and to spill the others
     depths_at: int
     kind: int
+    flags: int
+    record_at: int
 
 
 def is_go(elf: ElfFile) -> bool:
@@ -54,7 +70,7 @@ def find_table(elf: ElfFile) -> GoTable | None:
         if s.type != "SHT_NOBITS"
         for match in _HEADER.finditer(elf.data, s.offset, s.offset + s.size)
     )
-    for _, start in zip(range(_MOST_CANDIDATES), starts, strict=False):
+    for start in islice(starts, _MOST_CANDIDATES):
         try:
             table = GoTable(elf, start)
         except (struct.error, LookupError, OverflowError):
@@ -106,23 +122,77 @@ class GoTable:
         ]
 
     def function_at(self, address: int) -> GoFunction | None:
-        number = bisect_right(range(self._count + 1), address, key=self._address) - 1
-        return self._function(number) if 0 <= number < self._count else None
+        with decoding("Go's table of functions"):
+            number = bisect_right(range(self._count + 1), address, key=self._address) - 1
+            return self._function(number) if 0 <= number < self._count else None
 
-    def name(self, function: GoFunction) -> bytes:
-        start = self._names + function.name_at
-        return self._elf.data[start : self._elf.data.find(b"\0", start)]
+    def ends_stack(self, address: int) -> bool:
+        """Whether the function there starts a stack or switches to one, and so has no caller."""
+        function = self.function_at(address)
+        if function is None or self._version in _COUNTS:
+            return bool(function and function.flags & (_TOP_FRAME | _WRITES_SP))
+        return self._name_at(function.name_at) in _OUTERMOST
 
     def depths(self, function: GoFunction) -> Iterator[tuple[int, int, int]]:
         """Yields each span of code, and how far the stack pointer lies below that at the entry."""
-        numbers = self._numbers(self._depths + function.depths_at)
-        start, depth = function.address, -1
-        for change, length in zip(numbers, numbers, strict=False) if function.depths_at else ():
-            if not change or not length or start >= function.limit:
+        return self._spans(function, function.depths_at)
+
+    def inlined(self, address: int) -> list[bytes]:
+        """Returns the functions that are inlined at an address, innermost first."""
+        function = self.function_at(address) if self._version in _COUNTS else None
+        if function is None or not self._module:
+            return []
+        counts, call, data = _COUNTS[self._version], _CALLS[self._version], self._elf.data
+        tables, datas = counts.unpack_from(data, function.record_at)
+        if tables <= _INLINED_TABLE or datas <= _INLINED_DATA:
+            return []
+        table_at, calls_at = (
+            struct.unpack_from("<I", data, function.record_at + counts.size + 4 * number)[0]
+            for number in (_INLINED_TABLE, tables + _INLINED_DATA)
+        )
+        calls = self._pointer(self._module + _MODULE_DATA[self._version]) + calls_at
+        spans = list(self._spans(function, table_at)) if calls_at != _NO_DATA else []
+        names: list[bytes] = []
+        for _ in range(_MOST_INLINED):
+            number = next((n for start, end, n in spans if start <= address < end), -1)
+            if number < 0:
+                return names
+            stored = self._elf.read(calls + number * call.size, call.size)
+            name_at, offset = call.unpack(stored.ljust(call.size, b"\xff"))
+            address, start = function.address + offset, self._names + name_at
+            if address >= function.limit or data[start - 1 : start] != b"\0":
+                break  # a later Go may have moved the start of the data
+            names.append(self._name_at(name_at))
+        return []
+
+    @cached_property
+    def goroutine_id_offset(self) -> int | None:
+        """Where a `g` has its id, as the descriptor of that type says."""
+        data, address_of = self._elf.data, self._elf.address_of
+        names = (address_of(match.start()) for match in re.finditer(_ID_FIELD, data))
+        for name in islice(filter(None, names), _MOST_CANDIDATES):
+            for field in self._holders(name):
+                after = field + _FIELD_SIZE
+                if self._elf.read(self._pointer(after), len(_FIELD_AFTER_ID)) == _FIELD_AFTER_ID:
+                    own, following = self._pointer(field + 16), self._pointer(after + 16)
+                    # Before Go 1.19, an offset is doubled.
+                    return {8: own, 16: own // 2}.get(following - own)
+        return None
+
+    def _name_at(self, offset: int) -> bytes:
+        start = self._names + offset
+        return self._elf.data[start : self._elf.data.find(b"\0", start)]
+
+    def _spans(self, function: GoFunction, table_at: int) -> Iterator[tuple[int, int, int]]:
+        """Yields each span of code, and the value that one of the function's tables has there."""
+        numbers = self._numbers(self._depths + table_at)
+        start, value = function.address, -1
+        for change, length in zip(numbers, numbers, strict=False) if table_at else ():
+            if (not change and start > function.address) or not length or start >= function.limit:
                 return
-            depth += ~(change >> 1) if change & 1 else change >> 1
+            value += ~(change >> 1) if change & 1 else change >> 1
             end = min(start + length * self._quantum, function.limit)
-            yield start, end, depth
+            yield start, end, value
             start = end
 
     def _size(self, function: GoFunction) -> int:
@@ -146,24 +216,33 @@ class GoTable:
         data = self._elf.data
         start, record = self._entry.unpack_from(data, self._entries + number * self._entry.size)
         fields = _RECORDS[self._version].unpack_from(data, self._records + record)
-        return GoFunction(self._text + start, self._address(number + 1), *fields)
+        limit = self._address(number + 1)
+        return GoFunction._make((self._text + start, limit, *fields, self._records + record))
 
     def _find_text(self) -> int:
         """Returns the address that entries count from. C code may lie before it in .text."""
         header = self._elf.address_of(self._start) or 0
         if text := self._pointer(header + 24):
             return text
-        # From Go 1.26, only the runtime's moduledata has it. That starts with this table's address.
-        holders = [at for at, value in self._relocated.items() if value == header]
-        for section in self._elf.sections:
-            if section.flags & SHF_WRITE:
-                data = self._elf.contents(section)
-                found = re.finditer(re.escape(header.to_bytes(8, "little")), data)
-                holders += [section.address + match.start() for match in found]
-        for module in holders:
-            if self._pointer(module + 8) == header + self._names - self._start:
-                return self._pointer(module + _MODULE_TEXT)
-        raise LookupError("no module has this table")
+        if not self._module:  # from Go 1.26, only that has it
+            raise LookupError("no module has this table")
+        return self._pointer(self._module + _MODULE_TEXT)
+
+    @cached_property
+    def _module(self) -> int:
+        """The address of the runtime's moduledata, which starts with this table's, or else 0."""
+        header = self._elf.address_of(self._start) or 0
+        names = header + self._names - self._start
+        return next((at for at in self._holders(header) if self._pointer(at + 8) == names), 0)
+
+    def _holders(self, address: int) -> Iterator[int]:
+        """Yields the addresses of the pointers to an address."""
+        yield from (at for at, value in self._relocated.items() if value == address)
+        pointer = re.compile(re.escape(address.to_bytes(8, "little")))
+        for s in self._elf.sections:
+            if s.flags & SHF_ALLOC and s.type != "SHT_NOBITS":
+                found = pointer.finditer(self._elf.data, s.offset, s.offset + s.size)
+                yield from (s.address + match.start() - s.offset for match in found)
 
     def _pointer(self, address: int) -> int:
         stored = int.from_bytes(self._elf.read(address, 8), "little")

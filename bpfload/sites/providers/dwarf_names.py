@@ -25,6 +25,7 @@ from bpfload.lang.types import SourceType, integer
 from bpfload.sites import convention, go_convention
 from bpfload.sites.code.exits import GOROUTINE
 from bpfload.sites.code.library import NativeFunction, library_of
+from bpfload.sites.goroutines import goroutine_id, no_goroutine
 from bpfload.sites.positions import position_of
 from bpfload.sites.providers.candidate import Candidate, gone_at_return, unknown_exit
 from bpfload.sites.spaces import Here, Space
@@ -114,6 +115,10 @@ class DwarfCandidate(Candidate):
             return self._result()
         if text == "$site":
             return self._exit()
+        if text == "$goid":
+            if not self._goroutine:
+                raise no_goroutine(self.spot.function)
+            return goroutine_id(self._image)
         if scope and self._info and text[0] != "@":
             variable = scope.find(text)
             if variable and not variable.number("declaration"):
@@ -193,6 +198,8 @@ class DwarfCandidate(Candidate):
 
     def _local(self, scope: Scope, variable: Entry) -> Object:
         if self._is_return:
+            if go_convention.is_result(variable) and variable.name in self._go_results:
+                return self._go_results[variable.name]
             if variable.tag == "variable" or go_convention.is_result(variable):
                 raise gone_at_return(variable.name, self.spot.function)
             return self.kept(self._entry._local(scope, variable))
@@ -204,7 +211,8 @@ class DwarfCandidate(Candidate):
             and frame.is_in_frame(place)
         ):
             return Object(type_, Absent(Reason.NOT_YET_SET, "it is declared further on"))
-        return Object(type_, place, doubt=self._doubt(variable, type_, place), user=self.user)
+        found = Object(type_, place, doubt=self._doubt(variable, type_, place), user=self.user)
+        return access.pointee(found) if go_convention.is_moved_to_heap(variable) else found
 
     def _doubt(self, variable: Entry, type_: SourceType, place: Location) -> str:
         assert self.function
@@ -258,13 +266,11 @@ class DwarfCandidate(Candidate):
         function, arch = self.function, self._image.arch
         if function is None or self._info is None or instances.is_assembly(function):
             return Object(integer(8, is_hex=True), RegisterValue(Reg(arch.result)))
-        results = filter(go_convention.is_result, function.children("formal_parameter"))
-        type_: SourceType = type_of(next(results, function), self._info)
+        if self._go_results:
+            return next(iter(self._go_results.values()))
+        type_: SourceType = type_of(function, self._info)
         if type_.kind == "void":
             raise ResolveError(f"{self.spot.function} has no $retval", "it returns nothing")
-        if go_convention.is_go(function):
-            registers = go_convention.registers_of(function, self._image, self.spot.address)
-            return Object(type_, go_convention.result_place(type_, registers))
         is_clone = any(
             ".isra" in s.name for s in self._image.symbols.starting_at(self.spot.address)
         )
@@ -288,6 +294,14 @@ class DwarfCandidate(Candidate):
             doubt = "it is returned in a vector register instead, if the build allowed AVX"
             return Object(type_, InMemory(Reg(arch.result), self.space.user), doubt=doubt)
         return Object(type_, convention.result_place(arch, type_, self.space.user), doubt=doubt)
+
+    @cached_property
+    def _go_results(self) -> dict[str, Object]:
+        if not (self.function and go_convention.is_go(self.function)):
+            return {}
+        signature = go_convention.GoSignature(self.function, self._image, self.spot.address)
+        found = zip(signature.results, signature.result_places(), strict=True)
+        return {result.name: Object(self.type_of(result), place) for result, place in found}
 
     def exit_marks(self) -> tuple[ExitMark, ...]:
         return self._exit_names.marks

@@ -7,19 +7,25 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from glob import escape
 
+from bpfload import text
 from bpfload.errors import ResolveError
 from bpfload.formats.dwarf import lines, lists
+from bpfload.formats.dwarf.index import DebugInfo
 from bpfload.formats.dwarf.lists import LAST_VIEW, Position
+from bpfload.formats.dwarf.scan import MAX_NAME
 from bpfload.formats.dwarf.units import Entry
 from bpfload.formats.elf.demangle import demangle
+from bpfload.formats.elf.go_names import functions_meant
+from bpfload.formats.elf.gopclntab import is_go
 from bpfload.formats.elf.source_names import last_component
 from bpfload.formats.elf.symtab import SymbolDefinition, is_glob
 from bpfload.formats.image import Image
 from bpfload.formats.machine.code import LONGEST_INSTRUCTION, FunctionCode
 from bpfload.lang.model import Where
 from bpfload.progress import tracked
-from bpfload.sites import functions
+from bpfload.sites import functions, go_convention
 from bpfload.sites.spots import folding, instances
 from bpfload.tuples import NamedTuple
 
@@ -138,6 +144,9 @@ def at_address(image: Image, address: int) -> Spot:
 
 def of_instance(instance: Entry, position: Position) -> Spot:
     source = lines.file_of(instance), instance.number("decl_line")
+    if not source[1] and instance.tag == "subprogram" and go_convention.is_go(instance):
+        table = lines.table_of(instance.unit)  # an older Go states no line
+        source = (table.file(row.file), row.line) if (row := table.at(position.address)) else source
     return Spot(position, instances.full_name(instance), instance, *source, is_entry=True)
 
 
@@ -157,7 +166,8 @@ def described(image: Image, name: str) -> Iterator[Spot]:
     """The entries that the debug info gives a name."""
     if image.info is None:
         return
-    found = list(image.info.find("functions", last_component(name)))
+    found = _go_functions(image.info, name) if is_go(image.elf) else []
+    found = found or list(image.info.find("functions", last_component(name)))
     by_function = defaultdict(list)
     for instance in found:
         by_function[instances.outermost(instance), instances.origin_of(instance)].append(instance)
@@ -173,6 +183,17 @@ def described(image: Image, name: str) -> Iterator[Spot]:
                 or (not is_out_of_line and (_continues_a_call(instance) or is_borrowed(instance)))
             ):
                 yield of_instance(instance, position)
+
+
+def _go_functions(info: DebugInfo, wanted: str) -> list[Entry]:
+    indexed = info.names("functions")
+    # The index cuts a long name, mostly within its type arguments.
+    cut = {name for name in indexed if len(text.encode(name)) >= MAX_NAME}
+    cut = {name for name in cut if re.split(r"\W", name.partition("[")[0])[-1] in wanted}
+    names = functions_meant(wanted, indexed - cut) | cut
+    found = [entry for name in sorted(names) for entry in info.find("functions", escape(name))]
+    meant = functions_meant(wanted, {entry.name for entry in found})
+    return [entry for entry in found if entry.name in meant]
 
 
 def _delegates(symbol: str, wanted: str, is_llvm: bool = False) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bpfload.errors import ResolveError
+from bpfload.formats.elf.gopclntab import is_go
 from bpfload.formats.image import Image
 from bpfload.lang.model import Probe, Where, listed
 from bpfload.sites import functions
@@ -18,6 +19,8 @@ _Missed = dict[str, list[Spot]]  # each reason why hits are missed, and the spot
 def find_spots(space: Space, probe: Probe, warnings: list[str]) -> list[Spot]:
     image, point = space.image, probe.point
     missed: _Missed = {}
+    if point.file and not point.function and _names_go_function(image, point.file):
+        point = point._replace(function=point.file, file=None)
     if point.address is not None:
         found = [entries.at_address(image, space.in_file(point.address))]
     elif point.function is None:
@@ -54,6 +57,12 @@ def find_spots(space: Space, probe: Probe, warnings: list[str]) -> list[Spot]:
         if spot not in refusals
     }
     return sorted(kept, key=lambda spot: spot.position)
+
+
+def _names_go_function(image: Image, text: str) -> bool:
+    """`main.work:3` has the form of FILE:LINE."""
+    is_possible = is_go(image.elf) and not text.endswith(".go")
+    return is_possible and bool(entries.entries(image, Where(text)))
 
 
 def _misplacement(space: Space, spot: Spot) -> str:
@@ -93,6 +102,8 @@ def _in_function(image: Image, point: Where, inlines: bool, missed: _Missed) -> 
     unknown = [s for s in found if not (s.instance or instances.described_at(image, s.address))]
     if unknown and inlines and point.offset is None:
         missed[f"inlined copies of {_holders(unknown)} cannot be seen without debug info"] = unknown
+    if is_go(image.elf) and all(s.instance and s.instance.own("trampoline") for s in found):
+        missed[f"{point} is a wrapper that Go made, which direct calls do not pass"] = found
     if point.is_return or point.offset is not None:
         inlined = [spot for spot in found if spot.is_inlined]
         remedy = f"a line of it, as in {point.function}:1"

@@ -302,12 +302,9 @@ class FunctionFrame:
 
     @cached_property
     def _passed_in_go(self) -> dict[Entry, Location]:
-        listed = self._function.children("formal_parameter")
-        parameters = [parameter for parameter in listed if not go_convention.is_result(parameter)]
-        stated = [(type_of(each, self._info), self.place_of(each)) for each in parameters]
-        registers = go_convention.registers_of(self._function, self._image, self._start)
-        found = go_convention.parameter_places(self._arch, registers, stated)
-        return dict(zip(parameters, found, strict=True))
+        signature = go_convention.GoSignature(self._function, self._image, self._start)
+        found = signature.parameter_places([self.place_of(each) for each in signature.parameters])
+        return dict(zip(signature.parameters, found, strict=True))
 
     @cached_property
     def _by_convention(self) -> dict[Entry, Location]:

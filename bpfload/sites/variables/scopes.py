@@ -40,7 +40,8 @@ class Scope:
     def parameters(self) -> list[Entry]:
         """In the order of the source. Go lists its results too, which are left out."""
         declared = (v for v in _variables(self._instance) if v.tag == "formal_parameter")
-        return [variable for variable in declared if not go_convention.is_result(variable)]
+        passed = (variable for variable in declared if not go_convention.is_result(variable))
+        return [variable for variable in passed if variable.name != go_convention.DICTIONARY]
 
     def own(self, name: str) -> Entry | None:
         """Find one of the function's variables, or else a parameter by its position, as `arg0`."""
@@ -93,6 +94,10 @@ class Scope:
 
 def _named(variables: list[Entry]) -> Iterator[tuple[str, Entry]]:
     """clang gives all the members of a parameter pack its name, so they are numbered."""
+    if variables and go_convention.is_go(variables[0]):
+        named = (variable for variable in variables if not go_convention.is_unnamed(variable))
+        yield from ((variable.name.removeprefix("&"), variable) for variable in named)
+        return
     names = [v.name if v.tag == "formal_parameter" else "" for v in variables]
     for at, (name, variable) in enumerate(zip(names, variables, strict=True)):
         is_packed = name and names.count(name) > 1

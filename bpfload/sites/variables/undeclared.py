@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 
-from bpfload.formats.elf import gopclntab
 from bpfload.formats.image import Image
 from bpfload.lang.access import Object
 from bpfload.lang.dwarf_types import type_of
@@ -33,7 +32,7 @@ def undeclared_argument(space: Space, spot: Spot, scope: Scope | None, position:
         result = type_of(function, image.info)
     if doubt := _doubt(image, spot):
         return positions.unplaced(doubt)
-    if (table := gopclntab.find_table(image.elf)) and is_go_function(image, spot):
+    if (table := image.go_table) and is_go_function(image, spot):
         if not table.passes_in_registers or spot.function.endswith((".abi0", ".wrapper")):
             return positions.unplaced("this Go function takes its arguments on the stack")
         return Object(positions.WORD, go_convention.passed_word(image.arch, position))
@@ -42,7 +41,7 @@ def undeclared_argument(space: Space, spot: Spot, scope: Scope | None, position:
 
 def is_go_function(image: Image, spot: Spot) -> bool:
     """Go's table also lists the C functions that its own linker took in. Theirs are plain names."""
-    table = gopclntab.find_table(image.elf) if "." in spot.function else None
+    table = image.go_table if "." in spot.function else None
     return bool(table and table.function_at(spot.address))
 
 

@@ -1,0 +1,40 @@
+"""`$goid`: the id of the goroutine that runs a Go function, as tracebacks show it."""
+
+from __future__ import annotations
+
+from bpfload.errors import ResolveError
+from bpfload.formats.image import Image
+from bpfload.lang import ir
+from bpfload.lang.access import Object
+from bpfload.lang.dwarf_types import type_at
+from bpfload.lang.ir import Load, Reg, binary
+from bpfload.lang.locations import RegisterValue
+from bpfload.lang.missing import Absent, Reason
+from bpfload.lang.types import integer
+from bpfload.sites.code.exits import GOROUTINE
+
+_ELSEWHERE = ir.Unknown(Absent(Reason.UNDEFINED, "the code does not run on a goroutine's stack"))
+_UNKNOWN = Absent(Reason.UNCERTAIN, "the program does not say where its runtime keeps the id")
+
+
+def no_goroutine(function: str) -> ResolveError:
+    return ResolveError(f"there is no $goid in {function}", "it is not a function of Go", "$tid")
+
+
+def goroutine_id(image: Image) -> Object:
+    """Assembly may use the register of `g` otherwise, so that must lead to the present stack."""
+    if (offset := _offset_of_id(image)) is None:
+        return Object(integer(8), _UNKNOWN)
+    goroutine = Reg(GOROUTINE[image.arch.name])
+    low, high, own = (Load(binary("+", goroutine, at), 8, True) for at in (0, 8, offset))
+    pointer = Reg(image.arch.stack_pointer)
+    is_inside = binary("&", binary("<=", low, pointer), binary("<=", pointer, high))
+    value = ir.Computed((), ir.Choice(is_inside, own, _ELSEWHERE), "$goid")
+    return Object(integer(8), RegisterValue(value))
+
+
+def _offset_of_id(image: Image) -> int | None:
+    for entry in image.info.find("types", "runtime.g") if image.info else ():
+        if image.info and (member := type_at(entry, image.info).member("goid")):
+            return (member.bit_offset or 0) // 8
+    return image.go_table.goroutine_id_offset if image.go_table else None

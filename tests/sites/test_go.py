@@ -1,0 +1,87 @@
+"""Go's calling convention, names and goroutines, judged by what the program says of itself."""
+
+import json
+
+import pytest
+
+from bpfload.errors import BpfError
+from bpfload.formats.elf.go_names import functions_meant
+from support import compile_go
+from tests.sites.helpers import HERE, expected, observe, resolution, sites
+
+PLAIN, STRIPPED = "-gcflags=-N -l", "-ldflags=-s -w"
+COMPILERS = ["debian", "conda"]
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.root
+@pytest.mark.also_guest("arm64")
+@pytest.mark.parametrize("flags", [(), (PLAIN,)], ids=["optimised", "plain"])
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_values_are_those_that_the_program_knows(compiler, flags):
+    program = compile_go(HERE / "called.go", *flags, compiler=compiler)
+    seen, wanted = judged(program, expected(program))
+    assert seen == wanted
+
+
+@pytest.mark.root
+@pytest.mark.also_guest("arm64")
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_a_stripped_program_has_its_ids_generics_and_inlined_frames(cli, compiler):
+    program = compile_go(HERE / "called.go", STRIPPED, compiler=compiler)
+    seen, wanted = judged(program, ["main.grows $goid", "Larger arg2:s8"])
+    assert seen == {"main.grows $goid": wanted["main.grows $goid"], "Larger arg2:s8": [[-9], [9]]}
+    probed = cli("probe", "--json", "--stack", "-o", "hits", "main.marked", "--", program, "stack")
+    callers = probed.stdout.split()
+    assert callers[:4] == ["main.marked", "main.inner", "main.outer", "main.main"]
+    assert stack_in("hits") == callers
+    cli("trace", "--json", "-k", "-e", "getppid", "-o", "calls", "--", program, "stack")
+    assert stack_in("calls")[1:] == ["syscall.Getppid", *callers[1:]]
+
+
+def judged(program, definitions):
+    """What the probes see, and what the program says in that very run, as ids vary."""
+    command = ["sh", "-c", 'exec "$0" > said', program]
+    return observe(program, definitions, command, allow_missing=True), expected("cat", "said")
+
+
+def stack_in(path):
+    with open(path) as rows:
+        (stack,) = (row["stack"] for row in map(json.loads, rows) if row.get("stack"))
+    return [frame["symbol"] for frame in stack]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "meant"),
+    [
+        ("errors.New", ["errors.New"]),
+        ("pkg/errors.New", ["github.com/pkg/errors.New"]),
+        ("New", []),
+        ("http.Header.Get", ["net/http.Header.Get"]),
+        ("http.(*Header).Get", ["net/http.(*Header).Get"]),
+        ("ttp.Header.Get", []),
+        ("yaml.v3.Marshal", ["gopkg.in/yaml%2ev3.Marshal"]),
+        ("Map", ["main.Map[go.shape.[]a.B]", "main.Map[go.shape.int]"]),
+        ("main.Map[go.shape.int]", ["main.Map[go.shape.int]"]),
+        ("Map.func1", ["main.Map[go.shape.int].func1"]),
+        ("*.New", []),
+    ],
+)
+def test_names(wanted, meant):
+    known = """errors.New github.com/pkg/errors.New net/http.Header.Get net/http.(*Header).Get
+        gopkg.in/yaml%2ev3.Marshal main.Map[go.shape.int] main.Map[go.shape.[]a.B] main.Map[int]
+        main.Map[go.shape.int].func1"""
+    assert sorted(functions_meant(wanted, known.split())) == meant
+
+
+def test_a_line_of_a_function_a_wrapper_and_code_without_goroutines(compile_native):
+    program = compile_go(HERE / "called.go")
+    start = sites(program, "main.mixed")[0].line
+    assert [site.line for site in sites(program, "main.mixed:1")] == [start + 1]
+    assert "wrapper" in resolution(program, "syscall.(*Errno).Error").warnings[0]
+    with pytest.raises(BpfError, match="no \\$goid in main"):
+        sites(compile_native("int main(void) { return 0; }"), "main $goid")
