@@ -16,7 +16,7 @@ from bpfload.units import seconds
 
 REQUEST_OPTIONS = (
     "binary", "module", "doubtful", "where", "by", "sum", "stats", "hist", "step", "interval",
-    "stacks", "string_size", "stack_size", "buffer_size", "max_keys",
+    "stacks", "string_size", "list_size", "stack_size", "buffer_size", "max_keys",
 )  # fmt: skip
 
 
@@ -63,6 +63,7 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     limits = parser.add_argument_group("limits")
     for flag, default, text in (
         ("--string-size", 256, "bytes to show of a string (256)"),
+        ("--list-size", 32, "items to show of a vector, a slice or another list (32)"),
         ("--stack-size", 16384, "bytes of user stack to unwind (16384); 0 follows frame pointers"),
         ("--buffer-size", None, "bytes for the hits that wait to be read (8 MiB; 64 with stacks)"),
         ("--max-keys", 32768, "distinct keys to count (32768)"),

@@ -5,13 +5,23 @@ from __future__ import annotations
 from bpfload.errors import ResolveError, suggest
 from bpfload.lang import ir, locations
 from bpfload.lang.ir import Copy, Source, Value, Words, binary, extend
-from bpfload.lang.locations import Captured, ImplicitPointer, InMemory, Location, RegisterValue
+from bpfload.lang.locations import (
+    Captured,
+    ImplicitPointer,
+    InMemory,
+    Literal,
+    Location,
+    Piece,
+    Pieces,
+    RegisterValue,
+)
 from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.lang.syntax import Index, MemberOf
 from bpfload.lang.types import Member, SourceType, leaves, pointer_to
 from bpfload.tuples import NamedTuple
 
 MAX_ASSEMBLED = 512  # bytes of a value that does not lie whole in memory
+_FARTHEST_BASE = 1 << 24  # bytes from its object; a greater offset comes from a damaged vtable
 OUT_OF_BOUNDS = ir.Unknown(Absent(Reason.UNDEFINED, "the index is outside the array"))
 OPEN_ENDED = ir.Const(-1)  # the extent of an array of one that ends a struct, which may have more
 
@@ -55,15 +65,65 @@ def member(whole: Object, step: MemberOf) -> Object:
 
 
 def member_named(whole: Object, name: str) -> Object:
-    found = _find_member(whole.type, name)
-    if found.bit_offset is None:
-        varies = "it lies in a virtual base class, whose place varies"
-        return whole.at(found.type, Absent(Reason.UNSUPPORTED, varies))
-    part = whole.at(found.type, whole.place, whole.start + found.bit_offset, found.bit_size)
+    found = find_member(whole.type, name)
+    if found is None:
+        known = [each.name.partition("<")[0] for each in whole.type.visible_members()]
+        raise ResolveError(f"{whole.type} has no member {name!r}", remedy=suggest(name, known))
+    if found.bit_offset is None and found not in whole.type.members:  # it is in a virtual base
+        bases = (each for each in whole.type.members if each.is_base or not each.name)
+        return member_named(part(whole, next(b for b in bases if find_member(b.type, name))), name)
+    inner = part(whole, found)
     if found.type.kind == "array" and found.type.length == 1:
         starts = (other.bit_offset or 0 for other in whole.type.visible_members())
-        return part._replace(extent=OPEN_ENDED if max(starts) == found.bit_offset else None)
-    return part
+        return inner._replace(extent=OPEN_ENDED if max(starts) == found.bit_offset else None)
+    return inner
+
+
+def find_member(composite: SourceType, name: str) -> Member | None:
+    """A number names an item of a Rust tuple, and a template base needs no arguments."""
+    exact = composite.member(name) or (composite.member(f"__{name}") if name.isdecimal() else None)
+    bases = (each for each in composite.visible_members() if each.name.startswith(f"{name}<"))
+    return exact or next(bases, None)
+
+
+def part(whole: Object, member: Member) -> Object:
+    if member.bit_offset is not None:
+        return whole.at(member.type, whole.place, whole.start + member.bit_offset, member.bit_size)
+    try:
+        if not member.vtable_slot:
+            raise Unavailable(Reason.UNSUPPORTED, "its place varies, in a way that is not known")
+        address, user = memory_of(whole)
+    except Unavailable as lack:
+        return whole.at(member.type, lack.absent)
+
+    def base(start: Value) -> Value:
+        offset = ir.Load(binary("-", ir.Load(start, 8, user), member.vtable_slot), 8, user)
+        near = within(binary("+", offset, _FARTHEST_BASE), ir.Const(2 * _FARTHEST_BASE))
+        return binary("-", binary("+", start, near), _FARTHEST_BASE)
+
+    return whole.at(member.type, InMemory(ir.let(address, base), user))
+
+
+def guarded(found: Object, holds: Value, failure: ir.Unknown) -> Object:
+    """Return an object that can be read only at the hits at which a condition holds."""
+
+    def guard(place: Location) -> Location:
+        match place:
+            case InMemory(address, user):
+                return InMemory(ir.Choice(holds, address, failure), user)
+            case RegisterValue(value):
+                return RegisterValue(ir.Choice(holds, value, failure))
+            case Literal(data):
+                bits = ((at, min(64, 8 * len(data) - at)) for at in range(0, 8 * len(data), 64))
+                words = (Piece(n, RegisterValue(locations.read(place, at, n))) for at, n in bits)
+                return guard(Pieces(tuple(words)))
+            case Pieces(pieces):
+                return Pieces(tuple(each._replace(place=guard(each.place)) for each in pieces))
+            case ImplicitPointer(target):
+                return place._replace(target=guard(target))
+        return place
+
+    return found._replace(place=guard(found.place))
 
 
 def element(whole: Object, index: Object, step: Index) -> Object:
@@ -79,13 +139,13 @@ def element(whole: Object, index: Object, step: Index) -> Object:
         if number != ir.Const(0) and not target.size:
             raise ResolveError(f"cannot fetch {step}", f"the size of {target} is not known")
         if whole.extent not in (None, OPEN_ENDED):
-            number = _within(number, binary("/", whole.extent, target.size or 1))
+            number = within(number, binary("/", whole.extent, target.size or 1))
         if isinstance(number, ir.Const):
             if length and not 0 <= number.value < length:
                 raise ResolveError(f"cannot fetch {step}", f"{step.base} has {length} elements")
             return first.at(target, first.place, first.start + 8 * number.value * target.size)
         if length:
-            number = _within(number, ir.Const(length))
+            number = within(number, ir.Const(length))
         memory = memory_of(first)
     except Unavailable as lack:
         return first.at(target, lack.absent)
@@ -163,17 +223,8 @@ def whole(found: Object) -> Source:
     return Words(tuple(locations.read(found.place, *word, holes=True) for word in words), size)
 
 
-def _within(index: Value, length: Value) -> Value:
+def within(index: Value, length: Value) -> Value:
     return ir.let(index, lambda n: ir.Choice(binary("<", n, length), n, OUT_OF_BOUNDS))
-
-
-def _find_member(composite: SourceType, name: str) -> Member:
-    spellings = (name, f"__{name}") if name.isdecimal() else (name,)  # Rust's pair.0
-    for found in composite.visible_members():
-        if found.name in spellings:
-            return found
-    known = [found.name for found in composite.visible_members()]
-    raise ResolveError(f"{composite} has no member {name!r}", remedy=suggest(name, known))
 
 
 def _misuse(step: MemberOf | Index, type_: SourceType, remedy: str) -> ResolveError:

@@ -26,7 +26,7 @@ def is_text(type_: SourceType) -> bool:
     if type_.reading:
         return False
     holds_characters = type_.kind in ("pointer", "array") and type_.target.is_char
-    return holds_characters or type_.kind == "string" or _is_rust_text(type_)
+    return holds_characters or type_.kind == "string"
 
 
 def as_text(found: Object) -> Object:
@@ -88,11 +88,13 @@ def strings(found: Object, syntax: Formatted, length: Value | None, arch: str) -
 def raw_bytes(found: Object, syntax: Formatted, length: Value | None, arch: str) -> Object:
     """Without a length, an object gives all of its own bytes."""
     type_ = found.type
-    if length is None and (found.extent or _is_rust_text(type_) or type_.kind == "string"):
+    if length is None and (found.extent or type_.kind == "string"):
         length = extent(found)
     if length is not None:
         _check_has_memory(found, syntax)
         return as_bytes(found, length)
+    if type_.kind == "string" and isinstance(found.place, Absent):
+        return found._replace(type=BYTES)
     if type_.kind == "pointer" or type_ is RAW_MEMORY or found.bit_size or not type_.size:
         remedy = f"{syntax}[LENGTH]" + (f", or *{syntax}" if type_.target.size > 1 else "")
         raise ResolveError(f"cannot fetch {syntax}", f"{type_} does not say how many", remedy)
@@ -115,11 +117,9 @@ def memory_at(found: Object, syntax: Formatted | None = None) -> InMemory:
     if syntax:
         _check_has_memory(found, syntax)
     if isinstance(found.place, Captured):
-        if not isinstance(found.place.source, CString):
+        if not (run := _run_of(found)):
             raise Unavailable(Reason.UNSUPPORTED, "it has been formatted already")
-        return InMemory(found.place.source.address, found.place.source.user)
-    if _is_rust_text(found.type):
-        found = access.member_named(found, "data_ptr")
+        return InMemory(run.address, run.user)
     if _holds_address(found.type) and found.type is not RAW_MEMORY:
         found = access.pointee(found)
     address, user = access.memory_of(found)
@@ -129,10 +129,8 @@ def memory_at(found: Object, syntax: Formatted | None = None) -> InMemory:
 def extent(found: Object) -> Value | None:
     """Return how many bytes belong to a buffer, if that is known."""
     type_ = found.type
-    if isinstance(found.place, Captured) and isinstance(found.place.source, CString):
-        return found.place.source.length
-    if _is_rust_text(type_):
-        return access.scalar(access.member_named(found, "length"))
+    if run := _run_of(found):
+        return run.length
     if found.extent == access.OPEN_ENDED:
         return None
     return found.extent or (Const(type_.size) if type_.kind == "array" and type_.size else None)
@@ -150,8 +148,6 @@ def _holds_address(type_: SourceType) -> bool:
 
 def _text(found: Object) -> Source:
     type_, length = found.type, extent(found)
-    if _is_rust_text(type_):
-        return CString(*memory_at(found), length)
     if type_.kind != "array" and type_ is not RAW_MEMORY:
         found = access.pointee(found)
     if isinstance(found.place, InMemory):
@@ -171,5 +167,8 @@ def _terminated(*words: Value) -> Words:
     return Words(words, 8 * len(words), is_text=True)
 
 
-def _is_rust_text(type_: SourceType) -> bool:
-    return type_.kind == "struct" and type_.name in ("&str", "&mut str") and not type_.reading
+def _run_of(found: Object) -> CString | None:
+    source = found.place.source if isinstance(found.place, Captured) else None
+    if isinstance(source, Counted) and source.most is None:
+        return source.run
+    return source if isinstance(source, CString) else None

@@ -9,7 +9,7 @@ from bpfload import text
 from bpfload.errors import FormatError
 from bpfload.lang import decoding
 from bpfload.lang.decoding import Decoder
-from bpfload.lang.types import CHAR, Member, SourceType, array_of, struct_of
+from bpfload.lang.types import Member, SourceType, struct_of
 from bpfload.lang.values import Cut, CutBytes
 
 # Takes the record, and a bit for each field whose value is missing.
@@ -49,7 +49,7 @@ def _reader(record: SourceType, member: Member, room: int) -> Decoder:
         counted = decoding.decoder(type_)
         return lambda data: counted(data[start : start + room])
     if type_.kind == "string":
-        return _string(record, member, room)
+        return lambda data: text_ended_by_nul(data[start : start + room])
     if type_.size > room:
         decode = _start_of_text if type_.is_text else CutBytes
         return lambda data: decode(data[start : start + room])
@@ -59,14 +59,10 @@ def _reader(record: SourceType, member: Member, room: int) -> Decoder:
         return lambda data: data[start : start + type_.size]
 
 
-def _string(record: SourceType, member: Member, room: int) -> Decoder:
+def text_ended_by_nul(room: bytes) -> str:
     """The kernel ends it with a NUL, so one that fills its room may have been cut."""
-    whole, cut = (
-        decoding.reader(record, member._replace(type=array_of(CHAR, size)))
-        for size in (room, room - 2)
-    )
-    start = decoding.start_of(member)
-    return lambda data: Cut(cut(data)) if data.find(0, start, start + room - 1) < 0 else whole(data)
+    end = room.find(0, 0, -1)
+    return Cut(text.decode(room[:-2])) if end < 0 else text.decode(room[:end])
 
 
 def _start_of_text(room: bytes) -> str:

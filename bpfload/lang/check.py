@@ -15,6 +15,7 @@ from bpfload.lang import (
     buffers,
     c_types,
     comparisons,
+    containers,
     formats,
     ir,
     named_numbers,
@@ -27,7 +28,7 @@ from bpfload.lang.builtins import BUILT_INS
 from bpfload.lang.ir import Value
 from bpfload.lang.locations import Captured, InMemory, Literal, Pieces, RegisterValue
 from bpfload.lang.missing import Absent, Reason, Unavailable
-from bpfload.lang.model import Argument, Fetch, withholding
+from bpfload.lang.model import KEY_ROOM, USUAL_BOUNDS, Argument, Bounds, Fetch, withholding
 from bpfload.lang.nodes import rewritten, walk
 from bpfload.lang.syntax import Call, Formatted, Name, Node, Number, Operation, Quoted, TypeName
 from bpfload.lang.type_lookup import find_in_btf, find_in_kernel, names_in_btf
@@ -86,6 +87,7 @@ class Checker:
     strings   a `char *` needs no format to be text
     doubtful  the values that may be wrong are given too
     settled   paths whose objects the provider has chosen already
+    bounds    how much of a container is shown
     """
 
     def __init__(
@@ -95,8 +97,10 @@ class Checker:
         strings: bool = False,
         doubtful: bool = True,
         settled: Mapping[Node, Object] | None = None,
+        bounds: Bounds = USUAL_BOUNDS,
     ) -> None:
         self._names, self._target, self._settled = names, target, settled or {}
+        self.bounds = bounds
         self.strings, self._doubtful, self._user = strings, doubtful, False
         self._beside: tuple[Node, ...] = ()  # the other operands of the operators around
         self._errors: dict[str, ResolveError] = {}
@@ -104,13 +108,14 @@ class Checker:
 
     def given(self, settled: Mapping[Node, Object], *, doubtful: bool = True) -> Checker:
         """Return a checker for which some paths have their objects already."""
-        return Checker(self._names, self._target, self.strings, doubtful, settled)
+        return Checker(self._names, self._target, self.strings, doubtful, settled, self.bounds)
 
     def fetch(self, argument: Argument) -> Fetch:
         """Say how to get an argument. One that means nothing here has its `errors`."""
         tree, self._errors, self._warnings = argument.expression, {}, []
         shown = partial(self._shown, is_key=argument.is_key)
-        found = self._or_absent(tree, self._number if argument.is_number else shown)
+        number = self._tested if argument.is_truth else self._number
+        found = self._or_absent(tree, number if argument.is_number else shown)
         plain = tree.operand if isinstance(tree, Formatted) and tree.length is None else tree
         fetch = Fetch(argument.name, str(plain), found.type, None)
         fetch = fetch._replace(errors=tuple(self._errors.items()), warnings=tuple(self._warnings))
@@ -138,10 +143,14 @@ class Checker:
                 return Object(array_of(CHAR, len(value) + 1), Literal(value + b"\0"))
             case Name():
                 return self._name(tree)
-            case syntax.MemberOf(base):
-                return access.member(self._alone(base), tree)
+            case syntax.MemberOf(base, operator, name):
+                whole = self._alone(base)
+                inner = containers.member(whole, name, is_arrow=operator == "->")
+                return inner or access.member(containers.pointer_or_array(whole), tree)
             case syntax.Index(base, index):
-                return access.element(self._alone(base), self._number(index), tree)
+                whole, at = self._alone(base), self._number(index)
+                inner = containers.element(whole, at)
+                return inner or access.element(containers.pointer_or_array(whole), at, tree)
             case syntax.RawOffset(offset, base):
                 address = arithmetic.converted(self._number(base), pointer_to(RAW_MEMORY))
                 return access.pointee(address)._replace(start=8 * offset)
@@ -153,7 +162,8 @@ class Checker:
                     raise UsageError(f"{operand} is a bitfield, and so has no address")
                 return access.address_of(_trusted(found), found.type)
             case syntax.Unary(symbol, operand):
-                return arithmetic.unary(symbol, self._number(operand))
+                read = self._tested if symbol == "!" else self._number
+                return arithmetic.unary(symbol, read(operand))
             case Operation("&&" | "||" as symbol, left, right):
                 holds = arithmetic.logical(symbol, self._truth(left), self._truth(right))
                 return self._here(Object(c_types.INT, RegisterValue(holds)))
@@ -258,12 +268,12 @@ class Checker:
         for side, other in ((tree.left, tree.right), (tree.right, tree.left)):
             if isinstance(other, Quoted) and (inner := _inside_entry(side)):  # its text as it was
                 return self._entered(self.check, rewritten(tree, {side: inner}.get))
+        if holds := self._alternative_test(tree):
+            return holds
         left, right = self._among(tree.left, tree.right), self._among(tree.right, tree.left)
         for literal, text in ((tree.right, left), (tree.left, right)):
-            if isinstance(literal, Quoted) and (
-                not literal.is_character or buffers.is_text(text.type) or text.type.is_counted
-            ):
-                return comparisons.with_text(symbol, text, literal.value)
+            if isinstance(literal, Quoted) and (not literal.is_character or _may_be_text(text)):
+                return containers.with_text(symbol, text, literal.value)
         if symbol == "~":
             raise comparisons.bad_text_test()
         left, right = _numeric(left, tree.left), _numeric(right, tree.right)
@@ -274,6 +284,17 @@ class Checker:
             self._warn_if_foregone(symbol, tree.left, left, tree.right, right)
             self._warn_if_foregone(_MIRRORED[symbol], tree.right, right, tree.left, left)
         return arithmetic.operation(symbol, left, right)
+
+    def _alternative_test(self, tree: Operation) -> Object | None:
+        """Check `o == None` or `err != nil`, where the name is one of the value's alternatives."""
+        for side, name in ((tree.left, tree.right), (tree.right, tree.left)):
+            if tree.operator in ("==", "!=") and isinstance(name, Name):
+                with suppress(ResolveError):
+                    whole, last = self._alone(side), name.text.rpartition("::")[2]
+                    if last in containers.names_of_alternatives(whole.type):
+                        holds = containers.is_alternative(whole, last)
+                        return holds if tree.operator == "==" else arithmetic.unary("!", holds)
+        return None
 
     def _warn_if_foregone(
         self, symbol: str, path: Node, variable: Object, other: Node, constant: Object
@@ -293,8 +314,8 @@ class Checker:
 
     def _conditional(self, tree: syntax.Conditional, is_shown: bool = False) -> Object:
         """Text stays text where an arm has no address, or an array's end would be forgotten."""
-        condition, trees = self._number(tree.condition), (tree.then, tree.otherwise)
-        arms = list(map(self.check, trees))
+        condition, trees = self._tested(tree.condition), (tree.then, tree.otherwise)
+        arms = [containers.up_to_nul(self.check(arm)) for arm in trees]
         has_no_address = any(isinstance(arm.place, Literal | Captured | Pieces) for arm in arms)
         are_text = all(buffers.is_text(arm.type) and not arm.type.is_counted for arm in arms)
         if are_text and (has_no_address or (is_shown and any(a.type.length for a in arms))):
@@ -305,6 +326,8 @@ class Checker:
         match tree.function, tree.arguments:
             case "sizeof", [operand]:
                 return self._constant(c_types.UNSIGNED_LONG, self._sized(operand).size)
+            case "len", [operand]:
+                return self._length(cast(Node, operand))
             case "offsetof", [TypeName() as name, syntax.MemberOf() | syntax.Index() as path]:
                 return self._constant(c_types.UNSIGNED_LONG, self._offset(self._type(name), path))
             case "container_of", [
@@ -317,6 +340,15 @@ class Checker:
                 offset = self._constant(c_types.LONG, self._offset(type_, path))
                 return arithmetic.operation("-", inner, offset)._replace(type=pointer_to(type_))
         return self._entered(self.check, cast(Node, _inside_entry(tree)))
+
+    def _length(self, tree: Node) -> Object:
+        found = self._alone(tree)
+        if length := containers.length(found):
+            return length
+        if found.type.length and not found.type.is_text:
+            return self._constant(c_types.LONG, found.type.length)
+        cause = f"it is {found.type}, and len() takes a list, an array or a text that has a length"
+        raise ResolveError(f"{tree} has no length", cause, f"sizeof({tree}), for its bytes")
 
     def _entered(self, check: Callable[[Node], Object], tree: Node) -> Object:
         """Check a tree at the call's entry, and have its value kept."""
@@ -358,6 +390,9 @@ class Checker:
         found = found._replace(user=found.user or tree.user)
         if not tree.format:
             return found
+        if tree.format != "raw":
+            takes_bytes = tree.format in formats.TAKE_LENGTH
+            found = containers.buffer(found) if takes_bytes else containers.number(found)
         size = None if tree.length is None else self._number(tree.length)
         found = found._replace(doubt=found.doubt or (size.doubt if size else ""))
         return formats.format_of(tree)(found, tree, size and _length(size), self._names.arch.name)
@@ -401,6 +436,8 @@ class Checker:
             return found  # even that of a char is an address
         if isinstance(tree, syntax.Conditional) and self.strings:
             found = self._conditional(tree, is_shown=True)
+        if self.strings:
+            found = containers.shown(found, self.bounds, KEY_ROOM if is_key else self.bounds.room)
         type_ = found.type
         if self.strings and type_.kind != "array" and buffers.is_text(type_):
             return buffers.as_text(found)
@@ -415,7 +452,7 @@ class Checker:
     def _truth(self, tree: Node) -> Value:
         """Check one half of && or ||, which the other half may make up for."""
         outer, self._beside = self._beside, ()
-        found = self._or_absent(tree, self._number)
+        found = self._or_absent(tree, self._tested)
         self._beside = outer
         if found.doubt and not self._doubtful:
             return ir.Unknown(withholding(found.doubt))
@@ -431,6 +468,10 @@ class Checker:
 
     def _number(self, tree: Node) -> Object:
         return _numeric(self.check(tree), tree)
+
+    def _tested(self, tree: Node) -> Object:
+        found = self.check(tree)
+        return _numeric(containers.truth(found) or found, tree)
 
     def _among(self, tree: Node, *others: Node) -> Object:
         outer, self._beside = self._beside, (*self._beside, *others) if others else ()
@@ -466,6 +507,7 @@ class Checker:
 
 def _numeric(found: Object, tree: Node) -> Object:
     """As in C, an array stands for its address. So does text, as in `name != NULL`."""
+    found = containers.number(found)
     type_, place = found.type, found.place
     if isinstance(place, Captured) and isinstance(place.source, ir.CString):
         return found.computed(pointer_to(CHAR), on_entry.address_of_text(place.source))
@@ -477,10 +519,17 @@ def _numeric(found: Object, tree: Node) -> Object:
         error = UsageError(
             f"cannot compute with {tree}, which is {type_}",
             "the kernel computes only with integers, enums and pointers",
-            'comparing it with "text"' if type_.is_text or type_.reading else "a member, or a cast",
+            'comparing it with "text"'
+            if _may_be_text(found) or type_.reading
+            else "a member, or a cast",
         )
         raise tree.span.marking(error)
     return found
+
+
+def _may_be_text(found: Object) -> bool:
+    type_ = containers.plain(found).type
+    return buffers.is_text(type_) or type_.is_counted
 
 
 def _inside_entry(tree: Node) -> Node | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import struct
 import sys
 from collections.abc import Callable, Iterator
@@ -200,6 +201,10 @@ def _too_deep(type_: SourceType) -> FormatError:
 
 
 def _build(type_: SourceType) -> Decoder:
+    if type_.decode:
+        return type_.decode
+    if type_.encoding:
+        return partial(_encoded, type_.encoding)
     if type_.is_counted:
         return partial(_counted, type_.reading)
     if (label := _labeller(type_)) and type_.kind == "opaque":
@@ -287,6 +292,13 @@ def _counted(reading: str, data: bytes) -> Any:
         *whole, last = map(text.decode, run.split(b"\0"))
         return [*whole, Cut(last)] if count & IS_CUT else [*whole, last] if last else whole
     return Cut(text.decode(run)) if count & IS_CUT else text.decode(run)
+
+
+def _encoded(encoding: str, data: bytes) -> str:
+    run = _counted("bytes", data)
+    is_cut = isinstance(run, CutBytes)  # then its last character may be incomplete
+    shown = codecs.getincrementaldecoder(encoding)("backslashreplace").decode(run, not is_cut)
+    return Cut(shown) if is_cut else shown
 
 
 def _array(element: SourceType) -> Decoder:

@@ -4,6 +4,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from math import prod
@@ -23,7 +24,13 @@ CPP_LANGUAGES = (0x04, 0x19, 0x1A, 0x21, 0x2A, 0x2B, 0x3A)
 # By their encodings: a boolean, a complex number, a real one and a decimal one.
 _BASE_KINDS: dict[int | None, Kind] = {0x02: "bool", 0x03: "opaque", 0x04: "float", 0x0F: "opaque"}
 _PASS_BY_VALUE = 5
-_PLUS_UCONST = b"\x23"
+_PLUS_UCONST, _DUP_DEREF, _MINUS_DEREF_PLUS = b"\x23", b"\x12\x06", b"\x1c\x06\x22"
+_CONSTU, _UNSIGNED, _LITERALS = 0x10, (0x08, 0x0A, 0x0C), {0x30 + n: n for n in range(32)}
+_LANGUAGE_NAMES: dict[int | None, str] = {0x16: "go", 0x1C: "rust"}
+_ARGUMENTS = "template_type_param", "template_value_param", "GNU_template_parameter_pack"
+# Of std::string, by its innermost namespace. clang only declares it, as the library defines it.
+_USUAL_STRING = r"basic_string<(\w+), std::(\w+::)?char_traits<\1>, std::(\w+::)?allocator<\1> ?>"
+_STRING_SIZES = {"__cxx11": 32, "__1": 24, "std": 8}
 _QUALIFIERS = {"const_type": "const", "volatile_type": "volatile", "atomic_type": "_Atomic"}
 _ALIASES = frozenset((*_QUALIFIERS, "typedef", "restrict_type", "immutable_type"))
 _POINTERS = {"pointer_type": "*", "reference_type": "&", "rvalue_reference_type": "&&"}
@@ -106,6 +113,27 @@ class _DwarfType(SourceType):
             self._lengths = _lengths(entry)[skip:]
             self.length, self.is_vector = self._lengths[0], bool(entry.own("GNU_vector"))
             self.size = prod(n or 0 for n in self._lengths) * type_of(entry, info, depth + 1).size
+        elif kind == "opaque" and re.fullmatch(_USUAL_STRING, self.tag) and self.scopes:
+            self.kind, self.size = "struct", _STRING_SIZES.get(self.scopes[-1], 0)
+            self.is_plain = False
+
+    @cached_property
+    def scopes(self) -> tuple[str, ...]:
+        return tuple(scope_names(self._entry)) if self._entry.tag in _SCOPES else ()
+
+    @cached_property
+    def language(self) -> str:
+        return _LANGUAGE_NAMES.get(language_of(self._entry), "")
+
+    @cached_property
+    def arguments(self) -> Sequence[SourceType | int]:
+        listed = [*self._entry.children(*_ARGUMENTS)]
+        packs = ([*e.children(*_ARGUMENTS)] if e.tag.endswith("pack") else [e] for e in listed)
+        return [
+            e.own("const_value") or 0 if "value" in e.tag else type_of(e, self._info)
+            for pack in packs
+            for e in pack
+        ]
 
     @cached_property
     def target(self) -> SourceType:
@@ -173,8 +201,8 @@ class _DwarfType(SourceType):
     def _member(self, entry: Entry) -> Member:
         type_ = type_of(entry, self._info, self._depth + 1)
         if entry.tag == "inheritance":
-            name = type_.name.rpartition("::")[2].removeprefix("struct ")
-            return Member(name, type_, _bit_offset(entry, type_), is_base=True)
+            name, slot = type_.name.removeprefix("struct "), _vtable_slot(entry)
+            return Member(name, type_, _bit_offset(entry, type_), is_base=True, vtable_slot=slot)
         return Member(entry.name, type_, _bit_offset(entry, type_), entry.own("bit_size") or 0)
 
 
@@ -183,6 +211,17 @@ def _tag_value(variant: Entry, size: int) -> int | None:
         return int.from_bytes(block, "little")
     value = variant.own("discr_value")
     return None if value is None else value % (1 << 8 * min(size, 16))
+
+
+def _vtable_slot(base: Entry) -> int:
+    """The place of a virtual base is `this + *(*this - N)`, in the ABI of both gcc and clang."""
+    expression = lists.single_location(base, "data_member_location") or b""
+    if not (expression.startswith(_DUP_DEREF) and expression.endswith(_MINUS_DEREF_PLUS)):
+        return 0
+    code, operand = expression[2], expression[3:-3]
+    if code == _CONSTU:
+        return Cursor(operand).uleb()
+    return int.from_bytes(operand, "little") if code in _UNSIGNED else _LITERALS.get(code, 0)
 
 
 def _bit_offset(member: Entry, type_: SourceType) -> int | None:

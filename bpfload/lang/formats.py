@@ -14,7 +14,7 @@ from bpfload.lang.ir import Value, binary, extend
 from bpfload.lang.locations import Captured
 from bpfload.lang.missing import Unavailable
 from bpfload.lang.syntax import Formatted
-from bpfload.lang.types import MAX_DEPTH, RAW_MEMORY, UNTYPED, SourceType, integer, read_as
+from bpfload.lang.types import RAW_MEMORY, UNTYPED, SourceType, integer, raw
 
 # A format takes an object, its own syntax, the value of its [LENGTH], and the architecture's name.
 Format = Callable[[Object, Formatted, Value | None, str], Object]
@@ -71,21 +71,7 @@ def _converted(found: Object, type_: SourceType, convert: Callable[[Value], Valu
 
 
 def _raw(found: Object, syntax: Formatted, length: Value | None, arch: str) -> Object:
-    return found if isinstance(found.place, Captured) else found._replace(type=_plain(found.type))
-
-
-def _plain(type_: SourceType, depth: int = 0) -> SourceType:
-    """Return the same type, with no part that is read as anything but numbers or characters."""
-
-    def make() -> SourceType:
-        made = read_as(type_, "raw")
-        made.kind = "int" if type_.kind == "enum" else type_.kind
-        made.members = [m._replace(type=_plain(m.type, depth + 1)) for m in type_.members]
-        if type_.kind == "array":
-            made.target = _plain(type_.target, depth + 1)
-        return made
-
-    return type_ if type_.is_text or depth > MAX_DEPTH else type_.once("raw", make)
+    return found if isinstance(found.place, Captured) else found._replace(type=raw(found.type))
 
 
 FORMATS: dict[str, Format] = {

@@ -281,7 +281,20 @@ class EitherText(Fields):
         return f"{_grouped(self.condition)} ? {self.then} : {self.otherwise}"
 
 
-Source = Value | Copy | Words | CString | Counted | Noted | EitherText
+@node
+class Filled(Fields):
+    """Bytes that some statements write, from the address in `to` on. They need all their room."""
+
+    to: Local
+    statements: Statements
+    size: int
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Source = Value | Copy | Words | CString | Counted | Noted | EitherText | Filled
 
 # A statement's `what` names its subject, for the reasons on its instructions.
 

@@ -55,6 +55,8 @@ class Piece(NamedTuple):
 @node
 class Pieces(NamedTuple):
     pieces: tuple[Piece, ...]
+    # At a return, if they were kept from the call's entry: where they were, and from which bit.
+    original: tuple[Location, int] | None = None
 
 
 Location = InMemory | RegisterValue | Literal | Captured | Absent | ImplicitPointer | Pieces

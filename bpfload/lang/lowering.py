@@ -77,6 +77,8 @@ def writing(statement: Store | ir.Clear, arch: Arch, may_sleep: bool) -> Stateme
         place = binary("+", to, source.size)
         note = ir.Try((Store(place, size - source.size, source.note, ""),))
         return Store(to, source.size, source.value, ""), ir.Clear(place, COUNT_SIZE, ""), note
+    if isinstance(source, ir.Filled):
+        return Assign(source.to, to), *source.statements
     assert isinstance(source, ir.Words)
     size = min(size, source.size)
     words = zip(range(0, size, 8), source.words, strict=False)

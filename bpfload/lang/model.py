@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # an object without definitions is loaded without the languag
     from bpfload.lang.syntax import Node
     from bpfload.lang.types import SourceType
 
+KEY_ROOM = 256  # bytes for all the strings in one key, and for the contents of each other value
 MAX_ARGUMENTS = 64  # each has a bit in the word that says which are missing
 
 
@@ -62,6 +63,7 @@ class Argument(NamedTuple):
     expression: Node
     is_named: bool = False  # the user wrote NAME=
     is_number: bool = False  # it is computed with, so text stands for its address
+    is_truth: bool = False  # it is only tested, so a container stands for whether it holds anything
     is_key: bool = False  # hits are counted by it, so a pointer stands for what it leads to
 
     def __str__(self) -> str:
@@ -105,6 +107,21 @@ class Probe(NamedTuple):
         """Those of the arguments, and then the condition."""
         arguments = [argument.expression for argument in self.args]
         return arguments if self.condition is None else [*arguments, self.condition]
+
+
+class Bounds(NamedTuple):
+    """How much of a value's contents is copied."""
+
+    string_size: int = 256  # bytes of a text
+    list_size: int = 32  # items of a list
+
+    @property
+    def room(self) -> int:
+        """The bytes that all the texts and lists in one value share."""
+        return max(self.string_size * self.list_size // 4, 2 * self.string_size)
+
+
+USUAL_BOUNDS = Bounds()
 
 
 class Fetch(NamedTuple):

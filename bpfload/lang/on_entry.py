@@ -40,6 +40,14 @@ def as_on_entry(found: Object, goroutine: Value | None = None) -> Object:
         return found.at(found.type, lack.absent)
 
 
+def original(found: Object) -> Object | None:
+    """Undo `as_on_entry`, for a struct or a part of one."""
+    if not (isinstance(found.place, Pieces) and found.place.original):
+        return None
+    place, start = found.place.original
+    return found._replace(place=place, start=start + found.start)
+
+
 def address_of_text(text: ir.CString) -> Value:
     """Return where a text lies in the probed code's memory, even if it is read from a kept copy."""
     match text.address:
@@ -59,7 +67,7 @@ def _place(found: Object, goroutine: Value | None) -> Location:
         return RegisterValue(_followed(value, goroutine) if _may_point(type_) else value)
     if found.bit_size or type_.size > _LARGEST:
         return _TOO_LARGE
-    return Pieces(tuple(_words(found, goroutine)))
+    return Pieces(tuple(_words(found, goroutine)), (found.place, found.start))
 
 
 def _words(found: Object, goroutine: Value | None) -> Iterator[Piece]:
@@ -91,7 +99,7 @@ def _captured(source: Source) -> Source:
     if isinstance(source, ir.Noted):
         note = cast(ir.Counted, _captured(source.note))
         return ir.Noted(_captured(source.value), source.size, note)
-    if isinstance(source, ir.Copy):
+    if isinstance(source, ir.Copy | ir.Filled):
         return ir.Copy(_copy_of(source, source.size), source.size, False)
     return _word(source)
 

@@ -45,6 +45,7 @@ _FUNCTIONS = {
     "offsetof": ("type", "member"),
     "container_of": ("value", "type", "member"),
     "entry": ("value",),
+    "len": ("value",),
 }
 
 _SCOPED = rf"(?:::)?{IDENTIFIER}(?:::{IDENTIFIER})*"

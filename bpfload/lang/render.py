@@ -8,6 +8,7 @@ from bpfload import text
 from bpfload.lang.values import (
     Cut,
     CutBytes,
+    CutList,
     Duration,
     Enumerator,
     EnumVariant,
@@ -51,7 +52,8 @@ def render(value: object, style: Style = PROBE_STYLE) -> str:
     if isinstance(value, bytes) and (style.octets_are_raw or not isinstance(value, Octets)):
         return style.raw_bytes.format(value.hex()) + ("..." if isinstance(value, CutBytes) else "")
     if isinstance(value, (list, tuple, Octets)):
-        return "[" + ", ".join([render(item, style) for item in value]) + "]"
+        rest = [f"... {value.length - len(value)} more"] if isinstance(value, CutList) else []
+        return "[" + ", ".join([render(item, style) for item in value] + rest) + "]"
     if isinstance(value, EnumVariant):
         return _variant(value, style)
     if isinstance(value, (dict, Record)):
@@ -110,6 +112,8 @@ def _text(value: str) -> str:
 
 def _variant(variant: EnumVariant, style: Style) -> str:
     ((name, fields),) = variant.items()
+    if not isinstance(fields, (dict, Record)) or isinstance(fields, EnumVariant):
+        return f"{text.printable(name)}({render(fields, style)})"
     if all(field.startswith("__") for field in fields):  # as rustc names those of a tuple
         return f"{text.printable(name)}({', '.join(render(fields[f], style) for f in fields)})"
     return text.printable(name) + render(fields, style)

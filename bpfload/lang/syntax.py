@@ -163,7 +163,7 @@ class Cast(NamedTuple):
 
 @node
 class Call(NamedTuple):
-    """sizeof, offsetof, container_of or entry. A member's path starts from the Name ""."""
+    """A call of one of the built-in functions. A member's path starts from the Name ""."""
 
     function: str
     arguments: tuple[Node | TypeName, ...]

@@ -39,6 +39,7 @@ class Member(NamedTuple):
     bit_offset: int | None  # None for a virtual base class, whose place varies
     bit_size: int = 0  # 0 unless it is a bitfield
     is_base: bool = False  # a C++ base class, named after its type
+    vtable_slot: int = 0  # a virtual base's offset lies so many bytes before the vtable's start
 
     def within(self, outer: Member) -> Member:
         """Return this member of `outer`, placed from the start of what holds that."""
@@ -57,13 +58,16 @@ class Variants(NamedTuple):
 class SourceType:
     """Typedefs and qualifiers survive only in `name`, which is the source's spelling.
 
-    An adapter reads the first four of these from its file when they are first used.
+    An adapter reads the first seven of these from its file when they are first used.
     """
 
     target: SourceType  # what a pointer points to, or an array holds; else VOID
     members: Sequence[Member] = ()
     constants: Mapping[str, int] = {}  # an enum's values by name, as its description spells them
     variants: Variants | None = None
+    arguments: Sequence[SourceType | int] = ()  # of its template, or its generic parameters
+    scopes: tuple[str, ...] = ()  # the namespaces and classes around it, outermost first
+    language = ""  # "rust" or "go"; C and C++ share types, and so have no name here
     is_char = False  # plain `char`, which holds text
     is_hex = False  # the user asked for :x32 or the like
     is_duration = False  # a number of nanoseconds
@@ -75,9 +79,12 @@ class SourceType:
     tag = ""  # the name beneath any typedefs, without `struct` or the like
     byte_order: ByteOrder = sys.byteorder
     is_counted = False  # a string that starts with the number of its bytes, and may hold NULs
+    encoding = ""  # of such a string, if that is not UTF-8
     is_asked = False  # its `reading` is the user's format, and so holds beyond text output
     names: ConstantSet | None = None  # of its values or bits, for the readings names and errno
     note: Member | None = None  # what text shows in its place; that was captured behind it
+    decode: Callable[[bytes], Any] | None = None  # of what `capturing` has laid out
+    has_code = False  # the address of a function is in that
 
     def __init__(self, kind: Kind, name: str, size: int = 0, signed: bool = False) -> None:
         self.kind, self.name, self.size, self.signed = kind, name, size, signed
@@ -97,6 +104,12 @@ class SourceType:
         for name, value in self.constants.items():
             names.setdefault((value - low) % modulus + low, name)
         return names
+
+    @cached_property
+    def template(self) -> str:
+        """Its whole name without arguments, and without the namespaces that version a library."""
+        scopes = (scope for scope in self.scopes if not scope.startswith("__"))
+        return "::".join([*scopes, self.tag.partition("<")[0]])
 
     @property
     def is_scalar(self) -> bool:
@@ -214,6 +227,36 @@ def read_as(
     made = copy(type_)
     made.reading, made.names, made.is_asked, made._memo = reading, names, is_asked, {}
     return made
+
+
+def raw(type_: SourceType, depth: int = 0) -> SourceType:
+    """Return the same type, with no part that is read as anything but numbers or characters."""
+
+    def make() -> SourceType:
+        made = read_as(type_, "raw")
+        made.kind = "int" if type_.kind == "enum" else type_.kind
+        made.members = [m._replace(type=raw(m.type, depth + 1)) for m in type_.members]
+        if type_.kind == "array":
+            made.target = raw(type_.target, depth + 1)
+        return made
+
+    return type_ if type_.is_text or depth > MAX_DEPTH else type_.once("raw", make)
+
+
+@cache
+def counted_text(encoding: str) -> SourceType:
+    """Return the type of a text with a length: "bytes", that of a codec, or "" for UTF-8."""
+    if encoding in ("", "bytes"):
+        return BYTES if encoding else COUNTED_STRING
+    made = read_as(COUNTED_STRING, "encoded")
+    made.encoding = encoding
+    return made
+
+
+def holds_code(type_: SourceType) -> bool:
+    """Say whether the address of a function is among its parts."""
+    parts = (part.type for part in leaves(type_))
+    return type_.once("code", lambda: any(t.reading == "symbol" or t.has_code for t in parts))
 
 
 def leaves(type_: SourceType, most: int = 4096) -> Iterator[Member]:

@@ -130,7 +130,37 @@ class CutBytes(bytes):
     __slots__ = ()
 
 
-class EnumVariant(dict[str, Record]):
+class CutList(list[Any]):
+    """The first items of a list that has `length` of them."""
+
+    def __init__(self, items: Iterable[Any], length: int) -> None:
+        super().__init__(items)
+        self.length = length
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return self.length
+
+    def __eq__(self, other: object) -> bool:
+        return getattr(other, "length", None) == self.length and list(self) == list(other)  # type: ignore[call-overload]
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+class Members(dict[str, Any]):
+    """A struct whose members lead to contents elsewhere. Like a Record, it can be a key."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(repr(self))
+
+
+class EnumVariant(Members):
     """A Rust enum's variant that has fields: they are under its name, which is the only key."""
 
 
@@ -143,10 +173,13 @@ def members_of(value: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
 
 
 def truncated(values: Mapping[str, object]) -> list[str]:
-    """The names of the values of which there is only the start."""
+    """The names of the values of which there is only the start, or that hold such."""
     return [name for name, value in values.items() if is_cut(value)]
 
 
 def is_cut(value: object) -> bool:
-    last = value[-1] if isinstance(value, (list, tuple)) and value else value
-    return isinstance(last, (Cut, CutBytes))
+    if isinstance(value, (Cut, CutBytes, CutList)):
+        return True
+    if isinstance(value, dict):
+        return any(map(is_cut, value.values()))
+    return isinstance(value, (list, tuple)) and any(map(is_cut, value))

@@ -213,7 +213,7 @@ def _frozen(value: object) -> object:
     if isinstance(value, Mapping):
         return tuple((name, _frozen(item)) for name, item in members_of(value))
     if isinstance(value, list):
-        return tuple(map(_frozen, value))
+        return getattr(value, "length", None), *map(_frozen, value)
     # A cut string differs from a whole one, and a NaN is equal to itself.
     return (
         (type(value), repr(value)) if isinstance(value, str | bytes | float | Enumerator) else value

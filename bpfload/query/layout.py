@@ -11,15 +11,14 @@ import struct
 
 from bpfload.errors import FormatError, UsageError
 from bpfload.lang.frame import aligned
-from bpfload.lang.model import Fetch
-from bpfload.lang.types import SourceType, integer, leaves
+from bpfload.lang.model import KEY_ROOM, Fetch
+from bpfload.lang.types import SourceType, holds_code, integer
 from bpfload.query.request import BoundSite
 from bpfload.tuples import NamedTuple
 
 HEADER = struct.Struct("=QII16s")  # time, pid, tid, comm
 PAYLOAD = struct.Struct("=IIQ")
 MAX_PAYLOAD = 30_000  # an instruction's offset has 16 bits
-KEY_STRINGS = 256  # bytes for all the strings in one key
 MEASURED = ""  # names the field of the measured value, which no key's label can
 
 
@@ -47,7 +46,7 @@ def lay_out(place: BoundSite) -> HitLayout:
             wide = integer(8, signed=measured.type.signed)  # as its bucket takes its place in a key
             fetches += (measured._replace(name=MEASURED, type=wide),)
         if strings := sum(_is_unbounded(fetch.type) for fetch in fetches):
-            string_size = min(string_size, KEY_STRINGS // strings // 8 * 8 - 2)
+            string_size = min(string_size, KEY_ROOM // strings // 8 * 8 - 2)
 
     fields, end = [], PAYLOAD.size
     for fetch in fetches:
@@ -59,7 +58,7 @@ def lay_out(place: BoundSite) -> HitLayout:
         raise UsageError(
             f"the arguments at {place.site} take {end} bytes",
             f"one hit may have {MAX_PAYLOAD}",
-            "members in place of whole structs, or a smaller --string-size",
+            "members in place of whole structs, or a smaller --string-size or --list-size",
         )
     code = tuple(field for field in fields if _holds_code(field.type))
     event = place.site.event
@@ -74,6 +73,6 @@ def _is_unbounded(type_: SourceType) -> bool:
 
 def _holds_code(type_: SourceType) -> bool:
     try:
-        return type_.once("code", lambda: any(p.type.reading == "symbol" for p in leaves(type_)))
+        return holds_code(type_)
     except FormatError:  # it will be shown as bytes
         return False

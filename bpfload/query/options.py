@@ -16,6 +16,7 @@ from bpfload.query.request import Request
 
 _RANGES = {
     "string_size": (1, 4096),
+    "list_size": (1, 1024),
     "stack_size": (0, 65536),
     "buffer_size": (1, 1 << 30),
     "max_keys": (1, 1 << 24),

@@ -52,7 +52,7 @@ class Preview:
         self._origins: list[tuple[Probe, Resolver, Candidate]] = []  # of each place
         for probe in probes:
             with within(str(probe.point)):
-                resolver = Resolver(probe, target, attaching, strings=True)
+                resolver = Resolver(probe, target, attaching, strings=True, bounds=request.bounds)
                 places, resolution = bind(probe, self.request, resolver)
             self.places += places
             self._origins += [(probe, resolver, each) for each in resolver.candidates]

@@ -32,6 +32,7 @@ def probe(
     vmlinux: Path | None = None,
     pid: int | None = None,
     string_size: int = 256,
+    list_size: int = 32,
     stack_size: int = 16384,
     buffer_size: int | None = None,
     max_keys: int = 32768,
@@ -59,7 +60,7 @@ def probe(
     request = request_of(
         *definitions, binary=binary, module=module, where=where, by=by, sum=sum, stats=stats,
         hist=hist, step=step, interval=interval, stacks=stacks, max_hits=max_hits,
-        doubtful=doubtful, string_size=string_size, stack_size=stack_size,
+        doubtful=doubtful, string_size=string_size, list_size=list_size, stack_size=stack_size,
         buffer_size=buffer_size, max_keys=max_keys,
     )  # fmt: skip
     target = live_target(btf=btf, vmlinux=vmlinux, pid=pid)

@@ -10,7 +10,7 @@ from bpfload.errors import UsageError, within
 from bpfload.formats.elf.symtab import is_glob
 from bpfload.lang.buffers import is_text
 from bpfload.lang.definitions import check_at_point, check_words
-from bpfload.lang.model import Argument, Fetch, Probe, Resolution, Site
+from bpfload.lang.model import Argument, Bounds, Fetch, Probe, Resolution, Site
 from bpfload.lang.nodes import walk
 from bpfload.lang.parser import parse_expression, parse_list
 from bpfload.lang.syntax import Name, Node, Operation
@@ -40,6 +40,7 @@ class Request(NamedTuple):
     user_stacks: bool = False  # without them, `stacks` are only the kernel's
     stack_size: int = 16384  # of the user's stack to copy and unwind; 0 follows frame pointers
     string_size: int = 256
+    list_size: int = 32
     max_keys: int = 32768
     buffer_size: int = 8 << 20
     max_hits: int | None = None
@@ -65,6 +66,10 @@ class Request(NamedTuple):
         whole, kernel = (Name(key) in keys.values() for key in STACK_KEYS)
         request = cls(probes, condition, keys, measured, aggregate)
         return request._replace(stacks=whole or kernel, user_stacks=whole)
+
+    @property
+    def bounds(self) -> Bounds:
+        return Bounds(self.string_size, self.list_size)
 
     @property
     def counts(self) -> bool:
@@ -98,7 +103,8 @@ def find_places(request: Request, target: Target) -> tuple[list[BoundSite], list
     warnings: list[str] = []
     for probe in request.probes:
         with within(str(probe.point)):
-            found, resolution = bind(probe, request, Resolver(probe, target, strings=True))
+            resolver = Resolver(probe, target, strings=True, bounds=request.bounds)
+            found, resolution = bind(probe, request, resolver)
         places += found
         warnings += resolution.warnings
     return places, list(dict.fromkeys(warnings))
@@ -126,9 +132,7 @@ def bind(probe: Probe, request: Request, resolver: Resolver) -> tuple[list[Bound
     for tree in filter(None, (condition, *(argument.expression for argument in extra.values()))):
         _refuse_labels(tree, reserved)
         check_at_point(tree, probe.point)
-    resolution = resolver.resolve(
-        [*extra.values()], condition=condition, string_size=request.string_size
-    )
+    resolution = resolver.resolve([*extra.values()], condition=condition)
 
     places = []
     for site in resolution.sites:

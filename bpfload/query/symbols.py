@@ -7,7 +7,15 @@ from typing import Any
 
 from bpfload.formats.abi.arch import KERNEL_HALF
 from bpfload.kernel.events.mappings import MappingWatcher
-from bpfload.lang.values import CodeAddress, Identifier, Labelled, Record, members_of
+from bpfload.lang.values import (
+    CodeAddress,
+    CutList,
+    Identifier,
+    Labelled,
+    Members,
+    Record,
+    members_of,
+)
 from bpfload.perfdata.records import KERNEL_PID, MODE_KERNEL, Mmap, Task
 from bpfload.stacks.symbolizer import Symbolizer
 from bpfload.target import Target
@@ -67,9 +75,11 @@ class CodeNames:
             name, offset = found
             return Identifier(name if is_asked or not offset else f"{name}+{offset:#x}")
         if isinstance(value, list):
-            return [self.named(item, pid, time_ns, is_asked) for item in value]
-        if isinstance(value, Record) and not isinstance(value, Labelled):
-            return {n: self.named(item, pid, time_ns, is_asked) for n, item in members_of(value)}
+            items = [self.named(item, pid, time_ns, is_asked) for item in value]
+            return CutList(items, value.length) if isinstance(value, CutList) else items
+        if isinstance(value, Record | Members) and not isinstance(value, Labelled):
+            named = {n: self.named(item, pid, time_ns, is_asked) for n, item in members_of(value)}
+            return type(value)(named) if isinstance(value, Members) else named
         return value
 
     def _name(self, address: int, pid: int, time_ns: int | None) -> tuple[str, int] | None:

@@ -115,4 +115,4 @@ def _symbol(stack: Stack) -> str:
 
 
 def _hashable(value: Any) -> Any:
-    return tuple(map(_hashable, value)) if isinstance(value, list) else value
+    return tuple(map(_hashable, value)) if type(value) is list else value

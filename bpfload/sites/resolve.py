@@ -13,7 +13,16 @@ from bpfload.lang.check import Checker
 from bpfload.lang.definitions import EXPANDING, distinct_names
 from bpfload.lang.ir import gap_in
 from bpfload.lang.kept import EXIT, bound
-from bpfload.lang.model import Argument, Fetch, Probe, Resolution, Site, listed
+from bpfload.lang.model import (
+    USUAL_BOUNDS,
+    Argument,
+    Bounds,
+    Fetch,
+    Probe,
+    Resolution,
+    Site,
+    listed,
+)
 from bpfload.lang.nodes import rewritten
 from bpfload.lang.syntax import Formatted, Name, Node, Operation, root_of
 from bpfload.progress import tracked
@@ -44,9 +53,14 @@ class Resolver:
     """
 
     def __init__(
-        self, probe: Probe, target: Target, attaching: bool = True, strings: bool = False
+        self,
+        probe: Probe,
+        target: Target,
+        attaching: bool = True,
+        strings: bool = False,
+        bounds: Bounds = USUAL_BOUNDS,
     ) -> None:
-        self._probe, self._target, self._strings = probe, target, strings
+        self._probe, self._target, self._strings, self._bounds = probe, target, strings, bounds
         self._search = Search(probe, target, attaching, [], [])
         self.candidates = find_candidates(self._search)
         self.checkers: dict[Candidate, Checker] = {}  # as each one's site has settled
@@ -84,13 +98,11 @@ class Resolver:
         condition: Node | None = None,
         allow_missing: bool = False,
         listing: bool = False,
-        string_size: int = 0,
     ) -> Resolution:
         """The `extra` fetches follow the probe's own. `allow_missing` accepts one that all lack.
 
         A `condition` must hold as well as the probe's own.
         For a `listing`, each site's own parameters come last, and so the sites differ.
-        A text that is kept from a call's entry has room for at least `string_size` bytes.
         """
         # The condition is placed like an argument, and is set apart once the sites are finished.
         test = self._test(condition)
@@ -128,11 +140,10 @@ class Resolver:
             warnings.extend(warning for fetch in fetches for warning in fetch.warnings)
             warnings.extend(_gaps(found))
         assumptions = tuple(self._search.assumptions)
+        sites = [bound(site, self._bounds.string_size) for site in sites]
         sites = [
             site._replace(marks=candidate.exit_marks()) if EXIT in site.kept else site
-            for candidate, site in zip(
-                self.candidates, (bound(s, string_size) for s in sites), strict=True
-            )
+            for candidate, site in zip(self.candidates, sites, strict=True)
         ]
         if test:
             sites = [
@@ -143,7 +154,7 @@ class Resolver:
 
     def site_of(self, candidate: Candidate, arguments: Sequence[Argument]) -> Site:
         """Finish a site. It says how its count may be off, and lacks the values in doubt."""
-        checker = Checker(candidate, self._target, self._strings)
+        checker = Checker(candidate, self._target, self._strings, bounds=self._bounds)
         checker = checker.given(candidate.settle(arguments, checker), doubtful=self._probe.doubtful)
         self.checkers[candidate] = checker
         site, warnings = candidate.site(), candidate.warnings()
@@ -158,7 +169,9 @@ class Resolver:
         if self._probe.condition is not None:
             own = self.spelt_out(self._probe.condition)
             tree = own if tree is None else Operation("&&", own, tree)
-        return [] if tree is None else [Argument("the condition", tree, is_number=True)]
+        return (
+            [] if tree is None else [Argument("the condition", tree, is_number=True, is_truth=True)]
+        )
 
     def _safely_placed(self, sites: list[Site]) -> list[Site]:
         """Leave out those at an instruction that a kernel gets wrong, and that cannot move."""

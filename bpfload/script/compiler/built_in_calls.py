@@ -46,6 +46,8 @@ class BuiltInCalls(OutputCode):
         return method(self, _Texts(self.text(node), names), *arguments, **keywords)
 
     def _len(self, t: _Texts, whole: Meaning, /) -> Meaning:
+        if container := self.container(whole, t.arguments[0]):
+            return container.length()
         if isinstance(whole, Native) and not whole.is_text and whole.found.type.length:
             return Known(whole.found.type.length)
         if isinstance(whole, Known) and isinstance(whole.value, ScriptMap):

@@ -8,8 +8,9 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
+from bpfload import text
 from bpfload.errors import BpfError, UsageError, suggest
-from bpfload.lang import ir
+from bpfload.lang import ir, syntax
 from bpfload.lang.ir import Const, Value, binary
 from bpfload.script.compiler import integers, texts
 from bpfload.script.compiler.expressions import ANY_LACK, ONLY_NONE, folded
@@ -72,6 +73,8 @@ class Comparisons(Subscripts):
     def truth(self, meaning: Meaning, name: str) -> Value:
         if isinstance(meaning, Known) and not isinstance(meaning.value, ScriptMap):
             return Const(int(bool(meaning.value)))
+        if container := self.container(meaning, name):
+            meaning = container.further(syntax.Unary("!", syntax.Unary("!", container.tree)))
         shape, words = self.reached(self.datum(meaning, name, ONLY_NONE))
         if isinstance(shape, Maybe):
             inner = (
@@ -109,6 +112,13 @@ class Comparisons(Subscripts):
         return result.datum
 
     def equal(self, left: Meaning, right: Meaning, name: str, right_name: str = "") -> Value:
+        for one, other in ((left, right), (right, left)):
+            is_text = isinstance(other, Known) and isinstance(other.value, str)
+            if isinstance(other, Known) and is_text and (container := self.container(one, name)):
+                literal = syntax.Quoted(text.encode(other.value), False)
+                test = container.further(syntax.Operation("==", container.tree, literal))
+                return self.number(test, name).word
+        left, right = (self.unwrapped(side, name) for side in (left, right))
         a = self.reached(self.datum(left, name, ONLY_NONE))
         b = self.reached(self.datum(right, right_name or name, ONLY_NONE))
         if not (isinstance(a.shape, Maybe) or isinstance(b.shape, Maybe)):
@@ -168,7 +178,8 @@ class Comparisons(Subscripts):
                 truth = self.equal(left, right, name, right_name)
             case _:
                 a, b = (
-                    self.reached(self.datum(*pair)) for pair in ((left, name), (right, right_name))
+                    self.reached(self.datum(self.unwrapped(side, its_name), its_name))
+                    for side, its_name in ((left, name), (right, right_name))
                 )
                 truth = self._ordered(symbol, a, b, f"{name} {symbol} {right_name}")
         return Datum(BOOL, (opposite(truth) if symbol in _NEGATED else truth,))

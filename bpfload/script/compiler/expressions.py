@@ -9,12 +9,13 @@ from functools import partial
 from typing import Any
 
 from bpfload.errors import BpfError, ResolveError, UsageError, suggest
-from bpfload.lang import builtins, ir, syntax
+from bpfload.lang import builtins, containers, ir, syntax
 from bpfload.lang.ir import Const, Value, binary
+from bpfload.lang.views.table import holds_view, view_of
 from bpfload.script import shapes, vocabulary
 from bpfload.script.compiler import integers
 from bpfload.script.compiler.map_code import MapCode
-from bpfload.script.compiler.natives import Native, as_native
+from bpfload.script.compiler.natives import Native, as_native, source_type
 from bpfload.script.compiler.scope import HandlerScope, Known, Meaning
 from bpfload.script.compiler.writer import (
     ZERO,
@@ -122,14 +123,14 @@ class Expressions(HandlerScope):
             return self.read(meaning, name, allowed, whole=True)
         datum = self.reached(self.datum(meaning, name, allowed))
         inner = datum.shape.inner if isinstance(datum.shape, Maybe) else datum.shape
-        if isinstance(inner, Referent):
+        if isinstance(inner, Referent) or ((type_ := source_type(inner)) and holds_view(type_)):
             return self.complete(self.native(datum, name), name)
         if isinstance(inner, Group) and inner == datum.shape:
             return grouped(*(self.complete(item, name, allowed) for item in items_of(datum)))
         return datum
 
     def number(self, meaning: Meaning, name: str) -> Datum:
-        datum = self.reached(self.datum(meaning, name))
+        datum = self.reached(self.datum(self.unwrapped(meaning, name), name))
         if not isinstance(datum.shape, Integer):
             is_float = isinstance(datum.shape, Copied) and datum.shape.type.kind == "float"
             remedy = "emit, and a plain function under @at_event" if is_float else ""
@@ -144,6 +145,19 @@ class Expressions(HandlerScope):
             return meaning
         datum, setting = self.reached(self.datum(meaning, name)), self.setting
         return as_native(datum, name, setting.checker, bool(setting.site.binary))
+
+    def container(self, meaning: Meaning, name: str) -> Native | None:
+        """Give a value of the probed code if it is a list, or one of several alternatives."""
+        if isinstance(meaning, Datum) and (type_ := source_type(meaning.shape)) and view_of(type_):
+            meaning = self.native(meaning, name)
+        return meaning if isinstance(meaning, Native) and meaning.is_container else None
+
+    def unwrapped(self, meaning: Meaning, name: str) -> Meaning:
+        """Give the number in an optional value or the like, and anything else as it is."""
+        whole = self.container(meaning, name)
+        if whole is None or containers.number(whole.found) is whole.found:
+            return meaning
+        return whole.further(syntax.Unary("+", whole.tree))
 
     def as_bool(self, truth: Value, name: str) -> Datum:
         datum = Datum(BOOL, (truth if ir.is_truth(truth) else binary("!=", truth, 0),))

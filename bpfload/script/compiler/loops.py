@@ -133,11 +133,17 @@ class Loops(Statements):
         return Passes(count, item)
 
     def _elements(self, meaning: Meaning, name: str) -> Passes:
+        if items := self.container(meaning, name):
+            count = self.w.snapshot(self.number(items.length(), name), f"the length of {name}")
+            count = count._replace(shape=Integer(0, shapes.MOST))
+            return Passes(count, lambda number: self.element(items, number, "the index"))
         shape = meaning.shape if isinstance(meaning, Datum) else None
         if not (isinstance(shape, Referent) and shape.type.length):
             what = "a map" if shape is None else described(shape)
             remedy = (
-                "range(len(text))" if isinstance(shape, Text) else "a range, a tuple or an array"
+                "range(len(text))"
+                if isinstance(shape, Text)
+                else "a range, a tuple, an array or a list"
             )
             raise UsageError(f"a handler cannot go through {name}", f"it is {what}", remedy)
         whole = self.native(meaning, name)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from bpfload.errors import UsageError
-from bpfload.lang import access, buffers, c_types, ir, lowering, syntax
+from bpfload.lang import access, buffers, c_types, containers, ir, lowering, syntax
 from bpfload.lang.access import Object
 from bpfload.lang.check import Checker
 from bpfload.lang.frame import aligned
 from bpfload.lang.ir import Const, DirectLoad, Source, Statements, binary
 from bpfload.lang.locations import InMemory, Piece, Pieces, RegisterValue
 from bpfload.lang.missing import Unavailable
-from bpfload.lang.model import withholding
+from bpfload.lang.model import Bounds, withholding
 from bpfload.lang.nodes import walk
 from bpfload.lang.syntax import Name, Node
-from bpfload.lang.types import COUNT_SIZE
+from bpfload.lang.types import COUNT_SIZE, SourceType
+from bpfload.lang.views.table import view_of
 from bpfload.script.compiler.stack_code import capture_symbol
 from bpfload.script.compiler.writer import ZERO, Cell, Datum, StatementWriter
 from bpfload.script.shapes import (
@@ -45,7 +46,7 @@ class Native(NamedTuple):
         return Native(self.checker, tree, self.checker.check(tree))
 
     def member(self, name: str) -> Native:
-        operator = "->" if self.found.type.kind == "pointer" else "."
+        operator = "->" if containers.plain(self.found).type.kind == "pointer" else "."
         return self.further(syntax.MemberOf(self.tree, operator, name))
 
     def beside(self, other: Native) -> tuple[Native, Node]:
@@ -61,7 +62,23 @@ class Native(NamedTuple):
 
     @property
     def is_text(self) -> bool:
-        return buffers.is_text(self.found.type)
+        return buffers.is_text(containers.plain(self.found).type)
+
+    @property
+    def is_container(self) -> bool:
+        """Say whether it is a list, or one of several alternatives, by its view."""
+        return view_of(containers.plain(self.found).type) is not None
+
+    def length(self) -> Native:
+        return self.further(syntax.Call("len", (self.tree,)))
+
+
+def source_type(shape: Shape) -> SourceType | None:
+    """Give the type that a value has in the probed code, if it is from there."""
+    inner = shape.inner if isinstance(shape, Maybe) else shape
+    if isinstance(inner, Referent | Copied):
+        return inner.type
+    return inner.shown if isinstance(inner, Integer) else None
 
 
 def as_native(datum: Datum, name: str, checker: Checker, in_program: bool) -> Native:
@@ -98,6 +115,10 @@ class NativeReader:
         self, found: Object, name: str, allowed: frozenset[Lack], *, whole: bool = False
     ) -> Datum:
         """A lack ends the run, unless it is `allowed`. A struct is copied only if `whole`."""
+        if whole or containers.at_entry(found):
+            bounds = Bounds(self._room)
+            found = containers.shown(found, bounds, min(bounds.room, MAX_COPIED) // 2)
+        found = containers.plain(found)
         type_, is_pointer = found.type, found.type.kind == "pointer"
         if buffers.is_text(type_):
             source = _up_to_nul(self._source(buffers.as_text(found)))

@@ -6,10 +6,10 @@ import ast
 from collections.abc import Hashable, Iterator, Sequence
 
 from bpfload.errors import BpfError, ResolveError, UsageError
-from bpfload.lang import buffers, ir, syntax
+from bpfload.lang import ir, syntax
 from bpfload.lang.check import Checker
 from bpfload.lang.definitions import EXPANDING, check_at_point, parse_definition
-from bpfload.lang.model import Argument, Probe, ProbeEvent
+from bpfload.lang.model import Argument, Bounds, Probe, ProbeEvent
 from bpfload.lang.syntax import Name, Node
 from bpfload.planner.plan import Options
 from bpfload.script.compiler.natives import Native
@@ -64,7 +64,8 @@ def find_settings(
     probe = point.probe if point.tracepoint else _with_binary(point.probe, target, options)
     room, attaching = point.options.string_size, options.attaching
     _check_any_task(probe, point.options)
-    resolver, defaults = Resolver(probe, target, attaching, strings=True), _defaults(source)
+    resolver = Resolver(probe, target, attaching, strings=True, bounds=Bounds(room))
+    defaults = _defaults(source)
     trees = {p.arg: _meaning(p.arg, probe, resolver) for p in source.parameters}
     checkers = [Checker(candidate, target, strings=True) for candidate in resolver.candidates]
     paths: dict[Node, None] = {}
@@ -78,7 +79,7 @@ def find_settings(
             except BpfError as error:
                 raise source.marking(parameter, error) from None
     # Sites move to where these are, and their pages are brought in.
-    resolution = resolver.resolve([Argument(str(path), path) for path in paths], string_size=room)
+    resolution = resolver.resolve([Argument(str(path), path) for path in paths])
     settings = []
     for candidate, site in zip(resolver.candidates, resolution.sites, strict=True):
         parameters = {
@@ -209,7 +210,7 @@ def _paths(source: FunctionSource, name: str, root: Native) -> Iterator[Node]:
 def _further(found: Native, node: ast.AST, step: ast.AST) -> Native | None:
     try:
         match step:
-            case _ if buffers.is_text(found.found.type):
+            case _ if found.is_text:
                 return None
             case ast.Attribute(value, member) if value is node:
                 return found.member(member)

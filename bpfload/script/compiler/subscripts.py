@@ -52,7 +52,13 @@ class Subscripts(Expressions):
         return self.element(self.native(base, base_name), index, self.text(node.slice))
 
     def element(self, whole: Native, index: Meaning, name: str) -> Native:
-        """A negative index counts from the end of an array, and back from a pointer."""
+        """A negative index counts from the end of an array or a list, and back from a pointer."""
+        if whole.is_container and not (isinstance(index, Known) and _is_natural(index.value)):
+            whole, given = whole.beside(self.native(self.number(index, name), name))
+            from_end = syntax.Operation("+", whole.length().tree, given)
+            is_negative = syntax.Operation("<", given, syntax.Number(0))
+            counted = syntax.Conditional(is_negative, from_end, given)
+            return whole.further(syntax.Index(whole.tree, counted))
         length = whole.found.type.length or 0
         if isinstance(index, Known) and isinstance(index.value, int):
             at = index.value + length if -length <= index.value < 0 else index.value
@@ -132,6 +138,10 @@ class Subscripts(Expressions):
                     )
             self.w.add(*(self.w.ending(f"there was no {name}") if default is None else arms[-1][0]))
         return result
+
+
+def _is_natural(value: object) -> bool:
+    return isinstance(value, int) and value >= 0
 
 
 def searchable(constants: Collection[Any]) -> Collection[Any]:

@@ -1,0 +1,76 @@
+"""Finds the view of a type. A language's module is imported when one of its types is first met."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from importlib import import_module
+
+from bpfload.errors import ResolveError
+from bpfload.lang import ir
+from bpfload.lang.access import Object
+from bpfload.lang.locations import InMemory
+from bpfload.lang.missing import Unavailable
+from bpfload.lang.types import MAX_DEPTH, SourceType
+from bpfload.lang.views.contents import Contents, TypeView
+
+# Each module has `view_of(type) -> TypeView | None`, and is asked for the types that pass its test.
+LANGUAGES: dict[str, Callable[[SourceType], bool]] = {
+    "cpp": lambda type_: type_.language != "rust" and type_.template.startswith("std::"),
+    "rust": lambda type_: type_.language == "rust",
+}
+
+
+def view_of(type_: SourceType) -> TypeView | None:
+    """A type that the user has asked to be read in some way, such as :raw, has none."""
+    return None if type_.reading else type_.once("view", lambda: _find(type_))
+
+
+def opened(contents: Contents) -> Contents:
+    """Apply views until there is a form, or an object that has none."""
+    for _ in range(MAX_DEPTH):
+        if not (isinstance(contents, Object) and (view := view_of(contents.type))):
+            break
+        found = contents
+        try:
+            contents = view.contents(found)
+        except Unavailable as lack:
+            nowhere = InMemory(ir.Unknown(lack.absent), True)
+            contents = view.contents(found.at(found.type, nowhere))
+    return contents
+
+
+def holds_view(type_: SourceType) -> bool:
+    """Say whether the type's own bytes are not enough to show it."""
+    return _holds(type_, "holds a view", lambda view: True)
+
+
+def owns_contents(type_: SourceType) -> bool:
+    return _holds(type_, "owns", lambda view: view.owns)
+
+
+def _find(type_: SourceType) -> TypeView | None:
+    for name, is_its in LANGUAGES.items():
+        view: TypeView | None = None
+        if is_its(type_):
+            view = import_module(f"bpfload.lang.views.{name}").view_of(type_)
+        if view:
+            try:
+                view.contents(Object(type_, InMemory(ir.Local("any address"), True), user=True))
+            except ResolveError:
+                return None
+            return view
+    return None
+
+
+def _holds(type_: SourceType, key: str, test: Callable[[TypeView], bool], depth: int = 0) -> bool:
+    def search() -> bool:
+        if (view := view_of(type_)) and test(view):
+            return True
+        if any(member.vtable_slot for member in type_.members) and test(TypeView(lambda x: x)):
+            return True  # only the running program knows where a virtual base lies
+        variants = type_.variants.by_tag.values() if type_.variants else ()
+        inner = [member.type for member in (*type_.members, *variants)]
+        inner += [type_.target] if type_.kind == "array" and type_.size else []
+        return any(_holds(each, key, test, depth + 1) for each in inner)
+
+    return not type_.reading and depth < MAX_DEPTH and type_.once(key, search)
