@@ -83,6 +83,10 @@ class Target:
     def kallsyms(self) -> Kallsyms | None:
         return self._kallsyms
 
+    def kernel_code(self, address: int, size: int) -> bytes | None:
+        """The running kernel's instructions, as they are after it has patched them."""
+        return None
+
     def traceable_functions(self) -> Collection[str] | None:
         """What ftrace, and so a kprobe multi link, can hook. Namesakes are each listed."""
         return None

@@ -75,6 +75,11 @@ class Kallsyms:
         symbol = self._parsed(self._position(address) - 1)
         return symbol if symbol and symbol.address else None
 
+    def starting_at(self, address: int) -> list[KernelSymbol]:
+        """Every name that an address has."""
+        lines = range(self._position(address - 1), self._position(address))
+        return [symbol for symbol in map(self._parsed, lines) if symbol]
+
     def after(self, address: int) -> KernelSymbol | None:
         return self._parsed(self._position(address))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from bpfload.asm.refs import MapRef
 from bpfload.formats.abi.helpers import Helper
 from bpfload.lang import builtins, ir
@@ -17,6 +19,7 @@ from bpfload.target import Target
 HITS = "hits"
 SITE = Local("the site's number")
 _HIT = "this hit"
+_DROP = COUNT_LOSS, ir.Leave(_HIT)
 
 
 def hit_size(layout: HitLayout, request: Request) -> int:
@@ -26,7 +29,7 @@ def hit_size(layout: HitLayout, request: Request) -> int:
 def site_code(place: BoundSite, layout: HitLayout, key_size: int, target: Target) -> ir.Block:
     test = only_if(place.site.condition, ir.Leave(_HIT), UNDECIDED)
     if not place.request.counts_in_kernel:
-        return ir.Block(_HIT, (*test, *_send(place, layout, target)))
+        return ir.Block(_HIT, (*test, *send(place, layout, target)))
     key = Buffer("the key", key_size)
     count = aggregate(key, layout.fields[-1] if place.measured else None, place.request)
     pid = builtins.task_id(target, of_process=True) if layout.points_to_program else None
@@ -35,14 +38,25 @@ def site_code(place: BoundSite, layout: HitLayout, key_size: int, target: Target
     return ir.Block(_HIT, (*test, ir.Allot(key), clear, *_fill(key, layout), *whose, *count))
 
 
-def _send(place: BoundSite, layout: HitLayout, target: Target) -> Statements:
-    record, size = Local("the hit's record"), Const(hit_size(layout, place.request))
-    arguments = ir.MapAddress(MapRef(HITS)), size, Const(0)
+def send(
+    place: BoundSite,
+    layout: HitLayout,
+    target: Target,
+    trailer: Sequence[Value] = (),
+    no_room: Statements = _DROP,
+) -> Statements:
+    """The words of `trailer` end the record."""
+    record, size = Local("the hit's record"), hit_size(layout, place.request)
+    arguments = ir.MapAddress(MapRef(HITS)), Const(size + 8 * len(trailer)), Const(0)
     payload = binary("+", record, HEADER.size)
     stacks = binary("+", payload, layout.size)
     return (
         ir.Assign(record, HelperCall(Helper.ringbuf_reserve, "making room", arguments)),
-        If(binary("==", record, 0), "a full buffer", (COUNT_LOSS, ir.Leave(_HIT))),
+        If(binary("==", record, 0), "a full buffer", no_room),
+        *(
+            Store(binary("+", record, size + 8 * n), 8, word, str(word))
+            for n, word in enumerate(trailer)
+        ),
         Store(record, 8, builtins.TIME, "the hit's time"),
         Store(binary("+", record, 8), 4, builtins.task_id(target, of_process=True), "$pid"),
         Store(binary("+", record, 12), 4, builtins.task_id(target, of_process=False), "$tid"),

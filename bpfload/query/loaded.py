@@ -14,7 +14,7 @@ from bpfload.planner.plan import Plan, Scope
 from bpfload.query.aggregates import LOST, UNDECIDED
 from bpfload.query.code import HITS, hit_size
 from bpfload.query.hits import Hit, HitDecoder
-from bpfload.query.program import generate
+from bpfload.query.program import SiteCoder, generate
 from bpfload.query.request import Request, find_places
 from bpfload.query.totals import Totals
 from bpfload.target import Target
@@ -30,11 +30,18 @@ class LoadedRequest:
     """The part of a query that depends on the probed files. One thread at a time may `take`."""
 
     def __init__(
-        self, request: Request, target: Target, scope: Scope, cgroup: Path | None, partial: bool
+        self,
+        request: Request,
+        target: Target,
+        scope: Scope,
+        cgroup: Path | None,
+        partial: bool,
+        coder: SiteCoder | None = None,
     ) -> None:
-        self.request = request
-        self.places, self._warnings = find_places(request, target)
-        plan, _, layouts = generate(self.places, target, scope)
+        self.request, self._coder = request, coder
+        self._find_places = coder.find_places if coder else find_places
+        self.places, self._warnings = self._find_places(request, target)
+        plan, _, layouts = generate(self.places, target, scope, coder=coder)
         plan, self._layouts = plan._replace(replan=self._plan_again), [*layouts]
         self._warnings += plan.warnings
         self.hits_left = request.max_hits
@@ -102,9 +109,9 @@ class LoadedRequest:
 
         for probe in self.request.probes:
             refuse_address(probe)
-        places, found = find_places(self.request, target)
+        places, found = self._find_places(self.request, target)
         scope = self.session.plan.scope
-        plan, _, layouts = generate(places, target, scope, earlier=self._layouts)
+        plan, _, layouts = generate(places, target, scope, self._layouts, self._coder)
         self._layouts += layouts
         self._decoder.add(places, layouts)
         news = (warning for warning in found if warning not in self._warnings)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 from bpfload.asm.builder import R0, R1, R6, R7, W0, W7, Listing
 from bpfload.asm.insn import Function
@@ -51,6 +52,22 @@ class Generated(NamedTuple):
     layouts: Sequence[HitLayout]
 
 
+class SiteCoder(Protocol):
+    """A tool that chooses a request's sites, and writes their code, in its own way."""
+
+    def find_places(self, request: Request, target: Target) -> tuple[list[BoundSite], list[str]]:
+        """Asked again whenever a probed file changes. The sites' numbers then go on."""
+
+    def code(self, number: int, place: BoundSite, layout: HitLayout) -> ir.Statement: ...
+
+    def rank(self, number: int) -> int:
+        """Of the sites at one address, the one with the lowest runs first."""
+
+    def maps(self) -> list[MapSpec]: ...
+
+    def options(self, usual: Options) -> Options: ...
+
+
 class _Variant(NamedTuple):
     code: Listing
     sites: list[int]
@@ -61,10 +78,12 @@ def generate(
     target: Target,
     scope: Scope,
     earlier: Sequence[HitLayout] = (),
+    coder: SiteCoder | None = None,
 ) -> Generated:
     """`earlier` are the layouts of sites that use the same maps; the numbers go on from theirs."""
-    places = _with_fentry(with_sleep(places, target), target)
-    spec, hooks, layouts = gather(places, target, scope, earlier)
+    places = with_sleep(places, target)
+    places = places if coder else _with_fentry(places, target)
+    spec, hooks, layouts = gather(places, target, scope, earlier, coder)
     # The code counts its own drops, and copies stacks without the helpers that walk them.
     options = Options(
         scope,
@@ -73,7 +92,9 @@ def generate(
         stacks="dwarf" if places[0].request.stacks else None,
         unguarding="-a sees every task, beside a command or in place of -p or --cgroup",
     )
-    return Generated(plan(spec, target, options), places, layouts)
+    return Generated(
+        plan(spec, target, coder.options(options) if coder else options), places, layouts
+    )
 
 
 def _with_fentry(places: list[BoundSite], target: Target) -> list[BoundSite]:
@@ -102,7 +123,11 @@ def _may_sleep(place: BoundSite, target: Target) -> bool:
 
 
 def gather(
-    places: Sequence[BoundSite], target: Target, scope: Scope, earlier: Sequence[HitLayout] = ()
+    places: Sequence[BoundSite],
+    target: Target,
+    scope: Scope,
+    earlier: Sequence[HitLayout] = (),
+    coder: SiteCoder | None = None,
 ) -> tuple[ObjectSpec, dict[str, list[HookAtSite]], list[HitLayout]]:
     """Make the object that holds the sites' code, with each program's hooks and each layout."""
     request = places[0].request
@@ -111,12 +136,20 @@ def gather(
     has_cookies = target.has("bpf_cookie") is not False
 
     families: dict[object, dict[object, _Variant]] = {}
-    for number, (place, layout) in enumerate(zip(places, layouts, strict=True), len(earlier)):
-        code = site_code(place, layout, key_size, target)
+    numbered = [*enumerate(zip(places, layouts, strict=True), len(earlier))]
+    if coder:  # programs run in the order of their families
+        numbered.sort(key=lambda each: coder.rank(each[0]))
+    for number, (place, layout) in numbered:
+        code = (
+            coder.code(number, place, layout)
+            if coder
+            else site_code(place, layout, key_size, target)
+        )
         site = place.site
         # A trampoline's program serves one function, and a tracepoint's is fitted to its record.
         shares = has_cookies and (site.binary or (site.is_kprobe and not site.by_fentry))
-        family = (site.binary, site.is_return) if shares else number
+        kin = (coder.rank(number), bool(site.binary)) if coder else site.binary
+        family = (kin, site.is_return) if shares else number
         variants = families.setdefault(family, {})
         if (shape := ir.shape(code)) not in variants:
             variants[shape] = _Variant(_compiled(code, place.site, target), [])
@@ -140,7 +173,7 @@ def gather(
             for number in variant.sites
         ]
 
-    maps = _maps(request, key_size)
+    maps = _maps(request, key_size) | {spec.name: spec for spec in (coder.maps() if coder else ())}
     if any(insn.ref == MapRef(_SCRATCH.name) for each in functions.values() for insn in each.insns):
         maps[_SCRATCH.name] = _SCRATCH
     return ObjectSpec("probe", programs, functions, maps, license="GPL"), hooks, layouts

@@ -1,40 +1,24 @@
-"""One run of `bpfload probe`: when its probes are loaded, and how its hits and counts are read."""
+"""One run of `bpfload probe`: its hits, its counts and its intervals."""
 
 from __future__ import annotations
 
-import copy
-import os
-import threading
-import warnings
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import TYPE_CHECKING
 
-from bpfload.errors import BpfWarning, KernelError, UsageError
-from bpfload.kernel.attach.gaps import Gap
-from bpfload.kernel.attach.sites import SiteRefused
-from bpfload.kernel.command_files import files_of, program_of
-from bpfload.kernel.runtime.process import Command, Process
-from bpfload.kernel.tool import Tool
+from bpfload.errors import UsageError
 from bpfload.kernel.tracee import Path
 from bpfload.planner.plan import Scope
 from bpfload.query.counts import Counts
 from bpfload.query.hits import Hit
 from bpfload.query.loaded import LoadedRequest
-from bpfload.query.request import BoundSite, Request
-from bpfload.query.rows import lost_gap, untested_gap
+from bpfload.query.request import Request
+from bpfload.query.request_tool import RequestTool, as_they_come, taken
 from bpfload.query.totals import Interval
-from bpfload.sites import linking
-from bpfload.sites.binaries import find_binary
-from bpfload.sites.default_binary import needs_binary, warn_of_namesakes, with_binary
 from bpfload.target import Target
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-T = TypeVar("T")
-_TICK_SECONDS = 0.1
 
 
 class Intervals:
@@ -45,16 +29,16 @@ class Intervals:
 
     def __iter__(self) -> Iterator[Interval]:
         for _ in self._turns():
-            yield from _taken(self._ended)
+            yield from taken(self._ended)
 
     def __next__(self) -> Interval:
         return next(iter(self))
 
     def __aiter__(self) -> AsyncIterator[Interval]:
-        return _as_they_come(self._turns(), self._ended)
+        return as_they_come(self._turns(), self._ended)
 
 
-class Query(Tool):
+class Query(RequestTool[Hit]):
     """Probes, as `bpfload.probe` makes them. `spawn`, `follow` or `attach` starts them.
 
     Any thread may read a query, and each hit goes to one reader. What has not been read when
@@ -70,92 +54,8 @@ class Query(Tool):
         partial: bool = False,
         top: int | None = None,
     ) -> None:
-        super().__init__()
-        self.request, self._target, self._top = request, target, top
-        self._scope, self._cgroup, self._partial = scope, cgroup, partial
-        self._loaded: LoadedRequest | None = None
-        self._unread, self._intervals = deque[Hit](), deque[Interval]()
-        self._has_last_interval = False
-        self._queue, self._reader = threading.RLock(), threading.RLock()  # see _reading
-        self._final_losses: tuple[int, int] | None = None  # once stopped: lost, and untested
-        self._warned: dict[str, int | None] = {}  # the count last told, by the gap's kind
-        if target.pid is not None:
-            self._load(target, linking.files_of_process(target.pid))
-        elif not any(needs_binary(probe, target) for probe in request.probes):
-            self._load(target, ())
-
-    def spawn(self, argv: Sequence[Path], *, inherit: bool = True, **options: Any) -> Command:
-        program = self.load_for(argv, options.get("env"), options.get("cwd"))
-        if self._loaded and program:
-            warn_of_namesakes(self._loaded.request.probes, self._target, program)
-        return super().spawn(argv, inherit=inherit, **options)
-
-    def follow(self, pid: int, *, inherit: bool = True) -> Process:
-        if not (self._attached or self._stopped) and self._target.pid is None:
-            with Process(pid):  # which refuses what is no process
-                self._load_as_seen_by(pid)
-        if self._loaded and (files := linking.files_of_process(pid)):
-            warn_of_namesakes(self._loaded.request.probes, self._target, files[0])
-        return super().follow(pid, inherit=inherit)
-
-    def attach(self) -> None:
-        self.load_for(())
-        super().attach()
-
-    def load_for(
-        self, argv: Sequence[Path], env: Mapping[str, str] | None = None, cwd: Path | None = None
-    ) -> str | None:
-        """Load what had to wait until the command was known, and give the program that it runs.
-
-        `spawn` does this by itself.
-        """
-        if not (self._loaded or self._stopped):
-            self._load(self._target, files_of(argv, env, cwd) if argv else [])
-        return program_of(argv, env, cwd)[1] if argv else None
-
-    def __iter__(self) -> Iterator[Hit]:
-        """Give each hit, until tracing ends. A loop that breaks off loses none."""
-        for _ in self._arrivals():
-            self._warn_of_news()
-            yield from _taken(self._unread)
-        self._warn_of_losses()
-
-    def __next__(self) -> Hit:
-        return next(iter(self))
-
-    async def __aiter__(self) -> AsyncIterator[Hit]:
-        async for hit in _as_they_come(self._arrivals(), self._unread, self._warn_of_news):
-            yield hit
-        self._warn_of_losses()
-
-    async def __aenter__(self) -> Query:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        import asyncio
-
-        await asyncio.to_thread(self.close)  # detaching makes the kernel wait
-
-    def batches(self, duration: float | None = None) -> Iterator[list[Hit]]:
-        """Give lists of hits, until tracing ends or for `duration`. An empty list marks time."""
-        for _ in self._arrivals(duration):
-            yield list(_taken(self._unread))
-        self._warn_of_losses()
-
-    def read(self) -> list[Hit]:
-        """Give the hits that have happened and were not read yet, without waiting for more."""
-        self._catch_up()
-        return list(_taken(self._unread))
-
-    def wait(self, timeout: float | None = None) -> int | None:
-        """Keep the hits in memory, or count them, until tracing ends or for `timeout` seconds.
-
-        Gives the process's status as `Session.wait` does, and None while it runs.
-        """
-        for _ in self._arrivals(timeout):
-            pass
-        self._warn_of_losses()
-        return self._processes[-1].returncode if self._processes else None
+        self._top, self._intervals, self._has_last_interval = top, deque[Interval](), False
+        super().__init__(request, target, scope, cgroup, partial)
 
     def counts(self) -> Counts:
         """Give the aggregates so far: the greatest sum first, or else the commonest."""
@@ -182,128 +82,18 @@ class Query(Tool):
         table.attrs["gaps"] = [gap.message for gap in self.gaps]
         return table
 
-    @property
-    def places(self) -> Sequence[BoundSite]:
-        return self._loaded.places if self._loaded else ()
-
-    @property
-    def lost(self) -> int:
-        """How many hits so far have found no room in the buffer or the table."""
-        return self._lost_and_untested()[0]
-
-    @property
-    def untested(self) -> int:
-        """How many hits so far were dropped because their condition was neither true nor false."""
-        return self._lost_and_untested()[1]
-
-    @property
-    def gaps(self) -> list[Gap]:
-        """Every reason why results may be short, lost hits included. It is whole after `stop`."""
-        return [*self._losses(), *super().gaps]
-
-    def has_enough(self) -> bool:
-        """Tell whether `max_hits` have happened, read or not. Any thread may ask."""
-        with self._stopping:
-            return self._stopped or bool(self._loaded and self._loaded.has_enough())
-
-    def stop(self) -> None:
-        with self._stopping:
-            try:
-                super().stop()
-            finally:
-                with self._reading():
-                    if (loaded := self._loaded) and not self._final_losses:
-                        self._empty_buffers(loaded)
-                        loaded.totals.finish()
-                        self._final_losses = loaded.lost(), loaded.untested()
-
-    def close(self) -> None:
-        super().close()
-        self._warn_of_losses()
-
     def __repr__(self) -> str:
         state = "stopped" if self._stopped else "attached" if self._attached else "not started"
         return f"<query of {', '.join(probe.name for probe in self.request.probes)}: {state}>"
 
-    @property
-    def _is_loaded(self) -> bool:
-        return self._loaded is not None
+    def _results(self, hits: list[Hit]) -> list[Hit]:
+        return hits
 
-    def _load(self, target: Target, files: Sequence[str]) -> None:
-        probes = [with_binary(probe, target, files) for probe in self.request.probes]
-        request = self.request._replace(probes=probes)
-        loaded = LoadedRequest(request, target, self._scope, self._cgroup, self._partial)
-        self._owned.close()
-        self._owned.callback(loaded.close)
-        self._target, self._loaded, self._session = target, loaded, loaded.session
+    def _begin(self, loaded: LoadedRequest) -> None:
+        loaded.totals.begin()
 
-    def _load_as_seen_by(self, pid: int) -> None:
-        """A process in a container, or with a library of its own, means other files by a name."""
-        ours, theirs = self._target, copy.copy(self._target)
-        theirs.pid = pid
-        names = {probe.binary for probe in self.request.probes if probe.binary}
-        if not self._loaded or not all(
-            os.path.samefile(find_binary(name, ours), find_binary(name, theirs)) for name in names
-        ):
-            self._load(theirs, linking.files_of_process(pid))
-
-    @contextmanager
-    def _attaching(self) -> Iterator[None]:
-        is_first = not self._attached
-        try:
-            with super()._attaching():
-                yield
-        except KernelError as error:
-            error.where.clear()  # the generated program's names mean nothing to the user
-            if isinstance(error, SiteRefused) and len(self.places) > 1 and not self._partial:
-                error.remedy = "; or ".join(filter(None, (error.remedy, "--partial")))
-            raise
-        if is_first:
-            self._started().totals.begin()
-        for site in self._session.sites if is_first else ():
-            if refusal := site.error:
-                message = f"skipped {site.place}: {refusal.cause or refusal.what}"
-                warnings.warn(message, BpfWarning, stacklevel=4)
-
-    def _watch_mappings(self, pid: int | None, inherit: bool) -> None:
-        if self._loaded:
-            with self._reading():
-                self._loaded.watch_mappings(pid, inherit)
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        """Only one thread at a time may use the buffers and the tables.
-
-        With one lock alone, a thread that iterates would take it again before any other could.
-        """
-        with self._queue:
-            self._reader.acquire()
-        try:
-            yield
-        finally:
-            self._reader.release()
-
-    def _started(self) -> LoadedRequest:
-        self._check_started()
-        if not self._loaded:
-            raise UsageError("this query was stopped before it had started")
-        return self._loaded
-
-    def _arrivals(self, duration: float | None = None) -> Iterator[bool]:
-        """Move hits to `_unread`, and pause after each batch, and at least at each tick."""
-        loaded = self._started()
-        stream = loaded.session.stream(loaded.readers, duration=duration, tick=_TICK_SECONDS)
-        yield True
-        while loaded.hits_left != 0:
-            with self._reading():
-                if self._final_losses or not (arrival := next(stream, None)):
-                    break
-                self._unread += loaded.take(arrival[1])
-            yield True
-        with self._stopping:
-            if self._stopped or loaded.hits_left == 0 or self._has_ended():
-                self.stop()
-        yield True
+    def _finish(self, loaded: LoadedRequest) -> None:
+        loaded.totals.finish()
 
     def _turns(self) -> Iterator[bool]:
         """Move each interval to `_intervals` when it is due, and pause as `_arrivals` does."""
@@ -318,54 +108,3 @@ class Query(Tool):
                     self._has_last_interval = is_last
         yield True
         self._warn_of_losses()
-
-    def _catch_up(self) -> LoadedRequest:
-        loaded = self._started()
-        with self._reading():
-            if not self._final_losses:
-                self._empty_buffers(loaded)
-        self._warn_of_losses()
-        return loaded
-
-    def _empty_buffers(self, loaded: LoadedRequest) -> None:
-        for _, records in loaded.session.stream(loaded.readers, duration=0):
-            self._unread += loaded.take(records)
-
-    def _lost_and_untested(self) -> tuple[int, int]:
-        with self._stopping:  # or another thread might close the maps
-            if self._final_losses or not self._loaded:
-                return self._final_losses or (0, 0)
-            return self._loaded.lost(), self._loaded.untested()
-
-    def _losses(self) -> list[Gap]:
-        counts = zip((lost_gap, untested_gap), self._lost_and_untested(), strict=True)
-        return [gap_of(self.request, count) for gap_of, count in counts if count]
-
-    def _warn_of_losses(self, again: bool = True) -> None:
-        """Without `again`, a kind of loss that has had a warning gets no other for now."""
-        for gap in self._losses():
-            if self._warned.get(gap.kind) != gap.count and (again or gap.kind not in self._warned):
-                self._warned[gap.kind] = gap.count
-                warnings.warn(gap.message, BpfWarning, stacklevel=3)
-
-    def _warn_of_news(self) -> None:
-        self._warn_of_losses(again=False)
-
-
-def _taken(waiting: deque[T]) -> Iterator[T]:
-    take = waiting.popleft
-    with suppress(IndexError):
-        while True:
-            yield take()
-
-
-async def _as_they_come(
-    pauses: Iterator[bool], waiting: deque[T], at_pause: Callable[[], object] = bool
-) -> AsyncIterator[T]:
-    """Waiting, unwinding and detaching all block. If we are cancelled, the items stay waiting."""
-    import asyncio
-
-    while await asyncio.to_thread(next, pauses, False):
-        at_pause()
-        for item in _taken(waiting):
-            yield item

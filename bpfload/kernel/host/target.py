@@ -108,6 +108,11 @@ class LiveTarget(Target):
             self._kallsyms = Kallsyms(data)
         return self._kallsyms
 
+    def kernel_code(self, address: int, size: int) -> bytes | None:
+        from bpfload.kernel.host import kcore
+
+        return kcore.read(address, size)
+
     def traceable_functions(self) -> Collection[str] | None:
         return self._traceable
 

@@ -152,6 +152,10 @@ class ProgramText:
                 found.append(call)
         return found
 
+    def called_addresses(self) -> list[int]:
+        """All for which `calls_of` may find something."""
+        return list(self._possible_calls)
+
     @cached_property
     def _handler_pieces(self) -> dict[str, list[int]]:
         pieces = defaultdict(list)
