@@ -14,6 +14,7 @@ from bpfload.formats.dwarf import lists
 from bpfload.formats.dwarf.cursor import Cursor, damaged
 from bpfload.formats.dwarf.index import DebugInfo
 from bpfload.formats.dwarf.units import Entry
+from bpfload.lang.cpp_classes import Passing, own_passing, stated_passing
 from bpfload.lang.types import MAX_DEPTH, VOID, Kind, Member, SourceType, Variants
 
 SIGNED_ENCODINGS = (0x05, 0x06)
@@ -23,7 +24,6 @@ CPP_LANGUAGES = (0x04, 0x19, 0x1A, 0x21, 0x2A, 0x2B, 0x3A)
 
 # By their encodings: a boolean, a complex number, a real one and a decimal one.
 _BASE_KINDS: dict[int | None, Kind] = {0x02: "bool", 0x03: "opaque", 0x04: "float", 0x0F: "opaque"}
-_PASS_BY_VALUE = 5
 _PLUS_UCONST, _DUP_DEREF, _MINUS_DEREF_PLUS = b"\x23", b"\x12\x06", b"\x1c\x06\x22"
 _CONSTU, _UNSIGNED, _LITERALS = 0x10, (0x08, 0x0A, 0x0C), {0x30 + n: n for n in range(32)}
 _LANGUAGE_NAMES: dict[int | None, str] = {0x16: "go", 0x1C: "rust"}
@@ -115,7 +115,6 @@ class _DwarfType(SourceType):
             self.size = prod(n or 0 for n in self._lengths) * type_of(entry, info, depth + 1).size
         elif kind == "opaque" and re.fullmatch(_USUAL_STRING, self.tag) and self.scopes:
             self.kind, self.size = "struct", _STRING_SIZES.get(self.scopes[-1], 0)
-            self.is_plain = False
 
     @cached_property
     def scopes(self) -> tuple[str, ...]:
@@ -179,17 +178,23 @@ class _DwarfType(SourceType):
             return False
         if not self.is_composite or language in C_LANGUAGES:
             return True
-        if convention := entry.own("calling_convention"):
-            return convention == _PASS_BY_VALUE
-        # gcc does not say. A constructor or destructor may mean that it is passed by address.
-        own = entry.name.partition("<")[0]
-        methods = (method.name for method in entry.children("subprogram"))
-        is_special = any(name.lstrip("~") in (own, "operator=") for name in methods)
-        return (
-            not is_special
-            and not entry.follow("containing_type")
-            and language in (None, *CPP_LANGUAGES)
-        )
+        return language in (None, *CPP_LANGUAGES) and self._passing == "by value"
+
+    @cached_property
+    def is_by_address(self) -> bool:
+        if self.kind == "array":
+            return self.target.is_by_address
+        if not self.is_composite or language_of(self._entry) not in (None, *CPP_LANGUAGES):
+            return False
+        if stated_passing(self._entry) or self._passing == "by address":
+            return self._passing == "by address"
+        return any(member.type.is_by_address for member in self.members)
+
+    @cached_property
+    def _passing(self) -> Passing:
+        if self._entry.own("declaration"):  # a std::string
+            return "by address"
+        return stated_passing(self._entry) or own_passing(self._entry)
 
     def _is_signed_enum(self) -> bool:
         if encoding := self._entry.own("encoding"):

@@ -75,6 +75,7 @@ class SourceType:
     is_user = False  # a kernel pointer tagged __user
     is_vector = False  # an array that the processor holds in one register
     is_plain = True  # a struct that is passed and returned as C would
+    is_by_address = False  # a C++ class that calls pass and return by its address
     length: int | None = None  # of an array; None if it is flexible
     tag = ""  # the name beneath any typedefs, without `struct` or the like
     byte_order: ByteOrder = sys.byteorder

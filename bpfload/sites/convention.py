@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from bpfload.formats.abi.arch import Arch
-from bpfload.lang.ir import Reg, binary
+from bpfload.lang.ir import Load, Reg, Value, binary
 from bpfload.lang.locations import InMemory, Location, Piece, Pieces, RegisterValue
 from bpfload.lang.missing import Absent, Reason
 from bpfload.lang.types import MAX_DEPTH, SourceType, leaves
@@ -44,8 +44,17 @@ def parameter_places(
             free.pop(0)  # says where to put the result
         elif _classes(arch, result) is None:
             return [UNCERTAIN] * len(parameters)
+
+    def on_stack() -> Value:
+        return binary("+", Reg(arch.stack_pointer), stack)
+
     found: list[Location] = []
     for type_ in parameters:
+        if type_.is_by_address:
+            pointer: Value = Reg(free.pop(0)) if free else Load(on_stack(), 8, user)
+            stack += 0 if isinstance(pointer, Reg) else 8
+            found.append(InMemory(pointer, user))
+            continue
         classes = _classes(arch, type_)
         if classes is None:
             break
@@ -64,7 +73,7 @@ def parameter_places(
         else:
             if not is_x86:
                 free, vectors = (free, 0) if "vector" in classes else ([], vectors)
-            found.append(InMemory(binary("+", Reg(arch.stack_pointer), stack), user))
+            found.append(InMemory(on_stack(), user))
             stack += (type_.size + 7) // 8 * 8
     return found + [UNCERTAIN] * (len(parameters) - len(found))
 
@@ -78,6 +87,14 @@ def result_place(arch: Arch, result: SourceType, user: bool) -> Location:
     return _in_registers(classes, list(_RULES[arch.name].results)) if classes else UNCERTAIN
 
 
+def result_address(arch: Arch, result: SourceType) -> Reg | None:
+    """Return the register in which the caller says where to put the result, if it does."""
+    if arch.name == "x86_64":
+        return Reg(arch.arguments[0]) if _is_returned_in_memory(result) else None
+    is_large = result.size > 16 and _classes(arch, result) == []
+    return Reg("x8") if result.is_by_address or is_large else None
+
+
 def may_be_returned_in_vector(arch: Arch, result: SourceType) -> bool:
     """Whether it is a struct of one wide vector, which otherwise is returned in memory."""
     is_large = arch.name == "x86_64" and result.kind in ("struct", "union") and result.size > 16
@@ -86,6 +103,8 @@ def may_be_returned_in_vector(arch: Arch, result: SourceType) -> bool:
 
 def _is_returned_in_memory(result: SourceType) -> bool:
     """On x86-64. One that is a single vector is in a register, if the build allowed AVX."""
+    if result.is_by_address:
+        return True
     if result.kind not in ("struct", "union") or result.size <= 16:
         return False
     parts = _parts(result)

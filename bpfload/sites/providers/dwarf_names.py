@@ -33,7 +33,7 @@ from bpfload.sites.spots import counting, instances
 from bpfload.sites.spots.entries import Spot
 from bpfload.sites.spots.exit_lines import ExitNames, exit_names
 from bpfload.sites.variables.doubts import Evidence
-from bpfload.sites.variables.frame import FunctionFrame, may_drop_result
+from bpfload.sites.variables.frame import FunctionFrame, may_be_rewritten, may_drop_result
 from bpfload.sites.variables.scopes import Scope, find_enum, find_global, find_type
 from bpfload.sites.variables.settling import Settler
 from bpfload.sites.variables.undeclared import is_go_function, undeclared_argument
@@ -293,7 +293,14 @@ class DwarfCandidate(Candidate):
         if convention.may_be_returned_in_vector(arch, type_):
             doubt = "it is returned in a vector register instead, if the build allowed AVX"
             return Object(type_, InMemory(Reg(arch.result), self.space.user), doubt=doubt)
-        return Object(type_, convention.result_place(arch, type_, self.space.user), doubt=doubt)
+        place = convention.result_place(arch, type_, self.space.user)
+        if given := convention.result_address(arch, type_):
+            # LLVM makes that a plain first parameter of a private function, and returns nothing.
+            is_private = may_be_rewritten(function, self._image, self.spot.address)
+            if is_private != (arch.name == "arm64"):
+                pointer = self.kept(Object(integer(8), RegisterValue(given)))
+                place = InMemory(access.scalar(pointer), self.space.user)
+        return Object(type_, place, doubt=doubt)
 
     @cached_property
     def _go_results(self) -> dict[str, Object]:

@@ -346,7 +346,13 @@ def may_drop_result(function: Entry, image: Image, start: int) -> bool:
     """Whether its compiler could have made a function return nothing, without saying so."""
     version = re.search("clang version ([0-9]+)", function.unit.root.string("producer"))
     is_old = version is not None and int(version[1][:4]) < 15
-    return is_old and not _is_exported(image, start) and not instances.is_unoptimised(function)
+    return is_old and may_be_rewritten(function, image, start)
+
+
+def may_be_rewritten(function: Entry, image: Image, start: int) -> bool:
+    """Whether LLVM saw all the callers of a function, and so could change how they call it."""
+    is_optimised = function.unit.is_from_llvm and not instances.is_unoptimised(function)
+    return is_optimised and not _is_exported(image, start)
 
 
 def _is_exported(image: Image, start: int) -> bool:
