@@ -23,6 +23,11 @@ class Kernel:
         return self._package[0].removeprefix("linux-image-")
 
     @property
+    def version(self) -> str:
+        """Debian's, which the kernel's source package has too."""
+        return self._package[1]
+
+    @property
     def image(self) -> Path:
         return self._installed / "boot" / f"vmlinuz-{self.release}"
 

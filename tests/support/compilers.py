@@ -4,7 +4,9 @@ A compiler crawls under emulation, so a guest sends each job to the host, which 
 a server. The product lands in the store, which the guest can read.
 """
 
+import functools
 import hashlib
+import importlib
 import json
 import os
 import platform
@@ -109,6 +111,30 @@ def _perf(kind, vmlinux, definition):
     return {"error": done.stderr} if done.returncode else {"text": done.stdout}
 
 
+def on_host(function):
+    """Make a guest leave a function to the host. It takes text, and returns a path in the store."""
+
+    @functools.cache
+    @functools.wraps(function)
+    def call(*arguments):
+        if not _HOST_PORT:
+            return function(*arguments)
+        place = {"module": function.__module__, "name": function.__name__}
+        answer = _ask_host({"kind": "call", **place, "arguments": arguments})
+        if "error" in answer:
+            raise CompileError(answer["error"])
+        return Path(answer["path"])
+
+    return call
+
+
+def _call(kind, module, name, arguments):
+    try:
+        return {"path": str(getattr(importlib.import_module(module), name)(*arguments))}
+    except BaseException as error:  # pytest's skip is no Exception, and the guest needs an answer
+        return {"error": str(error)}
+
+
 def _ask_host(job):
     with _host_port_lock, open(_HOST_PORT, "r+b", buffering=0) as port:
         request = (json.dumps(job) + "\n").encode()
@@ -208,4 +234,5 @@ def serve():
     """Answer a guest's jobs, one JSON line for each."""
     for line in sys.stdin:
         job = json.loads(line)
-        print(json.dumps((_perf if job["kind"] == "perf" else _build)(**job)), flush=True)
+        answer = {"perf": _perf, "call": _call}.get(job["kind"], _build)(**job)
+        print(json.dumps(answer), flush=True)
