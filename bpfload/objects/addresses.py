@@ -10,8 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from bpfload.asm import opcodes as op
 from bpfload.asm.insn import Function, Insn
 from bpfload.asm.refs import MapValueRef, Poison
-from bpfload.formats.elf.file import ElfFile
-from bpfload.objects.data import is_data
+from bpfload.formats.elf.file import ElfFile, Section
 from bpfload.objects.spec import VariableSpec
 
 _WORD = 8
@@ -19,11 +18,13 @@ _LOOK_AHEAD = 32  # instructions
 
 
 class Addresses:
-    def __init__(self, elf: ElfFile, variables: Mapping[str, VariableSpec]) -> None:
+    def __init__(
+        self, elf: ElfFile, holders: Mapping[Section, str], variables: Mapping[str, VariableSpec]
+    ) -> None:
         self._variables = variables
         self._words: dict[str, Collection[int]] = {
-            section.name: {relocation.offset for relocation in elf.relocations(section)}
-            for section in filter(is_data, elf.sections)
+            holder: {relocation.offset for relocation in elf.relocations(section)}
+            for section, holder in holders.items()
         }
 
     def warnings(self) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from bpfload.errors import FormatError, RelocationError, within
 from bpfload.formats.elf import file as elf_file
 from bpfload.formats.elf.file import ElfFile, Relocation, Section, Symbol
 from bpfload.objects.btf_ext import SectionInfo
-from bpfload.objects.data import is_data, unused_name
+from bpfload.objects.data import ARENA_DATA, holders, unused_name
 from bpfload.objects.maps import Definitions
 from bpfload.objects.spec import VariableSpec
 
@@ -30,6 +30,7 @@ class CodeReader:
         variables: Mapping[str, VariableSpec],
     ) -> None:
         self._elf, self._info, self._maps = elf, info, maps
+        self._holders = holders(elf, maps.values())
         self._variables = {(v.map, v.offset): v.name for v in variables.values()}
         self._sections = [s for s in elf.sections if s.flags & elf_file.SHF_EXECINSTR and s.size]
         self._entries = _entry_points(elf, self._sections)
@@ -88,11 +89,17 @@ class CodeReader:
         if definition := self._maps.get((symbol.section, offset)):
             return MapRef(definition.name)
         section = self._elf.section_at(symbol.section)
-        if is_data(section) and 0 <= offset <= section.size:
+        if (holder := self._holders.get(section)) and 0 <= offset <= section.size:
             name = symbol.name if symbol.type == elf_file.STT_OBJECT else ""
-            name = self._variables.get((section.name, offset), name)
-            return MapValueRef(section.name, offset, name)
+            name = self._variables.get((holder, offset), name)
+            return MapValueRef(holder, offset, name)
         # Only a program that reaches this function is refused.
+        if section.name == ARENA_DATA and not holder:
+            return Poison(
+                f"{symbol.name or 'a static variable'} has no arena to lie in",
+                "an object with __arena variables needs exactly one",
+                'a map of type BPF_MAP_TYPE_ARENA, in SEC(".maps")',
+            )
         return Poison(
             f"cannot take the address of {symbol.name or 'a static variable'}",
             f"offset {offset} of section {section.name!r} is neither a map nor a variable",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from itertools import chain
 
 from bpfload.errors import FormatError
@@ -21,6 +21,7 @@ from bpfload.objects.spec import (
 )
 
 KCONFIG = ".kconfig"
+ARENA_DATA = ".addr_space.1"
 MAX_DATA_SIZE = 1 << 30
 MAX_KCONFIG_SIZE = 1 << 20
 
@@ -83,12 +84,24 @@ def _kconfig_layout(table: Type) -> list[tuple[int, int, int]]:
     return rows
 
 
-def read_data(elf: ElfFile, btf: Btf | None) -> tuple[dict[str, MapSpec], dict[str, VariableSpec]]:
-    maps: dict[str, MapSpec] = {}
+def holders(elf: ElfFile, declared: Iterable[MapSpec]) -> dict[Section, str]:
+    """Each section of variables, with the name of the map that holds them."""
+    found = {section: section.name for section in filter(is_data, elf.sections)}
+    arenas = [spec.name for spec in declared if spec.type == MapType.ARENA]
+    if (section := elf.section(ARENA_DATA)) and len(arenas) == 1:
+        found[section] = arenas[0]
+    return found
+
+
+def read_data(
+    elf: ElfFile, btf: Btf | None, declared_maps: Iterable[MapSpec]
+) -> tuple[dict[str, MapSpec], dict[str, VariableSpec]]:
+    """The maps of the data sections, and any arena with its contents; and their variables."""
+    maps = {m.name: m._replace(data=b"") for m in declared_maps if m.type == MapType.ARENA}
     variables: dict[str, VariableSpec] = {}
     # A global keeps its name, whatever statics come before it.
     taken = {s.name for s in elf.symbols() if s.type == STT_OBJECT and s.binding != STB_LOCAL}
-    for section in filter(is_data, elf.sections):
+    for section, holder in holders(elf, maps.values()).items():
         if section.name in maps:
             cause = "each becomes a map of that name"
             raise FormatError(f"two sections are named {section.name}", cause, "rename one")
@@ -96,7 +109,9 @@ def read_data(elf: ElfFile, btf: Btf | None) -> tuple[dict[str, MapSpec], dict[s
         placements = table.placements if table else ()
         types = {(p.variable.name, p.offset): p.variable.target for p in placements}
         spec = _data_map(section.name, section.size, elf.contents(section), table)
-        maps[section.name] = spec
+        if section.name == ARENA_DATA:
+            spec = maps[holder]._replace(data=elf.contents(section).ljust(section.size, b"\0"))
+        maps[holder] = spec
         for name, offset, size, kind, binding, *_ in elf.symbols_in(section):
             if kind != STT_OBJECT or not size or name.startswith(".L"):
                 continue
@@ -107,7 +122,7 @@ def read_data(elf: ElfFile, btf: Btf | None) -> tuple[dict[str, MapSpec], dict[s
             if binding == STB_LOCAL:
                 name = unused_name(name, taken)
                 taken.add(name)
-            variables[name] = VariableSpec(name, section.name, offset, size, declared, spec.frozen)
+            variables[name] = VariableSpec(name, holder, offset, size, declared, spec.frozen)
     if btf and (table := btf.first(KCONFIG, Kind.DATASEC)) and table.size:
         maps[KCONFIG] = _data_map(KCONFIG, table.size, b"", table)
     return maps, variables

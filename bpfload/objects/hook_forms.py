@@ -82,6 +82,11 @@ def _iterator(text: str) -> Hook:
     return hooks.BtfHook("iter", name, map=walked or None)
 
 
+def _operation(text: str) -> Hook:
+    """In a section's name, what follows "struct_ops/" is as a rule only a remark."""
+    return hooks.Operation(*_pair(text, "."))
+
+
 def _usdt(text: str) -> Hook:
     binary, rest = _pair(text, ":")
     return hooks.Usdt(binary, *_pair(rest, ":"))
@@ -113,6 +118,7 @@ TRACEPOINT = HookForm(
 RAW_TRACEPOINT = HookForm("EVENT", hooks.RawTracepoint)
 ITERATOR = HookForm("KIND[:MAP]", _iterator)
 USDT = HookForm("BINARY:PROVIDER:NAME", _usdt)
+OPERATION = HookForm("MAP.MEMBER", _operation)
 PERF_EVENT = HookForm("EVENT[:freq=HZ|:period=N]", _perf_event, in_section=False)
 SOCKET = HookForm("INTERFACE", hooks.Socket, in_section=False)
 XDP = HookForm("INTERFACE", hooks.Xdp, in_section=False)

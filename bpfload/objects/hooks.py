@@ -147,8 +147,25 @@ class Cgroup(NamedTuple):
         return f"cgroup/{self.path}"
 
 
+@node
+class Operation(NamedTuple):
+    """A member of a struct_ops that is a function."""
+
+    map: str
+    member: str
+    # Planning finds these in the kernel's types.
+    offset: int = 0  # in the map's value
+    type_id: int = 0  # of the struct
+    module: str | None = None
+    position: int = 0  # among the struct's members
+
+    def __str__(self) -> str:
+        return f"struct_ops/{self.map}.{self.member}"
+
+
 # One exact place, with no globs or names left to look up. The attach layer takes only these.
 Point = (
     Tracepoint | RawTracepoint | BtfHook | Kprobe | Uprobe | PerfEvent | Socket | Xdp | Tc | Cgroup
-)
+    | Operation
+)  # fmt: skip
 Hook = Point | Ksyscall | UprobeByName | Usdt | Probe

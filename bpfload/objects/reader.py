@@ -16,12 +16,13 @@ from bpfload.formats.elf.headers import EM_BPF, is_elf
 from bpfload.objects.addresses import Addresses
 from bpfload.objects.btf_ext import CORE_OMITTED, parse_ext
 from bpfload.objects.code import CodeReader
-from bpfload.objects.data import complete_btf, read_data, read_externs
+from bpfload.objects.data import complete_btf, holders, read_data, read_externs
 from bpfload.objects.maps import read_maps
 from bpfload.objects.sections import section_kind
 from bpfload.objects.spec import ObjectSpec, ProgramSpec
 
 _BUILD = "clang -O2 -g -target bpf -c FILE.c, or name the .c itself"
+_STRUCT_OPS = (".struct_ops", ".struct_ops.link")
 _LOST_CORE = (
     "the listing lacks its object's CO-RE relocations, so it reads members at the offsets that it"
     " was compiled with; make it with `bpfload disasm --btf`"
@@ -61,10 +62,10 @@ def _read(elf: ElfFile) -> ObjectSpec:
     btf = complete_btf(elf, Btf(raw)) if (raw := contents(".BTF")) else None
     info = parse_ext(raw, btf) if btf and (raw := contents(".BTF.ext")) else {}
     definitions = read_maps(elf, btf)
-    data_maps, variables = read_data(elf, btf)
+    data_maps, variables = read_data(elf, btf, definitions.values())
     functions = CodeReader(elf, info, definitions, variables).functions()
-    addresses = Addresses(elf, variables)
-    return ObjectSpec(
+    addresses = Addresses(elf, holders(elf, definitions.values()), variables)
+    spec = ObjectSpec(
         path=elf.path,
         programs=_programs(functions),
         functions={name: addresses.refused_in(function) for name, function in functions.items()},
@@ -77,6 +78,11 @@ def _read(elf: ElfFile) -> ObjectSpec:
         byte_order=elf.byte_order,
         warnings=addresses.warnings() + (_LOST_CORE,) * bool(elf.section(CORE_OMITTED)),
     )
+    if sections := [s for s in elf.sections if s.name.removeprefix("?") in _STRUCT_OPS]:
+        from bpfload.objects.struct_ops import with_struct_ops
+
+        return with_struct_ops(spec, elf, sections)
+    return spec
 
 
 def _check_sections(elf: ElfFile) -> None:

@@ -100,6 +100,7 @@ RULES = (
     _by_btf("freplace", Prog.EXT, None, "PROGRAM_ID:FUNCTION", False),
     _by_btf("lsm", Prog.LSM, At.LSM_MAC, "HOOK", True),
     SectionRule(("iter",), Prog.TRACING, At.TRACE_ITER, hook_forms.ITERATOR, _SLEEPS),
+    SectionRule(("struct_ops",), Prog.STRUCT_OPS, None, hook_forms.OPERATION, _SLEEPS),
     SectionRule(("perf_event",), Prog.PERF_EVENT, None, hook_forms.PERF_EVENT),
     SectionRule(("socket",), Prog.SOCKET_FILTER, None, hook_forms.SOCKET),
     SectionRule(("xdp",), Prog.XDP, At.XDP, hook_forms.XDP, _FRAGS),

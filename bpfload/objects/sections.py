@@ -21,7 +21,7 @@ from bpfload.objects.section_table import (
 from bpfload.objects.spec import ProgramSpec, SectionKind
 
 _BY_NAME = {name: (rule, flags) for rule in RULES for name, flags in spellings(rule).items()}
-_NOT_LOADED = ("struct_ops", "lsm_cgroup", "uprobe.session")
+_NOT_LOADED = ("lsm_cgroup", "uprobe.session")
 
 
 def section_kind(name: str) -> SectionKind:

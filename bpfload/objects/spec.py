@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 MISHAPS = "bpfload.mishaps"  # an array of one value, which has a count for each Mishap
 UNSENT_STOP = "unsent_stop"  # the kind of a Mishap that is no gap, as the reader makes up for it
+CONTEXT_TAG = "arg:ctx"  # what __arg_ctx puts on a parameter
 BPF_F_RDONLY_PROG, BPF_F_MMAPABLE = 1 << 7, 1 << 10
 BPF_F_SLEEPABLE, BPF_F_XDP_HAS_FRAGS = 1 << 4, 1 << 5
 
@@ -42,6 +43,14 @@ class ProgramSpec(NamedTuple):
     kind: SectionKind
 
 
+class KernelValue(NamedTuple):
+    """A struct_ops as one kernel lays it out. Only the programs' fds are missing."""
+
+    type: Type  # its bpf_struct_ops_T
+    module: str | None
+    data: bytes
+
+
 class MapSpec(NamedTuple):
     name: str
     type: int  # a MapType, or a number newer than this release
@@ -57,9 +66,12 @@ class MapSpec(NamedTuple):
     inner: MapSpec | None = None  # the shape of the maps that a map of maps holds
     slots: Mapping[int, str] = {}  # index -> the map or program that starts there
     # A data section (.data*, .rodata*, .bss*, .kconfig) is an array of one value.
+    # An arena and a struct_ops hold variables too.
     data: bytes | None = None  # its contents; b"" means all zeros
     frozen: bool = False
     pin_path: str = ""  # where bcc's BPF_TABLE_PINNED keeps it
+    optional: bool = False  # a struct_ops in a "?" section
+    kernel_value: KernelValue | None = None  # in a plan, if the kernel has such a struct_ops
 
 
 class VariableSpec(NamedTuple):

@@ -47,7 +47,9 @@ def _with_size(spec: MapSpec, field: str, size: int) -> MapSpec:
     if not isinstance(size, int) or not 0 < size < 1 << 32:
         raise UsageError(f"the {field} of {spec.name} cannot be {size!r}", remedy="1 to 2**32 - 1")
     can_grow = field == "value_size" and spec.value_size <= size <= MAX_DATA_SIZE
-    if spec.data is not None and not can_grow:
+    if spec.type == MapType.STRUCT_OPS:
+        raise UsageError(f"cannot resize {spec.name}", "a struct_ops has the kernel's size")
+    if spec.data is not None and spec.type != MapType.ARENA and not can_grow:
         remedy = f"a {spec.name}.value_size from {spec.value_size} to {MAX_DATA_SIZE}"
         cause = "it holds variables, in one entry that can only grow"
         raise UsageError(f"cannot resize {spec.name}", cause, remedy)
@@ -93,7 +95,8 @@ def constant_bytes(
         if variable is None:
             remedy = suggest(name, spec.variables) or "declare it as a `const volatile` global"
             raise UsageError(f"there is no variable {name!r} to set", remedy=remedy)
-        if variable.constant and variable.type and not _is_volatile(variable):
+        is_in_code = variable.constant and spec.maps[variable.map].type != MapType.STRUCT_OPS
+        if is_in_code and variable.type and not _is_volatile(variable):
             raise UsageError(
                 f"cannot set {name}",
                 "it is const and not volatile, so the compiler has built its value into the code",

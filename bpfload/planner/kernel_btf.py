@@ -17,6 +17,10 @@ def kernel_btf(spec: ObjectSpec) -> BtfWriter | None:
         if _refused(found):
             # A pointer to void keeps the id in use, and offends no check.
             writer.add(Kind.PTR, replacing=found.id)
+    for found in btf.of_kind(Kind.DATASEC):
+        if found.name.startswith("?") and not _refused(found):  # only Linux 6.9 takes that mark
+            name, rows = found.name[1:], found.words[3:]
+            writer.add(Kind.DATASEC, name, found.size, rows, vlen=found.vlen, replacing=found.id)
     for found in btf.of_kind(Kind.INT):
         # gcc 12 marks char as both signed and a character, and the kernel takes one mark.
         if found.signed and found.words[3] >> 24 != 1:

@@ -77,6 +77,7 @@ class PlannedProgram(NamedTuple):
     attach_btf_id: int = 0
     attach_module: str | None = None
     attach_program_id: int = 0
+    member_index: int = 0  # of a struct_ops program: which member of its struct it is
     tail_call_only: bool = False
     is_internal: bool = False  # it is bpfload's own, and no function of the object
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
 from bpfload.asm.builder import Listing
 from bpfload.asm.refs import MapRef, MapValueRef
 from bpfload.errors import BpfError, FormatError, UnsupportedError, UsageError, within
 from bpfload.formats.abi.bpf import MapType, ProgType
 from bpfload.objects.data import KCONFIG
-from bpfload.objects.hooks import BtfHook, Kprobe, Uprobe
+from bpfload.objects.hooks import BtfHook, Kprobe, Operation, Uprobe
 from bpfload.objects.sections import attach_form
-from bpfload.objects.spec import BPF_F_SLEEPABLE, MapSpec, ObjectSpec, ProgramSpec
+from bpfload.objects.spec import BPF_F_SLEEPABLE, CONTEXT_TAG, MapSpec, ObjectSpec, ProgramSpec
 from bpfload.planner import contents, guard, selection, sleeping
 from bpfload.planner.drafts import Draft, DraftPlan
 from bpfload.planner.drops import DropCounting
@@ -24,6 +25,9 @@ from bpfload.planner.program import finish, prepend
 from bpfload.planner.relocate import Relocator
 from bpfload.planner.variants import Specialiser
 from bpfload.target import Target
+
+if TYPE_CHECKING:
+    from bpfload.planner.struct_ops import StructOps
 
 # The verifier checks these against their hook, so it must be known before they load.
 _NEED_HOOK = (ProgType.TRACING, ProgType.LSM, ProgType.EXT)
@@ -72,6 +76,7 @@ class _Planner:
         self._relocator = Relocator(spec, target, self._plan.notes, options.constants)
         self._specialiser = Specialiser(self._plan)
         self._drops = DropCounting(spec, target, options, self._plan.notes)
+        self._struct_ops: StructOps | None = None
         self._instructions = 0
         self._unattached: dict[str, str] = {}
         self._failures: dict[str, BpfError] = {}
@@ -86,20 +91,32 @@ class _Planner:
         """Link the object's programs, find their sites, and give each its prologue."""
         plan, spec, options = self._plan, self._spec, self._options
         plan.maps = contents.resized(spec.maps, options.map_sizes)
-        pieces = contents.constant_bytes(spec, options.constants)
+        for name, pieces in contents.constant_bytes(spec, options.constants).items():
+            plan.maps[name] = contents.with_data(plan.maps[name], pieces)
         entries, plan.event_maps = contents.parse_terms(options.terms, plan.maps)
         plan.entries.update(entries)
         slots = selection.tail_slots(spec, plan.maps, options, self._target.arch, plan.notes)
-        for program in selection.selected(spec, options, slots):
+        for program in self._with_struct_ops(selection.selected(spec, options, slots)):
             with self._blaming(program):
                 self._add(program, [slot for slot, name in slots.items() if name == program.name])
         if self._relocator.kconfig:
-            pieces[KCONFIG] = self._relocator.kconfig
+            plan.maps[KCONFIG] = contents.with_data(plan.maps[KCONFIG], self._relocator.kconfig)
         for name, found in plan.maps.items():
-            if name in pieces:
-                plan.maps[name] = contents.with_data(found, pieces[name])
-            elif found.type == MapType.PROG_ARRAY:
+            if found.type == MapType.PROG_ARRAY:
                 plan.maps[name] = found._replace(slots={})  # Plan.tail_calls has them
+
+    def _with_struct_ops(self, selected: list[ProgramSpec]) -> list[ProgramSpec]:
+        has_programs = any(p.kind.prog_type == ProgType.STRUCT_OPS for p in selected)
+        if not (
+            has_programs or any(m.type == MapType.STRUCT_OPS for m in self._plan.maps.values())
+        ):
+            return selected
+        from bpfload.planner.struct_ops import StructOps
+
+        self._struct_ops = struct_ops = StructOps(self._plan)
+        self._relocator.is_foreign = struct_ops.is_foreign
+        self._failures |= struct_ops.failures
+        return struct_ops.chosen(selected)
 
     def _extensions(self) -> Iterator[Callable[[DraftPlan], None]]:
         """Some are imported late, as a plain tracepoint needs none of them."""
@@ -126,6 +143,11 @@ class _Planner:
             from bpfload.planner.calls.follower import without_records
 
             yield without_records
+        btf = self._spec.btf
+        if btf and btf.find(CONTEXT_TAG) and self._target.has("arg_ctx") is False:
+            from bpfload.planner.context_arguments import name_contexts
+
+            yield name_contexts
 
     def _for_attaching(
         self, uprobes: list[Uprobe], keeps: bool
@@ -190,6 +212,10 @@ class _Planner:
             self._failures[program.name] = error
 
     def _add(self, program: ProgramSpec, slots: list[tuple[str, int]]) -> None:
+        if self._struct_ops and program.kind.prog_type == ProgType.STRUCT_OPS:
+            functions = self._drops.counted(self._relocator.link(program.name))
+            self._keep(self._struct_ops.drafts(program, functions))
+            return
         places = selection.placements(program, self._options)
         if places and (variants := self._spec.variants.get(program.name)):
             for function, kind, sites in variants:
@@ -229,6 +255,10 @@ class _Planner:
             type_id, module = hook_type(kind.hook, self._target)
             planned = planned._replace(
                 attach_btf_id=type_id, attach_module=module, attach_program_id=kind.hook.program_id
+            )
+        elif isinstance(hook := kind.hook, Operation):
+            planned = planned._replace(
+                attach_btf_id=hook.type_id, attach_module=hook.module, member_index=hook.position
             )
         return planned._replace(tail_call_only=kind.tail_call_only, is_internal=draft.is_internal)
 

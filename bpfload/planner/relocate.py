@@ -35,6 +35,7 @@ class Relocator:
         self._spec, self._target, self._notes, self._constants = spec, target, notes, constants
         self._function = cache(self._relocated)  # programs share their callees
         self.kconfig: dict[int, bytes] = {}  # offset -> value, for the externs in use
+        self.is_foreign = False  # is the object for a part of the kernel that this one lacks?
 
     def link(self, name: str) -> tuple[Function, ...]:
         """A function, then all that it reaches, depth first as libbpf orders them."""
@@ -156,6 +157,8 @@ class Relocator:
             self._notes.assume(f"{name} is left unresolved: {NO_BTF}")
             return _poison(insn, f"cannot find __ksym {name}", NO_BTF, "a kernel with BTF")
         found = find_in_kernel(self._target, name, declared.kind)
+        if found is None and self.is_foreign and not extern.weak:
+            return _poison(insn, f"cannot find __ksym {name}", "it is another kernel's", "")
         if found is None:
             if not (extern.weak or self._is_marked_ksym(declared)):
                 raise RelocationError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from bpfload.errors import UsageError, suggest, within
 from bpfload.formats.abi.arch import Arch
@@ -72,7 +72,11 @@ def _by_convention(
 
 def selected(spec: ObjectSpec, options: Options, slots: Slots) -> list[ProgramSpec]:
     """`only` narrows what is attached; programs that others may tail-call stay unless skipped."""
-    for name in (*options.only, *options.skip, *options.attach):
+    struct_ops = [name for name, found in spec.maps.items() if found.type == MapType.STRUCT_OPS]
+    for name in (*options.only, *options.skip):
+        if name not in struct_ops:
+            _named(spec, name, struct_ops)
+    for name in options.attach:
         _named(spec, name)
     called = set(slots.values())
     return [
@@ -111,7 +115,8 @@ def _placed(program: ProgramSpec, hook: str | Hook | HookAtSite) -> Placed:
     return Placed(program.kind._replace(hook=hook))
 
 
-def _named(spec: ObjectSpec, name: str) -> ProgramSpec:
+def _named(spec: ObjectSpec, name: str, others: Collection[str] = ()) -> ProgramSpec:
     if name not in spec.programs:
-        raise UsageError(f"there is no program {name!r}", remedy=suggest(name, spec.programs))
+        remedy = suggest(name, [*spec.programs, *others])
+        raise UsageError(f"there is no program {name!r}", remedy=remedy)
     return spec.programs[name]

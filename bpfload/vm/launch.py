@@ -12,7 +12,7 @@ from bpfload.formats.btf.types import COMPOSITES, Type
 from bpfload.formats.tracepoints import SYSTEM_CALL_GROUPS
 from bpfload.lang.model import Probe, ProbeEvent, Site
 from bpfload.objects.hooks import Kprobe, Ksyscall, Tracepoint, Uprobe, UprobeByName
-from bpfload.objects.spec import ObjectSpec, ProgramSpec, SectionKind
+from bpfload.objects.spec import MapSpec, ObjectSpec, ProgramSpec, SectionKind
 from bpfload.planner import planner
 from bpfload.planner.plan import Options, Plan, PlannedProgram
 from bpfload.planner.selection import placements
@@ -23,7 +23,7 @@ from bpfload.vm.machine import MASK, LinkedCode, Machine
 from bpfload.vm.memory import Fault, Region
 
 # The verifier lets these follow kernel pointers with plain loads.
-_TYPED = (ProgType.TRACING, ProgType.LSM, ProgType.EXT)
+_TYPED = (ProgType.TRACING, ProgType.LSM, ProgType.EXT, ProgType.STRUCT_OPS)
 _READ_ONLY = (
     *_TYPED, ProgType.KPROBE, ProgType.TRACEPOINT, ProgType.RAW_TRACEPOINT, ProgType.PERF_EVENT
 )  # fmt: skip
@@ -202,5 +202,12 @@ def _unhooked(spec: ObjectSpec) -> ObjectSpec:
             return kind  # its hook may decide its slot in a PROG_ARRAY
         return SectionKind(ProgType.RAW_TRACEPOINT if kind.prog_type in _TYPED else kind.prog_type)
 
+    def as_data(found: MapSpec) -> MapSpec:
+        """Of an arena or a struct_ops, the interpreter has only the variables."""
+        if found.type not in (MapType.ARENA, MapType.STRUCT_OPS):
+            return found
+        return MapSpec(found.name, MapType.ARRAY, 4, len(found.data or b""), 1, data=found.data)
+
+    maps = {name: as_data(found) for name, found in spec.maps.items()}
     programs = {name: p._replace(kind=unhook(p.kind)) for name, p in spec.programs.items()}
-    return spec._replace(programs=programs, variants={})
+    return spec._replace(programs=programs, maps=maps, variants={})

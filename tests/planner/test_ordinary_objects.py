@@ -66,10 +66,8 @@ def test_an_optional_section_of_unknown_type_leaves_the_rest(compile_bpf, cli):
 
 
 UNLOADABLE = """
-struct ops { int (*init)(void *); };
 int elsewhere SEC(".addr_space.1");
 SEC("struct_ops/init") int init(void *ctx) { return 1; }
-SEC(".struct_ops.link") struct ops ops = { init };
 SEC("no such kind") int odd(void *ctx) { return 2; }
 SEC("e=f a b ->") int garbled(void *ctx) { return 3; }
 SEC("raw_tp") int far(void *ctx) { return elsewhere; }
@@ -80,8 +78,8 @@ SEC("raw_tp") int test(void *ctx) { return 4; }
 def test_inspect_reads_programs_that_cannot_be_loaded(compile_bpf, cli):
     path = compile_bpf(HEAD + UNLOADABLE)
     rows = cli("inspect", "--json", path).rows("program")
-    assert {row["name"] for row in rows if row["type"]} == {"far", "test"}
-    assert {row["name"] for row in rows if row["error"]} == {"init", "odd", "garbled"}
+    assert {row["name"] for row in rows if row["type"]} == {"init", "far", "test"}
+    assert {row["name"] for row in rows if row["error"]} == {"odd", "garbled"}
     assert "odd cannot be loaded" in cli("inspect", path).stderr
 
 

@@ -147,6 +147,7 @@ def _link(
             return tracing.raw_tracepoint(fd, point)
         case hooks.BtfHook():
             return tracing.btf_hook(fd, point, maps)
+    assert not isinstance(point, hooks.Operation), "a struct_ops is registered as a whole"
     from bpfload.kernel.attach import multi, perf_events  # `trace` needs neither
 
     match point:

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import errno
 import os
+import struct
 from collections.abc import Callable
 from functools import cache
 
+from bpfload.asm import opcodes as op
 from bpfload.asm.builder import R0, Listing
+from bpfload.asm.encoding import encode
+from bpfload.asm.insn import Insn
 from bpfload.errors import KernelError
 from bpfload.formats.abi.bpf import AttachType, ProgType
 from bpfload.formats.abi.helpers import Helper
+from bpfload.formats.btf.types import GLOBAL, Kind
 from bpfload.kernel.host import tracefs
 from bpfload.kernel.linux import bpf
 from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.linux.syscall import Argument, word
-from bpfload.objects.spec import BPF_F_SLEEPABLE
+from bpfload.objects.spec import BPF_F_SLEEPABLE, CONTEXT_TAG
 
 PMU_FOLDER = "/sys/bus/event_source/devices"
 _NOT_FOR_US = (errno.EPERM, errno.EACCES, errno.ENOENT, errno.ENODEV, errno.EROFS, errno.ENOSYS)
@@ -96,6 +101,31 @@ def _sleepable(prog_type: ProgType) -> bool:
     return True
 
 
+def _arg_ctx() -> bool:
+    """Whether a global function may pass on its tagged `void *` to a helper, as the context."""
+    from bpfload.formats.btf.writer import BtfWriter
+
+    types = BtfWriter()
+    number = types.integer("int", 4, signed=True)
+    prototype = types.prototype(number, [("ctx", types.pointer(0))])
+    caller, callee = (types.add(Kind.FUNC, name, prototype, vlen=GLOBAL) for name in ("f", "g"))
+    types.add(Kind.DECL_TAG, CONTEXT_TAG, callee, [0])
+    end, call = Insn(op.JMP | op.EXIT), op.JMP | op.CALL
+    code = [Insn(call, src=op.PSEUDO_CALL, imm=1), end, Insn(call, imm=Helper.get_func_ip), end]
+    functions = struct.pack("=4I", 0, caller, 2, callee)
+    with bpf.load_btf(types.to_bytes()) as btf:
+        try:
+            bpf.load_program(
+                "bpfload_feature", ProgType.KPROBE, encode(code), btf_fd=btf.fileno(),
+                func_info=functions,
+            ).close()  # fmt: skip
+        except PermissionError as error:
+            if error.errno != errno.EACCES:
+                raise
+            return False
+    return True
+
+
 def _perf_link() -> bool:
     with _program(ProgType.TRACEPOINT) as program:
         return _link_errno(program, -1, AttachType.PERF_EVENT) == errno.EBADF
@@ -126,4 +156,5 @@ _PROBES: dict[str, Callable[[], bool]] = {
     "sleepable_tracepoints": lambda: _sleepable(ProgType.TRACEPOINT),
     "bpf_cookie": _bpf_cookie,
     "perf_link": _perf_link,
+    "arg_ctx": _arg_ctx,
 }

@@ -21,7 +21,7 @@ from bpfload.kernel.linux.refusals import LOCKED_DOWN, explained, privileges, re
 from bpfload.kernel.runtime import mapfile, nested, pins
 from bpfload.kernel.runtime.drop_counters import DropCounters
 from bpfload.kernel.runtime.mapfile import MapFile
-from bpfload.kernel.runtime.maps import Map
+from bpfload.kernel.runtime.maps import Map, SharedMemory
 from bpfload.kernel.runtime.programs import Program, capture_log
 from bpfload.kernel.runtime.variables import Named
 from bpfload.objects.spec import MapSpec
@@ -115,6 +115,11 @@ class Loader(Closeable):
         if self.plan.target.arch != arch.by_name():
             cause = f"it was made for {self.plan.target.arch.name}"
             raise UsageError("cannot load this plan here", cause, "plan for the running kernel")
+        for spec in self.plan.maps.values():
+            if spec.type == MapType.STRUCT_OPS and not spec.kernel_value:
+                from bpfload.objects.struct_ops import no_such_struct_ops
+
+                raise no_such_struct_ops(spec)
 
     def _load_btf(self) -> Fd | None:
         if not self.plan.btf:
@@ -134,26 +139,29 @@ class Loader(Closeable):
         return None
 
     def _create(self, spec: MapSpec) -> None:
-        create = partial(mapfile.create, spec, self._btf)
+        module = spec.kernel_value and spec.kernel_value.module
+        create = partial(mapfile.create, spec, self._btf, self._module_fd(module) if module else 0)
         if path := self._pin_path(spec):
             fd, was_there = pins.reuse_or_pin(spec, path, create, self._new_pins)
             if was_there:
                 self._reused.add(spec.name)
         else:
             fd = create()
-        file = self.files[spec.name] = MapFile(spec, fd)
-        made = self._owned.enter_context(nested.wrap(file))
+        made = self._owned.enter_context(nested.wrap(spec, fd))
+        self.files[spec.name] = made._file
         if spec.name not in drops.MAPS:
             self.maps[spec.name] = made
         if isinstance(made, nested.MapOfMaps | nested.RingMap):
             made.counters = self._counters
         if isinstance(made, nested.MapOfMaps):
             made.btf = self._btf
+        if isinstance(made, SharedMemory):
+            made.types = self.plan.spec.btf
 
     def _pin_path(self, spec: MapSpec) -> str | None:
         # A dot marks data sections and our own maps. A buffer serves one reader only,
         # and what libbpf's usdt.bpf.h declares describes the sites of one run.
-        is_buffer = spec.type in (MapType.RINGBUF, MapType.PERF_EVENT_ARRAY)
+        is_buffer = spec.type in (MapType.RINGBUF, MapType.USER_RINGBUF, MapType.PERF_EVENT_ARRAY)
         is_ours = "." in spec.name or spec.name.startswith("__bpf_usdt_")
         is_state = not (is_ours or is_buffer) and spec.data is None
         if spec.pin_path:
@@ -165,8 +173,7 @@ class Loader(Closeable):
     def _fill(self) -> None:
         for name, file in self.files.items():
             spec = file.spec
-            if spec.data:
-                file.update(bytes(4), spec.data.ljust(spec.value_size, b"\0"))
+            file.fill(is_new=name not in self._reused)
             for key, value in self.plan.entries.get(name, {}).items():
                 file.update(key, value)
             if spec.frozen:
@@ -192,7 +199,7 @@ class Loader(Closeable):
                 planned.prog_type,
                 planned.code(self._map_fd, self._module_fd),
                 license=_OUR_LICENSE if planned.is_internal else self.plan.spec.license,
-                attach_type=planned.attach_type or 0,
+                attach_type=planned.attach_type or planned.member_index,
                 flags=planned.flags,
                 version=self.plan.spec.version,
                 btf_fd=btf.fileno() if btf else 0,

@@ -7,12 +7,12 @@ import mmap
 import os
 from collections.abc import Iterator, Sequence
 
-from bpfload.errors import UsageError
+from bpfload.errors import KernelError, UsageError
 from bpfload.formats.abi.bpf import BpfCommand, MapType
-from bpfload.formats.abi.flags import BPF_ANY
+from bpfload.formats.abi.flags import BPF_ANY, BPF_F_VTYPE_BTF_OBJ_FD
 from bpfload.formats.btf.types import Type
 from bpfload.kernel.host import cpus
-from bpfload.kernel.linux import bpf
+from bpfload.kernel.linux import bpf, syscall
 from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.linux.refusals import ENOTSUPP, Hints, explained
 from bpfload.objects.spec import MapSpec
@@ -52,16 +52,17 @@ def sized(spec: MapSpec) -> MapSpec:
     return spec
 
 
-def create(spec: MapSpec, btf: Fd | None) -> Fd:
-    """`btf` is the loaded BTF that holds the spec's types."""
+def create(spec: MapSpec, btf: Fd | None, module: int = 0) -> Fd:
+    """`btf` is the loaded BTF that holds the spec's types, and `module` that of its struct_ops."""
     if spec.inner:
         with create(sized(spec.inner), btf) as template:
             return _create(spec, btf, template.fileno())
-    return _create(spec, btf, 0)
+    return _create(spec, btf, 0, module)
 
 
-def _create(spec: MapSpec, btf: Fd | None, inner: int) -> Fd:
-    shape = (spec.key_size, spec.value_size, spec.max_entries, spec.flags)
+def _create(spec: MapSpec, btf: Fd | None, inner: int, module: int = 0) -> Fd:
+    flags = spec.flags | (BPF_F_VTYPE_BTF_OBJ_FD if module else 0)
+    shape = (spec.key_size, spec.value_size, spec.max_entries, flags)
     if not all(0 <= number < 1 << 32 for number in (spec.type, spec.numa_node, *shape)):
         raise UsageError(f"map {spec.name!r} is too large", "its sizes must fit in 32 bits")
     described = "{} with key size {}, value size {}, {} entries and flags {:#x}".format(
@@ -72,14 +73,20 @@ def _create(spec: MapSpec, btf: Fd | None, inner: int) -> Fd:
         errno.EINVAL: (f"the kernel accepts no {described}", f"check its definition, or {resize}"),
         errno.E2BIG: (f"a {described} is too large", "fewer entries, or smaller values"),
     }
+    if spec.type == MapType.ARENA:
+        remedy = "Linux 6.9 or later, BPF_F_MMAPABLE, and a size in pages"
+        hints[errno.EINVAL] = (hints[errno.EINVAL][0], remedy)
+    in_kernel = spec.kernel_value.type.id if spec.kernel_value else 0
 
     def attempt(btf_fd: int, key: Type | None, value: Type | None) -> Fd:
-        types = (btf_fd, key.id if key else 0, value.id if value else 0)
+        types = (btf_fd, key.id if key else 0, value.id if value else 0, in_kernel)
         name = bpf.ObjectName(spec.name)
-        fields = (spec.type, *shape, inner, spec.numa_node, name, *types, spec.extra)
-        return bpf.create(f"map {spec.name}", BpfCommand.MAP_CREATE, "7I16s4xIII4xQ", *fields)
+        fields = (spec.type, *shape, inner, spec.numa_node, name, *types, spec.extra, module)
+        return bpf.create(f"map {spec.name}", BpfCommand.MAP_CREATE, "7I16s4x4IQI", *fields)
 
     with explained(f"cannot create map {spec.name!r}", hints):
+        if btf and in_kernel:
+            return attempt(btf.fileno(), None, None)
         if btf and spec.value_type and spec.type not in _UNTYPED:
             try:
                 key = spec.key_type if spec.data is None else None
@@ -172,6 +179,11 @@ class MapFile:
             for key, value in zip(keys, values, strict=True):
                 self.update(key, value)
 
+    def fill(self, is_new: bool) -> None:
+        """Give it its variables' first values. A map that was pinned already is not new."""
+        if is_new and self.spec.data and self.spec.type != MapType.STRUCT_OPS:
+            self.update(bytes(4), self.spec.data.ljust(self.spec.value_size, b"\0"))
+
     def freeze(self) -> None:
         with explained(f"cannot freeze map {self.spec.name!r}"):
             bpf.call(BpfCommand.MAP_FREEZE, "I", self.fd.fileno())
@@ -183,6 +195,26 @@ class MapFile:
             with explained(f"cannot map {self.spec.name!r} into memory", _MEMORY_HINTS):
                 self._memory = mmap.mmap(self.fd.fileno(), self.spec.value_size, prot=access)
         return self._memory
+
+    def address(self) -> int:
+        """Where its variables lie in this process."""
+        return syscall.word(self.memory())
+
+    def read(self, offset: int, size: int) -> bytes:
+        """A part of its variables."""
+        span = slice(offset, offset + size)
+        if self.spec.type == MapType.STRUCT_OPS:  # the kernel has them in another layout
+            return (self.spec.data or b"")[span]
+        try:
+            return self.memory()[span]
+        except KernelError as error:
+            if error.errno != ENOTSUPP:
+                raise
+            return (self.lookup(bytes(4)) or b"")[span]  # the section holds a lock, or the like
+
+    def write(self, offset: int, data: bytes) -> None:
+        """Storing the whole section instead would undo what programs write meanwhile."""
+        self.memory()[offset : offset + len(data)] = data
 
     def close(self) -> None:
         memory, self._memory = self._memory, None

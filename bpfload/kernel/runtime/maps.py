@@ -6,12 +6,14 @@ import errno
 import os
 import sys
 from collections.abc import ItemsView, Iterator, Mapping, MutableMapping, ValuesView
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
 from bpfload.errors import KernelError, UsageError, within
 from bpfload.formats.abi.bpf import BpfCommand
 from bpfload.formats.abi.flags import BPF_NOEXIST
+from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import Kind, Type
 from bpfload.kernel.linux import bpf
 from bpfload.kernel.linux.refusals import explained
@@ -19,12 +21,14 @@ from bpfload.kernel.runtime import pins
 from bpfload.kernel.runtime.mapfile import MapFile, kind_name
 from bpfload.lang import codec, decoding
 from bpfload.lang.btf_types import from_btf
+from bpfload.lang.values import Record
 
 
 class Map(MutableMapping[Any, Any]):
     """A live view: each operation asks the kernel. A per-CPU value is a list, one for each CPU."""
 
     listable = True  # can its entries be listed?
+    file_class = MapFile
 
     def __init__(self, file: MapFile) -> None:
         self._file = file
@@ -179,6 +183,34 @@ class Unlisted(Map):
     """Buffers, storage and tables of descriptors, whose entries the kernel does not list."""
 
     listable = False
+
+
+class SharedMemory(Unlisted):
+    """A map that has no type of its own, so that the caller names one of the object's."""
+
+    types: Btf | None = None
+
+    def _type(self, type_: str | Type) -> Type:
+        if not isinstance(type_, str):
+            return type_
+        if type_ not in self._named:
+            from bpfload.lang.named_types import named_type
+
+            self._named[type_] = named_type(self.types, type_)
+        return self._named[type_]
+
+    @cached_property
+    def _named(self) -> dict[str, Type]:
+        return {}
+
+    def _bytes_of(self, value: Any, type_: str | Type | None) -> bytes:
+        if type_ is not None:
+            return codec.encode(self._type(type_), value)
+        try:
+            return bytes(value if isinstance(value, Record) else memoryview(value))
+        except TypeError:
+            remedy = 'bytes, or the name of its C type, as in type="struct request"'
+            raise UsageError(f"cannot put {value!r} in {self!r}", remedy=remedy) from None
 
 
 class QueueMap(Unlisted):

@@ -67,7 +67,7 @@ class MapOfMaps(_Holder):
         if self.spec.inner is None:
             raise UsageError(f"the shape of the maps in {self!r} is not known")
         spec = mapfile.sized(self.spec.inner)
-        inner = wrap(MapFile(spec, mapfile.create(spec, self.btf)))
+        inner = wrap(spec, mapfile.create(spec, self.btf))
         try:
             self[key] = inner
             self._keep(inner.id, inner)
@@ -124,13 +124,31 @@ _KINDS: dict[type[Map], tuple[MapType, ...]] = {
 }
 
 
-def wrap(file: MapFile) -> Map:
-    """The map takes over `file`."""
+def wrap(spec: MapSpec, fd: Fd) -> Map:
+    """The map takes over `fd`."""
     try:
-        return next((cls for cls in _KINDS if file.spec.type in _KINDS[cls]), Unlisted)(file)
+        kind = _class_of(spec.type)
+        return kind(kind.file_class(spec, fd))
     except BaseException:
-        file.close()
+        fd.close()
         raise
+
+
+def _class_of(map_type: int) -> type[Map]:
+    """Few objects have the first three, so their modules are imported late."""
+    if map_type == MapType.ARENA:
+        from bpfload.kernel.runtime.arena import Arena
+
+        return Arena
+    if map_type == MapType.USER_RINGBUF:
+        from bpfload.kernel.runtime.user_ring import UserRing
+
+        return UserRing
+    if map_type == MapType.STRUCT_OPS:
+        from bpfload.kernel.runtime.struct_ops import StructOpsMap
+
+        return StructOpsMap
+    return next((cls for cls in _KINDS if map_type in _KINDS[cls]), Unlisted)
 
 
 def open_map(path: str | os.PathLike[str]) -> Map:
@@ -151,7 +169,7 @@ def _adopt(fd: Fd, like: MapSpec | None) -> Map:
     except BaseException:
         fd.close()
         raise
-    return wrap(MapFile(spec, fd))
+    return wrap(spec, fd)
 
 
 def _kernel_copy(btf_id: int) -> Btf | None:

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from bpfload._native import add_atomically
-from bpfload.errors import KernelError, UsageError, suggest, within
-from bpfload.kernel.linux.refusals import ENOTSUPP
+from bpfload.errors import UsageError, suggest, within
+from bpfload.formats.abi.bpf import MapType
 from bpfload.kernel.runtime.mapfile import MapFile
 from bpfload.lang import codec
 from bpfload.objects.spec import VariableSpec
 
 T = TypeVar("T")
-_ONLY_KEY = bytes(4)
 
 
 class UnknownName(UsageError, KeyError):
@@ -43,14 +41,7 @@ class Variables(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         spec = self._specs[name]
-        file, span = self._files[spec.map], slice(spec.offset, spec.offset + spec.size)
-        try:
-            data = file.memory()[span]
-        except KernelError as error:
-            if error.errno != ENOTSUPP:
-                raise
-            data = (file.lookup(_ONLY_KEY) or b"")[span]  # the section holds a lock, or the like
-        return codec.decode(spec.type, data)
+        return codec.decode(spec.type, self._files[spec.map].read(spec.offset, spec.size))
 
     def __setitem__(self, name: str, value: Any) -> None:
         spec = self._specs[name]
@@ -62,15 +53,19 @@ class Variables(Mapping[str, Any]):
                 f"load(..., constants={{{name!r}: ...}})",
             )
         with within(name):
-            data = codec.encode(spec.type, value, spec.size)
-            # Storing the whole section instead would undo what programs write meanwhile.
-            file.memory()[spec.offset : spec.offset + len(data)] = data
+            file.write(spec.offset, codec.encode(spec.type, value, spec.size))
 
     def add(self, name: str, amount: int) -> None:
         """Add to a number of 64 bits, and lose nothing that programs add meanwhile."""
         spec = self._specs[name]
-        word = ctypes.c_uint64.from_buffer(self._files[spec.map].memory(), spec.offset)
-        add_atomically(ctypes.addressof(word), amount)
+        add_atomically(self._files[spec.map].address() + spec.offset, amount)
+
+    def address(self, name: str) -> int:
+        """The pointer by which programs, and the arena's `read`, know a variable in an arena."""
+        spec = self._specs[name]
+        if self._files[spec.map].spec.type != MapType.ARENA:
+            raise UsageError(f"{name} is not in an arena", remedy="declare it __arena")
+        return self._files[spec.map].address() + spec.offset
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._specs)

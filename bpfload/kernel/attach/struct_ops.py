@@ -1,0 +1,109 @@
+"""Registers a struct_ops with its part of the kernel, for no longer than this process lives."""
+
+from __future__ import annotations
+
+import errno
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+
+from bpfload.formats.abi import arch, syscalls
+from bpfload.formats.abi.bpf import AttachType, BpfCommand
+from bpfload.formats.abi.flags import BPF_F_LINK
+from bpfload.kernel.attach.link import Link, close_all
+from bpfload.kernel.linux import bpf
+from bpfload.kernel.linux.fd import pipe
+from bpfload.kernel.linux.refusals import explained
+from bpfload.kernel.runtime.maps import Map
+from bpfload.kernel.runtime.struct_ops import StructOpsMap
+
+_KEY = bytes(4)
+# It deletes the map's entry once its input ends. A signal to all of a service must not stop that.
+_WATCHER = """
+import ctypes, signal, struct, sys
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, signal.SIG_IGN)
+sys.stdin.read()
+call, command, fd = map(int, sys.argv[1:])
+key = ctypes.c_int(0)
+attr = struct.pack("=I4xQ", fd, ctypes.addressof(key))
+ctypes.CDLL(None).syscall(ctypes.c_long(call), ctypes.c_long(command), attr, ctypes.c_long(16))
+"""
+
+
+def register_all(maps: Mapping[str, Map]) -> dict[str, Link]:
+    """The link of each struct_ops among the maps. On failure none is registered."""
+    links: dict[str, Link] = {}
+    try:
+        for name, found in maps.items():
+            if isinstance(found, StructOpsMap):
+                links[name] = _register(found)
+    except BaseException:
+        close_all([*links.values()])
+        raise
+    return links
+
+
+def _register(found: StructOpsMap) -> Link:
+    what, declared = f"struct_ops/{found.name}", found.spec.value_type
+    hints = {
+        errno.EEXIST: ("one of that name is registered already", f"--set {found.name}.name=OTHER"),
+        errno.EBUSY: (
+            f"the kernel has a {declared} already, or has had this one before",
+            "stop the other, or load this one anew",
+        ),
+        errno.EINVAL: (
+            "a function that the kernel requires is missing, or a data member has a value that"
+            " it does not accept",
+            "the kernel's log, with dmesg",
+        ),
+    }
+    with explained(f"cannot register {what}", hints), ExitStack() as undo:
+        if not found.spec.flags & BPF_F_LINK:
+            link = _WatchedEntry(found, what)
+            undo.callback(link.close)
+            _store(found)
+            undo.pop_all()
+            return link
+        if not found.is_stored:  # the kernel takes its value only once
+            _store(found)
+        return Link(bpf.create_link(what, found.fileno(), 0, AttachType.STRUCT_OPS))
+
+
+def _store(found: StructOpsMap) -> None:
+    bpf.call(BpfCommand.MAP_UPDATE_ELEM, "I4xQQ", found.fileno(), _KEY, found.value())
+    found.is_stored = True
+
+
+class _WatchedEntry(Link):
+    """Before Linux 6.4 a stored value is registered for good. A watcher stands in for a link."""
+
+    def __init__(self, found: StructOpsMap, what: str) -> None:
+        self._map, self._owner = found, os.getpid()
+        number = syscalls.numbers(arch.by_name().name)["bpf"]
+        arguments: Sequence[int] = (number, int(BpfCommand.MAP_DELETE_ELEM), found.fileno())
+        with ExitStack() as theirs, ExitStack() as ours:
+            reader, writer = pipe(theirs, ours)
+            self._watcher = subprocess.Popen(
+                [sys.executable, "-IS", "-c", _WATCHER, *map(str, arguments)],
+                stdin=reader.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                pass_fds=[found.fileno()],
+                start_new_session=True,
+            )
+            ours.pop_all()
+        writer.what = what
+        super().__init__(writer)
+
+    def close(self) -> None:
+        if not self.closed and self._owner == os.getpid():  # a forked copy only lets go
+            with suppress(OSError, ValueError):  # it was never stored, or the map is closed
+                bpf.element(BpfCommand.MAP_DELETE_ELEM, self._map.fileno(), _KEY, None)
+                self._watcher.kill()
+            super().close()
+            self._watcher.wait()
+        super().close()

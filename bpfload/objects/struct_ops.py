@@ -1,0 +1,126 @@
+"""The variables of `.struct_ops`: structs of programs and data that the kernel calls into."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from bpfload.errors import FormatError, UnsupportedError, within
+from bpfload.formats.abi.bpf import MapType, ProgType
+from bpfload.formats.btf.compare import essential
+from bpfload.formats.btf.table import Btf
+from bpfload.formats.btf.types import Kind, Type
+from bpfload.formats.elf.file import STT_FUNC, STT_SECTION, ElfFile, Relocation, Section
+from bpfload.objects.hooks import Operation
+from bpfload.objects.spec import MapSpec, ObjectSpec, ProgramSpec, VariableSpec
+
+_PROVIDERS = {
+    "sched_ext_ops": "Linux 6.12 or later, with CONFIG_SCHED_CLASS_EXT",
+    "hid_bpf_ops": "Linux 6.11 or later, with CONFIG_HID_BPF",
+    "Qdisc_ops": "Linux 6.16 or later, with CONFIG_NET_SCH_BPF",
+}
+
+
+def with_struct_ops(spec: ObjectSpec, elf: ElfFile, sections: Iterable[Section]) -> ObjectSpec:
+    maps = dict(spec.maps)
+    found = list(_read(elf, spec.btf, sections))
+    for each in found:
+        if maps.setdefault(each.name, each) is not each:
+            raise FormatError(f"two maps are named {each.name}", remedy="rename one")
+    return spec._replace(
+        maps=maps,
+        programs=_with_hooks(spec.programs, found),
+        variables={**spec.variables, **{v.name: v for v in _data_members(found)}},
+    )
+
+
+def _read(elf: ElfFile, btf: Btf | None, sections: Iterable[Section]) -> Iterator[MapSpec]:
+    """Each is a map, whose `slots` name the programs by the index of their member."""
+    for section in sections:
+        table = btf.first(section.name, Kind.DATASEC) if btf else None
+        if table is None:
+            cause = "members are matched by name, and the object has no BTF for them"
+            raise FormatError(f"cannot read {section.name}", cause, "compile with -g")
+        data = elf.contents(section)
+        functions = {r.offset: _pointee(elf, data, r) for r in elf.relocations(section)}
+        for variable, start, _ in table.placements:
+            with within(f"struct_ops {variable.name}"):
+                yield _map(variable, section, data, start, functions)
+
+
+def _data_members(maps: Iterable[MapSpec]) -> Iterator[VariableSpec]:
+    """They are constants, named MAP.MEMBER."""
+    for spec in maps:
+        for name, declared, bit_offset, bits in declared_type(spec).members:
+            if name and declared.size and not bits and declared.resolved.kind != Kind.PTR:
+                place = (bit_offset // 8, declared.size)
+                yield VariableSpec(f"{spec.name}.{name}", spec.name, *place, declared, True)
+
+
+def _with_hooks(
+    programs: Mapping[str, ProgramSpec], maps: Iterable[MapSpec]
+) -> dict[str, ProgramSpec]:
+    """A program's hook is a member that holds it. Planning finds any others."""
+    hooked = dict(programs)
+    for spec in maps:
+        for index, name in spec.slots.items():
+            kind = hooked[name].kind if name in hooked else None
+            if kind and kind.prog_type == ProgType.STRUCT_OPS and not kind.hook:
+                hook = Operation(spec.name, declared_type(spec).members[index].name)
+                hooked[name] = hooked[name]._replace(kind=kind._replace(hook=hook))
+    return hooked
+
+
+def no_such_struct_ops(spec: MapSpec) -> UnsupportedError:
+    name = essential(declared_type(spec).name)
+    return UnsupportedError(
+        f"this kernel has no struct_ops of type {name}",
+        f"neither its BTF nor that of a loaded module has bpf_struct_ops_{name}",
+        _PROVIDERS.get(name, "modprobe for the module that has it") + f"; or --skip {spec.name}",
+    )
+
+
+def declared_type(spec: MapSpec) -> Type:
+    assert spec.value_type
+    return spec.value_type
+
+
+def _map(
+    variable: Type, section: Section, data: bytes, start: int, functions: Mapping[int, str]
+) -> MapSpec:
+    declared = variable.target.resolved
+    if declared.kind != Kind.STRUCT or not declared.name:
+        remedy = "a struct with the name of the kernel's, such as tcp_congestion_ops"
+        raise FormatError(f"it is declared as {variable.target}", remedy=remedy)
+    ends = (m.bit_offset + (m.bit_size or 8 * m.type.size) for m in declared.members)
+    if start + declared.size > len(data) or max(ends, default=0) > 8 * declared.size:
+        raise FormatError(f"it does not lie inside {section.name}", remedy="rebuild the object")
+    value, slots = bytearray(data[start : start + declared.size]), {}
+    pointers = {
+        member.bit_offset // 8: index
+        for index, member in enumerate(declared.members)
+        if member.type.resolved.kind == Kind.PTR
+    }
+    for at in (offset - start for offset in functions if 0 <= offset - start < declared.size):
+        if at not in pointers:
+            cause = "only a member that is itself a pointer can hold a program"
+            raise FormatError(f"it has an address at offset {at}", cause, "leave that part zero")
+        slots[pointers[at]] = functions[start + at]
+        value[at : at + 8] = bytes(8)
+    return MapSpec(
+        variable.name, MapType.STRUCT_OPS, 4, declared.size, 1, value_type=declared, slots=slots,
+        data=bytes(value), optional=section.name.startswith("?"),
+    )  # fmt: skip
+
+
+def _pointee(elf: ElfFile, data: bytes, relocation: Relocation) -> str:
+    """The name of what a word points at. A static function is given as a place in its section."""
+    symbols = elf.symbols()
+    if relocation.symbol >= len(symbols):
+        raise FormatError("a relocation of a struct_ops is damaged", remedy="rebuild the object")
+    symbol = symbols[relocation.symbol]
+    if symbol.type != STT_SECTION:
+        return symbol.name
+    addend = int.from_bytes(data[relocation.offset : relocation.offset + 8], elf.byte_order)
+    section = elf.section_at(symbol.section)
+    functions = (s for s in elf.symbols_in(section) if s.type == STT_FUNC)
+    return next((s.name for s in functions if s.value == addend + relocation.addend), section.name)
