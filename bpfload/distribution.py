@@ -6,7 +6,7 @@ leading one. The middle of a slice is within 1/64 of every value in it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import add, sub
 
 from bpfload.errors import UsageError
@@ -63,6 +63,9 @@ class Distribution:
     def most(self) -> int | None:
         return max((octave.most for octave in self._octaves.values()), default=None)
 
+    def tops(self) -> Iterator[tuple[int, int]]:
+        return (top for pair in self._octaves.items() for top in slice_tops(*pair))
+
     def percentile(self, percent: float) -> int | None:
         """The least value that so many in a hundred do not exceed, within 2%."""
         if not 0 <= percent <= 100:
@@ -75,6 +78,13 @@ class Distribution:
                 if seen and 100 * seen >= percent * total:
                     return min(max(_middle(index, number), octave.least), octave.most)
         return None
+
+
+def slice_tops(index: int, octave: Octave) -> Iterator[tuple[int, int]]:
+    """Give the greatest value that each slice in use can hold, with its count. Negatives give 0."""
+    for number, count in enumerate(octave.slices):
+        if count:
+            yield ((SLICES + number + 1 << index) - 1 >> SLICE_BITS + 1 if index > 0 else 0), count
 
 
 def _middle(index: int, number: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
@@ -42,6 +43,7 @@ class Runner(Tool):
         super().__init__()
         _check_hooks(plan)
         self.stacks: StackMap | None = None
+        self.events_read = Counter[str]()  # by buffer
         with self._owned as owned, within(plan.spec.path):
             self.session = self._session = owned.enter_context(api.load(plan, **options))
             if OWNERS in plan.maps:
@@ -64,6 +66,8 @@ class Runner(Tool):
         if self._processes or not all(_is_iterator(a.point) for a in plan.attachments):
             for reader, batch in self.session.stream(self.readers, tick=tick):
                 self._name_stacks()
+                if reader:
+                    self.events_read[reader.name] += len(batch)
                 yield reader.name if reader else None, batch
         self.stop()
         self.session.finish()
@@ -74,6 +78,7 @@ class Runner(Tool):
         self._name_stacks()
         for reader in self.readers:
             while batch := reader.read():
+                self.events_read[reader.name] += len(batch)
                 yield reader.name, batch
 
     def iterate(self) -> Iterator[tuple[str, bytes]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING
 
 from bpfload.cli import common
@@ -13,6 +14,7 @@ from bpfload.cli.definitions import (
     advising,
     request_options,
 )
+from bpfload.cli.exporting import add_export_arguments, announce, is_exporting, open_exporter
 from bpfload.cli.output import add_output_arguments, note, open_output, show_progress
 from bpfload.errors import CommandLineError
 from bpfload.kernel.tracee import Tracee
@@ -24,9 +26,15 @@ EXAMPLES = """\
 bpfload probe 'handle r->id r->path' -- ./app
 bpfload probe -x ./app 'handle *r' --if 'r->id > 100' --stack -p 1234
 bpfload probe -x libc malloc --hist bytes -- make
-bpfload probe do_sys_openat2 --by '$comm,filename' -a --duration 10"""
+bpfload probe do_sys_openat2 --by '$comm,filename' -a --duration 10
+bpfload probe -x ./app 'handle%return' --hist '$duration' -a --metrics 9435"""
 
 _PRINTED_GAPS = ("lost", "untested")  # among the hits, by their printer
+_NOT_FOR_METRICS = {
+    "interval": ("--interval", "rate(METRIC[1m]) in Prometheus"),
+    "top": ("--top", "topk(N, METRIC) in Prometheus, or --max-series N"),
+    "max_hits": ("--max-events", "--duration S"),
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     text = "go on without the sites that the kernel refuses"
     parser.add_argument("--partial", action="store_true", help=text)
+    add_export_arguments(parser)
     add_output_arguments(parser)
     parser.add_argument("-v", "--verbose", action="store_true", help="show a rejection's full log")
     common.add_target_arguments(parser)
@@ -48,11 +57,14 @@ def run(args: argparse.Namespace) -> int:
     from bpfload.kernel.ending import Ending
 
     common.require_target(args)
+    if is_exporting(args):
+        return _export(args)
     if args.top and not (args.by or (args.stacks and (args.sum or args.stats or args.hist))):
         raise CommandLineError("--top has no keys to choose from", remedy="add --by")
     tracee = common.tracee_of(args)
     show_progress()
     with (
+        open_exporter(args),  # which refuses its other flags
         open_output(args) as output,
         _load(tracee, args) as query,
         Ending(tracee, args.duration, signals=True) as ending,
@@ -73,14 +85,43 @@ def run(args: argparse.Namespace) -> int:
         return ending.exit_status()
 
 
+def _export(args: argparse.Namespace) -> int:
+    from bpfload.kernel.ending import Ending
+    from bpfload.metrics.of_query import QueryMetrics
+
+    for name, (flag, remedy) in _NOT_FOR_METRICS.items():
+        if vars(args)[name]:
+            raise CommandLineError(f"{flag} does not go with metrics", remedy=remedy)
+    tracee = common.tracee_of(args)
+    with open_exporter(args) as exporter, open_output(args) as output:
+        assert exporter
+        with (
+            _load(tracee, args) as query,
+            exporter.reading(partial(QueryMetrics, query)),
+            Ending(tracee, args.duration, signals=True) as ending,
+        ):
+            ending.start(query, exporter.has_failed)
+            output.begin()
+            announce(exporter)
+            query.wait()
+            output.gaps(query.gaps)
+            return ending.exit_status()
+
+
 def _load(tracee: Tracee, args: argparse.Namespace) -> Query:
-    from bpfload.query.probe import probe
+    from bpfload.kernel.host.target import live_target
+    from bpfload.query.options import request_of
+    from bpfload.query.watch import Query
 
     options = request_options(args)
-    options |= {name: vars(args)[name] for name in ("max_hits", "partial", "btf", "vmlinux", "pid")}
-    options |= {"system_wide": tracee.system_wide, "cgroup": tracee.cgroup}
     with advising(args.definitions), ExitStack() as undo:
-        query = undo.enter_context(probe(*args.definitions, **options))
+        request = request_of(*args.definitions, **options, max_hits=args.max_hits)
+        if is_exporting(args) and request.stacks:
+            raise CommandLineError("a stack cannot be a label", remedy="--by '$function'")
+        request = request._replace(is_exported=is_exporting(args))
+        target = live_target(btf=args.btf, vmlinux=args.vmlinux, pid=args.pid)
+        query = Query(request, target, tracee.scope, tracee.cgroup, args.partial)
+        undo.enter_context(query)
         query.load_for(tracee.command)  # now, while Ctrl-C can still break it off
         undo.pop_all()
         return query

@@ -7,11 +7,13 @@ import io
 import math
 import time
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from functools import partial
 from typing import TYPE_CHECKING
 
 from bpfload import api, text
 from bpfload.api.run import Runner
 from bpfload.cli import common
+from bpfload.cli.exporting import add_export_arguments, announce, is_exporting, open_exporter
 from bpfload.cli.objects import add_plan_arguments, pairs, plan_options
 from bpfload.cli.output import Output, add_output_arguments, open_output, show_progress, warn
 from bpfload.cli.results import STDOUT_MAP, RunResults
@@ -24,6 +26,7 @@ from bpfload.table import table
 
 if TYPE_CHECKING:
     from bpfload.cli.script_results import PrintedLines
+    from bpfload.metrics.exporter import Exporter
 
 EXAMPLES = """\
 bpfload run count.bpf.c -- ./app
@@ -51,11 +54,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sites", action="store_true", help="list each site, with its fds")
     parser.add_argument("--bcc", action="store_true", help="OBJ is C in bcc's dialect")
     parser.add_argument("-v", "--verbose", action="store_true", help="print the verifier's log")
+    add_export_arguments(parser)
     add_output_arguments(parser)
     common.add_target_arguments(parser, no_guard=True)
 
 
 def run(args: argparse.Namespace) -> int:
+    with open_exporter(args) as exporter:
+        return _run(args, exporter)
+
+
+def _run(args: argparse.Namespace, exporter: Exporter | None) -> int:
+    if exporter and args.interval:
+        remedy = "rate(METRIC[1m]) in Prometheus"
+        raise CommandLineError("--interval does not go with metrics", remedy=remedy)
     tracee = common.tracee_of(args)
     first_lines = io.StringIO()  # what a script prints as it is imported obeys -o and --json too
     with redirect_stdout(first_lines) if args.json or args.output else nullcontext():
@@ -71,13 +83,16 @@ def run(args: argparse.Namespace) -> int:
             pin=args.pin,
             partial=args.partial,
         ) as runner,
+        _exported(runner, exporter),
         Ending(tracee, args.duration, signals=True) as ending,
     ):
         if printed:
             printed.write(first_lines.getvalue())
         with within(plan.spec.path):
-            ending.start(runner)
+            ending.start(runner, exporter.has_failed if exporter else bool)
         out.begin()
+        if exporter:
+            announce(exporter)
         if printed:
             printed.begin()
         for site in runner.session.sites:
@@ -93,6 +108,18 @@ def run(args: argparse.Namespace) -> int:
             raise
         out.gaps(runner.gaps)
         return ending.exit_status()
+
+
+def _exported(runner: Runner, exporter: Exporter | None) -> AbstractContextManager[None]:
+    if not exporter:
+        return nullcontext()
+    from bpfload.metrics.of_object import ObjectMetrics
+
+    if not runner.session.plan.spec.script:
+        return exporter.reading(partial(ObjectMetrics, runner))
+    from bpfload.metrics.of_script import ScriptMetrics
+
+    return exporter.reading(partial(ScriptMetrics, runner))
 
 
 def _script_output(plan: Plan, out: Output) -> AbstractContextManager[PrintedLines | None]:
@@ -146,7 +173,7 @@ class _Printer:
 
     def __init__(self, runner: Runner, out: Output, args: argparse.Namespace) -> None:
         self._runner, self._out, self._interval = runner, out, args.interval or math.inf
-        self._results = _results_of(runner, out)
+        self._results, self._is_exported = _results_of(runner, out), is_exporting(args)
         self._lost = {reader.name: 0 for reader in runner.readers}
         self._between_losses = 0 if args.json else _SECONDS_BETWEEN_WARNINGS
 
@@ -173,7 +200,8 @@ class _Printer:
         for name, batch in self._runner.rest():
             self._results.events(name, batch)
         self._print_losses()
-        self._results.snapshot()
+        if not self._is_exported:
+            self._results.snapshot()
 
     def _print_losses(self) -> None:
         for reader in self._runner.readers:

@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from bpfload.cli import common
 from bpfload.cli import run as run_command
+from bpfload.cli.exporting import add_export_arguments
 from bpfload.cli.objects import add_kernel_arguments
 from bpfload.cli.output import add_output_arguments, open_output, report_error
 from bpfload.errors import CommandLineError, UsageError, suggest
@@ -33,6 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     about = "make a table, or the buffer `events`, larger"
     parser.add_argument("--map-size", action="append", default=[], metavar="MAP=N", help=about)
     add_kernel_arguments(parser)
+    add_export_arguments(parser)
     add_output_arguments(parser)
     common.add_target_arguments(parser)
 

@@ -231,6 +231,14 @@ class Session(Closeable):
         for gap in untold:  # last, as writing a warning can block
             warnings.warn(gap.message, GapWarning, stacklevel=2)
 
+    def gaps_so_far(self) -> list[Gap]:
+        """`gaps`, with those that `detach` would add now, but for the calls that are pending."""
+        with self._lock:
+            if not self._life.attached:
+                return list(self.gaps)
+            renewed = self._renewal.gaps() if self._renewal else []
+            return [*self.gaps, *renewed, *self._attachments.gaps(), *self._plans.gaps_so_far()]
+
     def finish(self) -> None:
         """Detach. A script then prints what is left, and runs its functions for the end."""
         self.detach()

@@ -50,7 +50,7 @@ COUNT_LOSS = add_one(LOST, "the number of hits that found no room")
 
 
 def table_maps(request: Request, key_size: int) -> list[MapSpec]:
-    size, rows = ROWS[request.aggregate].size, request.max_keys
+    size, rows = ROWS[request.row].size, request.max_keys
     if request.aggregate == "stats" or request.step:
         rows *= _ROWS_FOR_A_KEY
     if rows * size > _MOST_BYTES:
@@ -61,7 +61,7 @@ def table_maps(request: Request, key_size: int) -> list[MapSpec]:
         )
     first, other = (MapSpec(name, MapType.HASH, key_size, size, rows) for name in TABLES)
     maps = [first, MapSpec(_NEW_ROW, MapType.ARRAY, 4, size, 1)]
-    if request.interval:
+    if request.takes_turns:
         maps += [other, MapSpec(TURN, MapType.ARRAY, 4, 8, 1)]
         maps += [MapSpec(WRITERS, MapType.PERCPU_ARRAY, 4, 8, 1)]
     return maps
@@ -76,19 +76,23 @@ def aggregate(key: Buffer, measured: HitField | None, request: Request) -> State
     if measured:
         value, field = Local("the measured value"), binary("+", key, measured.offset)
         signed = measured.type.signed
-        index = Const(0) if request.aggregate == "sum" else bucket(value, signed, request.step)
+        index: Value = Const(0)
+        if request.aggregate != "sum":
+            index = bucket(value, signed, request.step)
+        elif request.is_exported and signed:  # a counter must not fall, so negatives are kept apart
+            index = binary(">>", value, 63)
         prepare = (
             Assign(value, DirectLoad(field)),
             ir.Store(field, 8, index, "the value's bucket"),
         )
         if request.aggregate == "stats":
             update += add_to_distribution(row, value, DirectLoad(field), signed, lost)
-        if request.aggregate in ("sum", "stats"):
+        if request.row in ("sum", "stats"):
             update += add_to_sum(row, value, signed)
     # The count comes last, so that whoever reads it finds the rest.
     count = AtomicAdd(row, Const(1), "the row's count")
     work = ir.Block(_UPDATE, (*find_row(row, table, key, zeros, lost), *update, count))
-    if request.interval:
+    if request.takes_turns:
         return (*prepare, *_in_turn(table, work))
     return (*prepare, Assign(table, _table(0)), work)
 

@@ -44,6 +44,7 @@ class Request(NamedTuple):
     max_keys: int = 32768
     buffer_size: int = 8 << 20
     max_hits: int | None = None
+    is_exported: bool = False  # as metrics, which take each row from the table
 
     @classmethod
     def parse(
@@ -73,7 +74,17 @@ class Request(NamedTuple):
 
     @property
     def counts(self) -> bool:
-        return bool(self.keys) or self.measure is not None
+        return bool(self.keys) or self.measure is not None or self.is_exported
+
+    @property
+    def row(self) -> Aggregate:
+        """What a row of the table holds. A metric's histogram has a sum too."""
+        return "sum" if self.is_exported and self.aggregate == "hist" else self.aggregate
+
+    @property
+    def takes_turns(self) -> bool:
+        """There are two tables, so that one can be emptied while the other fills."""
+        return bool(self.interval) or self.is_exported
 
     @property
     def counts_in_kernel(self) -> bool:

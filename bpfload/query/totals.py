@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from bpfload.errors import BpfWarning
 from bpfload.kernel.runtime.maps import Map
@@ -28,6 +29,16 @@ class Interval(NamedTuple):
         return self.counts._repr_html_()
 
 
+class TableRow(NamedTuple):
+    """A row of the kernel's table, decoded."""
+
+    place: BoundSite
+    values: dict[str, Any]  # its key
+    hits: int
+    bucket: int | None  # None if nothing is measured, or these hits had no value
+    rest: list[int]  # the words after the count
+
+
 class Totals:
     """Reads the kernel's tables. Hits with stacks are aggregated here instead, by `add`."""
 
@@ -46,6 +57,7 @@ class Totals:
         self._turn, self._began = 0, time.monotonic_ns()
         self._due = 0.0
         self._in_kernel = request.counts_in_kernel
+        self._untaken: list[TableRow] = []
         self.lost = 0  # the added hits that found no room
 
     def begin(self) -> None:
@@ -55,7 +67,9 @@ class Totals:
 
     def finish(self) -> None:
         """Take over the table of programs that have stopped, so that it outlasts its map."""
-        if self._in_kernel:
+        if self._request.is_exported:
+            self._untaken, self._in_kernel = self.take_rows(), False
+        elif self._in_kernel:
             self._added = CountTally(self._request, self._places)
             self._read(self._maps[TABLES[self._turn]], self._added)
             self._in_kernel = False
@@ -103,6 +117,15 @@ class Totals:
         self._earlier.merge(tally)
         return Interval(now, now - began, tally.counts())
 
+    def take_rows(self) -> list[TableRow]:
+        """Give the rows since the last call, and forget them."""
+        rows, self._untaken = self._untaken, []
+        if self._in_kernel:
+            table = self._take_table()
+            rows += self._rows(table)
+            table.clear()
+        return rows
+
     def _take_table(self) -> Map:
         """Send the programs to the other table, and wait for those that are still in this one."""
         old, self._turn = self._turn, 1 - self._turn
@@ -112,17 +135,21 @@ class Totals:
             time.sleep(_PAUSE_SECONDS)
         return self._maps[TABLES[old]]
 
-    def _read(self, table: Map, tally: CountTally) -> None:
-        unpack = ROWS[self._request.aggregate].unpack
+    def _rows(self, table: Map) -> Iterator[TableRow]:
+        unpack = ROWS[self._request.row].unpack
         for key, row in table.raw_items():
             hits, *rest = unpack(row)
-            place, values = self._decoder.key(key)
-            # A row without hits has only just been added.
-            if not hits or not (count := tally.count_for(place, values, None)):
+            if hits:  # a row without any has only just been added
+                place, values = self._decoder.key(key)
+                yield TableRow(place, values, hits, values.get(MEASURED), rest)
+
+    def _read(self, table: Map, tally: CountTally) -> None:
+        for place, values, hits, bucket, rest in self._rows(table):
+            if not (count := tally.count_for(place, values, None)):
                 continue
             if not place.measured:
                 count.count += hits
-            elif (bucket := values[MEASURED]) is None:
+            elif bucket is None:
                 count.add_missing(hits)
             else:
                 _add_row(count, bucket, hits, rest, place.measured.type.signed)

@@ -14,11 +14,13 @@ from bpfload.query.hits import Hit
 from bpfload.query.loaded import LoadedRequest
 from bpfload.query.request import Request
 from bpfload.query.request_tool import RequestTool, as_they_come, taken
-from bpfload.query.totals import Interval
+from bpfload.query.totals import Interval, TableRow
 from bpfload.target import Target
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+    from bpfload.kernel.session import Session
 
 
 class Intervals:
@@ -108,3 +110,13 @@ class Query(RequestTool[Hit]):
                     self._has_last_interval = is_last
         yield True
         self._warn_of_losses()
+
+
+def take_rows(query: Query) -> list[TableRow]:
+    """Empty the table of a query that is exported."""
+    with query._reading():
+        return query._loaded.totals.take_rows() if query._loaded else []
+
+
+def session_of(query: Query) -> Session:
+    return query._session

@@ -133,8 +133,15 @@ class AdditionFeed:
         if isinstance(target, Series):
             target._takes_keys = use.key != Group(())
         shown = use.value.shown if isinstance(use.value, Integer) else None
-        if isinstance(target, Histogram) and shown and shown.is_duration:
+        self.has_durations = bool(shown and shown.is_duration)
+        if isinstance(target, Histogram) and self.has_durations:
             target.durations = True
+        self._copies: list[ScriptMap[Any, Any]] = []
+
+    def gains(self) -> ScriptMap[Any, Any]:
+        """Give a map that gets every addition too, whatever the script does with its own."""
+        self._copies.append(self._target._empty())
+        return self._copies[-1]
 
     def turn(self) -> None:
         with LOCK:
@@ -171,7 +178,8 @@ class AdditionFeed:
     def _read(self, first_kept: int) -> None:
         for key, row in rows_of(self._raw, self._use):
             if row != (old := self._seen.get(key)):
-                self._seen[key] = self._add(self._widened(key), row, old)
+                for target in (*self._copies, self._target):
+                    self._seen[key] = self._add(target, self._widened(key), row, old)
             if first_kept and self._generation_of(key) < first_kept:
                 self._raw.delete(key)
                 del self._seen[key]
@@ -185,9 +193,9 @@ class AdditionFeed:
         number: int = _WORD.unpack(self._widened(key)[-8:])[0]
         return number
 
-    def _add(self, key: bytes, row: bytes, old: bytes | None) -> bytes:
+    def _add(self, target: ScriptMap[Any, Any], key: bytes, row: bytes, old: bytes | None) -> bytes:
         """Give the row as it has now been accounted for."""
-        target, own_key, old = self._target, self._key(key), old or bytes(len(row))
+        own_key, old = self._key(key), old or bytes(len(row))
         gained = (_WORD.unpack_from(row)[0] - _WORD.unpack_from(old)[0] + (1 << 63)) % (1 << 64) - (
             1 << 63
         )

@@ -23,6 +23,18 @@ def key_names(sources: Iterable[FunctionSource], map_name: str) -> list[str]:
     return [names[0] if len(set(names)) == 1 else "" for names in zip_longest(*uses, fillvalue="")]
 
 
+def is_subtracted_from(sources: Iterable[FunctionSource], map_name: str) -> bool:
+    """Whether some handler has `map_name[...] -= ...`."""
+    return any(
+        isinstance(node, ast.AugAssign)
+        and isinstance(node.op, ast.Sub)
+        and isinstance(node.target, ast.Subscript)
+        and _name(node.target.value) == map_name
+        for source in sources
+        for node in ast.walk(source.node)
+    )
+
+
 def _name(node: ast.expr) -> str:
     match node:
         case ast.Name(name) | ast.Attribute(attr=name):

@@ -32,6 +32,7 @@ class PlainFunctions:
         take: Callable[[list[Record]], None],
     ) -> None:
         self._run, self._variables, self._take = run, variables, take
+        self.events_taken = 0
         self._check_constants = inventory.check_constants
         self._shared = {use.name: use.outer for use in inventory.variables.values()}
         self._shapes = {use.name: use.shape for use in inventory.variables.values()}
@@ -46,6 +47,10 @@ class PlainFunctions:
         self._for_events = self._at("event")
         self._due: dict[tuple[FunctionType, AtMoment], float] = {}
         self._has_started = self._has_ended = self._has_had_enough = False
+
+    @property
+    def exist(self) -> bool:
+        return bool(self._moments)
 
     @property
     def report(self) -> bool:
@@ -77,7 +82,7 @@ class PlainFunctions:
         for message in () if self._has_had_enough else map(self._run.decoded, records):
             if isinstance(message, str):
                 if events:
-                    self._take(events)
+                    self._hand_over(events)
                     events = []
                 lines.append(message)
             elif message is not None:
@@ -95,7 +100,7 @@ class PlainFunctions:
         if lines:
             sys.stdout.write("".join(lines))
         if events:
-            self._take(events)
+            self._hand_over(events)
 
     def run_due(self) -> None:
         for (function, role), due in self._due.items():
@@ -112,6 +117,10 @@ class PlainFunctions:
             self._fetch_variables()
             for function in self._at("end"):
                 self._call(function)
+
+    def _hand_over(self, events: list[Record]) -> None:
+        self.events_taken += len(events)
+        self._take(events)
 
     def _at(self, moment: str) -> list[FunctionType]:
         return [function for function, role in self._moments if role.moment == moment]
@@ -138,7 +147,7 @@ class PlainFunctions:
     def _call(self, function: FunctionType, *arguments: object) -> bool:
         """Say whether it has returned, and not called `stop`."""
         before, pid = self._fetch_variables(), os.getpid()
-        sink = EVENT_SINK.set(lambda fields: self._take([messages.plain_event(fields)]))
+        sink = EVENT_SINK.set(lambda fields: self._hand_over([messages.plain_event(fields)]))
         try:
             try:
                 with self._run.holding_still():

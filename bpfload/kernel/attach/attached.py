@@ -151,10 +151,18 @@ class Attachments:
                 steps.callback(kretprobes.close)
             steps.callback(close_all, self._links)
             if kretprobes and was_attached:
-                returns = (s.link for s in self._others.values() if s.link and _is_kretprobe(s))
-                gaps += kretprobes.gaps(dict.fromkeys(returns))
-            gaps += [*self._probe_misses(), *self._program_skips()] if was_attached else []
+                gaps += kretprobes.gaps(self._return_links())
+            gaps += [*self._probe_misses(), *self._program_skips(told=True)] if was_attached else []
         return gaps
+
+    def gaps(self) -> list[Gap]:
+        """What `detach` would tell of now."""
+        returns = self._kretprobes.gaps(self._return_links()) if self._kretprobes else ()
+        of_uprobes = self._way.gaps(self.files) if self._way else ()
+        return [*returns, *self._probe_misses(), *self._program_skips(told=False), *of_uprobes]
+
+    def _return_links(self) -> Iterable[Link]:
+        return dict.fromkeys(s.link for s in self._others.values() if s.link and _is_kretprobe(s))
 
     def _let_go(self, probed: Sequence[ProbedFile]) -> None:
         try:
@@ -172,7 +180,7 @@ class Attachments:
                     what = f"the kernel missed {count} hits of {link.what}, of any process"
                     yield Gap("missed_hits", f"{what}: {cause}", count)
 
-    def _program_skips(self) -> Iterator[Gap]:
+    def _program_skips(self, *, told: bool) -> Iterator[Gap]:
         skips = Counter[str]()
         for program in dict.fromkeys(site.program for site in self.sites):
             with suppress(OSError, ValueError):  # the caller may have closed it
@@ -181,7 +189,8 @@ class Attachments:
                     # A generated program's name means nothing to the user, but its places do.
                     places = {str(s.site) for s in self.sites if s.program is program and s.site}
                     skips[listed(sorted(places), 3) or program.name] += new
-                self._skips_told[program] = total
+                if told:
+                    self._skips_told[program] = total
         if each := "; ".join(f"{count} of {name}" for name, count in skips.items()):
             message = (
                 f"the kernel skipped some runs, for any process ({each}),"

@@ -14,6 +14,8 @@ class Gap(NamedTuple):
     message: str  # a whole sentence for people
     count: int | None = None  # type: ignore[assignment]  # how many hits, where that is known
     details: Mapping[str, object] = {}  # further fields of its JSON row
+    times: int = 1  # how often it has happened, where the hits are not known
+    seconds: float = 0  # for how long at most, in all, where that is known
 
     def __str__(self) -> str:
         return self.message

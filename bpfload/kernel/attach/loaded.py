@@ -12,13 +12,15 @@ from typing import TYPE_CHECKING
 
 from bpfload.errors import BpfWarning, ResolveError
 from bpfload.kernel.attach.gaps import Gap
+from bpfload.kernel.attach.mishaps import mishaps_in
 from bpfload.kernel.attach.sites import LoadedSite
-from bpfload.kernel.attach.unreturned import unreturned_calls
+from bpfload.kernel.attach.unreturned import unreturned_calls, unreturned_so_far
 from bpfload.kernel.attach.uprobes.probed import Way
 from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.runtime.loader import Loader
 from bpfload.kernel.runtime.programs import Program
 from bpfload.objects.hooks import Uprobe
+from bpfload.objects.spec import MISHAPS
 from bpfload.planner.plan import CALL_MAPS, UNTESTED, Attachment, Plan
 
 if TYPE_CHECKING:
@@ -93,6 +95,15 @@ class LoadedPlans:
             gaps += self._unreturned(loader)
         return gaps
 
+    def gaps_so_far(self) -> list[Gap]:
+        """What the programs have counted, which stays counted."""
+        gaps, spec = [*self._gaps, *self.untested(anew=False)], self._first.plan.spec
+        for loader, sweeper in self._sweepers.items():
+            gaps += unreturned_so_far(loader.plan, loader.files, sweeper.so_far())
+        if spec.mishaps:
+            gaps += mishaps_in(spec, self._first.files[MISHAPS].lookup(bytes(4)) or b"")
+        return gaps
+
     def keep_swept(self) -> None:
         """Clear away the calls of processes that end, until `unreturned` is asked."""
         for loader in (self._first, *self._later):
@@ -107,7 +118,7 @@ class LoadedPlans:
             loader.plan, loader.files, sweeper.finish() if sweeper else Counter()
         )
 
-    def untested(self) -> list[Gap]:
+    def untested(self, *, anew: bool = True) -> list[Gap]:
         """The hits that a section's condition could not decide, since this was last asked."""
         counter = self._first.files.get(UNTESTED)
         count = counter and int.from_bytes(counter.lookup(bytes(4)) or b"", sys.byteorder)
@@ -115,7 +126,8 @@ class LoadedPlans:
             return []
         from bpfload.lang.conditions import untested_message
 
-        counter.update(bytes(4), bytes(8))
+        if anew:
+            counter.update(bytes(4), bytes(8))
         sites = (attachment.site for attachment in self._first.plan.attachments)
         conditions = (site.condition.expression for site in sites if site and site.condition)
         return [Gap("untested", untested_message(count, conditions), count)]

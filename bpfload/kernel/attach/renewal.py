@@ -58,9 +58,12 @@ class Renewal:
             return []
         self._stop.set()
         self._changed()
-        gaps = [self._gap(path) for path in sorted({*self._untraced, *self._untraced_since})]
+        gaps = self.gaps()
         self._stop, self._untraced, self._untraced_since = None, {}, {}
         return gaps
+
+    def gaps(self) -> list[Gap]:
+        return [self._gap(path) for path in sorted({*self._untraced, *self._untraced_since})]
 
     def catch_up(self) -> None:
         """Before attaching. Unless other files are being traced, a failure is the caller's."""
@@ -157,9 +160,9 @@ class Renewal:
                 f"{path} changed {f'{len(times)} times ' if times[1:] else ''}and was traced anew"
             )
             lost = f"calls in the new file were not seen for up to {sum(times):.2f} s"
-            return Gap("changed_file", f"{what}, but {lost}")
+            return Gap("changed_file", f"{what}, but {lost}", times=len(times), seconds=sum(times))
         message = f"{path} changed, and no call in the new file was seen"
-        if error := self._errors.pop(path, None):
+        if error := self._errors.get(path):
             message += ": " + "; ".join(filter(None, (error.what, error.cause)))
         return Gap("changed_file", message)
 

@@ -29,8 +29,11 @@ class Sweeper:
     def finish(self) -> Counter[tuple[int, bool]]:
         """Stop, and count the calls that were cleared away, as `tables.calls_in` lists them."""
         self._stop.set()
+        return self.so_far()
+
+    def so_far(self) -> Counter[tuple[int, bool]]:
         with self._lock:
-            return self._swept
+            return self._swept.copy()
 
     def _run(self) -> None:
         has_warned = False

@@ -24,7 +24,20 @@ def unreturned_calls(
     plan: Plan, files: Mapping[str, MapFile], swept: Counter[tuple[int, bool]]
 ) -> Iterator[Gap]:
     """It starts the counts anew, so that no call is told of twice. `swept` is the Sweeper's."""
-    for function, counts in _take_counts(plan, files, swept).items() if plan.followed else ():
+    return _gaps(_take_counts(plan, files, swept) if plan.followed else {})
+
+
+def unreturned_so_far(
+    plan: Plan, files: Mapping[str, MapFile], swept: Counter[tuple[int, bool]]
+) -> Iterator[Gap]:
+    """While the probes are attached, and so without the calls that are pending."""
+    from bpfload.planner.calls import tables
+
+    return _gaps(_counts(plan, files[tables.WATCHES].lookup(bytes(4)) or b"", swept))
+
+
+def _gaps(by_function: Mapping[str, Counter[str]]) -> Iterator[Gap]:
+    for function, counts in by_function.items():
         calls = {cause: counts[cause] for cause in _CAUSES}
         if total := sum(calls.values()):
             listed = "; ".join(f"{n} {_CAUSES[cause]}" for cause, n in calls.items() if n)
@@ -52,6 +65,12 @@ def _take_counts(
         for at in range(0, len(chains), size)
         for call in tables.calls_in(chains[at : at + size])
     )
+    return _counts(plan, table, left)
+
+
+def _counts(plan: Plan, table: bytes, left: Counter[tuple[int, bool]]) -> dict[str, Counter[str]]:
+    from bpfload.planner.calls import tables
+
     found: dict[str, Counter[str]] = defaultdict(Counter)
     for offset, name in plan.followed.items():
         row = tables.WatchRow(*tables.ROW.unpack_from(table, offset))

@@ -128,11 +128,14 @@ class InheritedUprobes:
         try:
             with self._owned:
                 try:
-                    return self._gaps(probed) if self._is_ours() else []
+                    return self.gaps(probed)
                 finally:
                     self.let_go(probed)
         finally:
             self._started, self._pinned = None, False
+
+    def gaps(self, probed: Sequence[ProbedFile]) -> list[Gap]:
+        return self._gaps(probed) if self._is_ours() else []
 
     def _is_ours(self) -> bool:
         """Whether the keeper runs for this process. A fork that closes its copy disarms nothing."""
@@ -181,14 +184,16 @@ class InheritedUprobes:
         if news.late:
             what = f"the first calls of {news.late} or more new tasks may not have been seen"
             cause = "a set-id program, or before Linux 6.12 a relative's early exit, disarms them"
-            gaps.append(Gap("unarmed", f"{what}: {cause} for a moment"))
+            gaps.append(Gap("unarmed", f"{what}: {cause} for a moment", times=news.late))
         if news.joined:
             what = f"{news.joined} processes came into the cgroup, and got their uprobes just after"
-            gaps.append(Gap("unarmed", f"{what}, so their first calls may not have been seen"))
+            message = f"{what}, so their first calls may not have been seen"
+            gaps.append(Gap("unarmed", message, times=news.joined))
         if news.failures:
             what = f"{len(news.failures)} new tasks could not be given uprobes of their own"
             cause = os.strerror(news.failures[0])
-            gaps.append(Gap("unarmed", f"{what} ({cause}), so calls may not have been seen"))
+            message = f"{what} ({cause}), so calls may not have been seen"
+            gaps.append(Gap("unarmed", message, times=len(news.failures)))
         return gaps
 
 

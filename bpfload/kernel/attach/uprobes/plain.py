@@ -67,9 +67,12 @@ class PlainUprobes:
 
     def close(self, probed: Sequence[ProbedFile]) -> list[Gap]:
         self.let_go(probed)
-        pids, self._orphaned = sorted(self._orphaned), set()
+        gaps, self._orphaned = self.gaps(probed), set()
+        return gaps
+
+    def gaps(self, probed: Sequence[ProbedFile]) -> list[Gap]:
         what = "ended its first thread, and its calls just after that were not seen"
-        return [Gap("unarmed", f"process {pid} {what}") for pid in pids]
+        return [Gap("unarmed", f"process {pid} {what}") for pid in sorted(self._orphaned)]
 
     def _wanted(self, file: ProbedFile, audience: Audience) -> Sequence[Process | None]:
         running: dict[int, Process] = {}

@@ -74,6 +74,9 @@ class Way(Protocol):
     def outlast(self, links: Sequence[Link]) -> None:
         """These have been pinned, and must go on working."""
 
+    def gaps(self, probed: Sequence[ProbedFile]) -> list[Gap]:
+        """What may have been missed so far."""
+
     def close(self, probed: Sequence[ProbedFile]) -> list[Gap]:
         """Let go of the last files."""
 

@@ -1,0 +1,1 @@
+"""Results as metrics: their names, their bounded series, and the two ways out."""

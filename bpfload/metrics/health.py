@@ -1,0 +1,50 @@
+"""The metrics about tracing itself: what it has missed, and how full its tables are."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+
+from bpfload.kernel.session import Session
+from bpfload.metrics.series import NANOSECONDS, Ledger, Metric, MetricKind
+
+
+class Health:
+    def __init__(self, ledger: Ledger, session: Session) -> None:
+        self._ledger, self._session = ledger, session
+        self._lost = self._own(
+            "lost_hits", "counter", "Hits that are in no other metric.", "reason"
+        )
+        about = "Times when hits may have been missed, and their number is not known."
+        self._gaps = self._own("gaps", "counter", about, "reason")
+        about = "For how long at most those gaps have lasted, where that is known."
+        self._time = self._own("gap_seconds", "counter", about, "reason")
+        self._told = {
+            metric.name: Counter[str]() for metric in (self._lost, self._gaps, self._time)
+        }
+        self._rows = self._own("table_rows", "gauge", "Rows in use in a kernel table.", "table")
+        self._room = self._own("table_limit_rows", "gauge", "Rows that it has room for.", "table")
+
+    def table(self, name: str, rows: int, room: int) -> None:
+        self._rows.set((name,), rows)
+        self._room.set((name,), room)
+
+    def collect(self, lost: Mapping[str, int]) -> None:
+        """`lost` has the totals that the session does not know of, by their reason."""
+        hits, times, spans = Counter(lost), Counter[str](), Counter[str]()
+        for gap in self._session.gaps_so_far():
+            if gap.count is not None:
+                hits[gap.kind] += gap.count
+            else:
+                times[gap.kind] += gap.times
+            if gap.seconds:
+                spans[gap.kind] += round(gap.seconds * NANOSECONDS)
+        for metric, totals in ((self._lost, hits), (self._gaps, times), (self._time, spans)):
+            told = self._told[metric.name]
+            for reason, total in totals.items():
+                told[reason] = max(told[reason], total)  # an estimate may be taken back
+                metric.set((reason,), told[reason])
+
+    def _own(self, name: str, kind: MetricKind, about: str, *labels: str) -> Metric:
+        made = Metric(f"bpfload_{name}", kind, about, labels, in_seconds=name.endswith("_seconds"))
+        return self._ledger.register(made, is_bounded=False)
