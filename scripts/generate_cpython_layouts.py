@@ -40,6 +40,7 @@ FIELDS = {
     "minor": "PY_MINOR_VERSION",
     "object_type": "PyObject.ob_type",
     "object_size": "PyVarObject.ob_size",
+    "type_size": "sizeof(PyHeapTypeObject)",
     "type_name": "PyTypeObject.tp_name",
     "type_basic_size": "PyTypeObject.tp_basicsize",
     "type_dealloc": "PyTypeObject.tp_dealloc",

@@ -47,8 +47,7 @@ class Object(NamedTuple):
 
 def member(whole: Object, step: MemberOf) -> Object:
     type_, path = whole.type, step.base
-    is_rust_reference = type_.name.startswith("&")
-    if type_.kind == "pointer" and (step.operator == "->" or is_rust_reference):
+    if type_.kind == "pointer" and (step.operator == "->" or is_followed(type_)):
         whole = pointee(whole)
     elif type_.kind == "pointer":
         raise _misuse(step, type_, str(step._replace(operator="->")))
@@ -62,6 +61,11 @@ def member(whole: Object, step: MemberOf) -> Object:
         remedy = f"a cast, as in ((struct NAME *){path})->{step.name}"
         raise ResolveError(f"cannot fetch {step}", f"{whole.type} has no members", remedy)
     return member_named(whole, step.name)
+
+
+def is_followed(pointer: SourceType) -> bool:
+    """Say whether `.` follows a pointer, as it does Rust's references and boxes."""
+    return pointer.name.startswith(("&", "alloc::boxed::Box<"))
 
 
 def member_named(whole: Object, name: str) -> Object:

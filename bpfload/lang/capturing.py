@@ -20,7 +20,7 @@ from bpfload.lang.locations import Captured, InMemory
 from bpfload.lang.missing import Absent, Unavailable
 from bpfload.lang.model import Bounds
 from bpfload.lang.types import COUNT_SIZE, SourceType, counted_text, holds_code, integer, raw
-from bpfload.lang.values import CutList, EnumVariant, Identifier, Members
+from bpfload.lang.values import CutList, EnumVariant, Identifier, Members, TupleItems
 from bpfload.lang.views.contents import (
     BIT,
     DAMAGED,
@@ -30,12 +30,14 @@ from bpfload.lang.views.contents import (
     Converted,
     Elements,
     TextRun,
+    overlaid,
 )
-from bpfload.lang.views.table import holds_view, opened
+from bpfload.lang.views.table import holds_view, is_viewed_within, opened
 from bpfload.tuples import NamedTuple
 
 _HEADER = 8  # a list's length, or the number of an alternative
 _LEAST_TEXT, _USUAL_ITEM = 32, 64  # bytes of room
+_IN_REGISTERS = 16  # bytes of an array that may have no address
 _LISTS_IN_A_LIST = 8  # so many share the room, if each can use it
 
 
@@ -75,6 +77,8 @@ class _Capturer:
 
     def part(self, contents: Contents, room: int, *, is_member: bool = False) -> Capture:
         """A `char *` is text, but for a struct's member, which is as it would be in C."""
+        if isinstance(contents, Object) and is_member and not is_viewed_within(contents.type):
+            return _plain(contents)
         if isinstance(contents, Object) and holds_view(contents.type):
             if held := self._with_address_held(contents, room):
                 return held
@@ -126,6 +130,9 @@ class _Capturer:
 
     def _array(self, array: Object, room: int) -> Capture:
         item, length = array.type.target, array.type.length or 0
+        if array.type.size <= _IN_REGISTERS and length <= self._bounds.list_size:
+            items = [overlaid(array, item, n * item.size) for n in range(length)]
+            return self._components(Components(items), room)
         try:
             start = access.memory_of(array).address
         except Unavailable as lack:
@@ -199,7 +206,9 @@ class _Capturer:
                 part.decode(data[start : start + part.size]) if data[n] else None
                 for n, (part, start) in enumerate(zip(parts, starts, strict=True))
             ]
-            return Members(zip(whole.names, values, strict=True)) if whole.names else values
+            if whole.names:
+                return Members(zip(whole.names, values, strict=True))
+            return TupleItems(values) if whole.is_tuple else values
 
         absent = parts[0].absent if parts and all(part.absent for part in parts) else None
         return _joined(size, write, decode, parts)._replace(absent=absent)

@@ -114,7 +114,7 @@ class Checker:
         """Say how to get an argument. One that means nothing here has its `errors`."""
         tree, self._errors, self._warnings = argument.expression, {}, []
         shown = partial(self._shown, is_key=argument.is_key)
-        number = self._tested if argument.is_truth else self._number
+        number = self._tested if argument.is_truth else self._amount
         found = self._or_absent(tree, number if argument.is_number else shown)
         plain = tree.operand if isinstance(tree, Formatted) and tree.length is None else tree
         fetch = Fetch(argument.name, str(plain), found.type, None)
@@ -149,6 +149,8 @@ class Checker:
                 return inner or access.member(containers.pointer_or_array(whole), tree)
             case syntax.Index(base, index):
                 whole, at = self._alone(base), self._number(index)
+                if tree.is_star and whole.type.kind == "pointer":
+                    return access.element(whole, at, tree)
                 inner = containers.element(whole, at)
                 return inner or access.element(containers.pointer_or_array(whole), at, tree)
             case syntax.RawOffset(offset, base):
@@ -276,6 +278,7 @@ class Checker:
                 return containers.with_text(symbol, text, literal.value)
         if symbol == "~":
             raise comparisons.bad_text_test()
+        left, right = _operand(symbol, left, right), _operand(symbol, right, left)
         left, right = _numeric(left, tree.left), _numeric(right, tree.right)
         for error, other, its in ((left, tree.right, right), (right, tree.left, left)):
             if error.type.reading == "errno" and symbol in ("==", "!=") and _is_name(other):
@@ -469,6 +472,9 @@ class Checker:
     def _number(self, tree: Node) -> Object:
         return _numeric(self.check(tree), tree)
 
+    def _amount(self, tree: Node) -> Object:
+        return _numeric(containers.amount(self.check(tree)), tree)
+
     def _tested(self, tree: Node) -> Object:
         found = self.check(tree)
         return _numeric(containers.truth(found) or found, tree)
@@ -525,6 +531,13 @@ def _numeric(found: Object, tree: Node) -> Object:
         )
         raise tree.span.marking(error)
     return found
+
+
+def _operand(symbol: str, found: Object, other: Object) -> Object:
+    """Beside a number, a pointer with a view stands for its number. `== 0` tests for NULL."""
+    is_null = other.place == RegisterValue(ir.Const(0)) and symbol in ("==", "!=")
+    is_address = other.type.kind == "pointer" or other.type.is_hex
+    return found if is_null or is_address else containers.amount(found)
 
 
 def _may_be_text(found: Object) -> bool:

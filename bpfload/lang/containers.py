@@ -73,12 +73,18 @@ def shown(found: Object, bounds: Bounds, room: int) -> Object:
 
 def number(found: Object) -> Object:
     """A pointer stays one, whatever it leads to."""
-    is_pointer = found.type.kind == "pointer"
-    return (not is_pointer and _apply(found, partial(_across, _number))) or found
+    return found if found.type.kind == "pointer" else amount(found)
+
+
+def amount(found: Object) -> Object:
+    """As `number`, but a pointer that has a view gives the number that it leads to."""
+    return _apply(found, partial(_across, _number)) or found
 
 
 def truth(found: Object) -> Object | None:
-    return None if found.type.kind == "pointer" else _apply(found, _truth)
+    """A pointer is tested for NULL, unless it cannot be that."""
+    is_address = found.type.kind == "pointer" and not access.is_followed(found.type)
+    return None if is_address else _apply(found, _truth)
 
 
 def length(found: Object) -> Object | None:
@@ -91,12 +97,14 @@ def element(found: Object, index: Object) -> Object | None:
         inner = element(found._replace(place=_GONE), index)
         return inner and inner._replace(place=_GONE)
     index = index._replace(doubt=index.doubt or found.doubt)
-    return None if found.type.kind == "pointer" else _apply(found, partial(_element, index))
+    return _apply(found, partial(_element, index))
 
 
 def member(found: Object, name: str, *, is_arrow: bool) -> Object | None:
     """A value's own members come first, but for `->`, which leads to what it holds."""
-    if found.type.kind == "pointer" or (not is_arrow and access.find_member(found.type, name)):
+    if found.type.kind == "pointer" and (is_arrow or access.is_followed(found.type)):
+        return _member(name, found, found)
+    if not is_arrow and access.find_member(found.type, name):
         return None
     return _apply(found, partial(_member, name))
 
@@ -184,6 +192,9 @@ def _across(
     if not results:
         return None
     (tag, first), *others = results.items()
+    if first.type.kind == "pointer":  # an item of a list, and not a character of a text
+        results = {key: each for key, each in results.items() if each.type.kind == "pointer"}
+        others = [*results.items()][1:]
     if not others and otherwise is _OTHER:
         return _only_as(inner, tag, first)
     if not all(arithmetic.is_number(result.type) for result in results.values()):

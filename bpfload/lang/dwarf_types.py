@@ -7,6 +7,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from math import prod
 
 from bpfload.asm.encoding import signed
@@ -21,12 +22,13 @@ SIGNED_ENCODINGS = (0x05, 0x06)
 FLOAT_ENCODINGS = (0x03, 0x04, 0x0F)
 C_LANGUAGES = (0x01, 0x02, 0x0C, 0x1D, 0x2C, 0x3E)
 CPP_LANGUAGES = (0x04, 0x19, 0x1A, 0x21, 0x2A, 0x2B, 0x3A)
+RUST = 0x1C
 
 # By their encodings: a boolean, a complex number, a real one and a decimal one.
 _BASE_KINDS: dict[int | None, Kind] = {0x02: "bool", 0x03: "opaque", 0x04: "float", 0x0F: "opaque"}
 _PLUS_UCONST, _DUP_DEREF, _MINUS_DEREF_PLUS = b"\x23", b"\x12\x06", b"\x1c\x06\x22"
 _CONSTU, _UNSIGNED, _LITERALS = 0x10, (0x08, 0x0A, 0x0C), {0x30 + n: n for n in range(32)}
-_LANGUAGE_NAMES: dict[int | None, str] = {0x16: "go", 0x1C: "rust"}
+_LANGUAGE_NAMES: dict[int | None, str] = {0x16: "go", RUST: "rust"}
 _ARGUMENTS = "template_type_param", "template_value_param", "GNU_template_parameter_pack"
 # Of std::string, by its innermost namespace. clang only declares it, as the library defines it.
 _USUAL_STRING = r"basic_string<(\w+), std::(\w+::)?char_traits<\1>, std::(\w+::)?allocator<\1> ?>"
@@ -73,10 +75,18 @@ def language_of(entry: Entry) -> int | None:
 
 def scope_names(entry: Entry) -> list[str]:
     """The namespaces and classes around an entry's declaration, outermost first."""
+    if language_of(entry) in C_LANGUAGES or not (scope := [*entry.lineage()][-1].parent):
+        return []
+    # A glob asks this of every function, and most share their scope with many.
+    known: dict[Entry, list[str]] = scope.unit.memo.setdefault("scope names", {})
+    if scope not in known:
+        known[scope] = _names_down_to(scope)
+    return [*known[scope]]
+
+
+def _names_down_to(innermost: Entry) -> list[str]:
     names: list[str] = []
-    if language_of(entry) in C_LANGUAGES:
-        return names
-    scope = [*entry.lineage()][-1].parent
+    scope: Entry | None = innermost
     while scope and scope.tag in _SCOPES and len(names) < MAX_DEPTH:
         name = (scope.follow("signature") or scope).name
         names += [_implemented(scope) if name.startswith("{impl#") else name]
@@ -102,7 +112,8 @@ class _DwarfType(SourceType):
         self.tag, encoding = entry.name, entry.own("encoding")
         if entry.tag == "base_type":
             self.kind = _BASE_KINDS.get(encoding, "int")
-            self.signed, self.is_char = encoding in SIGNED_ENCODINGS, self.tag == "char"
+            self.signed = encoding in SIGNED_ENCODINGS
+            self.is_char = (self.tag, self.size) == ("char", 1)  # Rust's has four bytes
         elif kind == "pointer":
             self.size, self.is_reference = self.size or 8, entry.tag != "pointer_type"
             if (code := _beneath(entry.follow("type"))) and code.tag == "subroutine_type":
@@ -162,10 +173,12 @@ class _DwarfType(SourceType):
         by_tag: dict[int | None, Member] = {}
         for variant in part.children("variant"):
             value = _tag_value(variant, tag.type.size if tag else 0)
+            member = next(map(self._member, variant.children("member")), None)
+            if member is None or (value is None and _is_impossible(member.type)):
+                continue
             if value in by_tag:
                 return Variants(tag, {})  # they cannot be told apart
-            if member := next(variant.children("member"), None):
-                by_tag[value] = self._member(member)
+            by_tag[value] = member
         return Variants(tag, by_tag)
 
     @cached_property
@@ -209,6 +222,16 @@ class _DwarfType(SourceType):
             name, slot = type_.name.removeprefix("struct "), _vtable_slot(entry)
             return Member(name, type_, _bit_offset(entry, type_), is_base=True, vtable_slot=slot)
         return Member(entry.name, type_, _bit_offset(entry, type_), entry.own("bit_size") or 0)
+
+
+def _is_impossible(type_: SourceType) -> bool:
+    """Whether it can have no value, as `Err` in a Result<T, Infallible>. That needs no tag."""
+    pending = [type_]
+    for part in islice(pending, MAX_DEPTH):
+        if part.name == "!" or (not part.size and part.variants and not part.variants.by_tag):
+            return True
+        pending += (member.type for member in part.members)
+    return False
 
 
 def _tag_value(variant: Entry, size: int) -> int | None:

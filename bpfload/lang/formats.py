@@ -21,7 +21,8 @@ Format = Callable[[Object, Formatted, Value | None, str], Object]
 _BITS = re.compile(r"b(\d+)@(\d+)/(8|16|32|64)")
 _EVERY = (
     "u8 to u64, s8 to s64, x8 to x64, string, ustring, strings, bytes, ip, port, sockaddr, errno,"
-    " symbol, syscall, flags, raw, a set such as open_flags, or bWIDTH@OFFSET/CONTAINER"
+    " symbol, syscall, flags, pyobject, raw, a set such as open_flags, or"
+    " bWIDTH@OFFSET/CONTAINER"
 )
 
 
@@ -70,6 +71,12 @@ def _converted(found: Object, type_: SourceType, convert: Callable[[Value], Valu
         return found.at(type_, lack.absent)
 
 
+def _pyobject(found: Object, syntax: Formatted, length: Value | None, arch: str) -> Object:
+    from bpfload.lang.views.python import pyobject
+
+    return pyobject(found, syntax)
+
+
 def _raw(found: Object, syntax: Formatted, length: Value | None, arch: str) -> Object:
     return found if isinstance(found.place, Captured) else found._replace(type=raw(found.type))
 
@@ -87,6 +94,7 @@ FORMATS: dict[str, Format] = {
     "flags": named_numbers.flags,
     "symbol": named_numbers.symbol,
     "syscall": named_numbers.system_call,
+    "pyobject": _pyobject,
     "raw": _raw,
 }
 TAKE_LENGTH = ("string", "ustring", "strings", "bytes", "ip", "sockaddr")

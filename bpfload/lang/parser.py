@@ -231,7 +231,7 @@ class Parser:
     def _prefixed(self) -> Node:
         start = self.at
         if self.take(r"\*"):
-            return Index(self._prefixed(), Number(0), self._span(start))
+            return Index(self._prefixed(), Number(0), True, self._span(start))
         if self.take("&"):
             return Unary("&", self._prefixed(), self._span(start))
         if self._ahead("[-+!~]") and not self._at_raw_offset():
@@ -249,7 +249,7 @@ class Parser:
     def _postfixed(self, tree: Node, start: int) -> Node:
         while mark := self.take(r"->|\.|\["):
             if mark == "[":
-                tree = Index(tree, self._enclosed(r"\]"), self._span(start))
+                tree = Index(tree, self._enclosed(r"\]"), span=self._span(start))
             else:
                 tree = MemberOf(tree, mark, self.expect(r"\w+", "a member"), self._span(start))
         return tree

@@ -17,6 +17,7 @@ from bpfload.lang.values import (
     Labelled,
     Octets,
     Record,
+    TupleItems,
     members_of,
 )
 from bpfload.tuples import NamedTuple
@@ -51,6 +52,8 @@ def render(value: object, style: Style = PROBE_STYLE) -> str:
         return _text(value)
     if isinstance(value, bytes) and (style.octets_are_raw or not isinstance(value, Octets)):
         return style.raw_bytes.format(value.hex()) + ("..." if isinstance(value, CutBytes) else "")
+    if isinstance(value, TupleItems):
+        return "(" + ", ".join([render(item, style) for item in value]) + ")"
     if isinstance(value, (list, tuple, Octets)):
         rest = [f"... {value.length - len(value)} more"] if isinstance(value, CutList) else []
         return "[" + ", ".join([render(item, style) for item in value] + rest) + "]"
@@ -112,8 +115,8 @@ def _text(value: str) -> str:
 
 def _variant(variant: EnumVariant, style: Style) -> str:
     ((name, fields),) = variant.items()
-    if not isinstance(fields, (dict, Record)) or isinstance(fields, EnumVariant):
+    if not isinstance(fields, (dict, Record, TupleItems)) or isinstance(fields, EnumVariant):
         return f"{text.printable(name)}({render(fields, style)})"
-    if all(field.startswith("__") for field in fields):  # as rustc names those of a tuple
+    if not isinstance(fields, list) and all(field.startswith("__") for field in fields):  # :raw
         return f"{text.printable(name)}({', '.join(render(fields[f], style) for f in fields)})"
     return text.printable(name) + render(fields, style)

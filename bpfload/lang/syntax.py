@@ -101,6 +101,7 @@ class Index(NamedTuple):
 
     base: Node
     subscript: Node
+    is_star: bool = False  # so it follows a pointer, even one that stands for a list
     span: Span = Span()
 
     def __str__(self) -> str:

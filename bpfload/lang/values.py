@@ -147,6 +147,13 @@ class CutList(list[Any]):
         return not self == other
 
 
+class TupleItems(list[Any]):
+    """A list that text shows in parentheses. It can be a key."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(repr(self))
+
+
 class Members(dict[str, Any]):
     """A struct whose members lead to contents elsewhere. Like a Record, it can be a key."""
 

@@ -216,5 +216,7 @@ def _frozen(value: object) -> object:
         return getattr(value, "length", None), *map(_frozen, value)
     # A cut string differs from a whole one, and a NaN is equal to itself.
     return (
-        (type(value), repr(value)) if isinstance(value, str | bytes | float | Enumerator) else value
+        (type(value), repr(value))
+        if isinstance(value, str | bytes | float | bool | Enumerator)
+        else value
     )

@@ -34,6 +34,10 @@ def pushed_by_call(arch: Arch) -> int:
     return _RULES[arch.name].return_address
 
 
+def result_registers(arch: Arch) -> tuple[str, str]:
+    return _RULES[arch.name].results
+
+
 def parameter_places(
     arch: Arch, parameters: Sequence[SourceType], result: SourceType, user: bool
 ) -> list[Location]:

@@ -69,7 +69,7 @@ def test_names_come_from_the_last_member_unless_they_collide():
 def test_where_an_argument_ends(text, expressions):
     probe = parse_definition(f"f {text}")
     assert [str(argument.expression) for argument in probe.args] == expressions
-    assert parse_definition(str(probe)) == probe
+    assert parse_definition(str(probe)) == parse_definition(f"f {text.replace(' *p', ' p[0]')}")
 
 
 def test_an_error_points_at_its_place():

@@ -206,5 +206,5 @@ def test_rust_enums_show_their_variant(cli, tmp_path, level):
     counting = ["--json", "-x", program, "kinds::show", "--count-by=all.shape"]
     rows = cli("probe", *counting, "--", "sh", "-c", f"{program} > /dev/null").rows("count")
     assert [(row["count"], row["key"]["all.shape"]) for row in rows] == [
-        (2, {"Box": {"wide": 3, "tall": -9}}), (1, "Dot"), (1, {"Line": {"__0": -4}}),
+        (2, {"Box": {"wide": 3, "tall": -9}}), (1, "Dot"), (1, {"Line": -4}),
     ]  # fmt: skip

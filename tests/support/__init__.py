@@ -1,7 +1,7 @@
 """What the tests share; docs/testing.md describes it."""
 
 from support.cli import run_bpfload
-from support.compilers import compile_bpf, compile_go, compile_native
+from support.compilers import compile_bpf, compile_go, compile_native, compile_rust
 from support.machine import CHECKOUT, GUEST, SHARED, kernel, require, unavailable
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "compile_bpf",
     "compile_go",
     "compile_native",
+    "compile_rust",
     "kernel",
     "require",
     "run_bpfload",

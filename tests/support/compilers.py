@@ -16,6 +16,7 @@ import sys
 import threading
 from pathlib import Path
 
+from guests.debian import Archive
 from guests.kernels import KERNELS
 from guests.store import STORE, GuestError, conda_package, find_tool, once, output
 from support.machine import unavailable
@@ -47,6 +48,11 @@ def compile_native(source, *flags, compiler="gcc", name=None, machine=None, base
 def compile_go(source, *flags, compiler="debian", machine=None):
     """The program made from one file of Go, by Debian's or conda's. `flags` go to `go build`."""
     return _submit("go", [source], flags, compiler, None, machine, None, ".go")
+
+
+def compile_rust(source, *flags, compiler="rustc", machine=None):
+    """The program made from one file of Rust, by the rustc on PATH or by "debian"'s older one."""
+    return _submit("rust", [source], flags, compiler, None, machine, None, ".rs")
 
 
 def vmlinux_include(machine="x86_64"):
@@ -149,7 +155,7 @@ def _build(kind, files, flags, compiler, name, machine, base):
         executable = find_tool(driver)
         if executable is None:
             return {"missing": driver}
-        options = [*defaults, f"-I{base}", *flags]
+        options = [*defaults, *([] if kind == "rust" else [f"-I{base}"]), *flags]
         identity = [executable, os.stat(executable).st_mtime, name, files, options, machine]
         identity.append(_dependencies(files, options))
         key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:20]
@@ -227,7 +233,30 @@ def _go_command(compiler, machine):
     return [str(conda_package("go-nocgo", ">=1.26") / "bin/go")]
 
 
-_COMMANDS = {"bpf": _bpf_command, "native": _native_command, "go": _go_command}
+def _rust_command(compiler, machine):
+    options = ["--edition=2021", "-g"]
+    if compiler != "debian":
+        return [compiler, *options]
+
+    def install(folder):
+        host = platform.machine()
+        Archive(_GO_MACHINES[host]).unpack(folder, "rustc", "libstd-rust-1.63", "libstd-rust-dev")
+        if machine != host:
+            Archive(_GO_MACHINES[machine]).unpack(folder, "libstd-rust-dev")
+        libraries = f"LD_LIBRARY_PATH={folder}/usr/lib/{host}-linux-gnu"
+        (folder / "rustc").write_text(f'#!/bin/sh\n{libraries} exec {folder}/usr/bin/rustc "$@"\n')
+        (folder / "rustc").chmod(0o755)
+
+    target = [f"--target={machine}-unknown-linux-gnu", f"-Clinker={machine}-linux-gnu-gcc"]
+    return [str(once(f"compilers/rustc-{machine}", install) / "rustc"), *options, *target]
+
+
+_COMMANDS = {
+    "bpf": _bpf_command,
+    "native": _native_command,
+    "go": _go_command,
+    "rust": _rust_command,
+}
 
 
 def serve():

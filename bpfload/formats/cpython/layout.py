@@ -13,6 +13,7 @@ class CPythonLayout(NamedTuple):
     minor: int  # the 12 of 3.12
     object_type: int
     object_size: int  # ob_size, of a bytes, list or tuple; before 3.12 also of an int
+    type_size: int  # not an offset: type.__basicsize__, which differs in each version
     type_name: int
     type_basic_size: int
     type_dealloc: int

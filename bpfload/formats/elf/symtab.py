@@ -30,6 +30,7 @@ from bpfload.tuples import NamedTuple
 _OPERATORS = ("operator*", "operator*=", "operator[]")
 _GO_RECEIVER = re.compile(r"\.\(\*\w+\)")
 _HIDDEN_VERSION = 0x8000
+_STV_HIDDEN = 2
 _FEW_SEARCHES = 24  # after these, sorting the table pays
 
 
@@ -57,6 +58,7 @@ class SymbolDefinition(NamedTuple):
     section: int  # 0 for an import
     version: str = ""
     is_default: bool = True  # the version that a new program would bind to
+    is_hidden: bool = False  # other object files could call it, though other programs cannot
 
     @property
     def may_be_code(self) -> bool:
@@ -120,7 +122,7 @@ class SymbolTable:
 class _Table:
     def __init__(self, elf: ElfFile, section: Section, base: Callable[[int], int]) -> None:
         self._elf, self._section, self._base = elf, section, base
-        self._layout = struct.Struct(elf.order + ("IBxHQQ" if elf.is_64_bit else "IIIBxH"))
+        self._layout = struct.Struct(elf.order + ("IBBHQQ" if elf.is_64_bit else "IIIBBH"))
         self._count = section.size // self._layout.size
         self._searches = 0
 
@@ -205,7 +207,7 @@ class _Table:
         fields = self._layout.unpack_from(self._data, number * self._layout.size)
         if not self._elf.is_64_bit:
             fields = (fields[0], *fields[3:], *fields[1:3])
-        start, info, section, value, size = fields
+        start, info, other, section, value, size = fields
         full = text.decode(self._strings[start : max(self._strings.find(0, start), start)])
         name, at, version = full.partition("@")
         is_default = not at or version.startswith("@")
@@ -215,7 +217,9 @@ class _Table:
         if kind == STT_NOTYPE and section and not self._elf.has_section_headers:
             kind = STT_OBJECT  # constants may share the code's segment, and must get no breakpoint
         place = value + self._base(section), size, kind, info >> 4 == STB_LOCAL, section
-        return SymbolDefinition(name, *place, version.lstrip("@"), is_default)
+        return SymbolDefinition(
+            name, *place, version.lstrip("@"), is_default, other & 3 == _STV_HIDDEN
+        )
 
     @cached_property
     def _versions(self) -> list[tuple[str, bool]]:

@@ -24,6 +24,8 @@ Effect = Literal[
     "stop",
 ]
 
+Operand = str | tuple[str, int]  # a register, or the memory at one plus an offset
+
 MAX_FUNCTION = 1 << 20  # bytes that are examined
 LONGEST_INSTRUCTION = 15
 UNKNOWN_VECTOR = "vector", "[unknown]"  # the text of one that capstone lacks; it may be a store
@@ -40,6 +42,8 @@ _TARGET = re.compile(r"(?:^|#)(0x[0-9a-f]+|[0-9]+)$")
 _DISTANCE = r"(?:(?:, #| )([-+ ]*(?:0x[0-9a-f]+|[0-9])))?"
 _SLOT = re.compile(rf"\[(\w+){_DISTANCE}\](?!!)")
 _FRAME_ADDRESS = re.compile(rf"(?:lea|mov|add) (?!r?sp)(\w+), \[?(r[sb]p|sp|x29){_DISTANCE}\]?")
+_COPIES = re.compile(r"mov|movzx|(?:ld|st)u?r[bh]?")
+_HIGH_BYTE = re.compile(r"\b[abcd]h\b")
 _LOW_HALF = re.compile(r"e[a-z]{2}|r[0-9]+d|w[0-9]+")
 # By x86's word for a size, or the first letter of arm64's register. The rest have eight bytes.
 _STORE_SIZES = {"byte": 1, "word": 2, "dword": 4, "xmmword": 16, "w": 4, "s": 4, "q": 16}
@@ -124,7 +128,7 @@ class FunctionCode:
         """The instructions whose result a register may hold at an address."""
         found, pending, seen = [], [address], set()
         for at in islice(pending, _MOST_TRACED):
-            for before in self._predecessors.get(at, ()):
+            for before in self.predecessors(at):
                 if before not in seen:
                     seen.add(before)
                     if register in self.written_by(before):
@@ -132,6 +136,9 @@ class FunctionCode:
                     else:
                         pending.append(before.address)
         return found
+
+    def predecessors(self, address: int) -> list[Instruction]:
+        return self._predecessors.get(address, [])
 
     @cached_property
     def _predecessors(self) -> dict[int, list[Instruction]]:
@@ -151,11 +158,21 @@ class FunctionCode:
         is_extended = name.startswith(("movzx", "ldrb", "ldrh")) or rest == "wzr"
         return not (is_constant or is_extended) and register in self.written_by(instruction)
 
-    def accesses(self, instruction: Instruction, register: str, offset: int) -> bool:
-        """Whether it reads or writes the byte at a register plus an offset."""
+    def copy(self, instruction: Instruction) -> tuple[Operand, Operand, int] | None:
+        """Where a plain move, load or store puts how many bytes, and where it takes them from."""
+        name, operands = self.text(instruction)
+        if not _COPIES.fullmatch(name) or _HIGH_BYTE.search(operands):
+            return None
+        first, _, second = operands.partition(", ")
+        size = {"b": 1, "h": 2}.get(name[-1]) or min(_size(first), _size(second))
+        target, source = _operand(first), _operand(second)
+        return (source, target, size) if name.startswith("st") else (target, source, size)
+
+    def accesses(self, instruction: Instruction, register: str | None, offset: int) -> bool:
+        """Whether it reads or writes the byte at a register, or at any, plus an offset."""
         name, operands = self.text(instruction)
         slot = _SLOT.search(operands)
-        if not slot or _whole_register(slot[1]) != register or name == "lea":
+        if not slot or register not in (None, _whole_register(slot[1])) or name == "lea":
             return False
         sized = re.search(r"(\w+) ptr ", operands)
         size = _STORE_SIZES.get(sized[1] if sized else operands[0], 8)
@@ -306,6 +323,20 @@ def _disassemble(arch: str, code: bytes, start: int) -> Iterator[tuple[int, int,
             return
         yield start + at, unknown.size, *UNKNOWN_VECTOR
         at += unknown.size
+
+
+def _size(operand: str) -> int:
+    """In bytes; eight unless the operand says otherwise."""
+    if " ptr " in operand or _LOW_HALF.fullmatch(operand):
+        return _STORE_SIZES.get(operand.partition(" ")[0], 8) if " " in operand else 4
+    if re.fullmatch(r"[a-z]{1,2}l|r[0-9]+b", operand):
+        return 1
+    return 2 if re.fullmatch(r"[abcd]x|[sd]i|bp|r[0-9]+w", operand) else 8
+
+
+def _operand(text: str) -> Operand:
+    slot = _SLOT.search(text)
+    return (_whole_register(slot[1]), _number(slot[2])) if slot else _whole_register(text)
 
 
 def _number(text: str | None) -> int:

@@ -43,6 +43,7 @@ class Components(NamedTuple):
 
     parts: Sequence[Contents]
     names: Sequence[str] = ()
+    is_tuple: bool = False  # text shows that list in parentheses
 
 
 class Alternative(NamedTuple):
@@ -80,6 +81,7 @@ class TypeView(NamedTuple):
 
     contents: Callable[[Object], Contents]
     owns: bool = False  # its contents go with it, so a parameter's are read at the call's entry
+    is_for_members: bool = True  # if not, a struct's member or an array's item stays a pointer
 
 
 def number(found: Object, *path: str) -> Value:

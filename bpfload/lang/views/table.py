@@ -17,6 +17,9 @@ from bpfload.lang.views.contents import Contents, TypeView
 LANGUAGES: dict[str, Callable[[SourceType], bool]] = {
     "cpp": lambda type_: type_.language != "rust" and type_.template.startswith("std::"),
     "rust": lambda type_: type_.language == "rust",
+    "python": lambda type_: (
+        type_.language == "python" or type_.target.tag in ("_object", "PyObject")
+    ),
 }
 
 
@@ -42,6 +45,12 @@ def opened(contents: Contents) -> Contents:
 def holds_view(type_: SourceType) -> bool:
     """Say whether the type's own bytes are not enough to show it."""
     return _holds(type_, "holds a view", lambda view: True)
+
+
+def is_viewed_within(type_: SourceType) -> bool:
+    """Say whether a view that the type may have applies to a part of a larger value too."""
+    view = view_of(type_)
+    return view is None or view.is_for_members
 
 
 def owns_contents(type_: SourceType) -> bool:
@@ -71,6 +80,6 @@ def _holds(type_: SourceType, key: str, test: Callable[[TypeView], bool], depth:
         variants = type_.variants.by_tag.values() if type_.variants else ()
         inner = [member.type for member in (*type_.members, *variants)]
         inner += [type_.target] if type_.kind == "array" and type_.size else []
-        return any(_holds(each, key, test, depth + 1) for each in inner)
+        return any(_holds(each, key, test, depth + 1) for each in inner if is_viewed_within(each))
 
     return not type_.reading and depth < MAX_DEPTH and type_.once(key, search)

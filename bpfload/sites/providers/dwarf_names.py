@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from bpfload.errors import ResolveError, suggest
 from bpfload.formats.dwarf import lines, lists
@@ -13,7 +14,7 @@ from bpfload.formats.elf.file import STT_FUNC, STT_OBJECT
 from bpfload.lang import access
 from bpfload.lang.access import Object
 from bpfload.lang.check import Checker
-from bpfload.lang.dwarf_types import C_LANGUAGES, CPP_LANGUAGES, language_of, type_at, type_of
+from bpfload.lang.dwarf_types import C_LANGUAGES, CPP_LANGUAGES, RUST, language_of, type_at, type_of
 from bpfload.lang.ir import Computed, DirectLoad, Reg
 from bpfload.lang.kept import EXIT
 from bpfload.lang.locations import InMemory, Location, RegisterValue
@@ -39,6 +40,9 @@ from bpfload.sites.variables.settling import Settler
 from bpfload.sites.variables.undeclared import is_go_function, undeclared_argument
 from bpfload.target import Target
 
+if TYPE_CHECKING:
+    from bpfload.sites.rust.futures import Future
+
 _FALSE_HIT = "its probe may also fire where the variable has another value, or none"
 _MAY_BE_DROPPED = "clang before 15 does not say when it drops the result of a static function"
 
@@ -60,6 +64,8 @@ class DwarfCandidate(Candidate):
         if self.scope is None:
             return []
         parameters_only |= self._is_return
+        if self.spot.is_call and (future := self.at_entry()._future):
+            return future.names()
         variables = self.scope.variables.items()
         return [
             name
@@ -119,6 +125,8 @@ class DwarfCandidate(Candidate):
             if not self._goroutine:
                 raise no_goroutine(self.spot.function)
             return goroutine_id(self._image)
+        if self.spot.is_call and (future := self.at_entry()._future) and text in future.names():
+            return self.kept(future.between_polls(text))
         if scope and self._info and text[0] != "@":
             variable = scope.find(text)
             if variable and not variable.number("declaration"):
@@ -211,8 +219,19 @@ class DwarfCandidate(Candidate):
             and frame.is_in_frame(place)
         ):
             return Object(type_, Absent(Reason.NOT_YET_SET, "it is declared further on"))
+        if place == Absent() and self._future and not scope.is_before(variable):
+            return self._future.while_polled(variable, self.spot.address) or Object(type_, place)
         found = Object(type_, place, doubt=self._doubt(variable, type_, place), user=self.user)
         return access.pointee(found) if go_convention.is_moved_to_heap(variable) else found
+
+    @cached_property
+    def _future(self) -> Future | None:
+        """That of Rust's async code, if this is the function that polls it."""
+        if not (self.spot.instance and self.spot.instance.name.startswith("{async_")):
+            return None
+        from bpfload.sites.rust.futures import future_of
+
+        return future_of(self.spot.instance, self._frame(), self._image)
 
     def _doubt(self, variable: Entry, type_: SourceType, place: Location) -> str:
         assert self.function
@@ -271,6 +290,8 @@ class DwarfCandidate(Candidate):
         type_: SourceType = type_of(function, self._info)
         if type_.kind == "void":
             raise ResolveError(f"{self.spot.function} has no $retval", "it returns nothing")
+        if language_of(function) == RUST and self.user:
+            return self._rust_result(function, type_)
         is_clone = any(
             ".isra" in s.name for s in self._image.symbols.starting_at(self.spot.address)
         )
@@ -301,6 +322,16 @@ class DwarfCandidate(Candidate):
                 pointer = self.kept(Object(integer(8), RegisterValue(given)))
                 place = InMemory(access.scalar(pointer), self.space.user)
         return Object(type_, place, doubt=doubt)
+
+    def _rust_result(self, function: Entry, type_: SourceType) -> Object:
+        from bpfload.sites.rust.results import RustResult
+
+        text = library_of(self._target).text(self._image.elf.path)
+        place = RustResult(text, self._image, function, self._entry._frame()).place(type_)
+        if isinstance(place, InMemory):
+            address = self.kept(Object(integer(8), RegisterValue(place.address)))
+            place = place._replace(address=access.scalar(address))
+        return Object(type_, place)
 
     @cached_property
     def _go_results(self) -> dict[str, Object]:

@@ -13,6 +13,7 @@ from bpfload.formats.dwarf.lines import LineRow
 from bpfload.formats.dwarf.lists import Position
 from bpfload.formats.dwarf.units import Entry, Unit
 from bpfload.formats.image import Image
+from bpfload.lang.dwarf_types import scope_names
 from bpfload.progress import tracked
 from bpfload.sites.spots import entries, instances
 from bpfload.sites.spots.entries import Spot
@@ -39,7 +40,7 @@ def in_file(image: Image, file: str, line: int) -> list[Spot]:
 def in_function(image: Image, entries: list[Spot], offset: int) -> list[Spot]:
     """`offset` counts from the declaration of the function whose entries these are."""
     found = []
-    for unit, (name, file, declared) in _definitions(image, entries):
+    for unit, (name, file, declared) in _definitions(image, entries, with_bodies=offset > 0):
         numbers = _numbers(unit, file)
         found += [
             s
@@ -110,10 +111,29 @@ def lines_of_function(image: Image, entries: list[Spot]) -> list[int]:
     return sorted(found)
 
 
-def _definitions(image: Image, entries: list[Spot]) -> list[tuple[Unit, tuple[str, str, int]]]:
+def _async_bodies(image: Image, starts: list[Spot]) -> Iterator[Spot]:
+    """Rust's `async fn` only makes a future. Its lines are in the function that polls that."""
+    for start in {(s.function, s.file, s.line): s for s in starts}.values():
+        result = start.instance and start.instance.reference("type")
+        if result and result.name.startswith("GenFuture<"):  # as it was wrapped before Rust 1.67
+            result = next((t.follow("type") for t in result.children("template_type_param")), None)
+        if result and result.name.startswith("{async_fn_env#0}"):
+            scopes = scope_names(result)
+            for body in entries.described(image, "::".join([*scopes[-1:], "{async_fn#0}"])):
+                if (
+                    body.instance
+                    and body.file == start.file
+                    and scope_names(body.instance) == scopes
+                ):
+                    yield body._replace(line=start.line)
+
+
+def _definitions(
+    image: Image, entries: list[Spot], with_bodies: bool = True
+) -> list[tuple[Unit, tuple[str, str, int]]]:
     found = [
         (s.instance.unit, (s.instance.name, s.file, s.line))
-        for s in entries
+        for s in (*entries, *(_async_bodies(image, entries) if with_bodies else ()))
         if s.instance and s.file and s.line
     ]
     if not found:

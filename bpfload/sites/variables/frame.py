@@ -18,7 +18,7 @@ from bpfload.formats.dwarf.lists import LAST_VIEW, Position
 from bpfload.formats.dwarf.units import Entry
 from bpfload.formats.image import Image
 from bpfload.lang import ir, locations
-from bpfload.lang.dwarf_types import C_LANGUAGES, CPP_LANGUAGES, language_of, type_of
+from bpfload.lang.dwarf_types import C_LANGUAGES, CPP_LANGUAGES, RUST, language_of, type_of
 from bpfload.lang.ir import Reg, Value, binary
 from bpfload.lang.locations import InMemory, Literal, Location, RegisterValue
 from bpfload.lang.missing import Absent, Reason, Unavailable
@@ -73,6 +73,9 @@ class FunctionFrame:
             return self._passed_in_go.get(
                 entry, Absent(Reason.NOT_YET_SET, "it has no value until the function runs")
             )
+        is_rust = is_passed and language_of(entry) == RUST
+        if is_rust and (place == Absent() or self._is_too_early(entry, place)):
+            return self._copied_by_prologue(entry)
         # gcc's callers pass even what is never used. clang's may leave the register as it is.
         if is_passed and place == Absent() and self._function.unit.is_from_gcc:
             return self._passed.get(instances.origin_of(entry), place)
@@ -196,6 +199,15 @@ class FunctionFrame:
     @cached_property
     def _prologue_end(self) -> int:
         return instances.prologue_end(self._function, self._start)
+
+    def _copied_by_prologue(self, parameter: Entry) -> Location:
+        from bpfload.sites.rust.parameters import PrologueCopies
+
+        function, end = self._function, self._prologue_end
+        later = FunctionFrame(self._space, self._info, function, Position(end), Here(end))
+        code = instances.code_of(function, self._image)
+        copies = PrologueCopies(code, self._arch, self._start, end)
+        return copies.on_entry(later.place_of(parameter), type_of(parameter, self._info).size)
 
     def _cfa_rule(self, address: int) -> UnwindRule:
         row = self._image.frames.row(address)

@@ -1,0 +1,1 @@
+"""What rustc does in its own way: how it returns results, and its async functions."""
