@@ -63,7 +63,8 @@ class Runner(Tool):
         """
         self._check_started()
         plan = self.session.plan
-        if self._processes or not all(_is_iterator(a.point) for a in plan.attachments):
+        only_iterates = all(_is_iterator(a.point) for a in plan.attachments)
+        if self._processes or not only_iterates or _has_struct_ops(plan):
             for reader, batch in self.session.stream(self.readers, tick=tick):
                 self._name_stacks()
                 if reader:
@@ -107,13 +108,19 @@ class Runner(Tool):
 
 
 def _check_hooks(plan: Plan) -> None:
-    if not plan.spec.programs:
+    if _has_struct_ops(plan):  # it needs no program, as the kernel has defaults
+        pass
+    elif not plan.spec.programs:
         warnings.warn(f"{plan.spec.path} has no program", BpfWarning, stacklevel=3)
     elif not plan.attachments:
-        remedy = "; ".join(plan.unattached.values()) or "--only PROG, for a ? program"
+        remedy = "; ".join(plan.unattached.values()) or "--only NAME, for a ? program or struct_ops"
         raise UsageError(f"{plan.spec.path}: nothing to attach", "no program has a hook", remedy)
     for name, remedy in plan.unattached.items():
         warnings.warn(f"{name} is loaded, but not attached: {remedy}", BpfWarning, stacklevel=3)
+
+
+def _has_struct_ops(plan: Plan) -> bool:
+    return any(spec.type == MapType.STRUCT_OPS for spec in plan.maps.values())
 
 
 def _is_iterator(point: Point) -> bool:

@@ -127,7 +127,9 @@ class Session(Closeable):
         source = self._buffer(name)
         sizes = inference.sent_sizes(self.plan)
         if isinstance(type, str):
-            type = inference.named(self.plan.spec.btf, type)
+            from bpfload.lang.named_types import named_type
+
+            type = named_type(self.plan.spec.btf, type)
         elif type is None:
             type = inference.inferred(self.plan.spec, source.name, sizes)
         sent = sizes.get(source.name, set())

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import struct
 from functools import cache
 from typing import NamedTuple
@@ -19,7 +20,14 @@ SIGNATURES = {
     "bpf_program__name": (S, P),
     "bpf_program__fd": (I, P),
     "bpf_program__set_autoload": (I, P, ctypes.c_bool),
+    "bpf_program__autoload": (ctypes.c_bool, P),
     "bpf_map__name": (S, P),
+    "bpf_map__is_internal": (ctypes.c_bool, P),
+    "bpf_map__initial_value": (P, P, P),
+    "bpf_map__attach_struct_ops": (P, P),
+    "bpf_link__destroy": (I, P),
+    "bpf_map_get_next_key": (I, I, P, P),
+    "bpf_map_lookup_elem": (I, I, P, P),
     "bpf_map__fd": (I, P),
     "bpf_obj_get_info_by_fd": (I, I, P, P),
 }
@@ -32,11 +40,11 @@ class Loaded(NamedTuple):
 
 
 @cache
-def library():
+def library(path="libbpf.so.1"):
     try:
-        libbpf = ctypes.CDLL("libbpf.so.1")
+        libbpf = ctypes.CDLL(str(path))
     except OSError:
-        unavailable("libbpf.so.1 is missing")
+        unavailable(f"{path} is missing")
     for name, (result, *parameters) in SIGNATURES.items():
         getattr(libbpf, name).restype = result
         getattr(libbpf, name).argtypes = parameters
@@ -44,9 +52,9 @@ def library():
     return libbpf
 
 
-def info(fd, request=b""):
-    buffer = ctypes.create_string_buffer(request.ljust(80, b"\0"), 80)
-    assert library().bpf_obj_get_info_by_fd(fd, buffer, ctypes.byref(ctypes.c_uint(80))) == 0
+def info(fd, request=b"", size=80):
+    buffer = ctypes.create_string_buffer(request.ljust(size, b"\0"), size)
+    assert library().bpf_obj_get_info_by_fd(fd, buffer, ctypes.byref(ctypes.c_uint(size))) == 0
     return buffer.raw
 
 
@@ -56,11 +64,11 @@ def describe(program_fd, map_fds):
     tag, size = struct.unpack_from("8s4xI", info(program_fd), 8)
     code = ctypes.create_string_buffer(size)
     info(program_fd, struct.pack("20xI8xQ", size, ctypes.addressof(code)))
-    slots = list(struct.iter_unpack("BBhi", code.raw))
+    raw = code.raw
+    wide_loads = (8 * found.start() for found in re.finditer(b"\x18", raw[::8]))
+    slots = (struct.unpack_from("xB2xi4xi", raw, at) for at in wide_loads)
     references = [
-        (names[imm], slots[index + 1][3])
-        for index, (opcode, registers, _, imm) in enumerate(slots)
-        if opcode == 0x18 and registers >> 4 in (1, 2)
+        (names[imm], offset) for registers, imm, offset in slots if registers >> 4 in (1, 2)
     ]
     return Loaded(tag.hex(), references)
 
@@ -69,6 +77,16 @@ def each(step, handle):
     item = None
     while item := step(handle, item):
         yield item
+
+
+def maps_of(libbpf, handle):
+    maps = {}
+    for found in each(libbpf.bpf_object__next_map, handle):
+        name = libbpf.bpf_map__name(found).decode()
+        # libbpf puts the object's name in front of .data, .rodata and .bss.
+        is_prefixed = libbpf.bpf_map__is_internal(found) and not name.startswith(".")
+        maps[name[name.rindex(".") :] if is_prefixed else name] = found
+    return maps
 
 
 def load_programs(path, only=None, btf=None):
@@ -88,12 +106,7 @@ def load_programs(path, only=None, btf=None):
         for name, program in programs.items():
             libbpf.bpf_program__set_autoload(program, name in chosen)
         if libbpf.bpf_object__load(handle) == 0:
-            fds = {}
-            for found in each(libbpf.bpf_object__next_map, handle):
-                # libbpf puts the object's name in front of .data, .rodata and .bss.
-                before, dot, after = libbpf.bpf_map__name(found).decode().rpartition(".")
-                plain = dot and not before.startswith(".") and (before or after)
-                fds[dot + after if plain else before + dot + after] = libbpf.bpf_map__fd(found)
+            fds = {name: libbpf.bpf_map__fd(m) for name, m in maps_of(libbpf, handle).items()}
             return {n: describe(libbpf.bpf_program__fd(programs[n]), fds) for n in chosen}
     finally:
         libbpf.bpf_object__close(handle)

@@ -3,6 +3,7 @@
 import lzma
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -95,6 +96,22 @@ def compile_selftest(name):
         compiler="clang-19",
         base=selftests(),
     )
+
+
+@on_host
+def selftest_module():
+    """bpf_testmod.ko, for the guest: the kfuncs, hooks and struct_ops that many selftests need."""
+    kernel = KERNELS["6.12"]
+
+    def build(folder):
+        # The headers' links lead to the build scripts as if both were installed.
+        scripts = f"linux-kbuild-{kernel.release.removesuffix('-cloud-amd64')}"
+        kernel.archive.unpack(kernel.headers.parents[2], f"{scripts}={kernel.version}")
+        shutil.copytree(selftests() / "bpf_testmod", folder, dirs_exist_ok=True)
+        makefile = kernel.common_headers / "Makefile"
+        output("make", "-C", kernel.headers, "-f", makefile, f"M={folder}", "modules")
+
+    return once("kernels/6.12/bpf_testmod", build) / "bpf_testmod.ko"
 
 
 def _tools_includes():

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from bpfload.errors import KernelError
 from bpfload.file_version import version_of
+from bpfload.formats.abi.bpf import MapType
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.attach.link import Link, close_all
 from bpfload.kernel.attach.sites import LoadedSite, attach_all
@@ -23,7 +24,7 @@ from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.runtime.maps import Map
 from bpfload.kernel.runtime.programs import Program
 from bpfload.lang.model import listed
-from bpfload.objects.hooks import Kprobe, Uprobe
+from bpfload.objects.hooks import Kprobe, Operation, Uprobe
 
 if TYPE_CHECKING:
     from bpfload.kernel.attach.kretprobes import Kretprobes
@@ -82,15 +83,22 @@ class Attachments:
     def attach(self, audience: Audience) -> None:
         """Attach what is not yet."""
         if not self._audience:
-            others = [*self._others.values()]
+            places = [
+                n for n, site in self._others.items() if not isinstance(site.point, Operation)
+            ]
+            others = [self._others[place] for place in places]
             if returns := sum(map(_is_kretprobe, others)):
                 from bpfload.kernel.attach.kretprobes import Kretprobes
 
                 self._kretprobes = self._kretprobes or Kretprobes(returns)
             link = self._kretprobes.link if self._kretprobes else None
             done = attach_all(others, self._maps, None, partial=self._partial, link_kretprobe=link)
-            self._others = dict(zip(self._others, done, strict=True))
+            self._others |= zip(places, done, strict=True)
             self._links = list(dict.fromkeys(site.link for site in done if site.link))
+            if any(found.spec.type == MapType.STRUCT_OPS for found in self._maps.values()):
+                from bpfload.kernel.attach.struct_ops import register_all
+
+                self._links += register_all(self._maps, self._others)
         self._audience = audience
         self.keep_up()
         if not self.links and (error := next((s.error for s in self.sites if s.error), None)):

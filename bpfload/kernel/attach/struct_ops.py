@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import errno
 import os
+import struct
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, closing, suppress
 
 from bpfload.formats.abi import arch, syscalls
 from bpfload.formats.abi.bpf import AttachType, BpfCommand
 from bpfload.formats.abi.flags import BPF_F_LINK
-from bpfload.kernel.attach.link import Link, close_all
+from bpfload.kernel.attach.link import Link
+from bpfload.kernel.attach.sites import LoadedSite
 from bpfload.kernel.linux import bpf
 from bpfload.kernel.linux.fd import pipe
 from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.runtime.maps import Map
 from bpfload.kernel.runtime.struct_ops import StructOpsMap
+from bpfload.objects.hooks import Operation
 
 _KEY = bytes(4)
 # It deletes the map's entry once its input ends. A signal to all of a service must not stop that.
@@ -33,20 +36,24 @@ ctypes.CDLL(None).syscall(ctypes.c_long(call), ctypes.c_long(command), attr, cty
 """
 
 
-def register_all(maps: Mapping[str, Map]) -> dict[str, Link]:
-    """The link of each struct_ops among the maps. On failure none is registered."""
-    links: dict[str, Link] = {}
-    try:
-        for name, found in maps.items():
-            if isinstance(found, StructOpsMap):
-                links[name] = _register(found)
-    except BaseException:
-        close_all([*links.values()])
-        raise
+def register_all(maps: Mapping[str, Map], sites: dict[int, LoadedSite]) -> list[Link]:
+    """Register each struct_ops among the maps, or none. The sites in them get their links."""
+    links = []
+    with ExitStack() as undo:
+        for found in (found for found in maps.values() if isinstance(found, StructOpsMap)):
+            assert found.spec.kernel_value
+            value, members = bytearray(found.spec.kernel_value.data), []
+            for place, site in sites.items():
+                if isinstance(site.point, Operation) and site.point.map == found.name:
+                    struct.pack_into("=Q", value, site.point.offset, site.program.fd)
+                    members.append(place)
+            links.append(undo.enter_context(closing(_register(found, value))))
+            sites |= {place: sites[place]._replace(link=links[-1]) for place in members}
+        undo.pop_all()
     return links
 
 
-def _register(found: StructOpsMap) -> Link:
+def _register(found: StructOpsMap, value: bytearray) -> Link:
     what, declared = f"struct_ops/{found.name}", found.spec.value_type
     hints = {
         errno.EEXIST: ("one of that name is registered already", f"--set {found.name}.name=OTHER"),
@@ -64,16 +71,16 @@ def _register(found: StructOpsMap) -> Link:
         if not found.spec.flags & BPF_F_LINK:
             link = _WatchedEntry(found, what)
             undo.callback(link.close)
-            _store(found)
+            _store(found, value)
             undo.pop_all()
             return link
         if not found.is_stored:  # the kernel takes its value only once
-            _store(found)
+            _store(found, value)
         return Link(bpf.create_link(what, found.fileno(), 0, AttachType.STRUCT_OPS))
 
 
-def _store(found: StructOpsMap) -> None:
-    bpf.call(BpfCommand.MAP_UPDATE_ELEM, "I4xQQ", found.fileno(), _KEY, found.value())
+def _store(found: StructOpsMap, value: bytearray) -> None:
+    bpf.call(BpfCommand.MAP_UPDATE_ELEM, "I4xQQ", found.fileno(), _KEY, value)
     found.is_stored = True
 
 
@@ -83,7 +90,7 @@ class _WatchedEntry(Link):
     def __init__(self, found: StructOpsMap, what: str) -> None:
         self._map, self._owner = found, os.getpid()
         number = syscalls.numbers(arch.by_name().name)["bpf"]
-        arguments: Sequence[int] = (number, int(BpfCommand.MAP_DELETE_ELEM), found.fileno())
+        arguments = (number, int(BpfCommand.MAP_DELETE_ELEM), found.fileno())
         with ExitStack() as theirs, ExitStack() as ours:
             reader, writer = pipe(theirs, ours)
             self._watcher = subprocess.Popen(
