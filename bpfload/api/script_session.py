@@ -133,6 +133,11 @@ class ScriptSession(Session):
         assert isinstance(script, CompiledScript)
         self.run = ScriptRun(script.inventory, self._loader.files)
         self._owned.callback(self.run.close)
+        if self.run.stacks:
+            from bpfload.kernel.events.python_ring import PythonRing
+
+            if news := PythonRing.of(self):  # a script may take only symbols, or kernel stacks
+                self.run.stacks.resolver.follow_python(news)
         self._owned.enter_context(script.script.importable())
         self.functions = PlainFunctions(
             script.script.functions,

@@ -34,6 +34,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-g", dest="call_graph", action="store_const", const="dwarf", help=text)
     text = f"unwind by frame pointers, or from a copy of the stack ({defaults.STACK_SIZE} bytes)"
     add("--call-graph", metavar="fp|dwarf[,BYTES]", help=text)
+    text = "leave out Python frames, and so the BPF program that each sample runs"
+    add("--no-python", dest="python", action="store_false", help=text)
     add("-m", "--mmap-pages", type=count, metavar="N", help="the size of each CPU's buffer")
     add("--kallsyms", metavar="FILE", help="where to look for BPF trampolines and dispatchers")
     text = "keep no copies of the sampled files"
@@ -79,7 +81,7 @@ def _explain(plan: Plan | None) -> int:
     from bpfload.explain.text import explain
 
     if not plan:
-        raise CommandLineError("sampling needs no BPF program", remedy="-e OBJ or --off-cpu")
+        raise CommandLineError("sampling needs no BPF program", remedy="-e OBJ, --off-cpu or -g")
     for warning in plan.warnings:
         warn(warning)
     Output(sys.stdout).lines(explain(plan, {}))
@@ -105,6 +107,7 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
         "buffer_size": args.mmap_pages and args.mmap_pages * mmap.PAGESIZE,
         "kallsyms": args.kallsyms,
         "cache": args.cache,
+        "python": args.python,
         "system_wide": args.system_wide,
         "cgroup": args.cgroup,
         "guard": not args.no_guard,

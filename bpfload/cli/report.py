@@ -24,6 +24,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-e", "--event", action="append", metavar="NAME", help="only this event's samples")
     add("--kallsyms", metavar="FILE", help="the recorded kernel's symbols")
     add("--no-inline", dest="inlines", action="store_false", help="leave out inlined functions")
+    text = "leave out CPython's own frames, where there are Python ones"
+    add("--no-interpreter", dest="interpreter", action="store_false", help=text)
     text = f"rows in each table; 0 is all (default: {_TOP} on a terminal, else all)"
     add("--top", type=int, metavar="N", help=text)
     add = (
@@ -38,7 +40,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     source = sys.stdin.buffer if args.input == "-" else args.input
-    report = Report(source, events=args.event or (), kallsyms=args.kallsyms, inlines=args.inlines)
+    shown = {"inlines": args.inlines, "interpreter": args.interpreter}
+    report = Report(source, events=args.event or (), kallsyms=args.kallsyms, **shown)
     with report, open_output(args) as output:
         if args.dump:
             output.lines(report.dump())

@@ -35,7 +35,7 @@ from bpfload.kernel.runtime.programs import Program
 from bpfload.kernel.runtime.variables import Named, Variables
 from bpfload.kernel.tracee import Path
 from bpfload.planner.guard import CGROUP_ID, INHERITED, SCOPE_MAP
-from bpfload.planner.plan import CALL_MAPS, Plan
+from bpfload.planner.plan import CALL_MAPS, PYTHON_MAPS, Plan
 
 if TYPE_CHECKING:
     from builtins import type as Class
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from bpfload.kernel.events.reader import Reader
 
 
-_HIDDEN = (SCOPE_MAP, CGROUP_ID.name, INHERITED.name, *CALL_MAPS)
+_HIDDEN = (SCOPE_MAP, CGROUP_ID.name, INHERITED.name, *CALL_MAPS, *PYTHON_MAPS)
 
 # A session lives until it is closed, even if its owner forgets it: the collector would otherwise
 # detach its programs and empty its PROG_ARRAYs at some random moment.
@@ -441,6 +441,6 @@ def _cgroup_folder(cgroup: Path) -> str:
         return os.readlink(f"/proc/self/fd/{folder.fileno()}")
 
 
-def scope_map(session: Session) -> Map | None:
-    """The guard's map, for programs of another plan that are to trace the same tasks."""
-    return session._loader.maps.get(SCOPE_MAP)
+def hidden_map(session: Session, name: str) -> Map | None:
+    """One that `maps` leaves out: the guard's, say, for another plan that traces the same tasks."""
+    return session._loader.maps.get(name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from bpfload.asm.refs import PYTHON_STACK
 from bpfload.errors import UnsupportedError
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import Kind
@@ -51,6 +52,14 @@ def process_birth(target: Target) -> Value:
         return Const(0)
     leader = _member(btf, ir.CURRENT_TASK, 8, "task_struct.group_leader")
     return ir.otherwise(_member(btf, leader, 8, "task_struct.start_time"), Const(0))
+
+
+def python_stack(*, with_links: bool) -> HelperCall:
+    """Return the number of the thread's Python stack: 0 if it has none, and 1 if that was lost.
+
+    `with_links` adds the native frames that frame pointers reach, where no copy will be unwound.
+    """
+    return HelperCall(PYTHON_STACK, "the Python stack", (Const(int(with_links)),))
 
 
 def copy_comm(to: Value) -> HelperCall:

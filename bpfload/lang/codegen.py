@@ -30,7 +30,7 @@ from bpfload.asm.builder import (
     Width,
 )
 from bpfload.asm.insn import Insn, Part, SourceLine
-from bpfload.asm.refs import Label
+from bpfload.asm.refs import PYTHON_STACK, WALKER_STACK_SIZE, Label
 from bpfload.formats.abi.arch import Arch
 from bpfload.lang import flow, ir, lowering, reasons
 from bpfload.lang.frame import SCRATCH, FrameAllocator, FrameFull
@@ -143,6 +143,8 @@ class _Generator:
                 self._a.mov(R6, R1, why="keep ctx, as calls clobber r1")
             bound = {**bound, ir.CONTEXT: R6 if moves else R1}
         self._frame = FrameAllocator(bound, (R7, R8, R9, R6), reserved)
+        if any(isinstance(n, ir.HelperCall) and n.helper == PYTHON_STACK for n in ir.nodes(body)):
+            self._frame.for_callee = WALKER_STACK_SIZE
         self._spare = [r for r in (R0, R2, R4, R5, R1, R3) if r not in bound.values()]
         self._statements(body)
         self.code = Code(self._a, self._frame.deepest, self._arities)

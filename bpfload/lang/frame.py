@@ -36,6 +36,7 @@ class FrameAllocator:
         self._free = [register for register in free if register not in bound.values()]
         self._depth = self.deepest = reserved
         self._scratch_used = 0
+        self.for_callee = 0  # bytes of the stack that no buffer takes either
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -62,7 +63,7 @@ class FrameAllocator:
         size = front + aligned(buffer.size) + back
         if buffer.is_opaque and SCRATCH not in self.locals:
             _check(size, 0, "the room that the verifier cannot see into")
-        fits = self._depth + size <= STACK_SIZE - _FOR_TEMPORARIES
+        fits = self._depth + size <= STACK_SIZE - _FOR_TEMPORARIES - self.for_callee
         if SCRATCH not in self.locals or (fits and not buffer.is_opaque):
             self._buffers[buffer] = ir.binary("+", ir.FRAME, self.push(size) + front)
             return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bpfload.asm.refs import PYTHON_STACK
 from bpfload.lang import ir
 from bpfload.text import shortened
 from bpfload.tuples import NamedTuple
@@ -53,6 +54,9 @@ HELPERS = {
     ),
     132: HelperWords("let the reader have the record", ("the record", "the flags")),
     148: HelperWords("copy from the program's memory, waiting for the page if need be", _COPYING),
+    PYTHON_STACK: HelperWords(
+        "walk Python's frames, which gives their number or 0", ("whether to add native frames",)
+    ),
 }
 _OPERATIONS = {
     "+": "add {}", "-": "subtract {}", "*": "multiply by {}", "/": "divide by {}",

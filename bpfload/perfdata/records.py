@@ -29,6 +29,8 @@ PROT_EXEC = 4
 BUILD_ID_SIZE = 20
 KERNEL_PID = -1
 KERNEL_DSO = "[kernel.kallsyms]"
+# No code can be here. In bpfload's call chains, each stands for a line of a Python function.
+PYTHON_ADDRESSES = range(0xF0 << 56, 0xF1 << 56, 16)
 
 # A report repeats names for each frame, so those that no kernel would write are cut.
 LONGEST_NAME, LONGEST_PATH = 512, 4200
@@ -146,7 +148,8 @@ def _comm(body: bytes, order: str, misc: int) -> Comm:
 
 def _ksymbol(body: bytes, order: str, misc: int) -> Ksymbol:
     address, length, kind, flags = struct.unpack_from(order + "QIHH", body)
-    return Ksymbol(address, length, _name(body, 16), kind, bool(flags & 1))
+    name = _path(body, 16) if address in PYTHON_ADDRESSES else _name(body, 16)
+    return Ksymbol(address, length, name, kind, bool(flags & 1))
 
 
 _DECODERS: dict[int, Callable[[bytes, str, int], Sideband]] = {

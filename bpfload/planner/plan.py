@@ -25,6 +25,9 @@ CALL_MAPS = tuple(
     f"bpfload.{name}"
     for name in ("watches", "pending", "callers", "kept", "shelf", "shelved", "frames")
 )
+# See python_walker.py.
+PYTHON_MAPS = tuple(f"bpfload.py_{name}" for name in ("news", "known", "scratch", "layouts"))
+PYTHON_NEWS, PYTHON_KNOWN = PYTHON_MAPS[:2]
 UNTESTED = "bpfload.unknown"  # counts the hits whose section's condition was neither true nor false
 
 

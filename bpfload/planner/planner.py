@@ -8,7 +8,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from bpfload.asm.builder import Listing
-from bpfload.asm.refs import MapRef, MapValueRef
+from bpfload.asm.insn import calls_helper
+from bpfload.asm.refs import PYTHON_STACK, MapRef, MapValueRef
 from bpfload.errors import BpfError, FormatError, UnsupportedError, UsageError, within
 from bpfload.formats.abi.bpf import MapType, ProgType
 from bpfload.objects.data import KCONFIG
@@ -148,6 +149,10 @@ class _Planner:
             from bpfload.planner.context_arguments import name_contexts
 
             yield name_contexts
+        if any(calls_helper(draft.functions, PYTHON_STACK) for draft in self._plan.drafts):
+            from bpfload.planner.python_walker import link_walker
+
+            yield link_walker
 
     def _for_attaching(
         self, uprobes: list[Uprobe], keeps: bool

@@ -53,12 +53,13 @@ class LoadedRequest:
 
                 of_programs = any(layout.points_to_program for layout in layouts)
                 self._names = owned.enter_context(closing(CodeNames(target, of_programs)))
+            self.session = owned.enter_context(Session(plan, cgroup=cgroup, partial=partial))
             if request.stacks:
                 from bpfload.query.stacks import StackReader
 
-                self.stacks = owned.enter_context(closing(StackReader(request, target.arch)))
+                reader = StackReader(request, target.arch, self.session)
+                self.stacks = owned.enter_context(closing(reader))
             self._decoder = HitDecoder(self.places, layouts, self.stacks, self._names)
-            self.session = owned.enter_context(Session(plan, cgroup=cgroup, partial=partial))
             self.totals = Totals(request, self.places, self._decoder, self.session.maps)
             in_kernel = request.counts_in_kernel
             self.readers = [] if in_kernel else [self.session.events(HITS, type=bytes)]

@@ -1,6 +1,6 @@
 """The code that captures the stacks of a hit, and their layout.
 
-stacks = kernel bytes, user bytes (s64 each), kernel addresses, user part
+stacks = kernel bytes, user bytes (s64 each), the Python stack's number, kernel addresses, user part
 user part = registers and a copy of the stack; or addresses, if the kernel follows frame pointers;
             or nothing, for $kstack
 """
@@ -12,11 +12,11 @@ import struct
 from bpfload.formats.abi.arch import Arch
 from bpfload.formats.abi.flags import BPF_F_USER_STACK
 from bpfload.formats.abi.helpers import Helper
-from bpfload.lang import ir
+from bpfload.lang import builtins, ir
 from bpfload.lang.ir import Const, HelperCall, Local, Statements, Store, Value, binary
 from bpfload.query.request import BoundSite, Request
 
-STACK_SIZES = struct.Struct("=qq")
+STACK_SIZES = struct.Struct("=qqQ")
 _CHAIN = 8 * 127  # the kernel's usual limit
 USER_OFFSET = STACK_SIZES.size + _CHAIN
 REGISTERS_SIZE = 272  # room for any architecture's
@@ -49,6 +49,8 @@ def capture_stacks(to: Value, place: BoundSite, arch: Arch) -> Statements:
         registers = HelperCall(Helper.task_pt_regs, "its registers on entering the kernel", (task,))
     if not place.request.user_stacks:
         return tuple(statements)
+    python = builtins.python_stack(with_links=not place.request.stack_size)
+    statements.append(Store(binary("+", to, 16), 8, python, "the number of the Python stack"))
     if not place.request.stack_size:
         return (*statements, walk(USER_OFFSET, 8, BPF_F_USER_STACK, "the user's stack"))
 

@@ -6,6 +6,8 @@ import struct
 
 from bpfload.formats.abi.arch import Arch
 from bpfload.kernel.events.mappings import MappingWatcher
+from bpfload.kernel.events.python_ring import PythonRing
+from bpfload.kernel.session import Session
 from bpfload.perfdata.records import KERNEL_DSO
 from bpfload.query.request import Request
 from bpfload.query.stack_capture import CHUNK_SIZE, REGISTERS_SIZE, STACK_SIZES, USER_OFFSET
@@ -16,8 +18,10 @@ _ENTRY_SIZE = 16  # a function calls its trampoline within so many bytes
 
 
 class StackReader(StackResolver):
-    def __init__(self, request: Request, arch: Arch) -> None:
+    def __init__(self, request: Request, arch: Arch, session: Session) -> None:
         super().__init__()
+        if request.user_stacks:
+            self.follow_python(PythonRing.of(session))
         self._is_copied, self._arch = bool(request.stack_size), arch
         self._has_user_part = request.user_stacks
 
@@ -27,7 +31,7 @@ class StackReader(StackResolver):
             self.follow(MappingWatcher(self.symbolizer, pid, inherit=inherit))
 
     def read(self, pid: int, time_ns: int, data: bytes) -> CallStack:
-        kernel_size, user_size = STACK_SIZES.unpack_from(data)
+        kernel_size, user_size, python = STACK_SIZES.unpack_from(data)
         addresses = _words(data, STACK_SIZES.size, kernel_size)
         kernel = _without_trampolines(self.symbolizer.kernel_stack(addresses))
         if not self._has_user_part:  # it is whole unless the walk failed, or filled its room
@@ -36,9 +40,9 @@ class StackReader(StackResolver):
             arch, start = self._arch, USER_OFFSET + REGISTERS_SIZE
             (sp,) = _words(data, USER_OFFSET + arch.pt_regs[arch.stack_pointer], 8)
             copy = data[start + sp % CHUNK_SIZE : start + user_size]
-            user = self.from_copy(pid, time_ns, arch, data[USER_OFFSET:start], copy)
+            user = self.from_copy(pid, time_ns, arch, data[USER_OFFSET:start], copy, python)
         else:
-            user = self.from_addresses(pid, time_ns, _words(data, USER_OFFSET, user_size))
+            user = self.from_addresses(pid, time_ns, _words(data, USER_OFFSET, user_size), python)
         return CallStack((*kernel, *user.frames), user.complete)
 
 

@@ -18,7 +18,7 @@ class Caveats:
     """These are a recording's faults. `gaps` go into the file, so that its readers are told too."""
 
     def __init__(self) -> None:
-        self.unwound = self.too_deep = self.narrow = self.throttled = 0
+        self.unwound = self.too_deep = self.narrow = self.cut_python = self.throttled = 0
         self.privileged: dict[str, None] = {}  # programs at whose start the kernel ended sampling
         self.gaps: list[Gap] = []
         self._untold: list[str] = []
@@ -52,6 +52,9 @@ class Caveats:
         if self.narrow:
             message = f"{self.narrow} stacks of 32-bit programs lack their callers"
             self.add("short_stacks", f"{message}: use --call-graph fp")
+        if self.cut_python > self.unwound // 100:
+            message = f"{self.cut_python} stacks lack their outermost Python frames"
+            self.add("short_stacks", f"{message}: the walk ends after 1024")
         if self.privileged:
             names = ", ".join(list(self.privileged)[:5])
             message = f"the kernel ended the sampling of {names}, which changed its privileges"

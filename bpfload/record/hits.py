@@ -18,7 +18,7 @@ from bpfload.errors import UsageError
 from bpfload.formats.abi.bpf import MapType, ProgType
 from bpfload.formats.abi.helpers import Helper
 from bpfload.kernel.host import tracefs
-from bpfload.lang import ir
+from bpfload.lang import builtins, ir
 from bpfload.lang.captured import ValuesReader, values_reader
 from bpfload.lang.codegen import generate
 from bpfload.lang.delivery import Slot, deliver
@@ -57,16 +57,22 @@ class SampleLayout(NamedTuple):
     event: str
     read: ValuesReader = values_reader(())
     caller_offset: int = 0  # at a kernel function's return, where the hit has the return address
+    python_offset: int = 0  # where it has the number of its Python stack, if it has
 
 
 def unpack(layouts: list[SampleLayout], raw: bytes) -> tuple[str, bytes]:
     """A hit's event, and its arguments as a JSON object."""
     number, missing = _HEAD.unpack_from(raw)
-    event, read, _ = layouts[number]
+    event, read, *_ = layouts[number]
     arguments = read(raw, missing)
     if cut := truncated(arguments):
         arguments[TRUNCATED] = cut
     return event, json.dumps(to_json(arguments)).encode() + b"\0"
+
+
+def python_of(layouts: list[SampleLayout], raw: bytes) -> int:
+    offset = layouts[_HEAD.unpack_from(raw)[0]].python_offset
+    return int(struct.unpack_from("=Q", raw, offset)[0]) if offset else 0
 
 
 def at_caller(layouts: list[SampleLayout], sample: Sample) -> Sample:
@@ -79,9 +85,9 @@ def at_caller(layouts: list[SampleLayout], sample: Sample) -> Sample:
     return sample._replace(ip=caller, callchain=chain) if caller else sample
 
 
-def add_epilogues(plan: DraftPlan, layouts: list[SampleLayout]) -> None:
+def add_epilogues(plan: DraftPlan, layouts: list[SampleLayout], python: bool) -> None:
     """Wrap the programs whose hits are recorded. Each gets a new entry in `layouts`."""
-    plan.wrap(partial(_wrapped, plan, layouts))
+    plan.wrap(partial(_wrapped, plan, layouts, python and bool(plan.options.stacks)))
     if layouts:
         plan.add_maps(MapSpec(HITS, MapType.PERF_EVENT_ARRAY, 4, 4, plan.target.possible_cpus()))
 
@@ -92,14 +98,16 @@ def send(events: str, data: Value, size: Value, what: str) -> HelperCall:
     return HelperCall(Helper.perf_event_output, what, arguments)
 
 
-def _wrapped(plan: DraftPlan, layouts: list[SampleLayout], draft: Draft) -> Draft:
+def _wrapped(plan: DraftPlan, layouts: list[SampleLayout], python: bool, draft: Draft) -> Draft:
     if draft.kind.prog_type not in _RECORDED or not (draft.points or draft.slots):
         return draft
     hit = Buffer("the hit", 0)  # its size follows from what is put in it
     values, fill = _arguments(draft.points, hit)
     end = aligned(max((value.offset + value.size for value in values), default=_HEAD.size))
     returns = any(isinstance(point, Kprobe) and point.is_return for point, _ in draft.points)
-    hit.size, result = end + 8 if returns else end, Local("the program's result")
+    python_at, result = end + 8 if returns else end, Local("the program's result")
+    hit.size = python_at + 8 if python else python_at
+    number = builtins.python_stack(with_links=plan.options.stacks == "fp")
     caller = ir.CONTEXT, binary("+", hit, end), Const(8), Const(0)
     statements = (
         ir.If(ir.extend(result, 32, False), "a result other than 0 is a hit", (
@@ -108,6 +116,7 @@ def _wrapped(plan: DraftPlan, layouts: list[SampleLayout], draft: Draft) -> Draf
             ir.Store(hit, 8, Const(len(layouts)), "the program's number"),
             *fill,
             *([HelperCall(Helper.get_stack, "the return address", caller)] if returns else []),
+            *([ir.Store(binary("+", hit, python_at), 8, number, number.name)] if python else []),
             send(HITS, hit, Const(hit.size), "recording the hit"),
         )),
         ir.Return(result, result.name),
@@ -116,7 +125,8 @@ def _wrapped(plan: DraftPlan, layouts: list[SampleLayout], draft: Draft) -> Draf
     code = generate(statements, plan.target.arch, part="support", bound=bound)
     hook = draft.program.kind.hook
     name = hook.name if isinstance(hook, Probe) else draft.program.name
-    layouts.append(SampleLayout(HIT_PREFIX + name, values_reader(values), end if returns else 0))
+    offsets = end if returns else 0, python_at if python else 0
+    layouts.append(SampleLayout(HIT_PREFIX + name, values_reader(values), *offsets))
     entry, *callees = draft.functions
     return draft._replace(functions=(_with_epilogue(entry, code.listing), *callees))
 

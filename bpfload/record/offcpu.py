@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
 from bpfload import proc
@@ -61,7 +61,7 @@ class Waits:
         """Once the programs are detached, write the waits still open and the time that was lost."""
         caveats = self._recording.caveats
         for _, value in self._maps[program.WAITS].raw_items():
-            start = program.STACK_KEY.unpack_from(value)[2]
+            start = program.STACK_KEY.unpack_from(value)[3]
             if start < now:
                 self._write(self._flat(value, now)._replace(period=now - start))
         unsent, untimed = program.LOSSES.unpack(next(self._maps[program.LOST].raw_items())[1])
@@ -75,14 +75,17 @@ class Waits:
             message = f"{untimed} waits were not timed, as too many tasks waited at once"
             caveats.add("untimed_waits", f"{message}: raise --off-cpu-tasks", untimed)
 
-    def adopt(self, pids: Iterable[int]) -> None:
-        """Begin a wait for each thread that is asleep already."""
+    def adopt(self, pids: Iterable[int], python_stack: Callable[[int], int]) -> None:
+        """Begin a wait for each thread that is asleep already. `python_stack` takes a thread."""
         waits, size = self._maps[program.WAITS], self._recording.options.stack_size
+        resolver = self._recording.resolver
         # The programs know a thread by its id outside any namespace.
         for pid in () if proc.in_pid_namespace() else pids:
+            in_python = resolver.python is not None and resolver.python.look_at(pid)
             for tid in procfs.threads(pid):
                 if place := _asleep_at(pid, tid):
-                    chain = self._recording.resolver.sleeper_chain(pid, *place, size)
+                    python = python_stack(tid) if in_python else 0
+                    chain = resolver.sleeper_chain(pid, *place, size, python)
                     start = time.monotonic_ns()
                     value = program.pack_wait(pid, tid, start, chain, waits.spec.value_size)
                     if waits.insert(tid, value):
@@ -93,8 +96,8 @@ class Waits:
                                 del waits[tid]
 
     def _began(self, sample: Sample) -> None:
-        _, tid, start = program.STACK_KEY.unpack_from(sample.raw)
-        self._stacks[tid] = start, self._recording.call_chain(sample) or _NO_STACK
+        python, _, tid, start = program.STACK_KEY.unpack_from(sample.raw)
+        self._stacks[tid] = start, self._recording.call_chain(sample, python) or _NO_STACK
 
     def _ended(self, sample: Sample) -> None:
         wait = self._flat(sample.raw, sample.time_ns)
@@ -112,8 +115,9 @@ class Waits:
 
     def _flat(self, embedded: bytes, end: int) -> Sample:
         wait = self._embedded.decode_body(embedded, 0, MODE_USER)
-        chain = wait.callchain or _NO_STACK
-        if program.STACK_EVENTS in self._maps:
+        if program.STACK_EVENTS not in self._maps:
+            chain = self._recording.call_chain(wait, wait.ip) or _NO_STACK
+        else:
             start, chain = self._stacks.pop(wait.tid, (None, ()))
             if start != wait.time_ns:
                 chain = ()

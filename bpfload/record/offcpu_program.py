@@ -35,16 +35,16 @@ from bpfload.target import Target
 WAITS, SUMS, LOST = "bpfload.waits", "bpfload.sums", "bpfload.lost"
 WAIT_EVENTS, STACK_EVENTS, _NEW_WAIT = "bpfload.waited", "bpfload.stacks", "bpfload.newwait"
 
-# ADDR holds the waker and ID the reason. TIME is when the wait began.
-EMBEDDED = attr.TID | attr.TIME | attr.ADDR | attr.ID | attr.PERIOD | attr.CALLCHAIN
+# IP holds the number of the Python stack, ADDR the waker and ID the reason. TIME is the start.
+EMBEDDED = attr.IP | attr.TID | attr.TIME | attr.ADDR | attr.ID | attr.PERIOD | attr.CALLCHAIN
 # The offset and size of each of those fields. The addresses of the call chain follow them.
 _FIELDS = {
-    "pid": (0, 4), "tid": (4, 4), "start": (8, 8), "waker": (16, 8), "reason": (24, 8),
-    "length": (32, 8), "depth": (40, 8),
+    "python": (0, 8), "pid": (8, 4), "tid": (12, 4), "start": (16, 8), "waker": (24, 8),
+    "reason": (32, 8), "length": (40, 8), "depth": (48, 8),
 }  # fmt: skip
-_CHAIN = 48
-# A stack event's raw data is the start of its wait: the pid, the tid and the time.
-STACK_KEY = struct.Struct("=iiQ")
+_CHAIN = 56
+# A stack event's raw data is the start of its wait: that number, the pid, the tid and the time.
+STACK_KEY = struct.Struct("=QiiQ")
 # A sum: nanoseconds, and when its last wait ended.
 SUM = struct.Struct("=QQ")
 # What there was no room for: nanoseconds of waits that could not be sent, and waits not timed.
@@ -81,7 +81,7 @@ def add_programs(plan: DraftPlan, options: RecordOptions) -> None:
             "switch_out",
             "begins a wait",
             "sched_switch",
-            _switch_out(kernel, has_chains),
+            _switch_out(kernel, has_chains, options.python),
         ),
     ):
         code, hook = Listing(), RawTracepoint(tracepoint)
@@ -98,11 +98,11 @@ def add_programs(plan: DraftPlan, options: RecordOptions) -> None:
 def pack_wait(pid: int, tid: int, start: int, chain: tuple[int, ...], size: int) -> bytes:
     """A sleep, as `switch_out` would have noted it."""
     chain = chain[: (size - _CHAIN) // 8]
-    fields = (pid, tid, start, 0, conventions.SLEEP, 0, len(chain), *chain)
-    return struct.pack(f"=ii{5 + len(chain)}Q", *fields).ljust(size, b"\0")
+    fields = (0, pid, tid, start, 0, conventions.SLEEP, 0, len(chain), *chain)
+    return struct.pack(f"=Qii{5 + len(chain)}Q", *fields).ljust(size, b"\0")
 
 
-def _switch_out(kernel: _KernelTypes, has_chains: bool) -> Statements:
+def _switch_out(kernel: _KernelTypes, has_chains: bool, python: bool) -> Statements:
     """sched_switch(preempt, prev, next) runs while prev is still the current task."""
     task = Local("prev")
     is_kernel_thread = binary("&", kernel.of_task(task, "flags"), _PF_KTHREAD)
@@ -118,6 +118,7 @@ def _switch_out(kernel: _KernelTypes, has_chains: bool) -> Statements:
         If(binary("==", _get("tid"), 0), "leaving out a task outside our pid namespace", (_DONE,)),
         *(_set(field, Const(0)) for field in ("waker", "length", "depth")),
         _set("start", builtins.TIME),
+        _set("python", builtins.python_stack(with_links=has_chains) if python else 0),
         *(_note_call_chain() if has_chains else (copy_stack,)),
         ir.Store(_KEY, 4, kernel.of_task(task, "pid"), "the task's id"),
         If(keep, keep.name, (_count_loss(8, Const(1), "the waits not timed"),)),

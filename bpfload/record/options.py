@@ -42,6 +42,11 @@ class RecordOptions(NamedTuple):
     kallsyms: bytes | None
     cache: bool
     guard: bool
+    python: bool
+
+    @property
+    def samples_python(self) -> bool:
+        return bool(self.python and self.call_graph and self.sampled)
 
     @property
     def threshold_ns(self) -> int:

@@ -54,12 +54,14 @@ def encode(profile: Profile, totals: Mapping[ProfileStack, Total]) -> bytes:
             body += _message(3, _numbers(strings[key], strings[value])) if value else b""
         parts.append(_message(_SAMPLE, body))
     for group, number in locations.items():
-        lines = b"".join(_message(4, _numbers(functions[function])) for function in group)
+        places = (_numbers(functions[f._replace(lineno=None)], f.lineno or 0) for f in group)
+        lines = b"".join(_message(4, place) for place in places)
         file = files[group[-1].dso, group[-1].build_id]
         parts.append(_message(_LOCATION, _numbers(number, file) + lines))
     for function, number in functions.items():
-        label = strings[function.label]
-        parts.append(_message(_FUNCTION, _numbers(number, label, label)))
+        label = strings[function.symbol or function.label]
+        source = strings[function.dso or ""] if function.language else 0
+        parts.append(_message(_FUNCTION, _numbers(number, label, label, source)))
     for (dso, build_id), number in files.items():
         names = strings[dso or ""], strings[build_id.hex() if build_id else ""]
         # The last field, has_functions, keeps pprof from looking for the file itself.

@@ -6,8 +6,9 @@ import json
 import os
 import struct
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 from bpfload import text
 from bpfload.errors import UnsupportedError
@@ -19,7 +20,7 @@ from bpfload.perfdata.reader import PerfData
 from bpfload.perfdata.samples import Sample, SampleFormat
 from bpfload.record import conventions
 from bpfload.stacks.resolver import StackResolver
-from bpfload.stacks.symbolizer import Frame, Symbolizer
+from bpfload.stacks.symbolizer import Frame, Symbolizer, source_place
 from bpfload.tuples import NamedTuple
 
 # With any of these, two samples of one stack differ in more than their time and period.
@@ -51,14 +52,22 @@ class ProfileFunction(NamedTuple):
     inlined: bool = False
     is_kernel: bool = False
     build_id: bytes | None = None
+    language: str | None = None
+    lineno: int | None = None
+    in_interpreter: bool = False
 
     @property
     def label(self) -> str:
+        if self.language:
+            return f"{self.symbol} ({source_place(self.file_name, self.lineno)})"
         return self.symbol or f"[{self.file_name.strip('[]') or 'unknown'}]"
 
     @property
     def file_name(self) -> str:
         return os.path.basename(self.dso or "")[: r.LONGEST_NAME]
+
+
+_F = TypeVar("_F", Frame, ProfileFunction)
 
 
 class ProfileStack(NamedTuple):
@@ -84,12 +93,19 @@ class Profile:
     """Iterating gives an Observation for each sample, in time order.
 
     `kallsyms` is a copy of the recorded kernel's /proc/kallsyms, if it cannot be found by build id.
+    Without `interpreter`, a stack that has Python frames lacks those of CPython's own code.
     """
 
     def __init__(
-        self, data: PerfData, *, kallsyms: bytes | None = None, inlines: bool = True
+        self,
+        data: PerfData,
+        *,
+        kallsyms: bytes | None = None,
+        inlines: bool = True,
+        interpreter: bool = True,
     ) -> None:
         self.data, self._kallsyms, self._inlines = data, kallsyms, inlines
+        self._interpreter = interpreter
         self._restart()
 
     def __iter__(self) -> Iterator[Observation]:
@@ -242,6 +258,7 @@ class Profile:
         if off_cpu := sample.event.is_off_cpu:
             sample = self._unswapped(sample)
         stack = self._resolver.from_sample(sample, self.data.machine.get("arch") or None)
+        stack = stack if self._interpreter else without_interpreter(stack)
         comm = self._symbolizer.processes.name(sample.tid)
         if not off_cpu:
             return Observation(sample, comm, stack or [Frame(None, None)])
@@ -263,6 +280,12 @@ class Profile:
             return Waker(None, None, conventions.WAKERS[code])
         pid, tid = divmod(code, 1 << 32)
         return Waker(pid, tid, self._symbolizer.processes.name(tid)) if code else None
+
+
+def without_interpreter(stack: Sequence[_F]) -> list[_F]:
+    """A stack with no Python frames stays whole, as nothing else would tell what it does."""
+    has_python = any(frame.language for frame in stack)
+    return [frame for frame in stack if not (has_python and frame.in_interpreter)]
 
 
 def _hit(sample: Sample) -> dict[str, object] | None:

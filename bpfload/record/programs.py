@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
-from bpfload.kernel.runtime.maps import Map
+from bpfload.kernel.events.python_ring import PythonRing
+from bpfload.kernel.session import Session
 from bpfload.perfdata.samples import Sample
 from bpfload.record import hits
 from bpfload.record.planning import RecordingPlan
+from bpfload.record.python_samples import NUMBERS, SAMPLER
 from bpfload.record.recording import Recording
 
 
-def connect_programs(recording: Recording, maps: Mapping[str, Map], planned: RecordingPlan) -> None:
+def connect_programs(recording: Recording, session: Session, planned: RecordingPlan) -> None:
     """Give the programs somewhere to write. Call it before they are attached."""
-    sources = recording.sources
+    sources, maps = recording.sources, session.maps
+    if recording.options.python:
+        recording.follow_python(PythonRing.of(session))
+    if NUMBERS in maps:
+        sources.walk_python(session.programs[SAMPLER].fileno(), maps[NUMBERS])
     attr = sources.output_attr(recording.options.call_graph)
     names = dict.fromkeys(layout.event for layout in planned.layouts)
     events = {name: sources.declare(name, attr) for name in names}
@@ -25,7 +29,7 @@ def connect_programs(recording: Recording, maps: Mapping[str, Map], planned: Rec
     def write_hit(sample: Sample) -> None:
         sample = hits.at_caller(planned.layouts, sample)
         name, arguments = hits.unpack(planned.layouts, sample.raw)
-        chain = recording.call_chain(sample)
+        chain = recording.call_chain(sample, hits.python_of(planned.layouts, sample.raw))
         write_output(
             sample._replace(event=events[name], raw=arguments, callchain=chain, registers=())
         )

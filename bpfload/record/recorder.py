@@ -13,11 +13,12 @@ from contextlib import ExitStack, closing, contextmanager
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, cast
 
-from bpfload.errors import BpfError, CommandLineError, KernelError, UsageError
+from bpfload.errors import BpfError, CommandLineError, KernelError, UsageError, VerifierError
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.ending import left_running
 from bpfload.kernel.events.sampling import Subject
 from bpfload.kernel.linux.fd import Closeable, make_room
+from bpfload.kernel.linux.refusals import CAP_BPF, privileges
 from bpfload.kernel.output_file import Input, OutputFile, command_inputs
 from bpfload.kernel.runtime.process import Command, Process
 from bpfload.kernel.tracee import Path, scope_of
@@ -47,6 +48,7 @@ class Recorder(Closeable):
     frequency, period  samples a second, or events for each sample
     call_graph         "dwarf" or "fp", to record call chains
     stack_size         how many bytes of the stack to copy for unwinding
+    python             with False, add no Python frames to call chains
     off_cpu            record where tasks wait, why, and who wakes them
     off_cpu_threshold  waits shorter than this many seconds are summed by stack
     off_cpu_stacks     how many sums the kernel keeps, with call_graph="fp"
@@ -69,6 +71,7 @@ class Recorder(Closeable):
         period: int | None = None,
         call_graph: CallGraph | None = None,
         stack_size: int = defaults.STACK_SIZE,
+        python: bool = True,
         off_cpu: bool = False,
         off_cpu_threshold: float = defaults.OFF_CPU_THRESHOLD,
         off_cpu_stacks: int = defaults.OFF_CPU_STACKS,
@@ -88,7 +91,7 @@ class Recorder(Closeable):
         options = RecordOptions(
             os.fspath(output), tuple(sampled), frequency, period, call_graph, stack_size,
             off_cpu, off_cpu_threshold, off_cpu_stacks, off_cpu_tasks, buffer_size,
-            read_kallsyms(kallsyms), cache, guard,
+            read_kallsyms(kallsyms), cache, guard, python,
         ).checked()  # fmt: skip
         self._inputs = _inputs(source, kallsyms, plan_options)
         self._process: Process | None = None
@@ -105,10 +108,11 @@ class Recorder(Closeable):
         if source is None and unusable:
             cause = "a recording has no such option, unless one of its events is an object"
             raise CommandLineError(f"cannot use {unusable[0]}", cause)
-        if source is not None or off_cpu:
+        self._needs_programs = source is not None or off_cpu
+        if self._needs_programs or (options.samples_python and privileges().has(CAP_BPF)):
             from bpfload.record.planning import plan_recording
 
-            scope = self._scope if guard else "all"
+            scope = self._scope if guard and self._needs_programs else "all"
             self._planned = plan_recording(source, options, scope, output_names, **plan_options)
         self._owned = ExitStack()
         self._recording = self._owned.enter_context(closing(Recording(options)))
@@ -243,21 +247,33 @@ class Recorder(Closeable):
 
     def _load(self) -> None:
         make_room(sys.maxsize)  # each large binary is mapped, and holds a descriptor
-        if not self._planned:
-            self._recording.sources.map_rings(with_programs=False)
+        recording, planned = self._recording, self._planned
+        session = self._loaded(planned.plan) if planned else None
+        recording.sources.map_rings(with_programs=self._needs_programs)
+        if not (planned and session):
+            if recording.options.samples_python:
+                recording.follow_python(None)
             return
-        from bpfload.api import load
         from bpfload.record.offcpu import Waits
         from bpfload.record.programs import connect_programs
 
-        plan = self._planned.plan
-        cgroup = self._cgroup if plan.scope == "cgroup" else None
-        self._session = self._owned.enter_context(load(plan, cgroup=cgroup))
-        self._script = cast("ScriptSession", self._session) if plan.spec.script else None
-        self._recording.sources.map_rings(with_programs=True)
-        connect_programs(self._recording, self._session.maps, self._planned)
-        if self._recording.options.off_cpu:
-            self._waits = Waits(self._recording, self._session.maps)
+        self._session = session if self._needs_programs else None  # else it has nothing to attach
+        self._script = cast("ScriptSession", session) if planned.plan.spec.script else None
+        connect_programs(recording, session, planned)
+        if recording.options.off_cpu:
+            self._waits = Waits(recording, session.maps)
+
+    def _loaded(self, plan: Plan) -> Session | None:
+        """Where BPF is refused, as in many containers, sampling goes on without Python frames."""
+        from bpfload.api import load
+
+        try:
+            cgroup = self._cgroup if plan.scope == "cgroup" else None
+            return self._owned.enter_context(load(plan, cgroup=cgroup))
+        except (KernelError, VerifierError):
+            if self._needs_programs:
+                raise
+            return None
 
     def _watch(self, file: OutputFile, process: Process | None, subject: Subject) -> None:
         """`subject` is the process, which a wider scope overrides."""
@@ -270,8 +286,11 @@ class Recorder(Closeable):
             subject = Subject()
         self._process = process
         running = self._recording.start(file.fileno(), subject)
-        if self._waits and self._scope != "all":
-            self._waits.adopt(running)
+        if self._waits and self._session and running and self._scope != "all":
+            from bpfload.record.python_sleepers import PythonSleepers
+
+            with closing(PythonSleepers(self._session)) as sleepers:
+                self._waits.adopt(running, sleepers.stack_of)
         if not subject.held:
             for rings in self._recording.sources.all:
                 rings.enable(True)

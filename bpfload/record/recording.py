@@ -12,6 +12,7 @@ import sys
 import time
 from bisect import bisect_right
 from operator import itemgetter
+from typing import TYPE_CHECKING
 
 from bpfload import proc
 from bpfload._version import VERSION
@@ -34,6 +35,9 @@ from bpfload.stacks import procfs
 from bpfload.stacks.resolver import StackResolver
 from bpfload.stacks.unwind import warm_up
 
+if TYPE_CHECKING:
+    from bpfload.stacks.python.news import NewsSource
+
 # A round ends at either. Sums are written then, and a reader holds two rounds in memory.
 _ROUND_NS, _ROUND_BYTES = 5 * 10**9, 4 << 20
 # Of a sample with the COMMON fields: its event's id, its pid and its time.
@@ -52,13 +56,18 @@ class Recording:
         self._catalogue = Catalogue(self._symbolizer, options.cache)
         self._writer: Writer | None = None
         self._subject = Subject()
-        self._pending: list[tuple[int, int, bytes]] = []
+        self._pending: list[tuple[int, int, bytes, int]] = []  # with Python stacks' numbers
         self._out: list[bytes] = []
         self._sampled: set[int] = set()  # pids, since the last pass
         self._descendants: set[int] = set()
         self._bpf_code = BpfCode(options.kallsyms)
         self._round_began, self._round_size = time.monotonic_ns(), 0
         self.caveats = Caveats()
+
+    def follow_python(self, source: NewsSource | None) -> None:
+        python = self.resolver.follow_python(source)
+        python.tell = lambda message: self.caveats.add("no_python", message)
+        python.announce = lambda symbol: self._out.append(r.encode(symbol, samples.trailer()))
 
     def start(self, fd: int, subject: Subject) -> list[int]:
         """Open the events, disabled, and write to `fd`. Returns the processes that run already."""
@@ -122,6 +131,7 @@ class Recording:
     def finish(self) -> None:
         """Complete the file, and only then warn, as a warning may have been made an error."""
         assert self._writer
+        self.caveats.cut_python = self.resolver.cut_python_stacks
         self.caveats.about_end(self.lost, self.sources, self.options)
         self._writer.finish(self._features())
         self.size = self._writer.size
@@ -129,9 +139,11 @@ class Recording:
 
     def close(self) -> None:
         self.sources.close()
+        self.resolver.close()
 
-    def call_chain(self, sample: Sample) -> tuple[int, ...]:
-        chain, user = self.resolver.sample_chain(sample)
+    def call_chain(self, sample: Sample, python: int = 0) -> tuple[int, ...]:
+        """`python` is the number of the sample's Python stack."""
+        chain, user = self.resolver.sample_chain(sample, None, python)
         if user:
             self.caveats.unwound += 1
             self.caveats.narrow += sample.register_abi == samples.ABI_32
@@ -140,8 +152,9 @@ class Recording:
                 self.caveats.too_deep += 1
         return chain
 
-    def write_sample(self, sample: Sample) -> None:
-        self._out.append(samples.encode(sample._replace(callchain=self.call_chain(sample))))
+    def write_sample(self, sample: Sample, python: int = 0) -> None:
+        chain = self.call_chain(sample, python)
+        self._out.append(samples.encode(sample._replace(callchain=chain)))
         self._sampled.add(sample.pid)
         self.sample_count += 1
 
@@ -152,31 +165,56 @@ class Recording:
 
     def drain(self, until: int) -> None:
         """Empty the rings, and handle what happened up to a time by which all of it is in them."""
+        self.resolver.poll()
         for data in self.sources.verbatim.take():
-            for kind, start, end in split(data):
-                if kind == r.SAMPLE:
-                    self._sampled.add(_sample_head(data, start)[1])
-                    self.sample_count += 1
-                elif isinstance(lost := mappings.decode_sideband(data[start:end]), r.Lost):
-                    self.lost += lost.lost
-                elif kind == r.THROTTLE:
-                    self.caveats.throttled += 1
-            self._out.append(data)
+            self._pass_on(data)
         for data in (*self.sources.rewritten.take(), *self.sources.notes.take()):
             for kind, start, end in split(data):
-                record = data[start:end]
-                when = _sample_head(record)[2] if kind == r.SAMPLE else samples.trailer_time(record)
-                self._pending.append((when, kind, record))
+                self._hold(kind, data[start:end], self._python_of(kind, data, start))
         self._pending.sort(key=_time)
         count = bisect_right(self._pending, until, key=_time)
         due, self._pending = self._pending[:count], self._pending[count:]
-        for _, kind, record in due:
+        for _, kind, record, python in due:
             if kind == r.SAMPLE:
                 layout, handle = self.sources.routes[_sample_head(record)[0]]
-                handle(layout.decode(record))
+                if python:
+                    self.write_sample(layout.decode(record), python)
+                else:
+                    handle(layout.decode(record))
             else:
                 self._handle_sideband(record)
         self._flush()
+
+    def _pass_on(self, data: bytes) -> None:
+        """Write records as they are, but for the samples that get Python frames."""
+        written = 0
+        for kind, start, end in split(data):
+            if (python := self._python_of(kind, data, start)) != 0:
+                self._out.append(data[written:start])
+                self._hold(kind, data[start:end], python)
+                written = end
+            elif kind == r.SAMPLE:
+                self._sampled.add(_sample_head(data, start)[1])
+                self.sample_count += 1
+            elif isinstance(lost := mappings.decode_sideband(data[start:end]), r.Lost):
+                self.lost += lost.lost
+            elif kind == r.THROTTLE:
+                self.caveats.throttled += 1
+        self._out.append(data[written:])
+
+    def _python_of(self, kind: int, data: bytes, start: int) -> int | None:
+        """The number of a record's Python stack, or None if it only carries that of the next."""
+        if numbers := self.sources.numbers:
+            if kind == r.SAMPLE:
+                return numbers.take(data, start)
+            if kind == r.LOST:
+                numbers.forget()
+        return 0
+
+    def _hold(self, kind: int, record: bytes, python: int | None) -> None:
+        if python is not None:
+            when = _sample_head(record)[2] if kind == r.SAMPLE else samples.trailer_time(record)
+            self._pending.append((when, kind, record, python))
 
     def _handle_sideband(self, data: bytes) -> None:
         record = mappings.decode_sideband(data)
@@ -241,6 +279,8 @@ class Recording:
         self._writer.write(b"".join(out))
         self.size = self._writer.size
         self._catalogue.keep_files_of(self._sampled)
+        for pid in self._sampled if self.resolver.python else ():
+            self.resolver.python.look_at(pid)  # to tell of an interpreter that gave no frames
         self._sampled.clear()
 
     def _features(self) -> dict[int, bytes]:

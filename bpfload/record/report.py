@@ -20,10 +20,11 @@ from bpfload.record.profile import Observation, Profile, ProfileStack, Total
 class Report:
     """A report shows a recording as tables, stacks, a flame graph, a pprof profile or rows.
 
-    source    the recording's path, or a binary file
-    events    only the samples of these events; "cycles" also chooses "cycles:u"
-    kallsyms  a file with the recorded kernel's symbols
-    inlines   with False, leave out inlined functions
+    source       the recording's path, or a binary file
+    events       only the samples of these events; "cycles" also chooses "cycles:u"
+    kallsyms     a file with the recorded kernel's symbols
+    inlines      with False, leave out inlined functions
+    interpreter  with False, leave out CPython's own frames from stacks that have Python ones
     """
 
     def __init__(
@@ -33,11 +34,14 @@ class Report:
         events: str | Collection[str] = (),
         kallsyms: str | os.PathLike[str] | None = None,
         inlines: bool = True,
+        interpreter: bool = True,
     ) -> None:
         self._events = [events] if isinstance(events, str) else list(events)
         symbols = read_kallsyms(kallsyms)
         make_room(sys.maxsize)  # each large binary is mapped, and holds a descriptor
-        self.profile = Profile(PerfData(source), kallsyms=symbols, inlines=inlines)
+        self.profile = Profile(
+            PerfData(source), kallsyms=symbols, inlines=inlines, interpreter=interpreter
+        )
 
     def tables(self, top: int | None = None) -> list[str]:
         """Give the lines of a table for each event, with its `top` functions or with all."""
@@ -118,10 +122,7 @@ class Report:
             "cpu": sample.cpu if sample.cpu >= 0 else None,
             "time_ns": sample.time_ns,
             "period": sample.period,
-            "stack": [
-                {"symbol": f.symbol, "dso": f.dso, "address": f.address, "inlined": f.inlined}
-                for f in seen.stack
-            ],
+            "stack": [{**f.row(), "address": f.address, "inlined": f.inlined} for f in seen.stack],
         }
         if sample.event.is_off_cpu:
             row.update(reason=seen.reason, waker=seen.waker._asdict() if seen.waker else None)

@@ -21,6 +21,7 @@ from bpfload.perfdata import samples
 from bpfload.perfdata.attr import Attr, Event
 from bpfload.perfdata.samples import Sample, SampleFormat
 from bpfload.record.options import FREQUENCY, RecordOptions
+from bpfload.record.python_samples import PythonNumbers
 from bpfload.stacks.unwind import MACHINES
 from bpfload.tuples import NamedTuple
 
@@ -59,10 +60,12 @@ class Sources:
         self.cramped = False  # whether the limit on locked memory has made the rings smaller
         self.events: list[Event] = []  # as the file describes them
         self.routes: dict[int, EventRoute] = {}  # by sample id
+        self.numbers: PythonNumbers | None = None
+        self._sampler: int | None = None
 
     def map_rings(self, with_programs: bool) -> None:
         """Only those that will be used, and all at once, since they share the locked memory."""
-        used = [self._rings_for(counters.attr(name or "cycles")) for name in self._options.sampled]
+        used = [self._sample_rings] if self._options.sampled else []
         used += [self.notes, self.rewritten] if with_programs else [self.notes]
         self.cramped = map_together(list(dict.fromkeys(used)), self._denial)
 
@@ -86,8 +89,11 @@ class Sources:
 
     def connect(
         self, table: Map, attr: Attr, rings: Rings, handle: Handler, name: str = ""
-    ) -> None:
-        """Fill a PERF_EVENT_ARRAY with bpf-output events. A name puts them in the file too."""
+    ) -> list[int]:
+        """Fill a PERF_EVENT_ARRAY with bpf-output events, and give their ids.
+
+        A name puts them in the file too.
+        """
         opened = rings.outputs(attr, f"a bpf-output event for {table.name}")
         for cpu, (event, _) in opened.items():
             if cpu < table.spec.max_entries:
@@ -99,6 +105,12 @@ class Sources:
         self._route(Event(name, attr, tuple(ids)), handle)
         if name:
             self.declare(name, attr, ids)
+        return ids
+
+    def walk_python(self, sampler: int, table: Map) -> None:
+        """Have a program send to `table` the Python stack of each sample that will be taken."""
+        ids = self.connect(table, self.output_attr(None), self._sample_rings, lambda _: None)
+        self._sampler, self.numbers = sampler, PythonNumbers(ids)
 
     def follow_tasks(self, subject: Subject) -> list[int]:
         attr = mappings.SIDEBAND._replace(flags=mappings.SIDEBAND.flags | a.KSYMBOL | a.BPF_EVENT)
@@ -117,21 +129,23 @@ class Sources:
         counter, hints = counters.attr(name), {**counters.HINTS, **self._denial}
         period, flags = self._rate(counter)
         attr = counter._replace(period=period, sample_type=samples.COMMON, flags=flags | a.DISABLED)
-        attr, rings = self._with_stacks(attr, self._options.call_graph), self._rings_for(counter)
+        attr, rings = self._with_stacks(attr, self._options.call_graph), self._sample_rings
         if self._must_omit_period(counter):
             attr = attr._replace(sample_type=attr.sample_type & ~a.PERIOD)
         try:
-            ids = rings.watch(attr, subject, name, hints)
+            ids = rings.watch(attr, subject, name, hints, self._sampler)
         except KernelError as error:
             if error.errno != errno.EACCES:
                 raise
             attr = attr._replace(flags=attr.flags | _USER_ONLY)
-            ids, name = rings.watch(attr, subject, name, hints), name + ":u"
+            ids, name = rings.watch(attr, subject, name, hints, self._sampler), name + ":u"
             warnings.warn(
                 "only user code is sampled: the kernel's takes CAP_PERFMON", BpfWarning, 1
             )
         self._route(Event(name, attr, tuple(ids)), handle)
         self.declare(name, attr, ids)
+        if self.numbers:
+            self.numbers.sampling.update(ids)
         return None
 
     def close(self) -> None:
@@ -150,9 +164,13 @@ class Sources:
         cause += ", or the process is another user's"
         return {errno.EACCES: (cause, "run as root (sudo), or with CAP_PERFMON")}
 
-    def _rings_for(self, counter: Attr) -> Rings:
-        complete = self._options.call_graph != "dwarf" and not self._must_omit_period(counter)
-        return self.verbatim if complete else self.rewritten
+    @cached_property
+    def _sample_rings(self) -> Rings:
+        sampled = (counters.attr(name or "cycles") for name in self._options.sampled)
+        lacks_period = any(map(self._must_omit_period, sampled))
+        return (
+            self.rewritten if lacks_period or self._options.call_graph == "dwarf" else self.verbatim
+        )
 
     def _must_omit_period(self, counter: Attr) -> bool:
         """Asked for the period of a software count, the kernel samples every single event."""

@@ -9,7 +9,13 @@ from itertools import groupby
 from bpfload import text
 from bpfload.perfdata import attr as a
 from bpfload.perfdata.attr import Event
-from bpfload.record.profile import Profile, ProfileFunction, ProfileStack, Total
+from bpfload.record.profile import (
+    Profile,
+    ProfileFunction,
+    ProfileStack,
+    Total,
+    without_interpreter,
+)
 from bpfload.record.views import by_event, duration, views
 from bpfload.stacks.symbolizer import UNKNOWN
 from bpfload.table import Columns
@@ -29,27 +35,37 @@ def tables(
             yield f"# Time on the CPU: {duration(on)}; off it: {duration(off)}"
     for name, stacks in by_event(profile, totals).items():
         event = profile.event(name)
+        yield from map(text.printable, _heading(event, stacks))
+        if any(function.language for stack in stacks for function in stack.functions):
+            yield from ("# Python lines, each with the native code that it calls", "#")
+            yield from map(text.printable, _functions(event, stacks, top, only_python=True))
+            yield from ("#", "# All functions", "#")
         yield from map(text.printable, _functions(event, stacks, top))
         yield from map(text.printable, _waits(stacks) if event.is_off_cpu else _nameless(stacks))
         yield ""
 
 
-def _functions(
-    event: Event, stacks: Mapping[ProfileStack, Total], top: int | None
-) -> Iterator[str]:
-    own: dict[_Place, Total] = defaultdict(Total)
-    beneath: Counter[_Place] = Counter()
-    for stack, total in stacks.items():
-        places = [_place(stack.comm, f) for f in stack.functions if not f.inlined]
-        own[places[0]].add(total)
-        for place in set(places):
-            beneath[place] += total.period
+def _heading(event: Event, stacks: Mapping[ProfileStack, Total]) -> Iterator[str]:
     whole = sum(total.period for total in stacks.values())
     yield "#"
     yield f"# Samples: {sum(total.samples for total in stacks.values())} of event '{event.name}'"
     time = f" ({duration(whole)})" if event.counts_time else ""
     yield f"# Event count (approx.): {whole}{time}"
     yield "#"
+
+
+def _functions(
+    event: Event, stacks: Mapping[ProfileStack, Total], top: int | None, only_python: bool = False
+) -> Iterator[str]:
+    own: dict[_Place, Total] = defaultdict(Total)
+    beneath: Counter[_Place] = Counter()
+    for stack, total in stacks.items():
+        shown = (f for f in stack.functions if (f.language if only_python else not f.inlined))
+        if places := [_place(stack.comm, function) for function in shown]:
+            own[places[0]].add(total)
+        for place in set(places):
+            beneath[place] += total.period
+    whole = sum(total.period for total in stacks.values())
     with_callers = bool(event.attr.sample_type & a.CALLCHAIN) or event.is_off_cpu
     rows = []
     for place in sorted(beneath, key=lambda p: (-own[p].period, -beneath[p], p))[:top]:
@@ -89,12 +105,14 @@ def _waits(stacks: Mapping[ProfileStack, Total]) -> Iterator[str]:
 
 
 def _callers(stack: ProfileStack) -> Iterator[str]:
-    """Nameless frames of one file that follow each other are shown once."""
-    for function, run in groupby(f for f in stack.functions if not f.inlined):
+    """Nameless frames of one file that follow each other are shown once, and CPython's never."""
+    for function, run in groupby(f for f in without_interpreter(stack.functions) if not f.inlined):
         yield from [function.label] * (len(list(run)) if function.symbol else 1)
 
 
 def _place(comm: str, function: ProfileFunction) -> _Place:
+    if function.language:
+        return comm, function.file_name, f"[py] {function.label}"
     symbol = f"[{'k' if function.is_kernel else '.'}] {function.symbol or UNKNOWN}"
     return comm, function.file_name or UNKNOWN, symbol
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 import threading
 import time
+from collections.abc import Sequence
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
@@ -13,11 +14,13 @@ from bpfload.script.vocabulary import Stack
 if TYPE_CHECKING:
     from bpfload.script.maps import RawMap
     from bpfload.stacks.resolver import StackResolver
+    from bpfload.stacks.symbolizer import Frame
 
 KNOWN_STACKS, NEW_STACKS = "bpfload.stacks", "bpfload.new_stacks"
 FRAMES = 127  # the kernel's usual limit
-# The time; the process, or -1 for the kernel; a caller that the walk skips, or 0; the frames.
-SIGHTING = struct.Struct(f"=QqQ{FRAMES}Q")
+# The time; the process, or -1 for the kernel; a caller that the walk skips, or 0; the number of
+# the Python stack; the frames.
+SIGHTING = struct.Struct(f"=QqQQ{FRAMES}Q")
 
 
 class StackNames:
@@ -59,16 +62,18 @@ class StackNames:
         for keys, values in self._new.batches(delete=True):
             numbers = (number for (number,) in struct.iter_unpack("=Q", keys))
             sightings += zip(SIGHTING.iter_unpack(values), numbers, strict=True)
-        symbolizer = self.resolver.symbolizer
-        for (when, pid, caller, *words), number in sorted(sightings):
+        for (when, pid, caller, python, *words), number in sorted(sightings):
             addresses = list(takewhile(bool, words))
             if caller and addresses[1:2] != [caller]:  # a newer kernel may have put it there
                 addresses.insert(1, caller)
-            self.resolver.catch_up(when)
-            frames = (
-                symbolizer.kernel_stack(addresses)
-                if pid < 0
-                else symbolizer.user_stack(pid, addresses)
-            )
+            frames: Sequence[Frame]
+            if pid < 0:
+                self.resolver.catch_up(when)
+                frames = self.resolver.symbolizer.kernel_stack(addresses)
+            else:
+                certain = 2 if caller else 1
+                frames = self.resolver.from_addresses(
+                    pid, when, addresses, python, certain=certain
+                )[0]
             self._stacks.setdefault(number, Stack(number, frames))
         self.resolver.catch_up(now)

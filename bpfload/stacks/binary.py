@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from bisect import bisect_right
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import accumulate
 from operator import attrgetter
@@ -20,6 +20,7 @@ from bpfload.formats.elf.file import ElfFile, Symbol
 from bpfload.formats.elf.headers import EM_AARCH64, EM_X86_64
 
 if TYPE_CHECKING:
+    from bpfload.formats.cpython.interpreter import Interpreter
     from bpfload.formats.dwarf.cfi import FrameTable, UnwindRow
     from bpfload.formats.dwarf.inlines import Inlines
     from bpfload.stacks.stubs import Stub
@@ -82,6 +83,15 @@ class MappedFile:
                     if row and self._go_table and self._go_table.ends_stack(address):
                         return row.without_caller()
                     return row or (stub.row if (stub := self._stub_at(address)) else None)
+        return None
+
+    @cached_property
+    def interpreter(self) -> Interpreter | None:
+        """The CPython that this file holds, if any."""
+        from bpfload.formats.cpython.interpreter import interpreter_in
+
+        with suppress(BpfError):  # damaged symbols get their warning where they are used
+            return interpreter_in(self.file)
         return None
 
     def _function_at(self, address: int) -> Symbol | None:

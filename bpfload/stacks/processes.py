@@ -18,7 +18,7 @@ _NOT_A_PROGRAM = re.compile(r"^(?!/[^/])|\.so(\.[0-9.]+)?( \(deleted\))?$")
 
 
 class AddressSpace:
-    __slots__ = ("frames", "mappings", "program", "steps", "threads")
+    __slots__ = ("frames", "interpreters", "mappings", "program", "steps", "threads")
 
     def __init__(self, parent: AddressSpace | None = None) -> None:
         self.mappings: Ranges[Mmap] = parent.mappings.copy() if parent else Ranges()
@@ -27,10 +27,12 @@ class AddressSpace:
         # What was worked out from the mappings, by address. It is dropped when they change.
         self.frames: dict[int, Any] = {}
         self.steps: dict[int, Any] = {}
+        self.interpreters: dict[int | None, Any] = {}  # under None, whether it has any
 
     def forget(self) -> None:
         self.frames.clear()
         self.steps.clear()
+        self.interpreters.clear()
 
 
 class Processes:

@@ -12,6 +12,7 @@ from bpfload.perfdata.records import (
     MODE_KERNEL,
     MODE_USER,
     PROT_EXEC,
+    PYTHON_ADDRESSES,
     Comm,
     Ksymbol,
     Mmap,
@@ -22,6 +23,7 @@ from bpfload.stacks import jit, procfs, remapped
 from bpfload.stacks.finder import Finder, may_be_generated
 from bpfload.stacks.kernel import KernelNames
 from bpfload.stacks.processes import Processes
+from bpfload.stacks.python.symbols import PythonLine, line_named
 from bpfload.tuples import NamedTuple
 
 UNKNOWN = "[unknown]"
@@ -39,19 +41,38 @@ class Frame(NamedTuple):
     inlined: bool = False  # into the next frame
     is_kernel: bool = False
     build_id: bytes | None = None
+    language: str | None = None  # "python" for a Python function, whose source is then `dso`
+    lineno: int | None = None
+    in_interpreter: bool = False  # it is native code of CPython itself
+
+    @property
+    def file(self) -> str | None:
+        """The source of a Python function."""
+        return self.dso if self.language else None
 
     def __str__(self) -> str:
+        if self.language:
+            return f"{self.symbol} ({source_place(self.dso, self.lineno)})"
         if self.symbol is None:
             return f"{self.address:#x}"
         return f"{self.symbol} (inlined)" if self.inlined else f"{self.symbol}+{self.offset:#x}"
 
     def line(self) -> str:
         """The frame as text shows it, with its file."""
+        if self.language:
+            return f"{self.symbol}  {source_place(self.dso, self.lineno)}"
         return f"{self}  {os.path.basename(self.dso or '')}".rstrip()
 
-    def row(self) -> dict[str, str | None]:
+    def row(self) -> dict[str, str | int | None]:
         """The frame as JSON shows it."""
-        return {"symbol": self.symbol, "dso": self.dso}
+        row: dict[str, str | int | None] = {"symbol": self.symbol, "dso": self.dso}
+        if self.language:
+            row.update(file=self.file, line=self.lineno, language=self.language)
+        return row
+
+
+def source_place(file: str | None, line: int | None) -> str:
+    return f"{file}" if line is None else f"{file}:{line}"
 
 
 class Symbolizer:
@@ -76,6 +97,7 @@ class Symbolizer:
         self._live, self._inlines = live, inlines
         self._kernel_frames = self.processes.kernel_frames
         self.jit = jit.JitMaps(live, jit_maps or {})
+        self.python_lines: dict[int, PythonLine] = {}  # by the address that stands for each
 
     def apply(self, record: object) -> Mmap | None:
         """Take note of a record, if it changes what addresses or thread ids mean.
@@ -84,7 +106,9 @@ class Symbolizer:
         and returned.
         """
         restored = None
-        if isinstance(record, Ksymbol) or (isinstance(record, Mmap) and record.pid == KERNEL_PID):
+        if isinstance(record, Ksymbol) and record.address in PYTHON_ADDRESSES:
+            self.python_lines[record.address] = line_named(record)
+        elif isinstance(record, Ksymbol) or (isinstance(record, Mmap) and record.pid == KERNEL_PID):
             self._kernel.apply(record)
             self._kernel_frames.clear()
         elif isinstance(record, Mmap) and self._live and may_be_generated(record):
@@ -123,6 +147,12 @@ class Symbolizer:
             self.apply(record)
         self.jit.forget(pid)
 
+    def capture_for(self, pid: int, addresses: Iterable[int]) -> None:
+        """Read the mappings if an address is in none that is known."""
+        mappings = self.processes.space(pid).mappings
+        if self._live and any(mappings.at(address) is None for address in addresses):
+            self.capture(pid)
+
     def _original(self, copy: Mmap, neighbour: Mmap, is_certain: bool) -> Mmap | None:
         if may_be_generated(neighbour):
             return None
@@ -143,19 +173,20 @@ class Symbolizer:
 
     def user_stack(self, pid: int, addresses: Iterable[int]) -> list[Frame]:
         chain = [address for address in addresses if address]
-        mappings = self.processes.space(pid).mappings
-        if self._live and any(mappings.at(address) is None for address in chain):
-            self.capture(pid)
+        self.capture_for(pid, chain)
         return self.call_chain(pid, chain, MODE_USER)
 
     def call_chain(self, pid: int, chain: Iterable[int], mode: int) -> list[Frame]:
         """A chain in perf's form, in which markers switch between kernel and user addresses."""
         user = self.processes.space(pid).frames
         frames: list[Frame] = []
-        back = 0
+        back = after_marker = 0
         for address in chain:
             if address >= CONTEXT_MAX:
-                mode, back = _MODES.get(address, 0), 0
+                mode, back, after_marker = _MODES.get(address, 0), after_marker, 0
+            elif mode == MODE_KERNEL and (line := self.python_lines.get(address)):
+                frames.append(Frame(line[0], line[1], 0, 0, False, False, None, "python", line[2]))
+                after_marker = 1  # what follows Python frames is a return address
             else:
                 # A call may be its function's last instruction, so look just before the return.
                 memo = self._kernel_frames if mode == MODE_KERNEL else user
@@ -184,6 +215,7 @@ class Symbolizer:
         if not mapping.prot & PROT_EXEC:
             return (frame,)
         binary, in_file = self.finder.find(mapping), place - mapping.address + mapping.offset
+        frame = frame._replace(in_interpreter=bool(binary and binary.interpreter))
         if binary is None or not (found := binary.symbol(in_file + back, back)):
             return (frame,)
         inlined = binary.inlined(in_file) if self._inlines else []

@@ -8,7 +8,7 @@ take a short way that tracks those two registers only.
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from bpfload.formats.elf.file import ElfFile
@@ -68,6 +68,7 @@ class Unwound(NamedTuple):
     chain: list[int]  # in perf's form, starting with its marker
     complete: bool  # whether it reaches the thread's first function
     out_of_stack: bool = False  # a larger copy would have gone further
+    bounds: Sequence[int] = ()  # the stack pointer, and then each frame's CFA
 
 
 class Unwinder:
@@ -95,10 +96,14 @@ class Unwinder:
         if self.machine.pc not in registers or self.machine.sp not in registers:
             return Unwound([], True)
         space = self._processes.space(pid)
-        return self._quickly(space, registers, stack) or self._fully(space, registers, stack)
+        bounds = [registers[self.machine.sp]]
+        if not (unwound := self._quickly(space, registers, stack, bounds)):
+            del bounds[1:]
+            unwound = self._fully(space, registers, stack, bounds)
+        return Unwound(unwound.chain, unwound.complete, unwound.out_of_stack, bounds)
 
     def _quickly(
-        self, space: AddressSpace, registers: Mapping[int, int], stack: bytes
+        self, space: AddressSpace, registers: Mapping[int, int], stack: bytes, bounds: list[int]
     ) -> Unwound | None:
         """None where a frame needs more than the short way."""
         machine, steps, mask = self.machine, space.steps, self.machine.code_mask
@@ -112,6 +117,7 @@ class Unwinder:
             if kind != _SHORT:
                 return _stopped(chain, kind)
             cfa = (fp if from_fp else sp) + distance
+            bounds.append(cfa)
             if return_at:
                 if not sp <= cfa + return_at <= top - 8:
                     return Unwound(chain, False, bool(row) and cfa + return_at >= sp)
@@ -129,7 +135,9 @@ class Unwinder:
             sp, place = cfa, pc - 1
         return Unwound(chain, False)
 
-    def _fully(self, space: AddressSpace, start: Mapping[int, int], stack: bytes) -> Unwound:
+    def _fully(
+        self, space: AddressSpace, start: Mapping[int, int], stack: bytes, bounds: list[int]
+    ) -> Unwound:
         machine, registers = self.machine, dict(start)
         base, place = registers[machine.sp], registers[machine.pc]
         chain = [CONTEXT_USER, place]
@@ -175,7 +183,8 @@ class Unwinder:
             except LookupError as error:
                 return Unwound(chain, False, bool(step.row) and isinstance(error, _Beyond))
             pc = registers[machine.pc] = registers[machine.pc] & machine.code_mask
-            progress = registers.get(machine.sp, 0) - before[machine.sp]
+            bounds.append(registers.get(machine.sp, 0))
+            progress = bounds[-1] - before[machine.sp]
             if not pc or progress < 0 or (not progress and pc == before[machine.pc]):
                 return Unwound(chain, not pc)
             if step.row and step.row.is_signal:

@@ -17,9 +17,10 @@ from bpfload.errors import BpfWarning, FormatError, UsageError
 from bpfload.kernel.host.target import live_target
 from bpfload.kernel.linux.ring import map_ring
 from bpfload.kernel.runtime.process import Process
-from bpfload.kernel.session import Session, scope_map
+from bpfload.kernel.session import Session, hidden_map
 from bpfload.kernel.tool import Tool
 from bpfload.kernel.tracee import Path, scope_of
+from bpfload.planner.guard import SCOPE_MAP
 from bpfload.trace import setup
 from bpfload.trace.blocked import entry_records
 from bpfload.trace.feedback import carriers
@@ -122,7 +123,7 @@ class Tracer(Tool):
             if settings.stacks:
                 from bpfload.trace.stacks import StackWriter
 
-                self._stacks = StackWriter(self._target.arch)
+                self._stacks = StackWriter(self._target.arch, session)
                 owned.callback(self._stacks.close)
             self._owned = owned.pop_all()
 
@@ -307,7 +308,7 @@ class Tracer(Tool):
             warnings.warn(warning, BpfWarning, stacklevel=3)
         session = self._session
         augmenter.attach(
-            session.maps["records"], scope_map(session), self._augmenting, session.gaps
+            session.maps["records"], hidden_map(session, SCOPE_MAP), self._augmenting, session.gaps
         )
         self._tables = augmenter.extend(self._tables)
 

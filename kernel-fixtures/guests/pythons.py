@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from guests.store import once, output
+from guests.store import conda_package
 
 
 def python(version: str) -> Path:
@@ -18,9 +18,4 @@ def conda(version: str) -> Path:
     """conda-forge's build, which is one static program."""
     number = version.removesuffix("t")
     build = "*_cpython" if int(number[2:]) < 13 else f"*_cp{version.replace('.', '')}"
-
-    def install(folder: Path) -> None:
-        create = ["micromamba", "create", "--yes", "--prefix", str(folder / "env")]
-        output(*create, "--override-channels", "-c", "conda-forge", f"python={number}.*={build}")
-
-    return once(f"pythons/{version}", install) / "env/bin/python"
+    return conda_package("python", f"={number}.*={build}", label=version) / "bin/python"

@@ -36,14 +36,17 @@ def once(name: str, fill: Callable[[Path], object]) -> Path:
     return folder
 
 
-def conda_package(name: str, versions: str = "") -> Path:
-    """The prefix in which a package of conda-forge is installed, with all that it needs."""
+def conda_package(name: str, versions: str = "", *, label: str = "") -> Path:
+    """The prefix in which a package of conda-forge is installed, with all that it needs.
+
+    A `label` keeps it apart from other versions.
+    """
 
     def install(folder: Path) -> None:
         create = ["micromamba", "create", "--yes", "--prefix", str(folder / "env")]
         output(*create, "--override-channels", "--channel", "conda-forge", name + versions)
 
-    return once(f"conda/{name}", install) / "env"
+    return once(f"conda/{name}{label}", install) / "env"
 
 
 def output(*command: str | Path, cwd: Path | None = None) -> str:

@@ -340,7 +340,10 @@ static long next_page(u32 index, struct walk *walk)
 	return 0;
 }
 
-/* The registers, and then the stack for as far as it can be read. The reader unwinds it. */
+/* The planner puts a call of python.bpf.c's walker in place of this, asm.refs.PYTHON_STACK. */
+static u64 (*const python_stack)(u64 with_links) = (void *)0x7079;
+
+/* The number of the Python stack, the registers, and the stack for as far as it can be read. */
 AUGMENTER(copy_stack)
 {
 	void *regs = (void *)bpf_task_pt_regs(bpf_get_current_task_btf());
@@ -351,8 +354,10 @@ AUGMENTER(copy_stack)
 	else
 		walk.address = ((struct pt_regs___x86 *)regs)->sp;
 	u64 size = on_arm64 ? ARM64_REGISTERS_SIZE : X86_REGISTERS_SIZE;
+	u64 number = python_stack(0), *copy = (u64 *)(next_capture(draft) + 1);
 
-	bpf_probe_read_kernel(next_capture(draft) + 1, size, regs);
-	keep(draft, CAPTURE_OK, size, size);
+	*copy = number;
+	bpf_probe_read_kernel(copy + 1, size, regs);
+	keep(draft, CAPTURE_OK, 8 + size, 8 + size);
 	bpf_loop(STACK_PAGES, next_page, &walk, 0);
 }

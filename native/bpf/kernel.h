@@ -1,4 +1,4 @@
-/* The little that the tracer knows of the kernel. CO-RE finds the true offsets. */
+/* The little that these programs know of the kernel. CO-RE finds the true offsets. */
 #pragma once
 
 #include "../trace_wire.h"
@@ -13,13 +13,34 @@ typedef s64 __s64;
 #include <bpf/bpf_helpers.h>
 #include <bpf/bpf_core_read.h>
 
-enum { MAP_HASH = 1, MAP_ARRAY, MAP_PROG_ARRAY, MAP_RINGBUF = 27, MAP_TASK_STORAGE = 29 };
+enum { MAP_HASH = 1, MAP_ARRAY, MAP_PROG_ARRAY, MAP_PERCPU_ARRAY = 6 };
+enum { MAP_RINGBUF = 27, MAP_TASK_STORAGE = 29 };
 enum { NO_PREALLOC = 1, CREATE_STORAGE = 1, ONLY_IF_NEW = 1, NO_WAKEUP = 1 };
 enum { EINTR = 4, ERESTARTSYS = 512, ERESTART_RESTARTBLOCK = 516, MAX_ERRNO = 4095 };
 enum { SIGKILL = 9, AT_FDCWD = -100, PF_KTHREAD = 0x200000, PATH_MAX = 4096 };
 enum { X86_TS_COMPAT = 2, ARM64_TIF_32BIT = 1 << 22, MAX_PID_NS_LEVEL = 32 };
 enum { PIPEFS_MAGIC = 0x50495045, SOCKFS_MAGIC = 0x534f434b, ANON_INODE_FS_MAGIC = 0x09041934 };
 enum { NSFS_MAGIC = 0x6e736673 };
+
+#define MAP(name, kind, entries, flags, key_type, value_type) \
+	struct {                                              \
+		__uint(type, kind);                           \
+		__uint(max_entries, entries);                 \
+		__uint(map_flags, flags);                     \
+		__uint(key_size, sizeof(key_type));           \
+		__uint(value_size, sizeof(value_type));       \
+	} name SEC(".maps")
+
+/* Makes the compiler check the very register that it goes on to use. */
+#define clamp(value, most)                 \
+	({                                 \
+		u64 clamped = (value);     \
+		asm volatile("" : "+r"(clamped)); \
+		if (clamped > (most))      \
+			clamped = (most);  \
+		asm volatile("" : "+r"(clamped)); \
+		clamped;                   \
+	})
 
 struct raw_context {
 	u64 args[3];

@@ -96,15 +96,6 @@ struct sum {
 /* The roles that `listed` gives to ids. */
 enum { IGNORED_PROCESS = 1, CHOSEN_THREAD = 2 };
 
-#define MAP(name, kind, entries, flags, key_type, value_type) \
-	struct {                                              \
-		__uint(type, kind);                           \
-		__uint(max_entries, entries);                 \
-		__uint(map_flags, flags);                     \
-		__uint(key_size, sizeof(key_type));           \
-		__uint(value_size, sizeof(value_type));       \
-	} name SEC(".maps")
-
 /* Two for each CPU, as an exit may preempt an entry. A per-CPU map's values are too small. */
 MAP(drafts, MAP_ARRAY, 2, 0, u32, struct draft);
 MAP(augmenters, MAP_PROG_ARRAY, SHAPES, 0, u32, u32);
@@ -123,17 +114,6 @@ struct {
 	__uint(type, MAP_RINGBUF);
 	__uint(max_entries, 1 << 25);
 } records SEC(".maps");
-
-/* Makes the compiler check the very register that it goes on to use. */
-#define clamp(value, most)                 \
-	({                                 \
-		u64 clamped = (value);     \
-		asm volatile("" : "+r"(clamped)); \
-		if (clamped > (most))      \
-			clamped = (most);  \
-		asm volatile("" : "+r"(clamped)); \
-		clamped;                   \
-	})
 
 static __always_inline int lose(void)
 {

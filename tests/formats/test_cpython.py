@@ -1,10 +1,12 @@
 """Which CPython a file is, judged by the interpreters themselves."""
 
+import json
 import subprocess
 
 import pytest
 
 from bpfload.formats.cpython.interpreter import interpreter_in
+from bpfload.formats.cpython.lines import InstructionLines
 from bpfload.formats.cpython.versions import DECLARED_AT
 from bpfload.formats.elf.file import ElfFile
 from guests.pythons import python
@@ -53,3 +55,24 @@ def test_an_interpreter_that_declares_other_offsets_has_none():
 def test_a_program_that_only_uses_python_is_none(compile_native):
     source = "void _PyEval_EvalFrameDefault(void); void f(void) { _PyEval_EvalFrameDefault(); }"
     assert interpreter_in(ElfFile.open(compile_native(source, "-shared", "-fPIC"))) is None
+
+
+LINES = """
+import json, dis
+def each(code):
+    lines = [line for start, end, line in code.co_lines() for _ in range(start, end, 2)]
+    yield code.co_linetable.hex(), code.co_firstlineno, lines
+    for inner in code.co_consts:
+        yield from each(inner) if hasattr(inner, "co_lines") else ()
+source = open(dis.__file__).read() + "def far(a):\\n while a:" + "\\n" * 5000 + "  a -= 1"
+print(json.dumps(list(each(compile(source, "", "exec")))))
+"""
+
+
+@pytest.mark.parametrize("minor", range(10, 15))
+def test_each_instruction_has_the_line_that_python_gives_it(minor):
+    codes = json.loads(subprocess.check_output([python(f"3.{minor}"), "-S", "-c", LINES]))
+    assert len(codes) > 20
+    for table, first_line, lines in codes:
+        ours = InstructionLines(bytes.fromhex(table), first_line, minor)
+        assert [ours.at(n) for n in range(-1, len(lines) + 1)] == [first_line, *lines, None]

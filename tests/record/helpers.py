@@ -1,10 +1,12 @@
 """perf as an oracle, and small ways to look at a recording."""
 
+import html
 import os
 import re
 import subprocess
 import time
 import warnings
+from pathlib import Path
 
 import bpfload
 from support import require
@@ -133,3 +135,14 @@ def wait_until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < end, "it never happened"
         time.sleep(0.02)
+
+
+def dom_in_browser(page, script):
+    """The text of a page's body, once a script at its end has run."""
+    Path("driven.html").write_text(page.replace("</body>", script + "</body>"))
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync --dump-dom"
+    flags += " --disable-background-networking --disable-component-update --user-data-dir=profile"
+    flags += " --no-sandbox" * (os.geteuid() == 0)
+    command = [require("chromium"), *flags.split(), Path("driven.html").resolve().as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return html.unescape(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1])

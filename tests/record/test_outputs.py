@@ -1,5 +1,4 @@
 import gzip
-import html
 import json
 import os
 import re
@@ -10,6 +9,7 @@ import pytest
 
 from support import require
 from tests.record.handmade import PLAIN, File
+from tests.record.helpers import dom_in_browser
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><!--;\x1b[2J'
 MS = 10**6
@@ -139,13 +139,7 @@ def test_the_flame_graph_zooms_and_searches_in_a_browser(cli):
     cli("report", "--flamegraph", "graph.html")
     page = Path("graph.html").read_text()
     assert not re.search(r"https?:|<link|<script src", page)
-    Path("driven.html").write_text(page.replace("</body>", USER_ACTIONS + "</body>"))
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync --dump-dom"
-    flags += " --disable-background-networking --disable-component-update --user-data-dir=profile"
-    flags += " --no-sandbox" * (os.geteuid() == 0)
-    command = [require("chromium"), *flags.split(), Path("driven.html").resolve().as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    steps = json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1]))
+    steps = json.loads(dom_in_browser(page, USER_ACTIONS))
 
     callers = {"all": 100, "app": 100, "main": 100}
     shown = HOSTILE.replace("\x1b", "\\x1b")

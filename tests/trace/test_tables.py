@@ -10,6 +10,7 @@ import pytest
 from bpfload.formats.abi import syscalls
 from bpfload.formats.abi.constants import constants
 from bpfload.kernel.host import tracefs
+from bpfload.planner import python_walker
 from bpfload.trace.descriptions import descriptions
 from bpfload.trace.selection import selected_slots
 from bpfload.trace.setup import OBJECT
@@ -119,14 +120,15 @@ def test_classes_cover_straces(name):
     assert not (set(safe.split()) - seen) & selected(f"%{name}")
 
 
-def test_the_shipped_object_is_built_from_these_sources(tmp_path):
-    native, shipped = CHECKOUT / "native", Path(OBJECT).read_bytes()
+def test_the_shipped_objects_are_built_from_these_sources(tmp_path):
+    native, objects = CHECKOUT / "native", [Path(OBJECT), Path(python_walker.OBJECT)]
     sources = [native / "trace_wire.h", *sorted((native / "bpf").iterdir())]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest().encode()
-    assert digest in shipped, "run scripts/build-tracer"
+    assert all(digest in path.read_bytes() for path in objects), "run scripts/build-tracer"
     require("clang", "llvm-strip")
-    subprocess.run([CHECKOUT / "scripts" / "build-tracer", tmp_path / "fresh.o"], check=True)
-    fresh = (tmp_path / "fresh.o").read_bytes()
+    subprocess.run([CHECKOUT / "scripts" / "build-tracer", tmp_path], check=True)
     stamp = re.compile(digest + rb"[^\0]*")
-    if stamp.search(fresh)[0] == stamp.search(shipped)[0]:  # the same compiler
-        assert fresh == shipped
+    for path in objects:
+        shipped, fresh = path.read_bytes(), (tmp_path / path.name).read_bytes()
+        if stamp.search(fresh)[0] == stamp.search(shipped)[0]:  # the same compiler
+            assert fresh == shipped

@@ -69,16 +69,26 @@ class Rings:
                 self._rings.append(self._owned.enter_context(closing(ring)))
 
     def watch(
-        self, attr: Attr, subject: Subject, what: str, hints: Hints | None = None
+        self,
+        attr: Attr,
+        subject: Subject,
+        what: str,
+        hints: Hints | None = None,
+        program: int | None = None,
     ) -> list[int]:
-        """Open `attr` for all of the subject, and give the ids that its records may have."""
+        """Open `attr` for all of the subject, and give the ids that its records may have.
+
+        The BPF program with the descriptor `program` runs before each sample.
+        """
         with explained(f"cannot open {what}", hints):
             if subject.pid is None:
                 target = -1 if subject.cgroup_fd is None else subject.cgroup_fd
-                return self._keep(self._open_on_each_cpu(attr, target, by_cgroup=target >= 0))
+                return self._keep(
+                    self._open_on_each_cpu(attr, target, program, by_cgroup=target >= 0)
+                )
             flags = a.INHERIT if subject.inherit else a.INHERIT | a.INHERIT_THREAD
             flags |= a.DISABLED | a.ENABLE_ON_EXEC if subject.held else 0
-            return self._watch_threads(attr._replace(flags=attr.flags | flags), subject)
+            return self._watch_threads(attr._replace(flags=attr.flags | flags), subject, program)
 
     def outputs(self, attr: Attr, what: str) -> dict[int, tuple[Fd, int]]:
         """For each CPU, an event that BPF programs can write to, and its id."""
@@ -109,7 +119,7 @@ class Rings:
         self._owned.close()
         self.holders, self._rings, self._events = {}, [], []
 
-    def _watch_threads(self, attr: Attr, subject: Subject) -> list[int]:
+    def _watch_threads(self, attr: Attr, subject: Subject, program: int | None) -> list[int]:
         # A task that begins meanwhile may have inherited its events or not, and nothing tells
         # which. More events could count it twice, so the only cure is to start again.
         assert subject.pid
@@ -119,7 +129,9 @@ class Rings:
                 events: list[Fd] = []
                 for tid in sorted(threads) or [subject.pid]:
                     with suppress(ProcessLookupError):
-                        events += map(undo.enter_context, self._open_on_each_cpu(attr, tid))
+                        events += map(
+                            undo.enter_context, self._open_on_each_cpu(attr, tid, program)
+                        )
                 before, threads = threads, subject.running_threads()
                 if threads <= before or not attempts_left:
                     undo.pop_all()
@@ -130,13 +142,17 @@ class Rings:
         self.doubtful |= threads - before
         return ids + self._keep(events)
 
-    def _open_on_each_cpu(self, attr: Attr, target: int, *, by_cgroup: bool = False) -> list[Fd]:
+    def _open_on_each_cpu(
+        self, attr: Attr, target: int, program: int | None = None, *, by_cgroup: bool = False
+    ) -> list[Fd]:
         attr = attr._replace(flags=attr.flags | a.SAMPLE_ID_ALL, read_format=a.FORMAT_LOST)
         with ExitStack() as undo:
             events = []
             for cpu, holder in self.holders.items():
                 events.append(undo.enter_context(_open(attr, target, cpu, by_cgroup)))
                 perf.control(events[-1], perf.SET_OUTPUT, holder.fileno())
+                if program is not None:  # at once, as a task inherits only what is there
+                    perf.control(events[-1], perf.SET_BPF, program)
             undo.pop_all()
         return events
 

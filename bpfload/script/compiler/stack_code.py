@@ -18,6 +18,7 @@ from bpfload.target import Target
 
 _MULTIPLIER = 0x9E37_79B9_7F4A_7C15
 _BPF_F_USER_STACK = 1 << 8
+_PYTHON_AT, _FRAMES_AT = 24, 32  # in a sighting
 
 
 def capture_stack(
@@ -26,10 +27,16 @@ def capture_stack(
     """Give the user's stack of process `pid`, or with None the kernel's."""
     seen = Buffer("the frames", SIGHTING.size, is_opaque=True)
     flags = ZERO if pid is None else Const(_BPF_F_USER_STACK)
-    walk = ir.CONTEXT, binary("+", seen, 24), Const(8 * FRAMES), flags
+    walk = ir.CONTEXT, binary("+", seen, _FRAMES_AT), Const(8 * FRAMES), flags
+    python, second = binary("+", seen, _PYTHON_AT), binary("+", seen, _FRAMES_AT + 8)
+    number = builtins.python_stack(with_links=True) if pid else ZERO
+    # Where CPython keeps no frame pointer, the kernel's walk would give one stack many hashes.
+    drop = Store(second, 8, ZERO, "the other frames, which the Python stack has")
     filling = (
+        Store(python, 8, number, "the number of the Python stack"),
         Store(binary("+", seen, 16), 8, _caller(site, target) if pid else ZERO, "the caller"),
         HelperCall(Helper.get_stack, "walking the stack", walk),
+        *([If(binary(">", DirectLoad(python), 1), "a Python stack", (drop,))] if pid else []),
     )
     return _captured(w, StackNumber(), seen, filling, pid, name)
 
@@ -37,7 +44,7 @@ def capture_stack(
 def capture_symbol(w: StatementWriter, address: Value, pid: Value | None, name: str) -> Datum:
     """Give the function at an address in process `pid`, or with None in the kernel."""
     seen = Buffer(f"the address of {name}", SIGHTING.size, is_opaque=True)
-    filling = storing(binary("+", seen, 16), (ZERO, address, ZERO), seen.name)
+    filling = storing(binary("+", seen, 16), (ZERO, ZERO, address, ZERO), seen.name)
     return _captured(w, StackNumber(is_symbol=True), seen, (filling,), pid, name)
 
 
@@ -54,7 +61,9 @@ def _captured(
     index, word = Local("the frame's number"), Local("a frame")
     mixed = binary("*", binary("^", number.datum.word, word), _MULTIPLIER)
     step = (
-        ir.Assign(word, DirectLoad(binary("+", binary("+", binary("<<", index, 3), seen), 24))),
+        ir.Assign(
+            word, DirectLoad(binary("+", binary("+", binary("<<", index, 3), seen), _FRAMES_AT))
+        ),
         If(binary("==", word, 0), "the last frame", (ir.Leave("the hash"),)),
         ir.Assign(word, mixed),
         Store(number.buffer, 8, binary("^", binary(">>", word, 32), word), "the frames' hash"),
@@ -87,8 +96,9 @@ def _captured(
 
 
 def _start_of_hash(seen: Buffer) -> Value:
-    process, caller = (DirectLoad(binary("+", seen, at)) for at in (8, 16))
-    return binary("*", binary("+", binary("*", process, _MULTIPLIER), caller), _MULTIPLIER)
+    process, caller, python = (DirectLoad(binary("+", seen, at)) for at in (8, 16, _PYTHON_AT))
+    native = binary("*", binary("+", binary("*", process, _MULTIPLIER), caller), _MULTIPLIER)
+    return binary("^", native, python)
 
 
 def _caller(site: Site, target: Target) -> Value:

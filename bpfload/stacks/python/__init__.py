@@ -1,0 +1,1 @@
+"""Python's own frames: what the walker in the kernel sends, and their place among native ones."""
