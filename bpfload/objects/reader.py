@@ -55,11 +55,21 @@ def open_object(data: bytes | mmap.mmap, name: str) -> ElfFile:
     return elf
 
 
+def btf_of(elf: ElfFile) -> Btf | None:
+    raw = elf.contents(section) if (section := elf.section(".BTF")) else b""
+    btf = Btf(raw) if raw else None
+    if btf and btf.is_from_rustc():
+        from bpfload.formats.btf.rust import with_characters
+
+        return with_characters(btf)
+    return btf
+
+
 def _read(elf: ElfFile) -> ObjectSpec:
     def contents(name: str) -> bytes:
         return elf.contents(section) if (section := elf.section(name)) else b""
 
-    btf = complete_btf(elf, Btf(raw)) if (raw := contents(".BTF")) else None
+    btf = complete_btf(elf, written) if (written := btf_of(elf)) else None
     info = parse_ext(raw, btf) if btf and (raw := contents(".BTF.ext")) else {}
     definitions = read_maps(elf, btf)
     data_maps, variables = read_data(elf, btf, definitions.values())

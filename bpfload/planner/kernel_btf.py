@@ -11,6 +11,10 @@ def kernel_btf(spec: ObjectSpec) -> BtfWriter | None:
     btf = spec.btf
     if btf is None:
         return None
+    if btf.is_from_rustc():
+        from bpfload.formats.btf.rust import for_kernel
+
+        btf = for_kernel(btf)
     writer = BtfWriter(btf)
     writer.layout = b""  # older kernels refuse the section, and no unknown kind will be left
     for found in btf.of_kind(Kind.FUNC, Kind.VAR, Kind.DATASEC, Kind.DECL_TAG, Kind.UNKNOWN):

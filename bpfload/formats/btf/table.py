@@ -23,6 +23,8 @@ MAX_STRING = 4096  # the kernel allows names of 512
 # Up to here a dictionary of all names is cheap. Beyond, searching the bytes is cheaper.
 _FEW_TYPES = 8000
 _UNKNOWN = 255
+# In C, such names are typedefs.
+_RUST_INTEGERS = {sign + bits for sign in "iu" for bits in ("8", "16", "32", "64", "size")}
 
 
 def byte_order_of(data: bytes | mmap.mmap, what: str) -> Literal["little", "big"]:
@@ -105,6 +107,9 @@ class Btf:
         return [
             self[id_] for id_, start in numbered if self._types[start + at] & KIND_MASK in wanted
         ]
+
+    def is_from_rustc(self) -> bool:
+        return any(found.name in _RUST_INTEGERS for found in self.of_kind(Kind.INT))
 
     def records(self) -> list[bytes]:
         """Each of its own types, undecoded, in this machine's byte order."""

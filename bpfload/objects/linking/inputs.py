@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bpfload.errors import FormatError, RelocationError, within
-from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import STATIC, Kind, Type
 from bpfload.formats.elf import file as elf_file
 from bpfload.formats.elf.file import ElfFile, Symbol
 from bpfload.objects.data import KCONFIG
 from bpfload.objects.linking.agreement import disagreement
+from bpfload.objects.reader import btf_of
 from bpfload.tuples import NamedTuple
 
 SINGLE_SECTIONS = ("license", "version")  # these are not joined: all objects must agree on them
@@ -19,9 +19,7 @@ _OF_THE_KERNEL = {KCONFIG: "__kconfig", ".ksyms": "__ksym"}
 
 class LinkInput:
     def __init__(self, elf: ElfFile) -> None:
-        self.elf, self.path = elf, elf.path
-        section = elf.section(".BTF")
-        self.btf = Btf(elf.contents(section)) if section and section.size else None
+        self.elf, self.path, self.btf = elf, elf.path, btf_of(elf)
         declared = self.btf.of_kind(Kind.FUNC, Kind.VAR) if self.btf else []
         self.globals = {found.name: found for found in declared if found.linkage != STATIC}
         tables = self.btf.of_kind(Kind.DATASEC) if self.btf else []
