@@ -17,7 +17,7 @@ from bpfload.formats.btf.types import Kind
 from bpfload.formats.elf.file import ElfFile
 from bpfload.kernel.host import features, tracefs
 from bpfload.kernel.host.target import live_target
-from bpfload.kernel.linux import bpf, perf
+from bpfload.kernel.linux import bpf, perf, token
 from bpfload.kernel.linux.refusals import privileges, refusal
 from bpfload.objects.clang import find_clang
 from bpfload.perfdata.attr import CPU_CLOCK, DISABLED, SOFTWARE, Attr
@@ -83,7 +83,8 @@ def _require_loading() -> None:
 
 def _loading(target: Target) -> str:
     _load(ProgType.TRACEPOINT)
-    return f"as uid {os.geteuid()}, on Linux {target.release} for {target.arch.name}"
+    way = f" by the token of {token.folder()}" if token.in_user_namespace() else ""
+    return f"as uid {os.geteuid()}{way}, on Linux {target.release} for {target.arch.name}"
 
 
 def _lockdown(target: Target) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 from bpfload import text
 from bpfload.formats.abi.bpf import BpfCommand
-from bpfload.kernel.linux import syscall
+from bpfload.kernel.linux import syscall, token
 from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.linux.syscall import Argument
 from bpfload.tuples import NamedTuple
@@ -59,12 +59,16 @@ def call(
     attr = bytearray(_ATTR_SIZE)
     words = (f.cleaned() if isinstance(f, ObjectName) else syscall.word(f) for f in fields)
     struct.pack_into("=" + layout, attr, 0, *words)
+    delegation = token.add_to(attr, command)
     try:
         result = syscall.invoke("bpf", command, attr, len(attr))
     except OSError as error:
         if error.errno != tolerate:
             raise
         result = -tolerate
+    finally:
+        if delegation:
+            delegation.close()
     return result, struct.unpack_from("=" + layout, attr)
 
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from bpfload import proc, text
 from bpfload.errors import KernelError
+from bpfload.kernel.linux import token
 from bpfload.tuples import NamedTuple
 
 Hints = Mapping[int, tuple[str, str]]  # errno -> cause, remedy
@@ -17,7 +18,6 @@ Hints = Mapping[int, tuple[str, str]]  # errno -> cause, remedy
 ENOTSUPP = 524  # the kernel's own, which leaks out of bpf(2)
 CAP_SYS_ADMIN, CAP_PERFMON, CAP_BPF = 21, 38, 39
 LOCKED_DOWN = ("kernel lockdown forbids tracing the kernel", "boot with lockdown=integrity")
-_FIRST_USER_NAMESPACE = 0xEFFF_FFFD
 _NEWER_KERNEL = ("this kernel does not support it", "`bpfload doctor`, to see what it offers")
 _COMMON: Hints = {
     errno.EMFILE: ("this process has too many open files", "raise `ulimit -n`, or probe less"),
@@ -42,10 +42,6 @@ class Privileges(NamedTuple):
 
 def privileges() -> Privileges:
     status = proc.fields("/proc/self/status")
-    try:
-        nested = os.stat("/proc/self/ns/user").st_ino != _FIRST_USER_NAMESPACE
-    except OSError:
-        nested = False
     lockdown = (
         text.decode(proc.read("/sys/kernel/security/lockdown")).partition("[")[2].partition("]")[0]
     )
@@ -54,7 +50,7 @@ def privileges() -> Privileges:
     charged = release < (5, 11) and limit != resource.RLIM_INFINITY
     return Privileges(
         int(status.get("CapEff", "0"), 16),
-        nested,
+        token.in_user_namespace(),
         lockdown or "none",
         limit if charged else None,
         status.get("Seccomp", "0") != "0",
@@ -69,8 +65,7 @@ def why_denied(have: Privileges) -> tuple[str, str]:
         cause = f"no privilege: this process lacks {' and '.join(missing)}"
         return cause, "run as root (sudo), or with CAP_BPF and CAP_PERFMON"
     if have.in_user_namespace:
-        cause = "capabilities inside a user namespace do not count for BPF"
-        return cause, "run as the machine's own root, or in a privileged container"
+        return token.diagnosis()
     if have.lockdown == "confidentiality":
         return LOCKED_DOWN
     if have.memlock is not None:
