@@ -8,6 +8,11 @@ from bpfload.objects import hooks
 from bpfload.objects.hooks import Hook
 from bpfload.tuples import NamedTuple
 
+NETFILTER_FAMILIES = {"ipv4": 2, "ipv6": 10}
+NETFILTER_CHAINS = ("prerouting", "input", "forward", "output", "postrouting")  # by number
+_SKB_ROLES = ("stream_parser", "stream_verdict", "verdict")
+_FORCE = "force=yes;"
+
 
 class HookForm(NamedTuple):
     """`parse` raises ValueError for text that does not have the `form`."""
@@ -63,6 +68,14 @@ def uprobe(is_return: bool, form: str = "") -> HookForm:
     return HookForm(form or "BINARY:FUNCTION" + ("" if is_return else "[+OFFSET]"), parse)
 
 
+def _uprobe_session(text: str) -> Hook:
+    hook = uprobe(False).parse(text.removeprefix(_FORCE))
+    assert isinstance(hook, hooks.Uprobe | hooks.UprobeByName)
+    if isinstance(hook, hooks.UprobeByName) and hook.offset:
+        raise ValueError(text)
+    return hook._replace(force=text.startswith(_FORCE))
+
+
 def ksyscall(is_return: bool) -> HookForm:
     return HookForm("SYSCALL", lambda name: hooks.Ksyscall(name, is_return))
 
@@ -75,6 +88,13 @@ def btf_hook(kind: str, form: str) -> HookForm:
         return hooks.BtfHook(kind, name, owner or None)
 
     return HookForm(form, parse)
+
+
+def _lsm_cgroup(text: str) -> Hook:
+    name, _, folder = text.partition(":")
+    if not name.isidentifier():
+        raise ValueError(text)
+    return hooks.BtfHook("lsm_cgroup", name, cgroup=folder)
 
 
 def _iterator(text: str) -> Hook:
@@ -112,6 +132,42 @@ def tc(default: str) -> HookForm:
     return HookForm("INTERFACE[:ingress|:egress]", parse, in_section=False)
 
 
+def socket_map(role: str) -> HookForm:
+    return HookForm("MAP", lambda name: hooks.SocketMap(name, role), in_section=False)
+
+
+def _any_skb_role(text: str) -> Hook:
+    name, role = _pair(text, ":")
+    if role not in _SKB_ROLES:
+        raise ValueError(text)
+    return hooks.SocketMap(name, role)
+
+
+def _reuse_port(text: str) -> Hook:
+    pid, colon, fd = text.rpartition(":")
+    hook = hooks.ReusePort(int(pid) if colon else 0, int(fd))
+    if not all(0 <= number < 1 << 31 for number in hook):
+        raise ValueError(text)
+    return hook
+
+
+def _network_namespace(text: str) -> Hook:
+    if text == "self" or text.isdecimal():
+        return hooks.NetworkNamespace(f"/proc/{'thread-self' if text == 'self' else text}/ns/net")
+    return hooks.NetworkNamespace(text if "/" in text else f"/run/netns/{text}")
+
+
+def _netfilter(text: str) -> Hook:
+    family, rest = _pair(text.lower(), ":")
+    chain, colon, digits = rest.partition(":")
+    priority = int(digits) if colon else None
+    # The kernel keeps the first and the last priority for itself.
+    fits = -(1 << 31) < (priority or 0) < (1 << 31) - 1
+    if family not in NETFILTER_FAMILIES or chain not in NETFILTER_CHAINS or not fits:
+        raise ValueError(text)
+    return hooks.Netfilter(family, chain, priority)
+
+
 TRACEPOINT = HookForm(
     "GROUP/EVENT", lambda text: hooks.Tracepoint(*_pair(text.replace(":", "/"), "/"))
 )
@@ -123,3 +179,12 @@ PERF_EVENT = HookForm("EVENT[:freq=HZ|:period=N]", _perf_event, in_section=False
 SOCKET = HookForm("INTERFACE", hooks.Socket, in_section=False)
 XDP = HookForm("INTERFACE", hooks.Xdp, in_section=False)
 CGROUP = HookForm("CGROUP_PATH", hooks.Cgroup, in_section=False)
+LSM_CGROUP = HookForm("HOOK[:CGROUP_PATH]", _lsm_cgroup)
+UPROBE_SESSION = HookForm(f"[{_FORCE}]BINARY:GLOB", _uprobe_session)
+NETKIT = HookForm("INTERFACE", hooks.Netkit, in_section=False)
+NETFILTER = HookForm(
+    f"{'|'.join(NETFILTER_FAMILIES)}:{'|'.join(NETFILTER_CHAINS)}[:PRIORITY]", _netfilter, False
+)
+NETWORK_NAMESPACE = HookForm("self|PID|NETNS_NAME|NETNS_PATH", _network_namespace, in_section=False)
+SK_SKB = HookForm(f"MAP:{'|'.join(_SKB_ROLES)}", _any_skb_role, in_section=False)
+REUSE_PORT = HookForm("[PID:]FD", _reuse_port, in_section=False)

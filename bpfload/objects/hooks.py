@@ -26,13 +26,15 @@ class RawTracepoint(NamedTuple):
 
 @node
 class BtfHook(NamedTuple):
-    """tp_btf, fentry, fexit, fmod_ret, lsm, iter or freplace: `kind` says which."""
+    """A hook that BTF names. `kind` is its section's name, such as fentry, lsm or iter."""
 
     kind: str
     name: str
     module: str | None = None
     program_id: int = 0  # a loaded BPF program that holds the function
     map: str | None = None  # what a map iterator walks
+    cgroup: str = ""  # the folder that an lsm_cgroup program rules over
+    type_id: int = 0  # of one function that a multi link's glob has matched
 
     def __str__(self) -> str:
         return f"{self.kind}/{self.name}"
@@ -68,6 +70,7 @@ class UprobeByName(NamedTuple):
     symbol: str
     offset: int = 0
     is_return: bool = False
+    force: bool = False  # as in Uprobe
 
     def __str__(self) -> str:
         return f"{'uretprobe' if self.is_return else 'uprobe'}/{self.binary}:{self.symbol}"
@@ -163,9 +166,58 @@ class Operation(NamedTuple):
         return f"struct_ops/{self.map}.{self.member}"
 
 
+@node
+class Netkit(NamedTuple):
+    interface: str  # the primary one, also for a program on its peer
+
+    def __str__(self) -> str:
+        return f"netkit/{self.interface}"
+
+
+@node
+class Netfilter(NamedTuple):
+    family: str
+    chain: str
+    priority: int | None = None  # by default the first free one
+
+    def __str__(self) -> str:
+        return f"netfilter/{self.family}:{self.chain}"
+
+
+@node
+class NetworkNamespace(NamedTuple):
+    path: str
+
+    def __str__(self) -> str:
+        return f"netns:{self.path}"
+
+
+@node
+class SocketMap(NamedTuple):
+    """The sockets in one of the object's maps. `role` is "msg", or an sk_skb program's."""
+
+    map: str
+    role: str
+
+    def __str__(self) -> str:
+        return f"sockmap/{self.map}:{self.role}"
+
+
+@node
+class ReusePort(NamedTuple):
+    """The sockets that share a port with this one. A `pid` of 0 is the caller's."""
+
+    pid: int
+    fd: int
+
+    def __str__(self) -> str:
+        return f"sk_reuseport/{self.pid or 'self'}:{self.fd}"
+
+
+_OnPackets = Socket | Xdp | Tc | Netkit | Netfilter | NetworkNamespace | SocketMap | ReusePort
 # One exact place, with no globs or names left to look up. The attach layer takes only these.
 Point = (
-    Tracepoint | RawTracepoint | BtfHook | Kprobe | Uprobe | PerfEvent | Socket | Xdp | Tc | Cgroup
+    Tracepoint | RawTracepoint | BtfHook | Kprobe | Uprobe | PerfEvent | Cgroup | _OnPackets
     | Operation
 )  # fmt: skip
 Hook = Point | Ksyscall | UprobeByName | Usdt | Probe

@@ -6,10 +6,10 @@ import re
 from contextlib import suppress
 
 from bpfload.errors import BpfError, FormatError, UnsupportedError, UsageError, suggest
-from bpfload.formats.abi.bpf import ProgType
+from bpfload.formats.abi.bpf import AttachType, ProgType
 from bpfload.lang.model import Probe
-from bpfload.objects.hook_forms import Incomplete
-from bpfload.objects.hooks import Hook
+from bpfload.objects.hook_forms import CGROUP, Incomplete
+from bpfload.objects.hooks import BtfHook, Hook
 from bpfload.objects.section_table import (
     PERF_PROBE,
     PERF_TRACEPOINT,
@@ -21,7 +21,6 @@ from bpfload.objects.section_table import (
 from bpfload.objects.spec import ProgramSpec, SectionKind
 
 _BY_NAME = {name: (rule, flags) for rule in RULES for name, flags in spellings(rule).items()}
-_NOT_LOADED = ("lsm_cgroup", "uprobe.session")
 
 
 def section_kind(name: str) -> SectionKind:
@@ -60,8 +59,11 @@ def parse_attach(program: ProgramSpec, text: str) -> SectionKind:
         if rest and rule.place and rule.prog_type == kind.prog_type:
             return _attached(kind, rule, rest, flags)
     own = _split(program.section)[1]
+    if lacks_cgroup(kind) and isinstance(kind.hook, BtfHook) and text.startswith(("/", ".")):
+        text = f"{kind.hook.name}:{text}"
     # A mistake in a probe definition should be reported as one, whatever the section says.
     is_definition = kind.prog_type in (ProgType.KPROBE, ProgType.TRACEPOINT) and "=" in text
+    is_definition &= kind.attach_type != AttachType.TRACE_UPROBE_SESSION
     if not own.place:
         raise UnsupportedError(
             f"cannot attach a {kind.prog_type.name.lower()} program",
@@ -71,8 +73,16 @@ def parse_attach(program: ProgramSpec, text: str) -> SectionKind:
     return _attached(kind, PERF_PROBE if is_definition else own, text, 0)
 
 
+def lacks_cgroup(kind: SectionKind) -> bool:
+    """An lsm_cgroup program loads for the hook that its section names, and then needs a cgroup."""
+    is_lsm = kind.attach_type == AttachType.LSM_CGROUP
+    return is_lsm and isinstance(kind.hook, BtfHook) and not kind.hook.cgroup
+
+
 def attach_form(program: ProgramSpec) -> str | None:
     """What `--attach` takes for this program, or None if bpfload cannot attach it."""
+    if lacks_cgroup(program.kind):
+        return CGROUP.form
     place = _split(program.section)[1].place
     return place.form if place else None
 
@@ -113,8 +123,6 @@ def _split(name: str) -> tuple[str, SectionRule, int, str]:
     for known, place in ((bare, ""), (first, rest)):
         if known in _BY_NAME:
             return marks, *_BY_NAME[known], place
-    if first.removesuffix(".s") in _NOT_LOADED:
-        raise UnsupportedError(f"{first} programs are not supported", remedy="libbpf, for this one")
     raise FormatError(
         "unknown section name",
         "it is neither EVENT=POINT, GROUP:EVENT nor one of libbpf's names",

@@ -22,6 +22,11 @@ UNSENT_STOP = "unsent_stop"  # the kind of a Mishap that is no gap, as the reade
 CONTEXT_TAG = "arg:ctx"  # what __arg_ctx puts on a parameter
 BPF_F_RDONLY_PROG, BPF_F_MMAPABLE = 1 << 7, 1 << 10
 BPF_F_SLEEPABLE, BPF_F_XDP_HAS_FRAGS = 1 << 4, 1 << 5
+TRACING_MULTI = (
+    AttachType.TRACE_FENTRY_MULTI,
+    AttachType.TRACE_FEXIT_MULTI,
+    AttachType.TRACE_FSESSION_MULTI,
+)
 
 
 class SectionKind(NamedTuple):

@@ -39,12 +39,17 @@ _VERDICTS: dict[tuple[ProgType, AttachType | None], int] = {
     (ProgType.KPROBE, AttachType.TRACE_KPROBE_MULTI): 0,
     (ProgType.KPROBE, AttachType.TRACE_UPROBE_MULTI): 0,
     (ProgType.KPROBE, AttachType.TRACE_KPROBE_SESSION): 1,  # 1 also skips the return probe
+    (ProgType.KPROBE, AttachType.TRACE_UPROBE_SESSION): 1,
     (ProgType.RAW_TRACEPOINT, None): 0,
     (ProgType.RAW_TRACEPOINT_WRITABLE, None): 0,
     (ProgType.PERF_EVENT, None): 0,
     (ProgType.TRACING, AttachType.TRACE_RAW_TP): 0,
     (ProgType.TRACING, AttachType.TRACE_FENTRY): 0,
     (ProgType.TRACING, AttachType.TRACE_FEXIT): 0,
+    (ProgType.TRACING, AttachType.TRACE_FSESSION): 0,
+    (ProgType.TRACING, AttachType.TRACE_FENTRY_MULTI): 0,
+    (ProgType.TRACING, AttachType.TRACE_FEXIT_MULTI): 0,
+    (ProgType.TRACING, AttachType.TRACE_FSESSION_MULTI): 0,
 }
 _DECIDING = (AttachType.LSM_MAC, AttachType.MODIFY_RETURN)
 

@@ -15,6 +15,7 @@ NO_BTF = "this kernel has no BTF (CONFIG_DEBUG_INFO_BTF)"
 _HOOK_TYPES = {
     "tp_btf": ("btf_trace_", Kind.TYPEDEF),
     "lsm": ("bpf_lsm_", Kind.FUNC),
+    "lsm_cgroup": ("bpf_lsm_", Kind.FUNC),
     "iter": ("bpf_iter_", Kind.FUNC),
 }
 
@@ -40,6 +41,8 @@ def find_in_kernel(
 
 def hook_type(hook: BtfHook, target: Target) -> tuple[int, str | None]:
     """The id that a program for this hook is loaded with, and the module that has it."""
+    if hook.kind.endswith(".multi"):  # its link names the functions
+        return 0, None if hook.module == "vmlinux" else hook.module
     prefix, kind = _HOOK_TYPES.get(hook.kind, ("", Kind.FUNC))
     if hook.program_id:
         btf = target.program_btf(hook.program_id)

@@ -11,11 +11,18 @@ from bpfload.asm.builder import Listing
 from bpfload.asm.insn import calls_helper
 from bpfload.asm.refs import PYTHON_STACK, MapRef, MapValueRef
 from bpfload.errors import BpfError, FormatError, UnsupportedError, UsageError, within
-from bpfload.formats.abi.bpf import MapType, ProgType
+from bpfload.formats.abi.bpf import AttachType, MapType, ProgType
 from bpfload.objects.data import KCONFIG
 from bpfload.objects.hooks import BtfHook, Kprobe, Operation, Uprobe
 from bpfload.objects.sections import attach_form
-from bpfload.objects.spec import BPF_F_SLEEPABLE, CONTEXT_TAG, MapSpec, ObjectSpec, ProgramSpec
+from bpfload.objects.spec import (
+    BPF_F_SLEEPABLE,
+    CONTEXT_TAG,
+    TRACING_MULTI,
+    MapSpec,
+    ObjectSpec,
+    ProgramSpec,
+)
 from bpfload.planner import contents, guard, selection, sleeping
 from bpfload.planner.drafts import Draft, DraftPlan
 from bpfload.planner.drops import DropCounting
@@ -222,13 +229,19 @@ class _Planner:
             self._keep(self._struct_ops.drafts(program, functions))
             return
         places = selection.placements(program, self._options)
+        for kind in [placed.kind for placed in places] or [program.kind]:
+            if kind.flags or (kind.attach_type or 0) >= AttachType.LSM_CGROUP:
+                from bpfload.planner.newer_hooks import check_supported
+
+                check_supported(kind, self._target)
         if places and (variants := self._spec.variants.get(program.name)):
             for function, kind, sites in variants:
                 functions = self._drops.counted(self._relocator.link(function))
                 places = [selection.Placed(kind._replace(hook=point_of(s)), s) for s in sites]
                 self._keep(self._specialiser.attached(program, places, functions))
             return
-        if not places and not program.kind.hook and program.kind.prog_type in _NEED_HOOK:
+        needs_hook = program.kind.prog_type in _NEED_HOOK and not program.kind.hook
+        if needs_hook and not places and program.kind.attach_type not in TRACING_MULTI:
             remedy = f"--attach {program.name}={attach_form(program)}, or --skip {program.name}"
             raise UsageError("it cannot be loaded before its hook is known", remedy=remedy)
         functions = self._drops.counted(self._relocator.link(program.name))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 from bpfload.errors import ResolveError, UnsupportedError, suggest
 from bpfload.lang.model import Probe, Site
 from bpfload.objects.hooks import (
+    BtfHook,
     Hook,
     Kprobe,
     Ksyscall,
@@ -44,6 +45,7 @@ class Locator:
         self._finders: dict[type, Callable[[Any], Sequence[Point]]] = {
             Tracepoint: self._tracepoints,
             Kprobe: self._kprobes,
+            BtfHook: self._by_btf,
             Ksyscall: self._syscall,
             UprobeByName: self._uprobes,
             Uprobe: lambda hook: [hook._replace(path=self._binary(hook.path))],
@@ -82,6 +84,13 @@ class Locator:
 
             raise no_such_tracepoint(self._target, *hook)
         return [Tracepoint(*pair) for pair in found]
+
+    def _by_btf(self, hook: BtfHook) -> list[Point]:
+        if not hook.kind.endswith(".multi"):
+            return [hook]
+        from bpfload.planner.newer_hooks import matching_functions
+
+        return matching_functions(hook, self._target)
 
     def _kprobes(self, hook: Kprobe) -> list[Point]:
         if hook.address:
@@ -142,7 +151,7 @@ class Locator:
         path = self._binary(hook.binary)
         found = function_offsets(path, hook.symbol)
         offsets = dict.fromkeys(offset for _, offset in found)
-        return [Uprobe(path, offset + hook.offset, hook.is_return) for offset in offsets]
+        return [Uprobe(path, at + hook.offset, hook.is_return, force=hook.force) for at in offsets]
 
     def _binary(self, name: str) -> str:
         from bpfload.sites.binaries import find_binary

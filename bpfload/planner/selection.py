@@ -10,7 +10,7 @@ from bpfload.formats.abi.arch import Arch
 from bpfload.formats.abi.bpf import MapType
 from bpfload.lang.model import Site
 from bpfload.objects.hooks import Hook, Tracepoint
-from bpfload.objects.sections import parse_attach
+from bpfload.objects.sections import lacks_cgroup, parse_attach
 from bpfload.objects.spec import MapSpec, ObjectSpec, ProgramSpec, SectionKind
 from bpfload.planner.contents import named_map
 from bpfload.planner.notes import Notes
@@ -104,7 +104,7 @@ def placements(program: ProgramSpec, options: Options) -> list[Placed]:
     if hooks:
         return [_placed(program, hook) for hook in hooks]
     is_attached = kind.hook and not kind.tail_call_only and wanted(program, options)
-    return [Placed(kind)] if is_attached else []
+    return [Placed(kind)] if is_attached and not lacks_cgroup(kind) else []
 
 
 def _placed(program: ProgramSpec, hook: str | Hook | HookAtSite) -> Placed:

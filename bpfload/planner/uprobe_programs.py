@@ -29,6 +29,8 @@ _TO_COOKIE = (
 def fit_to_way(plan: DraftPlan) -> None:
     """An extension. Uprobes are defined in tracefs if they can be, as only those are inherited."""
     plan.drafts = [_returning_zero(draft) for draft in plan.drafts]
+    if any(d.points and d.kind.attach_type == AttachType.TRACE_UPROBE_SESSION for d in plan.drafts):
+        return  # only a multi link can be a session
     btf = plan.target.hook_btf()
     if btf and plan.target.has("uprobe_events") is not False and newcomers.can_watch(btf):
         plan.defines_uprobes = True

@@ -11,7 +11,7 @@ from bpfload.formats.elf.file import ElfFile
 from bpfload.objects.hooks import Uprobe
 from bpfload.planner.context import registers_read
 from bpfload.planner.notes import Notes
-from bpfload.sites.code import placement, sites
+from bpfload.sites.code import harmless, placement, sites
 from bpfload.sites.code.hazards import hazard_at, x86_hazard
 from bpfload.sites.code.library import NativeFunction, library_of
 from bpfload.target import Target
@@ -24,7 +24,10 @@ _READS_MEMORY = (
 
 
 class UprobeChecker:
-    def __init__(self, program: Sequence[Function], target: Target, notes: Notes) -> None:
+    def __init__(
+        self, program: Sequence[Function], target: Target, notes: Notes, *, is_session: bool = False
+    ) -> None:
+        self._is_session = is_session
         self._program, self._target, self._notes = program, target, notes
 
     def checked(self, points: Sequence[Uprobe], are_entries: bool) -> list[Uprobe]:
@@ -45,12 +48,15 @@ class UprobeChecker:
         try:
             text = library_of(self._target).text(point.path)
         except UnsupportedError:
-            return _in_other_code(point)
+            return _in_other_code(point, point.is_return or self._is_session)
         address = text.image.elf.address_of(point.file_offset)
         if address is None:
             raise ResolveError(f"cannot probe {point}", "there is no code there", "a function")
         here = NativeFunction(text, address)
         placement.check_boundary(*here)
+        if self._is_session:
+            self._check_session(here, point.force)
+            return point
         if point.is_return:
             sites.check_entry(here)
             return point
@@ -65,6 +71,28 @@ class UprobeChecker:
         safe = placement.safe_address(*here, self._needs(point), self._target.version())
         return point._replace(file_offset=text.offset_of(safe))
 
+    def _check_session(self, function: NativeFunction, force: bool) -> None:
+        """A session is the kernel's return probe, which replaces the return address."""
+        what, text = f"cannot put a session on {function}", function.text
+        remedy = "a uprobe and a uretprobe, which watches the exits"
+        if hazard := hazard_at(*function):
+            raise ResolveError(
+                what, f"it has to be on the first instruction: {hazard.cause}", remedy
+            )
+        if not harmless.survives_return_probe(text, self._target):
+            raise ResolveError(what, "the kernel's return probe would crash the program", remedy)
+        if force:
+            return
+        remedy += "; or force=yes; in front of the binary"
+        if sites.starts_with_loop(function, self._target):
+            raise ResolveError(what, "it starts with a loop, and each pass would be a call", remedy)
+        if not harmless.keeps_to_its_stack(text):
+            cause = (
+                "the kernel's return probe crashes a program that unwinds or switches stacks,"
+                " and this is a library, or has exceptions, long jumps or signal handlers"
+            )
+            raise ResolveError(what, cause, remedy)
+
     def _needs(self, point: Uprobe) -> placement.Needs:
         arch = self._target.arch
         registers = registers_read(self._program, arch)
@@ -75,10 +103,10 @@ class UprobeChecker:
         return placement.Needs(registers, calls_helper(self._program, *_READS_MEMORY), is_pinned)
 
 
-def _in_other_code(point: Uprobe) -> Uprobe:
+def _in_other_code(point: Uprobe, sees_return: bool) -> Uprobe:
     """In a 32-bit program, whose instructions we cannot follow."""
     what = f"cannot probe {point}"
-    if point.is_return:
+    if sees_return:
         cause = "its exits cannot be found, and the kernel's return probe could crash it"
         raise ResolveError(what, cause, "a 64-bit build")
     code = ElfFile.open(point.path).data[point.file_offset : point.file_offset + 15]

@@ -92,7 +92,8 @@ class Specialiser:
 
         are_entries = isinstance(kind.hook, UprobeByName) and not kind.hook.offset
         points = [cast(Uprobe, point) for point, _ in located]
-        checker = UprobeChecker(functions, self._target, self._notes)
+        is_session = kind.attach_type == AttachType.TRACE_UPROBE_SESSION
+        checker = UprobeChecker(functions, self._target, self._notes, is_session=is_session)
         return [(point, None) for point in checker.checked(points, are_entries)]
 
     def _attach_type(

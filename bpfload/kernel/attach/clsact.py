@@ -1,8 +1,7 @@
 """tc on kernels before 6.6, which have no link for it: a filter, added through netlink.
 
-No descriptor owns a filter, so two things stand in for that when this process is killed. The filter
-is a stub that tail-calls the program through an array, which the kernel empties once we no longer
-hold it. And a watcher process removes the stub, or if that is killed too, the next session.
+No descriptor owns a filter, so it is a stub, which does nothing once this process has been killed.
+A watcher process then removes it, or if that is killed too, the next session.
 """
 
 from __future__ import annotations
@@ -14,18 +13,13 @@ import struct
 import subprocess
 from contextlib import ExitStack, suppress
 
-from bpfload.asm import opcodes as op
-from bpfload.asm.builder import R0, R2, R3, Listing
-from bpfload.asm.insn import Insn
 from bpfload.errors import KernelError
-from bpfload.formats.abi.bpf import BpfCommand, MapType, ProgType
-from bpfload.formats.abi.helpers import Helper
+from bpfload.formats.abi.bpf import BpfCommand, ProgType
+from bpfload.kernel.attach import tail_stub
 from bpfload.kernel.attach.link import Link
 from bpfload.kernel.linux import bpf
 from bpfload.kernel.linux.fd import Fd
-from bpfload.kernel.runtime import mapfile
 from bpfload.objects.hooks import Tc
-from bpfload.objects.spec import MapSpec
 
 _DONE, _NEW_QDISC, _NEW_FILTER, _DELETE_FILTER, _GET_FILTER = 3, 36, 44, 45, 46
 _REQUEST_AND_ACK, _EXCLUSIVE, _CREATE, _DUMP = 0x5, 0x200, 0x400, 0x300
@@ -34,7 +28,7 @@ _QDISC_HANDLE, _CLSACT, _INGRESS, _EGRESS = 0xFFFF_0000, 0xFFFF_FFF1, 0xFFFF_FFF
 _PRIORITY, _ETH_P_ALL = 0xBF00, 3
 _NEXT_FILTER = -1  # TC_ACT_UNSPEC
 _HEADER = struct.Struct("=IHHII")
-_SLOT = MapSpec("bpfload.tc", MapType.PROG_ARRAY, 4, 4, 1)
+_SLOT = "bpfload.tc"
 
 
 class _FilterLink(Link):
@@ -65,9 +59,8 @@ def attach(program: int, index: int, point: Tc) -> Link:
         netlink = undo.enter_context(Fd(opened.detach(), str(point)))
         _add_qdisc(netlink, index, point)
         _remove_dead_stubs(netlink, index)
-        slot = undo.enter_context(mapfile.create(_SLOT, None))
-        bpf.element(BpfCommand.MAP_UPDATE_ELEM, slot.fileno(), bytes(4), struct.pack("=I", program))
-        with _stub(slot) as stub:
+        slot = undo.enter_context(tail_stub.slot_with(program, _SLOT))
+        with tail_stub.stub(slot, "bpfload_tc", _NEXT_FILTER, ProgType.SCHED_CLS) as stub:
             handle = bpf.map_info(slot.fileno()).id
             place = _filter(index, handle, _EGRESS if point.egress else _INGRESS)
             link = _FilterLink(netlink, slot, _message(_DELETE_FILTER, 0, place))
@@ -102,7 +95,7 @@ def _remove_dead_stubs(netlink: Fd, index: int) -> None:
     for parent in (_INGRESS, _EGRESS):
         for handle in _handles(netlink, index, parent):
             with suppress(OSError), bpf.open_by_id(BpfCommand.MAP_GET_FD_BY_ID, handle) as slot:
-                is_ours = bpf.map_info(slot.fileno()).name == _SLOT.name
+                is_ours = bpf.map_info(slot.fileno()).name == _SLOT
                 lookup = BpfCommand.MAP_LOOKUP_ELEM, slot.fileno(), bytes(4), bytearray(4)
                 if is_ours and not bpf.element(*lookup):
                     _request(netlink, _message(_DELETE_FILTER, 0, _filter(index, handle, parent)))
@@ -124,16 +117,6 @@ def _handles(netlink: Fd, index: int, parent: int) -> list[int]:
 def _filter(index: int, handle: int, parent: int) -> bytes:
     place = _place(index, handle, parent, _PRIORITY << 16 | socket.htons(_ETH_P_ALL))
     return place + _attribute(_KIND, b"bpf\0")
-
-
-def _stub(slot: Fd) -> Fd:
-    a = Listing()
-    a.emit(Insn(op.LOAD_WIDE, R2.number, op.PSEUDO_MAP_FD, imm=slot.fileno()))
-    a.mov(R3, 0)
-    a.call(Helper.tail_call)
-    a.mov(R0, _NEXT_FILTER)
-    a.exit()
-    return bpf.load_program("bpfload_tc", ProgType.SCHED_CLS, a.to_bytes())
 
 
 def _watch(netlink: Fd, removal: bytes) -> subprocess.Popen[bytes] | None:

@@ -11,11 +11,12 @@ from bpfload.errors import UnsupportedError, UsageError
 from bpfload.formats.abi.bpf import AttachType
 from bpfload.kernel.attach.link import Link
 from bpfload.kernel.attach.perf_events import KPROBE_HINTS, UPROBE_HINTS, describe
+from bpfload.kernel.attach.tracing import BTF_HINTS
 from bpfload.kernel.host import features
 from bpfload.kernel.linux import bpf
 from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.linux.syscall import word
-from bpfload.objects.hooks import Kprobe, Uprobe
+from bpfload.objects.hooks import BtfHook, Kprobe, Uprobe
 
 
 def kprobes(program: int, kind: AttachType, points: Sequence[Kprobe]) -> Link:
@@ -36,7 +37,7 @@ def kprobes(program: int, kind: AttachType, points: Sequence[Kprobe]) -> Link:
         return Link(bpf.create_link(what, program, 0, kind, "IIQQQ", *fields), slow=True)
 
 
-def uprobes(program: int, points: Sequence[Uprobe], pid: int | None) -> Link:
+def uprobes(program: int, kind: AttachType, points: Sequence[Uprobe], pid: int | None) -> Link:
     """The points agree in `path` and `is_return`."""
     what = describe(points)
     _require("uprobe_multi", what, "Linux 6.6")
@@ -47,10 +48,16 @@ def uprobes(program: int, points: Sequence[Uprobe], pid: int | None) -> Link:
         _array(point.cookie for point in points),
         *(len(points), points[0].is_return, pid or 0),
     )
-    kind = AttachType.TRACE_UPROBE_MULTI
     with explained(f"cannot attach to {what}", UPROBE_HINTS):
         fd = bpf.create_link(what, program, 0, kind, "QQQQIII", *fields)
     return Link(fd, slow=True)
+
+
+def trampolines(program: int, kind: AttachType, points: Sequence[BtfHook]) -> Link:
+    what = describe(points)
+    ids = struct.pack(f"={len(points)}I", *(point.type_id for point in points))
+    with explained(f"cannot attach to {what}", BTF_HINTS):
+        return Link(bpf.create_link(what, program, 0, kind, "QQI", ids, None, len(points)))
 
 
 def _require(feature: str, what: str, kernel: str) -> None:

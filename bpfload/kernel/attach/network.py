@@ -1,24 +1,40 @@
-"""Sockets, XDP, tc and cgroups."""
+"""Socket filters, XDP, tc, netkit, netfilter, network namespaces and cgroups."""
 
 from __future__ import annotations
 
 import errno
 import os
 import socket
+import struct
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from bpfload.errors import ResolveError, UsageError, suggest
 from bpfload.formats.abi.bpf import AttachType
 from bpfload.kernel.attach import clsact
 from bpfload.kernel.attach.link import Link
-from bpfload.kernel.linux import bpf
+from bpfload.kernel.linux import bpf, syscall
 from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.linux.refusals import explained
-from bpfload.objects.hooks import Cgroup, Socket, Tc, Xdp
+from bpfload.objects.hook_forms import NETFILTER_CHAINS, NETFILTER_FAMILIES
+from bpfload.objects.hooks import Cgroup, Netfilter, Netkit, NetworkNamespace, Socket, Tc, Xdp
 
 _SO_DETACH_BPF, _SO_ATTACH_BPF, _ETH_P_ALL = 27, 50, 3
 _TAKEN = ("the interface has an XDP program already", "detach that one first")
 _SOCKET_HINTS = {errno.EPERM: ("a packet socket needs CAP_NET_RAW", "run as root (sudo)")}
+_NETKIT_HINTS = {
+    errno.ENXIO: ("that is no netkit device", "tc, or an interface of type netkit"),
+    errno.EACCES: ("that is the peer of a netkit pair", "the primary's name, for both sides"),
+    errno.EINVAL: ("this kernel has no netkit programs", "Linux 6.7 with CONFIG_NETKIT"),
+}
+_NAMESPACE_HINTS = {
+    errno.ENOENT: ("there is no such network namespace", "a name from `ip netns`, a pid, or self"),
+    errno.EINVAL: ("that is no network namespace", "/proc/PID/ns/net, or a name from `ip netns`"),
+    errno.E2BIG: ("the namespace has as many of these as it can take", "detach one first"),
+    errno.EEXIST: ("it or the first namespace has a flow dissector already", "detach that first"),
+}
+_PRIORITY_HINTS = {errno.EBUSY: ("another hook has that priority", "another, or none")}
+_PRIORITIES = range(1, 100)  # between iptables' filter table and its source NAT
 
 
 class _SocketLink(Link):
@@ -26,7 +42,7 @@ class _SocketLink(Link):
         # The caller may still have the socket open, so closing our copy is not enough.
         if not self.closed:
             with suppress(OSError):
-                _set_option(self.fileno(), _SO_DETACH_BPF, 0)
+                set_option(self.fileno(), _SO_DETACH_BPF, 0)
         super().close()
 
 
@@ -34,7 +50,7 @@ def socket_filter(program: int, point: Socket) -> Link:
     with explained(f"cannot attach to {point}", _SOCKET_HINTS), ExitStack() as undo:
         if point.fd >= 0:
             fd = undo.enter_context(Fd(os.dup(point.fd), str(point)))
-            _set_option(fd.fileno(), _SO_ATTACH_BPF, program)
+            set_option(fd.fileno(), _SO_ATTACH_BPF, program)
         else:
             _index(point.interface)
             # With protocol 0 it receives nothing until it is bound, by when it has the filter.
@@ -63,6 +79,33 @@ def tc(program: int, point: Tc) -> Link:
         return clsact.attach(program, index, point)
 
 
+def netkit(program: int, kind: AttachType | None, point: Netkit) -> Link:
+    with explained(f"cannot attach to {point}", _NETKIT_HINTS):
+        return Link(bpf.create_link(str(point), program, _index(point.interface), kind or 0))
+
+
+def netfilter(program: int, point: Netfilter) -> Link:
+    place = NETFILTER_FAMILIES[point.family], NETFILTER_CHAINS.index(point.chain)
+    create = partial(bpf.create_link, str(point), program, 0, AttachType.NETFILTER, "IIi", *place)
+    *others, last = _PRIORITIES if point.priority is None else [point.priority]
+    with explained(f"cannot attach to {point}", _PRIORITY_HINTS):
+        for priority in others:
+            try:
+                return Link(create(priority))
+            except OSError as error:
+                if error.errno != errno.EBUSY:
+                    raise
+        return Link(create(last))
+
+
+def namespace(program: int, kind: AttachType | None, point: NetworkNamespace) -> Link:
+    with (
+        explained(f"cannot attach to {point}", _NAMESPACE_HINTS),
+        Fd(os.open(point.path, os.O_RDONLY | os.O_NONBLOCK), str(point)) as opened,
+    ):
+        return Link(bpf.create_link(str(point), program, opened.fileno(), kind or 0))
+
+
 def cgroup(program: int, kind: AttachType | None, point: Cgroup) -> Link:
     if kind is None:
         cause = "the section does not say which of the cgroup's hooks is meant"
@@ -88,9 +131,6 @@ def _index(interface: str) -> int:
     return known[interface]
 
 
-def _set_option(fd: int, option: int, value: int) -> None:
-    borrowed = socket.socket(fileno=fd)
-    try:
-        borrowed.setsockopt(socket.SOL_SOCKET, option, value)
-    finally:
-        borrowed.detach()
+def set_option(fd: int, option: int, value: int) -> None:
+    """Not through a socket object, which may make the owner's socket non-blocking."""
+    syscall.invoke("setsockopt", fd, socket.SOL_SOCKET, option, struct.pack("=i", value), 4)

@@ -16,7 +16,7 @@ from bpfload.kernel.linux import bpf, perf
 from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.linux.refusals import ENOTSUPP, Hints, explained
 from bpfload.kernel.linux.syscall import word
-from bpfload.objects.hooks import Kprobe, PerfEvent, Tracepoint, Uprobe
+from bpfload.objects.hooks import Kprobe, PerfEvent, Point, Tracepoint, Uprobe
 from bpfload.perfdata.attr import DISABLED, FREQ, TRACEPOINT, Attr
 
 DEFAULT_FREQUENCY = 99
@@ -79,7 +79,7 @@ def defined_kretprobe(program: int, event: int, point: Kprobe) -> Link:
     return Link(_bind(program, attr, str(point), KPROBE_HINTS, cookie=point.cookie), slow=True)
 
 
-def describe(points: Sequence[Kprobe | Uprobe]) -> str:
+def describe(points: Sequence[Point]) -> str:
     return f"{points[0]} and {len(points) - 1} more" if points[1:] else str(points[0])
 
 

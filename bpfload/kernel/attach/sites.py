@@ -14,12 +14,15 @@ from bpfload.kernel.runtime.maps import Map
 from bpfload.kernel.runtime.programs import Program
 from bpfload.lang.model import Site
 from bpfload.objects import hooks
+from bpfload.objects.spec import BPF_F_SLEEPABLE, TRACING_MULTI
 from bpfload.tuples import NamedTuple
 
 _MULTI = (
     AttachType.TRACE_KPROBE_MULTI,
     AttachType.TRACE_KPROBE_SESSION,
     AttachType.TRACE_UPROBE_MULTI,
+    AttachType.TRACE_UPROBE_SESSION,
+    *TRACING_MULTI,
 )
 # These would meet every site alike.
 _GENERAL_FAILURES = (errno.EPERM, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
@@ -120,12 +123,21 @@ def attach_groups(
 
 def _refusal(site: LoadedSite, error: BpfError) -> BpfError:
     """The kernel knows only the point, and the user only the site."""
+    if isinstance(error, KernelError) and error.errno == errno.EINVAL and _sleeps_in_vain(site):
+        error.cause = "a sleepable program fits only the tracepoints of system calls"
+        error.remedy = "the section without .s"
     if not (site.site and isinstance(error, KernelError)):
         return error
     what, cause = f"cannot attach to {site.place}", error.cause or error.what
     refusal = SiteRefused(what, cause, error.remedy, errno=error.errno)
     refusal.where = error.where
     return refusal
+
+
+def _sleeps_in_vain(site: LoadedSite) -> bool:
+    is_tracepoint = isinstance(site.point, hooks.Tracepoint | hooks.RawTracepoint)
+    sleeps = bool(site.program.planned.flags & BPF_F_SLEEPABLE)
+    return is_tracepoint and sleeps and "sys_e" not in str(site.point)
 
 
 def _shared_link(site: LoadedSite) -> object:
@@ -135,6 +147,7 @@ def _shared_link(site: LoadedSite) -> object:
             return program, point.is_return, point.path
         if isinstance(point, hooks.Kprobe):
             return program, point.is_return, bool(point.address)
+        return program
     return object()
 
 
@@ -145,14 +158,16 @@ def _link(
     match point:
         case hooks.RawTracepoint():
             return tracing.raw_tracepoint(fd, point)
-        case hooks.BtfHook():
-            return tracing.btf_hook(fd, point, maps)
+        case hooks.BtfHook() if kind not in (*_MULTI, AttachType.LSM_CGROUP):
+            return tracing.btf_hook(fd, kind, point, maps)
     assert not isinstance(point, hooks.Operation), "a struct_ops is registered as a whole"
     from bpfload.kernel.attach import multi, perf_events  # `trace` needs neither
 
     match point:
-        case hooks.Uprobe() if kind in _MULTI:
-            return multi.uprobes(fd, cast("list[hooks.Uprobe]", points), pid)
+        case hooks.BtfHook() if kind and kind in _MULTI:
+            return multi.trampolines(fd, kind, cast("list[hooks.BtfHook]", points))
+        case hooks.Uprobe() if kind and kind in _MULTI:
+            return multi.uprobes(fd, kind, cast("list[hooks.Uprobe]", points), pid)
         case hooks.Kprobe() if kind and kind in _MULTI:
             return multi.kprobes(fd, kind, cast("list[hooks.Kprobe]", points))
         case hooks.Uprobe():
@@ -163,7 +178,7 @@ def _link(
             return perf_events.tracepoint(fd, point)
         case hooks.PerfEvent():
             return perf_events.sampling(fd, point)
-    from bpfload.kernel.attach import network  # the socket module is slow to import
+    from bpfload.kernel.attach import network, sockets  # the socket module is slow to import
 
     match point:
         case hooks.Socket():
@@ -174,3 +189,15 @@ def _link(
             return network.tc(fd, point)
         case hooks.Cgroup():
             return network.cgroup(fd, kind, point)
+        case hooks.BtfHook():
+            return network.cgroup(fd, kind, hooks.Cgroup(point.cgroup))
+        case hooks.Netkit():
+            return network.netkit(fd, kind, point)
+        case hooks.Netfilter():
+            return network.netfilter(fd, point)
+        case hooks.NetworkNamespace():
+            return network.namespace(fd, kind, point)
+        case hooks.SocketMap():
+            return sockets.socket_map(fd, point, maps)
+        case hooks.ReusePort():
+            return sockets.reuse_port(fd, kind, point)

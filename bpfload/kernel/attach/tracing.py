@@ -19,7 +19,7 @@ _RAW_HINTS = {
     errno.EINVAL: ("the program reads more arguments than the tracepoint has", "declare fewer"),
 }
 _NO_TRAMPOLINE = ("this kernel cannot put a BPF trampoline there", "a kprobe or a tracepoint")
-_BTF_HINTS = dict.fromkeys((ENOTSUPP, errno.EOPNOTSUPP, errno.EBUSY), _NO_TRAMPOLINE)
+BTF_HINTS = dict.fromkeys((ENOTSUPP, errno.EOPNOTSUPP, errno.EBUSY), _NO_TRAMPOLINE)
 _READ_SIZE = 1 << 16
 
 
@@ -28,11 +28,15 @@ def raw_tracepoint(program: int, point: RawTracepoint) -> Link:
         return Link(bpf.open_raw_tracepoint(str(point), program, point.name))
 
 
-def btf_hook(program: int, point: BtfHook, maps: Mapping[str, Map]) -> Link:
+def btf_hook(
+    program: int, kind: AttachType | None, point: BtfHook, maps: Mapping[str, Map]
+) -> Link:
     if point.kind.startswith("iter"):
         target = struct.pack("=I", maps[point.map].fileno()) if point.map else b""
         return iterator(program, str(point), target)
-    with explained(f"cannot attach to {point}", _BTF_HINTS):
+    with explained(f"cannot attach to {point}", BTF_HINTS):
+        if kind == AttachType.TRACE_FSESSION:
+            return Link(bpf.create_link(str(point), program, 0, kind))
         return Link(bpf.open_raw_tracepoint(str(point), program, None))
 
 

@@ -17,7 +17,7 @@ from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.linux.refusals import ENOTSUPP, Hints, explained
 from bpfload.objects.spec import MapSpec
 
-_PER_CPU = (
+PER_CPU = (
     *(MapType.PERCPU_HASH, MapType.PERCPU_ARRAY),
     *(MapType.LRU_PERCPU_HASH, MapType.PERCPU_CGROUP_STORAGE),
 )
@@ -104,7 +104,7 @@ class MapFile:
     def __init__(self, spec: MapSpec, fd: Fd) -> None:
         self.spec, self.fd = spec, fd
         try:
-            self.cpus = len(cpus.possible()) if spec.type in _PER_CPU else 0
+            self.cpus = len(cpus.possible()) if spec.type in PER_CPU else 0
         except BaseException:
             fd.close()
             raise

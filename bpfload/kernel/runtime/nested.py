@@ -43,6 +43,13 @@ class ProgramArray(_Holder):
         return super()._encode_value(value)
 
 
+class SocketTable(Unlisted):
+    """Store a socket or its descriptor. The kernel removes it when the socket is closed."""
+
+    def _encode_value(self, value: Any) -> bytes:
+        return super()._encode_value(value.fileno() if hasattr(value, "fileno") else value)
+
+
 class RingMap(Unlisted):
     """A ring buffer, whose drops are counted by the programs that were loaded with it."""
 
@@ -119,6 +126,7 @@ _KINDS: dict[type[Map], tuple[MapType, ...]] = {
     maps.BloomFilter: (MapType.BLOOM_FILTER,),
     maps.StackTraceMap: (MapType.STACK_TRACE,),
     ProgramArray: (MapType.PROG_ARRAY,),
+    SocketTable: (MapType.SOCKMAP, MapType.SOCKHASH, MapType.REUSEPORT_SOCKARRAY, MapType.XSKMAP),
     RingMap: (MapType.RINGBUF,),
     MapOfMaps: (MapType.ARRAY_OF_MAPS, MapType.HASH_OF_MAPS),
 }
@@ -127,14 +135,14 @@ _KINDS: dict[type[Map], tuple[MapType, ...]] = {
 def wrap(spec: MapSpec, fd: Fd) -> Map:
     """The map takes over `fd`."""
     try:
-        kind = _class_of(spec.type)
+        kind = class_of(spec.type)
         return kind(kind.file_class(spec, fd))
     except BaseException:
         fd.close()
         raise
 
 
-def _class_of(map_type: int) -> type[Map]:
+def class_of(map_type: int) -> type[Map]:
     """Few objects have the first three, so their modules are imported late."""
     if map_type == MapType.ARENA:
         from bpfload.kernel.runtime.arena import Arena

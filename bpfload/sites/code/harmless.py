@@ -47,6 +47,11 @@ def never_abandons_calls(text: ProgramText) -> bool:
     return has_no_signal_handlers(text) and not (text.may_unwind or text.names_any(*_ABANDONERS))
 
 
+def keeps_to_its_stack(text: ProgramText) -> bool:
+    """Whether nothing in this program abandons a call, walks its stack or moves to another."""
+    return never_abandons_calls(text) and not text.names_any(*_UNWINDERS, "vfork")
+
+
 def survives_return_probe(text: ProgramText, target: Target) -> bool:
     """Go's runtime and some kernels rule the kernel's probe out, wherever it is."""
     is_filtered = any(low <= target.version() < fixed for low, fixed in _SECCOMP_SEES_RETURNS)
