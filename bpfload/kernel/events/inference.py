@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from bpfload.asm.insn import Function
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import COMPOSITES, Kind, Type
 from bpfload.objects.spec import ObjectSpec
@@ -20,9 +21,12 @@ _COMMON_SIZE = 16
 
 def sent_sizes(plan: Plan) -> Sizes:
     """The sizes that the programs pass when they send an event."""
+    return sizes_sent_by({f.name: f for each in plan.programs for f in each.functions}.values())
+
+
+def sizes_sent_by(functions: Iterable[Function]) -> Sizes:
     sizes: Sizes = defaultdict(set)
-    functions = {f.name: f for program in plan.programs for f in program.functions}
-    for function in functions.values():
+    for function in functions:
         for _, buffer, size in sends(function.insns):
             sizes[buffer or _AT_RUN_TIME].add(size)
     return dict(sizes)

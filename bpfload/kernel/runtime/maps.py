@@ -34,8 +34,8 @@ class Map(MutableMapping[Any, Any]):
         self._file = file
         self.spec, self.name = file.spec, file.spec.name
         self.per_cpu = bool(file.cpus)
-        self._key_type = _fitting(file.spec.key_type, file.spec.key_size)
-        self._value_type = _fitting(file.spec.value_type, file.spec.value_size)
+        self._key_type = fitting(file.spec.key_type, file.spec.key_size)
+        self._value_type = fitting(file.spec.value_type, file.spec.value_size)
 
     def fileno(self) -> int:
         return self._file.fd.fileno()
@@ -292,7 +292,7 @@ class _Values(ValuesView[Any]):
         return chain.from_iterable(decode(data) for _, data in self._mapping._batches())
 
 
-def _fitting(type_: Type | None, size: int) -> Type | None:
+def fitting(type_: Type | None, size: int) -> Type | None:
     """A type that does not match the size, as after a resize, would mislead."""
     return type_ if type_ and type_.kind != Kind.VOID and type_.size == size else None
 
