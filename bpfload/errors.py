@@ -46,6 +46,14 @@ class ResolveError(BpfError):
     """A function, variable, member or hook does not exist, or has no value there."""
 
 
+class NotThereYet(ResolveError):
+    """A `binary` or a container does not exist, but may come later, or be found elsewhere."""
+
+    def __init__(self, what: str, cause: str = "", remedy: str = "", *, binary: str = "") -> None:
+        super().__init__(what, cause, remedy)
+        self.binary = binary
+
+
 class FunctionNotFound(ResolveError):
     """No function has this `name` in `binary`, or with None in the kernel.
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Literal
 
@@ -110,6 +110,10 @@ class Target:
     def pid_namespace(self) -> PidNamespace | None:
         """The caller's, unless that is the first one, whose pids are the kernel's own."""
         return None
+
+    def cgroup_label(self, field: str) -> Callable[[int], str]:
+        """The function from a cgroup's id to its "container", "pod", "namespace" or "unit"."""
+        return lambda number: ""
 
     def has(self, feature: Feature) -> bool | None:
         return self._features.get(feature)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from bpfload.asm.refs import PYTHON_STACK
 from bpfload.errors import UnsupportedError
@@ -13,7 +14,7 @@ from bpfload.lang.access import Object
 from bpfload.lang.btf_types import from_btf
 from bpfload.lang.ir import Assign, Binary, Buffer, Const, HelperCall, Load, Local, Value, binary
 from bpfload.lang.locations import Piece, Pieces, RegisterValue
-from bpfload.lang.types import CHAR, VOID, SourceType, array_of, integer, pointer_to
+from bpfload.lang.types import CHAR, VOID, SourceType, array_of, integer, pointer_to, read_as
 from bpfload.target import Target
 
 MAX_NESTING = 32  # of pid namespaces, as the kernel has it
@@ -21,6 +22,8 @@ COMM_SIZE = 16
 
 TIME = HelperCall(5, "$time")  # CLOCK_MONOTONIC
 _IDS, _UID = HelperCall(14, "the process and thread ids"), HelperCall(15, "$uid")
+_CGROUP = HelperCall(80, "the id of the task's cgroup")
+OF_CGROUP = ("container", "pod", "namespace", "unit")
 _GET_COMM, _GET_IDS_IN_NAMESPACE = 16, 120
 
 
@@ -120,6 +123,13 @@ def _task(target: Target) -> Object:
     return _held(pointer_to(from_btf(struct) if struct else VOID), ir.CURRENT_TASK)
 
 
+def _of_cgroup(field: str, target: Target) -> Object:
+    """It is the id of the task's cgroup until it is shown."""
+    type_ = read_as(integer(8), "cgroup")
+    type_.name, type_.label = f"${field}", target.cgroup_label(field)
+    return _held(type_, _CGROUP)
+
+
 def _held(type_: SourceType, value: Value) -> Object:
     return Object(type_, RegisterValue(value))
 
@@ -132,4 +142,5 @@ BUILT_INS: dict[str, Callable[[Target], Object]] = {
     "$time": lambda target: _held(integer(8), TIME),
     "$comm": _comm,
     "$task": _task,
+    **{f"${field}": partial(_of_cgroup, field) for field in OF_CGROUP},
 }

@@ -23,6 +23,8 @@ def with_text(symbol: str, found: Object, literal: bytes) -> Object:
         remedy = "NAME:string, which reads the text at a pointer; NAME:ip; or NAME:bytes[LENGTH]"
         if type_.reading == "symbol":
             remedy = "the function's name, without quotes"
+        if type_.reading == "cgroup":  # the kernel has only the cgroup's id
+            remedy = "it as a key, in --by; or --container NAME, or --cgroup PATH for a unit"
         raise UsageError(f"cannot compare {type_} with a string", remedy=remedy)
     test = matching.matches if symbol == "~" else matching.equals
     try:

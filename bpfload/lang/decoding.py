@@ -233,6 +233,8 @@ def meaning_of(type_: SourceType) -> Callable[[int], Any]:
     """Return the function from a number of this type to its value."""
     if type_.names or type_.kind == "enum":
         return type_.once("names", lambda: lru_cache(_REMEMBERED)(_namer(type_)))
+    if type_.label:
+        return type_.label
     if type_.reading == "symbol":
         return CodeAddress
     if type_.reading == "ip":

@@ -82,6 +82,7 @@ class SourceType:
     is_counted = False  # a string that starts with the number of its bytes, and may hold NULs
     encoding = ""  # of such a string, if that is not UTF-8
     is_asked = False  # its `reading` is the user's format, and so holds beyond text output
+    label: Callable[[int], str] | None = None  # gives a number's text, for the reading cgroup
     names: ConstantSet | None = None  # of its values or bits, for the readings names and errno
     note: Member | None = None  # what text shows in its place; that was captured behind it
     decode: Callable[[bytes], Any] | None = None  # of what `capturing` has laid out

@@ -35,6 +35,10 @@ class CurrentTask:
     uid: int
     cpu: int
     comm: str
+    container: str  # these four serve as keys and in events; a handler cannot compare them
+    pod: str
+    namespace: str
+    unit: str
     goid: int  # of the goroutine, in a function of Go
 
     def __getattr__(self, name: str) -> Any:

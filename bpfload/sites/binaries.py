@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from bpfload import proc, text
-from bpfload.errors import ResolveError, UsageError
+from bpfload.errors import NotThereYet, ResolveError, UsageError
 from bpfload.formats.dwarf.debugfile import inside
 from bpfload.formats.elf.file import absolute
 from bpfload.formats.elf.headers import is_elf
@@ -41,7 +43,7 @@ def find_binary(name: str, target: Target) -> str:
             return running
         if not os.path.exists(path):
             where = f" in the container of process {target.pid}" if root and not is_ours else ""
-            raise ResolveError(f"there is no file {name}{where}", remedy="check the path")
+            raise NotThereYet(f"there is no file {name}{where}", "", "check the path", binary=name)
         return absolute(path)
     is_named = re.compile(rf"(lib)?{re.escape(name)}(-[0-9.]+)?(\.so)?(\.[0-9]+)*").fullmatch
     if paths := [path for seen, path in mapped.items() if is_named(os.path.basename(seen))]:
@@ -60,7 +62,17 @@ def find_binary(name: str, target: Target) -> str:
         if paths := [path if root else os.path.realpath(path) for path in files if _is_elf(path)]:
             return _only(name, paths, f"{folder} holds")
     cause = "it is not in this folder or on PATH, and no library has that name"
-    raise ResolveError(f"cannot find the binary {name!r}", cause, "its whole path")
+    raise NotThereYet(f"cannot find the binary {name!r}", cause, "its whole path", binary=name)
+
+
+def present(names: Iterable[str], target: Target, pid: int | None) -> dict[str, str]:
+    """Give the path of each of these binaries that a process has, or with None that we have."""
+    theirs, found = copy.copy(target), {}
+    theirs.pid, theirs.prefers_running = pid, False
+    for name in names:
+        with suppress(ResolveError):
+            found[name] = find_binary(name, theirs)
+    return found
 
 
 def _mapped_files(target: Target) -> dict[str, str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -148,6 +148,12 @@ class LiveTarget(Target):
             return None
         # The kernel's own encoding of a device number is not that of stat.
         return PidNamespace(os.major(own.st_dev) << 20 | os.minor(own.st_dev), own.st_ino)
+
+    def cgroup_label(self, field: str) -> Callable[[int], str]:
+        from bpfload.kernel.host.cgroups import cgroup_names
+
+        names = cgroup_names()
+        return lambda number: str(getattr(names[number], field))
 
     def has(self, feature: Feature) -> bool | None:
         from bpfload.kernel.host import features

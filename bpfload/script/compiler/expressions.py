@@ -361,6 +361,8 @@ class Expressions(HandlerScope):
             parent = self.datum(built_in("$task").member("real_parent"), name)
             found = builtins.task_id(target, of_process=True, task=parent.word)
             return self.w.snapshot(Datum(Integer(0, (1 << 32) - 1), (found,)), name)
+        if member in builtins.OF_CGROUP:
+            return self.datum(built_in(f"${member}"), name)
         if member not in ("pid", "tid", "uid", "cpu", "goid"):
             return built_in("$task").member(member)
         # In a pid namespace an id takes a search, so it is kept for the rest of the run.
