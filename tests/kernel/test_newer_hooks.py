@@ -1,5 +1,6 @@
 """Sections that Linux 6.12 lacks. What a kernel has must work, and the rest be refused by name."""
 
+import os
 import shutil
 import subprocess
 
@@ -115,3 +116,35 @@ def test_a_uprobe_session_pairs_entries_with_returns(build, compile_native, work
     with bpfload.load(spec, attach={"both": f"force=yes;{workload}:work"}) as session:
         session.spawn([workload, "call", "3"]).wait()
         assert session.variables["products"] == 1 * 2 + 2 * 3
+
+
+TRAMPOLINES = """
+long entries, exits, sessions[2], many_sessions;
+extern bool bpf_session_is_return(void *ctx) __ksym __weak;
+SEC("fentry.multi/__*_sys_getpp[i]d") int enter(void *ctx) { entries++; return 0; }
+SEC("fexit.multi") int leave(void *ctx) { exits++; return 0; }
+SEC("fsession.multi/*_sys_getppid") int each(void *ctx) { many_sessions++; return 0; }
+SEC("fsession/__do_sys_getppid") int both(void *ctx) {
+    long index = bpf_session_is_return(ctx);
+    barrier_var(index);
+    sessions[index & 1]++;
+    return 0;
+}"""
+
+
+@pytest.mark.root
+@pytest.mark.guest("6.12")
+def test_trampolines_run_or_are_refused(build, workload):
+    """Debian 12's kernels refuse them. The rest is for a guest with Linux 7.2."""
+    path, attach = build(TRAMPOLINES), {"leave": "__do_sys_get[pu]*id"}
+    if live_target().version() < 0x070000:
+        with pytest.raises(bpfload.UnsupportedError, match=r"no fentry\.multi programs"):
+            bpfload.load(path, attach=attach)
+        return
+    with bpfload.load(path, attach=attach) as session:
+        session.spawn([workload, "call", "3"]).wait()
+        os.getppid()  # not traced
+        assert len({s.link for s in session.sites if s.program.name == "leave"}) == 1
+        assert dict(session.variables) == {
+            "entries": 3, "exits": 3, "sessions": [3, 3], "many_sessions": 6
+        }  # fmt: skip

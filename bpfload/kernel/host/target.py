@@ -163,7 +163,7 @@ class LiveTarget(Target):
         if feature == "uprobe_events":
             return self._can_define_uprobes
         if feature == "sys_admin":
-            return privileges().has(CAP_SYS_ADMIN)
+            return (have := privileges()).has(CAP_SYS_ADMIN) and not have.in_user_namespace
         if feature != "syscall_wrapper":
             return features.has(feature)
         name = self.arch.syscall_prefix + "bpf"
