@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 import support
-from tests.sites.helpers import expected, observe
+from bpfload.errors import ResolveError
+from tests.sites.helpers import expected, observe, resolution
 
 HERE = Path(__file__).parent
 LIBCPP = "clang++ -stdlib=libc++"
@@ -34,3 +35,40 @@ def test_values_are_the_programs_own(how):
     wanted = expected(program)
     assert len(wanted) > 25
     assert observe(program, wanted) == wanted
+
+
+@pytest.mark.guest("6.1", "arm64")
+def test_in_a_guest():
+    program = build("containers.cc", "g++ -O2")
+    wanted = expected(program)
+    assert observe(program, wanted) == wanted
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("how", ["clang++-19 -O3", "g++ -O2"])
+def test_the_result_of_a_private_function(how):
+    """LLVM drops the rule that such a function returns the address of its result."""
+    source = r"""
+        extern "C" int printf(const char *, ...);
+        struct Wide { long a, b, c; };
+        volatile long total;
+        __attribute__((noinline)) static Wide make(long n) { total = n * 3; return {n, total, -n}; }
+        int main(int count, char **) {
+            for (long n = count; n < 3 * count; n++) {
+                Wide w = make(n);
+                printf("[\"make%%return $retval.a $retval.b $retval.c\", %ld, %ld, %ld]\n",
+                       w.a, w.b, w.c);
+            }
+        }"""
+    program = build(source, f"{how} -fno-ipa-sra" if how.startswith("g++") else how)
+    wanted = expected(program)
+    assert observe(program, wanted) == wanted
+
+
+def test_an_error_offers_whole_names():
+    program = build("containers.cc", "g++ -O0")
+    with pytest.raises(ResolveError, match="has no member '__shared_pt'") as raised:
+        resolution(program, "owners s.__shared_pt")
+    assert "__shared_ptr" in raised.value.remedy and ">" not in raised.value.remedy
+    ((site,),) = [resolution(program, "owners s:raw", strings=True).sites]
+    assert site.fetches[0].type.members[0].name == "__shared_ptr<Item, (__gnu_cxx::_Lock_policy)2>"
