@@ -46,8 +46,8 @@ test-arm64: tools
 	@scripts/install-packages scripts/packages-arm64.txt
 	@$(MAKE) fetch-arm64 guest-arm64
 
-test-slow: tools
-	$(SUDO) $(BIN)/python -m pytest --slow -m slow $(ARGS)
+test-slow:
+	@$(MAKE) test ARGS="--slow -m slow $(ARGS)"
 
 fuzz: tools
 	@scripts/install-packages scripts/packages-fuzz.txt

@@ -69,9 +69,12 @@ def pytest_collection_finish(session):
         Path(listing).write_text("\n".join({str(item.path) for item in session.items}))
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m looks at the markers
 def pytest_collection_modifyitems(config, items):
     chosen, others = [], []
     for item in items:
+        if any(_PLACE in marker.args for marker in item.iter_markers("slow_on")):
+            item.add_marker("slow")
         too_slow = item.get_closest_marker("slow") and not config.getoption("slow")
         if config.getoption("quick"):
             too_slow = (

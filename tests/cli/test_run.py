@@ -58,6 +58,7 @@ def bystander(caller):
 
 
 @pytest.mark.also_guest
+@pytest.mark.slow_on("6.12")
 def test_counts_the_command_and_its_descendants_only(compile_bpf, cli, caller, bystander):
     result = cli("run", "--json", compile_bpf(HEAD + COUNT), "--", caller, 250)
     assert variables(result) == {"calls": 1000}

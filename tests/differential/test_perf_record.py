@@ -19,6 +19,7 @@ def picked_by(run):
 
 
 @pytest.mark.guest("6.1")
+@pytest.mark.slow
 def test_picks_the_seeks_that_perf_picks(compile_bpf, compile_native, guest_kernel, cli, tmp_path):
     perf, seeker = require("perf"), compile_native("seeker.c")
     program = shutil.copy(compile_bpf("seek.bpf.c"), tmp_path / "seek.o")

@@ -152,6 +152,7 @@ def test_7_durations_of_a_kernel_function(watch):
         assert min(buckets)[1] < 10_000_000 < 100_000_000 < max(buckets)[0]  # one waits 300 ms
 
 
+@pytest.mark.slow
 def test_8_the_schedulers_events(watch):
     rows, result = watch(8)
     ours = {f"tracepoint:{row['key']['probe']}": row["count"] for row in rows}
@@ -166,6 +167,7 @@ def test_9_samples_of_kernel_stacks(watch):
     assert through("vfs_read", ours) == pytest.approx(through("vfs_read", theirs), rel=0.2)
 
 
+@pytest.mark.slow
 def test_10_stacks_that_leave_the_cpu(watch):
     ours, theirs = stacks(*watch(10))
     assert ours == theirs

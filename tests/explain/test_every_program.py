@@ -27,6 +27,7 @@ def held(user):
 
 @pytest.mark.also_guest("6.1")
 @pytest.mark.parametrize("namespaces", [NEW_MOUNTS, NEW_MOUNTS | NEW_PIDS], ids=["first", "nested"])
+@pytest.mark.slow_on("6.1")
 def test_an_object(everything, app, namespaces):
     source, attach = everything
     user = (1 << 24) + os.getpid()  # the kernel notes who loads a program, so nobody else is this

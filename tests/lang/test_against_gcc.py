@@ -62,6 +62,7 @@ def test_in_the_interpreter(sample, seed):
 
 @pytest.mark.root
 @pytest.mark.also_guest("6.1")
+@pytest.mark.slow_on("6.1")
 def test_in_the_kernel(sample, cli, tmp_path):
     expressions, program = sample(1000, 48)
     batches = [range(start, start + 12) for start in range(0, len(expressions), 12)]

@@ -173,6 +173,7 @@ def test_sizes_that_cannot_be_set(compile_bpf, name):
 
 
 @pytest.mark.guest
+@pytest.mark.slow_on("6.12")
 def test_a_ksym_at_address_zero(compile_bpf):
     assert "0000000000000000 A fixed_percpu_data\n" in Path("/proc/kallsyms").read_text()
     source = """

@@ -58,6 +58,7 @@ def test_runqlat(libbpf_tools, compile_native):
 
 
 @pytest.mark.guest
+@pytest.mark.slow_on("6.12")
 def test_tcpconnect_with_kprobes(libbpf_tools):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]

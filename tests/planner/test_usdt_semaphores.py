@@ -203,6 +203,7 @@ def test_sigkill_lowers_it(build, compile_bpf):
 
 
 @pytest.mark.also_guest("6.1")
+@pytest.mark.slow_on("6.1")
 def test_on_one_cpu_the_waiting_process_lets_the_watcher_run(build, compile_bpf, cli):
     binary = build(SHARED / "faults/semaphore.c", "lld")
     cpus = {min(os.sched_getaffinity(0))}

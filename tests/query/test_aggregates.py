@@ -147,6 +147,7 @@ def test_threads_race_to_add_keys_and_to_set_their_extremes(cli, program):
 @root
 @pytest.mark.also_guest("6.1", "6.12", "arm64")
 @pytest.mark.parametrize("hits", [4000, pytest.param(1_000_000, marks=pytest.mark.slow)])
+@pytest.mark.slow_on("6.12")
 def test_each_hit_is_in_exactly_one_interval(cli, program, hits):
     flags = ("--by", "key % 20", "--stats", "value", "--interval", 0.001)
     rows, values = race(cli, program, hits, *flags)

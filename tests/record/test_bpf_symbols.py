@@ -91,6 +91,7 @@ def test_images_in_a_given_kallsyms_do_not_overlap(cli):
 
 @pytest.mark.guest
 @pytest.mark.filterwarnings("ignore:the kernel skipped")  # taking a sample calls that function too
+@pytest.mark.slow_on("6.12")
 def test_samples_in_an_earlier_trampoline_have_its_name(cli, compile_bpf, compile_native):
     with bpfload.load(compile_bpf(HEADERS + FENTRY), system_wide=True) as session:
         session.attach()

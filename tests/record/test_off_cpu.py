@@ -17,6 +17,7 @@ def waited():
 
 
 @pytest.mark.also_guest("6.1", "6.12", "arm64")
+@pytest.mark.slow_on("6.12")
 def test_long_and_short_sleeps_are_under_their_callers(cli, naps):
     result = cli("record", "-F", 9, "-g", "--off-cpu", "--", naps, "busy")
     long, short, busy = map(int, result.stdout.split())

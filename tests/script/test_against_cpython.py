@@ -48,6 +48,7 @@ def test_in_the_interpreter(seeds, tmp_path, compile_native):
 @pytest.mark.parametrize(
     "seeds", batches(range(8, 11 if GUEST else 14), range(100, 130 if GUEST else 300))
 )
+@pytest.mark.slow_on("6.12")
 def test_in_the_kernel(seeds, tmp_path, compile_native):
     program = compile_native("records.c")
     compare(seeds, tmp_path, program, lambda path, calls: outcomes.in_kernel(path, calls, program))

@@ -172,6 +172,7 @@ def test_an_augmenter_replaces_what_the_tracer_shows(cli, tmp_path):
 
 @pytest.mark.root
 @pytest.mark.also_guest("6.1")
+@pytest.mark.slow_on("6.1")
 def test_each_value_of_an_augmenter_goes_to_its_argument(cli, tmp_path, compile_native):
     path = script(
         tmp_path,

@@ -36,6 +36,7 @@ def test_the_samples_add_up_to_the_time_on_the_cpu(cli, program):
 
 
 @pytest.mark.also_guest("6.1", "6.12", "arm64")
+@pytest.mark.slow_on("6.12")
 def test_the_stacks_are_those_of_the_spinning_function(cli, program):
     hits = cli("probe", "--json", "profile:199hz", "--stack", "--", program, "spin").rows("hit")
     stacks = [[frame["symbol"] for frame in hit["stack"]] for hit in hits]

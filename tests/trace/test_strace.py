@@ -62,6 +62,7 @@ def expected_in_straces_line(call):
             yield f"st_size={value['st_size']},"
 
 
+@pytest.mark.slow_on("6.1")
 def test_same_calls_paths_addresses_and_results(program, tmp_path):
     require("git", "tar")
     command = ["sh", "-c", SCRIPT, "sh", sys.executable, program]

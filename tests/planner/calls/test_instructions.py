@@ -85,6 +85,7 @@ def vector_instructions():
 @X86
 @pytest.mark.root
 @pytest.mark.also_guest
+@pytest.mark.slow_on("6.1")
 def test_every_vector_opcode_computes_the_same_under_a_probe(tmp_path, compile_bpf):
     bodies = [f".byte {', '.join(map(str, code))}" for code in vector_instructions()] + OTHERS
     assert len(bodies) > 200
@@ -100,6 +101,7 @@ def test_every_vector_opcode_computes_the_same_under_a_probe(tmp_path, compile_b
 @X86
 @pytest.mark.root
 @pytest.mark.also_guest
+@pytest.mark.slow_on("6.12")
 def test_a_moved_probe_reads_the_same_values(tmp_path):
     program = build(
         """#include <stdio.h>
@@ -140,6 +142,7 @@ def test_a_probe_that_cannot_move_is_refused(body, point, cause):
 @X86
 @pytest.mark.root
 @pytest.mark.also_guest
+@pytest.mark.slow_on("6.1")
 def test_no_probe_is_on_a_five_byte_nop(tmp_path):
     program = build(
         """#include <stdio.h>

@@ -23,6 +23,7 @@ def returns(tmp_path, program, *definitions, arguments=()):
 
 
 @pytest.mark.also_guest("6.1", "arm64")
+@pytest.mark.slow_on("6.1")
 def test_fibers_that_copy_their_stacks_keep_their_values(tmp_path):
     program = build("copying.c", "-DJUMPS")
     result, hits = returns(tmp_path, program, *(f"{name}%return n $retval" for name in GAINS))

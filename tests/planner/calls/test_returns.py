@@ -50,6 +50,7 @@ def test_a_call_may_end_in_any_way(tmp_path, case):
 
 
 @EVERYWHERE
+@pytest.mark.slow_on("6.1", "6.12")
 def test_all_those_ways_in_a_stripped_program(tmp_path):
     program, cases = stacks(*STRIPPED), [case for case in CASES if case != "handlers"]
     definitions = [f"{CASES[case][0]}%return $retval:s32" for case in cases]
@@ -89,6 +90,7 @@ def test_tail_calls_are_followed(tmp_path, compiler, flags):
 
 
 @pytest.mark.guest("6.1", "6.12", "arm64")
+@pytest.mark.slow_on("6.12")
 def test_tail_calls_on_other_kernels(tmp_path):
     run = probed(tmp_path, build("tails.c", *STRIPPED), TAILS)
     assert run.returns() == TAIL_RETURNS
@@ -254,6 +256,7 @@ def test_a_global_at_a_return(tmp_path):
 
 
 @EVERYWHERE
+@pytest.mark.slow_on("6.12")
 def test_an_objects_return_probes(tmp_path, compile_bpf):
     program = stacks(*STRIPPED)
     words = ["run", compile_bpf("results.bpf.c"), "--only", "single", "--only", "multi"]
@@ -266,6 +269,7 @@ def test_an_objects_return_probes(tmp_path, compile_bpf):
 
 
 @EVERYWHERE
+@pytest.mark.slow_on("6.12")
 def test_an_object_sees_the_registers_of_a_return_probe(tmp_path, compile_bpf):
     """As under the kernel's own: it is in the caller, and can ask whose return it is."""
     program = build(["tails.c", "#include <signal.h>\nvoid *uses = sigaltstack;"])
