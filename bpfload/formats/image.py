@@ -18,6 +18,7 @@ from bpfload.formats.elf.symtab import SymbolTable
 
 if TYPE_CHECKING:
     from bpfload.formats.dwarf.index import DebugInfo
+    from bpfload.formats.elf.go_types import GoTypes
 
 # A module's sections have no addresses yet. They get some from here up, as 0 means "discarded".
 _FIRST_ADDRESS = 0x10_0000
@@ -70,7 +71,14 @@ class Image:
             dwarf.supplement = dwarf_of(supplement)
         split = SplitFiles([elf.path for elf in self._files], self.root)
         identity = self.debug.build_id
-        return DebugInfo(dwarf, split, identity.hex()[:128] if identity else None, self._release)
+        key = identity.hex()[:128] if identity else None
+        return DebugInfo(dwarf, split, key, self._release, lambda: self._go_types)
+
+    @cached_property
+    def _go_types(self) -> GoTypes | None:
+        from bpfload.formats.elf.go_types import find_types
+
+        return find_types(self.go_table, self.symbols)
 
     def why_no_debug_info(self) -> str:
         """Why some code here is not described."""

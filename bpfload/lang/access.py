@@ -64,13 +64,17 @@ def member(whole: Object, step: MemberOf) -> Object:
 
 
 def is_followed(pointer: SourceType) -> bool:
-    """Say whether `.` follows a pointer, as it does Rust's references and boxes."""
-    return pointer.name.startswith(("&", "alloc::boxed::Box<"))
+    """Say whether `.` follows a pointer, as it does Rust's references and boxes, and Go's."""
+    is_go = "go" in (pointer.language, pointer.target.language)
+    return is_go or pointer.name.startswith(("&", "alloc::boxed::Box<"))
 
 
 def member_named(whole: Object, name: str) -> Object:
     found = find_member(whole.type, name)
     if found is None:
+        for base in (each for each in whole.type.visible_members() if each.is_base):
+            if find_member(base.type.target, name):  # Go embeds pointers too
+                return member_named(pointee(part(whole, base)), name)
         known = [each.name.partition("<")[0] for each in whole.type.visible_members()]
         raise ResolveError(f"{whole.type} has no member {name!r}", remedy=suggest(name, known))
     if found.bit_offset is None and found not in whole.type.members:  # it is in a virtual base

@@ -25,6 +25,7 @@ from bpfload.lang.views.contents import (
     BIT,
     DAMAGED,
     Alternatives,
+    Capture,
     Components,
     Contents,
     Converted,
@@ -32,22 +33,12 @@ from bpfload.lang.views.contents import (
     TextRun,
     overlaid,
 )
-from bpfload.lang.views.table import holds_view, is_viewed_within, opened
-from bpfload.tuples import NamedTuple
+from bpfload.lang.views.table import holds_view, is_viewed_within, opened, view_of
 
 _HEADER = 8  # a list's length, or the number of an alternative
 _LEAST_TEXT, _USUAL_ITEM = 32, 64  # bytes of room
 _IN_REGISTERS = 16  # bytes of an array that may have no address
 _LISTS_IN_A_LIST = 8  # so many share the room, if each can use it
-
-
-class Capture(NamedTuple):
-    size: int
-    write: Callable[[Value], Statements]  # given where to; they can fail
-    decode: Decoder
-    absent: Absent | None = None  # why the site has none of it
-    has_list: bool = False
-    has_code: bool = False  # the address of a function is in it
 
 
 def captured(found: Object, bounds: Bounds, room: int) -> Object:
@@ -82,6 +73,8 @@ class _Capturer:
         if isinstance(contents, Object) and holds_view(contents.type):
             if held := self._with_address_held(contents, room):
                 return held
+            if (view := view_of(contents.type)) and view.copy:
+                return view.copy(contents, self._bounds, room)
             contents = opened(contents)
         match contents:
             case Object(type_) if type_.kind == "array" and holds_view(type_):

@@ -144,6 +144,8 @@ class Checker:
             case Name():
                 return self._name(tree)
             case syntax.MemberOf(base, operator, name):
+                if qualified := self._in_package(tree):
+                    return qualified
                 whole = self._alone(base)
                 inner = containers.member(whole, name, is_arrow=operator == "->")
                 return inner or access.member(containers.pointer_or_array(whole), tree)
@@ -259,6 +261,17 @@ class Checker:
         symbol, _, member = name.text.rpartition(".")
         return self._meaning(syntax.MemberOf(Name(symbol), ".", member))
 
+    def _in_package(self, tree: syntax.MemberOf) -> Object | None:
+        """Find a global of Go, such as `io.EOF`."""
+        if (
+            isinstance(tree.base, Name)
+            and tree.operator == "."
+            and not self._is_variable(tree.base)
+        ):
+            with suppress(ResolveError):
+                return self._here(self._names.lookup(Name(str(tree))))
+        return None
+
     def _types_beside(self) -> Iterator[SourceType]:
         casts = (tree for tree in self._beside if isinstance(tree, syntax.Cast))
         for path in (*casts, *(path for path, _ in syntax.paths(self._beside[::-1]))):
@@ -278,6 +291,9 @@ class Checker:
                 return containers.with_text(symbol, text, literal.value)
         if symbol == "~":
             raise comparisons.bad_text_test()
+        for one, another in ((left, right), (right, left)):
+            if holds := containers.equality(symbol, one, another):
+                return holds
         left, right = _operand(symbol, left, right), _operand(symbol, right, left)
         left, right = _numeric(left, tree.left), _numeric(right, tree.right)
         for error, other, its in ((left, tree.right, right), (right, tree.left, left)):

@@ -25,6 +25,8 @@ def with_text(symbol: str, found: Object, literal: bytes) -> Object:
             remedy = "the function's name, without quotes"
         if type_.reading == "cgroup":  # the kernel has only the cgroup's id
             remedy = "it as a key, in --by; or --container NAME, or --cgroup PATH for a unit"
+        if type_.language == "go" and type_.kind == "opaque":
+            remedy = "== or !=, with a type's whole name"
         raise UsageError(f"cannot compare {type_} with a string", remedy=remedy)
     test = matching.matches if symbol == "~" else matching.equals
     try:

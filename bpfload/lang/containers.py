@@ -58,7 +58,8 @@ def up_to_nul(found: Object) -> Object:
 
 def buffer(found: Object) -> Object:
     """As `plain`, but a list gives its bytes, and an alternative that has some gives those."""
-    return _apply(found, partial(_across, _buffer)) or found
+    steps = (partial(_across, step) for step in (_run_of_bytes, _plain))
+    return next(filter(None, (_apply(found, step) for step in steps)), found)
 
 
 def shown(found: Object, bounds: Bounds, room: int) -> Object:
@@ -89,6 +90,8 @@ def truth(found: Object) -> Object | None:
 
 def length(found: Object) -> Object | None:
     """The items of a list, or the bytes of a text."""
+    if (view := view_of(found.type)) and view.length:
+        return found.computed(c_types.LONG, view.length(found))
     return _apply(found, partial(_across, _length))
 
 
@@ -106,7 +109,18 @@ def member(found: Object, name: str, *, is_arrow: bool) -> Object | None:
         return _member(name, found, found)
     if not is_arrow and access.find_member(found.type, name):
         return None
+    if (view := view_of(found.type)) and view.member and (own := view.member(found, name)):
+        return own
     return _apply(found, partial(_member, name))
+
+
+def equality(symbol: str, found: Object, other: Object | bytes) -> Object | None:
+    """Apply == or !=, if the view has its own way to."""
+    view = view_of(found.type) if symbol in ("==", "!=") else None
+    if (holds := view.equals(found, other) if view and view.equals else None) is None:
+        return None
+    found = found._replace(doubt=found.doubt or (other.doubt if isinstance(other, Object) else ""))
+    return found.computed(c_types.INT, binary(symbol, holds, 1))
 
 
 def names_of_alternatives(type_: SourceType) -> list[str]:
@@ -131,6 +145,8 @@ def is_alternative(found: Object, name: str) -> Object:
 
 def with_text(symbol: str, found: Object, literal: bytes) -> Object:
     """Compare with text. Alternatives that hold no text are compared by their names."""
+    if own := equality(symbol, found, literal):
+        return own
     if not names_of_alternatives(found.type):
         return _text_test(symbol, plain(found), literal)
 
@@ -225,10 +241,10 @@ def _plain(whole: Object, inner: Contents) -> Object | None:
     return inner if isinstance(inner, Object) else None
 
 
-def _buffer(whole: Object, inner: Contents) -> Object | None:
+def _run_of_bytes(whole: Object, inner: Contents) -> Object | None:
     if isinstance(inner, Elements) and inner.type is not BIT:
         inner = TextRun(inner.address, binary("*", inner.length, inner.type.size))
-    return _plain(whole, inner)
+    return _plain(whole, inner) if isinstance(inner, TextRun) else None
 
 
 def _number(whole: Object, inner: Contents) -> Object | None:

@@ -22,13 +22,14 @@ SIGNED_ENCODINGS = (0x05, 0x06)
 FLOAT_ENCODINGS = (0x03, 0x04, 0x0F)
 C_LANGUAGES = (0x01, 0x02, 0x0C, 0x1D, 0x2C, 0x3E)
 CPP_LANGUAGES = (0x04, 0x19, 0x1A, 0x21, 0x2A, 0x2B, 0x3A)
-RUST = 0x1C
+GO, RUST = 0x16, 0x1C
 
 # By their encodings: a boolean, a complex number, a real one and a decimal one.
 _BASE_KINDS: dict[int | None, Kind] = {0x02: "bool", 0x03: "opaque", 0x04: "float", 0x0F: "opaque"}
 _PLUS_UCONST, _DUP_DEREF, _MINUS_DEREF_PLUS = b"\x23", b"\x12\x06", b"\x1c\x06\x22"
 _CONSTU, _UNSIGNED, _LITERALS = 0x10, (0x08, 0x0A, 0x0C), {0x30 + n: n for n in range(32)}
-_LANGUAGE_NAMES: dict[int | None, str] = {0x16: "go", RUST: "rust"}
+_LANGUAGE_NAMES: dict[int | None, str] = {GO: "go", RUST: "rust"}
+_GO_KIND, _GO_EMBEDDED = str(0x2900), str(0x2903)  # attributes
 _ARGUMENTS = "template_type_param", "template_value_param", "GNU_template_parameter_pack"
 # Of std::string, by its innermost namespace. clang only declares it, as the library defines it.
 _USUAL_STRING = r"basic_string<(\w+), std::(\w+::)?char_traits<\1>, std::(\w+::)?allocator<\1> ?>"
@@ -64,6 +65,8 @@ def type_at(declared: Entry | None, info: DebugInfo, depth: int = 0) -> SourceTy
         if beneath and beneath.own("declaration") and beneath.tag != "enumeration_type":
             beneath = _definition(beneath, info) or beneath
         known[declared] = _DwarfType(beneath, _spelling(declared), info, depth) if beneath else VOID
+        if beneath and _GO_KIND in beneath.attributes:
+            known[declared].go_kind = _go_kind(declared)
     return known[declared]
 
 
@@ -109,10 +112,11 @@ class _DwarfType(SourceType):
         kind = "opaque" if entry.own("declaration") else _KINDS.get(entry.tag, "opaque")
         super().__init__(kind, name, entry.own("byte_size") or 0)
         self._entry, self._info, self._depth, self._skip = entry, info, depth, skip
-        self.tag, encoding = entry.name, entry.own("encoding")
+        self.tag, encoding, self.info = entry.name, entry.own("encoding"), info
         if entry.tag == "base_type":
             self.kind = _BASE_KINDS.get(encoding, "int")
             self.signed = encoding in SIGNED_ENCODINGS
+            self.is_duration = self.tag == "time.Duration"
             self.is_char = (self.tag, self.size) == ("char", 1)  # Rust's has four bytes
         elif kind == "pointer":
             self.size, self.is_reference = self.size or 8, entry.tag != "pointer_type"
@@ -221,7 +225,8 @@ class _DwarfType(SourceType):
         if entry.tag == "inheritance":
             name, slot = type_.name.removeprefix("struct "), _vtable_slot(entry)
             return Member(name, type_, _bit_offset(entry, type_), is_base=True, vtable_slot=slot)
-        return Member(entry.name, type_, _bit_offset(entry, type_), entry.own("bit_size") or 0)
+        place = _bit_offset(entry, type_), entry.own("bit_size") or 0
+        return Member(entry.name, type_, *place, is_base=bool(entry.own(_GO_EMBEDDED)))
 
 
 def _is_impossible(type_: SourceType) -> bool:
@@ -232,6 +237,13 @@ def _is_impossible(type_: SourceType) -> bool:
             return True
         pending += (member.type for member in part.members)
     return False
+
+
+def _go_kind(entry: Entry | None) -> int:
+    """An interface, a map or a channel is a typedef of what the runtime makes it of."""
+    while entry and _GO_KIND not in entry.attributes:
+        entry = entry.follow("type")
+    return (entry and entry.own(_GO_KIND)) or 0
 
 
 def _tag_value(variant: Entry, size: int) -> int | None:
@@ -308,7 +320,9 @@ def _spelling(entry: Entry | None, depth: int = 0) -> str:
         return "..."
     entry = entry.follow("signature") or entry
     if entry.tag == "subroutine_type":
-        return "function"
+        return entry.name or "function"
+    if entry.name.startswith(".param"):  # Go's name for a type of a generic function
+        return _spelling(entry.follow("type"), depth + 1).replace("go.shape.", "")
     if name := entry.name:
         is_c = entry.tag in _KEYWORDS and language_of(entry) in (None, *C_LANGUAGES)
         return f"{_KEYWORDS[entry.tag]} {name}" if is_c else name

@@ -15,7 +15,7 @@ from bpfload.lang.builtins import TIME
 from bpfload.lang.delivery import NO_VALUE, READ_FAILED
 from bpfload.lang.frame import aligned
 from bpfload.lang.ir import AtEntry, Binary, Const, Statements, Store, Value, binary
-from bpfload.lang.lowering import UNREADABLE
+from bpfload.lang.lowering import UNREADABLE, with_scratch
 from bpfload.lang.missing import Absent, Reason
 from bpfload.lang.model import Site
 from bpfload.lang.nodes import rewritten, walk
@@ -59,12 +59,15 @@ def record_size(values: Kept) -> int:
 def writing(values: Kept, record: Value) -> Statements:
     """Return what fills the record, at the entry."""
 
-    def attempt(value: AtEntry, status: Value) -> ir.Try:
+    def attempt(value: AtEntry, status: Value) -> ir.Statement:
         def note(error: int) -> Store:
             return Store(status, 8, Const(error), f"whether {value.source} has arrived")
 
         store = Store(binary("+", status, 8), value.size, value.source, f"keeping {value.source}")
-        return ir.Try((store, note(0)), (note(NO_VALUE),), (note(READ_FAILED),))
+        keeping = ir.Try((store, note(0)), (note(NO_VALUE),), (note(READ_FAILED),))
+        if any(isinstance(part, ir.Allot) and part.buffer.is_opaque for part in walk(store)):
+            return ir.Block("", with_scratch((keeping,), (note(NO_VALUE),)))
+        return keeping
 
     places = (binary("+", record, offset) for offset in _offsets(values))
     # The clock comes last, as reading a value may wait for a page.

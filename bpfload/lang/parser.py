@@ -49,6 +49,7 @@ _FUNCTIONS = {
 }
 
 _SCOPED = rf"(?:::)?{IDENTIFIER}(?:::{IDENTIFIER})*"
+_TYPE = rf"{_SCOPED}(?:[./]\w+)*"  # Go's have their package, as in net/http.Request
 _NAME = rf"[%$]\w+|@[\w.]+(?:::[\w.]+)*|{_SCOPED}"
 _NUMBER = r"\d[\w.]*"
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
@@ -60,7 +61,7 @@ _QUALIFIER = r"(?:const|volatile|__user|__rcu)\b"
 _BASIC = r"(?:signed|unsigned|short|long|int|char)\b"
 _POINTED_TO = r"\(\s*\*\s*\)"
 _STARTS_TYPE = (
-    rf"{_TAG}\s+\w|(?:{_QUALIFIER}|{_BASIC})|{_SCOPED}(?:\s*(?:\*|{_QUALIFIER}))+\s*[),]"
+    rf"{_TAG}\s+\w|(?:{_QUALIFIER}|{_BASIC})|{_TYPE}(?:\s*(?:\*|{_QUALIFIER}))+\s*[),]"
     rf"|{_SCOPED}[\s*]*{_POINTED_TO}"
 )
 # What other languages have, by the text at which reading stops.
@@ -146,7 +147,7 @@ class Parser:
             base = c_types.usual_spelling(words)
         else:
             tag = self.take(_TAG)
-            base = " ".join(filter(None, (tag, self.expect(_SCOPED, "a type's name"))))
+            base = " ".join(filter(None, (tag, self.expect(_TYPE, "a type's name"))))
         pointers = 0
         while mark := self.take(rf"\*|{_QUALIFIER}"):
             pointers += mark == "*"

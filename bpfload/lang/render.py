@@ -9,15 +9,18 @@ from bpfload.lang.values import (
     Cut,
     CutBytes,
     CutList,
+    CutMembers,
     Duration,
     Enumerator,
     EnumVariant,
     HexNumber,
     Identifier,
     Labelled,
+    Members,
     Octets,
     Record,
     TupleItems,
+    TypedValue,
     members_of,
 )
 from bpfload.tuples import NamedTuple
@@ -59,12 +62,16 @@ def render(value: object, style: Style = PROBE_STYLE) -> str:
         return "[" + ", ".join([render(item, style) for item in value] + rest) + "]"
     if isinstance(value, EnumVariant):
         return _variant(value, style)
+    if isinstance(value, TypedValue):
+        held, is_struct = render(value.value, style), type(value.value) in (Members, CutMembers)
+        return text.printable(value.type) + (held if is_struct else f"({held})")
     if isinstance(value, (dict, Record)):
         members = [
             text.printable(name) + style.separator + render(item, style)
             for name, item in members_of(value)
         ]
-        return "{" + ", ".join(members) + "}"
+        rest = ["..."] if isinstance(value, CutMembers) else []
+        return "{" + ", ".join(members + rest) + "}"
     return MISSING if value is None else repr(value)
 
 

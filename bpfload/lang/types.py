@@ -12,6 +12,7 @@ from bpfload.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from bpfload.formats.abi.constants import ConstantSet
+    from bpfload.formats.dwarf.index import DebugInfo
 
 Kind = Literal[
     "void", "int", "bool", "enum", "float", "pointer", "string", "array", "struct", "union",
@@ -38,7 +39,7 @@ class Member(NamedTuple):
     type: SourceType
     bit_offset: int | None  # None for a virtual base class, whose place varies
     bit_size: int = 0  # 0 unless it is a bitfield
-    is_base: bool = False  # a C++ base class, named after its type
+    is_base: bool = False  # a C++ base class or a Go embedded field, named after its type
     vtable_slot: int = 0  # a virtual base's offset lies so many bytes before the vtable's start
 
     def within(self, outer: Member) -> Member:
@@ -68,6 +69,8 @@ class SourceType:
     arguments: Sequence[SourceType | int] = ()  # of its template, or its generic parameters
     scopes: tuple[str, ...] = ()  # the namespaces and classes around it, outermost first
     language = ""  # "rust" or "go"; C and C++ share types, and so have no name here
+    go_kind = 0  # as package reflect numbers it
+    info: DebugInfo | None = None  # that describes it
     is_char = False  # plain `char`, which holds text
     is_hex = False  # the user asked for :x32 or the like
     is_duration = False  # a number of nanoseconds

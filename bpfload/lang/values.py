@@ -167,6 +167,14 @@ class Members(dict[str, Any]):
         return hash(repr(self))
 
 
+class CutMembers(Members):
+    """The first members of a struct. With none, it stands for any value that found no room."""
+
+
+class TypedValue(Members):
+    """What a Go interface holds: the name of its `type`, and its `value`."""
+
+
 class EnumVariant(Members):
     """A Rust enum's variant that has fields: they are under its name, which is the only key."""
 
@@ -185,7 +193,7 @@ def truncated(values: Mapping[str, object]) -> list[str]:
 
 
 def is_cut(value: object) -> bool:
-    if isinstance(value, (Cut, CutBytes, CutList)):
+    if isinstance(value, (Cut, CutBytes, CutList, CutMembers)):
         return True
     if isinstance(value, dict):
         return any(map(is_cut, value.values()))

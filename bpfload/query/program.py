@@ -12,11 +12,11 @@ from typing import Protocol
 
 from bpfload.asm.builder import R0, R1, R6, R7, W0, W7, Listing
 from bpfload.asm.insn import Function
-from bpfload.asm.refs import Label, MapRef
+from bpfload.asm.refs import Label
 from bpfload.errors import within
 from bpfload.formats.abi.bpf import MapType, ProgType
 from bpfload.formats.abi.helpers import Helper
-from bpfload.lang import builtins, codegen, ir, lowering
+from bpfload.lang import builtins, codegen, ir
 from bpfload.lang.model import Site
 from bpfload.lang.nodes import walk
 from bpfload.objects.hooks import Kprobe, Uprobe
@@ -26,6 +26,7 @@ from bpfload.planner import sleeping
 from bpfload.planner.plan import HookAtSite, Options, Plan, Scope
 from bpfload.planner.planner import plan
 from bpfload.planner.points import point_of
+from bpfload.planner.scratch import scratch_for
 from bpfload.query.aggregates import COUNT_LOSS, LOST, UNDECIDED, table_maps
 from bpfload.query.code import HITS, SITE, site_code
 from bpfload.query.layout import HitLayout, lay_out
@@ -37,13 +38,6 @@ from bpfload.tuples import NamedTuple
 MAX_INSNS, MAX_VARIANTS = 20_000, 64
 _DONE = ir.Return(ir.Const(0), "nothing for perf to record")
 _PASSED_ON = ir.Return(ir.Const(1), "1, as 0 would hide a tracepoint's hit from other tracers")
-_SCRATCH = MapSpec(
-    lowering.SCRATCH_MAP,
-    MapType.PERCPU_ARRAY,
-    4,
-    lowering.SCRATCH_VALUE_SIZE,
-    lowering.SCRATCH_SLOTS,
-)
 
 
 class Generated(NamedTuple):
@@ -174,8 +168,7 @@ def gather(
         ]
 
     maps = _maps(request, key_size) | {spec.name: spec for spec in (coder.maps() if coder else ())}
-    if any(insn.ref == MapRef(_SCRATCH.name) for each in functions.values() for insn in each.insns):
-        maps[_SCRATCH.name] = _SCRATCH
+    maps |= scratch_for(functions.values())
     return ObjectSpec("probe", programs, functions, maps, license="GPL"), hooks, layouts
 
 

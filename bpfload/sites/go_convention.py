@@ -15,7 +15,7 @@ from bpfload.formats.abi.arch import Arch
 from bpfload.formats.dwarf.units import Entry
 from bpfload.formats.image import Image
 from bpfload.lang import ir, locations
-from bpfload.lang.dwarf_types import language_of, type_of
+from bpfload.lang.dwarf_types import GO, language_of, type_of
 from bpfload.lang.ir import Reg
 from bpfload.lang.locations import InMemory, Location, Piece, Pieces, RegisterValue
 from bpfload.lang.missing import Absent, Reason
@@ -25,12 +25,12 @@ from bpfload.tuples import NamedTuple
 
 DICTIONARY = ".dict"  # the parameter that tells a generic function its type arguments
 
-_GO = 0x16
 _INTEGERS = {
     "x86_64": ("ax", "bx", "cx", "di", "si", "r8", "r9", "r10", "r11"),
     "arm64": tuple(f"x{number}" for number in range(16)),
 }
 _FLOATS = {"x86_64": 15, "arm64": 16}
+_COMPLEX = (15, 16)  # kinds
 _FIRST_ON_STACK = 8  # past the return address, or the slot for it
 _UNLISTED_WORD, _UNLISTED_BYTE = (integer(size, name="unlisted") for size in (8, 1))
 _NUMBERED_RESULT = re.compile(r"~[rb]([0-9]{1,3})")
@@ -38,7 +38,7 @@ _Parts = list[tuple[int, SourceType]]  # what takes a register each, with its of
 
 
 def is_go(entry: Entry) -> bool:
-    return language_of(entry) == _GO
+    return language_of(entry) == GO
 
 
 def is_result(variable: Entry) -> bool:
@@ -210,7 +210,7 @@ def _parts(type_: SourceType, start: int) -> _Parts | None:
 
 
 def _is_complex(type_: SourceType) -> bool:
-    return type_.kind == "opaque" and not type_.tag.startswith("func") and "complex" in type_.tag
+    return type_.go_kind in _COMPLEX
 
 
 def _alignment(type_: SourceType) -> int:

@@ -12,17 +12,18 @@ from bpfload.lang.locations import RegisterValue
 from bpfload.lang.missing import Absent, Reason
 from bpfload.lang.types import integer
 from bpfload.sites.code.exits import GOROUTINE
+from bpfload.sites.spots.entries import Spot
+from bpfload.sites.variables.undeclared import is_go_function
 
 _ELSEWHERE = ir.Unknown(Absent(Reason.UNDEFINED, "the code does not run on a goroutine's stack"))
 _UNKNOWN = Absent(Reason.UNCERTAIN, "the program does not say where its runtime keeps the id")
 
 
-def no_goroutine(function: str) -> ResolveError:
-    return ResolveError(f"there is no $goid in {function}", "it is not a function of Go", "$tid")
-
-
-def goroutine_id(image: Image) -> Object:
+def goroutine_id(image: Image, spot: Spot) -> Object:
     """Assembly may use the register of `g` otherwise, so that must lead to the present stack."""
+    if not is_go_function(image, spot):
+        what = f"there is no $goid in {spot.function}"
+        raise ResolveError(what, "it is not a function of Go", "$tid")
     if (offset := _offset_of_id(image)) is None:
         return Object(integer(8), _UNKNOWN)
     goroutine = Reg(GOROUTINE[image.arch.name])

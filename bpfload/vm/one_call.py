@@ -18,6 +18,7 @@ from bpfload.lang.syntax import Call, Node
 from bpfload.objects.spec import MapSpec, ObjectSpec
 from bpfload.planner.plan import Options
 from bpfload.planner.program import prepend
+from bpfload.planner.scratch import scratch_for
 from bpfload.target import Target
 from bpfload.vm.launch import Launcher
 from bpfload.vm.machine import Executed
@@ -105,10 +106,11 @@ def _for_one_call(spec: ObjectSpec, name: str, site: Site, arch: Arch) -> Object
     if kept.CLOCK in site.kept:
         hand_over = ir.Pass((ir.CONTEXT,), ("ctx, for the program",))
         function = prepend(function, compiled(kept.stopping_clock(record), hand_over))
+    records = MapSpec(ENTRY, MapType.ARRAY, 4, kept.record_size(site.kept), 1)
     return spec._replace(
         programs={ENTRY: program._replace(name=ENTRY), **programs},
         functions={ENTRY: entry, **functions, name: function},
-        maps={**spec.maps, ENTRY: MapSpec(ENTRY, MapType.ARRAY, 4, kept.record_size(site.kept), 1)},
+        maps={**spec.maps, **scratch_for([entry]), ENTRY: records},
     )
 
 

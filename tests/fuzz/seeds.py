@@ -7,9 +7,10 @@ from pathlib import Path
 import zstandard
 
 from bpfload.formats.elf.file import ElfFile
+from bpfload.formats.image import Image
 from bpfload.trace.tables import slots
 from guests.store import once, output
-from support import CHECKOUT, compile_bpf, compile_native, require
+from support import CHECKOUT, compile_bpf, compile_go, compile_native, require
 from support.mini_kernel import mini_kernel
 from tests.record import handmade
 
@@ -40,6 +41,29 @@ def bpf_object(source, *flags):
         output(require("llvm-strip"), "-g", built, "-o", folder / built.name)
 
     return (once(f"built/fuzz-{built.parent.name}", strip) / built.name).read_bytes()
+
+
+GO_WINDOW = 192
+
+
+@functools.cache
+def go_program():
+    """Its bytes, and the offsets of a function's record and of two types' descriptors."""
+    image = Image(ElfFile.open(compile_go(CHECKOUT / "tests/sites/called.go", machine="x86_64")))
+    (main,), (start,) = (image.symbols.named(name) for name in ("main.main", "runtime.types"))
+    names = "*fs.PathError", "fs.PathError", "string"
+    types = [image.info.go_types().named(name)[0] for name in names]
+    places = [image.elf.file_offset(start.address + each.offset) for each in types[:2]]
+    record = image.go_table.function_at(main.address).record_at
+    return bytes(image.elf.data), [record, *places], main, [each.tag for each in types]
+
+
+def go_tables():
+    """Those three parts of the program, and then an error as a probe captures it."""
+    data, places, _, tags = go_program()
+    texts = (struct.pack("<QQ8s", tags[2], len(text), text) for text in (b"open", b"/x"))
+    error = struct.pack("<4Q", tags[0], 1, tags[1], 0) + b"".join(texts)
+    return [b"".join(data[at : at + GO_WINDOW] for at in places) + error]
 
 
 def objects():

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import bpfload
 from bpfload import text
 from bpfload.cli.main import build_parser
-from bpfload.errors import BpfError
+from bpfload.errors import BpfError, FormatError
 from bpfload.explain.dot import draw
 from bpfload.explain.text import explain
 from bpfload.formats.btf.table import Btf
@@ -27,6 +27,8 @@ from bpfload.formats.dwarf.index import DebugInfo
 from bpfload.formats.dwarf.split import SplitFiles
 from bpfload.formats.dwarf.units import Dwarf
 from bpfload.formats.elf.file import ElfFile
+from bpfload.formats.elf.go_types import find_types
+from bpfload.formats.image import Image
 from bpfload.formats.kallsyms import Kallsyms
 from bpfload.kernel.events import arrays
 from bpfload.kernel.events.buffers import RingBuffer
@@ -35,8 +37,11 @@ from bpfload.kernel.linux.ring import map_ring
 from bpfload.lang import codec
 from bpfload.lang.btf_types import from_btf
 from bpfload.lang.definitions import parse_definition
+from bpfload.lang.ir import Const
+from bpfload.lang.model import Bounds
 from bpfload.lang.parser import parse_expression
-from bpfload.lang.render import to_json
+from bpfload.lang.render import render, to_json
+from bpfload.lang.views import go_interfaces
 from bpfload.objects.listing.assembler import assemble_unit
 from bpfload.objects.sections import parse_section
 from bpfload.planner import planner
@@ -232,12 +237,33 @@ def a_trace(data):
             assert not any(byte < 32 and byte != 10 for byte in rows), "a control character"
 
 
+def go_tables(data):
+    sound, places, main, _ = seeds.go_program()
+    changed, size = bytearray(sound), seeds.GO_WINDOW
+    for number, at in enumerate(places):
+        changed[at : at + size] = data[number * size :][:size].ljust(size, b"\0")
+    image = Image(ElfFile(bytes(changed)))
+    binary = MappedFile(image.elf, "subject")
+    binary._inlines = None  # so that Go's table is asked, as in a stripped file
+    for offset in range(0, main.size, 16):
+        binary.inlined(image.elf.file_offset(main.address + offset))
+    if types := find_types(image.go_table, image.symbols):
+        assert all(name for name, _ in types.implementers("error"))
+        capture = go_interfaces.capture(types, Const(0), Const(0), Bounds(), 256)
+        value = capture.decode(data[len(places) * size :].ljust(capture.size, b"\0"))
+        json.dumps(to_json(value))
+        assert render(value).isprintable()
+        if "/x" not in render(value):
+            raise FormatError("the error's path is missing")
+
+
 TARGETS = {
     "object": FuzzTarget(an_object, seeds.objects, mutation.elf, 150),
     "link": FuzzTarget(linked_objects, seeds.linkable, mutation.elf, 60),
     "btf": FuzzTarget(kernel_types, seeds.btf, mutation.binary, 200, True),
     "program": FuzzTarget(a_program, seeds.programs, mutation.elf, 60, True),
     "entries": FuzzTarget(debug_entries, seeds.entries, mutation.binary, 300, True),
+    "go": FuzzTarget(go_tables, seeds.go_tables, mutation.binary, 40),
     "module": FuzzTarget(a_module, seeds.modules, mutation.elf, 100),
     "location": FuzzTarget(a_location, seeds.locations, mutation.opcodes, 200),
     "definition": FuzzTarget(a_definition, seeds.definitions, mutation.words, 300),

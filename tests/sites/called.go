@@ -17,6 +17,7 @@ type Odd struct {
 }
 type Cart struct{ Total int }
 type Stack[T any] struct{ items []T }
+type Wave complex64
 
 var sink int
 var kept *int
@@ -51,7 +52,7 @@ func show(value reflect.Value) string {
 }
 
 //go:noinline
-func mixed(a int8, f float64, odd Odd, call func(), wave complex64, z int) int8 {
+func mixed(a int8, f float64, odd Odd, call func(), wave Wave, z int) int8 {
 	sink += z + int(odd.C)
 	return a
 }

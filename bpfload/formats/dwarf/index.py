@@ -8,7 +8,8 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from fnmatch import filter as filter_glob
 from functools import cached_property
-from typing import Literal
+from glob import escape
+from typing import TYPE_CHECKING, Literal
 
 from bpfload import cache, text
 from bpfload.formats.dwarf import lists, scan
@@ -17,6 +18,9 @@ from bpfload.formats.dwarf.split import SplitFiles, split_name
 from bpfload.formats.dwarf.units import Dwarf, Entry, Unit
 from bpfload.formats.elf.symtab import is_glob, longest_literal
 from bpfload.progress import Progress, tracked
+
+if TYPE_CHECKING:
+    from bpfload.formats.elf.go_types import GoTypes
 
 Kind = Literal["functions", "variables", "types", "typedefs"]
 
@@ -43,12 +47,20 @@ _NAME = re.compile(rb"\0([^\0\1]+)\x01")
 
 
 class DebugInfo:
-    """`release` lets go of the pages that a scan has mapped, so that memory stays small."""
+    """`release` lets go of the pages that a scan has mapped, so that memory stays small.
+
+    `go_types` gives the descriptors that the runtime has, if the binary is Go's.
+    """
 
     def __init__(
-        self, dwarf: Dwarf, split: SplitFiles, identity: str | None, release: Callable[[], None]
+        self,
+        dwarf: Dwarf,
+        split: SplitFiles,
+        identity: str | None,
+        release: Callable[[], None],
+        go_types: Callable[[], GoTypes | None] = lambda: None,
     ) -> None:
-        self.dwarf, self._split_files = dwarf, split
+        self.dwarf, self._split_files, self.go_types = dwarf, split, go_types
         self._identity, self._release = identity, release
         self._records: dict[tuple[Kind, Dwarf], bytes] = {}
         self.missing_parts: list[str] = []  # .dwo files
@@ -63,6 +75,11 @@ class DebugInfo:
             else:
                 offsets = re.findall(re.escape(b"\0" + wanted) + _AFTER_NAME, records)
             yield from (dwarf.entry(int(offset, 16)) for offset in offsets)
+
+    def exactly(self, kind: Kind, name: str) -> Iterator[Entry]:
+        """As `find`, for a name in which no sign is a wildcard."""
+        start = text.decode(text.encode(name)[: scan.MAX_NAME])
+        return self.find(kind, escape(start) if is_glob(name) else name)
 
     def names(self, kind: Kind) -> set[str]:
         indexes = (self._index(kind, dwarf) for dwarf in self._files(kind))

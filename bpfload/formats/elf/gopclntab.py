@@ -83,7 +83,7 @@ class GoTable:
     """The table at a file offset. Bytes that only look like one raise LookupError."""
 
     def __init__(self, elf: ElfFile, start: int) -> None:
-        self._elf, self._start, data = elf, start, elf.data
+        self.elf, self._start, data = elf, start, elf.data
         self._version, self._quantum = data[start], data[start + 6]
         self._count, *words = struct.unpack_from("<8Q", data, start + 8)
         self._entry, self._text = struct.Struct("<QQ"), 0
@@ -110,7 +110,7 @@ class GoTable:
         """Returns the name, address and size of each function."""
         functions = [self._function(number) for number in range(self._count)]
         end = self._names + max(function.name_at for function in functions) + (1 << 16)
-        names = names_at(self._elf.data[self._names : end], [f.name_at for f in functions])
+        names = names_at(self.elf.data[self._names : end], [f.name_at for f in functions])
         # A wrapper between Go's two calling conventions has the name of the function that it
         # calls. Of all kinds, a wrapper's is the highest.
         lowest: dict[str, int] = {}
@@ -142,7 +142,7 @@ class GoTable:
         function = self.function_at(address) if self._version in _COUNTS else None
         if function is None or not self._module:
             return []
-        counts, call, data = _COUNTS[self._version], _CALLS[self._version], self._elf.data
+        counts, call, data = _COUNTS[self._version], _CALLS[self._version], self.elf.data
         tables, datas = counts.unpack_from(data, function.record_at)
         if tables <= _INLINED_TABLE or datas <= _INLINED_DATA:
             return []
@@ -150,14 +150,14 @@ class GoTable:
             struct.unpack_from("<I", data, function.record_at + counts.size + 4 * number)[0]
             for number in (_INLINED_TABLE, tables + _INLINED_DATA)
         )
-        calls = self._pointer(self._module + _MODULE_DATA[self._version]) + calls_at
+        calls = self.pointer(self._module + _MODULE_DATA[self._version]) + calls_at
         spans = list(self._spans(function, table_at)) if calls_at != _NO_DATA else []
         names: list[bytes] = []
         for _ in range(_MOST_INLINED):
             number = next((n for start, end, n in spans if start <= address < end), -1)
             if number < 0:
                 return names
-            stored = self._elf.read(calls + number * call.size, call.size)
+            stored = self.elf.read(calls + number * call.size, call.size)
             name_at, offset = call.unpack(stored.ljust(call.size, b"\xff"))
             address, start = function.address + offset, self._names + name_at
             if address >= function.limit or data[start - 1 : start] != b"\0":
@@ -165,23 +165,37 @@ class GoTable:
             names.append(self._name_at(name_at))
         return []
 
-    @cached_property
+    @property
     def goroutine_id_offset(self) -> int | None:
         """Where a `g` has its id, as the descriptor of that type says."""
-        data, address_of = self._elf.data, self._elf.address_of
+        own, distance = self._id_field
+        return own * 8 // distance if distance in (8, 16) else None
+
+    @property
+    def doubles_offsets(self) -> bool:
+        """Whether descriptors state twice the offset of a field, as before Go 1.19."""
+        return self._version != _GO_1_20 and self._id_field[1] == 16
+
+    @cached_property
+    def _id_field(self) -> tuple[int, int]:
+        """The stated offset of a goroutine's id, and the distance to the next field."""
+        data, address_of = self.elf.data, self.elf.address_of
         names = (address_of(match.start()) for match in re.finditer(_ID_FIELD, data))
         for name in islice(filter(None, names), _MOST_CANDIDATES):
             for field in self._holders(name):
                 after = field + _FIELD_SIZE
-                if self._elf.read(self._pointer(after), len(_FIELD_AFTER_ID)) == _FIELD_AFTER_ID:
-                    own, following = self._pointer(field + 16), self._pointer(after + 16)
-                    # Before Go 1.19, an offset is doubled.
-                    return {8: own, 16: own // 2}.get(following - own)
-        return None
+                if self.elf.read(self.pointer(after), len(_FIELD_AFTER_ID)) == _FIELD_AFTER_ID:
+                    own, following = self.pointer(field + 16), self.pointer(after + 16)
+                    return own, following - own
+        return 0, 0
+
+    def pointer(self, address: int) -> int:
+        stored = int.from_bytes(self.elf.read(address, 8), "little")
+        return stored or self._relocated.get(address, 0)
 
     def _name_at(self, offset: int) -> bytes:
         start = self._names + offset
-        return self._elf.data[start : self._elf.data.find(b"\0", start)]
+        return self.elf.data[start : self.elf.data.find(b"\0", start)]
 
     def _spans(self, function: GoFunction, table_at: int) -> Iterator[tuple[int, int, int]]:
         """Yields each span of code, and the value that one of the function's tables has there."""
@@ -201,7 +215,7 @@ class GoTable:
         return max(end - function.address, 0)
 
     def _numbers(self, start: int) -> Iterator[int]:
-        data, value, shift = self._elf.data, 0, 0
+        data, value, shift = self.elf.data, 0, 0
         for at in range(start, min(start + _MOST_DEPTH_BYTES, len(data))):
             value, shift = value | (data[at] & 127) << shift, shift + 7
             if data[at] < 128 or shift > 32:
@@ -210,10 +224,10 @@ class GoTable:
 
     def _address(self, number: int) -> int:
         at = self._entries + number * self._entry.size
-        return self._text + int(self._entry.unpack_from(self._elf.data, at)[0])
+        return self._text + int(self._entry.unpack_from(self.elf.data, at)[0])
 
     def _function(self, number: int) -> GoFunction:
-        data = self._elf.data
+        data = self.elf.data
         start, record = self._entry.unpack_from(data, self._entries + number * self._entry.size)
         fields = _RECORDS[self._version].unpack_from(data, self._records + record)
         limit = self._address(number + 1)
@@ -221,35 +235,31 @@ class GoTable:
 
     def _find_text(self) -> int:
         """Returns the address that entries count from. C code may lie before it in .text."""
-        header = self._elf.address_of(self._start) or 0
-        if text := self._pointer(header + 24):
+        header = self.elf.address_of(self._start) or 0
+        if text := self.pointer(header + 24):
             return text
         if not self._module:  # from Go 1.26, only that has it
             raise LookupError("no module has this table")
-        return self._pointer(self._module + _MODULE_TEXT)
+        return self.pointer(self._module + _MODULE_TEXT)
 
     @cached_property
     def _module(self) -> int:
         """The address of the runtime's moduledata, which starts with this table's, or else 0."""
-        header = self._elf.address_of(self._start) or 0
+        header = self.elf.address_of(self._start) or 0
         names = header + self._names - self._start
-        return next((at for at in self._holders(header) if self._pointer(at + 8) == names), 0)
+        return next((at for at in self._holders(header) if self.pointer(at + 8) == names), 0)
 
     def _holders(self, address: int) -> Iterator[int]:
         """Yields the addresses of the pointers to an address."""
         yield from (at for at, value in self._relocated.items() if value == address)
         pointer = re.compile(re.escape(address.to_bytes(8, "little")))
-        for s in self._elf.sections:
+        for s in self.elf.sections:
             if s.flags & SHF_ALLOC and s.type != "SHT_NOBITS":
-                found = pointer.finditer(self._elf.data, s.offset, s.offset + s.size)
+                found = pointer.finditer(self.elf.data, s.offset, s.offset + s.size)
                 yield from (s.address + match.start() - s.offset for match in found)
-
-    def _pointer(self, address: int) -> int:
-        stored = int.from_bytes(self._elf.read(address, 8), "little")
-        return stored or self._relocated.get(address, 0)
 
     @cached_property
     def _relocated(self) -> dict[int, int]:
         """The pointers that the dynamic loader fills in, which some linkers leave at 0."""
-        relocations = self._elf.relocations(self._elf.section_at(0))
+        relocations = self.elf.relocations(self.elf.section_at(0))
         return {r.offset: r.addend for r in relocations if not r.symbol}

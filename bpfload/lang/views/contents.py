@@ -13,12 +13,13 @@ from bpfload.lang.access import Object
 from bpfload.lang.ir import Value, binary
 from bpfload.lang.locations import InMemory
 from bpfload.lang.missing import Absent, Reason, Unavailable
+from bpfload.lang.model import Bounds
 from bpfload.lang.types import SourceType
 from bpfload.tuples import NamedTuple
 
 DAMAGED = ir.Unknown(Absent(Reason.UNDEFINED, "the value is damaged, or not yet built"))
 BIT = SourceType("bool", "bit")  # the item of a list that has eight in a byte, the lowest first
-_ADDRESS_BITS = 47  # nothing in a program is longer than its address space
+ADDRESS_BITS = 47  # nothing in a program is longer than its address space
 
 
 class TextRun(NamedTuple):
@@ -73,6 +74,17 @@ class Converted(NamedTuple):
 Contents = Object | TextRun | Elements | Components | Alternatives | Converted
 
 
+class Capture(NamedTuple):
+    """How a value is copied at a hit, and how that copy is read."""
+
+    size: int
+    write: Callable[[Value], ir.Statements]  # given where to; they can fail
+    decode: Callable[[bytes], Any]
+    absent: Absent | None = None  # why the site has none of it
+    has_list: bool = False
+    has_code: bool = False  # the address of a function is in it
+
+
 class TypeView(NamedTuple):
     """The form of what `contents` gives must depend on the type alone.
 
@@ -82,6 +94,11 @@ class TypeView(NamedTuple):
     contents: Callable[[Object], Contents]
     owns: bool = False  # its contents go with it, so a parameter's are read at the call's entry
     is_for_members: bool = True  # if not, a struct's member or an array's item stays a pointer
+    # These serve where no form does. None from `equals` or `member` leaves it to the contents.
+    copy: Callable[[Object, Bounds, int], Capture] | None = None  # into so many bytes
+    equals: Callable[[Object, Object | bytes], Value | None] | None = None
+    member: Callable[[Object, str], Object | None] | None = None
+    length: Callable[[Object], Value] | None = None
 
 
 def number(found: Object, *path: str) -> Value:
@@ -123,10 +140,10 @@ def checked(value: Value, *tests: Callable[[Value], Value]) -> Value:
 
 def checked_length(length: Value, capacity: Value | None = None) -> Value:
     """Return a length that is neither absurd nor more than the capacity."""
-    if isinstance(length, ir.Const) and 0 <= length.value < 1 << _ADDRESS_BITS and not capacity:
+    if isinstance(length, ir.Const) and 0 <= length.value < 1 << ADDRESS_BITS and not capacity:
         return length
     within = [] if capacity is None else [lambda n: binary("<=", n, capacity)]
-    return checked(length, lambda n: binary("==", binary(">>", n, _ADDRESS_BITS), 0), *within)
+    return checked(length, lambda n: binary("==", binary(">>", n, ADDRESS_BITS), 0), *within)
 
 
 def by_tag(tag: Value, values: Mapping[int | None, Value]) -> Value:

@@ -17,6 +17,7 @@ from bpfload.lang.views.contents import Contents, TypeView
 LANGUAGES: dict[str, Callable[[SourceType], bool]] = {
     "cpp": lambda type_: type_.language != "rust" and type_.template.startswith("std::"),
     "rust": lambda type_: type_.language == "rust",
+    "go": lambda type_: type_.language == "go",
     "python": lambda type_: (
         type_.language == "python" or type_.target.tag in ("_object", "PyObject")
     ),

@@ -22,6 +22,7 @@ from bpfload.planner.calls.tables import Pairing
 from bpfload.planner.drafts import Draft, DraftPlan, own_draft
 from bpfload.planner.guard import verdict
 from bpfload.planner.points import Located, in_user_code
+from bpfload.planner.scratch import scratch_for
 from bpfload.planner.trampolines import Trampolines
 
 _OURS = SectionKind(ProgType.KPROBE)
@@ -51,7 +52,9 @@ class CallPrograms:
     def _own(self, job: str, body: ir.Statements, points: list[Located], may_sleep: bool) -> Draft:
         code = generate(body, self._shape.arch, part="calls", may_sleep=may_sleep)
         kind = _OURS._replace(flags=BPF_F_SLEEPABLE if may_sleep else 0)
-        return own_draft(code.listing.function(f"bpfload_{job}"), "following calls", kind, points)
+        function = code.listing.function(f"bpfload_{job}")
+        self._plan.add_maps(*scratch_for([function]).values())
+        return own_draft(function, "following calls", kind, points)
 
     def behind(
         self,

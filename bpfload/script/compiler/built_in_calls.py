@@ -6,7 +6,7 @@ import ast
 from collections.abc import Callable, Mapping, Sequence
 
 from bpfload.errors import ResolveError, UsageError
-from bpfload.lang import builtins, ir, syntax
+from bpfload.lang import builtins, containers, ir, syntax
 from bpfload.lang.ir import Value
 from bpfload.lang.parser import Parser
 from bpfload.script import shapes, vocabulary
@@ -48,8 +48,11 @@ class BuiltInCalls(OutputCode):
     def _len(self, t: _Texts, whole: Meaning, /) -> Meaning:
         if container := self.container(whole, t.arguments[0]):
             return container.length()
-        if isinstance(whole, Native) and not whole.is_text and whole.found.type.length:
-            return Known(whole.found.type.length)
+        if isinstance(whole, Native) and not whole.is_text:
+            if whole.found.type.length:
+                return Known(whole.found.type.length)
+            if containers.length(whole.found):  # a map of Go, which is otherwise a pointer
+                return whole.length()
         if isinstance(whole, Known) and isinstance(whole.value, ScriptMap):
             raise UsageError("a handler cannot count a map's entries", remedy="a global number")
         datum = self.reached(self.datum(whole, t.arguments[0]))

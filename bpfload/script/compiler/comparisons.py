@@ -118,6 +118,13 @@ class Comparisons(Subscripts):
                 literal = syntax.Quoted(text.encode(other.value), False)
                 test = container.further(syntax.Operation("==", container.tree, literal))
                 return self.number(test, name).word
+            if (container := self.container(one, name)) and container.has_own_equality:
+                if isinstance(other, Known) and other.value is None:
+                    break
+                given = other if isinstance(other, Native) else self.datum(other, name)
+                whole, tree = container.beside(self.native(given, name))
+                test = whole.further(syntax.Operation("==", whole.tree, tree))
+                return self.number(test, name).word
         left, right = (self.unwrapped(side, name) for side in (left, right))
         a = self.reached(self.datum(left, name, ONLY_NONE))
         b = self.reached(self.datum(right, right_name or name, ONLY_NONE))

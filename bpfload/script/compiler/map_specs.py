@@ -11,13 +11,13 @@ from bpfload.errors import UsageError
 from bpfload.formats.abi.bpf import MapType
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.writer import BtfWriter
-from bpfload.lang import lowering
 from bpfload.objects.spec import (
     BPF_F_MMAPABLE,
     MISHAPS,
     MapSpec,
     VariableSpec,
 )
+from bpfload.planner.scratch import SCRATCH
 from bpfload.script.compiler.augment_code import AUGMENTED
 from bpfload.script.compiler.inventory import EVENTS, GENERATIONS, VARIABLES, Inventory, sizes_of
 from bpfload.script.compiler.map_code import ZEROS
@@ -63,13 +63,7 @@ def maps_of(
         MapSpec(AUGMENTED, MapType.PERF_EVENT_ARRAY, 4, 4),
         MapSpec(KNOWN_STACKS, MapType.HASH, 8, 8, _KNOWN_STACKS),
         MapSpec(NEW_STACKS, MapType.HASH, 8, SIGHTING.size, _NEW_STACKS),
-        MapSpec(
-            lowering.SCRATCH_MAP,
-            MapType.PERCPU_ARRAY,
-            4,
-            lowering.SCRATCH_VALUE_SIZE,
-            lowering.SCRATCH_SLOTS,
-        ),
+        SCRATCH,
     )
     return {spec.name: spec for spec in (*maps, *(spec for spec in optional if spec.name in used))}
 

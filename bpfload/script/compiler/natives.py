@@ -69,6 +69,19 @@ class Native(NamedTuple):
         """Say whether it is a list, or one of several alternatives, by its view."""
         return view_of(containers.plain(self.found).type) is not None
 
+    @property
+    def has_own_equality(self) -> bool:
+        return bool((view := view_of(self.found.type)) and view.equals)
+
+    @property
+    def fixed_length(self) -> int | None:
+        """The number of items of a tuple, or of a function's results."""
+        length = containers.length(self.found)
+        match length and length.place:
+            case RegisterValue(Const(count)):
+                return count
+        return None
+
     def length(self) -> Native:
         return self.further(syntax.Call("len", (self.tree,)))
 

@@ -12,6 +12,7 @@ from bpfload.script import shapes
 from bpfload.script.compiler.comparisons import Comparisons
 from bpfload.script.compiler.expressions import ANY_LACK, OPERATORS
 from bpfload.script.compiler.map_code import MapCode
+from bpfload.script.compiler.natives import Native
 from bpfload.script.compiler.scope import Known, Meaning
 from bpfload.script.compiler.subscripts import searchable
 from bpfload.script.compiler.writer import Datum, Unreached, items_of
@@ -80,7 +81,10 @@ class Statements(Comparisons):
             ):
                 self.assign(target, self.meaning(value))
             case ast.Assign(targets, value):
-                meaning = self._held(self.meaning(value), self.text(value))
+                meaning = self.meaning(value)
+                # The items of a tuple are read one by one, as some may be missing.
+                if not (isinstance(meaning, Native) and meaning.is_steady and meaning.fixed_length):
+                    meaning = self._held(meaning, self.text(value))
                 for each in targets:
                     self.assign(each, meaning)
             case ast.AugAssign():
@@ -149,6 +153,8 @@ class Statements(Comparisons):
                 if is_listable
                 else None
             )
+        if (whole := self.container(meaning, name)) and (count := whole.fixed_length) is not None:
+            return [self.element(whole, Known(at), name) for at in range(count)]
         if isinstance(meaning, Datum):
             datum = self.reached(self.datum(meaning, name))
             return items_of(datum) if isinstance(datum.shape, Group) else None

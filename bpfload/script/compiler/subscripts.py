@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import operator
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from bpfload.errors import UsageError
 from bpfload.lang import ir, syntax
@@ -53,6 +53,9 @@ class Subscripts(Expressions):
 
     def element(self, whole: Native, index: Meaning, name: str) -> Native:
         """A negative index counts from the end of an array or a list, and back from a pointer."""
+        count = whole.fixed_length if whole.is_container else None
+        if count and isinstance(index, Known) and index.value in range(-count, 0):
+            index = Known(count + cast(int, index.value))
         if whole.is_container and not (isinstance(index, Known) and _is_natural(index.value)):
             whole, given = whole.beside(self.native(self.number(index, name), name))
             from_end = syntax.Operation("+", whole.length().tree, given)

@@ -15,18 +15,17 @@ from bpfload.lang import access
 from bpfload.lang.access import Object
 from bpfload.lang.check import Checker
 from bpfload.lang.dwarf_types import C_LANGUAGES, CPP_LANGUAGES, RUST, language_of, type_at, type_of
-from bpfload.lang.ir import Computed, DirectLoad, Reg
+from bpfload.lang.ir import Computed, Const, DirectLoad, Reg
 from bpfload.lang.kept import EXIT
 from bpfload.lang.locations import InMemory, Location, RegisterValue
 from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.lang.model import Argument, ExitMark, Site, SiteWarning
 from bpfload.lang.on_entry import as_on_entry
 from bpfload.lang.syntax import Name, Node
-from bpfload.lang.types import SourceType, integer
+from bpfload.lang.types import VOID, SourceType, integer, pointer_to
 from bpfload.sites import convention, go_convention
 from bpfload.sites.code.exits import GOROUTINE
 from bpfload.sites.code.library import NativeFunction, library_of
-from bpfload.sites.goroutines import goroutine_id, no_goroutine
 from bpfload.sites.positions import position_of
 from bpfload.sites.providers.candidate import Candidate, gone_at_return, unknown_exit
 from bpfload.sites.spaces import Here, Space
@@ -122,9 +121,9 @@ class DwarfCandidate(Candidate):
         if text == "$site":
             return self._exit()
         if text == "$goid":
-            if not self._goroutine:
-                raise no_goroutine(self.spot.function)
-            return goroutine_id(self._image)
+            from bpfload.sites.goroutines import goroutine_id
+
+            return goroutine_id(self._image, self.spot)
         if self.spot.is_call and (future := self.at_entry()._future) and text in future.names():
             return self.kept(future.between_polls(text))
         if scope and self._info and text[0] != "@":
@@ -137,6 +136,8 @@ class DwarfCandidate(Candidate):
                     return access.member_named(access.pointee(self._local(scope, this)), text)
         if not name.is_local and (found := self._global(text.removeprefix("@"), text[0] == "@")):
             return found
+        if text == "nil" and self._goroutine:
+            return Object(pointer_to(VOID), RegisterValue(Const(0)))
         if (position := position_of(text)) is not None:
             if scope and (parameter := scope.own(text)):
                 return self._local(scope, parameter)
@@ -286,7 +287,9 @@ class DwarfCandidate(Candidate):
         if function is None or self._info is None or instances.is_assembly(function):
             return Object(integer(8, is_hex=True), RegisterValue(Reg(arch.result)))
         if self._go_results:
-            return next(iter(self._go_results.values()))
+            from bpfload.lang.views.go import results
+
+            return results(self._go_results)
         type_: SourceType = type_of(function, self._info)
         if type_.kind == "void":
             raise ResolveError(f"{self.spot.function} has no $retval", "it returns nothing")

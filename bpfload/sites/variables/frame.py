@@ -20,7 +20,7 @@ from bpfload.formats.image import Image
 from bpfload.lang import ir, locations
 from bpfload.lang.dwarf_types import C_LANGUAGES, CPP_LANGUAGES, RUST, language_of, type_of
 from bpfload.lang.ir import Reg, Value, binary
-from bpfload.lang.locations import InMemory, Literal, Location, RegisterValue
+from bpfload.lang.locations import InMemory, Literal, Location, Pieces, RegisterValue
 from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.sites import convention, go_convention
 from bpfload.sites.spaces import Here, Space
@@ -33,6 +33,7 @@ from bpfload.sites.variables.operands import OperandType
 NOT_SET_UP = "it lives in the function's frame, which is not set up yet"
 ASSIGNED = "its location already reflects an assignment, to it or from it"
 
+_REPEATED = Absent(Reason.UNCERTAIN, "its location has more parts than its type")
 _FIRST_VECTOR = {"x86_64": 17, "arm64": 64}
 _MAX_INDIRECTION = 8
 _PACK = "GNU_formal_parameter_pack"
@@ -76,6 +77,9 @@ class FunctionFrame:
         is_rust = is_passed and language_of(entry) == RUST
         if is_rust and (place == Absent() or self._is_too_early(entry, place)):
             return self._copied_by_prologue(entry)
+        if isinstance(place, Pieces) and go_convention.is_go(entry):
+            size = 8 * type_of(entry, self._info).size
+            return place if sum(piece.bits for piece in place.pieces) <= size else _REPEATED
         # gcc's callers pass even what is never used. clang's may leave the register as it is.
         if is_passed and place == Absent() and self._function.unit.is_from_gcc:
             return self._passed.get(instances.origin_of(entry), place)

@@ -117,6 +117,8 @@ def find_global(info: DebugInfo, name: str, user: Entry | None, anywhere: bool) 
 
     Another file's static is found only with `anywhere`, so that a mistaken name finds nothing.
     """
+    if user and go_convention.is_go(user) and (in_go := _go_global(info, name, user)):
+        return in_go
     last = last_component(name)
     named = (variable for variable in info.find("variables", last) if variable.name == last)
     defined = [variable for variable in named if instances.is_called(variable, name)]
@@ -170,6 +172,18 @@ def find_enum(enumerator: str, user: Entry) -> Entry | None:
             if is_visible and any(each.name == enumerator for each in enum.children("enumerator")):
                 return enum
     return None
+
+
+def _go_global(info: DebugInfo, name: str, user: Entry) -> Entry | None:
+    """A name is of the function's own package, or else has the last part of its package's path."""
+    from bpfload.formats.elf.go_names import package_of
+
+    whole = name if "." in name else f"{package_of(user.name)}.{name}"
+    found = [*info.exactly("variables", whole)] or [*info.find("variables", f"*/{whole}")]
+    if len(found) > 1:
+        cause = f"it may be {' or '.join(variable.name for variable in found[:4])}"
+        raise ResolveError(f"the name {name!r} is ambiguous", cause)
+    return next(iter(found), None)
 
 
 def _nearest(variables: list[Entry], around: list[str]) -> list[Entry]:
