@@ -24,6 +24,12 @@ def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     return number
 
 
+def _container(wanted: str) -> os.PathLike[str]:
+    from bpfload.kernel.host.cgroups import ContainerCgroup
+
+    return ContainerCgroup(wanted)
+
+
 def add_target_arguments(
     parser: argparse.ArgumentParser, *, duration: bool = True, no_guard: bool = False
 ) -> None:
@@ -32,6 +38,10 @@ def add_target_arguments(
     choice = group.add_mutually_exclusive_group()
     choice.add_argument("-p", "--pid", type=positive(int), help="a running process")
     choice.add_argument("--cgroup", metavar="PATH", help="every task in a cgroup, or below it")
+    text = "every task in a container, and then in its successor of that name"
+    choice.add_argument(
+        "--container", dest="cgroup", type=_container, metavar="NAME_OR_ID", help=text
+    )
     choice.add_argument("-a", "--all", dest="system_wide", action="store_true", help="every task")
     group.add_argument(
         "--no-inherit", dest="inherit", action="store_false", help="leave out child processes"
@@ -56,7 +66,7 @@ def has_target(args: argparse.Namespace) -> bool:
 
 def require_target(args: argparse.Namespace) -> None:
     if not has_target(args):
-        remedy = "-- COMMAND, -p PID, --cgroup PATH, or -a for the whole system"
+        remedy = "-- COMMAND, -p PID, --cgroup PATH, --container NAME, or -a for the whole system"
         raise CommandLineError("nothing to trace", remedy=remedy)
 
 

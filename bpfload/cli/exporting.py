@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from bpfload.cli.common import positive
 from bpfload.cli.output import note
 from bpfload.errors import CommandLineError
+from bpfload.kernel.tracee import Tracee
 
 if TYPE_CHECKING:
     from bpfload.metrics.exporter import Exporter
 
+T = TypeVar("T")
 _USUAL_SERIES = 500
 
 
@@ -32,6 +35,20 @@ def is_exporting(args: argparse.Namespace) -> bool:
 def announce(exporter: Exporter) -> None:
     exporter.begin()
     note(f"attached; the metrics are at {exporter.url}" if exporter.url else "attached")
+
+
+def load_for(
+    tracee: Tracee,
+    args: argparse.Namespace,
+    load: Callable[[int | None], T],
+    exporter: Exporter | None,
+) -> T:
+    """Call `load` with the process whose files count. An exporter waits for them to turn up."""
+    if tracee.scope == "process" or args.no_guard:
+        return load(tracee.pid)
+    from bpfload.cli.homes import at_home
+
+    return at_home(tracee, load, exporter and exporter.wait, args.duration)
 
 
 def open_exporter(args: argparse.Namespace) -> AbstractContextManager[Exporter | None]:

@@ -14,7 +14,13 @@ from bpfload.cli.definitions import (
     advising,
     request_options,
 )
-from bpfload.cli.exporting import add_export_arguments, announce, is_exporting, open_exporter
+from bpfload.cli.exporting import (
+    add_export_arguments,
+    announce,
+    is_exporting,
+    load_for,
+    open_exporter,
+)
 from bpfload.cli.output import add_output_arguments, note, open_output, show_progress
 from bpfload.errors import CommandLineError
 from bpfload.kernel.tracee import Tracee
@@ -66,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
     with (
         open_exporter(args),  # which refuses its other flags
         open_output(args) as output,
-        _load(tracee, args) as query,
+        load_for(tracee, args, partial(_load, tracee, args), None) as query,
         Ending(tracee, args.duration, signals=True) as ending,
     ):
         printer = HitPrinter(output, query.request, query.places, args.top)
@@ -96,7 +102,7 @@ def _export(args: argparse.Namespace) -> int:
     with open_exporter(args) as exporter, open_output(args) as output:
         assert exporter
         with (
-            _load(tracee, args) as query,
+            load_for(tracee, args, partial(_load, tracee, args), exporter) as query,
             exporter.reading(partial(QueryMetrics, query)),
             Ending(tracee, args.duration, signals=True) as ending,
         ):
@@ -108,7 +114,7 @@ def _export(args: argparse.Namespace) -> int:
             return ending.exit_status()
 
 
-def _load(tracee: Tracee, args: argparse.Namespace) -> Query:
+def _load(tracee: Tracee, args: argparse.Namespace, pid: int | None) -> Query:
     from bpfload.kernel.host.target import live_target
     from bpfload.query.options import request_of
     from bpfload.query.watch import Query
@@ -119,7 +125,7 @@ def _load(tracee: Tracee, args: argparse.Namespace) -> Query:
         if is_exporting(args) and request.stacks:
             raise CommandLineError("a stack cannot be a label", remedy="--by '$function'")
         request = request._replace(is_exported=is_exporting(args))
-        target = live_target(btf=args.btf, vmlinux=args.vmlinux, pid=args.pid)
+        target = live_target(btf=args.btf, vmlinux=args.vmlinux, pid=pid)
         query = Query(request, target, tracee.scope, tracee.cgroup, args.partial)
         undo.enter_context(query)
         query.load_for(tracee.command)  # now, while Ctrl-C can still break it off

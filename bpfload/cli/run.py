@@ -13,7 +13,13 @@ from typing import TYPE_CHECKING
 from bpfload import api, text
 from bpfload.api.run import Runner
 from bpfload.cli import common
-from bpfload.cli.exporting import add_export_arguments, announce, is_exporting, open_exporter
+from bpfload.cli.exporting import (
+    add_export_arguments,
+    announce,
+    is_exporting,
+    load_for,
+    open_exporter,
+)
 from bpfload.cli.objects import add_plan_arguments, pairs, plan_options
 from bpfload.cli.output import Output, add_output_arguments, open_output, show_progress, warn
 from bpfload.cli.results import STDOUT_MAP, RunResults
@@ -71,7 +77,7 @@ def _run(args: argparse.Namespace, exporter: Exporter | None) -> int:
     tracee = common.tracee_of(args)
     first_lines = io.StringIO()  # what a script prints as it is imported obeys -o and --json too
     with redirect_stdout(first_lines) if args.json or args.output else nullcontext():
-        plan = _plan(args, tracee)
+        plan = load_for(tracee, args, partial(_plan, args, tracee), exporter)
     with (
         open_output(args) as out,
         _script_output(plan, out) as printed,
@@ -130,7 +136,7 @@ def _script_output(plan: Plan, out: Output) -> AbstractContextManager[PrintedLin
     return printing_to(out)
 
 
-def _plan(args: argparse.Namespace, tracee: Tracee) -> Plan:
+def _plan(args: argparse.Namespace, tracee: Tracee, pid: int | None) -> Plan:
     source, options = args.objects, plan_options(args)
     _check_several(args)
     if args.bcc:
@@ -140,7 +146,7 @@ def _plan(args: argparse.Namespace, tracee: Tracee) -> Plan:
     show_progress()
     plan = api.plan(
         source, system_wide=tracee.system_wide, cgroup=tracee.cgroup,
-        btf=args.btf, vmlinux=args.vmlinux, pid=args.pid, name_stacks=True,
+        btf=args.btf, vmlinux=args.vmlinux, pid=pid, name_stacks=True,
         command=tracee.command, **options,
     )  # fmt: skip
     if SCOPE_MAP in plan.maps:

@@ -40,6 +40,7 @@ from bpfload.planner.plan import CALL_MAPS, PYTHON_MAPS, Plan
 if TYPE_CHECKING:
     from builtins import type as Class
 
+    from bpfload.kernel.attach.cgroup_scope import CgroupScope
     from bpfload.kernel.attach.renewal import Renewal
     from bpfload.kernel.attach.semaphores import Semaphores
     from bpfload.kernel.events.reader import Reader
@@ -84,12 +85,13 @@ class Session(Closeable):
         self._scope: ProcessScope | None = None
         self._inherit = True  # as the last process was spawned or followed
         self._renewal: Renewal | None = None
+        self._cgroup: CgroupScope | None = None
         self._semaphores: Semaphores | None = None
         self._owned = ExitStack()
         with self._owned, within(plan.spec.path):
             self._loader = self._owned.enter_context(Loader(plan, pin=pin))
             self._load(partial, cgroup)
-            self._fill_maps(cgroup)
+            self._fill_maps()
             self._loader.keep_pins()
             self._owned = self._owned.pop_all()
         _OPEN[self] = os.getpid()
@@ -220,7 +222,7 @@ class Session(Closeable):
         with self._lock:
             try:
                 try:
-                    self.gaps += self._renewal.finish() if self._renewal else []
+                    self.gaps += [gap for each in self._watchers for gap in each.finish()]
                 finally:
                     self.gaps += self._attachments.detach()
                 self.gaps += self._semaphores.lower_all() if self._semaphores else []
@@ -238,7 +240,7 @@ class Session(Closeable):
         with self._lock:
             if not self._life.attached:
                 return list(self.gaps)
-            renewed = self._renewal.gaps() if self._renewal else []
+            renewed = [gap for each in self._watchers for gap in each.gaps()]
             return [*self.gaps, *renewed, *self._attachments.gaps(), *self._plans.gaps_so_far()]
 
     def finish(self) -> None:
@@ -302,6 +304,11 @@ class Session(Closeable):
         with self._owned:
             self.detach()
 
+    @property
+    def _watchers(self) -> list[CgroupScope | Renewal]:
+        """Each acts from a thread of its own while the programs are attached."""
+        return [each for each in (self._cgroup, self._renewal) if each]
+
     def _take_over_semaphores(self, plan: Plan) -> dict[str, Fd]:
         if not plan.semaphores:
             return {}
@@ -320,8 +327,11 @@ class Session(Closeable):
         self.maps: Mapping[str, Map] = maps
         self._own_maps = maps  # as the kernel has them, where `maps` has a script's
         self.variables = Variables(plan.spec.variables, loader.files)
-        folder = None if cgroup is None else _cgroup_folder(cgroup)
-        self._plans = LoadedPlans(loader, folder, self._take_over_semaphores)
+        if cgroup is not None:
+            from bpfload.kernel.attach.cgroup_scope import CgroupScope
+
+            self._cgroup = CgroupScope(cgroup, loader, self._lock)
+        self._plans = LoadedPlans(loader, self._cgroup, self._take_over_semaphores)
         self._owned.callback(self._plans.close)
         self._programs = self._plans.programs
         programs: Named[Program] = Named("program")
@@ -338,10 +348,10 @@ class Session(Closeable):
             from bpfload.kernel.attach.renewal import Renewal
 
             self._renewal = Renewal(
-                self._attachments, self._plans, self._lock, self._raising_semaphores
+                self._attachments, self._plans, self._lock, self._raising_semaphores, self._cgroup
             )
 
-    def _fill_maps(self, cgroup: Path | None) -> None:
+    def _fill_maps(self) -> None:
         for found in self.maps.values():
             if isinstance(found, ProgramArray):
                 found.find_program = self.programs.__getitem__
@@ -353,14 +363,7 @@ class Session(Closeable):
                 from bpfload.kernel.events.buffers import open_counters
 
                 open_counters(self.maps[name], event, self._owned)
-        if cgroup is not None:
-            from bpfload.kernel.attach.network import open_cgroup
-
-            with open_cgroup(cgroup) as folder:
-                if SCOPE_MAP in self.plan.maps:
-                    self._loader.maps[SCOPE_MAP][0] = folder.fileno()
-                    self._loader.maps[CGROUP_ID.name][0] = os.fstat(folder.fileno()).st_ino
-        elif SCOPE_MAP in self.plan.maps:
+        if not self._cgroup and SCOPE_MAP in self.plan.maps:
             self._scope = self._owned.enter_context(closing(ProcessScope(self._loader)))
             self._life.marked = self._scope.marked
             self._owned.callback(self._life.close)
@@ -403,6 +406,8 @@ class Session(Closeable):
                         self._life.marked() if has_run and self._inherit else ()
                     )
                     self._renewal.start()
+                if self._cgroup:
+                    self._cgroup.start(lambda: self._attachments.admit(()))
             undo.pop_all()
 
     def _buffer(self, name: str | Map | None) -> Map:
@@ -434,11 +439,10 @@ def _read(reader: Reader) -> list[Any]:
     return reader.read()
 
 
-def _cgroup_folder(cgroup: Path) -> str:
-    from bpfload.kernel.attach.network import open_cgroup
-
-    with open_cgroup(cgroup) as folder:
-        return os.readlink(f"/proc/self/fd/{folder.fileno()}")
+def later_plans(session: Session) -> list[Plan]:
+    """Those that were made for changed files, and are still loaded."""
+    with session._lock:
+        return session._plans.later
 
 
 def hidden_map(session: Session, name: str) -> Map | None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 
+from bpfload.errors import BpfWarning
 from bpfload.kernel.session import Session
 from bpfload.metrics.series import NANOSECONDS, Ledger, Metric, MetricKind
 
@@ -22,6 +24,8 @@ class Health:
         self._told = {
             metric.name: Counter[str]() for metric in (self._lost, self._gaps, self._time)
         }
+        about = "Files that cannot be traced until somebody acts, as the log says."
+        self._open, self._lasting = self._own("untraced_files", "gauge", about), set[str]()
         self._rows = self._own("table_rows", "gauge", "Rows in use in a kernel table.", "table")
         self._room = self._own("table_limit_rows", "gauge", "Rows that it has room for.", "table")
 
@@ -32,7 +36,13 @@ class Health:
     def collect(self, lost: Mapping[str, int]) -> None:
         """`lost` has the totals that the session does not know of, by their reason."""
         hits, times, spans = Counter(lost), Counter[str](), Counter[str]()
-        for gap in self._session.gaps_so_far():
+        gaps = self._session.gaps_so_far()
+        lasting = {gap.message for gap in gaps if gap.lasts}
+        for message in sorted(lasting - self._lasting):
+            warnings.warn(message, BpfWarning, stacklevel=1)
+        self._lasting = lasting
+        self._open.set((), len(lasting))
+        for gap in gaps:
             if gap.count is not None:
                 hits[gap.kind] += gap.count
             else:

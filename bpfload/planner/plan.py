@@ -151,6 +151,7 @@ class Plan(NamedTuple):
     warnings: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = ()  # what the target could not tell; such a plan may not load
     named_files: Collection[str] = ()  # those that hooks name; tail calls may lead to others
+    binaries: Collection[str] = ()  # the user's names for them, which hold in any container
     lent_maps: Mapping[str, MapSpec] = {}  # those that their owner creates, and lends to the loader
     defines_uprobes: bool = False  # in tracefs, with a keeper; otherwise they are plain links
     semaphores: tuple[Uprobe, ...] = ()  # the USDT probes whose semaphores the session raises

@@ -86,6 +86,7 @@ class _Planner:
         self._drops = DropCounting(spec, target, options, self._plan.notes)
         self._struct_ops: StructOps | None = None
         self._instructions = 0
+        self._binaries: set[str] = set()
         self._unattached: dict[str, str] = {}
         self._failures: dict[str, BpfError] = {}
 
@@ -207,6 +208,7 @@ class _Planner:
             warnings=(*self._spec.warnings, *plan.notes.warnings),
             assumptions=(*self._spec.assumptions, *plan.notes.assumptions),
             named_files=self._specialiser.named_files,
+            binaries=self._binaries,
             lent_maps=plan.lent_maps,
             defines_uprobes=plan.defines_uprobes,
             semaphores=tuple(plan.semaphores),
@@ -229,6 +231,7 @@ class _Planner:
             self._keep(self._struct_ops.drafts(program, functions))
             return
         places = selection.placements(program, self._options)
+        self._binaries |= {name for p in places if (name := getattr(p.kind.hook, "binary", None))}
         for kind in [placed.kind for placed in places] or [program.kind]:
             if kind.flags or (kind.attach_type or 0) >= AttachType.LSM_CGROUP:
                 from bpfload.planner.newer_hooks import check_supported

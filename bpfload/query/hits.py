@@ -151,6 +151,10 @@ class HitDecoder:
             _SiteDecoder(*pair, self._names) for pair in zip(places, layouts, strict=True)
         ]
 
+    def forget(self, numbers: range) -> None:
+        """No record bears these numbers any more. A site holds on to its file's debug info."""
+        self._sites[numbers.start : numbers.stop] = [self._sites[0]] * len(numbers)
+
     def hits(self, records: list[bytes]) -> list[Hit]:
         if self._stacks is None:
             return list(Records(self._class, records))

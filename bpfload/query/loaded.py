@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import gc
 import warnings
 from contextlib import ExitStack, closing
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from bpfload.errors import BpfWarning
-from bpfload.kernel.session import Session
+from bpfload.kernel.session import Session, later_plans
 from bpfload.kernel.tracee import Path
+from bpfload.objects.spec import ObjectSpec
 from bpfload.planner.plan import Plan, Scope
 from bpfload.query.aggregates import LOST, UNDECIDED
 from bpfload.query.code import HITS, hit_size
 from bpfload.query.hits import Hit, HitDecoder
+from bpfload.query.layout import HitLayout
 from bpfload.query.program import SiteCoder, generate
 from bpfload.query.request import Request, find_places
-from bpfload.query.totals import Totals
+from bpfload.query.totals import TableRow, Totals
+from bpfload.sites.binaries import present
 from bpfload.target import Target
 
 if TYPE_CHECKING:
@@ -42,7 +46,9 @@ class LoadedRequest:
         self._find_places = coder.find_places if coder else find_places
         self.places, self._warnings = self._find_places(request, target)
         plan, _, layouts = generate(self.places, target, scope, coder=coder)
-        plan, self._layouts = plan._replace(replan=self._plan_again), [*layouts]
+        binaries = {probe.binary for probe in request.probes if probe.binary}
+        plan, self._layouts = plan._replace(replan=self._plan_again, binaries=binaries), [*layouts]
+        self._later: list[tuple[ObjectSpec, range]] = []  # each with its sites' numbers
         self._warnings += plan.warnings
         self.hits_left = request.max_hits
         self.stacks: StackReader | None = None
@@ -88,6 +94,20 @@ class LoadedRequest:
         self.totals.add(hits)
         return []
 
+    def take_rows(self) -> list[TableRow]:
+        """Empty the table, and forget the sites of files that are no longer probed."""
+        known = self._later[:-1]  # the newest may be about to be loaded
+        loaded = {id(plan.spec) for plan in later_plans(self.session)}
+        rows = self.totals.take_rows()
+        for later in (ended := [each for each in known if id(each[0]) not in loaded]):
+            self._later.remove(later)
+            self._decoder.forget(numbers := later[1])
+            size = max(self._layouts[number].size for number in numbers)
+            self._layouts[numbers.start : numbers.stop] = [HitLayout((), size)] * len(numbers)
+        if ended:
+            gc.collect()  # debug info is full of cycles, and has its file open
+        return rows
+
     def lost(self) -> int:
         return int(self.session.maps[LOST][0]) + self.totals.lost
 
@@ -110,9 +130,16 @@ class LoadedRequest:
 
         for probe in self.request.probes:
             refuse_address(probe)
-        places, found = self._find_places(self.request, target)
-        scope = self.session.plan.scope
+        request, scope = self.request, self.session.plan.scope
+        if scope != "process":  # a container may have only some of the binaries
+            there = present(self.session.plan.binaries, target, target.pid)
+            if probes := [probe for probe in request.probes if probe.binary in there]:
+                request = request._replace(probes=probes)
+        places, found = self._find_places(request, target)
         plan, _, layouts = generate(places, target, scope, self._layouts, self._coder)
+        self._later.append(
+            (plan.spec, range(len(self._layouts), len(self._layouts) + len(layouts)))
+        )
         self._layouts += layouts
         self._decoder.add(places, layouts)
         news = (warning for warning in found if warning not in self._warnings)

@@ -115,7 +115,7 @@ class Query(RequestTool[Hit]):
 def take_rows(query: Query) -> list[TableRow]:
     """Empty the table of a query that is exported."""
     with query._reading():
-        return query._loaded.totals.take_rows() if query._loaded else []
+        return query._loaded.take_rows() if query._loaded else []
 
 
 def session_of(query: Query) -> Session:

@@ -71,7 +71,8 @@ def present(names: Iterable[str], target: Target, pid: int | None) -> dict[str, 
     theirs.pid, theirs.prefers_running = pid, False
     for name in names:
         with suppress(ResolveError):
-            found[name] = find_binary(name, theirs)
+            if os.path.exists(path := find_binary(name, theirs)):
+                found[name] = path
     return found
 
 

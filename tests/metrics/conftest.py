@@ -1,8 +1,10 @@
 import shutil
+from contextlib import closing
 
 import pytest
 
 from tests.metrics.helpers import SERVED, Served
+from tests.metrics.node import Node
 
 
 @pytest.fixture
@@ -15,3 +17,15 @@ def app(compile_native, tmp_path):
 def served(app):
     with Served(app) as process:
         yield process
+
+
+@pytest.fixture
+def node(tmp_path):
+    with closing(Node(tmp_path)) as made:
+        yield made
+
+
+@pytest.fixture
+def images(node, compile_native):
+    """Two versions of served.c, whose requests are laid out differently."""
+    return [node.image(compile_native(SERVED, "-static", f"-DVERSION={n}")) for n in (1, 2)]

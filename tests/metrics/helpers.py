@@ -114,3 +114,9 @@ def exporting(*arguments, prefix=(), **options):
     exporter.said, exporter.output = exporter.said + rest, output
     assert process.returncode == 0, exporter.said
     assert not any("Traceback" in line for line in exporter.said), exporter.said
+
+
+def until_traced(exporter, served, metric="bpfload_handle_total"):
+    """Make calls with the path /poll, until one is seen."""
+    before = exporter.scrape().total(metric)
+    eventually(lambda: served.ask(1, 0, "/poll") and exporter.scrape().total(metric) > before)

@@ -16,6 +16,7 @@ class Gap(NamedTuple):
     details: Mapping[str, object] = {}  # further fields of its JSON row
     times: int = 1  # how often it has happened, where the hits are not known
     seconds: float = 0  # for how long at most, in all, where that is known
+    lasts: bool = False  # it will go on until somebody acts
 
     def __str__(self) -> str:
         return self.message

@@ -19,6 +19,7 @@ from bpfload.kernel.attach.uprobes.probed import Way
 from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.runtime.loader import Loader
 from bpfload.kernel.runtime.programs import Program
+from bpfload.kernel.tracee import Path
 from bpfload.objects.hooks import Uprobe
 from bpfload.objects.spec import MISHAPS
 from bpfload.planner.plan import CALL_MAPS, UNTESTED, Attachment, Plan
@@ -37,7 +38,7 @@ class LoadedPlans:
     """
 
     def __init__(
-        self, first: Loader, cgroup: str | None, lend: Callable[[Plan], dict[str, Fd]]
+        self, first: Loader, cgroup: Path | None, lend: Callable[[Plan], dict[str, Fd]]
     ) -> None:
         self._first, self._lend, plan = first, lend, first.plan
         first.borrowed |= lend(plan)
@@ -48,13 +49,21 @@ class LoadedPlans:
         programs = self._load(first, range(len(plan.programs)))
         self.programs, self.sites = [*programs.values()], _sites(programs, plan.attachments)
 
-    def plan_again(self) -> Plan:
-        """For the files as they are now."""
+    @property
+    def first(self) -> Plan:
+        return self._first.plan
+
+    @property
+    def later(self) -> list[Plan]:
+        return [loader.plan for loader in self._later]
+
+    def plan_again(self, pid: int | None) -> Plan:
+        """For the files as that process sees them now."""
         plan = self._first.plan
         if not plan.replan:
             raise ResolveError("a probed file has changed", "this plan cannot be made again")
         target = copy.copy(plan.target)
-        target.prefers_running = False
+        target.pid, target.prefers_running = pid, False
         again = plan.replan(target)
         for warning in again.warnings:
             if warning not in plan.warnings:
@@ -147,7 +156,7 @@ def _sites(programs: dict[int, Program], attachments: Iterable[Attachment]) -> l
     return [LoadedSite(programs[a.program], a.point, a.site, rank=a.program) for a in attachments]
 
 
-def _way(loader: Loader, cgroup: str | None) -> Way | None:
+def _way(loader: Loader, cgroup: Path | None) -> Way | None:
     # The caller may have given up its privileges since it planned.
     if loader.plan.defines_uprobes and loader.plan.target.has("sys_admin"):
         from bpfload.kernel.attach.uprobes.inherited import InheritedUprobes

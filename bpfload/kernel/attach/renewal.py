@@ -1,12 +1,13 @@
-"""Follows the probed files as they are overwritten or replaced, and traces each new version."""
+"""Follows the probed files as they are replaced or turn up in containers, and traces each."""
 
 from __future__ import annotations
 
 import errno
 import threading
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache
 from typing import Any, cast
 
 from bpfload.errors import BpfError, KernelError
@@ -14,13 +15,18 @@ from bpfload.file_version import FileVersion, version_of
 from bpfload.kernel.attach.attached import Attachments
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.attach.loaded import LoadedPlans
+from bpfload.kernel.attach.roots import Roots, RootView
 from bpfload.kernel.attach.sites import LoadedSite
+from bpfload.kernel.attach.untraced import UntracedTimes
 from bpfload.kernel.attach.uprobes.probed import ProbedFile
 from bpfload.kernel.host import files, processes
+from bpfload.kernel.tracee import Path
 from bpfload.objects.hooks import Point, Uprobe
 from bpfload.planner.plan import Plan
 
 _LOOK_SECONDS = 0.05
+# A file is let go of when two rounds have found it unused, so a container that restarts keeps it.
+_TIDY_SECONDS = 5.0
 Versions = dict[str, FileVersion | None]
 
 
@@ -36,20 +42,25 @@ class Renewal:
         plans: LoadedPlans,
         lock: AbstractContextManager[Any],
         attaching: Callable[[], AbstractContextManager[None]],
+        cgroup: Path | None,
     ) -> None:
         self._attachments, self._plans, self._lock = attachments, plans, lock
         self._attaching = attaching
-        self._paths = {path for file in attachments.files for path in file.paths}
-        self._tried: Versions = {}  # what the last attempt that failed found
-        self._errors: dict[str, BpfError] = {}
-        self._untraced_since: dict[str, float] = {}
-        self._untraced: dict[str, list[float]] = {}  # for how many seconds, each time
+        paths = {path for file in attachments.files for path in file.paths}
+        self._roots = Roots(plans.first, paths, cgroup)
+        self._untraced = UntracedTimes()
+        self._unused: list[ProbedFile] = []  # at the last tidying
         self._looked = time.monotonic()
         self._stop: threading.Event | None = None  # while the thread runs
 
     def start(self) -> None:
+        """After attaching. A failure in another container than the first is only a gap."""
         if not self._stop:
+            if self._roots.search(at_once=True):
+                self._renew(None)
             self._stop, self._looked = threading.Event(), time.monotonic()
+            for path in self._untraced.errors:
+                self._untraced.begin(path, self._looked, is_new=True)
             threading.Thread(target=self._watch, args=[self._stop], daemon=True).start()
 
     def finish(self) -> list[Gap]:
@@ -57,64 +68,105 @@ class Renewal:
         if not self._stop:
             return []
         self._stop.set()
-        self._changed()
-        gaps = self.gaps()
-        self._stop, self._untraced, self._untraced_since = None, {}, {}
+        self._look()
+        gaps, self._stop, self._untraced = self.gaps(), None, UntracedTimes()
         return gaps
 
     def gaps(self) -> list[Gap]:
-        return [self._gap(path) for path in sorted({*self._untraced, *self._untraced_since})]
+        return list(self._untraced.gaps())
 
     def catch_up(self) -> None:
         """Before attaching. Unless other files are being traced, a failure is the caller's."""
         if not self._stop:
-            self._tried, probed = {}, self._attachments.files
+            probed = self._attachments.files
             superseded = (f for f in probed if all(map(self._covers, f.paths)))
-            self._attachments.remove([file for file in superseded if self._is_obsolete(file)])
+            self._attachments.remove(_obsolete(superseded))
+            for view in self._roots.views:
+                view.tried = {}
         self._renew(self._stop)
-        if not self._stop and self._errors:
-            errors, self._errors = self._errors, {}
+        if not self._stop and (errors := self._untraced.errors):
+            self._untraced.errors = {}
             raise next(iter(errors.values()))
 
     def _watch(self, stop: threading.Event) -> None:
+        tidying = time.monotonic() + _TIDY_SECONDS
         while not stop.wait(_LOOK_SECONDS):
-            self._renew(stop)
+            with suppress(OSError, BpfError):  # descriptors may be short for a moment
+                self._search(stop)
+                self._renew(stop)
+                if time.monotonic() > tidying:
+                    cost = time.thread_time()
+                    self._tidy(stop)
+                    pause = max(_TIDY_SECONDS, 100 * (time.thread_time() - cost))
+                    tidying = time.monotonic() + pause
+
+    def _search(self, stop: threading.Event) -> None:
+        news = self._roots.search()
+        with self._lock:
+            for path, since in () if stop.is_set() else news.items():
+                if not self._covers(path):
+                    self._untraced.begin(path, since, is_new=path.startswith("/proc/"))
+            self._untraced.end_all_but({path for view in self._roots.views for path in view.paths})
 
     def _renew(self, stop: threading.Event | None) -> None:
+        with self._lock:
+            if stop and stop.is_set():
+                return
+            due = self._look()
+            with suppress(BpfError):  # attaching says what is wrong, or has said
+                self._attachments.keep_up()
+        for view in due:
+            self._renew_view(view, stop)
+
+    def _renew_view(self, view: RootView, stop: threading.Event | None) -> None:
         changed: Versions = {}
         try:
             with self._lock:
                 if stop and stop.is_set():
                     return
-                changed = self._changed()
-                self._attachments.keep_up()
-                if changed in ({}, self._tried) or any(map(files.is_being_written, changed)):
+                changed = self._changed(view)
+                if changed in ({}, view.tried) or any(map(files.is_being_written, changed)):
                     return
                 sites = self._copies(changed)
-            plan = self._plans.plan_again() if sites is None else None
+            plan = self._plans.plan_again(view.pid) if sites is None else None
             with self._lock:
-                if not (stop and stop.is_set()) and self._changed() == changed:
-                    self._trace(changed, self._loaded(plan) if plan else sites or [])
+                if not (stop and stop.is_set()) and self._changed(view) == changed:
+                    self._trace(changed, self._loaded(plan, view) if plan else sites or [])
+                    view.tried = {}
         except BpfError as error:
             with self._lock:
                 is_passing = isinstance(error, KernelError) and error.errno == errno.EBUSY
-                self._tried = {} if is_passing else changed
-                self._errors |= {path: error for path, version in changed.items() if version}
+                view.tried = {} if is_passing else changed
+                self._untraced.errors |= {path: error for path, now in changed.items() if now}
 
-    def _changed(self) -> Versions:
-        """The paths that now name something else than is probed."""
+    def _look(self) -> list[RootView]:
+        """Give the views in which something has changed."""
+        now = time.monotonic()
         self._attachments.release_overwritten()
-        changed = {path: version_of(path) for path in self._paths if not self._covers(path)}
+        due = [view for view in self._roots.views if self._changed(view) not in ({}, view.tried)]
+        self._looked = now
+        return due
+
+    def _changed(self, view: RootView) -> Versions:
+        """The paths that now name something else than is probed."""
+        changed = {path: version_of(path) for path in list(view.paths) if not self._covers(path)}
         for path, version in changed.items():
             if version and self._stop:
-                self._untraced_since.setdefault(path, self._looked)
-        self._looked = time.monotonic()
+                self._untraced.begin(path, self._looked)
         # A process's own view of a file ends with the process.
         return {p: version for p, version in changed.items() if version or p[:6] != "/proc/"}
 
     def _covers(self, path: str) -> bool:
-        version, probed = version_of(path), self._attachments.files
-        return any(f.version == version and path in f.paths and not f.released for f in probed)
+        """Containers of one image share their files, whose hits must not be counted twice."""
+        version, probed = version_of(path), [f for f in self._attachments.files if not f.released]
+        if any(file.is_at(path, version) for file in probed):
+            return True
+        for file in probed if version else ():
+            if files.is_same_inode(path, file.fd.fileno() if file.fd else file.path, file.version):
+                file.aliases[path] = version
+                self._untraced.cancel(path)
+                return True
+        return False
 
     def _copies(self, changed: Versions) -> list[LoadedSite] | None:
         """The sites as they were, if the contents are too. That spares planning."""
@@ -127,44 +179,52 @@ class Renewal:
             sites += [s for file in same for s in file.sites.values() if _path(s.point) == path]
         return [site._replace(link=None, error=None) for site in sites]
 
-    def _loaded(self, plan: Plan) -> list[LoadedSite]:
+    def _loaded(self, plan: Plan, view: RootView) -> list[LoadedSite]:
         paths = {a.point.path for a in plan.attachments if isinstance(a.point, Uprobe)}
         # Where only tail calls lead, each plan needs exits of its own, and ignores the others'.
         sites = self._plans.load(plan, paths - {p for p in plan.named_files if self._covers(p)})
-        self._paths = paths
+        view.paths = paths
         return sites
 
     def _trace(self, changed: Versions, sites: list[LoadedSite]) -> None:
-        self._attachments.remove([f for f in self._attachments.files if self._is_obsolete(f)])
+        # The kernel must have let go of a file that was overwritten. The others can wait.
+        self._attachments.remove(_obsolete(f for f in self._attachments.files if f.released))
         with self._attaching() if self._stop else nullcontext():
             self._attachments.add(sites)
-        self._plans.unload_all_but(self._attachments.sites)
-        self._tried, now = {}, time.monotonic()
         for path in {*changed, *(_path(site.point) for site in sites)}:
-            self._errors.pop(path, None)
             # A path that is new stands in for one that is gone, as when a library is upgraded.
-            since = self._untraced_since.pop(path, None if path in changed else self._looked)
-            if since and self._stop and (path in changed or None in changed.values()):
-                self._untraced.setdefault(path, []).append(now - since)
+            if self._stop and path not in changed and None in changed.values():
+                self._untraced.begin(path, self._looked)
+            self._untraced.end(path)
+        replaced = [f for f in self._attachments.files if not f.paths.isdisjoint(changed)]
+        self._attachments.remove(_obsolete(replaced))
+        self._plans.unload_all_but(self._attachments.sites)
 
-    def _is_obsolete(self, file: ProbedFile) -> bool:
-        """A file that was replaced stays probed while some process runs it."""
-        if any(version_of(path) == file.version for path in file.paths):
+    def _tidy(self, stop: threading.Event) -> None:
+        """Let go of the versions that nobody runs any more, and of ended containers' files."""
+        with self._lock:
+            awaited = {path for view in self._roots.views for path in self._changed(view)}
+            probed = [file for file in self._attachments.files if file.paths.isdisjoint(awaited)]
+            for file in probed:
+                file.aliases = {p: its for p, its in file.aliases.items() if version_of(p) == its}
+        before, self._unused = self._unused, _obsolete(probed)
+        with self._lock:
+            if not stop.is_set() and (due := [f for f in before if f in self._unused]):
+                self._unused = [file for file in self._unused if file not in due]
+                self._attachments.remove([f for f in due if f in self._attachments.files])
+                self._plans.unload_all_but(self._attachments.sites)
+
+
+def _obsolete(probed: Iterable[ProbedFile]) -> list[ProbedFile]:
+    """A file that was replaced stays probed while some process runs it."""
+    running = cache(processes.running_inodes)
+
+    def is_obsolete(file: ProbedFile) -> bool:
+        if any(file.is_at(path, version_of(path)) for path in (*file.paths, *file.aliases)):
             return file.released
-        return not (file.fd and file.version and processes.anybody_runs(file.version.inode[1]))
+        return not (file.fd and file.version and file.version.inode[1] in running())
 
-    def _gap(self, path: str) -> Gap:
-        if path not in self._untraced_since:
-            times = self._untraced[path]
-            what = (
-                f"{path} changed {f'{len(times)} times ' if times[1:] else ''}and was traced anew"
-            )
-            lost = f"calls in the new file were not seen for up to {sum(times):.2f} s"
-            return Gap("changed_file", f"{what}, but {lost}", times=len(times), seconds=sum(times))
-        message = f"{path} changed, and no call in the new file was seen"
-        if error := self._errors.get(path):
-            message += ": " + "; ".join(filter(None, (error.what, error.cause)))
-        return Gap("changed_file", message)
+    return list(filter(is_obsolete, probed))
 
 
 def _has_same_contents(file: ProbedFile, path: str) -> bool:

@@ -1,4 +1,4 @@
-"""Leases, which tell that a file is about to change."""
+"""Whether two files are the same; and leases, which tell that a file is about to change."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ import os
 import signal
 from contextlib import suppress
 
+from bpfload.file_version import FileVersion, version_of
+from bpfload.kernel.linux import syscall
 from bpfload.kernel.linux.fd import Fd
 
 # The kernel signals a lease's holder. A process that has not asked for this one ignores it.
 LEASE_SIGNAL = signal.SIGURG
 _CHUNK = 1 << 20
+_OVERLAY = 0x794C7630  # the type of that file system
 
 
 def open_file(path: str) -> Fd:
@@ -59,6 +62,31 @@ def has_contents_of(path: str, other: Fd) -> bool:
             for at in range(0, size, _CHUNK)
         )
     return False
+
+
+def is_same_inode(path: str, other: str | int, version: FileVersion | None) -> bool:
+    """Whether a uprobe in `other`, which must still have that version, is in `path` too.
+
+    An overlay shows a file of its layers under a device of its own, and with a layer's number in
+    the upper bits of the inode's. But no two files have all the rest in common.
+    """
+    with suppress(OSError):
+        one, two = os.stat(path), os.stat(other)
+        first, second = (
+            (each.st_ino & 0xFFFFFFFF, each.st_size, each.st_mtime_ns, each.st_ctime_ns)
+            for each in (one, two)
+        )
+        if first == second and version_of(other) == version:
+            return os.path.samestat(one, two) or _is_in_overlay(path) or _is_in_overlay(other)
+    return False
+
+
+def _is_in_overlay(file: str | int) -> bool:
+    answer = bytearray(256)  # a struct statfs, which starts with the type
+    syscall.invoke(
+        "statfs", os.fsencode(file if isinstance(file, str) else f"/proc/self/fd/{file}"), answer
+    )
+    return memoryview(answer).cast("q")[0] == _OVERLAY
 
 
 def _lease(file: Fd) -> None:

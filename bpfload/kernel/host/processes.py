@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 
 from bpfload import proc
 from bpfload.kernel.linux import syscall
+
+_CODE = re.compile(rb" ..x. \w+ \w+:\w+ (\d+)")  # in a line of /proc/PID/maps
+Root = tuple[int, int, str]  # a root folder's device and inode, and a mount namespace
 
 
 def everybody() -> list[int]:
@@ -41,8 +45,32 @@ def threads(pid: int) -> list[int]:
 
 def cgroup_threads(folder: str) -> list[int]:
     """Those in a cgroup or below it."""
-    lists = (f"{below}/cgroup.threads" for below, _, _ in os.walk(folder))
-    return [int(tid) for path in lists for tid in proc.read(path).split()]
+    return _listed(folder, "cgroup.threads")
+
+
+def by_root(cgroup: str | None) -> dict[Root, list[int]]:
+    """The processes of a cgroup, or else all, by the files that they see. /proc numbers them."""
+    found = defaultdict[Root, list[int]](list)
+    pids = proc.pids() if cgroup is None else _listed(cgroup, "cgroup.procs")
+    for pid in sorted(map(_as_proc_numbers, pids) if cgroup and _level() else pids):
+        if root := root_of(pid):
+            found[root].append(pid)
+    return found
+
+
+def root_of(entry: int | None) -> Root | None:
+    """With None, our own. A process that has ended has none."""
+    folder = "/proc/self" if entry is None else f"/proc/{entry}"
+    with suppress(OSError):
+        root = os.stat(f"{folder}/root")
+        return root.st_dev, root.st_ino, os.readlink(f"{folder}/ns/mnt")
+    return None
+
+
+def _listed(cgroup: str, file: str) -> list[int]:
+    """Those outside our pid namespace are listed as 0."""
+    lists = (f"{below}/{file}" for below, _, _ in os.walk(cgroup))
+    return [int(task) for path in lists for task in proc.read(path).split() if task != b"0"]
 
 
 def has_lost_leader(pid: int) -> bool:
@@ -55,10 +83,10 @@ def mappings(pid: int) -> list[proc.MemoryMapping]:
     return proc.mappings(proc.living_folder(_entry(pid)))
 
 
-def anybody_runs(inode: int) -> bool:
-    """Whether some process maps code of a file with this number, on any device."""
-    folders = map(proc.living_folder, proc.pids())
-    return any(m.is_code and m.inode == inode for folder in folders for m in proc.mappings(folder))
+def running_inodes() -> set[int]:
+    """The numbers of the files, on any device, whose code some process maps."""
+    maps = (proc.read(f"{proc.living_folder(pid)}/maps") for pid in proc.pids())
+    return {int(inode) for lines in maps for inode in _CODE.findall(lines)}
 
 
 def _entry(pid: int) -> int:

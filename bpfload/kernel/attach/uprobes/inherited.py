@@ -30,6 +30,7 @@ from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.runtime.loader import Loader
 from bpfload.kernel.runtime.process import Command
 from bpfload.kernel.runtime.programs import Program
+from bpfload.kernel.tracee import Path
 from bpfload.objects.hooks import Point, Uprobe
 from bpfload.planner.newcomers import watchers
 from bpfload.planner.plan import PlannedProgram
@@ -43,10 +44,10 @@ _HINTS = {**perf_events.UPROBE_HINTS, errno.EPIPE: (_KEEPER_DIED, "once more")}
 class InheritedUprobes:
     """`cgroup` is the folder of the traced cgroup, if there is one."""
 
-    def __init__(self, loader: Loader, cgroup: str | None) -> None:
+    def __init__(self, loader: Loader, cgroup: Path | None) -> None:
         self._loader, self._watchers = loader, watchers(loader.plan.target, loader.plan.scope)
         if cgroup and self._watchers:
-            with explained(f"cannot open the cgroup {cgroup}"):
+            with explained(f"cannot open the cgroup {os.fspath(cgroup)}"):
                 if os.stat(cgroup).st_ino == _ROOT_CGROUP:  # it holds everyone
                     self._watchers = []
         self._cgroup = cgroup if self._watchers else None
@@ -97,7 +98,7 @@ class InheritedUprobes:
 
     def admit(self, audience: Audience, descendants: Iterable[int]) -> None:
         if self._cgroup:
-            self._ask("admit_cgroup", self._cgroup)
+            self._ask("admit_cgroup", os.fspath(self._cgroup))
             return
         running = {process.pid for process in audience.processes if process.poll() is None}
         pids = sorted({*running, *descendants}) if audience.processes else None

@@ -27,6 +27,8 @@ class ProbedFile:
     def __init__(self, path: str, version: FileVersion | None) -> None:
         self.number, self.path, self.paths = next(_NUMBERS), path, {path}
         self.version = version  # None if there was no such file
+        # Further paths to it that were found later. Each overlay gives it another version.
+        self.aliases: dict[str, FileVersion | None] = {}
         self.sites: dict[int, LoadedSite] = {}  # by their place among the session's
         self.links: list[Link] = []
         self.fd: Fd | None = None  # while it is attached
@@ -39,6 +41,12 @@ class ProbedFile:
         links = list(dict.fromkeys(site.link for site in attached if site.link))
         self.links = [*(link for link in self.links if not link.closed), *links]
         return links
+
+    def is_at(self, path: str, version: FileVersion | None) -> bool:
+        """Whether a path that now has this version leads to it."""
+        if path in self.aliases and self.aliases[path] == version:
+            return True
+        return path in self.paths and self.version == version
 
     @property
     def is_as_it_was(self) -> bool:

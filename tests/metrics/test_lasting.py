@@ -1,0 +1,60 @@
+"""Programs that restart, are redeployed or start later, under a bpfload that goes on."""
+
+import os
+import secrets
+import shutil
+from contextlib import ExitStack
+
+import pytest
+
+from tests.metrics.helpers import SERVED, eventually, exporting, get, until_traced
+from tests.metrics.node import PROGRAM
+
+pytestmark = pytest.mark.root
+
+HITS = "bpfload_handle_total"
+
+
+def test_a_unit_that_restarts_and_is_redeployed(node, app, compile_native):
+    with ExitStack() as first:
+        served = first.enter_context(node.unit("web.service", app))
+        question = ("-x", app, "handle", "--by", "r->path", "--sum", "r->size")
+        with exporting("probe", *question, "--cgroup", f"{node.cgroup}/web.service") as exporter:
+            served.ask(3, 10, "/a")
+            first.close()
+            os.replace(shutil.copy(compile_native(SERVED, "-DVERSION=2"), f"{app}.new"), app)
+            with node.unit("web.service", app) as served:
+                until_traced(exporter, served)
+                served.ask(4, 100, "/a")
+            scrape = exporter.scrape()
+    assert scrape.total(HITS, path="/a") == 7
+    assert scrape.total("bpfload_handle_size_total", path="/a") == 430
+    gaps = scrape.by("bpfload_gaps_total", "reason")
+    assert (gaps["changed_cgroup"], gaps["changed_file"]) == (1, 1)
+
+
+def test_a_container_that_comes_later_and_then_its_successor(node, images):
+    name = f"web{secrets.token_hex(4)}"
+    question = ("handle", "--by", "r->path,$container", "--container", name)
+    with exporting("probe", *question, env=node.env) as exporter:
+        assert exporter.scrape().total("bpfload_tracing") == 0
+        assert get(exporter.url.replace("metrics", "ready"))
+        for calls, image in enumerate(images, 5):
+            with node.container(image, name) as served:
+                until_traced(exporter, served)
+                served.ask(calls, 1, "/a")
+        assert exporter.scrape().by(HITS, "container", path="/a") == {name: 11}
+
+
+def test_a_container_with_another_program_at_that_path_is_reported(node, images, compile_native):
+    stranger = node.image(compile_native(SERVED, "-static", "-Dhandle=other"))
+    question = ("-x", PROGRAM, "handle", "--by", "r->path", "--cgroup", node.cgroup)
+    with exporting("probe", *question, env=node.env) as exporter:
+        with node.container(images[0], "web") as served:
+            until_traced(exporter, served)
+            with node.container(stranger, "stranger"):
+                eventually(lambda: exporter.scrape().total("bpfload_untraced_files") == 1)
+                assert "no function 'handle'" in exporter.hear("is another file in a container")
+                served.ask(5, 1, "/a")
+            eventually(lambda: exporter.scrape().total("bpfload_untraced_files") == 0)
+        assert exporter.scrape().total(HITS, path="/a") == 5
