@@ -1,4 +1,7 @@
-/* A TCP congestion control whose window never changes. A socket picks it by its name. */
+/* A TCP congestion control whose window never changes. A socket picks it by its name.
+ *
+ *   bpfload run fixed_window.bpf.c --set window=7 -a
+ */
 #include <linux/types.h>
 #include <bpf/bpf_helpers.h>
 #include <bpf/bpf_tracing.h>

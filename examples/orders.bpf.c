@@ -1,4 +1,9 @@
-/* Adds up the orders that Python sends through a user ring buffer. It needs Linux 6.1. */
+/* Adds up the orders that Python sends through a user ring buffer. It needs Linux 6.1.
+ *
+ *   bpfload check orders.bpf.c
+ *
+ * docs/shared-memory.md has the Python.
+ */
 #include <linux/bpf.h>
 #include <bpf/bpf_helpers.h>
 

@@ -1,4 +1,9 @@
-/* Builds a linked list in an arena, for Python to walk. It needs clang 19 and Linux 6.9. */
+/* Builds a linked list in an arena, for Python to walk. It needs clang 19 and Linux 6.9.
+ *
+ *   CLANG=clang-19 bpfload check squares.bpf.c
+ *
+ * docs/shared-memory.md has the Python.
+ */
 #include <linux/bpf.h>
 #include <bpf/bpf_helpers.h>
 

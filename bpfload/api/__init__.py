@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
-from bpfload.errors import BpfWarning, UsageError
+from bpfload.errors import BpfWarning, FormatError, UsageError
 from bpfload.kernel.tracee import Path, scope_of
 from bpfload.objects.source import is_script, object_bytes
 from bpfload.objects.spec import ObjectSpec
@@ -139,6 +139,16 @@ def plan_options(
 def warn_of(planned: Plan) -> None:
     for warning in planned.warnings:
         warnings.warn(warning, BpfWarning, stacklevel=3)
+
+
+def expect_programs(spec: ObjectSpec) -> None:
+    """For a command. `load` takes any object, as it may be wanted for its maps."""
+    if spec.functions and not spec.programs:
+        remedy = 'put SEC("...") in front of a function'
+        what = f"{spec.path}: the object has no program"
+        raise FormatError(what, "all its code is in .text", remedy)
+    if not spec.programs:
+        warnings.warn(f"{spec.path} has no program", BpfWarning, stacklevel=3)
 
 
 def terms_of(source: Source) -> str:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from bpfload import api
-from bpfload.errors import BpfError, BpfWarning
+from bpfload.errors import BpfError
 from bpfload.kernel.host.target import live_target
 from bpfload.kernel.runtime.loader import Loader
 from bpfload.kernel.tracee import Path
@@ -41,8 +40,7 @@ def check(
     options = api.plan_options(source, "all", command, constants=constants, verify_only=True)
     plan = planner.plan(api.read(source, constants=constants), target or live_target(), options)
     api.warn_of(plan)
-    if not plan.spec.programs:
-        warnings.warn(f"{plan.spec.path} has no program", BpfWarning, stacklevel=2)
+    api.expect_programs(plan.spec)
     tags, failures = _load_each(plan)
     results = []
     for name, section, kind in plan.spec.programs.values():

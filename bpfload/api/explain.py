@@ -59,6 +59,7 @@ def target_for(view: View, **facts: Any) -> Target:
 
 def lines_of(plan: Plan, view: View, support: bool) -> list[str]:
     api.warn_of(plan)
+    api.expect_programs(plan.spec)
     if view == "jit":
         from bpfload.api.jit import kernel_code
 

@@ -108,11 +108,10 @@ class Runner(Tool):
 
 
 def _check_hooks(plan: Plan) -> None:
-    if _has_struct_ops(plan):  # it needs no program, as the kernel has defaults
-        pass
-    elif not plan.spec.programs:
-        warnings.warn(f"{plan.spec.path} has no program", BpfWarning, stacklevel=3)
-    elif not plan.attachments:
+    registers = _has_struct_ops(plan)  # that needs no program, as the kernel has defaults
+    if not registers:
+        api.expect_programs(plan.spec)
+    if plan.spec.programs and not (plan.attachments or registers):
         remedy = "; ".join(plan.unattached.values()) or "--only NAME, for a ? program or struct_ops"
         raise UsageError(f"{plan.spec.path}: nothing to attach", "no program has a hook", remedy)
     for name, remedy in plan.unattached.items():

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from bpfload.asm.builder import Listing
 from bpfload.asm.insn import calls_helper
 from bpfload.asm.refs import PYTHON_STACK, MapRef, MapValueRef
-from bpfload.errors import BpfError, FormatError, UnsupportedError, UsageError, within
+from bpfload.errors import BpfError, UnsupportedError, UsageError, within
 from bpfload.formats.abi.bpf import AttachType, MapType, ProgType
 from bpfload.objects.data import KCONFIG
 from bpfload.objects.hooks import BtfHook, Kprobe, Operation, Uprobe
@@ -49,9 +49,6 @@ def plan(spec: ObjectSpec, target: Target, options: Options | None = None) -> Pl
         if spec.byte_order != "little":
             cause = f"{target.arch.name} is little-endian"
             raise UnsupportedError("the object is big-endian", cause, "compile with -target bpfel")
-        if spec.functions and not spec.programs:
-            remedy = 'put SEC("...") in front of a function'
-            raise FormatError("the object has no program", "all its code is in .text", remedy)
         chosen = options or Options()
         planned = _Planner(spec, target, chosen).plan()
         return planned._replace(replan=lambda now: _plan_again(spec, now, chosen))
@@ -105,7 +102,7 @@ class _Planner:
         entries, plan.event_maps = contents.parse_terms(options.terms, plan.maps)
         plan.entries.update(entries)
         slots = selection.tail_slots(spec, plan.maps, options, self._target.arch, plan.notes)
-        for program in self._with_struct_ops(selection.selected(spec, options, slots)):
+        for program in self._selected(slots):
             with self._blaming(program):
                 self._add(program, [slot for slot, name in slots.items() if name == program.name])
         if self._relocator.kconfig:
@@ -114,7 +111,8 @@ class _Planner:
             if found.type == MapType.PROG_ARRAY:
                 plan.maps[name] = found._replace(slots={})  # Plan.tail_calls has them
 
-    def _with_struct_ops(self, selected: list[ProgramSpec]) -> list[ProgramSpec]:
+    def _selected(self, slots: selection.Slots) -> list[ProgramSpec]:
+        selected = selection.selected(self._spec, self._options, slots)
         has_programs = any(p.kind.prog_type == ProgType.STRUCT_OPS for p in selected)
         if not (
             has_programs or any(m.type == MapType.STRUCT_OPS for m in self._plan.maps.values())
@@ -125,7 +123,7 @@ class _Planner:
         self._struct_ops = struct_ops = StructOps(self._plan)
         self._relocator.is_foreign = struct_ops.is_foreign
         self._failures |= struct_ops.failures
-        return struct_ops.chosen(selected)
+        return struct_ops.chosen(selected, slots.values())
 
     def _extensions(self) -> Iterator[Callable[[DraftPlan], None]]:
         """Some are imported late, as a plain tracepoint needs none of them."""
@@ -228,7 +226,7 @@ class _Planner:
     def _add(self, program: ProgramSpec, slots: list[tuple[str, int]]) -> None:
         if self._struct_ops and program.kind.prog_type == ProgType.STRUCT_OPS:
             functions = self._drops.counted(self._relocator.link(program.name))
-            self._keep(self._struct_ops.drafts(program, functions))
+            self._keep(self._struct_ops.drafts(program, functions, slots))
             return
         places = selection.placements(program, self._options)
         self._binaries |= {name for p in places if (name := getattr(p.kind.hook, "binary", None))}

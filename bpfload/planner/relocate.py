@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache, cached_property
 
 from bpfload.asm import opcodes as op
@@ -22,6 +23,7 @@ from bpfload.target import Target
 
 # A helper that no kernel has. It is libbpf's number, so that program tags agree.
 POISON_HELPER = 0xBAD2310
+_FIRST_ABSENT_KFUNC = 2_002_000_000  # likewise; libbpf adds the extern's index
 MAX_FUNCTIONS = 256  # the kernel's limit for one program
 _U64 = (1 << 64) - 1
 _EXCEPTION_TAG = "exception_callback:"
@@ -34,7 +36,7 @@ class Relocator:
     ) -> None:
         self._spec, self._target, self._notes, self._constants = spec, target, notes, constants
         self._function = cache(self._relocated)  # programs share their callees
-        self.kconfig: dict[int, bytes] = {}  # offset -> value, for the externs in use
+        self._kconfig: dict[int, bytes] = {}  # offset -> value, for the externs in use
         self.is_foreign = False  # is the object for a part of the kernel that this one lacks?
 
     def link(self, name: str) -> tuple[Function, ...]:
@@ -51,6 +53,16 @@ class Relocator:
             refs = (insn.ref for insn in reversed(linked[current].insns))
             pending += [ref.name for ref in refs if isinstance(ref, FunctionRef)]
         return tuple(linked.values())
+
+    @property
+    def kconfig(self) -> dict[int, bytes]:
+        """The values by offset. An extern that no program reads needs none, and gives no error."""
+        values = {}
+        for extern in self._spec.externs.values():
+            if extern.section == KCONFIG and extern.offset not in self._kconfig:
+                with suppress(RelocationError):
+                    values[extern.offset] = self._config_value(extern, Notes()) or b""
+        return values | self._kconfig
 
     def _exception_callbacks(self, name: str) -> list[str]:
         """Return the function that bpf_throw ends in. Only a tag on the program names it."""
@@ -125,17 +137,18 @@ class Relocator:
         return self._typed(insn, extern)
 
     def _configured(self, insn: Insn, extern: ExternSpec, offset: int) -> list[Insn]:
-        name, warn = extern.name, self._notes.warn
-        if name in self._constants:
-            value = given_value(extern, self._constants[name], warn)
-        elif (found := kconfig_value(extern, self._target, warn)) is not None:
-            value = found
-        else:
+        name = extern.name
+        if (value := self._config_value(extern, self._notes)) is None:
             cause = "the kernel's config is in neither /boot nor /proc/config.gz"
             self._notes.assume(f"__kconfig {name} is left open: {cause}")
             return _poison(insn, f"__kconfig {name} has no value", cause, f"--set {name}=VALUE")
-        self.kconfig[extern.offset] = value
+        self._kconfig[extern.offset] = value
         return [insn._replace(ref=MapValueRef(KCONFIG, extern.offset + offset, name))]
+
+    def _config_value(self, extern: ExternSpec, notes: Notes) -> bytes | None:
+        if extern.name in self._constants:
+            return given_value(extern, self._constants[extern.name], notes.warn)
+        return kconfig_value(extern, self._target, notes.warn)
 
     def _address(self, insn: Insn, extern: ExternSpec, offset: int) -> list[Insn]:
         name, kallsyms = extern.name, self._target.kallsyms()
@@ -147,7 +160,7 @@ class Relocator:
         if len(addresses) > 1:
             raise RelocationError(f"__ksym {name} is ambiguous", "several symbols have that name")
         if not addresses:
-            return _absent(insn, extern, "/proc/kallsyms does not list it")
+            return self._absent(insn, extern, "/proc/kallsyms does not list it")
         return [insn._replace(ref=None, imm=addresses.pop() + offset & _U64, why=f"&{name}")]
 
     def _typed(self, insn: Insn, extern: ExternSpec) -> list[Insn]:
@@ -166,15 +179,27 @@ class Relocator:
                     "the object only declares it, and the kernel has no such function",
                     "link the object that defines it, as in bpfload run a.o b.o",
                 )
-            return _absent(insn, extern, "the BTF of the kernel and its modules does not have it")
+            return self._absent(
+                insn, extern, "the BTF of the kernel and its modules does not have it"
+            )
         if not types_compatible(declared.target, found[0].target):
             cause = (
                 f"the kernel's is {_signature(found[0])}, and the object's {_signature(declared)}"
             )
             if extern.weak and declared.kind == Kind.FUNC:
-                return _absent(insn, extern, cause)
+                return self._absent(insn, extern, cause)
             raise RelocationError(f"__ksym {name} has another type", cause, "declare the kernel's")
         return [insn._replace(ref=KernelRef(name, found[0].id, found[1]))]
+
+    def _absent(self, insn: Insn, extern: ExternSpec, cause: str) -> list[Insn]:
+        name, what = extern.name, f"cannot find __ksym {extern.name}"
+        if not extern.weak:
+            raise RelocationError(what, cause, "declare it __weak, and test it before use")
+        if not insn.is_call:
+            return [insn._replace(ref=None, src=0, imm=0, why=f"{name} is weak and absent")]
+        index = sum(e.section == KCONFIG or e.name < name for e in self._spec.externs.values())
+        remedy = f"call it only under if (bpf_ksym_exists({name}))"
+        return _poison(insn, what, cause, remedy, _FIRST_ABSENT_KFUNC + index)
 
     def _is_marked_ksym(self, declared: Type) -> bool:
         tables = self._spec.btf.find(".ksyms", Kind.DATASEC) if self._spec.btf else []
@@ -188,18 +213,11 @@ def _signature(declared: Type) -> str:
     return f"{prototype.target} ({', '.join(str(p.type) for p in prototype.parameters)})"
 
 
-def _absent(insn: Insn, extern: ExternSpec, cause: str) -> list[Insn]:
-    what = f"cannot find __ksym {extern.name}"
-    if not extern.weak:
-        raise RelocationError(what, cause, "declare it __weak, and test it before use")
-    if insn.is_call:
-        return _poison(insn, what, cause, f"call it only under if (bpf_ksym_exists({extern.name}))")
-    return [insn._replace(ref=None, src=0, imm=0, why=f"{extern.name} is weak and absent")]
-
-
-def _poison(insn: Insn, what: str, cause: str, remedy: str) -> list[Insn]:
+def _poison(
+    insn: Insn, what: str, cause: str, remedy: str, helper: int = POISON_HELPER
+) -> list[Insn]:
     """As many slots as it replaces. Code that tests before use never reaches it, and loads."""
-    call = Insn(op.JMP | op.CALL, imm=POISON_HELPER, ref=Poison(what, cause, remedy), why=what)
+    call = Insn(op.JMP | op.CALL, imm=helper, ref=Poison(what, cause, remedy), why=what)
     return [call._replace(labels=insn.labels, source=insn.source), call][: insn.slots]
 
 

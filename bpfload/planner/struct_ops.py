@@ -42,17 +42,21 @@ class StructOps:
             if self._is_chosen(spec):
                 self._add(spec, functions[spec.name])
 
-    def chosen(self, selected: Iterable[ProgramSpec]) -> list[ProgramSpec]:
+    def chosen(
+        self, selected: Iterable[ProgramSpec], tail_called: Iterable[str]
+    ) -> list[ProgramSpec]:
         """A program that belongs to a struct_ops is loaded if that is, whatever its own marks."""
         names = {p.name for p in selected if not (p.name in self._programs and p.kind.hook)}
-        names = names - self.failures.keys() | self._hooks.keys()
+        names = names.union(tail_called) - self.failures.keys() | self._hooks.keys()
         return [program for name, program in self._spec.programs.items() if name in names]
 
-    def drafts(self, program: ProgramSpec, functions: Sequence[Function]) -> list[Draft]:
+    def drafts(
+        self, program: ProgramSpec, functions: Sequence[Function], slots: Sequence[tuple[str, int]]
+    ) -> list[Draft]:
         """The verifier checks a program against one member, so it is loaded once for each."""
         if program.name not in self._hooks:
             remedy = f"--attach {program.name}=MAP.MEMBER, or --skip {program.name}"
-            raise UsageError("it is a member of no struct_ops", remedy=remedy)
+            raise UsageError("it is a member of no struct_ops that is loaded", remedy=remedy)
         drafts: dict[object, Draft] = {}
         for hook in self._hooks[program.name]:
             draft = Draft(
@@ -60,7 +64,8 @@ class StructOps:
             )
             key = (hook.type_id, hook.module, hook.member)
             drafts.setdefault(key, draft).points.append((hook, None))
-        return [*drafts.values()]
+        first, *others = drafts.values()
+        return [first._replace(slots=slots), *others]
 
     def _functions(self, maps: Iterable[MapSpec]) -> dict[str, _Functions]:
         """The object's choice for each member, and then the caller's."""

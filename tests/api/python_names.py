@@ -71,6 +71,9 @@ RETURNED = {
     "fetch": ("lang.model.Fetch", "name location"),
     "queue": ("kernel.runtime.maps.QueueMap", "push pop peek drain"),
     "bloom_filter": ("kernel.runtime.maps.BloomFilter", "add __contains__"),
+    "arena": ("kernel.runtime.arena.Arena", "read write address size"),
+    "user_ring": ("kernel.runtime.user_ring.UserRing", "send"),
+    "variables": ("kernel.runtime.variables.Variables", "address"),
     "map_of_maps": ("kernel.runtime.nested.MapOfMaps", "create"),
     "enumerator": ("lang.values.Enumerator", "name"),
     "summary": (

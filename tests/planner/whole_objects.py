@@ -9,6 +9,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import bpfload
+from bpfload.asm.refs import KernelRef, MapValueRef
+from bpfload.kernel.attach.struct_ops import register_all
+from bpfload.objects.hooks import BtfHook, Operation
 from bpfload.planner.plan import Options
 from bpfload.planner.planner import plan
 from support import GUEST
@@ -26,28 +29,61 @@ def by_libbpf(libbpf, path):
         return _by_libbpf(libbpf, path, optional=True)
 
 
-def by_bpfload(path, target, optional):
-    spec = bpfload.read(path)
-    skip = [] if optional else [n for n, p in spec.programs.items() if p.kind.optional]
-    skip += [name for name, found in spec.maps.items() if found.optional]
-    planned = plan(spec, target, Options(scope="all", verify_only=True, skip=skip))
-    for error in planned.failures.values():
-        raise error
-    with _removing_pins(), bpfload.Session(planned) as session:
-        with suppress(bpfload.KernelError):
-            session.attach()  # this plan has no places, so that only registers its struct_ops
+def by_bpfload(path, target, theirs):
+    """Its state, with the same choice of programs as in libbpf's."""
+    optional = theirs["optional"]
+    spec = _without_places(bpfload.read(path), optional)
+    planned = plan(spec, target, Options(scope="all", count_drops=False))
+    with _removing_pins(), bpfload.Session(planned) as session, ExitStack() as links:
+        for name, found in session.maps.items():
+            with suppress(bpfload.KernelError):  # some are not meant to be registered
+                for link in register_all({name: found}, dict(enumerate(session.sites))):
+                    links.callback(link.close)
         maps = {name: found.fileno() for name, found in session.maps.items()}
         arenas = {
             n: m.read(m.address, len(m.spec.data)) for n, m in _arenas(session) if m.spec.data
         }
         programs = {name: program.fd for name, program in session.programs.items()}
-        return _state(programs, maps, arenas, optional)
+        state = _state(programs, maps, arenas, optional)
+    for program in planned.programs:
+        name = f"program {program.name}"
+        if name in theirs and theirs[name]["tag"] in _tags_with_any_fd(program):
+            state[name]["tag"] = theirs[name]["tag"]
+    return state
 
 
 def differences(ours, theirs):
     """Each part that differs, as {name: (ours, theirs)}."""
     names = sorted(ours.keys() | theirs.keys())
     return {n: (ours.get(n), theirs.get(n)) for n in names if ours.get(n) != theirs.get(n)}
+
+
+def _without_places(spec, optional):
+    """Nothing is attached, so a program keeps its hook only where the verifier looks at it."""
+
+    def kind_of(program):
+        hook = program.kind.hook if isinstance(program.kind.hook, BtfHook | Operation) else None
+        return program.kind._replace(hook=hook, optional=program.kind.optional and not optional)
+
+    programs = {name: p._replace(kind=kind_of(p)) for name, p in spec.programs.items()}
+    return spec._replace(programs=programs)
+
+
+def _tags_with_any_fd(program):
+    """The address of a module's symbol is loaded by its BTF's fd, which thus gets into the tag."""
+    if not any(
+        isinstance(i.ref, KernelRef) and i.ref.module and not i.is_call for i in program.insns
+    ):
+        return []
+    # The kernel hashes the instructions without their maps' fds and offsets.
+    insns = [
+        insn._replace(ref=insn.ref._replace(offset=0))
+        if isinstance(insn.ref, MapValueRef)
+        else insn
+        for insn in program.insns
+    ]
+    codes = (program._replace(insns=insns).code(lambda _: 0, lambda _, n=n: n) for n in range(256))
+    return [hashlib.sha1(code).hexdigest()[:16] for code in codes]
 
 
 def _arenas(session):
@@ -91,7 +127,12 @@ def _state(programs, maps, arenas, optional):
     for name, fd in programs.items():
         kind, hook = struct.unpack_from("I220xI", info(fd, size=232))
         tag, references = describe(fd, maps)
-        state[f"program {name}"] = [kind, hook, tag, _digest(repr(references).encode())]
+        state[f"program {name}"] = {
+            "type": kind,
+            "hook": hook,
+            "tag": tag,
+            "references": _digest(repr(references).encode()),
+        }
     for name, fd in maps.items():
         fields = struct.unpack_from("I4x4I20xI20x2I4xQ", info(fd, size=88))
         kind, key_size, value_size, entries, flags, kernel_type, key_type, value_type, extra = (

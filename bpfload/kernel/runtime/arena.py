@@ -103,7 +103,7 @@ class ArenaFile(MapFile):
 class Arena(SharedMemory):
     """Its addresses are the pointers that programs keep in it, and in their variables."""
 
-    file_class = ArenaFile
+    _file_class = ArenaFile
     _file: ArenaFile
 
     @property

@@ -28,7 +28,7 @@ class Map(MutableMapping[Any, Any]):
     """A live view: each operation asks the kernel. A per-CPU value is a list, one for each CPU."""
 
     listable = True  # can its entries be listed?
-    file_class = MapFile
+    _file_class = MapFile
 
     def __init__(self, file: MapFile) -> None:
         self._file = file

@@ -136,7 +136,7 @@ def wrap(spec: MapSpec, fd: Fd) -> Map:
     """The map takes over `fd`."""
     try:
         kind = class_of(spec.type)
-        return kind(kind.file_class(spec, fd))
+        return kind(kind._file_class(spec, fd))
     except BaseException:
         fd.close()
         raise
