@@ -18,9 +18,15 @@ def rows(scale: int, scratch: Path) -> Iterator[Row]:
     seconds = SECONDS * scale
     program = [sys.executable, str(HERE / "inputs/interrupted.py"), str(seconds), "share"]
 
+    unrecorded = [0.0]  # the share that the machine itself took, in this turn
+
     def contestant(name: str, prefix: str, folded: Callable[[], str] | None = None) -> Contestant:
         def check(_: Outcome) -> dict[str, float]:
-            figures = {TAKEN: 100 * float((scratch / "share").read_text())}
+            share = 100 * float((scratch / "share").read_text())
+            if not prefix:
+                unrecorded[:] = [share]
+                return {"% in gaps": share}
+            figures = {"% in gaps": share, TAKEN: share - unrecorded[0]}
             if folded:
                 whole = (s for s in folded().splitlines() if "level_39" in s and "watch_clock" in s)
                 figures["stacks"] = sum(int(stack.split()[-1]) for stack in whole)
@@ -37,17 +43,16 @@ def rows(scale: int, scratch: Path) -> Iterator[Row]:
         return "\n".join(f"{stack} {round(int(ns) * RATE / 1e9)}" for stack, _, ns in stacks)
 
     record = f"bpfload record -q -g -e cpu-clock -F {RATE}"
-    # py-spy fails if it reaps the program before it has noticed its end.
     spy = f"py-spy record --native --rate {RATE} --format raw -o stacks --"
     yield Row(
         f"Time taken from a Python program by {seconds} s of stacks at {RATE} Hz",
         [
+            contestant("unrecorded", ""),
             contestant("bpfload", f"{record} --", our_stacks),
             contestant("py-spy", spy, (scratch / "stacks").read_text),
             contestant("native frames only", f"{record} --no-python --"),
-            contestant("unrecorded", ""),
         ],
-        [Goal(TAKEN, None, at_most=3.0), Goal(TAKEN, "py-spy", at_most=1.0)],
+        [Goal(TAKEN, None, 3.0, "bpfload"), Goal(TAKEN, "py-spy", 1.0, "bpfload")],
         turns=3,
         warm_up=False,
     )

@@ -1,8 +1,8 @@
 """interrupted.py SECONDS OUTPUT
 
-Reads the clock in a loop, under a stack like a web application's: 40 different functions, of which
-every fifth is called from C. A long gap between two readings is time that was taken from it,
-however fast the CPU happens to run. It writes the share of its time that went in such gaps.
+Reads the clock in a loop, under a stack like a web application's: 40 different functions, five
+to a file, of which every fifth is called from C. A long gap between two readings is time that was
+taken from it, however fast the CPU happens to run. It writes the share of its time in such gaps.
 """
 
 import sys
@@ -22,11 +22,11 @@ def watch_clock(_):
     return taken / (last - start)
 
 
-callee = "watch_clock"
-for level in range(DEPTH):
-    call = f"{callee}(0)" if level % 5 else f"next(map({callee}, [0]))"
-    exec(f"def level_{level}(_): return {call}")
-    callee = f"level_{level}"
-share = globals()[callee](0)
+names = ["watch_clock", *(f"level_{number}" for number in range(DEPTH))]
+for first in range(0, DEPTH, 5):
+    lines = [f"def {names[first + 1]}(_): return next(map({names[first]}, [0]))"]
+    lines += [f"def {names[n + 1]}(_): return {names[n]}(0)" for n in range(first + 1, first + 5)]
+    exec(compile("\n".join(lines), f"/srv/site-packages/framework/layer_{first}.py", "exec"))
+share = globals()[names[-1]](0)
 with open(sys.argv[2], "w") as output:
     print(share, file=output)

@@ -283,9 +283,12 @@ class Profile:
 
 
 def without_interpreter(stack: Sequence[_F]) -> list[_F]:
-    """A stack with no Python frames stays whole, as nothing else would tell what it does."""
-    has_python = any(frame.language for frame in stack)
-    return [frame for frame in stack if not (has_python and frame.in_interpreter)]
+    """Leave out CPython's own frames, and those that started it, which a deep stack may lack.
+
+    A stack with no Python frames stays whole, as nothing else would tell what it does.
+    """
+    end = max((count for count, frame in enumerate(stack, 1) if frame.language), default=0)
+    return [frame for frame in stack[:end] if not frame.in_interpreter] or list(stack)
 
 
 def _hit(sample: Sample) -> dict[str, object] | None:

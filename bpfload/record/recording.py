@@ -66,6 +66,7 @@ class Recording:
 
     def follow_python(self, source: NewsSource | None) -> None:
         python = self.resolver.follow_python(source)
+        python.may_capture = False  # the file would lack those mappings
         python.tell = lambda message: self.caveats.add("no_python", message)
         python.announce = lambda symbol: self._out.append(r.encode(symbol, samples.trailer()))
 

@@ -96,7 +96,7 @@ class StackResolver:
         chain = [address for address in addresses if address]
         # CPython's others may be anything, and would have /proc read at each hit.
         self.symbolizer.capture_for(pid, chain[:certain] if python > 1 else chain)
-        mixed, _ = self._with_python(pid, python, [CONTEXT_USER, *chain], certain, may_capture=True)
+        mixed, _ = self._with_python(pid, python, [CONTEXT_USER, *chain], certain)
         return CallStack(tuple(self.symbolizer.call_chain(pid, mixed, 0)), complete=False)
 
     def from_copy(
@@ -113,7 +113,7 @@ class StackResolver:
             return CallStack((), complete=not pc)
         self.symbolizer.capture_for(pid, [pc])
         user = unwinder.unwind(pid, registers, stack)
-        chain, is_cut = self._with_python(pid, python, user.chain, user.bounds, may_capture=True)
+        chain, is_cut = self._with_python(pid, python, user.chain, user.bounds)
         frames = self.symbolizer.call_chain(pid, chain, 0)
         return CallStack(tuple(frames), user.complete and not is_cut)
 
@@ -150,17 +150,9 @@ class StackResolver:
         return tuple(self._with_python(pid, python, user.chain, user.bounds)[0])
 
     def _with_python(
-        self,
-        pid: int,
-        number: int,
-        chain: Sequence[int],
-        bounds: Sequence[int] | int,
-        *,
-        may_capture: bool = False,
+        self, pid: int, number: int, chain: Sequence[int], bounds: Sequence[int] | int
     ) -> tuple[Sequence[int], bool]:
-        if not self.python:
-            return chain, False
-        return self.python.added_to(pid, number, chain, bounds, may_capture=may_capture)
+        return self.python.added_to(pid, number, chain, bounds) if self.python else (chain, False)
 
     def _take(self) -> None:
         if self.python:

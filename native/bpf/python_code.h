@@ -4,32 +4,14 @@
 #include "python_state.h"
 
 #define HASHED 64 /* bytes of each text */
+#define WINDOW 192 /* most texts lie so near their objects' starts, and then take one read */
 
-static __always_inline void locate_str(struct walk *walk, struct text *text)
+/* Gives how much was read. Nothing is, from a page that is not in memory. */
+static __always_inline u32 read_start(struct walk *walk, u64 object, u8 least)
 {
-	struct scratch *s = walk->scratch;
-	struct layout *l = &s->layout;
-
-	if (read(walk, s->object, l->str_ascii_data, text->data))
-		return; /* it is on a page that is not in memory, and keeps the width 0 */
-	u32 state = word(s, l->str_state);
-
-	text->width = state >> (l->str_kind_shift & 31) & 7;
-	text->size = word(s, l->str_length) * text->width;
-	if (state & l->str_compact_mask)
-		text->data += state & l->str_ascii_mask ? l->str_ascii_data : l->str_compact_data;
-	else
-		read(walk, &text->data, 8, text->data + l->str_data_pointer);
-}
-
-static __always_inline void locate_bytes(struct walk *walk, struct text *text)
-{
-	struct scratch *s = walk->scratch;
-
-	if (read(walk, &text->size, 4, text->data + s->layout.object_size))
-		return;
-	text->width = 1;
-	text->data += s->layout.bytes_data;
+	if (!read(walk, walk->scratch->object, WINDOW, object))
+		return WINDOW;
+	return read(walk, walk->scratch->object, least, object) ? 0 : least;
 }
 
 /* The address of a text's last `room` bytes. Paths differ at their ends. */
@@ -38,18 +20,51 @@ static __always_inline u64 end_of(struct text *text, u32 room)
 	return text->data + text->size - clamp(text->size, room);
 }
 
-static __always_inline void hash_text(struct walk *walk, struct text *text, u64 from)
+/* `near` bytes from `object` on have just been read. */
+static __always_inline u64 hash_text(struct walk *walk, struct text *text, u64 object, u32 near)
 {
 	struct scratch *s = walk->scratch;
+	u64 size = clamp(text->size, HASHED), at = end_of(text, HASHED) - object;
+	u64 hash = mix(text->data, text->size);
 
-	__builtin_memset(s->words, 0, HASHED);
-	read(walk, s->words, clamp(text->size, HASHED), from);
-	u64 key = mix(mix(s->key, text->data), text->size);
+	if (at > near || at + size > near) {
+		read(walk, s->object, size, object + at);
+		at = 0;
+	}
+	u64 *words = (u64 *)(s->object + clamp(at, WINDOW));
+	u64 *beyond = (void *)words + clamp(size, HASHED);
 
 #pragma unroll
 	for (int index = 0; index < HASHED / 8; index++)
-		key = mix(key, s->words[index]);
-	s->key = key;
+		beyond[index] = 0;
+#pragma unroll
+	for (int index = 0; index < HASHED / 8; index++)
+		hash = mix(hash, words[index]);
+	return hash;
+}
+
+/* Find a str's characters, and give their hash. */
+static __always_inline u64 locate_str(struct walk *walk, struct text *text, u64 object)
+{
+	struct scratch *s = walk->scratch;
+	struct layout *l = &s->layout;
+	u32 near = read_start(walk, object, l->str_ascii_data), state = word(s, l->str_state);
+
+	text->width = state >> (l->str_kind_shift & 31) & 7; /* a failed read has left zeros */
+	text->size = word(s, l->str_length) * text->width;
+	text->data = object + (state & l->str_ascii_mask ? l->str_ascii_data : l->str_compact_data);
+	if (!(state & l->str_compact_mask))
+		read(walk, &text->data, 8, object + l->str_data_pointer);
+	return hash_text(walk, text, object, near);
+}
+
+static __always_inline u64 locate_bytes(struct walk *walk, struct text *text, u64 object)
+{
+	struct scratch *s = walk->scratch;
+	u32 near = read_start(walk, object, s->layout.bytes_data);
+
+	*text = (struct text){object + s->layout.bytes_data, word(s, s->layout.object_size), near > 0};
+	return hash_text(walk, text, object, near);
 }
 
 static __always_inline int send_code(struct walk *walk, const u32 room)
@@ -104,20 +119,18 @@ static __always_inline int identify_code(struct walk *walk, u64 address)
 	s->code = address;
 	if (read(walk, s->object, l->code_size, address))
 		return 0;
-	s->name = (struct text){word(s, l->code_name)};
-	s->file = (struct text){word(s, l->code_file)};
-	s->lines = (struct text){word(s, l->code_line_table)};
+	u64 name = word(s, l->code_name), file = word(s, l->code_file);
+	u64 lines = word(s, l->code_line_table);
+
 	s->first_line = word(s, l->code_first_line);
 	s->first_traceable = word(s, l->code_first_traceable);
 	if (!is_code_type(walk, word(s, l->object_type)))
 		return 0;
-	locate_str(walk, &s->name);
-	locate_str(walk, &s->file);
-	locate_bytes(walk, &s->lines);
-	s->key = mix(s->code, s->first_line);
-	hash_text(walk, &s->name, s->name.data);
-	hash_text(walk, &s->file, end_of(&s->file, HASHED));
-	hash_text(walk, &s->lines, s->lines.data);
+	if (file != s->file_object)
+		s->file_hash = locate_str(walk, &s->file, s->file_object = file);
+	s->key = mix(mix(s->code, s->first_line), s->file_hash);
+	s->key = mix(s->key, locate_str(walk, &s->name, name));
+	s->key = mix(s->key, locate_bytes(walk, &s->lines, lines));
 	if (is_known(s->key))
 		return 1;
 	/* The size of a reservation must be a constant. */

@@ -50,6 +50,24 @@ static __always_inline void enter_cframe(struct walk *walk, u64 cframe)
 		s->outer_frame = pointer_at(walk, s->outer_cframe + s->layout.cframe_frame);
 }
 
+/* A read costs much the same whatever its size, and from 3.11 a frame's callers lie below it. */
+static __always_inline u8 *read_frame(struct walk *walk)
+{
+	struct scratch *s = walk->scratch;
+	struct layout *l = &s->layout;
+	u64 end = s->frame + (l->minor == 10 ? l->frame_instruction + 4 : l->frame_owner + 1);
+
+	if (s->frame < s->nearby_start || end > s->nearby_end) {
+		u64 start = l->minor == 10 ? s->frame : s->frame & -4096;
+
+		s->nearby_start = end - clamp(end - start, NEARBY);
+		s->nearby_end = end;
+		if (read(walk, s->nearby, clamp(end - start, NEARBY), s->nearby_start))
+			return NULL;
+	}
+	return s->nearby + clamp(s->frame - s->nearby_start, NEARBY);
+}
+
 static long next_frame(u64 index, struct walk *walk)
 {
 	struct scratch *s = walk->scratch;
@@ -64,19 +82,18 @@ static long next_frame(u64 index, struct walk *walk)
 		s->ending = s->frame ? TOO_DEEP : AT_END;
 		return STOP;
 	}
-	u64 size = l->minor == 10 ? l->frame_instruction + 4 : l->frame_owner + 1;
+	u8 *frame = read_frame(walk);
 
-	if (read(walk, s->object, clamp(size, 256), s->frame))
+	if (!frame)
 		return STOP;
-	s->owner = l->minor == 10 ? 0 : s->object[l->frame_owner];
-	if (s->owner >= OWNED_BY_C_STACK) {
+	s->owner = l->minor == 10 ? 0 : frame[l->frame_owner];
+	if (s->owner >= OWNED_BY_C_STACK)
 		end_run(s, s->frame);
-		s->frame = word(s, l->frame_previous);
+	s->frame = *(u64 *)(frame + l->frame_previous);
+	if (s->owner >= OWNED_BY_C_STACK)
 		return NEXT;
-	}
-	s->frame = word(s, l->frame_previous);
-	s->instruction = word(s, l->frame_instruction);
-	if (!identify_code(walk, word(s, l->frame_code) & ~3ull)) /* 3.14 tags the pointer */
+	s->instruction = *(u64 *)(frame + l->frame_instruction);
+	if (!identify_code(walk, *(u64 *)(frame + l->frame_code) & ~3ull)) /* 3.14 tags the pointer */
 		return STOP;
 	if (l->minor == 10) {
 		append(s, s->key, (s32)s->instruction, NO_PLACE);
@@ -99,6 +116,7 @@ static __always_inline void walk_frames(struct walk *walk)
 	struct layout *l = &s->layout;
 
 	s->count = s->in_runs = s->code = s->code_type = s->stack.base = s->last_place = 0;
+	s->file_object = s->nearby_end = 0;
 	s->ending = BROKEN;
 	if (l->minor < 13)
 		enter_cframe(walk, pointer_at(walk, s->thread + l->thread_cframe));

@@ -9,6 +9,7 @@
 #define KNOWN 65536
 #define MOST_FRAMES 1024
 #define MOST_ENTRIES (MOST_FRAMES + 127)
+#define NEARBY 1024
 #define NAME_ROOM 256
 #define FILE_ROOM 1024
 #define LINES_ROOM 131072
@@ -78,12 +79,13 @@ struct stack {
 /* All state is here, where the verifier does not follow it, so that it sees each loop once. */
 struct scratch {
 	u64 claimants, with_links, self, thread, frame, instruction, last_place;
-	u64 cframe, outer_cframe, outer_frame, code, code_type, key;
+	u64 cframe, outer_cframe, outer_frame, code, code_type, key, file_object, file_hash;
 	u32 versions, count, in_runs, ending, has_lost, owner;
 	s32 first_line, first_traceable;
 	struct text name, file, lines;
 	u64 words[64];
-	u8 object[256 + 8];
+	u64 nearby_start, nearby_end;
+	u8 object[256 + 64], nearby[NEARBY + 256 + 8];
 	struct stack stack;
 	struct layout layout;
 };

@@ -81,6 +81,7 @@ def test_the_interpreter_can_be_left_out(cli, shop):
     )
     assert re.search(callers + r"\S*time_sleep", whole)
     assert re.search(callers + r"\w*clock_nanosleep;\[off-cpu: sleep\]", bare)
+    assert "\npython;Thread._bootstrap (threading.py:" in bare
 
 
 def test_the_flame_graph_tells_python_apart_and_hides_the_interpreter(cli, shop):

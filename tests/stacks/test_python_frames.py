@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -175,3 +177,66 @@ def test_a_handler_counts_one_line_under_one_key(cli):
     result = cli("run", "--json", "count.py", "--", DEBIAN, "-S", "-c", program)
     (row,) = result.rows("entry")
     assert row["value"] == 5 and in_python(row["key"])[0] == ["work", "<string>", 3]
+
+
+def test_an_interpreter_that_a_running_program_has_loaded(compile_native):
+    """Its library has another name, and the thread is not one that Python made."""
+    (library,) = Path("/usr/lib").glob(f"*/lib{Path(DEBIAN).resolve().name}.so.1.0")
+    shutil.copy(library, "engine.so")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": {"PYTHONHOME": "/usr"}}
+    with subprocess.Popen([compile_native("embedder.c", "-pthread")], **pipes) as process:
+        process.stdout.readline()
+        with bpfload.probe(ACCESS, stacks=True) as query:
+            query.follow(process.pid)
+            process.stdin.close()
+            (hit,) = query
+    names = [frame.symbol for frame in hit.stack if frame.language or "engine" not in frame.dso]
+    assert names[names.index("plugin") :][:4] == ["plugin", "<module>", "worker", "start_thread"]
+
+
+def test_frame_pointers_give_an_extensions_frames(cli, scenes):
+    shutil.copy(scenes[2], "middle.so")
+    Path("seen.py").write_text(
+        "from bpfload.script import *\n@on('inner_c', binary='./middle.so')\n"
+        "def seen(): emit(stack=user_stack())"
+    )
+    program = """if 1:
+        import ctypes
+        def call(): ctypes.CDLL("./middle.so").outer_c(ctypes.CFUNCTYPE(ctypes.c_int)(int))
+        call()"""
+    (row,) = cli("run", "--json", "seen.py", "--", DEBIAN, "-S", "-c", program).rows("event")
+    stack = row["value"]["stack"]
+    assert [frame["symbol"] for frame in stack[:2]] == ["inner_c", "outer_c"]
+    assert "libffi" in stack[2]["dso"]
+    assert [frame["symbol"] for frame in stack[-2:]] == ["call", "<module>"]
+
+
+def test_a_handler_that_fills_its_stack_leaves_the_walker_room(cli):
+    texts = "".join(f"    t{n} = task.comm\n" for n in range(24))
+    fields = ", ".join(f"t{n}=t{n}" for n in range(24))
+    Path("full.py").write_text(
+        "from bpfload.script import *\n@on('syscalls:sys_enter_getppid')\ndef seen():\n"
+        f"{texts}    emit(stack=user_stack(), {fields})"
+    )
+    result = cli("run", "--json", "full.py", "--", DEBIAN, "-S", "-c", "import os; os.getppid()")
+    assert in_python(result.rows("event")[0]["value"]["stack"]) == [["<module>", "<string>", 1]]
+
+
+@pytest.mark.slow
+@pytest.mark.guest
+def test_every_tool_for_all_processes(cli):
+    """Each has the walker in another kind of program. The interpreter starts afterwards."""
+    work = "posix.access('/scene/', 0); time.sleep(.1); sum(range(300_000)); time.gmtime(0)"
+    program = f"import posix, time\ndef f(): {work}\nf()"
+    command = "-a", "--", "sh", "-c", f'{DEBIAN} -S -c "{program}"; true'
+    Path("seen.py").write_text(HANDLER)
+    cli("record", "--call-graph", "fp", "--off-cpu", "-N", "-F", "99", *command)
+    by_pointers = "--stack", "--stack-size", "0"
+    outputs = [
+        cli("report", "--folded").stdout,
+        cli("trace", "-k", "-e", "access", *command).stderr,
+        cli("probe", "do_faccessat", "--stack", *command).stdout,
+        cli("probe", "-x", DEBIAN, "_PyTime_gmtime", *by_pointers, *command).stdout,
+        cli("run", "seen.py", *command).stdout,
+    ]
+    assert [bool(re.search(r"\bf +\(?<string>:2", text)) for text in outputs] == [True] * 5

@@ -12,23 +12,21 @@ _ONE_LINE, _NO_COLUMNS, _LONG, _NO_LOCATION = 10, 13, 14, 15
 
 
 class InstructionLines:
-    """A table that is cut or damaged gives no line from there on."""
+    """It reads a table only as far as it is asked. One that is cut gives no line from there on."""
 
     def __init__(self, table: bytes, first_line: int, minor: int) -> None:
-        self._ends: list[int] = []
-        self._lines: list[int | None] = []
-        self._first_line = line = first_line
-        end = 0
-        with suppress(IndexError):
-            for count, change, has_line in _pairs(table) if minor == 10 else _locations(table):
-                end, line = end + count, line + change
-                self._ends.append(end)
-                self._lines.append(line if has_line and line >= 0 else None)
+        self._unread = _pairs(table) if minor == 10 else _locations(table)
+        self._line = first_line  # of the last row that was read
+        self._ends, self._lines = [0], list[int | None]([first_line])
 
     def at(self, instruction: int) -> int | None:
         """Instructions count in units of two bytes. A frame that has yet to start is at -1."""
-        if instruction < 0:
-            return self._first_line
+        with suppress(IndexError, StopIteration):
+            while self._ends[-1] <= instruction:
+                count, change, has_line = next(self._unread)
+                self._line += change
+                self._ends.append(self._ends[-1] + count)
+                self._lines.append(self._line if has_line and self._line >= 0 else None)
         index = bisect_right(self._ends, instruction)
         return self._lines[index] if index < len(self._lines) else None
 

@@ -18,6 +18,7 @@ from bpfload.tuples import NamedTuple
 
 _MOST_LINES = 1 << 17
 _NO_WALKER = "they take root, and a kernel from 5.17 with BTF"
+_NO_FILE = "their interpreter's file cannot be read, or does not export its symbols"
 _NO_ROOM = "the buffer for their names was full, or the probe left the walker no room on its stack"
 
 
@@ -28,12 +29,18 @@ class _LoadedInterpreter(NamedTuple):
 
 
 class PythonFrames:
-    """`tell` gets each reason why frames are missing, once. `announce` gets each new symbol."""
+    """A recording changes the three public attributes.
+
+    tell         gets each reason why frames are missing, once
+    announce     gets each new symbol
+    may_capture  lets mappings be read from /proc, of a process that ran before it was watched
+    """
 
     def __init__(self, symbolizer: Symbolizer, source: NewsSource | None) -> None:
         self._symbolizer, self._news = symbolizer, PythonNews(source) if source else None
         self.tell: Callable[[str], object] = lambda text: warnings.warn(text, BpfWarning, 1)
         self.announce: Callable[[Ksymbol], object] = bool
+        self.may_capture = True
         self._addresses: dict[PythonLine, int] = {}
         self._symbols = 0
         self._told: set[str] = set()
@@ -48,19 +55,12 @@ class PythonFrames:
             self._news.source.close()
 
     def added_to(
-        self,
-        pid: int,
-        number: int,
-        chain: Sequence[int],
-        bounds: Sequence[int] | int,
-        *,
-        may_capture: bool,
+        self, pid: int, number: int, chain: Sequence[int], bounds: Sequence[int] | int
     ) -> tuple[Sequence[int], bool]:
         """Give a user chain in perf's form with the stack of that number, and whether it is cut.
 
         `bounds` are those of an unwound chain. For one that came from frame pointers, it is how
         many of its first addresses do not depend on those.
-        `may_capture` lets mappings be read from /proc, of a process that ran before it was watched.
         """
         has_interpreter = self.look_at(pid)
         stack = self._news.stack(number) if self._news and number > 1 else None
@@ -68,19 +68,21 @@ class PythonFrames:
             if number and has_interpreter and self._news:
                 self._tell_once(f"some stacks lack their Python frames: {_NO_ROOM}")
             return chain, False
-        if may_capture and not has_interpreter:
+        if self.may_capture and not has_interpreter:
             self._symbolizer.capture_for(pid, [stack.interpreter])
+        native: tuple[Sequence[int], Sequence[float]]
+        native = (
+            self._linked(pid, chain, bounds, stack) if isinstance(bounds, int) else (chain, bounds)
+        )
         loaded = self._interpreter_at(pid, stack.interpreter)
         if not loaded or loaded.minor != stack.minor:
-            return chain, False
+            if not self._told:
+                self._tell_once(f"some stacks lack their Python frames: {_NO_FILE}")
+            return native[0], False
         if len(self._addresses) > _MOST_LINES:
             self._addresses.clear()
             self._symbolizer.python_lines.clear()
-        native: tuple[Sequence[int], Sequence[float]]
-        if isinstance(bounds, int):
-            native, whole = self._linked(pid, chain, bounds, stack), range(0)
-        else:
-            native, whole = (chain, bounds), loaded.code
+        whole = range(0) if isinstance(bounds, int) else loaded.code
         mixed = interleaved(*native, stack.runs, self._address_of, loaded.evaluator, whole)
         return mixed, stack.is_cut
 
