@@ -142,18 +142,24 @@ def _of_symbol(image: Image, symbol: SymbolDefinition, name: str) -> Iterator[Of
 def _described(info: DebugInfo, glob: str) -> Iterator[Offer]:
     """Each function that has code, even if it is inlined everywhere."""
     found = tracked(list(info.find("functions", glob.rpartition("::")[2])), "finding functions")
-    origins = dict.fromkeys(instances.origin_of(each) for each in found if instances.spans_of(each))
+    origins: dict[Entry, Entry] = {}
+    for each in filter(instances.spans_of, found):
+        origin = instances.origin_of(each)
+        # Go lists what has no name only where the function is not inlined.
+        is_whole = each.tag == "subprogram" and go_convention.is_go(each)
+        origins[origin] = each if is_whole else origins.get(origin, origin)
     # Each unit has its own copy of a header's function, from the same line.
     distinct = {
         (instances.full_name(each), each.string("linkage_name"), each.number("decl_line")): each
-        for each in origins
+        for each in origins.values()
         if instances.is_called(each, glob)
     }
     return (_offer(function, info) for function in tracked([*distinct.values()], "listing them"))
 
 
 def _offer(function: Entry, info: DebugInfo) -> Offer:
-    name, declared = instances.full_name(function), instances.origin_of(function)
+    name = instances.full_name(function)
+    declared = function if go_convention.is_go(function) else instances.origin_of(function)
     parameters = list(declared.children("formal_parameter"))
     # With -g1, a function of C has neither parameters nor a prototype.
     is_bare = language_of(function) in C_LANGUAGES and not (

@@ -24,6 +24,7 @@ from bpfload.sites.convention import IN_VECTOR, UNCERTAIN, pushed_by_call
 from bpfload.tuples import NamedTuple
 
 DICTIONARY = ".dict"  # the parameter that tells a generic function its type arguments
+PARTS_UNKNOWN = Absent(Reason.UNCERTAIN, "the debug info does not say which of its parts it places")
 
 _INTEGERS = {
     "x86_64": ("ax", "bx", "cx", "di", "si", "r8", "r9", "r10", "r11"),
@@ -72,6 +73,19 @@ def passed_word(arch: Arch, position: int) -> Location:
     if position >= len(registers):
         return Absent(Reason.UNCERTAIN, "it is on Go's stack, where only debug info can place it")
     return RegisterValue(Reg(registers[position]))
+
+
+def laid_out(type_: SourceType, stated: Location) -> Location:
+    """Go's pieces leave out padding. They may also repeat a part, or leave out an unused one."""
+    parts = _parts(type_, 0) or []
+    if isinstance(stated, RegisterValue):
+        return stated if len(parts) == 1 and not parts[0][0] else PARTS_UNKNOWN
+    if not isinstance(stated, Pieces):
+        return stated
+    sizes = [piece.bits for piece in stated.pieces]
+    if sizes == [8 * part.size for _, part in parts]:
+        return _in_places(parts, [piece.place for piece in stated.pieces])
+    return stated if sum(sizes) == 8 * type_.size else PARTS_UNKNOWN
 
 
 class _GoSlot(NamedTuple):
@@ -222,13 +236,14 @@ def _alignment(type_: SourceType) -> int:
 
 
 def _in_registers(parts: _Parts, registers: Sequence[str]) -> Location:
-    pieces, at, free = [], 0, iter(registers)
-    for start, part in parts:
-        held = (
-            Absent(Reason.OUT_OF_REACH, IN_VECTOR)
-            if part.kind == "float"
-            else RegisterValue(Reg(next(free)))
-        )
+    free, in_vector = iter(registers), Absent(Reason.OUT_OF_REACH, IN_VECTOR)
+    held = [in_vector if p.kind == "float" else RegisterValue(Reg(next(free))) for _, p in parts]
+    return _in_places(parts, held)
+
+
+def _in_places(parts: _Parts, places: Sequence[Location]) -> Location:
+    pieces, at = [], 0
+    for (start, part), held in zip(parts, places, strict=True):
         pieces += [Piece(start - at, Absent()), Piece(8 * part.size, held)]
         at = start + 8 * part.size
     return Pieces(tuple(piece for piece in pieces if piece.bits > 0))

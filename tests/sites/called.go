@@ -105,6 +105,29 @@ func captured(n int) int {
 //go:noinline
 func blocked(n int) int { return n + *kept }
 
+//go:noinline
+func partly(a, b, c, d, e, f, g, h int, s string, after, last int) int {
+	blocked(a)
+	return len(s) + after + last
+}
+
+//go:noinline
+func padded(odd Odd, items []int) int {
+	blocked(int(odd.A))
+	return int(odd.B) + int(odd.C) + len(items) + cap(items)
+}
+
+// Optimised code keeps only some parts of these, so a probe may also see nothing.
+func parts() {
+	want("partly:2 perhaps=len(s)", 4)
+	partly(1, 2, 3, 4, 5, 6, 7, 8, "nine", 10, 11)
+	want("padded:1 perhaps=odd.C", 3)
+	want("padded:2 perhaps=odd.B", -2)
+	want("padded:2 perhaps=len(items)", 2)
+	want("padded:2 perhaps=items.len", 2)
+	padded(Odd{1, -2, 3}, make([]int, 2, 5))
+}
+
 func convention() {
 	want("main.captured $params", 1)
 	want("main.captured:4 n", captured(1)/2)
@@ -184,6 +207,7 @@ func main() {
 		return
 	}
 	convention()
+	parts()
 	methods()
 	goroutines()
 }

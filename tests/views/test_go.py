@@ -99,3 +99,14 @@ def test_handlers(cli):
         {"count": 3, "word": "two", "y": -4, "err": EOF, "is_eof": True},
         {"item": "tea", "note": "soon", "prices": 2, "is_nil": False},
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.also_guest("6.1", "6.12")
+def test_the_verifier_accepts_many_interfaces_in_one_probe():
+    program = compile_go(SOURCE, "-buildmode=exe")
+    errors = "main.check " + " ".join(f"e{n}=err" for n in range(8))
+    lists = "main.several a=values b=values"
+    seen, wanted = judged(program, [errors, lists])
+    assert seen[errors] == [8 * hit for hit in wanted["main.check err"]]
+    assert seen[lists] == [2 * hit for hit in wanted["main.several values"]]

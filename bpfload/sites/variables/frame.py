@@ -20,7 +20,7 @@ from bpfload.formats.image import Image
 from bpfload.lang import ir, locations
 from bpfload.lang.dwarf_types import C_LANGUAGES, CPP_LANGUAGES, RUST, language_of, type_of
 from bpfload.lang.ir import Reg, Value, binary
-from bpfload.lang.locations import InMemory, Literal, Location, Pieces, RegisterValue
+from bpfload.lang.locations import InMemory, Literal, Location, RegisterValue
 from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.sites import convention, go_convention
 from bpfload.sites.spaces import Here, Space
@@ -33,7 +33,6 @@ from bpfload.sites.variables.operands import OperandType
 NOT_SET_UP = "it lives in the function's frame, which is not set up yet"
 ASSIGNED = "its location already reflects an assignment, to it or from it"
 
-_REPEATED = Absent(Reason.UNCERTAIN, "its location has more parts than its type")
 _FIRST_VECTOR = {"x86_64": 17, "arm64": 64}
 _MAX_INDIRECTION = 8
 _PACK = "GNU_formal_parameter_pack"
@@ -77,9 +76,8 @@ class FunctionFrame:
         is_rust = is_passed and language_of(entry) == RUST
         if is_rust and (place == Absent() or self._is_too_early(entry, place)):
             return self._copied_by_prologue(entry)
-        if isinstance(place, Pieces) and go_convention.is_go(entry):
-            size = 8 * type_of(entry, self._info).size
-            return place if sum(piece.bits for piece in place.pieces) <= size else _REPEATED
+        if go_convention.is_go(entry) and not isinstance(place, Absent):
+            place = self._whole_in_go(entry, place)
         # gcc's callers pass even what is never used. clang's may leave the register as it is.
         if is_passed and place == Absent() and self._function.unit.is_from_gcc:
             return self._passed.get(instances.origin_of(entry), place)
@@ -315,6 +313,21 @@ class FunctionFrame:
             self._position.view == LAST_VIEW
             and self._start < self._position.address < self._prologue_end
         )
+
+    def _whole_in_go(self, variable: Entry, place: Location) -> Location:
+        """If the code uses just one part of a value, Go states that part's place as the whole's."""
+        type_ = type_of(variable, self._info)
+        if isinstance(place, InMemory) and type_.is_composite:
+            listed = () if lists.single_location(variable) else lists.locations(variable)
+            if any(len(expression) == 1 and expression < b"\x70" for _, _, expression in listed):
+                return go_convention.PARTS_UNKNOWN  # elsewhere, all of it is in one register
+            start = Position(self._start), Here(self._start)
+            at_entry = FunctionFrame(self._space, self._info, self._function, *start)
+            if passed := at_entry._passed_in_go.get(variable):
+                stated = at_entry.place_of(variable)
+                if isinstance(stated, InMemory) and isinstance(passed, InMemory):
+                    return place if stated == passed else go_convention.PARTS_UNKNOWN
+        return go_convention.laid_out(type_, place)
 
     @cached_property
     def _passed_in_go(self) -> dict[Entry, Location]:
