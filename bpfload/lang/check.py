@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Protocol, cast
+from typing import cast
 
-from bpfload.errors import BpfError, ResolveError, UsageError, suggest
-from bpfload.formats.abi.arch import Arch
+from bpfload.errors import BpfError, ResolveError, UsageError
 from bpfload.lang import (
     access,
     arithmetic,
@@ -24,64 +23,29 @@ from bpfload.lang import (
     syntax,
 )
 from bpfload.lang.access import Object
-from bpfload.lang.builtins import BUILT_INS
 from bpfload.lang.ir import Value
 from bpfload.lang.locations import Captured, InMemory, Literal, Pieces, RegisterValue
 from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.lang.model import KEY_ROOM, USUAL_BOUNDS, Argument, Bounds, Fetch, withholding
+from bpfload.lang.naming import NameFinder, Names, trusted
 from bpfload.lang.nodes import rewritten, walk
 from bpfload.lang.syntax import Call, Formatted, Name, Node, Number, Operation, Quoted, TypeName
-from bpfload.lang.type_lookup import find_in_btf, find_in_kernel, names_in_btf
 from bpfload.lang.types import (
     CHAR,
-    FUNCTION,
     RAW_MEMORY,
     STRING,
-    UNTYPED,
     VOID,
     SourceType,
     array_of,
-    integer,
     pointer_to,
 )
 from bpfload.target import Target
 
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
-_BASIC = {
-    "void": VOID,
-    "float": SourceType("float", "float", 4),
-    "double": SourceType("float", "double", 8),
-    syntax.ANY_FUNCTION: FUNCTION,
-}
 _NEGATIVE = ir.Unknown(Absent(Reason.UNDEFINED, "the length is negative"))
 
 
-class Names(Protocol):
-    """What an expression can refer to at one site. Each provider supplies it."""
-
-    arch: Arch
-    user: bool  # the site is in a program, and so are the targets of its pointers
-
-    def lookup(self, name: Name) -> Object:
-        """Find a variable, an @symbol or $retval, or raise ResolveError."""
-
-    def find_type(self, name: str) -> SourceType | None:
-        """Find a type such as `struct file` or `pid_t`."""
-
-    def find_enum(self, enumerator: str) -> SourceType | None:
-        """Find the enum that has this member."""
-
-    def type_names(self) -> set[str]:
-        """List the names of the types, without their tags, for suggestions."""
-
-    def at_entry(self) -> Names:
-        """Return the names at the entry of the call that returns here, or else these."""
-
-    def kept(self, found: Object) -> Object:
-        """Take an object of that entry to this site."""
-
-
-class Checker:
+class Checker(NameFinder):
     """Checks expressions at one site.
 
     strings   a `char *` needs no format to be text
@@ -99,12 +63,10 @@ class Checker:
         settled: Mapping[Node, Object] | None = None,
         bounds: Bounds = USUAL_BOUNDS,
     ) -> None:
-        self._names, self._target, self._settled = names, target, settled or {}
-        self.bounds = bounds
-        self.strings, self._doubtful, self._user = strings, doubtful, False
-        self._beside: tuple[Node, ...] = ()  # the other operands of the operators around
+        super().__init__(names, target)
+        self.strings, self.bounds = strings, bounds
+        self._doubtful, self._settled = doubtful, settled or {}
         self._errors: dict[str, ResolveError] = {}
-        self._warnings: list[str] = []
 
     def given(self, settled: Mapping[Node, Object], *, doubtful: bool = True) -> Checker:
         """Return a checker for which some paths have their objects already."""
@@ -148,7 +110,9 @@ class Checker:
                     return qualified
                 whole = self._alone(base)
                 inner = containers.member(whole, name, is_arrow=operator == "->")
-                return inner or access.member(containers.pointer_or_array(whole), tree)
+                if inner is None and (error := containers.no_member(whole, name)):
+                    raise error
+                return inner or access.member(whole, tree)
             case syntax.Index(base, index):
                 whole, at = self._alone(base), self._number(index)
                 if tree.is_star and whole.type.kind == "pointer":
@@ -164,7 +128,7 @@ class Checker:
                 found = self._alone(operand)
                 if found.bit_size:
                     raise UsageError(f"{operand} is a bitfield, and so has no address")
-                return access.address_of(_trusted(found), found.type)
+                return access.address_of(trusted(found), found.type)
             case syntax.Unary(symbol, operand):
                 read = self._tested if symbol == "!" else self._number
                 return arithmetic.unary(symbol, read(operand))
@@ -176,7 +140,7 @@ class Checker:
             case syntax.Conditional():
                 return self._conditional(tree)
             case syntax.Cast(name, operand):
-                found = _trusted(self._number(operand))
+                found = trusted(self._number(operand))
                 type_ = self._type(name, found)
                 if type_.kind == "float":
                     raise UsageError(f"cannot cast to {name}", "the kernel has no floating point")
@@ -191,92 +155,6 @@ class Checker:
                 return self._call(tree)
             case Formatted():
                 return self._formatted(tree)
-
-    def _name(self, name: Name) -> Object:
-        arch, text = self._names.arch, name.text
-        if text in BUILT_INS:
-            found = BUILT_INS[text](self._target)
-            is_kernels = found.type.kind == "pointer"
-            return found._replace(user=self._user) if is_kernels else self._here(found)
-        if text == "$duration":
-            return self._here(on_entry.duration())
-        if text.startswith("%"):
-            register = arch.aliases.get(text[1:].lower(), text[1:].lower())
-            if register not in arch.pt_regs:
-                remedy = suggest(text, (f"%{known}" for known in (*arch.pt_regs, *arch.aliases)))
-                raise ResolveError(f"{arch.name} has no register {text}", remedy=remedy)
-            return self._here(Object(integer(8, is_hex=True), RegisterValue(ir.Reg(register))))
-        enums = (
-            []
-            if text[0] in "$@"
-            else [t for t in self._types_beside() if t.kind == "enum" or t.names]
-        )
-        for enum in enums:
-            if constant := self._enumerator(enum, text.rpartition("::")[2]):
-                return constant
-        try:
-            return self._variable(name)
-        except ResolveError:
-            if constant := self._not_variable(text):
-                return constant
-            if self._beside and text[0] not in "$@" and self._is_type(text):
-                cause = "a cast's operand needs parentheses if it starts with *, &, + or -"
-                raise ResolveError(f"{text} is a type", cause, f"({text})(...)") from None
-            if not enums:
-                raise
-        known = [enumerator for enum in enums for enumerator in named_numbers.constants_of(enum)]
-        what = f"{text!r} is neither a variable nor of {enums[0]}"
-        raise ResolveError(what, remedy=suggest(text, known))
-
-    def _not_variable(self, text: str) -> Object | None:
-        """Find a constant or a function, but only where no mistaken variable is likely."""
-        if text[0] in "$@":
-            return None
-        if not text.islower() and (enum := self._names.find_enum(text)):
-            return self._enumerator(enum, text)
-        if (value := named_numbers.kernel_constants(self._names.arch.name).get(text)) is not None:
-            type_ = c_types.named(c_types.literal(hex(value))[1])
-            return self._constant(c_types.INT if value >> 63 else type_, value)
-        is_wanted = any(type_.reading == "symbol" for type_ in self._types_beside())
-        return self._address_of_symbol(text) if is_wanted else None
-
-    def _address_of_symbol(self, text: str) -> Object | None:
-        with suppress(ResolveError):
-            found = self._here(self._names.lookup(Name(f"@{text}")))
-            is_typed = not found.type.is_hex
-            return access.address_of(_trusted(found), found.type if is_typed else FUNCTION)
-        return None
-
-    def _enumerator(self, type_: SourceType, name: str) -> Object | None:
-        found = named_numbers.member(type_, name)
-        return found and self._here(found)
-
-    def _variable(self, name: Name) -> Object:
-        """`@a.b` is a symbol of that name, or else a member of `@a`."""
-        try:
-            return self._here(self._names.lookup(name))
-        except ResolveError:
-            if "." not in name.text:
-                raise
-        symbol, _, member = name.text.rpartition(".")
-        return self._meaning(syntax.MemberOf(Name(symbol), ".", member))
-
-    def _in_package(self, tree: syntax.MemberOf) -> Object | None:
-        """Find a global of Go, such as `io.EOF`."""
-        if (
-            isinstance(tree.base, Name)
-            and tree.operator == "."
-            and not self._is_variable(tree.base)
-        ):
-            with suppress(ResolveError):
-                return self._here(self._names.lookup(Name(str(tree))))
-        return None
-
-    def _types_beside(self) -> Iterator[SourceType]:
-        casts = (tree for tree in self._beside if isinstance(tree, syntax.Cast))
-        for path in (*casts, *(path for path, _ in syntax.paths(self._beside[::-1]))):
-            with suppress(ResolveError):
-                yield self._alone(path).type
 
     def _operation(self, tree: Operation) -> Object:
         symbol = tree.operator
@@ -294,7 +172,20 @@ class Checker:
         for one, another in ((left, right), (right, left)):
             if holds := containers.equality(symbol, one, another):
                 return holds
-        left, right = _operand(symbol, left, right), _operand(symbol, right, left)
+        first, second = _operand(symbol, left, right), _operand(symbol, right, left)
+        result = self._computed(tree, first, second)
+        if symbol in _MIRRORED:
+            for relation, whole, taken in (
+                (symbol, left, first),
+                (_MIRRORED[symbol], right, second),
+            ):
+                if taken is not whole and (other := containers.without_number(relation, whole)):
+                    answer = self._constant(c_types.INT, other[1])
+                    result = arithmetic.conditional(other[0], answer, result)
+        return result
+
+    def _computed(self, tree: Operation, left: Object, right: Object) -> Object:
+        symbol = tree.operator
         left, right = _numeric(left, tree.left), _numeric(right, tree.right)
         for error, other, its in ((left, tree.right, right), (right, tree.left, left)):
             if error.type.reading == "errno" and symbol in ("==", "!=") and _is_name(other):
@@ -416,37 +307,6 @@ class Checker:
         found = found._replace(doubt=found.doubt or (size.doubt if size else ""))
         return formats.format_of(tree)(found, tree, size and _length(size), self._names.arch.name)
 
-    def _type(self, name: TypeName, operand: Object | None = None) -> SourceType:
-        found = self._base_type(name, is_kernels=operand is not None and not operand.user)
-        for _ in range(name.pointers):
-            found = pointer_to(found)
-        for length in reversed(name.lengths):
-            found = array_of(found, length)
-        return pointer_to(found) if name.is_pointed_to else found
-
-    def _base_type(self, name: TypeName, is_kernels: bool) -> SourceType:
-        base = name.base
-        if base == "char" or base in _BASIC:
-            return _BASIC.get(base, self._char)
-        if c_types.is_built_in(base):
-            return c_types.named(base)
-        # In a program, a pointer that came from $task leads to the kernel's types.
-        if not (is_kernels and self._names.user) and (found := self._names.find_type(base)):
-            return found
-        if is_kernels or not self._names.user:
-            if found := find_in_kernel(self._target, base) or self._names.find_type(base):
-                return found
-            known = names_in_btf(self._target.btf()) or self._names.type_names()
-        elif found := find_in_btf(self._target.btf(), base):
-            self._warnings.append(
-                f"the program's debug info has no {base}, so the kernel's is used"
-            )
-            return found
-        else:
-            known = self._names.type_names()
-        remedy = suggest(base.rpartition(" ")[2], {*known, *c_types.INTEGERS})
-        raise name.span.marking(ResolveError(f"there is no type {base!r}", remedy=remedy))
-
     def _shown(self, tree: Node, is_key: bool = False) -> Object:
         if inner := _inside_entry(tree):
             return self._entered(partial(self._shown, is_key=is_key), inner)
@@ -495,37 +355,6 @@ class Checker:
         found = self.check(tree)
         return _numeric(containers.truth(found) or found, tree)
 
-    def _among(self, tree: Node, *others: Node) -> Object:
-        outer, self._beside = self._beside, (*self._beside, *others) if others else ()
-        try:
-            return self.check(tree)
-        finally:
-            self._beside = outer
-
-    def _alone(self, tree: Node) -> Object:
-        """Check a tree in which no word is an enumerator of the operands around."""
-        return self._among(tree)
-
-    def _is_variable(self, name: Name) -> bool:
-        with suppress(ResolveError):
-            return bool(self._alone(name))
-        return False
-
-    def _is_type(self, name: str) -> bool:
-        with suppress(ResolveError):
-            return self._names.find_type(name) is not None
-        return False
-
-    def _constant(self, type_: SourceType, value: int) -> Object:
-        return self._here(Object(type_, RegisterValue(ir.const(value))))
-
-    def _here(self, found: Object) -> Object:
-        return found._replace(user=found.user or self._names.user or self._user)
-
-    @property
-    def _char(self) -> SourceType:
-        return integer(1, self._names.arch.name != "arm64", name="char")
-
 
 def _numeric(found: Object, tree: Node) -> Object:
     """As in C, an array stands for its address. So does text, as in `name != NULL`."""
@@ -553,7 +382,7 @@ def _operand(symbol: str, found: Object, other: Object) -> Object:
     """Beside a number, a pointer with a view stands for its number. `== 0` tests for NULL."""
     is_null = other.place == RegisterValue(ir.Const(0)) and symbol in ("==", "!=")
     is_address = other.type.kind == "pointer" or other.type.is_hex
-    return found if is_null or is_address else containers.amount(found)
+    return containers.number(found) if is_null or is_address else containers.amount(found)
 
 
 def _may_be_text(found: Object) -> bool:
@@ -578,8 +407,3 @@ def _length(size: Object) -> Value:
 
 def _is_name(tree: Node) -> bool:
     return isinstance(tree.operand if isinstance(tree, syntax.Unary) else tree, Name)
-
-
-def _trusted(found: Object) -> Object:
-    """A symbol without a type is in doubt only until the user says what it is."""
-    return found._replace(doubt="") if found.type is UNTYPED else found

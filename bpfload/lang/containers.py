@@ -114,6 +114,15 @@ def member(found: Object, name: str, *, is_arrow: bool) -> Object | None:
     return _apply(found, partial(_member, name))
 
 
+def no_member(found: Object, name: str) -> ResolveError | None:
+    """Return the error for a name that `member` has not found, with what the view has instead."""
+    if not view_of(found.type) or access.find_member(found.type, name):
+        return None
+    known = _names_within(_form(found.type))
+    remedy = suggest(name, known) or "len(x), an index, or x:raw to see its members"
+    return ResolveError(f"{found.type} has no member {name!r}", remedy=remedy)
+
+
 def equality(symbol: str, found: Object, other: Object | bytes) -> Object | None:
     """Apply == or !=, if the view has its own way to."""
     view = view_of(found.type) if symbol in ("==", "!=") else None
@@ -123,8 +132,26 @@ def equality(symbol: str, found: Object, other: Object | bytes) -> Object | None
     return found.computed(c_types.INT, binary(symbol, holds, 1))
 
 
+def without_number(symbol: str, found: Object) -> tuple[Object, bool] | None:
+    """Return whether a value holds an alternative that is no number, and how that compares.
+
+    It equals no number. An optional value that is empty is less than all, as in C++.
+    """
+
+    def lacks(whole: Object, inner: Contents) -> Object | None:
+        return _number(whole, inner) and whole.computed(c_types.INT, Const(0))
+
+    inner = _form(found.type)
+    if not isinstance(inner, Alternatives) or amount(found) is found:
+        return None
+    if symbol not in ("==", "!=") and not _is_optional(inner):
+        return None
+    is_other = _apply(found, partial(_across, lacks, otherwise=Const(1)))
+    return is_other and (is_other, symbol in ("!=", "<", "<="))
+
+
 def names_of_alternatives(type_: SourceType) -> list[str]:
-    inner = opened(Object(type_, InMemory(Const(0), True), user=True))
+    inner = _form(type_)
     return [case.name for case in inner.by_tag.values()] if isinstance(inner, Alternatives) else []
 
 
@@ -179,6 +206,30 @@ def at_entry(found: Object) -> Object | None:
     """By its return, a call may have moved or freed the contents of a parameter that it owns."""
     entered = on_entry.original(found)
     return entered if entered and owns_contents(found.type) else None
+
+
+def _form(type_: SourceType) -> Contents:
+    return opened(Object(type_, InMemory(Const(0), True), user=True))
+
+
+def _is_optional(whole: Alternatives) -> bool:
+    cases = whole.by_tag.values()
+    return any(case.is_false for case in cases) and sum(bool(case.part) for case in cases) == 1
+
+
+def _names_within(inner: Contents) -> list[str]:
+    """List what can follow a dot, for suggestions."""
+    match inner:
+        case Alternatives(_, cases):
+            bare = (opened(c.part) for c in cases.values() if c.part and not c.is_tagged)
+            own = [case.name for case in cases.values() if case.part]
+            return own + [name for part in bare for name in _names_within(part)]
+        case Components(parts, names):
+            return [*names] or [str(place) for place in range(len(parts))]
+        case Object(type_):
+            held = type_.target if type_.kind == "pointer" else type_
+            return [each.name.partition("<")[0] for each in held.visible_members()]
+    return []
 
 
 def _apply(found: Object, step: _Step) -> Object | None:
@@ -283,11 +334,11 @@ def _element(index: Object, whole: Object, inner: Contents) -> Object | None:
     at = contents.number(index)
     match inner:
         case Alternatives(_, cases):
-            held = [(tag, case) for tag, case in cases.items() if case.part]
-            if len(held) > 1 or not any(case.is_false for case in cases.values()):
+            if not _is_optional(inner):
                 return _across(partial(_element, index), whole, inner)
-            part = _object(held[0][1].part) if held and at == Const(0) else None
-            return part and _only_as(inner, held[0][0], part)
+            ((tag, held),) = ((tag, case.part) for tag, case in cases.items() if case.part)
+            part = _object(held) if at == Const(0) else None
+            return part and _only_as(inner, tag, part)
         case TextRun(start, size, "" | "bytes"):
             inner = Elements(
                 c_types.named("unsigned char" if inner.encoding else "char"), start, size

@@ -160,16 +160,16 @@ int main(int count, char **)
 	expect("others bits bits[9] three two two[1] len(two) some fixed", Json{"[true,false,false,true,true,false,true,false,false,true]"},
 	       true, Json{"[97,0,99]"}, Json{"[\"one\",\"two\"]"}, "two", 2, numbers, vector<int>{6, 7});
 
-	const char *on_maybe = "maybe n s item (n==0) (n!=nullopt) (!n) (s==\"\") item->name *s";
+	const char *on_maybe = "maybe n s item (n==0) (n<0) (-1<n) (n!=nullopt) (!n) (s==\"\") item->name *s";
 	maybe(0, "", items[0]);
-	expect(on_maybe, 0, "", items[0], 1, 1, 0, 1, "first", "");
+	expect(on_maybe, 0, "", items[0], 1, 0, 1, 1, 0, 1, "first", "");
 	maybe(nullopt, nullopt, nullopt);
-	expect(on_maybe, "nullopt", "nullopt", "nullopt", nullptr, 0, 1, 0, nullptr, nullptr);
+	expect(on_maybe, "nullopt", "nullopt", "nullopt", int(optional<int>() == 0), int(optional<int>() < 0), int(-1 < optional<int>()), 0, 1, 0, nullptr, nullptr);
 
 	for (Choice c : {Choice(), Choice(7), Choice("seven"), Choice(numbers)}) {
 		choice(c);
 		expect("choice c", c);
-		expect("choice (c==\"seven\") (c==monostate) c.1", int(c.index() == 2), int(c.index() == 0), Json{c.index() == 1 ? "7" : "null"});
+		expect("choice (c==\"seven\") (c!=7) (c==monostate) c.1", int(c.index() == 2), int(c.index() != 1), int(c.index() == 0), Json{c.index() == 1 ? "7" : "null"});
 	}
 
 	groups({1, "one"}, {-2, "two", {3, true}});

@@ -67,8 +67,9 @@ def test_the_result_of_a_private_function(how):
 
 def test_an_error_offers_whole_names():
     program = build("containers.cc", "g++ -O0")
-    with pytest.raises(ResolveError, match="has no member '__shared_pt'") as raised:
-        resolution(program, "owners s.__shared_pt")
-    assert "__shared_ptr" in raised.value.remedy and ">" not in raised.value.remedy
+    for definition, remedy in [("owners s.nam", "name"), ("maybe item->size", "sizes")]:
+        with pytest.raises(ResolveError, match="has no member") as raised:
+            resolution(program, definition)
+        assert raised.value.remedy == remedy
     ((site,),) = [resolution(program, "owners s:raw", strings=True).sites]
     assert site.fetches[0].type.members[0].name == "__shared_ptr<Item, (__gnu_cxx::_Lock_policy)2>"

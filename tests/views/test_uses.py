@@ -69,7 +69,7 @@ def test_handlers(cli, shop, tmp_path):
             for line in o.lines:
                 total += line.amount
             totals[len(o.lines)] = total
-            if o.discount and tags[-1] == "odd" and o.discount > 5:
+            if o.discount > 5 and o.discount and tags[-1] == "odd":
                 amounts = o.amounts
                 emit(last=o.lines[-1], amounts=amounts, discount=o.discount + 1)
             if o.discount == "nullopt" and not o.lines:

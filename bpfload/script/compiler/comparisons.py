@@ -118,14 +118,8 @@ class Comparisons(Subscripts):
                 literal = syntax.Quoted(text.encode(other.value), False)
                 test = container.further(syntax.Operation("==", container.tree, literal))
                 return self.number(test, name).word
-            if (container := self.container(one, name)) and container.has_own_equality:
-                if isinstance(other, Known) and other.value is None:
-                    break
-                given = other if isinstance(other, Native) else self.datum(other, name)
-                whole, tree = container.beside(self.native(given, name))
-                test = whole.further(syntax.Operation("==", whole.tree, tree))
-                return self.number(test, name).word
-        left, right = (self.unwrapped(side, name) for side in (left, right))
+        if Known(None) not in (left, right) and (test := self._as_in_c("==", left, right, name)):
+            return test
         a = self.reached(self.datum(left, name, ONLY_NONE))
         b = self.reached(self.datum(right, right_name or name, ONLY_NONE))
         if not (isinstance(a.shape, Maybe) or isinstance(b.shape, Maybe)):
@@ -184,12 +178,22 @@ class Comparisons(Subscripts):
             case "==":
                 truth = self.equal(left, right, name, right_name)
             case _:
+                whole = f"{name} {symbol} {right_name}"
+                if (test := self._as_in_c(symbol, left, right, whole)) is not None:
+                    return Datum(BOOL, (test,))
                 a, b = (
-                    self.reached(self.datum(self.unwrapped(side, its_name), its_name))
-                    for side, its_name in ((left, name), (right, right_name))
+                    self.reached(self.datum(*pair)) for pair in ((left, name), (right, right_name))
                 )
-                truth = self._ordered(symbol, a, b, f"{name} {symbol} {right_name}")
+                truth = self._ordered(symbol, a, b, whole)
         return Datum(BOOL, (opposite(truth) if symbol in _NEGATED else truth,))
+
+    def _as_in_c(self, symbol: str, left: Meaning, right: Meaning, name: str) -> Value | None:
+        """Let the checker compare a value that has a view, as it knows what that may hold."""
+        if not (self.container(left, name) or self.container(right, name)):
+            return None
+        first, second = (self.native(side, name) for side in (left, right))
+        both, tree = first.beside(second)
+        return self.number(both.further(syntax.Operation(symbol, both.tree, tree)), name).word
 
     def _is(self, left: Meaning, right: Meaning, name: str, right_name: str) -> Value:
         if isinstance(left, Known):

@@ -70,10 +70,6 @@ class Native(NamedTuple):
         return view_of(containers.plain(self.found).type) is not None
 
     @property
-    def has_own_equality(self) -> bool:
-        return bool((view := view_of(self.found.type)) and view.equals)
-
-    @property
     def fixed_length(self) -> int | None:
         """The number of items of a tuple, or of a function's results."""
         length = containers.length(self.found)
