@@ -37,6 +37,9 @@ if TYPE_CHECKING:
     from bpfload.objects.spec import ObjectSpec as ObjectSpec
     from bpfload.perfdata.reader import PerfData as PerfData
     from bpfload.planner.plan import Plan as Plan
+    from bpfload.query.calls.tracer import CallTracer as CallTracer
+    from bpfload.query.calls.tracer import calls as calls
+    from bpfload.query.calls.tree import TracedCall as TracedCall
     from bpfload.query.explain import explain_probe as explain_probe
     from bpfload.query.probe import probe as probe
     from bpfload.query.sites import find_lines as find_lines
@@ -56,6 +59,9 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "probe": "query.probe",
     "Query": "query.watch",
+    "calls": "query.calls.tracer",
+    "CallTracer": "query.calls.tracer",
+    "TracedCall": "query.calls.tree",
     "Recorder": "record.recorder",
     "Report": "record.report",
     "Runner": "api.run",

@@ -22,6 +22,7 @@ from bpfload.text import printable
 COMMANDS = {
     "run": "load an object, attach it, and print what it collects",
     "probe": "print variables at any place in the kernel or a program, with no C",
+    "calls": "show each call of a function as a tree, with values and times",
     "tools": "list the ready tools, or run one, such as opensnoop",
     "trace": "show system calls, as strace does",
     "record": "profile into perf.data, on and off the CPU",
@@ -43,7 +44,7 @@ bpfload probe -x ./app 'handle r->id r->path:string' -- ./app
 bpfload trace -e %file -- make
 bpfload COMMAND --help"""
 _HELP_WIDTH = 80
-_TAKE_A_COMMAND = ("run", "probe", "tools", "trace", "record", "explain", "step", "check")
+_TAKE_A_COMMAND = ("run", "probe", "calls", "tools", "trace", "record", "explain", "step", "check")
 
 
 def build_parser(

@@ -56,6 +56,7 @@ class Options(NamedTuple):
     attaching: bool = True  # otherwise debug info of another build is only warned about
     count_drops: bool = True  # count what finds no room in a ring? Never with verify_only
     follow_calls: bool = True  # see returns at exits, and ignore loops? Never with verify_only
+    reports_unreturned: bool = True  # are the followed calls that have no return among the gaps?
     stacks: Literal["fp", "dwarf"] | None = None  # how user stacks are taken, beside helpers
     unguarding: str = "use --no-guard if the program filters for itself"  # advice, for a warning
     verify_only: bool = False  # programs need no place to attach, unless it decides their code

@@ -100,6 +100,12 @@ def source_entry_symbols(elf: ElfFile, symbols: SymbolTable, name: str) -> list[
     ]
 
 
+def without_clone_suffix(symbol: str) -> str:
+    """`f` for `f.isra.0`. A fragment such as `f.part.0` keeps its name, as it is no whole call."""
+    base, dot, rest = symbol.partition(".")
+    return base if _CLONE.fullmatch(dot + rest) else symbol
+
+
 def is_fragment(symbol: str) -> bool:
     """Whether the compiler split this off a function, so that no call starts here."""
     return bool(_FRAGMENT.search(symbol))

@@ -50,6 +50,7 @@ class Resolver:
 
     Unless `attaching`, any file is read, even one that belongs to no running code.
     With `strings`, a `char *` needs no format to be text.
+    `candidates` are for a caller that has found the sites itself.
     """
 
     def __init__(
@@ -59,10 +60,11 @@ class Resolver:
         attaching: bool = True,
         strings: bool = False,
         bounds: Bounds = USUAL_BOUNDS,
+        candidates: Sequence[Candidate] = (),
     ) -> None:
         self._probe, self._target, self._strings, self._bounds = probe, target, strings, bounds
         self._search = Search(probe, target, attaching, [], [])
-        self.candidates = find_candidates(self._search)
+        self.candidates = [*candidates] or find_candidates(self._search)
         self.checkers: dict[Candidate, Checker] = {}  # as each one's site has settled
         # With one site, the kernel's own refusal says as much, and sooner.
         if attaching and not (probe.binary or probe.point.event) and len(self.candidates) > 1:

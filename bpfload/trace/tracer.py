@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from bpfload import proc
 from bpfload._native import TraceFormatter
@@ -21,6 +21,7 @@ from bpfload.kernel.session import Session, hidden_map
 from bpfload.kernel.tool import Tool
 from bpfload.kernel.tracee import Path, scope_of
 from bpfload.planner.guard import SCOPE_MAP
+from bpfload.timeline import Writable, timeline_in
 from bpfload.trace import setup
 from bpfload.trace.blocked import entry_records
 from bpfload.trace.feedback import carriers
@@ -38,12 +39,6 @@ _IGNORED_PROCESS, _CHOSEN_THREAD = 1, 2
 _BATCH = 2048  # records; their text then stays in the CPU's cache
 _SHORTEST_NAP, _LONGEST_NAP = 1, 16  # milliseconds
 _PATIENCE_NS = 250_000_000  # a call that blocks for longer is shown before it returns
-_TIMELINE_START = b'[{"ph": "M", "pid": 0, "name": "process_name", "args": {"name": "bpfload"}}'
-
-
-class Writable(Protocol):
-    def write(self, data: bytes, /) -> int: ...
-    def flush(self) -> None: ...
 
 
 class Tracer(Tool):
@@ -194,8 +189,7 @@ class Tracer(Tool):
         style = NO_ROWS if file is None else JSON if json else TEXT
         with ExitStack() as ending:
             if timeline:
-                timeline.write(_TIMELINE_START)
-                ending.callback(timeline.write, b"\n]\n")
+                ending.enter_context(timeline_in(timeline))
                 ending.callback(self.stop)  # first, as writing can block
             for rows, events in self._output(
                 style,

@@ -120,6 +120,7 @@ def test_json_rows(compile_bpf, compile_native, cli, tmp_path):
         ("probe", "-x", rare, "say text", "--string-size=4", "-g", "--buffer-size=65536", *flood),
         ("probe", "-x", rare, "say", "--count-by=text,$stack", "--string-size=4", "--stack-size=0",
          "--hist=$cpu", "--", rare),
+        ("calls", "-x", shop, "serve", "--", shop),
         ("sites", "-x", shop, "charge order->price"),
         ("sites", "-x", shop, "serve", "--lines"),
         ("sites", "-x", shop, "-l", "charge"),

@@ -3,6 +3,7 @@
 import re
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -71,3 +72,35 @@ def test_latency_by_command(server, name):
     assert (theirs["incr"][0], theirs["exec"][0], theirs["spop"][0]) == (2002, 1, 1)
     assert rows[0]["key"][name] == "debug"
     assert rows[0]["sum"] / 1000 == pytest.approx(theirs["debug"][1], rel=0.05)
+
+
+def test_the_tree_of_a_slow_command(server):
+    question = ("call c->cmd->fullname", "--slower", "1s", "--depth", "2", "--into", "debugCommand")
+    maps = Path(f"/proc/{server.process.pid}/maps")
+    program = next(line for line in maps.read_text().splitlines() if " r-xp " in line)
+    start, end = (int(edge, 16) for edge in program.split()[0].split("-"))
+
+    def code():
+        with open(maps.with_name("mem"), "rb") as memory:
+            memory.seek(start)
+            return memory.read(end - start)
+
+    before = code()
+    with probing(*question, "-p", server.process.pid, subcommand="calls") as rows:
+        assert code() != before
+        server.run("redis-benchmark", "-q", "-n", "100", "-c", "4", "-t", "incr")
+        server.run("redis-cli", input=SESSION)
+    assert code() == before
+    assert server.run("redis-cli", "GET", "counter:__rand_int__") == "100\n"
+
+    calls = [row for row in rows if row["kind"] == "call"]
+    slow = [row for row in calls if (row["duration_ns"] or 0) >= 10**9]
+    assert [(row["depth"], row["function"]) for row in slow] == [
+        (0, "call"), (1, "debugCommand"), (2, "nanosleep"),
+    ]  # fmt: skip
+    assert [row["args"] for row in calls if row["depth"] == 0] == [{"fullname": "debug"}]
+    # Redis reads its clock before and after the command's function, and hands on the difference.
+    microseconds = server.statistics()["debug"][1]
+    assert slow[1]["duration_ns"] / 1000 == pytest.approx(microseconds, rel=0.05)
+    logged = next(row for row in calls if row["function"].startswith("slowlogPush"))
+    assert logged["args"]["duration"] == microseconds

@@ -19,12 +19,12 @@ def wait_for_line(stream, text):
 
 
 @contextmanager
-def probing(*arguments, warnings=()):
+def probing(*arguments, warnings=(), subcommand="probe"):
     """Probe while a block runs, after which the list has the rows.
 
     It must warn of nothing, but for what contains one of `warnings`.
     """
-    command, rows = [*BPFLOAD, "probe", "--json", *map(str, arguments)], []
+    command, rows = [*BPFLOAD, subcommand, "--json", *map(str, arguments)], []
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, text=True, **pipes) as probe:
         try:

@@ -279,28 +279,42 @@ class FunctionCode:
         following = [] if effect in ("jump", "stop") else [end]
         return following if target is None or effect == "call" else [*following, target]
 
-    def _decode(self, start: int, end: int) -> Iterator[Instruction]:
-        code = self._image.read(start, min(end, start + MAX_FUNCTION))
+    def _decode(self, start: int, limit: int) -> Iterator[Instruction]:
+        code = self._image.read(start, min(limit, start + MAX_FUNCTION))
         if not code:
             return
-        classify = _CLASSIFIERS[self._image.arch.name]
         is_first = True
-        for address, size, mnemonic, operands in _disassemble(self._image.arch.name, code, start):
-            effect = classify(mnemonic, operands)
-            found = _TARGET.search(operands) if effect in ("branch", "jump", "call") else None
-            target = int(found[1], 0) if found else None
-            if effect == "call" and is_first and self._is_ftrace_hook(target, address + size):
+        for address, end, effect, target, _, _ in decode(self._image.arch.name, code, start):
+            if effect == "call" and is_first and self._is_ftrace_hook(target, end):
                 effect = "none"
             is_first &= effect == "none"
             # In a module, a jump that awaits relocation seems to go to the next instruction.
-            is_known = effect != "none" and target != address + size
-            yield Instruction(address, address + size, effect, target if is_known else None)
+            is_known = effect != "none" and target != end
+            yield Instruction(address, end, effect, target if is_known else None)
 
     def _is_ftrace_hook(self, target: int | None, following: int) -> bool:
         if self._image.is_relocatable:
             return target == following and bool(self._image.symbols.named("__fentry__"))
         names = self._image.symbols.starting_at(target) if target else []
         return any(symbol.name == "__fentry__" for symbol in names)
+
+
+def decode(
+    arch: str, code: bytes, start: int
+) -> Iterator[tuple[int, int, Effect, int | None, str, str]]:
+    """Give the fields of each Instruction, and then its mnemonic and its operands."""
+    classify = _CLASSIFIERS[arch]
+    for address, size, mnemonic, operands in _disassemble(arch, code, start):
+        effect = classify(mnemonic, operands)
+        found = _TARGET.search(operands) if effect in ("branch", "jump", "call") else None
+        yield (
+            address,
+            address + size,
+            effect,
+            int(found[1], 0) if found else None,
+            mnemonic,
+            operands,
+        )
 
 
 def padding_around(image: Image, address: int, starts: Iterable[int]) -> tuple[int, int] | None:

@@ -72,7 +72,7 @@ def _counts(plan: Plan, table: bytes, left: Counter[tuple[int, bool]]) -> dict[s
     from bpfload.planner.calls import tables
 
     found: dict[str, Counter[str]] = defaultdict(Counter)
-    for offset, name in plan.followed.items():
+    for offset, name in (each for each in plan.followed.items() if each[1]):
         row = tables.WatchRow(*tables.ROW.unpack_from(table, offset))
         found[name].update(
             unwound=max(row.unwound, 0),

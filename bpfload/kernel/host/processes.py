@@ -73,6 +73,12 @@ def _listed(cgroup: str, file: str) -> list[int]:
     return [int(task) for path in lists for task in proc.read(path).split() if task != b"0"]
 
 
+def is_running(pid: int) -> bool:
+    """Whether any of its threads has yet to end."""
+    status = _status(_entry(pid))
+    return bool(status) and ("Z" not in status["State"] or int(status["Threads"]) > 1)
+
+
 def has_lost_leader(pid: int) -> bool:
     """Whether its first thread has ended and others run on."""
     status = _status(_entry(pid))

@@ -285,7 +285,7 @@ class _Follower:
         """Add the row in which a function's calls are counted. They are reported under `name`."""
         offset = self._row(row._replace(owner=ROW.size * len(self._rows)))
         if name:
-            self._plan.followed[offset] = name
+            self._plan.followed[offset] = name if self._options.reports_unreturned else ""
         return offset
 
     def _row(self, row: WatchRow) -> int:

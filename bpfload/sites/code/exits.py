@@ -98,6 +98,9 @@ class ExitProbes:
             found |= dict.fromkeys(self._callees[caller])
         return list(found)
 
+    def jumped_to_by(self, function: NativeFunction) -> list[NativeFunction]:
+        return self._callees[function]
+
     def is_open(self, function: NativeFunction) -> bool:
         """Whether some of its calls may end where no probe is."""
         return any(reached in self._open for reached in self.reached_by(function))

@@ -142,6 +142,14 @@ def at_address(image: Image, address: int) -> Spot:
     return _inside(of_instance(instances.innermost(function, address), Position(address)), address)
 
 
+def at_start(image: Image, address: int) -> Spot:
+    """The entry of the function whose code starts here, even if nothing names it."""
+    symbol = image.symbols.containing(address)
+    if symbol and symbol.address == address:
+        return _of_symbol(image, symbol)
+    return Spot(Position(address), f"{address:#x}", None, is_entry=True)
+
+
 def of_instance(instance: Entry, position: Position) -> Spot:
     source = lines.file_of(instance), instance.number("decl_line")
     if not source[1] and instance.tag == "subprogram" and go_convention.is_go(instance):
@@ -172,17 +180,21 @@ def described(image: Image, name: str) -> Iterator[Spot]:
     for instance in found:
         by_function[instances.outermost(instance), instances.origin_of(instance)].append(instance)
     for (function, _), twins in tracked(by_function.items(), f"finding the sites of {name}"):
-        if not instances.is_called(twins[0], name):
-            continue
-        positions = {twin: at for twin in twins if (at := instances.entry_of(twin, image))}
-        for instance, position in [*positions.items(), *_duplicated_entries(function, positions)]:
-            is_out_of_line = instance is function
-            if not (
-                _delegates(instance.string("linkage_name"), name, instance.unit.is_from_llvm)
-                or _resumes_a_coroutine(instance, image, position.address)
-                or (not is_out_of_line and (_continues_a_call(instance) or is_borrowed(instance)))
-            ):
-                yield of_instance(instance, position)
+        if instances.is_called(twins[0], name):
+            yield from of_twins(image, function, twins, name)
+
+
+def of_twins(image: Image, function: Entry, twins: list[Entry], name: str) -> Iterator[Spot]:
+    """The entries of one function's instances that lie in the code of `function`."""
+    positions = {twin: at for twin in twins if (at := instances.entry_of(twin, image))}
+    for instance, position in [*positions.items(), *_duplicated_entries(function, positions)]:
+        is_out_of_line = instance is function
+        if not (
+            _delegates(instance.string("linkage_name"), name, instance.unit.is_from_llvm)
+            or _resumes_a_coroutine(instance, image, position.address)
+            or (not is_out_of_line and (_continues_a_call(instance) or is_borrowed(instance)))
+        ):
+            yield of_instance(instance, position)
 
 
 def _go_functions(info: DebugInfo, wanted: str) -> list[Entry]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from bpfload.errors import ResolveError
+from bpfload.formats.dwarf.units import Entry
 from bpfload.formats.elf.gopclntab import is_go
 from bpfload.formats.image import Image
 from bpfload.lang.model import Probe, Where, listed
@@ -57,6 +59,21 @@ def find_spots(space: Space, probe: Probe, warnings: list[str]) -> list[Spot]:
         if spot not in refusals
     }
     return sorted(kept, key=lambda spot: spot.position)
+
+
+def inlined_spots(space: Space, function: Entry, copies: Sequence[Entry]) -> list[Spot]:
+    """Where these calls start, which are inlined in a function."""
+    image, by_origin = space.image, defaultdict(list)
+    for copy in copies:
+        by_origin[instances.origin_of(copy)].append(copy)
+    starts = {
+        (spot.position, spot.function): spot
+        for twins in by_origin.values()
+        for spot in entries.of_twins(image, function, twins, twins[0].name)
+    }
+    found = [spot for start in starts.values() for spot in _marked(image, start)]
+    found = [*dict.fromkeys(unrolling.with_copies(image, found))]
+    return [s for s in found if not (space.refusal(s.address) or _misplacement(space, s))]
 
 
 def _names_go_function(image: Image, text: str) -> bool:

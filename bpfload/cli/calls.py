@@ -1,0 +1,85 @@
+"""bpfload calls: each call of a function as a tree, with values and times."""
+
+from __future__ import annotations
+
+import argparse
+from contextlib import ExitStack
+
+from bpfload.cli import common
+from bpfload.cli.definitions import add_place_arguments, advising
+from bpfload.cli.files import create_file
+from bpfload.cli.objects import add_kernel_arguments
+from bpfload.cli.output import add_output_arguments, note, open_output, show_progress
+
+EXAMPLES = """\
+bpfload calls handle -- ./app
+bpfload calls 'handle r->path' --slower 5ms --into 'on_*' -p 1234
+bpfload calls --failed __sys_setsockopt -- ./app"""
+
+_OPTIONS = (
+    "binary", "module", "into", "skip", "depth", "syscalls", "slower", "where", "failed",
+    "doubtful", "btf", "vmlinux", "pid", "max_functions", "string_size", "list_size", "buffer_size",
+)  # fmt: skip
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    text = "the root of each tree; values such as r->id may follow it, in place of its parameters"
+    parser.add_argument("function", metavar="FUNCTION", help=text)
+    add_place_arguments(parser)
+    add_kernel_arguments(parser)
+    add = parser.add_argument_group("callees").add_argument
+    add("--depth", type=int, metavar="N", help="how many levels to find (3)")
+    text = "add these functions, such as those behind a pointer"
+    add("--into", action="append", default=[], metavar="GLOB", help=text)
+    text = "leave out these functions, and all that only they call"
+    add("--skip", action="append", default=[], metavar="GLOB", help=text)
+    add("--syscalls", action="store_true", help="show system calls too")
+    add = parser.add_argument_group("keep only the trees whose root").add_argument
+    add("--slower", metavar="TIME", help="takes at least this long, such as 5ms")
+    text = "meets this condition, which may use $retval and $duration"
+    add("--if", dest="where", action="append", default=[], metavar="CONDITION", help=text)
+    add("--failed", action="store_true", help="fails; and mark the deepest failure")
+    add = parser.add_argument_group("limits").add_argument
+    for flag, default, text in (
+        ("--max-functions", None, "functions and inlined calls to probe (500; 200 in the kernel)"),
+        ("--string-size", 128, "bytes to show of a string (128)"),
+        ("--list-size", 8, "elements to show of a container (8)"),
+        ("--buffer-size", 32 << 20, "bytes for the events that wait to be read (32 MiB)"),
+    ):
+        add(flag, type=int, default=default, metavar="N", help=text)
+    parser.add_argument(
+        "--timeline", metavar="FILE", help="also write a timeline that Perfetto opens"
+    )
+    add_output_arguments(parser)
+    parser.add_argument("-v", "--verbose", action="store_true", help="show a rejection's full log")
+    common.add_target_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from bpfload.cli.trees import TreePrinter
+    from bpfload.kernel.ending import Ending
+    from bpfload.query.calls.tracer import calls
+
+    common.require_target(args)
+    tracee = common.tracee_of(args)
+    show_progress()
+    with ExitStack() as owned:
+        output = owned.enter_context(open_output(args))
+        timeline = args.timeline and owned.enter_context(create_file(args.timeline, args))
+        options = {name: vars(args)[name] for name in _OPTIONS} | {"timeline": timeline}
+        with advising([args.function]):
+            whom = {"system_wide": tracee.system_wide, "cgroup": tracee.cgroup}
+            tracer = owned.enter_context(calls(args.function, **options, **whom))
+            tracer.load_for(tracee.command)  # now, while Ctrl-C can still break it off
+        ending = owned.enter_context(Ending(tracee, args.duration, signals=True))
+        ending.start(tracer)
+        output.begin()
+        if not tracee.command:
+            note("attached")
+        printer = TreePrinter(output, tracer.start_ns)
+        printer.cost(tracer.cost_ns)
+        for trees in tracer.batches():
+            printer.trees(trees)
+        printer.summary(tracer.summary())
+        output.gaps(tracer.gaps)
+        return ending.exit_status()

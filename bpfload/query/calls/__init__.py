@@ -1,0 +1,1 @@
+"""`bpfload calls`: the tree of calls below a function, with values and times."""

@@ -1,0 +1,1 @@
+"""Finds what a function calls, for the trees of `bpfload calls`."""
