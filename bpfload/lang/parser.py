@@ -49,7 +49,8 @@ _FUNCTIONS = {
 }
 
 _SCOPED = rf"(?:::)?{IDENTIFIER}(?:::{IDENTIFIER})*"
-_TYPE = rf"{_SCOPED}(?:[./]\w+)*"  # Go's have their package, as in net/http.Request
+# Go's have their package, as in net/http.Request, and a template has its arguments.
+_TYPE = rf"{_SCOPED}(?:[./]\w+)*(?:<[\w\s:,*&<>]*>)?"
 _NAME = rf"[%$]\w+|@[\w.]+(?:::[\w.]+)*|{_SCOPED}"
 _NUMBER = r"\d[\w.]*"
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""

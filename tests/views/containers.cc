@@ -154,6 +154,8 @@ int main(int count, char **)
 	nested(items, grid);
 	expect("nested items grid items[1].name len(items[0].sizes) grid[2][0]", items, grid, items[1].name, items[0].sizes.size(), grid[2][0]);
 
+	expect("nested (*(std::vector<Item>*)(&items))[0].id", items[0].id);
+
 	vector<int> numbers{5, 6, 7};
 	vector<bool> bits{true, false, false, true, true, false, true, false, false, true};
 	others(bits, {'a', 0, 'c'}, {"one", "two"}, numbers, span<const int>(numbers).last<2>());

@@ -10,6 +10,7 @@ from bpfload.formats.elf.symtab import SymbolDefinition, SymbolTable, is_glob
 
 _TEMPLATE_ARGUMENTS = re.compile(r"(?<=\w)(?<!operator)<[^<>]*>")
 _UNSPOKEN = re.compile(r"\[abi:\w+\]|\(anonymous namespace\)::|(?:\.\w+)+$")
+_VERSIONS = ("std::__1::", "std::__cxx11::")  # namespaces that the source never spells
 _NOT_LITERAL = re.compile(r"<.*>|\[.*\]|\(.*\)|\{.*\}|operator.*")
 # Mangling abbreviates these, so no part of them can be searched for.
 _ABBREVIATED = "std allocator basic_string basic_istream basic_ostream basic_iostream operator"
@@ -39,6 +40,8 @@ def is_called(scopes: str, name: str, wanted: str) -> bool:
 
     It may omit template arguments, and without a first `::` the outer scopes.
     """
+    if scopes.startswith(_VERSIONS) and is_called("std::" + scopes.split("::", 2)[2], name, wanted):
+        return True
     bare_scopes, bare_name = _without_arguments(scopes), _without_arguments(name)
     if "::" not in wanted:
         scopes = bare_scopes = ""

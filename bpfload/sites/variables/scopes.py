@@ -141,11 +141,17 @@ def find_global(info: DebugInfo, name: str, user: Entry | None, anywhere: bool) 
 
 
 def find_type(info: DebugInfo, name: str, user: Entry | None) -> Entry | None:
-    """Find `struct file` or `pid_t` as the function `user` sees it. A tag may be left out."""
-    tag, _, qualified = name.rpartition(" ")
+    """Find `struct file` or `pid_t` as the function `user` sees it.
+
+    A tag may be left out, and so may the last arguments of a template.
+    """
+    head, bracket, arguments = name.partition("<")
+    tag, _, qualified = head.rpartition(" ")
     last, home = last_component(qualified), instances.origin_of(user).unit if user else None
     for kind in ("typedefs", "types"):
-        entries = (entry for entry in info.find(kind, last) if entry.name == last)
+        entries = (
+            entry for entry in info.find(kind, last) if _is_named(entry, last, bracket + arguments)
+        )
         found = [
             e
             for e in entries
@@ -153,7 +159,10 @@ def find_type(info: DebugInfo, name: str, user: Entry | None) -> Entry | None:
         ]
         found = [entry for entry in found if entry.unit is home] or found
         # Each unit has its own copy of a header's type, from the same line.
-        if len({(*scope_names(e), e.own("byte_size"), e.own("decl_line")) for e in found}) > 1:
+        if (
+            len({(*scope_names(e), e.name, e.own("byte_size"), e.own("decl_line")) for e in found})
+            > 1
+        ):
             units = sorted({f"{instances.full_name(e)} in {e.unit.root.name}" for e in found})
             raise ResolveError(
                 f"the type {name!r} is ambiguous", f"it may be {' or '.join(units[:4])}"
@@ -161,6 +170,13 @@ def find_type(info: DebugInfo, name: str, user: Entry | None) -> Entry | None:
         if found:
             return found[0]
     return None
+
+
+def _is_named(entry: Entry, name: str, arguments: str) -> bool:
+    whole, wanted = entry.name.replace(" ", ""), (name + arguments).replace(" ", "")
+    if not arguments:
+        return entry.name == name
+    return whole == wanted or whole.startswith(wanted.removesuffix(">") + ",")
 
 
 def find_enum(enumerator: str, user: Entry) -> Entry | None:
