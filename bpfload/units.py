@@ -6,6 +6,14 @@ _TIME_UNITS = ((10**9, "s"), (10**6, "ms"), (10**3, "us"), (1, "ns"))
 _LONG_UNITS = ((3600 * 10**9, "h"), (60 * 10**9, "m"))
 
 
+def percent(given: str) -> float:
+    """A share of a CPU, such as "5" or "0.5%". "off" gives infinity."""
+    number = float("inf" if given == "off" else given.strip().removesuffix("%"))
+    if not number > 0:
+        raise ValueError(given)
+    return number
+
+
 def seconds(word: str | float) -> float:
     """Read a number of seconds, or a time such as 500ms, 2s, 5m or 1h, or raise ValueError."""
     spelt = str(word).strip()

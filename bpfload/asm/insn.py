@@ -10,8 +10,9 @@ from bpfload.asm.refs import Label, Ref
 from bpfload.tuples import NamedTuple
 
 Part = Literal[
-    "guard", "prologue", "body", "probe", "drops", "calls", "owners", "cookie", "support"
-]
+    "guard", "prologue", "body", "probe", "drops", "calls", "owners", "cookie", "support",
+    "meter", "timer",
+]  # fmt: skip
 
 
 class SourceLine(NamedTuple):

@@ -1,4 +1,4 @@
-"""The flags that turn a command's results into metrics."""
+"""The flags for a command that is left running: metrics, and a budget for its overhead."""
 
 from __future__ import annotations
 
@@ -11,21 +11,28 @@ from bpfload.cli.common import positive
 from bpfload.cli.output import note
 from bpfload.errors import CommandLineError
 from bpfload.kernel.tracee import Tracee
+from bpfload.units import percent
 
 if TYPE_CHECKING:
     from bpfload.metrics.exporter import Exporter
 
 T = TypeVar("T")
-_USUAL_SERIES = 500
+_USUAL_SERIES, _USUAL_PERCENT = 500, 5
 
 
 def add_export_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("metrics").add_argument
+    add = parser.add_argument_group("leaving it running").add_argument
     text = "serve the results to Prometheus; on loopback, unless HOST is given"
     add("--metrics", metavar="[HOST:]PORT", help=text)
     add("--otlp", metavar="URL", help="push the results to an OpenTelemetry receiver, over HTTP")
     text = f"keys of one metric ({_USUAL_SERIES}); further ones are added to the series `other`"
     add("--max-series", type=positive(int), metavar="N", help=text)
+    text = f"take off probes that cost more of a CPU ({_USUAL_PERCENT} with metrics); or `off`"
+    add("--max-overhead", type=percent, metavar="PERCENT", help=text)
+
+
+def max_overhead(args: argparse.Namespace) -> float | None:
+    return args.max_overhead or (_USUAL_PERCENT if is_exporting(args) else None)
 
 
 def is_exporting(args: argparse.Namespace) -> bool:

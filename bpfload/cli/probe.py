@@ -19,6 +19,7 @@ from bpfload.cli.exporting import (
     announce,
     is_exporting,
     load_for,
+    max_overhead,
     open_exporter,
 )
 from bpfload.cli.output import add_output_arguments, note, open_output, show_progress
@@ -124,7 +125,7 @@ def _load(tracee: Tracee, args: argparse.Namespace, pid: int | None) -> Query:
         request = request_of(*args.definitions, **options, max_hits=args.max_hits)
         if is_exporting(args) and request.stacks:
             raise CommandLineError("a stack cannot be a label", remedy="--by '$function'")
-        request = request._replace(is_exported=is_exporting(args))
+        request = request._replace(is_exported=is_exporting(args), max_overhead=max_overhead(args))
         target = live_target(btf=args.btf, vmlinux=args.vmlinux, pid=pid)
         query = Query(request, target, tracee.scope, tracee.cgroup, args.partial)
         undo.enter_context(query)

@@ -18,6 +18,7 @@ from bpfload.cli.exporting import (
     announce,
     is_exporting,
     load_for,
+    max_overhead,
     open_exporter,
 )
 from bpfload.cli.objects import add_plan_arguments, pairs, plan_options
@@ -147,7 +148,7 @@ def _plan(args: argparse.Namespace, tracee: Tracee, pid: int | None) -> Plan:
     plan = api.plan(
         source, system_wide=tracee.system_wide, cgroup=tracee.cgroup,
         btf=args.btf, vmlinux=args.vmlinux, pid=pid, name_stacks=True,
-        command=tracee.command, **options,
+        command=tracee.command, max_overhead=max_overhead(args), **options,
     )  # fmt: skip
     if SCOPE_MAP in plan.maps:
         common.require_target(args)

@@ -35,18 +35,19 @@ from bpfload.kernel.runtime.programs import Program
 from bpfload.kernel.runtime.variables import Named, Variables
 from bpfload.kernel.tracee import Path
 from bpfload.planner.guard import CGROUP_ID, INHERITED, SCOPE_MAP
-from bpfload.planner.plan import CALL_MAPS, PYTHON_MAPS, Plan
+from bpfload.planner.plan import CALL_MAPS, METER, PYTHON_MAPS, Plan
 
 if TYPE_CHECKING:
     from builtins import type as Class
 
+    from bpfload.kernel.attach.budget import Budget
     from bpfload.kernel.attach.cgroup_scope import CgroupScope
     from bpfload.kernel.attach.renewal import Renewal
     from bpfload.kernel.attach.semaphores import Semaphores
     from bpfload.kernel.events.reader import Reader
 
 
-_HIDDEN = (SCOPE_MAP, CGROUP_ID.name, INHERITED.name, *CALL_MAPS, *PYTHON_MAPS)
+_HIDDEN = (SCOPE_MAP, CGROUP_ID.name, INHERITED.name, METER, *CALL_MAPS, *PYTHON_MAPS)
 
 # A session lives until it is closed, even if its owner forgets it: the collector would otherwise
 # detach its programs and empty its PROG_ARRAYs at some random moment.
@@ -86,6 +87,7 @@ class Session(Closeable):
         self._inherit = True  # as the last process was spawned or followed
         self._renewal: Renewal | None = None
         self._cgroup: CgroupScope | None = None
+        self._budget: Budget | None = None
         self._semaphores: Semaphores | None = None
         self._owned = ExitStack()
         with self._owned, within(plan.spec.path):
@@ -305,9 +307,9 @@ class Session(Closeable):
             self.detach()
 
     @property
-    def _watchers(self) -> list[CgroupScope | Renewal]:
+    def _watchers(self) -> list[CgroupScope | Renewal | Budget]:
         """Each acts from a thread of its own while the programs are attached."""
-        return [each for each in (self._cgroup, self._renewal) if each]
+        return [each for each in (self._cgroup, self._renewal, self._budget) if each]
 
     def _take_over_semaphores(self, plan: Plan) -> dict[str, Fd]:
         if not plan.semaphores:
@@ -344,6 +346,10 @@ class Session(Closeable):
         self.programs: Mapping[str, Program] = programs
         self._attachments = Attachments(self.maps, self._plans.way, partial=partial)
         self._attachments.add(self._plans.sites)
+        if METER in plan.maps:
+            from bpfload.kernel.attach.budget import Budget
+
+            self._budget = Budget(self._attachments, self._plans, self._lock)
         if self._attachments.files:
             from bpfload.kernel.attach.renewal import Renewal
 
@@ -406,6 +412,8 @@ class Session(Closeable):
                         self._life.marked() if has_run and self._inherit else ()
                     )
                     self._renewal.start()
+                if self._budget:
+                    self._budget.start()
                 if self._cgroup:
                     self._cgroup.start(lambda: self._attachments.admit(()))
             undo.pop_all()
@@ -437,6 +445,11 @@ class Session(Closeable):
 
 def _read(reader: Reader) -> list[Any]:
     return reader.read()
+
+
+def costs_of(session: Session) -> dict[str, tuple[int, bool]]:
+    """Each metered probe's nanoseconds so far, and whether it is still on."""
+    return session._budget.costs() if session._budget else {}
 
 
 def later_plans(session: Session) -> list[Plan]:

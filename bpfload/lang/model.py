@@ -197,6 +197,7 @@ class Site(NamedTuple):
     may_be_short: tuple[str, ...] = ()
     may_be_over: tuple[str, ...] = ()
     event: ProbeEvent | None = None  # then `function` is the event's whole name
+    owner: str = ""  # the probe that it is charged to, where one program serves several
     semaphore: int = 0  # of a USDT mark: the file offset of its count of tracers
     condition: Fetch | None = None  # there is a hit only where this is neither 0 nor missing
 

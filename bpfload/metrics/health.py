@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Mapping
 
 from bpfload.errors import BpfWarning
-from bpfload.kernel.session import Session
+from bpfload.kernel.session import Session, costs_of
+from bpfload.metrics.names import label_value
 from bpfload.metrics.series import NANOSECONDS, Ledger, Metric, MetricKind
 
 
@@ -26,6 +27,10 @@ class Health:
         }
         about = "Files that cannot be traced until somebody acts, as the log says."
         self._open, self._lasting = self._own("untraced_files", "gauge", about), set[str]()
+        about = "An estimate of the CPU time that a probe has cost the traced programs."
+        self._cost = self._own("probe_cost_seconds", "counter", about, "probe")
+        about = "1 until a probe is taken off for its cost, and then 0."
+        self._attached = self._own("probe_attached", "gauge", about, "probe")
         self._rows = self._own("table_rows", "gauge", "Rows in use in a kernel table.", "table")
         self._room = self._own("table_limit_rows", "gauge", "Rows that it has room for.", "table")
 
@@ -36,6 +41,9 @@ class Health:
     def collect(self, lost: Mapping[str, int]) -> None:
         """`lost` has the totals that the session does not know of, by their reason."""
         hits, times, spans = Counter(lost), Counter[str](), Counter[str]()
+        for probe, (spent, is_on) in costs_of(self._session).items():
+            self._cost.set((label_value(probe),), spent)
+            self._attached.set((label_value(probe),), int(is_on))
         gaps = self._session.gaps_so_far()
         lasting = {gap.message for gap in gaps if gap.lasts}
         for message in sorted(lasting - self._lasting):

@@ -48,7 +48,7 @@ class ScriptMetrics(ObjectMetrics):
         return self._functions.events_taken
 
     def _losses(self) -> dict[str, int]:
-        return {}  # the session has them by line
+        return {"full_map": 0, "lost_event": 0}  # the session has the counts
 
     def _figures(self) -> Iterator[tuple[str, Mapping[str, object], Figure]]:
         for name, found in self._run.maps.items():
@@ -81,6 +81,8 @@ class ScriptMetrics(ObjectMetrics):
         if isinstance(found, Counter):
             return self._ledger.register(Metric(title, "counter", about, labels))
         is_duration = self._run.feeds[name].has_durations or getattr(found, "durations", False)
+        if title.endswith("_ns"):
+            title, is_duration = title.removesuffix("_ns"), True
         if isinstance(found, Histogram):
             bounds = bucket_bounds(is_duration, found.step)
         else:

@@ -30,6 +30,8 @@ class Draft(NamedTuple):
     is_internal: bool = False  # it is bpfload's own, and no function of the object
     is_guarded: bool = True  # does it get the scope's guard, if its kind can have one?
     slots: Sequence[tuple[str, int]] = ()  # the entries of PROG_ARRAYs that hold it
+    probe: str = ""  # as in PlannedProgram
+    slot: int = 0
 
 
 def own_draft(

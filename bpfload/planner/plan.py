@@ -28,6 +28,7 @@ CALL_MAPS = tuple(
 # See python_walker.py.
 PYTHON_MAPS = tuple(f"bpfload.py_{name}" for name in ("news", "known", "scratch", "layouts"))
 PYTHON_NEWS, PYTHON_KNOWN = PYTHON_MAPS[:2]
+METER = "bpfload.meter"  # see meter.py
 UNTESTED = "bpfload.unknown"  # counts the hits whose section's condition was neither true nor false
 
 
@@ -63,6 +64,7 @@ class Options(NamedTuple):
     # For a script: what its handlers' results are for, and where to look for their functions.
     results: Literal["unused", "hits", "values"] = "unused"
     find_files: Callable[[], Sequence[str]] | None = None
+    max_overhead: float | None = None  # percent of a CPU. Programs then get meters
     extensions: Sequence[Callable[[Any], None]] = ()  # each gets the DraftPlan, in this order
 
 
@@ -84,6 +86,8 @@ class PlannedProgram(NamedTuple):
     member_index: int = 0  # of a struct_ops program: which member of its struct it is
     tail_call_only: bool = False
     is_internal: bool = False  # it is bpfload's own, and no function of the object
+    probe: str = ""  # if it is metered: whose cost it adds to, and its slot in the meter
+    slot: int = 0
 
     @property
     def kfunc_modules(self) -> list[str]:
@@ -156,4 +160,5 @@ class Plan(NamedTuple):
     lent_maps: Mapping[str, MapSpec] = {}  # those that their owner creates, and lends to the loader
     defines_uprobes: bool = False  # in tracefs, with a keeper; otherwise they are plain links
     semaphores: tuple[Uprobe, ...] = ()  # the USDT probes whose semaphores the session raises
+    max_overhead: float | None = None
     replan: Callable[[Target], Plan] | None = None  # makes it anew, once a probed file has changed

@@ -164,6 +164,10 @@ class _Planner:
         self, uprobes: list[Uprobe], keeps: bool
     ) -> Iterator[Callable[[DraftPlan], None]]:
         options, usdt = self._options, self._specialiser.locator.usdt
+        if options.max_overhead:
+            from bpfload.planner import meter
+
+            yield meter.divide_by_probe
         if options.follow_calls and (keeps or any(p.is_return or p.loop_head for p in uprobes)):
             from bpfload.planner.calls.follower import follow_calls
 
@@ -175,9 +179,13 @@ class _Planner:
             yield take_over_semaphores
         if options.for_session and uprobes:
             from bpfload.planner.paging import add_pagers
-            from bpfload.planner.uprobe_programs import fit_to_way
 
             yield partial(add_pagers, usdt_site=usdt.site_to_page_in if usdt else None)
+        if options.max_overhead:
+            yield meter.add_meters
+        if options.for_session and uprobes:
+            from bpfload.planner.uprobe_programs import fit_to_way
+
             yield fit_to_way
 
     def _finish(self) -> Plan:
@@ -207,6 +215,7 @@ class _Planner:
             assumptions=(*self._spec.assumptions, *plan.notes.assumptions),
             named_files=self._specialiser.named_files,
             binaries=self._binaries,
+            max_overhead=self._options.max_overhead,
             lent_maps=plan.lent_maps,
             defines_uprobes=plan.defines_uprobes,
             semaphores=tuple(plan.semaphores),
@@ -279,6 +288,7 @@ class _Planner:
             planned = planned._replace(
                 attach_btf_id=hook.type_id, attach_module=hook.module, member_index=hook.position
             )
+        planned = planned._replace(probe=draft.probe, slot=draft.slot)
         return planned._replace(tail_call_only=kind.tail_call_only, is_internal=draft.is_internal)
 
     def _guard(self, draft: Draft) -> Listing:

@@ -36,6 +36,7 @@ def probe(
     stack_size: int = 16384,
     buffer_size: int | None = None,
     max_keys: int = 32768,
+    max_overhead: float | None = None,
 ) -> Query:
     """Load probes that give or count the values of variables. Nothing is attached yet.
 
@@ -52,6 +53,7 @@ def probe(
     stacks       take each hit's callers
     max_hits     stop after this many
     doubtful     give the values that may be wrong, too
+    max_overhead the percent of a CPU that the probes may cost, beyond which some are taken off
     partial      go on without the sites that the kernel refuses
 
     The sizes are those of the command's flags, and the other options those of `bpfload.plan`.
@@ -63,5 +65,6 @@ def probe(
         doubtful=doubtful, string_size=string_size, list_size=list_size, stack_size=stack_size,
         buffer_size=buffer_size, max_keys=max_keys,
     )  # fmt: skip
+    request = request._replace(max_overhead=max_overhead)
     target = live_target(btf=btf, vmlinux=vmlinux, pid=pid)
     return Query(request, target, scope_of(system_wide, cgroup), cgroup, partial, top)

@@ -83,6 +83,7 @@ def generate(
         scope,
         attach=hooks,
         count_drops=False,
+        max_overhead=places[0].request.max_overhead,
         stacks="dwarf" if places[0].request.stacks else None,
         unguarding="-a sees every task, beside a command or in place of -p or --cgroup",
     )
@@ -149,7 +150,10 @@ def gather(
             variants[shape] = _Variant(_compiled(code, place.site, target), [])
         variants[shape].sites.append(number)
 
-    sites = {number: place.site for number, place in enumerate(places, len(earlier))}
+    sites = {
+        number: place.site._replace(owner=place.probe) if request.max_overhead else place.site
+        for number, place in enumerate(places, len(earlier))
+    }
     functions: dict[str, Function] = {}
     programs: dict[str, ProgramSpec] = {}
     hooks: dict[str, list[HookAtSite]] = {}

@@ -44,6 +44,7 @@ class Request(NamedTuple):
     max_keys: int = 32768
     buffer_size: int = 8 << 20
     max_hits: int | None = None
+    max_overhead: float | None = None  # percent of a CPU
     is_exported: bool = False  # as metrics, which take each row from the table
 
     @classmethod

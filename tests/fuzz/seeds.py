@@ -209,6 +209,31 @@ def _piped(file, compress=False):
     return b"PERFILE2" + stream.pack("Q", 16) + b"".join(stream.data)
 
 
+def metric_words():
+    return [
+        b"[::1]:9435",
+        b"https://u:p@collector:4318/v1/metrics",
+        b"80,r->a.b:ip,$comm,entry(x[1])",
+    ]
+
+
+_CONTAINER = "a" * 64
+CONTAINER_FILES = (
+    f"run/containerd/io.containerd.runtime.v2.task/k8s.io/{_CONTAINER}/config.json",
+    f"var/lib/docker/containers/{_CONTAINER}/config.v2.json",
+    "var/lib/containers/storage/overlay-containers/containers.json",
+)
+
+
+def containers():
+    path = f"/kubepods.slice/kubepods-pod{'b' * 32}.slice/crio-{_CONTAINER}.scope"
+    contents = (
+        '{"annotations": {"io.kubernetes.pod.name": "a"}, "Name": "/b", "Config": {"Labels": {}}}',
+        f'[{{"id": "{_CONTAINER}", "names": ["c"]}}]',
+    )
+    return [f"{path}\n{each}".encode() for each in contents]
+
+
 def rings():
     """A byte of flags, seven of padding, the position of the first record, and the records."""
     bpf = struct.pack("=I4x24sI4x8sI4x3s5x", 24, b"first", 8 | 1 << 30, b"dropped", 3, b"odd")

@@ -10,11 +10,13 @@ import io
 import json
 import mmap
 import os
+import re
 import struct
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import bpfload
 from bpfload import text
@@ -33,6 +35,7 @@ from bpfload.formats.kallsyms import Kallsyms
 from bpfload.kernel.events import arrays
 from bpfload.kernel.events.buffers import RingBuffer
 from bpfload.kernel.events.reader import Reader
+from bpfload.kernel.host.containers import NODE_ROOT, membership
 from bpfload.kernel.linux.ring import map_ring
 from bpfload.lang import codec
 from bpfload.lang.btf_types import from_btf
@@ -42,6 +45,8 @@ from bpfload.lang.model import Bounds
 from bpfload.lang.parser import parse_expression
 from bpfload.lang.render import render, to_json
 from bpfload.lang.views import go_interfaces
+from bpfload.metrics.addresses import listening_address, receiver_url
+from bpfload.metrics.names import label_names, label_value, metric_name
 from bpfload.objects.listing.assembler import assemble_unit
 from bpfload.objects.sections import parse_section
 from bpfload.planner import planner
@@ -169,6 +174,27 @@ def a_setting(data):
     planner.plan(_spec(), _target(), options)
 
 
+def an_address_or_a_name(data):
+    words = text.c_string(data)
+    for name in (metric_name(words), *label_names(words.split(","))):
+        assert re.fullmatch("[a-z][a-z0-9_]*", name)
+    label_value(words).encode()
+    (receiver_url if "/" in words else listening_address)(words.partition(",")[0])
+
+
+def a_container(data):
+    """A cgroup's path, and on the next lines what each runtime has written of it."""
+    path, _, contents = data.partition(b"\n")
+    with mock.patch.dict(os.environ, {NODE_ROOT: _folder().name}):
+        for name in seeds.CONTAINER_FILES:
+            Path(_folder().name, name).parent.mkdir(parents=True, exist_ok=True)
+            _saved(contents, name)
+        found = membership(text.c_string(path))
+    assert all(isinstance(field, str) for field in found)
+    if not found.container_id:
+        raise BpfError("it is no container's")
+
+
 def a_listing(data):
     unit = assemble_unit(text.decode(data))
     if sum(len(section.data) for section in unit.sections.values()) < 1 << 16:
@@ -269,6 +295,8 @@ TARGETS = {
     "definition": FuzzTarget(a_definition, seeds.definitions, mutation.words, 300),
     "condition": FuzzTarget(a_condition, seeds.conditions, mutation.words, 1000),
     "setting": FuzzTarget(a_setting, seeds.settings, mutation.words, 400),
+    "metric": FuzzTarget(an_address_or_a_name, seeds.metric_words, mutation.words, 300),
+    "container": FuzzTarget(a_container, seeds.containers, mutation.words, 100),
     "listing": FuzzTarget(a_listing, seeds.listings, mutation.words, 150),
     "kallsyms": FuzzTarget(a_symbol_list, seeds.symbol_lists, mutation.words, 40),
     "recording": FuzzTarget(a_recording, seeds.recordings, mutation.binary, 80),

@@ -1,5 +1,6 @@
 """Runs `bpfload --metrics` beside a server of the test's own, and reads its metrics."""
 
+import os
 import platform
 import re
 import signal
@@ -17,6 +18,8 @@ from support import require
 from support.cli import BPFLOAD
 
 SERVED = Path(__file__).with_name("served.c")
+# Each line starts one short process, from inside the cgroup as a service's own would.
+LAUNCHER = 'while read -r line; do "$0" "$line"; done'
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -120,3 +123,24 @@ def until_traced(exporter, served, metric="bpfload_handle_total"):
     """Make calls with the path /poll, until one is seen."""
     before = exporter.scrape().total(metric)
     eventually(lambda: served.ask(1, 0, "/poll") and exporter.scrape().total(metric) > before)
+
+
+def use_of(pid):
+    """KiB of memory that no file backs, and descriptors."""
+    status = dict(
+        line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines()
+    )
+    return int(status["RssAnon"].split()[0]), len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def keeper_of(pid):
+    """It is no child, but has a pidfd of its session's process."""
+    for info in Path("/proc").glob("[0-9]*/comm"):
+        try:
+            if info.read_text() == "uprobe-keeper\n" and any(
+                f"Pid:\t{pid}\n" in fd.read_text() for fd in (info.parent / "fdinfo").iterdir()
+            ):
+                return int(info.parent.name)
+        except OSError:
+            continue
+    return None

@@ -7,7 +7,18 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.metrics.helpers import SERVED, eventually, exporting, get, until_traced
+import bpfload
+from bpfload.kernel.attach.uprobes import newcomers
+from tests.metrics.helpers import (
+    LAUNCHER,
+    SERVED,
+    eventually,
+    exporting,
+    get,
+    keeper_of,
+    until_traced,
+    use_of,
+)
 from tests.metrics.node import PROGRAM
 
 pytestmark = pytest.mark.root
@@ -58,3 +69,19 @@ def test_a_container_with_another_program_at_that_path_is_reported(node, images,
                 served.ask(5, 1, "/a")
             eventually(lambda: exporter.scrape().total("bpfload_untraced_files") == 0)
         assert exporter.scrape().total(HITS, path="/a") == 5
+
+
+def test_the_keeper_lets_go_of_ended_tasks_after_its_ring_was_full(node, app, monkeypatch):
+    monkeypatch.setattr(newcomers, "_CAPACITY", 1)  # one record now passes for a fork storm
+    with (
+        node.unit("web.service", "sh", "-c", LAUNCHER, app) as launcher,
+        bpfload.probe("handle", binary=app, by="$probe", cgroup=node.cgroup) as query,
+    ):
+        query.attach()
+        keeper = eventually(lambda: keeper_of(os.getpid()))
+        before = use_of(keeper)[1]
+        for _ in range(20):
+            launcher.ask(2)
+        eventually(lambda: use_of(keeper)[1] <= before, 20)
+        launcher.ask(2)
+        assert query.counts()[0].count == 42

@@ -103,7 +103,12 @@ def test_maps_of_a_script(app, served, tmp_path, more):
 
 
 def test_a_tool(served):
-    with exporting("tools", "syscount", "-p", served.pid) as exporter:
+    with exporting("tools", "syscount", "--latency", "-p", served.pid) as exporter:
         for _ in range(9):
             served.ask(1)
-        assert exporter.scrape().total("bpfload_calls_total", syscall="write") == 9
+        eventually(
+            lambda: exporter.scrape().total("bpfload_latency_seconds_count", call="write") == 9
+        )
+        scrape = exporter.scrape()
+    assert scrape.total("bpfload_calls_total", syscall="write") == 9
+    check_with_promtool(scrape.page)

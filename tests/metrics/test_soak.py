@@ -3,40 +3,16 @@
 import os
 import shutil
 import time
-from pathlib import Path
 
 import pytest
 
-from tests.metrics.helpers import SERVED, eventually, exporting
+from tests.metrics.helpers import LAUNCHER, SERVED, eventually, exporting, keeper_of, use_of
 
 pytestmark = [pytest.mark.root, pytest.mark.slow, pytest.mark.timeout(1500)]
 
 ROUNDS = int(os.environ.get("SOAK_ROUNDS", 20))
 ROUND_SECONDS, PROCESSES, CALLS = float(os.environ.get("SOAK_SECONDS", 30)), 500, 3
 HITS, SUM = "bpfload_handle_return_total", "bpfload_handle_return_size_total"
-# Each line starts one short process, from inside the cgroup as a service's own would.
-LAUNCHER = 'while read -r line; do "$0" "$line"; done'
-
-
-def use_of(pid):
-    """KiB of memory that no file backs, and descriptors."""
-    status = dict(
-        line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines()
-    )
-    return int(status["RssAnon"].split()[0]), len(os.listdir(f"/proc/{pid}/fd"))
-
-
-def keeper_of(pid):
-    """It is no child, but has a pidfd of its session's process."""
-    for info in Path("/proc").glob("[0-9]*/comm"):
-        try:
-            if info.read_text() == "uprobe-keeper\n" and any(
-                f"Pid:\t{pid}\n" in fd.read_text() for fd in (info.parent / "fdinfo").iterdir()
-            ):
-                return int(info.parent.name)
-        except OSError:
-            continue
-    return None
 
 
 def test_soak(node, compile_native, tmp_path):

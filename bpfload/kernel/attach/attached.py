@@ -43,6 +43,7 @@ class Attachments:
         self._kretprobes: Kretprobes | None = None  # while attached, if there are any
         self._places = count()
         self._audience: Audience | None = None  # while attached
+        self._taken_off: set[str] = set()  # probes
         self._skips_told = Counter[Program]()
 
     @property
@@ -69,7 +70,8 @@ class Attachments:
                 version = version_of(path)
                 by_path[path] = by_version.setdefault(version or path, ProbedFile(path, version))
                 by_path[path].paths.add(path)
-            by_path[path].sites[next(self._places)] = site
+            if site.program.planned.probe not in self._taken_off:
+                by_path[path].sites[next(self._places)] = site
         with ExitStack() as undo:
             self.files += by_version.values()
             undo.callback(self.remove, [*by_version.values()])
@@ -79,6 +81,18 @@ class Attachments:
     def remove(self, probed: Sequence[ProbedFile]) -> None:
         self.files = [file for file in self.files if file not in probed]
         self._let_go(probed)
+
+    def take_off(self, probes: Iterable[str]) -> None:
+        """Detach these probes for good. Each has links of its own, so the others miss nothing."""
+        self._taken_off.update(probes)
+        close_all(self._drop(self._others))
+        for file in self.files:
+            if (links := self._drop(file.sites)) and self._way and file.fd:
+                self._way.take_off(file, links)
+
+    def _drop(self, sites: dict[int, LoadedSite]) -> list[Link]:
+        places = [n for n, site in sites.items() if site.program.planned.probe in self._taken_off]
+        return list(dict.fromkeys(link for place in places if (link := sites.pop(place).link)))
 
     def attach(self, audience: Audience) -> None:
         """Attach what is not yet."""
@@ -107,7 +121,7 @@ class Attachments:
     def keep_up(self) -> None:
         """Attach each file as its processes now need it."""
         if self._way and self._audience:
-            for file in (file for file in self.files if not file.released):
+            for file in (file for file in self.files if file.sites and not file.released):
                 if not file.fd:
                     _open(file)
                 self._way.attach(file, self._audience, self._partial)

@@ -22,13 +22,13 @@ from bpfload.kernel.runtime.programs import Program
 from bpfload.kernel.tracee import Path
 from bpfload.objects.hooks import Uprobe
 from bpfload.objects.spec import MISHAPS
-from bpfload.planner.plan import CALL_MAPS, UNTESTED, Attachment, Plan
+from bpfload.planner.plan import CALL_MAPS, METER, UNTESTED, Attachment, Plan
 
 if TYPE_CHECKING:
     from bpfload.kernel.attach.sweeper import Sweeper
 
 # Cookies lead into these, so each plan needs its own. The last is that of libbpf's usdt.bpf.h.
-_TABLES_OF_SITES = (*CALL_MAPS, "__bpf_usdt_specs")
+_TABLES_OF_SITES = (*CALL_MAPS, METER, "__bpf_usdt_specs")
 
 
 class LoadedPlans:
@@ -112,6 +112,11 @@ class LoadedPlans:
         if spec.mishaps:
             gaps += mishaps_in(spec, self._first.files[MISHAPS].lookup(bytes(4)) or b"")
         return gaps
+
+    def meters(self) -> Iterable[tuple[bytes, Iterable[Program]]]:
+        """Give what each plan's meter holds, with its programs."""
+        for loader, programs in ((self._first, self.programs), *self._later.items()):
+            yield loader.files[METER].lookup(bytes(4)) or b"", programs
 
     def keep_swept(self) -> None:
         """Clear away the calls of processes that end, until `unreturned` is asked."""

@@ -74,8 +74,10 @@ class Loader(Closeable):
             return self._load(planned)
         except VerifierError as error:
             parts, reason = {insn.part for insn in planned.insns}, error.cause or error.what
-            if parts.isdisjoint(("cookie", "drops")):
+            if parts.isdisjoint(("timer", "cookie", "drops")):
                 raise
+        if "timer" in parts:
+            return self.load(planned.without("timer"))
         if "cookie" in parts:
             return self.load(planned.asking_for_cookies())
         program = self._load(planned.without("drops"))

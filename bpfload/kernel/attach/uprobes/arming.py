@@ -45,14 +45,23 @@ class Arming:
         self._no_swapping = a.READ | a.TID  # samples of this type keep a task's events its own
         self.late = 0  # how often a task may have run for a moment without its probes
         self.joined = 0  # how many came into the cgroup unarmed
-        self._is_admitted = False
+        self._cgroup = ""  # once it is admitted
         self.failures: list[int] = []  # an errno for each task that could not be armed
+        self._mended = 0  # how many of them have been made up for
 
     def arm(self, file: int, definitions: list[int]) -> None:
+        """They replace the file's earlier ones. One that is among both is never unarmed."""
+        self.welcome()
+        tasks = (*self._retired, *self._tasks.values())
+        earlier = [event for task in tasks for event in task.events.pop(file, ())]
         self._definitions[file] = definitions
-        for task in self._tasks.values():
-            with suppress(ProcessLookupError):
-                self._open(task, file)
+        try:
+            for task in self._tasks.values():
+                with suppress(ProcessLookupError):
+                    self._open(task, file)
+            self.welcome()
+        finally:
+            _close(earlier)
 
     def disarm(self, file: int) -> None:
         self._definitions.pop(file, None)
@@ -71,7 +80,7 @@ class Arming:
 
     def admit_cgroup(self, folder: str) -> None:
         """Arm its threads. An empty one's first process is not known, so until then arm all."""
-        self._is_admitted = True
+        self._cgroup = folder
         threads = processes.cgroup_threads(folder)
         for tid in threads or [_FOR_EVERYONE]:
             if tid not in self._tasks:
@@ -100,7 +109,7 @@ class Arming:
         """Close the events of tasks that had ended by the last call, and so all copies of them."""
         due, self._retired = self._retired, []
         self.welcome()
-        if self._newcomers and self._newcomers.has_told_of_all() and not self.failures:
+        if self._knows_all():
             for task in due:
                 _close(fd for fds in task.events.values() for fd in fds)
             ended = [tid for tid in self._tasks if tid != _FOR_EVERYONE and _is_gone(tid)]
@@ -108,10 +117,25 @@ class Arming:
         else:  # some task may have nothing but the copies
             self._retired += due
 
+    def _knows_all(self) -> bool:
+        """After a fork storm a cgroup's tasks are listed again, or no event could be closed."""
+        if not self._newcomers:
+            return False
+        if self._newcomers.has_told_of_all() and len(self.failures) == self._mended:
+            return True
+        if self._cgroup:
+            with suppress(OSError):
+                self._newcomers.start_anew()
+                self._mended = -1  # until it has succeeded
+                for tid in processes.cgroup_threads(self._cgroup):
+                    self._adopt(tid)
+                self._mended = len(self.failures)
+        return False
+
     def _join(self, tid: int, parent: int) -> None:
         """A task from outside the cgroup has inherited nothing."""
         self._retire_everyone()
-        if self._is_admitted and parent and (tid if parent == MOVED else parent) not in self._tasks:
+        if self._cgroup and parent and (tid if parent == MOVED else parent) not in self._tasks:
             self.joined += all(task.tid != _FOR_EVERYONE for task in self._retired)
         for thread in processes.threads(tid) if parent == MOVED else ():
             if thread != tid:

@@ -54,7 +54,7 @@ class InheritedUprobes:
         self._started: tuple[Definitions, Keeper] | None = None
         self._owned = ExitStack()
         self._pid = os.getpid()
-        self._attached: set[ProbedFile] = set()
+        self._attached: dict[ProbedFile, dict[Link, int]] = {}  # with each link's event
         self._pinned = False
 
     def fitted(self, planned: PlannedProgram) -> PlannedProgram:
@@ -64,9 +64,9 @@ class InheritedUprobes:
     def attach(self, file: ProbedFile, audience: Audience, partial: bool) -> None:
         if file in self._attached:
             return
-        self._attached.add(file)
+        events = self._attached[file] = {}
         assert file.fd and file.version
-        fd, version, events = file.fd, file.version, list[int]()
+        fd, version = file.fd, file.version
         definitions = self._start()[0]
         self._ask("hold", file.number, file.path)
         self._await_others(file)
@@ -87,14 +87,14 @@ class InheritedUprobes:
             ):
                 cookie = sites[0].cookie
                 made = perf_events.defined_uprobe(program.fd, event, what, stand_in.pid, cookie)
-            events.append(event)
+            events[made] = event
             return made
 
         with mapped([file.path]):
             stand_in = Command(["/never/run"])
         with stand_in:
             file.keep(attach_groups([*file.sites.values()], event_of, link, partial=partial))
-        self._ask("arm", file.number, events)
+        self._ask("arm", file.number, [*events.values()])
 
     def admit(self, audience: Audience, descendants: Iterable[int]) -> None:
         if self._cgroup:
@@ -109,7 +109,7 @@ class InheritedUprobes:
         return bool(news and file.number in news.overwritten)
 
     def let_go(self, probed: Sequence[ProbedFile]) -> None:
-        self._attached -= set(probed)
+        self._attached = {f: events for f, events in self._attached.items() if f not in probed}
         try:
             for file in probed if self._is_ours() and not self._pinned else ():
                 with suppress(KernelError):  # without the keeper, nothing is armed
@@ -118,6 +118,16 @@ class InheritedUprobes:
             close_all([link for file in probed for link in file.links])
             if self._started:
                 self._started[0].remove_own()
+
+    def take_off(self, file: ProbedFile, links: Sequence[Link]) -> None:
+        events = self._attached[file]
+        for link in links:
+            del events[link]
+        try:
+            self._ask("arm", file.number, [*events.values()])
+        finally:
+            close_all(links)
+            self._start()[0].remove_own()
 
     def outlast(self, links: Sequence[Link]) -> None:
         with explained("cannot ask about a link"):

@@ -34,6 +34,7 @@ class Newcomers:
 
     def __init__(self, loader: Loader, watchers: Iterable[SupportProgram]) -> None:
         self._overflowed, self.is_by_cgroup = False, loader.plan.scope == "cgroup"
+        self._forgiven = 0  # skipped runs of the programs
         # A task for each offset in a page at which one hit a breakpoint that is no uprobe.
         self.traps: dict[int, int] = {}
         with ExitStack() as owned, explained("cannot watch for new tasks"):
@@ -59,8 +60,14 @@ class Newcomers:
         return [newcomer for newcomer in told if newcomer.parent != TRAPPED]
 
     def has_told_of_all(self) -> bool:
-        skips = (bpf.program_info(each.fd).recursion_misses for each in self._programs)
-        return not (self._overflowed or any(skips))
+        return not self._overflowed and self._skips() == self._forgiven
+
+    def start_anew(self) -> None:
+        """The caller is about to find the tasks by other means."""
+        self._overflowed, self._forgiven = False, self._skips()
+
+    def _skips(self) -> int:
+        return sum(bpf.program_info(each.fd).recursion_misses for each in self._programs)
 
     @cached_property
     def _ring(self) -> Ring:

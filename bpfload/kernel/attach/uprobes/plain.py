@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Sequence
+from weakref import WeakKeyDictionary
 
 from bpfload.errors import BpfWarning
 from bpfload.formats.abi.bpf import AttachType
@@ -17,6 +18,7 @@ from bpfload.kernel.attach.sites import LoadedSite, attach_all
 from bpfload.kernel.attach.uprobes.probed import Audience, ProbedFile, mapped
 from bpfload.kernel.host import features, files, processes
 from bpfload.kernel.runtime.process import Process
+from bpfload.kernel.runtime.programs import Program
 from bpfload.objects.hooks import Uprobe
 from bpfload.planner.plan import PlannedProgram
 
@@ -29,6 +31,7 @@ _SHARED_RETURNS = (
 class PlainUprobes:
     def __init__(self) -> None:
         self._bound: dict[ProbedFile, dict[Process | None, list[Link]]] = {}
+        self._programs = WeakKeyDictionary[Link, Program]()
         self._leased: set[ProbedFile] = set()
         self._orphaned: set[int] = set()  # processes whose first thread ended while bound to
 
@@ -45,6 +48,7 @@ class PlainUprobes:
             with mapped([file.path]):
                 sites, pid = [*file.sites.values()], process.pid if process else None
                 bound[process] = file.keep(attach_all(sites, {}, pid, partial=partial))
+                self._programs |= {s.link: s.program for s in file.sites.values() if s.link}
             if len(bound) > 1 and any(map(_hears_other_returns, sites)):
                 warnings.warn(_SHARED_RETURNS, BpfWarning, stacklevel=2)
 
@@ -61,6 +65,11 @@ class PlainUprobes:
             if file in self._leased and file.fd:
                 self._leased.remove(file)
                 files.end_lease(file.fd)  # a fork of ours may have the descriptor too
+
+    def take_off(self, file: ProbedFile, links: Sequence[Link]) -> None:
+        """Each process that is bound to has links of its own, and the sites know only the last."""
+        for its in self._bound.get(file, {}).values():
+            close_all([link for link in its if self._programs[link] not in _programs_of(file)])
 
     def outlast(self, links: Sequence[Link]) -> None:
         """The links are all that there is."""
@@ -86,6 +95,10 @@ class PlainUprobes:
         if is_multi and not features.has("uprobe_multi_pid"):
             return [None]
         return [None] if any(map(_has_lost_leader, running.values())) else [*running.values()]
+
+
+def _programs_of(file: ProbedFile) -> set[Program]:
+    return {site.program for site in file.sites.values()}
 
 
 def _is_multi(planned: PlannedProgram) -> bool:

@@ -79,6 +79,9 @@ class Way(Protocol):
     def let_go(self, probed: Sequence[ProbedFile]) -> None:
         """Remove their breakpoints and close their links."""
 
+    def take_off(self, file: ProbedFile, links: Sequence[Link]) -> None:
+        """Likewise for only these links, whose sites the file no longer has."""
+
     def outlast(self, links: Sequence[Link]) -> None:
         """These have been pinned, and must go on working."""
 
