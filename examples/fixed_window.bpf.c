@@ -1,6 +1,6 @@
 /* A TCP congestion control whose window never changes. A socket picks it by its name.
  *
- *   bpfload run fixed_window.bpf.c --set window=7 -a
+ *   bpfload run fixed_window.bpf.c --set window=7
  */
 #include <linux/types.h>
 #include <bpf/bpf_helpers.h>

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from bpfload.errors import FormatError, UnsupportedError, within
+from bpfload.errors import FormatError, within
 from bpfload.formats.abi.bpf import MapType, ProgType
-from bpfload.formats.btf.compare import essential
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import Kind, Type
 from bpfload.formats.elf.file import STT_FUNC, STT_SECTION, ElfFile, Relocation, Section
 from bpfload.objects.hooks import Operation
 from bpfload.objects.spec import MapSpec, ObjectSpec, ProgramSpec, VariableSpec
-
-_PROVIDERS = {
-    "sched_ext_ops": "Linux 6.12 or later, with CONFIG_SCHED_CLASS_EXT",
-    "hid_bpf_ops": "Linux 6.11 or later, with CONFIG_HID_BPF",
-    "Qdisc_ops": "Linux 6.16 or later, with CONFIG_NET_SCH_BPF",
-}
 
 
 def with_struct_ops(spec: ObjectSpec, elf: ElfFile, sections: Iterable[Section]) -> ObjectSpec:
@@ -57,26 +50,21 @@ def _data_members(maps: Iterable[MapSpec]) -> Iterator[VariableSpec]:
 
 
 def _with_hooks(
-    programs: Mapping[str, ProgramSpec], maps: Iterable[MapSpec]
+    programs: Mapping[str, ProgramSpec], maps: Sequence[MapSpec]
 ) -> dict[str, ProgramSpec]:
-    """A program's hook is a member that holds it. Planning finds any others."""
-    hooked = dict(programs)
-    for spec in maps:
+    """A program's hook is a member that holds it, and it is optional if all those are."""
+    hooked, names = dict(programs), {spec.name for spec in maps}
+    for name, program in programs.items():
+        if isinstance(hook := program.kind.hook, Operation) and hook.map not in names:
+            hooked[name] = program._replace(kind=program.kind._replace(hook=None))  # a mere remark
+    for spec in sorted(maps, key=lambda spec: spec.optional):
         for index, name in spec.slots.items():
             kind = hooked[name].kind if name in hooked else None
             if kind and kind.prog_type == ProgType.STRUCT_OPS and not kind.hook:
                 hook = Operation(spec.name, declared_type(spec).members[index].name)
-                hooked[name] = hooked[name]._replace(kind=kind._replace(hook=hook))
+                kind = kind._replace(hook=hook, optional=spec.optional)
+                hooked[name] = hooked[name]._replace(kind=kind)
     return hooked
-
-
-def no_such_struct_ops(spec: MapSpec) -> UnsupportedError:
-    name = essential(declared_type(spec).name)
-    return UnsupportedError(
-        f"this kernel has no struct_ops of type {name}",
-        f"neither its BTF nor that of a loaded module has bpf_struct_ops_{name}",
-        _PROVIDERS.get(name, "modprobe for the module that has it") + f"; or --skip {spec.name}",
-    )
 
 
 def declared_type(spec: MapSpec) -> Type:

@@ -6,20 +6,28 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from bpfload.asm.insn import Function
-from bpfload.errors import BpfError, RelocationError, UsageError, suggest, within
+from bpfload.errors import BpfError, RelocationError, UnsupportedError, UsageError, suggest, within
 from bpfload.formats.abi.bpf import MapType, ProgType
 from bpfload.formats.abi.flags import BPF_F_LINK
 from bpfload.formats.btf.compare import essential, same_kind
 from bpfload.formats.btf.types import BtfMember, Kind, Type
 from bpfload.objects.hooks import Operation
 from bpfload.objects.spec import KernelValue, MapSpec, ProgramSpec
-from bpfload.objects.struct_ops import declared_type, no_such_struct_ops
+from bpfload.objects.struct_ops import declared_type
 from bpfload.planner import selection
 from bpfload.planner.contents import named_map
 from bpfload.planner.drafts import Draft, DraftPlan
 from bpfload.planner.kernel_types import find_in_kernel
+from bpfload.planner.plan import Scope
 
 _Functions = dict[str, str]  # member -> program
+# Registering one of these changes nothing until a socket or an interface picks it.
+_ASKED_FOR_BY_NAME = ("tcp_congestion_ops", "Qdisc_ops")
+_PROVIDERS = {
+    "sched_ext_ops": "Linux 6.12 or later, with CONFIG_SCHED_CLASS_EXT",
+    "hid_bpf_ops": "Linux 6.11 or later, with CONFIG_HID_BPF",
+    "Qdisc_ops": "Linux 6.16 or later, with CONFIG_NET_SCH_BPF",
+}
 
 
 class StructOps:
@@ -125,12 +133,6 @@ class StructOps:
 
     def _fitted(self, spec: MapSpec, functions: _Functions) -> tuple[MapSpec, list[Operation]]:
         target, ours = self._plan.target, declared_type(spec)
-        if self._options.scope != "all":
-            raise UsageError(
-                "it cannot be limited to one process",
-                "it becomes a part of the kernel, which any process may use",
-                "-a or --no-guard (system_wide=True)",
-            )
         for member, name in functions.items():
             if name not in self._programs:
                 remedy = f'put SEC("struct_ops") in front of a function {name}'
@@ -141,9 +143,9 @@ class StructOps:
         holder = found and found[0].member("data")
         if not (found and holder):
             if self._options.verify_only:
-                raise no_such_struct_ops(spec)
+                raise _absent(spec)
             self.is_foreign = True
-            self._plan.notes.assume(f"another kernel than this one, which has no struct_ops {name}")
+            self._plan.notes.assume(f"a kernel with the struct_ops {name}, which this one lacks")
             return spec, [Operation(spec.name, member) for member in functions]
         (whole, module), theirs, start = found, holder.type.resolved, holder.bit_offset // 8
         hooks = []
@@ -160,6 +162,27 @@ class StructOps:
             kernel_value=KernelValue(whole, module, data),
         )
         return fitted, hooks
+
+
+def check_loadable(spec: MapSpec, scope: Scope) -> None:
+    """Refuse a struct_ops that could be planned and explained, but is not to be loaded."""
+    if not spec.kernel_value:
+        raise _absent(spec)
+    if scope != "all" and essential(declared_type(spec).name) not in _ASKED_FOR_BY_NAME:
+        raise UsageError(
+            f"struct_ops {spec.name} cannot be limited to one process",
+            "it changes what the kernel does for all of them",
+            "-a or --no-guard (system_wide=True)",
+        )
+
+
+def _absent(spec: MapSpec) -> UnsupportedError:
+    name = essential(declared_type(spec).name)
+    return UnsupportedError(
+        f"this kernel has no struct_ops of type {name}",
+        f"neither its BTF nor that of a loaded module has bpf_struct_ops_{name}",
+        _PROVIDERS.get(name, "modprobe for the module that has it") + f"; or --skip {spec.name}",
+    )
 
 
 def _is_function(member: BtfMember) -> bool:

@@ -68,7 +68,7 @@ def go_tables():
 
 def objects():
     probes = bpf_object("probes.bpf.c"), bpf_object("probes.bpf.c", "-g0", "-DNO_BTF")
-    return [bpf_object("everything.bpf.c"), *probes]
+    return [bpf_object("everything.bpf.c"), bpf_object("struct_ops.bpf.c"), *probes]
 
 
 def linkable():

@@ -4,6 +4,7 @@ import pytest
 
 import bpfload
 from support import CHECKOUT
+from tests.kernel.helpers import in_child
 
 pytestmark = pytest.mark.guest("6.12")
 
@@ -40,6 +41,8 @@ def test_a_list_that_a_program_builds_is_walked(compile_bpf):
         for address in (0, heap.address - 1, heap.address + heap.size - 8):
             with pytest.raises(bpfload.UsageError, match="no 16 bytes"):
                 heap.read(address, "struct node")
+        in_child(lambda: heap.write(variables.address("counter"), 77, "long"))
+        assert variables["counter"] == 77
         start = heap.address
     with open("/proc/self/maps") as mappings:
         assert not any(line.startswith(f"{start:x}-") and "bpf" in line for line in mappings)

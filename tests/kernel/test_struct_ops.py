@@ -24,7 +24,7 @@ WINDOW_IN_TCP_INFO = "80xI"
 def plan(compile_bpf):
     path = compile_bpf(CHECKOUT / "examples/fixed_window.bpf.c")
     target = live_target()
-    return lambda **constants: bpfload.plan(path, target, system_wide=True, constants=constants)
+    return lambda **constants: bpfload.plan(path, target, constants=constants)
 
 
 def registered():

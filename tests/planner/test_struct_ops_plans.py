@@ -20,7 +20,7 @@ struct sched_ext_ops___mine {
     void (*dispatch)(int), (*enqueue)(void *), (*later)(void);
 };
 void scx_bpf_consume(__u64 queue) __ksym;
-SEC("struct_ops/any remark") int on_enqueue(__u64 *ctx) { return ctx[0] + 1; }
+SEC("struct_ops/since v6.12") int on_enqueue(__u64 *ctx) { return ctx[0] + 1; }
 SEC("?struct_ops.s") static int on_dispatch(void *ctx) { scx_bpf_consume(0); return 0; }
 SEC("struct_ops") int on_later(void *ctx) { return 0; }
 SEC(".struct_ops") struct sched_ext_ops___mine first = {
@@ -60,7 +60,7 @@ def kernel_of(compile_bpf):
 
 @pytest.fixture(scope="module")
 def plan(scheduler, kernel_of):
-    return lambda **options: bpfload.plan(scheduler, kernel_of(KERNEL), system_wide=True, **options)
+    return lambda **options: bpfload.plan(scheduler, kernel_of(KERNEL), **options)
 
 
 def members(plan):
@@ -115,17 +115,20 @@ def test_refusals(plan, options, message):
         plan(**options)
 
 
-def test_it_is_never_taken_for_one_process(scheduler, kernel_of):
+@pytest.mark.guest("6.12")
+def test_a_scheduler_is_never_loaded_for_one_process(scheduler, kernel_of):
+    planned = bpfload.plan(scheduler, kernel_of(KERNEL))
     with pytest.raises(bpfload.UsageError, match="cannot be limited to one process"):
-        bpfload.plan(scheduler, kernel_of(KERNEL))
+        bpfload.load(planned)
 
 
-def test_a_kernel_without_it_gets_a_plan_that_does_not_load(scheduler, kernel_of):
-    planned = bpfload.plan(scheduler, kernel_of("int nothing;"), system_wide=True)
+@pytest.mark.guest("6.12")
+def test_a_kernel_without_sched_ext_gets_a_plan_that_does_not_load(scheduler):
+    planned = bpfload.plan(scheduler)
     assert set(members(planned)) == {"first.enqueue", "first.dispatch"}
-    assert "no struct_ops sched_ext_ops" in planned.assumptions[0]
+    assert "struct_ops sched_ext_ops, which this one lacks" in planned.assumptions[0]
     with pytest.raises(bpfload.UnsupportedError, match="CONFIG_SCHED_CLASS_EXT"):
-        bpfload.load(planned)  # before anything is asked of the kernel
+        bpfload.load(planned)
 
 
 def test_it_can_be_inspected_explained_and_interpreted(scheduler, cli, compile_bpf):
@@ -133,7 +136,7 @@ def test_it_can_be_inspected_explained_and_interpreted(scheduler, cli, compile_b
     assert {"first.name": "first", "first.timeout_ms": 5}.items() <= {
         row["name"]: row["value"] for row in variables
     }.items()
-    listing = cli("explain", "-a", "--only", "second", "--skip", "on_later", scheduler).stdout
+    listing = cli("explain", "--only", "second", "--skip", "on_later", scheduler).stdout
     assert "site     struct_ops/second.dispatch" in listing
     example = compile_bpf(CHECKOUT / "examples/fixed_window.bpf.c")
     sandbox = Sandbox(example, constants={"window": 7})

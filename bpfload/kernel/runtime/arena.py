@@ -43,35 +43,35 @@ class ArenaFile(MapFile):
     def __init__(self, spec: MapSpec, fd: Fd) -> None:
         super().__init__(spec, fd)
         self.size = spec.max_entries * mmap.PAGESIZE
-        self._start, self._mapper = 0, 0
+        self._start, self._mapper = spec.extra, 0
         self._process_memory: Fd | None = None
 
     def address(self) -> int:
-        """It is mapped on first use. The verifier wants that done before a program loads."""
-        if not self._start:
+        """Each process maps it on first use. The verifier needs that done before it sees it."""
+        if self._mapper != os.getpid():
+            self._let_go()
             with explained(f"cannot map arena {self.spec.name!r} into memory", _MAPPING_HINTS):
-                flags = mmap.MAP_SHARED | (_MAP_FIXED_NOREPLACE if self.spec.extra else 0)
-                access = mmap.PROT_READ | mmap.PROT_WRITE
-                place = (self.spec.extra, self.size)
-                self._start = syscall.invoke("mmap", *place, access, flags, self.fd.fileno(), 0)
+                flags = mmap.MAP_SHARED | (_MAP_FIXED_NOREPLACE if self._start else 0)
+                how = (mmap.PROT_READ | mmap.PROT_WRITE, flags, self.fd.fileno(), 0)
+                self._process_memory = Fd(os.open("/proc/self/mem", os.O_RDWR), "an arena's memory")
+                self._start = syscall.invoke("mmap", self._start, self.size, *how)
                 self._mapper = os.getpid()
-                # The kernel keeps track of one mapping, and not of a forked command's copy.
+                # The kernel would not keep track of a copy that fork made.
                 syscall.invoke("madvise", self._start, self.size, mmap.MADV_DONTFORK)
         return self._start
 
     def read(self, offset: int, size: int) -> bytes:
-        data = bytearray()
+        start, data = self.address() + offset, bytearray()
         with explained(f"cannot read arena {self.spec.name!r}", _ACCESS_HINTS):
             while len(data) < size:
-                at = self.address() + offset + len(data)
-                data += os.pread(self._memory_fd(), size - len(data), at)
+                data += os.pread(self._memory_fd(), size - len(data), start + len(data))
         return bytes(data)
 
     def write(self, offset: int, data: bytes) -> None:
-        done = 0
+        start, done = self.address() + offset, 0
         with explained(f"cannot write to arena {self.spec.name!r}", _ACCESS_HINTS):
             while done < len(data):
-                done += os.pwrite(self._memory_fd(), data[done:], self.address() + offset + done)
+                done += os.pwrite(self._memory_fd(), data[done:], start + done)
 
     def fill(self, is_new: bool) -> None:
         """Writing the variables also takes their pages, which programs then cannot allocate."""
@@ -87,16 +87,18 @@ class ArenaFile(MapFile):
             self.write(0, data)
 
     def close(self) -> None:
-        start, self._start = self._start, 0
-        if start and self._mapper == os.getpid():
-            syscall.invoke("munmap", start, self.size)
-        if self._process_memory:
-            self._process_memory.close()
+        self._let_go()
         super().close()
 
+    def _let_go(self) -> None:
+        mapper, self._mapper = self._mapper, 0
+        if mapper == os.getpid():
+            syscall.invoke("munmap", self._start, self.size)
+        if self._process_memory:
+            self._process_memory.close()
+
     def _memory_fd(self) -> int:
-        if self._process_memory is None:
-            self._process_memory = Fd(os.open("/proc/self/mem", os.O_RDWR), "an arena's memory")
+        assert self._process_memory
         return self._process_memory.fileno()
 
 

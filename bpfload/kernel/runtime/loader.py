@@ -118,10 +118,10 @@ class Loader(Closeable):
             cause = f"it was made for {self.plan.target.arch.name}"
             raise UsageError("cannot load this plan here", cause, "plan for the running kernel")
         for spec in self.plan.maps.values():
-            if spec.type == MapType.STRUCT_OPS and not spec.kernel_value:
-                from bpfload.objects.struct_ops import no_such_struct_ops
+            if spec.type == MapType.STRUCT_OPS:
+                from bpfload.planner.struct_ops import check_loadable
 
-                raise no_such_struct_ops(spec)
+                check_loadable(spec, self.plan.scope)
 
     def _load_btf(self) -> Fd | None:
         if not self.plan.btf:
