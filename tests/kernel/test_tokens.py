@@ -57,7 +57,7 @@ def in_container(body, *mounts):
 
 
 def test_a_container_loads_what_is_delegated(counter, workload, tmp_path):
-    drop, exits = bpfload.read(counter("xdp", 1)), counter("raw_tp/sched_process_exit")
+    drop, exits = bpfload.read(counter("xdp", 1)), counter("fentry/exit_signals")
     calls = counter(f"uprobe/{workload}:work")
 
     def body():

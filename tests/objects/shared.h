@@ -15,7 +15,7 @@ extern int LINUX_KERNEL_VERSION __kconfig;
 extern const void bpf_prog_fops __ksym __weak;
 char LICENSE[] SEC("license") = "GPL";
 
-/* bpftool 7.1 misplaces an extern map that is not the first, so it is given only one. */
+/* bpftool keeps the relocations of a weak map that has lost, so it is not given one. */
 #ifdef WITH_JUMPS
 struct jumps_map {
     __uint(type, BPF_MAP_TYPE_PROG_ARRAY);

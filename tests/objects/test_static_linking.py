@@ -20,10 +20,11 @@ def types_of(path):
 
 def compare_with_bpftool(parts, folder):
     """Give the number of programs that libbpf loads from both links, with the same code."""
-    theirs, ours = linked_by_bpftool(folder, *parts), folder / "ours.o"
+    # Its first pass gives a wrong offset to a variable that was first seen as an extern.
+    once = linked_by_bpftool(folder, *parts).rename(folder / "once.o")
+    theirs, ours = linked_by_bpftool(folder, once), folder / "ours.o"
     ours.write_bytes(bpfload.link(parts))
-    # The sections' tables come last, in an order that nothing depends on.
-    assert types_of(ours).split(" DATASEC ")[0] == types_of(theirs).split(" DATASEC ")[0]
+    assert types_of(ours) == types_of(theirs)
     assert bpfload.read(ours).variables.keys() == bpfload.read(theirs).variables.keys()
     assert load_programs(ours) == load_programs(theirs)
     return compare_with_libbpf(ours, live_target())

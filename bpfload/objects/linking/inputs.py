@@ -28,6 +28,12 @@ class LinkInput:
         self.starts: dict[int, int] = {}
         self.overridden: dict[int, list[range]] = {}
 
+    def is_left_out(self, variable: Type) -> bool:
+        """Whether it is a license or a version that an earlier object has given already."""
+        home = self.homes.get(variable.id, "")
+        section = self.elf.section(home) if home in SINGLE_SECTIONS else None
+        return bool(section and section.number not in self.starts)
+
     def is_overridden(self, section: int, offset: int) -> bool:
         return any(offset in span for span in self.overridden.get(section, ()))
 

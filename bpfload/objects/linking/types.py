@@ -22,7 +22,8 @@ class TypeLinker:
         self._chosen, self._sizes = chosen, sizes
         self._records = [BtfRecord(Kind.VOID)]
         self._globals: dict[str, int] = {}  # a global keeps the id of its first mention
-        self._tables: dict[str, dict[int, tuple[int, int]]] = {}  # section -> id -> offset, size
+        # For each section, in the output's order: a variable's id -> its offset and size.
+        self._tables: dict[str, dict[int, tuple[int, int]]] = {name: {} for name in sizes}
         self._added: list[tuple[LinkInput, Btf, list[int]]] = []
 
     def add(self, owner: LinkInput, btf: Btf) -> None:
@@ -30,7 +31,7 @@ class TypeLinker:
         end = len(self._records)
         for found in btf:
             is_global = owner.globals.get(found.name) is found
-            if found.kind == Kind.DATASEC:
+            if found.kind == Kind.DATASEC or owner.is_left_out(found):
                 ids.append(0)
             elif is_global and found.name in self._globals:
                 ids.append(self._globals[found.name])
@@ -52,7 +53,9 @@ class TypeLinker:
         writer, final = deduplicate(self._records)
         for name, table in self._tables.items():
             rows = sorted(((final[i], *place) for i, place in table.items()), key=lambda r: r[1])
-            writer.add(Kind.DATASEC, name, self._sizes.get(name, 0), chain(*rows), vlen=len(rows))
+            if rows:
+                size = self._sizes.get(name, 0)
+                writer.add(Kind.DATASEC, name, size, chain(*rows), vlen=len(rows))
         joined: dict[str, list[SectionInfo]] = {}
         for owner, btf, ids in self._added:
             with within(owner.path):
@@ -70,9 +73,9 @@ class TypeLinker:
             prototype = self._records[replaced.referred[0]]
             names = [parameter.name for parameter in definition.target.parameters]
             if prototype.kind == Kind.FUNC_PROTO and len(names) == prototype.vlen:
-                tail = chain(*zip(names, prototype.referred[1:], strict=True))
-                words = (prototype.words[0], *tail)
-                self._records[replaced.referred[0]] = prototype._replace(words=words)
+                words = list(prototype.words)
+                words[1::2] = names
+                self._records[replaced.referred[0]] = prototype._replace(words=tuple(words))
 
     def _placements(self, owner: LinkInput, btf: Btf) -> Iterator[tuple[str, int, int, int]]:
         """Each variable's section, id, offset in the output, and size."""
