@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from bpfload.api.explain import explain_programs as explain_programs
     from bpfload.api.run import Runner as Runner
     from bpfload.api.step import Execution as Execution
+    from bpfload.api.stubs.module import stubs_of as stubs_of
     from bpfload.errors import BpfError as BpfError
     from bpfload.errors import BpfWarning as BpfWarning
     from bpfload.errors import FormatError as FormatError
@@ -76,6 +77,7 @@ _EXPORTS = {
     "assemble": "objects.conversion",
     "disassemble": "objects.conversion",
     "link": "objects.linking.linker",
+    "stubs_of": "api.stubs.module",
     "checks": "kernel.host.checkup",
     "Tracee": "kernel.tracee",
     "Ending": "kernel.ending",

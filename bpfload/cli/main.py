@@ -32,6 +32,7 @@ COMMANDS = {
     "inspect": "list an object's programs, maps and variables",
     "explain": "show every generated instruction, with its reason",
     "link": "join several objects into one",
+    "stubs": "write Python types for an object's maps, variables and events",
     "asm": "assemble a listing into an object",
     "disasm": "print an object as a listing",
     "step": "run a program in an interpreter, one instruction at a time",

@@ -116,6 +116,8 @@ def python_surface():
         for key in keys:
             with suppress(AttributeError):
                 yield from _facts(f"{name}.{key}", getattr(importlib.import_module(name), key))
+    # Modules that `bpfload stubs` has written name these.
+    yield from (f"bpfload.typed.{key}" for key in importlib.import_module("bpfload.typed").__all__)
     for name, (path, keys) in RETURNED.items():
         yield from _members(f"<{name}>", _find(path), keys.split())
     taken = inspect.signature(_find(RETURNED["command"][0])).parameters

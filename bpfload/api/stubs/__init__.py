@@ -1,0 +1,1 @@
+"""`bpfload stubs`: a Python module with the types of an object's maps, variables and events."""
