@@ -8,8 +8,8 @@ from __future__ import annotations
 from bpfload.tuples import NamedTuple
 
 # A helper that no kernel has, which gives the number of the thread's Python stack. The planner
-# puts a call of the walker in its place, which takes so many bytes of the stack.
-PYTHON_STACK, WALKER_STACK_SIZE = 0x7079, 128
+# puts a call of the walker in its place, which takes so many bytes of the stack on Linux 6.1.
+PYTHON_STACK, WALKER_STACK_SIZE = 0x7079, 160
 
 
 class Label:

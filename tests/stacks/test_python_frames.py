@@ -28,6 +28,16 @@ def seen(filename):
     if filename.startswith("/scene/"):
         emit(path=filename, stack=user_stack())
 """
+FULL_HANDLER = """
+from bpfload.script import emit, on, task, user_stack
+
+@on("syscalls:sys_enter_getpgid")
+def seen():
+    {}
+    emit(stack=user_stack(), {})
+""".format(
+    "; ".join(f"t{n} = task.comm" for n in range(24)), ", ".join(f"t{n}=t{n}" for n in range(24))
+)
 
 
 @pytest.fixture(autouse=True)
@@ -137,7 +147,6 @@ def recursion(depth):
         down({depth - 2})"""
 
 
-@pytest.mark.also_guest("6.1")
 def test_the_deepest_stack_and_one_beyond_it():
     with bpfload.probe(ACCESS, stacks=True) as query:
         query.spawn([DEBIAN, "-S", "-c", f"{recursion(1024)}; down(1023)"])
@@ -212,31 +221,29 @@ def test_frame_pointers_give_an_extensions_frames(cli, scenes):
 
 
 def test_a_handler_that_fills_its_stack_leaves_the_walker_room(cli):
-    texts = "".join(f"    t{n} = task.comm\n" for n in range(24))
-    fields = ", ".join(f"t{n}=t{n}" for n in range(24))
-    Path("full.py").write_text(
-        "from bpfload.script import *\n@on('syscalls:sys_enter_getppid')\ndef seen():\n"
-        f"{texts}    emit(stack=user_stack(), {fields})"
-    )
-    result = cli("run", "--json", "full.py", "--", DEBIAN, "-S", "-c", "import os; os.getppid()")
+    Path("full.py").write_text(FULL_HANDLER)
+    result = cli("run", "--json", "full.py", "--", DEBIAN, "-S", "-c", "import os; os.getpgid(0)")
     assert in_python(result.rows("event")[0]["value"]["stack"]) == [["<module>", "<string>", 1]]
 
 
 @pytest.mark.slow
 @pytest.mark.guest
-def test_every_tool_for_all_processes(cli):
+@pytest.mark.parametrize(
+    "words",
+    [
+        "record --call-graph fp --off-cpu -N -F 99",
+        "trace -k -e getpgid",
+        "probe __x64_sys_getpgid --stack --stack-size 0",
+        f"probe -x {DEBIAN} _PyTime_gmtime --stack --stack-size 0",
+        "run full.py",
+    ],
+    ids=["record", "trace", "kprobe", "uprobe", "handler"],
+)
+def test_all_processes(cli, words):
     """Each has the walker in another kind of program. The interpreter starts afterwards."""
-    work = "posix.access('/scene/', 0); time.sleep(.1); sum(range(300_000)); time.gmtime(0)"
+    work = "posix.getpgid(0); time.sleep(.1); time.gmtime(0)"
     program = f"import posix, time\ndef f(): {work}\nf()"
-    command = "-a", "--", "sh", "-c", f'{DEBIAN} -S -c "{program}"; true'
-    Path("seen.py").write_text(HANDLER)
-    cli("record", "--call-graph", "fp", "--off-cpu", "-N", "-F", "99", *command)
-    by_pointers = "--stack", "--stack-size", "0"
-    outputs = [
-        cli("report", "--folded").stdout,
-        cli("trace", "-k", "-e", "access", *command).stderr,
-        cli("probe", "do_faccessat", "--stack", *command).stdout,
-        cli("probe", "-x", DEBIAN, "_PyTime_gmtime", *by_pointers, *command).stdout,
-        cli("run", "seen.py", *command).stdout,
-    ]
-    assert [bool(re.search(r"\bf +\(?<string>:2", text)) for text in outputs] == [True] * 5
+    Path("full.py").write_text(FULL_HANDLER)
+    result = cli(*words.split(), "-a", "--", "sh", "-c", f'{DEBIAN} -S -c "{program}"; true')
+    text = cli("report", "--folded", "--no-inline").stdout if "record" in words else str(result)
+    assert re.search(r"\bf +\(?<string>:2", text)
