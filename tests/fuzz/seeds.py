@@ -158,6 +158,10 @@ def listings():
     return [(CHECKOUT / "examples/by_number.s").read_bytes(), (HERE / "directives.s").read_bytes()]
 
 
+def line_tables():
+    return [function.__code__.co_linetable for function in (recordings, _recording)]
+
+
 def symbol_lists():
     return [mini_kernel().kallsyms.read_bytes()]
 

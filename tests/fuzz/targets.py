@@ -25,6 +25,7 @@ from bpfload.errors import BpfError, FormatError
 from bpfload.explain.dot import draw
 from bpfload.explain.text import explain
 from bpfload.formats.btf.table import Btf
+from bpfload.formats.cpython.lines import InstructionLines
 from bpfload.formats.dwarf.index import DebugInfo
 from bpfload.formats.dwarf.split import SplitFiles
 from bpfload.formats.dwarf.units import Dwarf
@@ -202,6 +203,13 @@ def a_listing(data):
         each(lambda: an_object(built), lambda: _command("step", "--limit=100", _saved(data)))
 
 
+def a_table_of_lines(data):
+    """A code object's, as a traced program may have made it up."""
+    for minor in (10, 11):
+        lines = InstructionLines(data, 1, minor)
+        assert all((lines.at(n) or 0) >= 0 for n in (5, -1, 1 << 30, 0))
+
+
 def a_symbol_list(data):
     target = _target_with(kallsyms=Kallsyms(data))
     each(
@@ -298,6 +306,7 @@ TARGETS = {
     "metric": FuzzTarget(an_address_or_a_name, seeds.metric_words, mutation.words, 300),
     "container": FuzzTarget(a_container, seeds.containers, mutation.words, 100),
     "listing": FuzzTarget(a_listing, seeds.listings, mutation.words, 150),
+    "linetable": FuzzTarget(a_table_of_lines, seeds.line_tables, mutation.binary, 200),
     "kallsyms": FuzzTarget(a_symbol_list, seeds.symbol_lists, mutation.words, 40),
     "recording": FuzzTarget(a_recording, seeds.recordings, mutation.binary, 80),
     "ring": FuzzTarget(a_ring, seeds.rings, mutation.binary, 500, True),

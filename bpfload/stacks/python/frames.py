@@ -121,7 +121,7 @@ class PythonFrames:
             start = mapping.address - mapping.offset
             start += binary.file.file_offset(found.evaluator.start) or 0
             code = range(mapping.address, mapping.address + mapping.length)
-            evaluator = range(start, start + len(found.evaluator))
+            evaluator = range(start, start + found.evaluator.stop - found.evaluator.start)
             return _LoadedInterpreter(found.layout.minor, evaluator, code)
         self._tell_once(f"no Python frames for {mapping.path} (CPython {found.version}): {why}")
         return None
