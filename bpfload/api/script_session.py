@@ -134,7 +134,7 @@ class ScriptSession(Session):
         self.run = ScriptRun(script.inventory, self._loader.files)
         self._owned.callback(self.run.close)
         if self.run.stacks:
-            from bpfload.kernel.events.python_ring import PythonRing
+            from bpfload.kernel.python_ring import PythonRing
 
             if news := PythonRing.of(self):  # a script may take only symbols, or kernel stacks
                 self.run.stacks.resolver.follow_python(news)

@@ -6,7 +6,7 @@ import struct
 
 from bpfload.formats.abi.arch import Arch
 from bpfload.kernel.events.mappings import MappingWatcher
-from bpfload.kernel.events.python_ring import PythonRing
+from bpfload.kernel.python_ring import PythonRing
 from bpfload.kernel.session import Session
 from bpfload.perfdata.records import KERNEL_DSO
 from bpfload.query.request import Request

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -46,7 +46,7 @@ def plan_recording(
     """`output_names` are bpf-output events that `map:NAME.event=` may refer to."""
     layouts: list[hits.SampleLayout] = []
     outputs: dict[str, str] = {}
-    extensions = [
+    extensions: list[Callable[[DraftPlan], None]] = [
         partial(_take_outputs, names=output_names, outputs=outputs),
         partial(hits.add_epilogues, layouts=layouts, python=options.python),
     ]

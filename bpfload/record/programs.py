@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bpfload.kernel.events.python_ring import PythonRing
+from bpfload.kernel.python_ring import PythonRing
 from bpfload.kernel.session import Session
 from bpfload.perfdata.samples import Sample
 from bpfload.record import hits

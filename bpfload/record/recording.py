@@ -280,8 +280,9 @@ class Recording:
         self._writer.write(b"".join(out))
         self.size = self._writer.size
         self._catalogue.keep_files_of(self._sampled)
-        for pid in self._sampled if self.resolver.python else ():
-            self.resolver.python.look_at(pid)  # to tell of an interpreter that gave no frames
+        if python := self.resolver.python:
+            for pid in self._sampled:
+                python.look_at(pid)  # to tell of an interpreter that gave no frames
         self._sampled.clear()
 
     def _features(self) -> dict[int, bytes]:

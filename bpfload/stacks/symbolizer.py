@@ -23,7 +23,7 @@ from bpfload.stacks import jit, procfs, remapped
 from bpfload.stacks.finder import Finder, may_be_generated
 from bpfload.stacks.kernel import KernelNames
 from bpfload.stacks.processes import Processes
-from bpfload.stacks.python.symbols import PythonLine, line_named
+from bpfload.stacks.python_symbols import PythonLine, line_named
 from bpfload.tuples import NamedTuple
 
 UNKNOWN = "[unknown]"

@@ -8,7 +8,7 @@ import sys
 from bpfload import text
 from bpfload.formats.abi.arch import Arch
 from bpfload.kernel.events.mappings import MappingWatcher
-from bpfload.kernel.events.python_ring import PythonRing
+from bpfload.kernel.python_ring import PythonRing
 from bpfload.kernel.session import Session
 from bpfload.stacks.resolver import CallStack, StackResolver
 

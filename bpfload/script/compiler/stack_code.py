@@ -32,7 +32,7 @@ def capture_stack(
     number = builtins.python_stack(with_links=True) if pid else ZERO
     # Where CPython keeps no frame pointer, the kernel's walk would give one stack many hashes.
     drop = Store(second, 8, ZERO, "the other frames, which the Python stack has")
-    filling = (
+    filling: ir.Statements = (
         Store(python, 8, number, "the number of the Python stack"),
         Store(binary("+", seen, 16), 8, _caller(site, target) if pid else ZERO, "the caller"),
         HelperCall(Helper.get_stack, "walking the stack", walk),

@@ -12,7 +12,7 @@ from bpfload.perfdata.records import PROT_EXEC, Ksymbol, Mmap
 from bpfload.perfdata.samples import CONTEXT_MAX, CONTEXT_USER
 from bpfload.stacks.python.mixing import interleaved
 from bpfload.stacks.python.news import NewsSource, PythonNews, PythonStack
-from bpfload.stacks.python.symbols import PythonLine, symbol_for
+from bpfload.stacks.python_symbols import PythonLine, symbol_for
 from bpfload.stacks.symbolizer import Symbolizer
 from bpfload.tuples import NamedTuple
 
@@ -83,7 +83,9 @@ class PythonFrames:
             self._addresses.clear()
             self._symbolizer.python_lines.clear()
         whole = range(0) if isinstance(bounds, int) else loaded.code
-        mixed = interleaved(*native, stack.runs, self._address_of, loaded.evaluator, whole)
+        mixed = interleaved(
+            native[0], native[1], stack.runs, self._address_of, loaded.evaluator, whole
+        )
         return mixed, stack.is_cut
 
     def look_at(self, pid: int) -> bool:

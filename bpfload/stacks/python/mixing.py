@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from bpfload.perfdata.samples import CONTEXT_KERNEL, CONTEXT_MAX, CONTEXT_USER
 from bpfload.stacks.python.news import PythonRun
-from bpfload.stacks.python.symbols import PythonLine
+from bpfload.stacks.python_symbols import PythonLine
 
 
 def interleaved(

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Protocol
 
 from bpfload.formats.cpython.lines import InstructionLines
-from bpfload.stacks.python.symbols import PythonLine
+from bpfload.stacks.python_symbols import PythonLine
 from bpfload.tuples import NamedTuple
 
 # Of stacks and code objects. With more, the older half is dropped, and sent again if need be.
