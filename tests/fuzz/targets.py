@@ -100,6 +100,7 @@ def an_object(data):
     each(
         lambda: _command("disasm", "--btf", path),
         lambda: _command("inspect", path),
+        lambda: compile("\n".join(bpfload.stubs_of(path)), "stubs", "exec"),
         lambda: _explained(bpfload.plan(data, _target())),
         lambda: _use_types(bpfload.read(data)),
     )

@@ -2,6 +2,7 @@
 
 import os
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -40,7 +41,6 @@ def connection():
         return client, listener.accept()[0]
 
 
-@pytest.mark.guest("6.1", "6.12")  # the first has no links for these
 def test_socket_maps(spec):
     def body():
         client, server = connection()
@@ -68,6 +68,12 @@ def test_socket_maps(spec):
             session.attach()
 
     with_own_loopback(body)
+
+
+@pytest.mark.slow
+@pytest.mark.guest("6.1")
+def test_socket_maps_without_links(spec):
+    test_socket_maps(spec)
 
 
 def test_sk_lookup_gives_every_port_to_one_socket(spec):
@@ -106,6 +112,12 @@ def test_sk_reuseport_chooses_until_its_owner_is_killed(spec):
                 assert receivers(sockets) == {chosen}
         with pytest.raises(FileNotFoundError):  # SO_DETACH_REUSEPORT_BPF finds nothing left
             sockets[0].setsockopt(socket.SOL_SOCKET, 68, 0)
+        with attached(spec, choose=str(sockets[0].fileno())) as session:
+            session.maps["group"][0] = sockets[1]
+            session.pin("/sys/fs/bpf/group")
+        assert receivers(sockets) == {1}
+        shutil.rmtree("/sys/fs/bpf/group")
+        eventually(lambda: receivers(sockets) == {0, 1})
         place = f"{os.getpid()}:{sockets[0].fileno()}"
         if not (owner := os.fork()):
             try:

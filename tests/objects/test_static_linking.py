@@ -15,7 +15,9 @@ from tests.planner.test_ordinary_objects import linked as linked_by_bpftool
 
 def types_of(path):
     command = ["unshare", "-m", require("bpftool"), "btf", "dump", "file", path]
-    return subprocess.check_output(command, text=True)
+    types, *tables = subprocess.check_output(command, text=True).split(" DATASEC ")
+    # Ours lists a section's variables by offset, and libbpf's as they come.
+    return types, [sorted(table.splitlines()) for table in tables]
 
 
 def compare_with_bpftool(parts, folder):
@@ -80,6 +82,15 @@ def test_a_strong_program_replaces_a_weak_one_of_another_section(compile_bpf):
     weak = compile_bpf(HEAD + 'SEC("xdp") __weak int test(void *ctx) { return 1; }')
     strong = compile_bpf(HEAD + 'SEC("raw_tp") int test(void *ctx) { return 2; }')
     assert result_of([bpfload.link([weak]), strong]) == 2
+
+
+@pytest.mark.root
+def test_a_function_stays_whole_when_its_weak_alias_is_overridden(compile_bpf):
+    first = "int n = 5; int usual(void) { return n; }"
+    first += 'int hook(void) __attribute__((weak, alias("usual")));'
+    second = "int usual(void); __noinline int hook(void) { return 30; }"
+    second += 'SEC("raw_tp") int test(void *ctx) { return usual() + hook(); }'
+    assert result_of([compile_bpf(first), compile_bpf(HEAD + second)]) == 35
 
 
 MAP = 'struct {{ __uint(type, BPF_MAP_TYPE_ARRAY); __uint(max_entries, {}); }} x SEC(".maps");'

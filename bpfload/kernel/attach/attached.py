@@ -156,6 +156,8 @@ class Attachments:
 
     def outlast(self) -> None:
         """The links have been pinned."""
+        for link in self._links:
+            link.is_pinned = True
         if self._way and (links := [link for link in self.links if link not in self._links]):
             self._way.outlast(links)
         if self._kretprobes:

@@ -16,6 +16,7 @@ class Link:
     def __init__(self, *fds: Fd, slow: bool = False) -> None:
         self.fds, self.what = fds, fds[0].what
         self.slow = slow  # does closing wait for the kernel's grace periods?
+        self.is_pinned = False  # then closing must not detach, where that is a step of its own
 
     def fileno(self) -> int:
         return self.fds[0].fileno()

@@ -44,7 +44,8 @@ class _MapLink(Link):
         self._kind, self._owner = kind, os.getpid()
 
     def close(self) -> None:
-        if not self.closed and self._owner == os.getpid():  # a forked copy only lets go
+        # A forked copy only lets go.
+        if not (self.closed or self.is_pinned) and self._owner == os.getpid():
             with suppress(OSError):  # another program has replaced it
                 bpf.call(BpfCommand.PROG_DETACH, "III", *(f.fileno() for f in self.fds), self._kind)
         super().close()
@@ -81,7 +82,7 @@ class _GroupLink(Link):
         self._owner = os.getpid()
 
     def close(self) -> None:
-        if not self.closed and self._owner == os.getpid():
+        if not (self.closed or self.is_pinned) and self._owner == os.getpid():
             with suppress(OSError), _borrowed(self._process, self._number) as member:
                 if os.fstat(member.fileno()).st_ino == self._inode:
                     set_option(member.fileno(), _SO_DETACH_REUSEPORT_BPF, 0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from bpfload.errors import FormatError, RelocationError, within
 from bpfload.formats.btf.types import STATIC, Kind, Type
@@ -73,7 +73,24 @@ def resolve_globals(inputs: Sequence[LinkInput]) -> dict[str, GlobalSymbol]:
                 if symbol.binding != elf_file.STB_LOCAL:
                     _check_placed(owner.elf, symbol)
                     uses.setdefault(symbol.name, []).append(GlobalSymbol(owner, symbol))
-    return {name: _resolve(name, found) for name, found in uses.items()}
+    chosen = {name: _resolve(name, found) for name, found in uses.items()}
+    for owner in inputs:
+        _note_overridden(owner, chosen)
+    return chosen
+
+
+def _note_overridden(owner: LinkInput, chosen: Mapping[str, GlobalSymbol]) -> None:
+    """A definition that has lost is still in use if it has another name, as an alias has."""
+    kept, lost = set[tuple[int, int]](), list[Symbol]()
+    for symbol in owner.elf.symbols():
+        if symbol.binding != elf_file.STB_LOCAL and chosen[symbol.name].owner is not owner:
+            lost.append(symbol)
+        elif symbol.size:
+            kept.add((symbol.section, symbol.value))
+    for symbol in lost:
+        if (symbol.section, symbol.value) not in kept:
+            span = range(symbol.value, symbol.value + symbol.size)
+            owner.overridden.setdefault(symbol.section, []).append(span)
 
 
 def _check_placed(elf: ElfFile, symbol: Symbol) -> None:
@@ -85,13 +102,8 @@ def _check_placed(elf: ElfFile, symbol: Symbol) -> None:
 def _resolve(name: str, uses: list[GlobalSymbol]) -> GlobalSymbol:
     chosen = max(uses, key=lambda use: (use.is_defined, use.is_defined and use.is_strong))
     for other in uses:
-        if other is chosen or (other.is_defined and other.home in SINGLE_SECTIONS):
-            continue
-        _check_agreement(name, chosen, other)
-        if other.is_defined:
-            symbol = other.symbol
-            span = range(symbol.value, symbol.value + symbol.size)
-            other.owner.overridden.setdefault(symbol.section, []).append(span)
+        if other is not chosen and not (other.is_defined and other.home in SINGLE_SECTIONS):
+            _check_agreement(name, chosen, other)
     # A weak definition stays weak, so that a later link can still override it.
     is_strong = chosen.is_strong if chosen.is_defined else any(use.is_strong for use in uses)
     symbol = chosen.symbol._replace(
