@@ -12,6 +12,7 @@ import mmap
 import os
 import re
 import struct
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -209,6 +210,8 @@ def a_table_of_lines(data):
     for minor in (10, 11):
         lines = InstructionLines(data, 1, minor)
         assert all((lines.at(n) or 0) >= 0 for n in (5, -1, 1 << 30, 0))
+    if InstructionLines(data, 1, sys.version_info.minor).at(30) is None:
+        raise BpfError("the instruction has no line")  # which is all that a refusal means here
 
 
 def a_symbol_list(data):
