@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import argparse
 from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING
 
 from bpfload.cli import common
 from bpfload.cli.definitions import add_place_arguments, advising
+from bpfload.cli.exporting import load_for
 from bpfload.cli.files import create_file
 from bpfload.cli.objects import add_kernel_arguments
 from bpfload.cli.output import add_output_arguments, note, open_output, show_progress
+from bpfload.kernel.tracee import Tracee
+
+if TYPE_CHECKING:
+    from bpfload.query.calls.tracer import CallTracer
+    from bpfload.timeline import Writable
 
 EXAMPLES = """\
 bpfload calls handle -- ./app
@@ -18,7 +26,7 @@ bpfload calls --failed __sys_setsockopt -- ./app"""
 
 _OPTIONS = (
     "binary", "module", "into", "skip", "depth", "syscalls", "slower", "where", "failed",
-    "doubtful", "btf", "vmlinux", "pid", "max_functions", "string_size", "list_size", "buffer_size",
+    "doubtful", "btf", "vmlinux", "max_functions", "string_size", "list_size", "buffer_size",
 )  # fmt: skip
 
 
@@ -58,7 +66,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from bpfload.cli.trees import TreePrinter
     from bpfload.kernel.ending import Ending
-    from bpfload.query.calls.tracer import calls
 
     common.require_target(args)
     tracee = common.tracee_of(args)
@@ -66,11 +73,8 @@ def run(args: argparse.Namespace) -> int:
     with ExitStack() as owned:
         output = owned.enter_context(open_output(args))
         timeline = args.timeline and owned.enter_context(create_file(args.timeline, args))
-        options = {name: vars(args)[name] for name in _OPTIONS} | {"timeline": timeline}
-        with advising([args.function]):
-            whom = {"system_wide": tracee.system_wide, "cgroup": tracee.cgroup}
-            tracer = owned.enter_context(calls(args.function, **options, **whom))
-            tracer.load_for(tracee.command)  # now, while Ctrl-C can still break it off
+        load = partial(_load, tracee, args, timeline)
+        tracer = owned.enter_context(load_for(tracee, args, load, None))
         ending = owned.enter_context(Ending(tracee, args.duration, signals=True))
         ending.start(tracer)
         output.begin()
@@ -83,3 +87,17 @@ def run(args: argparse.Namespace) -> int:
         printer.summary(tracer.summary())
         output.gaps(tracer.gaps)
         return ending.exit_status()
+
+
+def _load(
+    tracee: Tracee, args: argparse.Namespace, timeline: Writable | None, pid: int | None
+) -> CallTracer:
+    from bpfload.query.calls.tracer import calls
+
+    options = {name: vars(args)[name] for name in _OPTIONS}
+    options |= {"system_wide": tracee.system_wide, "cgroup": tracee.cgroup}
+    with advising([args.function]), ExitStack() as undo:
+        tracer = undo.enter_context(calls(args.function, timeline=timeline, pid=pid, **options))
+        tracer.load_for(tracee.command)  # now, while Ctrl-C can still break it off
+        undo.pop_all()
+        return tracer

@@ -134,6 +134,13 @@ def _notes(call: TracedCall) -> Iterator[str]:
         yield "unwinding" if call.error == EXCEPTION else "no return seen"
     if call.deepest_failure:
         yield f"deepest failure{_source(call)}"
+    if call.may_be_deeper and call._callee:
+        is_explored = call._callee.is_explored
+        yield (
+            "it calls through a pointer; try --into"
+            if is_explored
+            else "its callees are not traced"
+        )
 
 
 def _source(call: TracedCall) -> str:

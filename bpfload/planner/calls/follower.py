@@ -40,12 +40,12 @@ _RUNS_EARLY = (
 
 
 def follow_calls(plan: DraftPlan) -> None:
-    """Move the programs that need it to probes of our choice, which run after all others."""
+    """Move the programs of returns to probes of our choice, which run after all others."""
     follower, plain = _Follower(plan), list[Draft]()
     for draft in plan.drafts:
         with within(f"section {draft.program.section!r}"):
             plain += follower.take(draft) if draft.points else [draft]
-    plan.drafts = [*plain, *follower.finish()]
+    plan.drafts = [*follower.finish(plain)]
 
 
 def without_records(plan: DraftPlan) -> None:
@@ -71,7 +71,10 @@ class _Follower:
         self._paired: list[tuple[Draft, Pairing, int | None]] = []
 
     def take(self, draft: Draft) -> list[Draft]:
-        """Keep the points at which calls must be followed, and give back a draft for any others."""
+        """Keep the points at which calls must be followed, and give back drafts for the others.
+
+        An entry at the head of a loop is among those, so that it keeps its place in the order.
+        """
         others, gated, exits = list[Located](), list[Located](), list[Located]()
         # A function may be asked for more than once, and each time its calls are followed apart.
         layers: dict[int, dict[NativeFunction, Located]] = defaultdict(dict)
@@ -94,24 +97,29 @@ class _Follower:
         cookies = {point.cookie for point, _ in draft.points if isinstance(point, Uprobe | Kprobe)}
         if len(cookies) == 1:  # as in any object; then its callees may ask too
             draft = _answering(draft, Helper.get_attach_cookie, cookies.pop())
-        self._gated += [draft._replace(points=gated)] if gated else []
+        if gated:
+            self._gated.append(draft._replace(points=gated))
+            left.append(self._gated[-1])
         self._exits += [draft._replace(points=exits)] if exits else []
         self._pair(draft, list(filter(_kept, others)))
         return left
 
-    def finish(self) -> Iterator[Draft]:
-        """Give the programs that it kept and our own, in the order in which they must run.
+    def finish(self, others: Sequence[Draft]) -> Iterator[Draft]:
+        """Give the `others`, those that it kept and our own, in the order in which they must run.
 
         They are attached from the last one back, so that each entry comes before the return that
         the kernel pairs with it.
         """
         if not self._rows:
+            yield from others
             return
         shape = self._shape()
         sizes = shape.longest_chain, shape.record_size
         self._plan.add_maps(*tables.maps(self._rows, *sizes, self._target.version()))
         programs = CallPrograms(self._plan, shape)
-        yield from (programs.behind(draft, ExitCode.gate, ["cookie"]) for draft in self._gated)
+        gated = set(map(id, self._gated))
+        for draft in others:
+            yield programs.behind(draft, ExitCode.gate, ["cookie"]) if id(draft) in gated else draft
         for draft, pairing, row in self._paired:
             write = partial(ExitCode.paired, pairing=pairing)
             draft = programs.behind(draft, write, ["cookie", "record"])

@@ -11,7 +11,7 @@ from bpfload.lang import ir
 from bpfload.lang.access import Object
 from bpfload.lang.c_types import INT
 from bpfload.lang.check import Checker
-from bpfload.lang.dwarf_types import language_of
+from bpfload.lang.dwarf_types import RUST, language_of
 from bpfload.lang.missing import Absent, Reason
 from bpfload.lang.model import Argument, Fetch, Probe, Site, Where
 from bpfload.lang.nodes import walk
@@ -42,12 +42,14 @@ _LARGEST = 2048  # bytes of a parameter or a result
 _TOO_LARGE = Absent(Reason.UNSUPPORTED, "it is too large to show in a tree")
 # The functions that start to unwind a stack, and those that a frame calls once it has stopped that.
 _UNWINDERS = {
-    Step.THROW: ("__cxa_throw", "__cxa_rethrow", "runtime.gopanic", "rust_panic", "*10rust_panic"),
+    Step.THROW: (
+        "__cxa_throw", "__cxa_rethrow", "runtime.gopanic", "rust_panic", "*10rust_panic",
+        "longjmp", "_longjmp", "siglongjmp", "__longjmp_chk",
+    ),
     Step.LANDING: ("__cxa_begin_catch", "runtime.deferreturn", "*__rust_panic_cleanup"),
-}
-_NO_VERDICT = "its result is missing, or of a type that tells of no failure"
-_RUST = 0x1C
+}  # fmt: skip
 _SETJMPS = "setjmp", "_setjmp", "sigsetjmp", "__sigsetjmp"
+_NO_VERDICT = "its result is missing, or of a type that tells of no failure"
 
 
 class SiteBinder:
@@ -217,7 +219,7 @@ def _language(routine: Routine) -> str:
         return "kernel"
     if is_go_function(routine.place[0].image, routine.place[1]):
         return "go"
-    return "rust" if routine.described and language_of(routine.described) == _RUST else "c"
+    return "rust" if routine.described and language_of(routine.described) == RUST else "c"
 
 
 def _has_cheap_exits(candidate: Candidate, routine: Routine) -> bool:

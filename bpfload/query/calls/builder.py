@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from functools import partial
 from math import inf
+from operator import eq, ge
 
+from bpfload.lang.ir import Reg
 from bpfload.query.calls import failures
 from bpfload.query.calls.roles import SiteRole, Step, Trailer
 from bpfload.query.calls.syscalls import SyscallNames
@@ -89,7 +91,9 @@ class TreeBuilder:
             is_throwing = self._thrown_at is not None and ended == "unfinished"
             if running.call and is_throwing:
                 running.call.error = failures.EXCEPTION
-            self._abandon(time_ns, None if ended == "unwound" else ended)
+            # An execve, or a switch to another fiber, may take a root's frame too.
+            is_unwound = ended == "unwound" and self._throws > self._stack[0].throws
+            self._abandon(time_ns, None if is_unwound else "unfinished")
         for call in self._calls:  # nor does anything show the end of one that comes last
             if call.ended != "return" and call.children and call.children[-1].inlined:
                 call.children[-1].ended = "unfinished"
@@ -102,6 +106,8 @@ class TreeBuilder:
             site.binary and len(self._stack) > 1 and self._is_over(self._stack[-1], callee, event)
         ):
             self._abandon(hit.time_ns)
+        if self._thrown_at is not None and event.frame > self._thrown_at:
+            self._thrown_at = None  # it has landed out of sight
         parent, is_direct = self._caller(callee, event) if self._stack else (None, True)
         running = self._begin(callee.name, callee, parent, hit, event)
         running.start = callee.routine.start + (event.ip - site.address if site.binary else 0)
@@ -136,9 +142,12 @@ class TreeBuilder:
         return function.copies[copy] if copy else function
 
     def _pass_inlined(self, hit: Hit, role: SiteRole, event: Trailer) -> None:
-        copy, in_kernel = role.callee, role.frame is None
+        """Without rules for unwinding, its event has only the stack pointer for a frame."""
+        copy, fits = role.callee, ge if isinstance(role.frame, Reg) else eq
         assert copy
-        index = self._find(copy.function, lambda frame: in_kernel or frame >= event.frame)
+        index = self._find(
+            copy.function, lambda frame: role.frame is None or fits(frame, event.frame)
+        )
         if index is None:
             return
         self._unwind_to(index + 1, hit.time_ns)

@@ -256,7 +256,7 @@ class TreeCode:
         role, ends = self._role, binary("&", _OUTCOME, Outcome.CLOSES | Outcome.UNWOUND)
         opens = binary("&", _OUTCOME, Outcome.OPENS)
         is_entry = role.step is Step.ENTRY
-        lost = (
+        lost: Statements = (
             COUNT_LOSS,
             _on_map(Helper.map_update_elem, roles.LOSSES, _BEGAN, _NUMBER, Const(0)),
             *(

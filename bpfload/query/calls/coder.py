@@ -153,8 +153,7 @@ class TreeCoder:
         order = sorted(range(len(found)), key=lambda n: _precedence(found[n][1]))
         for number in order:
             site = found[number][0]
-            address = site.binary, site.module, site.symbol, site.address, site.is_return
-            address = (site.binary, site.file_offset, site.is_return) if site.binary else address
+            address = site.binary or site.module, site.address, site.is_return
             ranks[number] = seen[address]
             seen[address] += 1
         self._ranks += ranks

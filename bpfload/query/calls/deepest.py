@@ -13,6 +13,9 @@ def mark_deepest_failure(root: TracedCall) -> None:
     while cause := _cause(call):
         call = cause
     call.deepest_failure, call.failed_at = True, _lines(call)
+    if callee := call._callee:
+        edges = () if callee.routine.is_foreign else callee.routine.edges
+        call.may_be_deeper = any(not (edge.callee and callee.is_explored) for edge in edges)
 
 
 def _cause(call: TracedCall) -> TracedCall | None:

@@ -74,7 +74,7 @@ class Trailer(NamedTuple):
     task: int
     context: int
     began: int  # the time of the tree's root
-    number: int  # type: ignore[assignment]  # counts the tree's events, lost ones too
+    number: int  # counts the tree's events, lost ones too
     outcome: int
     frame: int
     returns_to: int

@@ -11,7 +11,7 @@ from bpfload.query.calls.tree import TracedCall
 _ALWAYS = "function", "depth", "args", "retval", "pid", "tid", "time_ns", "duration_ns", "ended"
 _ONLY_IF_SET = (
     "comm", "file", "line", "probes_ns", "goroutine", "inlined", "syscall", "indirect", "error",
-    "deepest_failure", "failed_at", "truncated", "may_be_over", "dropped",
+    "deepest_failure", "failed_at", "may_be_deeper", "truncated", "may_be_over", "dropped",
 )  # fmt: skip
 # The tracks of goroutines lie beyond those of all threads.
 _FIRST_GOROUTINE = 1 << 22

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import time
+import timeit
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,7 +16,7 @@ from bpfload.kernel.host.target import live_target
 from bpfload.kernel.tracee import Path, scope_of
 from bpfload.lang.model import listed
 from bpfload.planner.plan import Scope
-from bpfload.query.calls import cost, roles
+from bpfload.query.calls import roles
 from bpfload.query.calls.coder import TreeCoder
 from bpfload.query.calls.forest import Forest
 from bpfload.query.calls.options import TreeOptions, tree_options, tree_request
@@ -29,6 +30,8 @@ from bpfload.query.request_tool import RequestTool
 from bpfload.sites.callees.search import Reach
 from bpfload.target import Target
 from bpfload.timeline import Writable, encoded, timeline_in
+
+_CALLS_IN_ROUND = 20
 
 
 def calls(
@@ -153,17 +156,20 @@ class CallTracer(RequestTool[TracedCall]):
                     raise site.error
 
     def _measure_cost(self) -> int | None:
-        in_kernel, target = not self.places[0].site.binary, copy.copy(self._target)
-        target.pid = os.getpid()
-        name = cost.subject(in_kernel, target.arch.syscall_prefix)
+        """Time a call in this process, without probes and then as the root of a tree."""
+        target, name = self._target, "getppid"
+        binary: str | None = "c"
+        if not self.places[0].site.binary:
+            name, binary = target.arch.syscall_prefix + name, None
+        elif target.pid:  # our C library is meant, and not that process's
+            target = copy.copy(target)
+            target.pid = None
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", BpfWarning)
-                request = tree_request(name, binary=None if in_kernel else "c", buffer_size=1 << 20)
-                with _Calibration(request, TreeOptions(Reach(depth=0)), target) as own:
-                    untraced = cost.quickest_call_ns()
-                    own.follow(os.getpid(), inherit=False)
-                    return max(round(cost.quickest_call_ns() - untraced), 0)
+            request = tree_request(f"inlines=no; {name}", binary=binary, buffer_size=1 << 20)
+            with _Calibration(request, TreeOptions(Reach(depth=0)), target) as own:
+                untraced = _quickest_call_ns()
+                own.follow(os.getpid(), inherit=False)
+                return max(round(_quickest_call_ns() - untraced), 0)
         except BpfError as error:
             warnings.warn(f"cannot measure the probes' cost: {error}", BpfWarning, stacklevel=5)
             return None
@@ -215,3 +221,8 @@ class CallTracer(RequestTool[TracedCall]):
 class _Calibration(CallTracer):
     def _measure_cost(self) -> None:
         return None
+
+
+def _quickest_call_ns() -> float:
+    """The quickest of several rounds is the one that nothing else disturbed."""
+    return min(timeit.repeat(os.getppid, number=_CALLS_IN_ROUND, repeat=10)) * 1e9 / _CALLS_IN_ROUND

@@ -28,6 +28,7 @@ class TracedCall:
     error: str | None = None  # how it failed
     deepest_failure = False
     failed_at: tuple[str, ...] = ()  # of that one: the lines from which its error may come
+    may_be_deeper = False  # that one has callees which are not traced
     probes_ns = 0  # about so much of its duration is the cost of probes
     lost_before = lost_at_end = 0  # events
     dropped: tuple[str, ...] = ()  # of a root: the hot callees that its tree lacks
@@ -37,12 +38,12 @@ class TracedCall:
     _failure: FailureRule | None = None  # if its result can tell of one
 
     def __init__(self, function: str, entry: Hit, parent: TracedCall | None) -> None:
-        self.function, self._entry, self._return = function, entry, None
+        self.function, self._entry = function, entry
         self.depth: int = parent.depth + 1 if parent else 0
         self.pid, self.tid, self.time_ns = entry.pid, entry.tid, entry.time_ns
         self.children: list[TracedCall] = []
         self.until_ns = self.time_ns  # when it was last known to be running
-        self._return: Hit | None
+        self._return: Hit | None = None
         self._name_arguments: Callable[[dict[str, Any]], dict[str, Any]] = _own
         if parent:
             parent.children.append(self)

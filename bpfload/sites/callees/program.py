@@ -36,7 +36,7 @@ class ProgramRoutines:
 
     def of_site(self, site: Site) -> ProgramRoutine:
         assert site.binary
-        return self.at(NativeFunction(self.library.text(site.binary), site.address))
+        return self.at(NativeFunction(self.library.text(site.binary), site.address), site.function)
 
     def at(self, native: NativeFunction, name: str = "") -> ProgramRoutine:
         if native not in self._known:
@@ -100,9 +100,10 @@ class ProgramRoutines:
 
 class ProgramRoutine(Routine):
     def __init__(self, routines: ProgramRoutines, native: NativeFunction, name: str) -> None:
-        self._routines, self.native, self._imported_as = routines, native, name
-        own = str(native) if native.text.is_go else without_clone_suffix(str(native))
-        super().__init__(routines.target, name or own, native.address)
+        self._routines, self.native, self._given_name = routines, native, name
+        name = name or str(native)
+        name = name if native.text.is_go else without_clone_suffix(name)
+        super().__init__(routines.target, name, native.address)
         image = native.text.image
         self.is_foreign = native.text is not routines.home and not image.elf.section(".debug_info")
 
@@ -111,8 +112,8 @@ class ProgramRoutine(Routine):
         target = self.target
         image = self._routines.library.image(self.native.text.path, binaries.root_of(target))
         spot = entries.at_start(image, self.start)
-        if self._imported_as:
-            spot = spot._replace(function=self._imported_as)
+        if self._given_name:
+            spot = spot._replace(function=self._given_name)
         return ProgramSpace(image, target), spot
 
     def can_be_probed(self) -> bool:
@@ -153,8 +154,8 @@ class ProgramRoutine(Routine):
         return call.end + int(found[1] + found[2], 0) if found else 0
 
     def _named(self, symbol: str) -> Routine | None:
-        first, *others = self._routines.named(self.native.text, symbol) or [None]
-        return None if others else first
+        found = self._routines.named(self.native.text, symbol)
+        return found[0] if len(found) == 1 else None
 
 
 def _imported_name(text: ProgramText, slot: int) -> str:

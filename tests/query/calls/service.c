@@ -72,6 +72,15 @@ CALLED int waits(int times)
 	return other(1) + 1;
 }
 
+// Its first instruction is the head of a loop, and the start of an inlined call.
+INLINED void mark(volatile int *left) { *left -= 1; }
+CALLED void countdown(volatile int *left)
+{
+	do
+		mark(left);
+	while (*left);
+}
+
 CALLED int quits(int status) { step(status), exit(status); }
 
 int main(int count, char **words)
@@ -96,6 +105,8 @@ int main(int count, char **words)
 	}
 	if (!strcmp(mode, "waits"))
 		waits(number);
+	if (!strcmp(mode, "countdown"))
+		countdown(&(int){3});
 	if (!strcmp(mode, "quits"))
 		quits(0);
 }

@@ -1,7 +1,9 @@
 // Each thread makes one call of `serve`, whose callees have every shape that a tree must get right.
 #include <pthread.h>
 #include <setjmp.h>
-#include <stdexcept>
+#ifndef AT_ONCE
+#define AT_ONCE 3 // threads
+#endif
 #define CALLED extern "C" __attribute__((weak, noinline))
 
 static thread_local jmp_buf rescue;
@@ -54,9 +56,11 @@ static void *run(void *id)
 int main()
 {
 	pthread_t threads[3];
-	pthread_barrier_init(&together, nullptr, 3);
-	for (long id = 0; id < 3; id++)
-		pthread_create(&threads[id], nullptr, run, (void *)(id + 1));
-	for (pthread_t thread : threads)
-		pthread_join(thread, nullptr);
+	pthread_barrier_init(&together, nullptr, AT_ONCE);
+	for (long first = 0; first < 3; first += AT_ONCE) {
+		for (long id = first; id < first + AT_ONCE; id++)
+			pthread_create(&threads[id], nullptr, run, (void *)(id + 1));
+		for (long id = first; id < first + AT_ONCE; id++)
+			pthread_join(threads[id], nullptr);
+	}
 }

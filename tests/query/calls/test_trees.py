@@ -81,7 +81,8 @@ def test_recursion_threads_a_tail_call_an_exception_and_a_long_jump(cli, compile
 
 
 def test_the_same_calls_as_uftrace(cli, compile_native, tmp_path, monkeypatch):
-    program = compile_native("shapes.cc", "-pg", compiler="g++")
+    """The threads take turns, as uftrace mixes up long jumps that overlap."""
+    program = compile_native("shapes.cc", "-pg", "-DAT_ONCE=1", compiler="g++")
     monkeypatch.chdir(tmp_path)  # for gmon.out and uftrace.data
     subprocess.run([require("uftrace"), "record", "--no-event", program], check=True)
     replay = subprocess.check_output(["uftrace", "replay", "-F", "serve", "-f", "tid"], text=True)
@@ -147,6 +148,11 @@ def test_inlined_calls_and_those_behind_a_pointer(run):
         "    step(9) 9",
     ]
     assert [row["function"] for row in rows if row["duration_ns"] is None] == ["outer", "inner"]
+
+
+def test_a_root_comes_before_a_call_that_is_inlined_at_its_address(run):
+    rows = run("countdown", "--json", on="countdown").rows("call")
+    assert [row["function"] for row in rows] == ["countdown", "mark", "mark", "mark"]
 
 
 def test_the_depth_and_a_callee_of_an_untraced_function(run):
