@@ -53,7 +53,8 @@ class TreePrinter:
         task = f"{root.pid}" if root.pid == root.tid else f"{root.pid}/{root.tid}"
         head = f"{(root.time_ns - self._start) / 1e9:.6f} {root.comm}[{task}]"
         head += "" if root.goroutine is None else f" goroutine {root.goroutine}"
-        head += f", {duration_text(root.probes_ns, 2)} in probes" if root.probes_ns else ""
+        if root.probes_ns:
+            head += f", {'over ' * bool(root.dropped)}{duration_text(root.probes_ns, 2)} in probes"
         yield head + (f", without the hot {listed(root.dropped)}" if root.dropped else "")
         pending: list[Siblings | str] = [[root]]
         while pending:

@@ -8,11 +8,12 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from bpfload.errors import BpfWarning, GapWarning, UsageError, suggest, within
+from bpfload.file_version import version_of
 from bpfload.formats.abi.bpf import AttachType, MapType
 from bpfload.formats.btf.types import Type
 from bpfload.kernel.attach import tracing
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from bpfload.kernel.attach.renewal import Renewal
     from bpfload.kernel.attach.semaphores import Semaphores
     from bpfload.kernel.events.reader import Reader
+    from bpfload.objects.hooks import Uprobe
 
 
 _HIDDEN = (SCOPE_MAP, CGROUP_ID.name, INHERITED.name, METER, *CALL_MAPS, *PYTHON_MAPS)
@@ -450,6 +452,23 @@ def _read(reader: Reader) -> list[Any]:
 def costs_of(session: Session) -> dict[str, tuple[int, bool]]:
     """Each metered probe's nanoseconds so far, and whether it is still on."""
     return session._budget.costs() if session._budget else {}
+
+
+def take_away(session: Session, places: Collection[tuple[str, int]]) -> None:
+    """Remove the uprobes at these files and offsets, from a plan that was made `in_shifts`."""
+    attachments = session._attachments
+    with session._lock:
+        # The name of a file that has been replaced leads to another.
+        files = attachments.files
+        if not session._life.attached or any(version_of(f.path) != f.version for f in files):
+            return
+        sites = [site for file in files for site in file.sites.values() if not site.error]
+        kept = [site for site in sites if cast("Uprobe", site.point)[:2] not in places]
+        if len(kept) < len(sites):
+            earlier = [*files]
+            with session._plans.next_shift(kept) as copies:
+                attachments.add(copies)
+            attachments.remove(earlier)
 
 
 def later_plans(session: Session) -> list[Plan]:

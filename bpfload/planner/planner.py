@@ -187,6 +187,10 @@ class _Planner:
             from bpfload.planner.uprobe_programs import fit_to_way
 
             yield fit_to_way
+        if options.in_shifts:
+            from bpfload.planner.shifts import add_shifts
+
+            yield add_shifts
 
     def _finish(self) -> Plan:
         plan = self._plan

@@ -18,7 +18,7 @@ from bpfload.query.code import HITS, hit_size
 from bpfload.query.hits import Hit, HitDecoder
 from bpfload.query.layout import HitLayout
 from bpfload.query.program import SiteCoder, generate
-from bpfload.query.request import Request, find_places
+from bpfload.query.request import BoundSite, Request, find_places
 from bpfload.query.totals import TableRow, Totals
 from bpfload.sites.binaries import present
 from bpfload.target import Target
@@ -43,7 +43,7 @@ class LoadedRequest:
         coder: SiteCoder | None = None,
     ) -> None:
         self.request, self._coder = request, coder
-        self._find_places = coder.find_places if coder else find_places
+        self._layouts: list[HitLayout] = []
         self.places, self._warnings = self._find_places(request, target)
         plan, _, layouts = generate(self.places, target, scope, coder=coder)
         binaries = {probe.binary for probe in request.probes if probe.binary}
@@ -123,6 +123,11 @@ class LoadedRequest:
 
     def close(self) -> None:
         self._owned.close()
+
+    def _find_places(self, request: Request, target: Target) -> tuple[list[BoundSite], list[str]]:
+        if self._coder:
+            return self._coder.find_places(request, target, len(self._layouts))
+        return find_places(request, target)
 
     def _plan_again(self, target: Target) -> Plan:
         """For a probed file that has changed. Hits of the earlier sites can still be read."""

@@ -49,8 +49,10 @@ class Generated(NamedTuple):
 class SiteCoder(Protocol):
     """A tool that chooses a request's sites, and writes their code, in its own way."""
 
-    def find_places(self, request: Request, target: Target) -> tuple[list[BoundSite], list[str]]:
-        """Asked again whenever a probed file changes. The sites' numbers then go on."""
+    def find_places(
+        self, request: Request, target: Target, first: int
+    ) -> tuple[list[BoundSite], list[str]]:
+        """Asked again whenever a probed file changes. `first` is the number of the first site."""
 
     def code(self, number: int, place: BoundSite, layout: HitLayout) -> ir.Statement: ...
 

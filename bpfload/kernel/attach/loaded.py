@@ -6,8 +6,8 @@ import copy
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from bpfload.errors import BpfWarning, ResolveError
@@ -45,6 +45,7 @@ class LoadedPlans:
         self._later: dict[Loader, set[Program]] = {}
         self._sweepers: dict[Loader, Sweeper] = {}
         self._gaps: list[Gap] = []  # of plans that have been unloaded
+        self._shift = 0
         self.way = _way(first, cgroup)
         programs = self._load(first, range(len(plan.programs)))
         self.programs, self.sites = [*programs.values()], _sites(programs, plan.attachments)
@@ -87,6 +88,22 @@ class LoadedPlans:
             self._later[loader] = set(programs.values())
             undo.pop_all()
         return _sites(programs, chosen)
+
+    @contextmanager
+    def next_shift(self, sites: Sequence[LoadedSite]) -> Iterator[list[LoadedSite]]:
+        """Give these uprobes with copies of their programs, which take over as the block ends."""
+        from bpfload.planner.shifts import SHIFT, in_shift
+
+        number, copies = self._shift + 1, dict[Program, Program]()
+        for program in dict.fromkeys(site.program for site in sites):
+            loader = next(
+                (each for each, its in self._later.items() if program in its), self._first
+            )
+            copies[program] = loader.load(in_shift(program.planned, number))
+            self._later.get(loader, set()).add(copies[program])
+        yield [site._replace(program=copies[site.program], link=None) for site in sites]
+        self._first.files[SHIFT.name].update(bytes(4), number.to_bytes(8, sys.byteorder))
+        self._shift = number
 
     def unload_all_but(self, sites: Iterable[LoadedSite]) -> None:
         used = {site.program for site in sites}
@@ -153,8 +170,12 @@ class LoadedPlans:
             self._later.popitem()[0].close()
 
     def _load(self, loader: Loader, numbers: Iterable[int]) -> dict[int, Program]:
-        chosen = ((number, loader.plan.programs[number]) for number in numbers)
-        return {n: loader.load(self.way.fitted(p) if self.way else p) for n, p in chosen}
+        chosen = {number: loader.plan.programs[number] for number in numbers}
+        if self._shift:
+            from bpfload.planner.shifts import in_shift
+
+            chosen = {number: in_shift(planned, self._shift) for number, planned in chosen.items()}
+        return {n: loader.load(self.way.fitted(p) if self.way else p) for n, p in chosen.items()}
 
 
 def _sites(programs: dict[int, Program], attachments: Iterable[Attachment]) -> list[LoadedSite]:

@@ -59,7 +59,8 @@ class _Follower:
     def __init__(self, plan: DraftPlan) -> None:
         self._plan, self._target, self._options = plan, plan.target, plan.options
         self._library, functions = library_of(plan.target), plan.spec.functions.values()
-        self._walks_stacks = bool(plan.options.stacks) or calls_helper(functions, *_STACK_WALKS)
+        walks_stacks = bool(plan.options.stacks) or calls_helper(functions, *_STACK_WALKS)
+        self._prefers_exits = walks_stacks or plan.options.prefers_exits
         self._may_read_memory = "GPL" in plan.spec.license
         self._rows: dict[WatchRow, int] = {}
         self._groups, self._longest_chain, self._has_go = 0, 1, False
@@ -188,7 +189,7 @@ class _Follower:
             self._target,
             {function: _uprobe(p).force and not is_blind for function, (p, _) in asked.items()},
             abroad=self._options.scope == "process",
-            prefers_exits=self._walks_stacks or is_blind or any(map(_marks, asked.values())),
+            prefers_exits=self._prefers_exits or is_blind or any(map(_marks, asked.values())),
         )
         self._longest_chain = max(self._longest_chain, route.longest_chain)
         group, rows = self._new_group(), {}

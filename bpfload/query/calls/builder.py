@@ -160,8 +160,7 @@ class TreeBuilder:
             running.call.inlined, running.call.ended = True, "return"
 
     def _enter_kernel(self, hit: Hit, event: Trailer) -> None:
-        if (name := self._syscalls.name(hit.values)) is None:
-            return
+        name = self._syscalls.name(hit.values)
         self._unwind_below(event.frame, hit.time_ns)
         running = self._begin(name, None, self._stack[-1], hit, event)
         assert running.call

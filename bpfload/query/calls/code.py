@@ -27,6 +27,8 @@ _KEY, _ROOT = Buffer("the thread's key", 16), Local("the thread's root")
 _FRAME, _TOP = Local("the call's frame"), Local("the top of the goroutine's stack")
 _OUTCOME, _HEAT = Local("what the event means for its tree"), Local("the callee's heat")
 _BEGAN, _NUMBER = Buffer("the tree's start", 8), Buffer("the event's number", 8)
+_OPENING = "opening a tree"
+_UNWOUND = Assign(_OUTCOME, Const(Outcome.UNWOUND)), ir.Leave(_CHECK)
 _TASK_IDS = ir.HelperCall(Helper.get_current_pid_tgid, "the ids of the running task")
 
 
@@ -61,10 +63,11 @@ def _ignore_if(condition: Value, what: str) -> If:
 
 
 _FORGET_ROOT = _on_map(Helper.map_delete_elem, roles.ROOTS, _KEY)
+_NOTE_LOSS = _on_map(Helper.map_update_elem, roles.LOSSES, _BEGAN, _NUMBER, Const(0))
 
 
 class TreeCode:
-    """`reenters` says that tail calls can lead from the root back to it."""
+    """`reenters` says that tail calls can lead from a root to this one."""
 
     def __init__(
         self, role: SiteRole, threading: Threading, target: Target, reenters: bool
@@ -161,73 +164,60 @@ class TreeCode:
         step, above = self._role.step, binary("s>", _FRAME, _root("frame"))
         if self._threading.in_kernel or self._role.frame is None:
             return ()
-        unwound = (Assign(_OUTCOME, Const(Outcome.UNWOUND)), ir.Leave(_CHECK))
         steps: Statements
         if step is Step.LANDING:
             is_over = binary("s>=", _FRAME, _root("frame"))
-            steps = If(is_over, "whether it lands outside the root", unwound), *self._slot(unwound)
+            steps = If(is_over, "whether it lands outside the root", _UNWOUND), *self._slot()
         elif self._has_slot:
             # A fiber or a signal handler may have a stack of its own, while the root lives on.
-            steps = *self._slot(unwound), _ignore_if(above, "whether it is on another stack")
+            steps = *self._slot(), _ignore_if(above, "whether it is on another stack")
         else:
-            steps = (If(above, "whether it is outside the root's frame", unwound),)
+            steps = (If(above, "whether it is outside the root's frame", _UNWOUND),)
         return (ir.Block(_CHECK, steps),)
 
-    def _slot(self, if_changed: Statements) -> Statements:
+    def _slot(self) -> Statements:
         """The root's return address stays in place while it runs."""
         if not self._has_slot:
             return ()
         frame = binary("+", _root("frame"), _TOP) if self._threading.goroutine else _root("frame")
         is_changed = binary("!=", ir.Load(binary("-", frame, 8), 8, True), _root("returns_to"))
-        test = ir.Try((If(is_changed, "whether the root's return address is gone", if_changed),))
-        if self._role.step is Step.ENTRY:
-            return (test,)
-        # The kernel's return probe, which a root without callees may have, replaces that address.
-        is_own = binary("==", _FRAME, _root("frame"))
-        return (If(is_own, "whether this is the root's own frame", (), (test,)),)
+        return (ir.Try((If(is_changed, "whether the root's return address is gone", _UNWOUND),)),)
 
     def _enter_root(self, place: BoundSite) -> Statements:
-        """A call that is nested in the running one goes on with its tree."""
-        new, opening = Buffer("a new root", 8 * len(roles.ROOT_FIELDS)), "opening a tree"
-        again = count(_root("pending"), "the root's calls that must return"), ir.Leave(opening)
-        unwound = Assign(_OUTCOME, Const(Outcome.UNWOUND)), ir.Leave(_CHECK)
-        is_deeper = binary("s<", _FRAME, _root("frame"))
-        nested = again if self._threading.in_kernel else (ir.Leave(opening),)
-        is_same = binary("==", _FRAME, _root("frame"))
-        running = (
-            *self._slot(unwound),
-            If(is_deeper, "whether the root calls itself", nested),
-            If(
-                is_same,
-                "whether it has the running root's frame",
-                again if self._reenters else unwound,
-            ),
-        )
-        rejected = ir.Block(
-            _CONDITION,
-            (*only_if(place.site.condition, ir.Leave(_CONDITION), UNDECIDED), ir.Leave("the test")),
-        )
+        """Open a tree, unless this call is nested in the running root's."""
+        new = Buffer("a new root", 8 * len(roles.ROOT_FIELDS))
         values = builtins.TIME, Const(-1), _FRAME, self._returns_to(), Const(1)
-        steps = (
-            If(_ROOT, "whether a root seems to be running", (ir.Block(_CHECK, running),)),
+        fields = zip(roles.ROOT_FIELDS, values, strict=True)
+        opening = (
+            If(_ROOT, "whether a root seems to be running", (self._unless_nested(),)),
             count(_tally("roots"), "the root's calls"),
-            *(
-                (ir.Block("the test", (rejected, _FORGET_ROOT, _IGNORE)),)
-                if place.site.condition
-                else ()
-            ),
+            *(self._unless_rejected(place) if place.site.condition else ()),
             ir.Allot(new),
-            *(
-                put(_root(f, new), v, f"the root's {f}")
-                for f, v in zip(roles.ROOT_FIELDS, values, strict=True)
-            ),
+            *(put(_root(field, new), value, f"the root's {field}") for field, value in fields),
             _on_map(Helper.map_update_elem, roles.ROOTS, _KEY, new, Const(0)),
             Assign(_OUTCOME, binary("|", _OUTCOME, Outcome.OPENS)),
         )
-        # Locals that a block has changed may hold a pointer on some paths only, so look again.
         found = Assign(_ROOT, _on_map(Helper.map_lookup_elem, roles.ROOTS, _KEY))
         no_room = If(_ROOT, "whether the root found room", (), (COUNT_LOSS, _IGNORE))
-        return ir.Block(opening, steps), found, no_room
+        return ir.Block(_OPENING, opening), found, no_room
+
+    def _unless_nested(self) -> ir.Block:
+        """Where frames cannot tell the outermost return from a nested one, they are counted."""
+        nested = ir.Leave(_OPENING)
+        counted = count(_root("pending"), "the root's calls that must return"), nested
+        deeper = counted if self._threading.in_kernel else (nested,)
+        beside = counted if self._reenters else _UNWOUND
+        steps = (
+            *self._slot(),
+            If(binary("s<", _FRAME, _root("frame")), "whether the root calls itself", deeper),
+            If(binary("==", _FRAME, _root("frame")), "whether it has the root's frame", beside),
+        )
+        return ir.Block(_CHECK, steps)
+
+    def _unless_rejected(self, place: BoundSite) -> Statements:
+        test = only_if(place.site.condition, ir.Leave(_CONDITION), UNDECIDED)
+        accepting = ir.Block(_CONDITION, (*test, ir.Leave("rejecting the call")))
+        return (ir.Block("rejecting the call", (accepting, _FORGET_ROOT, _IGNORE)),)
 
     def _leave_root(self, place: BoundSite) -> Statements:
         test = only_if(place.site.condition, ir.Leave(_CONDITION), UNDECIDED)
@@ -254,20 +244,14 @@ class TreeCode:
     def _send(self, place: BoundSite, layout: HitLayout) -> Statements:
         """The row is read first, as the kernel may give a deleted one to another thread."""
         role, ends = self._role, binary("&", _OUTCOME, Outcome.CLOSES | Outcome.UNWOUND)
-        opens = binary("&", _OUTCOME, Outcome.OPENS)
-        is_entry = role.step is Step.ENTRY
-        lost: Statements = (
-            COUNT_LOSS,
-            _on_map(Helper.map_update_elem, roles.LOSSES, _BEGAN, _NUMBER, Const(0)),
-            *(
-                (If(opens, "whether the tree has lost its root", (_FORGET_ROOT,)),)
-                if role.is_of_root
-                else ()
-            ),
-            _IGNORE,
-        )
-        too_many = binary(">", ir.Choice(ends, Const(0), word(_NUMBER)), roles.MAX_EVENTS)
-        has_ip = is_entry and not self._threading.in_kernel
+        lost: Statements = COUNT_LOSS, _NOTE_LOSS, _IGNORE
+        ending: Statements = (If(ends, "whether the tree ends", (_FORGET_ROOT,)),)
+        if role.is_of_root and role.step is Step.ENTRY:
+            opens = binary("&", _OUTCOME, Outcome.OPENS)
+            lost, ending = (If(opens, "whether a tree loses its root", (_FORGET_ROOT,)), *lost), ()
+        is_full = binary(">", ir.Choice(ends, Const(0), word(_NUMBER)), roles.MAX_EVENTS)
+        oversized = count(_tally("oversized"), "the events beyond a tree's limit")
+        has_ip = role.returns_to is not None and not self._threading.in_kernel
         ip = ir.Reg(self._target.arch.instruction_pointer) if has_ip else Const(0)
         trailer = word(_KEY), word(_KEY, 8), word(_BEGAN), word(_NUMBER), _OUTCOME, _FRAME
         return (
@@ -276,15 +260,7 @@ class TreeCode:
             put(word(_BEGAN), _root("began"), _BEGAN.name),
             put(word(_NUMBER), binary("+", _root("number"), 1), _NUMBER.name),
             put(_root("number"), word(_NUMBER), "the number of the tree's last event"),
-            *(
-                ()
-                if role.is_of_root and is_entry
-                else (If(ends, "whether the tree ends", (_FORGET_ROOT,)),)
-            ),
-            If(
-                too_many,
-                "whether the tree is full",
-                (count(_tally("oversized"), "the events beyond a tree's limit"), *lost),
-            ),
+            *ending,
+            If(is_full, "whether the tree is full", (oversized, *lost)),
             *send(place, layout, self._target, (*trailer, self._returns_to(), ip), lost),
         )

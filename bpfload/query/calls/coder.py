@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
 from bpfload.errors import FunctionNotFound, ResolveError, UnsupportedError, within
@@ -50,7 +50,9 @@ class TreeCoder:
         self.sites: list[Site] = []
         self._ranks: list[int] = []
 
-    def find_places(self, request: Request, target: Target) -> tuple[list[BoundSite], list[str]]:
+    def find_places(
+        self, request: Request, target: Target, first: int
+    ) -> tuple[list[BoundSite], list[str]]:
         [root], warnings = request.probes, list[str]()
         with within(str(root.point)):
             search = self._search(root, target, warnings)
@@ -61,10 +63,12 @@ class TreeCoder:
                 self.routines.follow_tail_calls([callee.routine for callee in search.found])
                 found += binder.unwinders(self.routines, search.found)
                 found += syscalls.syscall_sites(target.arch) if self._options.syscalls else ()
+        roots = (callee.routine for callee in search.found if callee.is_root)
+        self._jumped_to = {each for routine in roots for each in routine.tail_callees}
         self.depth, self._target = search.depth, target
         self.tests_returns = any(site.is_return and site.condition for site, _ in found)
         self._threading = self._threading_of(root, target)
-        self._number(found)
+        self._number(found, first)
         places = [
             BoundSite(root.name, site, request, site.function, (), {}, None) for site, _ in found
         ]
@@ -76,8 +80,7 @@ class TreeCoder:
             threading = threading._replace(
                 goroutine=syscalls.saved_register(GOROUTINE[arch.name], arch)
             )
-        routine = role.callee.routine if role.callee and role.is_of_root else None
-        reenters = routine is not None and routine in routine.tail_callees
+        reenters = bool(role.callee and role.is_of_root and role.callee.routine in self._jumped_to)
         return TreeCode(role, threading, self._target, reenters).statements(place, layout)
 
     def rank(self, number: int) -> int:
@@ -87,8 +90,57 @@ class TreeCoder:
         return roles.MAPS
 
     def options(self, usual: Options) -> Options:
-        """A tree says for itself which of its calls had no return."""
-        return usual._replace(reports_unreturned=False)
+        """A tree says which calls had no return, and needs their return addresses as they are."""
+        return usual._replace(reports_unreturned=False, prefers_exits=True, in_shifts=True)
+
+    def name_of(self, number: int) -> str:
+        callee = self.roles[number].callee
+        return callee.name if callee else self.sites[number].function
+
+    def with_dependants(self, hot: Collection[int]) -> list[int]:
+        """These sites, and the entries whose returns need the exits of a function among them."""
+        entries = {n: role.callee for n, role in enumerate(self.roles) if role.step is Step.ENTRY}
+        routines = {callee.routine for n, callee in entries.items() if callee and n in hot}
+        jumping = (
+            number
+            for number, callee in entries.items()
+            if callee
+            and not callee.is_root
+            and not routines.isdisjoint(callee.routine.tail_callees)
+        )
+        return [*dict.fromkeys((*hot, *jumping))]
+
+    def places_only_of(self, dropped: Collection[int]) -> set[tuple[str, int]]:
+        """The files and offsets of the uprobes that nothing else needs than these sites."""
+        callees = {self.roles[number].callee for number in dropped} - {None}
+        kept = [
+            number
+            for number, role in enumerate(self.roles)
+            if number not in dropped and not (role.callee and role.callee.function in callees)
+        ]
+        return self._places_of(range(len(self.roles))) - self._places_of(kept)
+
+    def _places_of(self, numbers: Sequence[int]) -> set[tuple[str, int]]:
+        """Beside the sites' own, there are the probes that follow each call to its return."""
+        if not isinstance(self.routines, ProgramRoutines):
+            return set()
+        places = {(self.sites[n].binary or "", self.sites[n].file_offset) for n in numbers}
+        returns = [
+            (self.sites[n], self.roles[n].callee) for n in numbers if self.sites[n].is_return
+        ]
+        exits = self.routines.exits_of(callee.routine for _, callee in returns if callee)
+        probed = (
+            *((function.text, address) for function, address in exits.entries.items()),
+            *(departure[:2] for departure in exits.departures),
+            *exits.exits,
+            *exits.returns_to_callers,
+            *(
+                (self.routines.of_site(s).native.text, m.address)
+                for s, _ in returns
+                for m in s.marks
+            ),
+        )
+        return places | {(text.path, text.offset_of(address)) for text, address in probed}
 
     def _search(self, root: Probe, target: Target, warnings: list[str]) -> CalleeSearch:
         returns = root._replace(point=root.point._replace(is_return=True), args=(), condition=None)
@@ -147,7 +199,7 @@ class TreeCoder:
         is_go = self.routines.home.is_go
         return Threading(False, ir.Reg(GOROUTINE[target.arch.name]) if is_go else None)
 
-    def _number(self, found: Sequence[RoledSite]) -> None:
+    def _number(self, found: Sequence[RoledSite], first: int) -> None:
         """Only sites that share an address differ in rank, as each rank costs a link."""
         seen, ranks = Counter[object](), [0] * len(found)
         order = sorted(range(len(found)), key=lambda n: _precedence(found[n][1]))
@@ -156,9 +208,9 @@ class TreeCoder:
             address = site.binary or site.module, site.address, site.is_return
             ranks[number] = seen[address]
             seen[address] += 1
-        self._ranks += ranks
-        self.sites += (site for site, _ in found)
-        self.roles += (role for _, role in found)
+        self._ranks[first:] = ranks
+        self.sites[first:] = (site for site, _ in found)
+        self.roles[first:] = (role for _, role in found)
 
 
 def _precedence(role: SiteRole) -> tuple[Step, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -36,23 +37,40 @@ class Forest:
         self._growing: dict[tuple[int, int], list[_Event]] = {}  # by thread or goroutine
         self._orphans: list[list[_Event]] = []
         self._reaped_ns = self.since_ns = self.until_ns = 1 << 63
-        self.event_ns = 0.0
+        self.event_ns, self._looking = 0.0, threading.Lock()
         self.hot: dict[int, str] = {}  # by the number of its site
         self.oversized = self._hot_count = 0
 
     def take(self, hits: Sequence[Hit]) -> list[TracedCall]:
         """Give the trees that these hits complete."""
-        self._read_tallies()
+        self.look_at_heat()
         trees = [tree for hit in hits for tree in self._add(hit)]
         return trees if hits else list(self._reap())
 
     def finish(self) -> list[TracedCall]:
         """Give the trees whose roots had not returned when tracing ended."""
-        self._read_tallies()
+        self.look_at_heat()
         growing, self._growing = self._growing.values(), {}
         ends = (self.until_ns if _is_alive(events) else events[-1][0].time_ns for events in growing)
         pairs = zip(growing, ends, strict=True)
         return [tree for events, end in pairs for tree in self._tree(events, "unfinished", end)]
+
+    def look_at_heat(self) -> dict[int, str]:
+        """Bring `hot` and `oversized` up to date. Any thread may do so."""
+        coder, heat = self._coder, self._maps[roles.HEAT]
+        with self._looking:
+            tallies = dict(
+                zip(roles.TALLY_FIELDS, _words(self._maps[roles.TALLIES][0]), strict=True)
+            )
+            self.oversized = tallies["oversized"]
+            if tallies["hot"] != self._hot_count:
+                counted = enumerate(coder.roles[: roles.MAX_SITES])
+                marked = [
+                    n for n, role in counted if role.step <= Step.INLINED and _words(heat[n])[0]
+                ]
+                self.hot = {n: coder.name_of(n) for n in coder.with_dependants(marked)}
+                self._hot_count = tallies["hot"]
+            return self.hot
 
     def _add(self, hit: Hit) -> Iterator[TracedCall]:
         data = bytes(hit)
@@ -87,7 +105,8 @@ class Forest:
             and not self._role(events[-1][0]).error_in(events[-1][0])
         ):
             return
-        dropped = {self._coder.roles[number].callee for number in self.hot}
+        hot = self.hot
+        dropped = {self._coder.roles[number].callee for number in hot}
         builder = TreeBuilder(self._coder.depth, self.event_ns, dropped, self._syscalls)
         for hit, event in events:
             role = self._role(hit)
@@ -98,7 +117,7 @@ class Forest:
         if ended != "return":
             builder.lose_until(self._maps[roles.LOSSES].get(opening.began, 0))
         root = builder.finish(ended, end_ns)
-        root.dropped = tuple(dict.fromkeys(self.hot.values()))
+        root.dropped = tuple(dict.fromkeys(hot.values()))
         if (goroutine := first.values.get("$goid")) is not None:
             for call in root.walk():
                 call.goroutine = goroutine
@@ -109,17 +128,6 @@ class Forest:
 
     def _role(self, hit: Hit) -> SiteRole:
         return self._coder.roles[hit._site_number]
-
-    def _read_tallies(self) -> None:
-        tallies = dict(zip(roles.TALLY_FIELDS, _words(self._maps[roles.TALLIES][0]), strict=True))
-        self.oversized = tallies["oversized"]
-        if tallies["hot"] != self._hot_count:
-            self._hot_count = tallies["hot"]
-            for number, role in enumerate(self._coder.roles[: roles.MAX_SITES]):
-                if role.step <= Step.INLINED and _words(self._maps[roles.HEAT][number])[0]:
-                    self.hot[number] = (
-                        role.callee.name if role.callee else self._coder.sites[number].function
-                    )
 
     def _reap(self) -> Iterator[TracedCall]:
         """End the trees of threads that were gone last time, as all their events have come."""

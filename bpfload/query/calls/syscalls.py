@@ -62,12 +62,8 @@ class SyscallNames:
         self._target, self._parameters = target, cache(self._read_parameters)
         self._names = {number: name for name, number in syscalls.numbers(target.arch.name).items()}
 
-    def name(self, values: Mapping[str, Any]) -> str | None:
-        """None for one that the kernel makes a program issue for a uprobe."""
-        number = values["number"]
-        if self._target.arch.name == "x86_64" and number in (335, 336):
-            return None
-        return self._names.get(number, f"syscall_{number}")
+    def name(self, values: Mapping[str, Any]) -> str:
+        return self._names.get(values["number"], f"syscall_{values['number']}")
 
     def arguments(self, name: str, values: Mapping[str, Any]) -> dict[str, Any]:
         if (fields := self._parameters(name)) is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import threading
 import time
 import timeit
 import warnings
@@ -13,6 +14,7 @@ from contextlib import ExitStack, contextmanager
 from bpfload.errors import BpfError, BpfWarning
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.host.target import live_target
+from bpfload.kernel.session import take_away
 from bpfload.kernel.tracee import Path, scope_of
 from bpfload.lang.model import listed
 from bpfload.planner.plan import Scope
@@ -31,7 +33,7 @@ from bpfload.sites.callees.search import Reach
 from bpfload.target import Target
 from bpfload.timeline import Writable, encoded, timeline_in
 
-_CALLS_IN_ROUND = 20
+_CALLS_IN_ROUND, _LOOK_SECONDS = 20, 0.05
 
 
 def calls(
@@ -101,7 +103,8 @@ class CallTracer(RequestTool[TracedCall]):
         self.start_ns = 0  # by CLOCK_MONOTONIC
         self._forest: Forest | None = None
         self._tracks: set[tuple[int, int]] = set()
-        self._files = ExitStack()
+        self._watcher: threading.Thread | None = None
+        self._files, self._ending = ExitStack(), threading.Event()
         with self._files:
             self._timeline = (
                 self._open(timeline, request)
@@ -120,6 +123,9 @@ class CallTracer(RequestTool[TracedCall]):
     def stop(self) -> None:
         if self._forest:
             self._forest.until_ns = min(self._forest.until_ns, time.monotonic_ns())
+        self._ending.set()
+        if self._watcher:
+            self._watcher.join()
         super().stop()
 
     def close(self) -> None:
@@ -181,9 +187,24 @@ class CallTracer(RequestTool[TracedCall]):
         if self._timeline:
             self._files.enter_context(timeline_in(self._timeline))
         self._forest = forest
+        if self.places[0].site.binary:  # in the kernel, a probe that sends nothing costs little
+            self._watcher = threading.Thread(target=self._watch_heat, args=[forest], daemon=True)
+            self._watcher.start()
 
     def _results(self, hits: list[Hit]) -> Iterable[TracedCall]:
         return self._noted(self._forest.take(hits)) if self._forest else ()
+
+    def _watch_heat(self, forest: Forest) -> None:
+        """Take hot callees' probes away, also while nobody reads, as they slow the program down."""
+        taken = 0
+        while not self._ending.wait(_LOOK_SECONDS):
+            if len(hot := forest.look_at_heat()) > taken:
+                taken, places = len(hot), self._tree_coder.places_only_of(hot)
+                try:
+                    take_away(self._session, places)
+                except BpfError as error:
+                    message = f"the probes of the hot callees stay, and cost time: {error}"
+                    warnings.warn(message, BpfWarning, stacklevel=1)
 
     def _finish(self, loaded: LoadedRequest) -> None:
         self._unread += self._noted(self._forest.finish()) if self._forest else ()

@@ -81,13 +81,13 @@ def test_recursion_threads_a_tail_call_an_exception_and_a_long_jump(cli, compile
 
 
 def test_the_same_calls_as_uftrace(cli, compile_native, tmp_path, monkeypatch):
-    """The threads take turns, as uftrace mixes up long jumps that overlap."""
+    """The threads take turns, so that the replay of uftrace is the same on each run."""
     program = compile_native("shapes.cc", "-pg", "-DAT_ONCE=1", compiler="g++")
     monkeypatch.chdir(tmp_path)  # for gmon.out and uftrace.data
     subprocess.run([require("uftrace"), "record", "--no-event", program], check=True)
     replay = subprocess.check_output(["uftrace", "replay", "-F", "serve", "-f", "tid"], text=True)
     theirs = defaultdict(list)
-    for tid, indent, name in re.findall(r"\[ *(\d+)\] \| ( *)([a-z]\w+)\(", replay):
+    for tid, indent, name in re.findall(r"\[ *(\d+)\] \| ( *)([a-z]\w+)[.(]", replay):
         if not name.startswith(("pthread_", "longjmp")):
             theirs[tid].append((len(indent) // 2, name))
     ours = [[(c["depth"], c["function"]) for c in calls] for calls in own_calls(cli, program)]
@@ -212,9 +212,10 @@ def test_repeats_are_folded(run):
 
 
 def test_a_hot_callee_is_dropped_and_named(run):
-    result = run("rounds", "--json", "--skip", "nap", on="rounds 50000")
+    """With its probes left in place, these calls would take 20 minutes."""
+    result = run("rounds", "--json", "--skip", "nap", on="rounds 100000000")
     root, *callees = result.rows("call")
-    assert (root["retval"], root["dropped"]) == (50_000 * 49_999 // 2 - 20_018, ["step"])
+    assert (root["retval"], root["dropped"]) == (100_000_000 * 99_999_999 // 2 - 20_018, ["step"])
     assert [row["function"] for row in callees] == ["other", "by_pointer"] * 4
     assert [(row["reason"], row["functions"]) for row in result.rows("gap")] == [("hot", ["step"])]
     assert "dropped step" in result.stderr
