@@ -6,6 +6,7 @@ import pytest
 
 import support
 from bpfload.errors import ResolveError
+from guests.store import conda_package
 from tests.sites.helpers import expected, observe, resolution
 
 HERE = Path(__file__).parent
@@ -20,11 +21,18 @@ SLOW = [
     "g++ -O2 -D_GLIBCXX_USE_CXX11_ABI=0",
     "g++ -O2 -gdwarf-4 -fdebug-types-section",
     "g++ -O2 -flto",
+    *(f"{newest} -O{level}" for newest in ("newest-g++", "newer-libc++") for level in (0, 2)),
 ]
 
 
 def build(source, how):
     compiler, *flags = how.split()
+    if compiler == "newest-g++":
+        compiler = str(next(conda_package("gxx_linux-64", ">=15").glob("bin/*-gnu-g++")))
+    if compiler == "newer-libc++":  # the last that clang 19 can compile
+        prefix, compiler = conda_package("libcxx-devel", ">=20,<21"), "clang++-19"
+        flags += ["-stdlib=libc++", "-nostdinc++", f"-isystem{prefix}/include/c++/v1"]
+        flags += [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib"]
     return support.compile_native(source, "-std=c++20", *flags, compiler=compiler, base=HERE)
 
 
@@ -37,7 +45,8 @@ def test_values_are_the_programs_own(how):
     assert observe(program, wanted) == wanted
 
 
-@pytest.mark.guest("6.1", "arm64")
+@pytest.mark.guest("6.1", "6.12", "arm64")
+@pytest.mark.slow_on("6.1", "6.12")
 def test_in_a_guest():
     program = build("containers.cc", "g++ -O2")
     wanted = expected(program)

@@ -15,6 +15,7 @@ def shop():
     return build("shop.cc", "g++ -O1")
 
 
+@pytest.mark.also_guest("6.1")
 def test_text(cli, shop):
     lines = cli("probe", "order *o tags if len(o->lines) == 2", "--", shop).stdout.splitlines()
     assert [line.partition(" order ")[2] for line in lines] == [
@@ -54,7 +55,8 @@ def test_keys_are_equal_by_their_contents(shop):
     assert counts("tags[1]", where="o->discount > 5", sum="o->discount") == [(["odd"], 1, 10)]
 
 
-@pytest.mark.also_guest("6.12")
+@pytest.mark.also_guest
+@pytest.mark.slow_on("6.1", "6.12")
 def test_handlers(cli, shop, tmp_path):
     body = f"""
         customers, by_tags, totals = Counter(), Counter(), Hash()
