@@ -22,7 +22,7 @@ def stated_passing(class_: Entry) -> Passing | None:
     return _STATED.get(class_.own("calling_convention"))
 
 
-def own_passing(class_: Entry) -> Passing:
+def own_passing(class_: Entry, is_standard: bool) -> Passing:
     """As far as the class itself decides. Its members and bases can still make it "by address"."""
     if any(each.own("virtuality") for each in class_.children("inheritance", "subprogram")):
         return "by address"
@@ -31,10 +31,12 @@ def own_passing(class_: Entry) -> Passing:
     for method in class_.children("subprogram"):
         if method.name in (own, f"~{own}") and (kind := _special_kind(method, class_)):
             kinds.setdefault(kind, set()).add(_passing_with(method, kind))
-    # Constraints may leave only one of several destructors, or of several copy constructors.
     if {"by address"} in kinds.values():
         return "by address"
-    return "by value" if all(each == {"by value"} for each in kinds.values()) else "unknown"
+    # Constraints leave one of several destructors, or of several copy constructors, and nothing
+    # tells which. The standard library's leave the trivial one if the members allow that.
+    sure = {"by value", "by address"} if is_standard else {"by value"}
+    return "by value" if all(each <= sure for each in kinds.values()) else "unknown"
 
 
 def _special_kind(method: Entry, class_: Entry) -> str:

@@ -211,7 +211,7 @@ class _DwarfType(SourceType):
     def _passing(self) -> Passing:
         if self._entry.own("declaration"):  # a std::string
             return "by address"
-        return stated_passing(self._entry) or own_passing(self._entry)
+        return stated_passing(self._entry) or own_passing(self._entry, self.scopes[:1] == ("std",))
 
     def _is_signed_enum(self) -> bool:
         if encoding := self._entry.own("encoding"):
