@@ -55,7 +55,7 @@ def load_for(
         return load(tracee.pid)
     from bpfload.cli.homes import at_home
 
-    return at_home(tracee, load, exporter and exporter.wait, args.duration)
+    return at_home(tracee, load, exporter.wait if exporter else None, args.duration)
 
 
 def open_exporter(args: argparse.Namespace) -> AbstractContextManager[Exporter | None]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -87,8 +86,8 @@ class _Search:
     def _candidates(self) -> Iterator[tuple[object, int | None]]:
         if not self.is_container:
             yield None, None
-        own, cgroup = processes.root_of(None), self._cgroup and os.fspath(self._cgroup)
-        for root, pids in processes.by_root(cgroup).items():
+        own = processes.root_of(None)
+        for root, pids in processes.by_root(self._cgroup).items():
             if not self.is_container and root != own:
                 yield None, pids[0]
             for pid in pids if self.is_container else ():

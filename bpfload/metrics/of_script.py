@@ -73,7 +73,7 @@ class ScriptMetrics(ObjectMetrics):
                 metric.add(labels, 0, tops(part.bars))
             elif isinstance(part, Stats):
                 metric.add(labels, part.sum, part._distribution.tops())
-            else:
+            elif isinstance(part, int):
                 self._ledger.add_signed(metric, labels, part)
 
     def _metric(self, name: str, labels: list[str]) -> Metric:

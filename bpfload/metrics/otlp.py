@@ -57,10 +57,9 @@ class Pusher:
 
     def _push(self, consequence: str) -> None:
         metrics, now = self._snapshot(), time.time_ns()
-        if all(metric.kind == "gauge" for metric in metrics):  # nothing has been loaded
-            metrics = [] if self._stop.is_set() else metrics
-        if not (sent := [_converted(metric, self._began, now) for metric in metrics if metric]):
+        if self._stop.is_set() and len(metrics) == 1:  # loading has failed, so nothing is lost
             return
+        sent = [_converted(metric, self._began, now) for metric in metrics if len(metric)]
         scope = sdk.ScopeMetrics(InstrumentationScope("bpfload", VERSION), sent, "")
         data = sdk.MetricsData([sdk.ResourceMetrics(self._resource, [scope], "")])
         self._complaint.first = ""
@@ -84,10 +83,9 @@ def _converted(metric: Metric, began: int, now: int) -> sdk.Metric:
     data: sdk.Sum | sdk.Gauge | sdk.Histogram
     if metric.kind == "histogram":
         edges = metric.edges
+        point: Callable[..., sdk.HistogramDataPoint] = sdk.HistogramDataPoint  # a sum may be None
         histograms = [
-            sdk.HistogramDataPoint(
-                labels, began, now, sum(counts), value, counts, edges, None, None
-            )  # type: ignore[arg-type]
+            point(labels, began, now, sum(counts), value, counts, edges, None, None)
             for labels, value, counts in metric.readings()
         ]
         data = sdk.Histogram(histograms, _CUMULATIVE)

@@ -14,9 +14,10 @@ from tests.metrics.helpers import Served, eventually
 PROGRAM = "/bpfload-test/server"  # in each image, and not on the host
 # As runc does it: the cgroup first, then the namespaces, and an overlay as the root.
 _ENTER = 'echo $$ > "$1/cgroup.procs"; shift; exec "$@"'
-_START = (
-    'mount -t overlay -o "lowerdir=$1:$2" none "$3" && cd "$3" && pivot_root . old && exec "$4"'
-)
+_START = """set -e; mount -t tmpfs none "$2"; cd "$2"; mkdir -p upper/old work root
+mount -t overlay -o "lowerdir=$1,upperdir=upper,workdir=work" none root
+cd root; pivot_root . old; exec "$3"
+"""
 
 
 class Node:
@@ -26,7 +27,7 @@ class Node:
         self.folder, self.files = folder, folder / "node"
         self.cgroup = f"{mounts.split()[0]}/bpfload-test-{secrets.token_hex(4)}"
         self.env = {**os.environ, NODE_ROOT: str(self.files)}
-        for name in ("node", "base/old", "root"):
+        for name in ("node", "own"):
             (folder / name).mkdir(parents=True)
         os.mkdir(self.cgroup)
 
@@ -53,7 +54,7 @@ class Node:
         else:
             self.write(f"var/lib/docker/containers/{number}/config.v2.json", {"Name": f"/{name}"})
         unshare = ["unshare", "--mount", "--pid", "--fork", "--uts", "--ipc", "--net"]
-        places = [image, self.folder / "base", self.folder / "root", at]
+        places = [image, self.folder / "own", at]
         scope = f"{'cri-containerd' if pod else 'docker'}-{number}.scope"
         with self.unit(scope, *unshare, "sh", "-c", _START, "sh", *places) as served:
             served.id = number

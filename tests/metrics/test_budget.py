@@ -121,3 +121,14 @@ def test_metrics_have_a_budget_by_default(served):
         while exporter.scrape().total("bpfload_probe_attached"):
             served.ask(50_000)
         assert "all probes may cost 5%" in exporter.hear("took off handle")
+
+
+@pytest.mark.slow
+@pytest.mark.guest("6.12")
+@pytest.mark.parametrize("probe", ["vfs_read count", "vfs_read%return if $duration > 0 && count"])
+def test_a_probe_in_the_kernel_is_taken_off(cli, probe):
+    command = ("dd", "if=/dev/zero", "of=/dev/null", "bs=1", "status=none")
+    question = (f"hot={probe}", "--by", "$probe", "--max-overhead", 0.01, "--duration", 8)
+    result = cli("probe", "--json", *question, "--", *command)
+    assert [row["probe"] for row in result.rows("gap") if row["reason"] == "over_budget"] == ["hot"]
+    assert all(row["count"] < 10 for row in result.rows("gap") if row["reason"] == "unreturned")

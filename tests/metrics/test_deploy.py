@@ -77,6 +77,7 @@ def test_the_units_question_with_its_capabilities(node, compile_native):
     assert calls == {"old": 10, "twin": 11, "new": 12}
 
 
+@pytest.mark.slow
 @pytest.mark.guest("6.12")
 def test_the_config_maps_question_on_the_whole_system(node, compile_native):
     words = shlex.split(CONFIG_MAP["data"]["probes.sh"].replace("\\\n", ""))

@@ -71,6 +71,22 @@ def test_a_container_with_another_program_at_that_path_is_reported(node, images,
         assert exporter.scrape().total(HITS, path="/a") == 5
 
 
+def test_a_program_that_an_overlay_copies_is_traced_and_nothing_counts_twice(node, images):
+    question = ("-x", PROGRAM, "handle", "--by", "r->path", "--cgroup", node.cgroup)
+    with ExitStack() as running:
+        first, second, third = (running.enter_context(node.container(images[0], n)) for n in "abc")
+        exporter = running.enter_context(exporting("probe", *question, env=node.env))
+        for container in (second, first):
+            os.chmod(f"/proc/{container.pid}/root{PROGRAM}", 0o700)
+            inside = ("nsenter", "--mount", "--target", str(container.pid), PROGRAM)
+            with node.unit("exec.scope", *inside) as copy:
+                until_traced(exporter, copy)
+                copy.ask(10, 1, "/a")
+        until_traced(exporter, third)
+        third.ask(1, 1, "/a")
+        assert exporter.scrape().total(HITS, path="/a") == 21
+
+
 def test_the_keeper_lets_go_of_ended_tasks_after_its_ring_was_full(node, app, monkeypatch):
     monkeypatch.setattr(newcomers, "_CAPACITY", 1)  # one record now passes for a fork storm
     with (

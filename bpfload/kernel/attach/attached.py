@@ -150,7 +150,7 @@ class Attachments:
         for file in self.files:
             if self._way and file.fd:
                 is_intact = version_of(file.fd.fileno()) == file.version
-                if self._way.overwritten(file) or not is_intact:
+                if self._way.overwritten(file) or not is_intact or file.may_be_copied_up:
                     file.released = True
                     self._let_go([file])
 

@@ -18,7 +18,7 @@ from bpfload.kernel.attach.loaded import LoadedPlans
 from bpfload.kernel.attach.roots import Roots, RootView
 from bpfload.kernel.attach.sites import LoadedSite
 from bpfload.kernel.attach.untraced import UntracedTimes
-from bpfload.kernel.attach.uprobes.probed import ProbedFile
+from bpfload.kernel.attach.uprobes.probed import ProbedFile, stamp_of
 from bpfload.kernel.host import files, processes
 from bpfload.kernel.tracee import Path
 from bpfload.objects.hooks import Point, Uprobe
@@ -60,7 +60,7 @@ class Renewal:
                 self._renew(None)
             self._stop, self._looked = threading.Event(), time.monotonic()
             for path in self._untraced.errors:
-                self._untraced.begin(path, self._looked, is_new=True)
+                self._note_untraced(path, self._looked)
             threading.Thread(target=self._watch, args=[self._stop], daemon=True).start()
 
     def finish(self) -> list[Gap]:
@@ -105,7 +105,7 @@ class Renewal:
         with self._lock:
             for path, since in () if stop.is_set() else news.items():
                 if not self._covers(path):
-                    self._untraced.begin(path, since, is_new=path.startswith("/proc/"))
+                    self._note_untraced(path, since)
             self._untraced.end_all_but({path for view in self._roots.views for path in view.paths})
 
     def _renew(self, stop: threading.Event | None) -> None:
@@ -152,9 +152,13 @@ class Renewal:
         changed = {path: version_of(path) for path in list(view.paths) if not self._covers(path)}
         for path, version in changed.items():
             if version and self._stop:
-                self._untraced.begin(path, self._looked)
+                self._note_untraced(path, self._looked)
         # A process's own view of a file ends with the process.
         return {p: version for p, version in changed.items() if version or p[:6] != "/proc/"}
+
+    def _note_untraced(self, path: str, since: float) -> None:
+        is_known = any(path in file.paths for file in self._attachments.files)
+        self._untraced.begin(path, since, is_new=path.startswith("/proc/") and not is_known)
 
     def _covers(self, path: str) -> bool:
         """Containers of one image share their files, whose hits must not be counted twice."""
@@ -163,7 +167,7 @@ class Renewal:
             return True
         for file in probed if version else ():
             if files.is_same_inode(path, file.fd.fileno() if file.fd else file.path, file.version):
-                file.aliases[path] = version
+                file.aliases[path] = stamp_of(path)
                 self._untraced.cancel(path)
                 return True
         return False
@@ -194,7 +198,7 @@ class Renewal:
         for path in {*changed, *(_path(site.point) for site in sites)}:
             # A path that is new stands in for one that is gone, as when a library is upgraded.
             if self._stop and path not in changed and None in changed.values():
-                self._untraced.begin(path, self._looked)
+                self._note_untraced(path, self._looked)
             self._untraced.end(path)
         replaced = [f for f in self._attachments.files if not f.paths.isdisjoint(changed)]
         self._attachments.remove(_obsolete(replaced))
@@ -206,7 +210,7 @@ class Renewal:
             awaited = {path for view in self._roots.views for path in self._changed(view)}
             probed = [file for file in self._attachments.files if file.paths.isdisjoint(awaited)]
             for file in probed:
-                file.aliases = {p: its for p, its in file.aliases.items() if version_of(p) == its}
+                file.aliases = {p: its for p, its in file.aliases.items() if stamp_of(p) == its}
         before, self._unused = self._unused, _obsolete(probed)
         with self._lock:
             if not stop.is_set() and (due := [f for f in before if f in self._unused]):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 
 from bpfload.file_version import FileVersion
@@ -58,7 +57,7 @@ class Roots:
         return news
 
     def _follow_processes(self) -> None:
-        running = processes.by_root(self._cgroup and os.fspath(self._cgroup))
+        running = processes.by_root(self._cgroup)
         for root, view in list(self._views.items()):
             if view.pid is not None and view.pid not in running.get(root, ()):  # type: ignore[arg-type]
                 del self._views[root]

@@ -7,6 +7,7 @@ import mmap
 import os
 import re
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from functools import cache
 
@@ -103,7 +104,7 @@ def _probe(points: list[Uprobe], owned: ExitStack) -> None:
         owned.enter_context(closing(perf_events.uprobe(program, point, os.getpid())))
 
 
-def _timed(call: ctypes._CFuncPtr) -> int:
+def _timed(call: Callable[[], object]) -> int:
     rounds = []
     for _ in range(_ROUNDS):
         start = time.perf_counter_ns()

@@ -77,15 +77,15 @@ def is_same_inode(path: str, other: str | int, version: FileVersion | None) -> b
             for each in (one, two)
         )
         if first == second and version_of(other) == version:
-            return os.path.samestat(one, two) or _is_in_overlay(path) or _is_in_overlay(other)
+            return os.path.samestat(one, two) or is_in_overlay(path) or is_in_overlay(other)
     return False
 
 
-def _is_in_overlay(file: str | int) -> bool:
+def is_in_overlay(file: str | int) -> bool:
     answer = bytearray(256)  # a struct statfs, which starts with the type
-    syscall.invoke(
-        "statfs", os.fsencode(file if isinstance(file, str) else f"/proc/self/fd/{file}"), answer
-    )
+    path = file if isinstance(file, str) else f"/proc/self/fd/{file}"
+    with suppress(OSError):
+        syscall.invoke("statfs", os.fsencode(path), answer)
     return memoryview(answer).cast("q")[0] == _OVERLAY
 
 

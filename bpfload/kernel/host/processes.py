@@ -48,10 +48,10 @@ def cgroup_threads(folder: str) -> list[int]:
     return _listed(folder, "cgroup.threads")
 
 
-def by_root(cgroup: str | None) -> dict[Root, list[int]]:
+def by_root(cgroup: str | os.PathLike[str] | None) -> dict[Root, list[int]]:
     """The processes of a cgroup, or else all, by the files that they see. /proc numbers them."""
     found = defaultdict[Root, list[int]](list)
-    pids = proc.pids() if cgroup is None else _listed(cgroup, "cgroup.procs")
+    pids = proc.pids() if cgroup is None else _listed(os.fspath(cgroup), "cgroup.procs")
     for pid in sorted(map(_as_proc_numbers, pids) if cgroup and _level() else pids):
         if root := root_of(pid):
             found[root].append(pid)

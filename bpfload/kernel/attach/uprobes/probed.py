@@ -9,10 +9,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from typing import Protocol
 
-from bpfload.file_version import FileVersion
+from bpfload.file_version import FileVersion, version_of
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.attach.link import Link
 from bpfload.kernel.attach.sites import LoadedSite
+from bpfload.kernel.host import files
 from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.runtime.process import Process
 from bpfload.planner.plan import PlannedProgram
@@ -27,8 +28,7 @@ class ProbedFile:
     def __init__(self, path: str, version: FileVersion | None) -> None:
         self.number, self.path, self.paths = next(_NUMBERS), path, {path}
         self.version = version  # None if there was no such file
-        # Further paths to it that were found later. Each overlay gives it another version.
-        self.aliases: dict[str, FileVersion | None] = {}
+        self.aliases: dict[str, object] = {}  # further paths to it, each with its `stamp_of`
         self.sites: dict[int, LoadedSite] = {}  # by their place among the session's
         self.links: list[Link] = []
         self.fd: Fd | None = None  # while it is attached
@@ -44,9 +44,15 @@ class ProbedFile:
 
     def is_at(self, path: str, version: FileVersion | None) -> bool:
         """Whether a path that now has this version leads to it."""
-        if path in self.aliases and self.aliases[path] == version:
+        if path in self.paths and self.version == version:
             return True
-        return path in self.paths and self.version == version
+        return path in self.aliases and self.aliases[path] == stamp_of(path)
+
+    @property
+    def may_be_copied_up(self) -> bool:
+        """After a chmod, a container's overlay runs a copy, which only its ctime tells apart."""
+        is_there = self.path.startswith("/proc/") and version_of(self.path) == self.version
+        return is_there and not self.is_as_it_was and files.is_in_overlay(self.path)
 
     @property
     def is_as_it_was(self) -> bool:
@@ -54,6 +60,12 @@ class ProbedFile:
         with suppress(OSError):
             return os.stat(self.path).st_ctime_ns == self.changed_ns
         return False
+
+
+def stamp_of(path: str) -> object:
+    with suppress(OSError):
+        return version_of(path), os.stat(path).st_ctime_ns
+    return object()  # equal to no other
 
 
 class Audience(NamedTuple):
