@@ -44,9 +44,7 @@ def complete_btf(elf: ElfFile, btf: Btf) -> Btf:
     """Fill in the sizes and offsets of data sections, which the compiler leaves to the linker."""
     writer = BtfWriter(btf)
     objects = [((s.section, s.name), s.value) for s in elf.symbols() if s.type == STT_OBJECT]
-    uses = Counter(key for key, _ in objects)
-    # Only a linker repeats a name in a section, and it has filled in those offsets.
-    offsets = {key: offset for key, offset in objects if uses[key] == 1}
+    offsets, uses = dict(objects), Counter(key for key, _ in objects)
     for table in btf.of_kind(Kind.DATASEC):
         if table.name == KCONFIG:
             rows = _kconfig_layout(table)
@@ -57,12 +55,14 @@ def complete_btf(elf: ElfFile, btf: Btf) -> Btf:
                     Kind.VAR, variable.name, variable.target.id, [GLOBAL], replacing=variable.id
                 )
         elif section := elf.section(table.name):
-            size = section.size
-            rows = [
-                (variable.id, offsets.get((section.number, variable.name), offset), length)
-                for variable, offset, length in table.placements
-                if variable.kind == Kind.VAR and variable.linkage != EXTERN
-            ]
+            size, rows = section.size, []
+            names = Counter(placement.variable.name for placement in table.placements)
+            for variable, offset, length in table.placements:
+                # Only a linker repeats a name in a section, and it has filled in those offsets.
+                if uses[key := (section.number, variable.name)] == names[variable.name] == 1:
+                    offset = offsets[key]
+                if variable.kind == Kind.VAR and variable.linkage != EXTERN:
+                    rows.append((variable.id, offset, length))
         else:
             continue
         rows.sort(key=lambda row: row[1])

@@ -96,6 +96,8 @@ def _attached(kind: SectionKind, rule: SectionRule, rest: str, flags: int) -> Se
         what = f"cannot attach a {kind.prog_type.name.lower()} program to {hook.point}"
         cause = f"that takes a {needed.name.lower()} program, whose context differs"
         raise UsageError(what, cause, "a section name of that kind")
+    if isinstance(hook, BtfHook) and hook.kind == "lsm_cgroup" and not hook.cgroup:
+        raise UsageError(f"{rest!r} names no cgroup", remedy=f"{hook.name}:CGROUP_PATH")
     # A cgroup program's attach type is its own, whichever spelling names the cgroup.
     attach_type = rule.attach_type if rule.place and rule.place.in_section else kind.attach_type
     return SectionKind(kind.prog_type, attach_type, kind.flags | flags, hook)

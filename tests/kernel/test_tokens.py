@@ -58,7 +58,7 @@ def in_container(body, *mounts):
 
 def test_a_container_loads_what_is_delegated(counter, workload, tmp_path):
     drop, exits = bpfload.read(counter("xdp", 1)), counter("fentry/exit_signals")
-    calls = counter(f"uprobe/{workload}:work")
+    calls, sampler = counter(f"uprobe/{workload}:work"), counter("perf_event")
 
     def body():
         subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
@@ -71,6 +71,12 @@ def test_a_container_loads_what_is_delegated(counter, workload, tmp_path):
             with bpfload.load(path) as session:
                 session.spawn([workload, "call", "3"]).wait()
                 assert session.variables["hits"] == expected
+        assert "by the token of /sys/fs/bpf" in next(bpfload.checks()).detail
+        with (
+            bpfload.load(sampler, attach={"count": "cpu-clock"}, system_wide=True) as session,
+            pytest.raises(bpfload.KernelError, match="covers loading, and not perf events"),
+        ):
+            session.attach()
         for folder, reason in (
             (str(tmp_path), "does not allow it.*\n.*more in delegate_progs"),
             ("/tmp", "/tmp gives no BPF token"),

@@ -45,4 +45,4 @@ def test_both_links_load_alike(names, tmp_path):
     assert types_of(ours) == types_of(theirs)
     assert (expected := by_libbpf(reference, theirs))
     assert not differences(by_libbpf(reference, ours), expected)
-    assert not differences(by_bpfload(ours, live_target(), optional=True), expected)
+    assert not differences(by_bpfload(ours, live_target(), expected), expected)

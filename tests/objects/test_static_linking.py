@@ -53,6 +53,9 @@ def test_each_name_means_the_right_definition(compile_bpf, tmp_path):
         assert session.variables["zeroed"][::3] == [4, 8]
         assert session.maps["totals"][1].second == 207
         assert session.maps["jumps"][0] == session.programs["first_tail"].id
+    # A listing has to rename one of two statics that share a name.
+    listing = "\n".join(bpfload.disassemble(tmp_path / "ours.o", btf=True))
+    assert result_of(bpfload.assemble(listing), "second") == result["second"]
     assert bpfload.read(parts).functions["scaled"].insns[0].source.file.endswith("second.bpf.c")
 
 
