@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
+from itertools import accumulate
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.insn import Insn
@@ -63,10 +64,21 @@ def goes_on(insn: Insn) -> bool:
     return insn.opcode != GOTO and not insn.is_exit
 
 
+def passes_of(insns: Sequence[Insn]) -> list[int]:
+    """How often the loops around each instruction run it, and so the verifier sees it."""
+    changes = [1.0] * (len(insns) + 1)
+    for end, start in targets_of(insns).items():
+        if start <= end:  # `counter < passes`
+            changes[start] *= insns[end].imm
+            changes[end + 1] /= insns[end].imm
+    return [round(n) for n in accumulate(changes, float.__mul__)]
+
+
 def targets_of(insns: Sequence[Insn]) -> dict[int, int]:
     """Give the index to which each jump leads, by its own."""
     places = {label: index for index, insn in enumerate(insns) for label in insn.labels}
-    return {at: places[insn.ref] for at, insn in enumerate(insns) if isinstance(insn.ref, Label)}
+    jumps = ((at, insn.ref) for at, insn in enumerate(insns) if isinstance(insn.ref, Label))
+    return {at: places.get(label, len(insns)) for at, label in jumps}  # the last may be the end
 
 
 def liveness(insns: Sequence[Insn], effects: Sequence[Effect]) -> tuple[list[int], list[int]]:

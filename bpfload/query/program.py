@@ -17,6 +17,7 @@ from bpfload.errors import within
 from bpfload.formats.abi.bpf import MapType, ProgType
 from bpfload.formats.abi.helpers import Helper
 from bpfload.lang import builtins, codegen, ir
+from bpfload.lang.flow import passes_of
 from bpfload.lang.model import Site
 from bpfload.lang.nodes import walk
 from bpfload.objects.hooks import Kprobe, Uprobe
@@ -36,6 +37,7 @@ from bpfload.tuples import NamedTuple
 
 # Of one program. Jumps reach 32,767 instructions, and each variant before a site's costs it a jump.
 MAX_INSNS, MAX_VARIANTS = 20_000, 64
+_PASSES_FOR_AN_INSN = 3  # the verifier follows each pass of a loop, and stops at a million
 _DONE = ir.Return(ir.Const(0), "nothing for perf to record")
 _PASSED_ON = ir.Return(ir.Const(1), "1, as 0 would hide a tracepoint's hit from other tracers")
 
@@ -202,11 +204,13 @@ def _batches(variants: Sequence[_Variant]) -> Iterator[list[_Variant]]:
     batch: list[_Variant] = []
     size = 0
     for variant in variants:
-        if batch and (len(batch) == MAX_VARIANTS or size + len(variant.code) > MAX_INSNS):
+        unrolled = sum(passes_of(variant.code.function().insns))
+        weight = max(len(variant.code), unrolled // _PASSES_FOR_AN_INSN)
+        if batch and (len(batch) == MAX_VARIANTS or size + weight > MAX_INSNS):
             yield batch
             batch, size = [], 0
         batch.append(variant)
-        size += len(variant.code)
+        size += weight
     yield batch
 
 

@@ -10,7 +10,6 @@ from bpfload.errors import BpfError, FunctionNotFound, ResolveError, suggest
 from bpfload.formats.dwarf.debugfile import find_debug_file
 from bpfload.formats.elf.demangle import demangle
 from bpfload.formats.elf.file import STT_GNU_IFUNC, ElfFile
-from bpfload.formats.elf.go_names import functions_meant
 from bpfload.formats.elf.gopclntab import is_go
 from bpfload.formats.elf.source_names import symbols_called
 from bpfload.formats.elf.symtab import SymbolDefinition, SymbolTable, is_glob
@@ -75,6 +74,8 @@ def entry_symbols(symbols: SymbolTable, name: str, version: str = "") -> list[Sy
 def source_entry_symbols(elf: ElfFile, symbols: SymbolTable, name: str) -> list[SymbolDefinition]:
     """The symbols at which calls of a C++, Rust or Go function start, in all its overloads."""
     if is_go(elf) and (words := re.findall(r"\w+", name.replace("[...]", "").rpartition(".")[2])):
+        from bpfload.formats.elf.go_names import functions_meant
+
         near = [symbol for symbol in symbols.named(f"*{words[0]}*") if symbol.may_be_code]
         if meant := functions_meant(name, (symbol.name for symbol in near)):
             return [symbol for symbol in near if symbol.name in meant]

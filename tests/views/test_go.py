@@ -103,10 +103,10 @@ def test_handlers(cli):
 
 @pytest.mark.slow
 @pytest.mark.also_guest("6.1", "6.12")
-def test_the_verifier_accepts_many_interfaces_in_one_probe():
+def test_the_verifier_accepts_many_interfaces():
     program = compile_go(SOURCE, "-buildmode=exe")
     errors = "main.check " + " ".join(f"e{n}=err" for n in range(8))
-    lists = "main.several a=values b=values"
-    seen, wanted = judged(program, [errors, lists])
-    assert seen[errors] == [8 * hit for hit in wanted["main.check err"]]
-    assert seen[lists] == [2 * hit for hit in wanted["main.several values"]]
+    others = ["main.several values", "main.hold%return x $retval", "main.check%return $retval"]
+    seen, wanted = judged(program, [errors, *others])
+    assert seen.pop(errors) == [8 * hit for hit in wanted["main.check err"]]
+    assert seen == {name: wanted[name] for name in others}

@@ -25,7 +25,7 @@ from bpfload.lang.ir import (
 )
 from bpfload.lang.model import Bounds
 from bpfload.lang.views.contents import DAMAGED, Capture, checked
-from bpfload.lang.views.go_items import FAILED, ITEM_SIZE, ItemStream
+from bpfload.lang.views.go_items import FAILED, ITEM_SIZE, LONGEST, ItemStream
 
 MOST_STEPS = 32  # values within one interface. The verifier follows each pass of the loop
 
@@ -67,7 +67,11 @@ def capture(types: GoTypes, descriptor: Value, data: Value, bounds: Bounds, room
 
 
 class _Walk:
-    """Its state is in memory that the verifier does not follow, so all paths look alike to that."""
+    """Its state is in memory that the verifier does not follow, so all paths look alike to that.
+
+    Each branch in the loop still costs it over 100 instructions on every pass, up to Linux 6.12 at
+    least. So arithmetic stands in for branches where it can.
+    """
 
     def __init__(self, size: int, bounds: Bounds, field_shift: int) -> None:
         self._size, self._bounds, self._field_shift = size, bounds, field_shift
@@ -75,10 +79,10 @@ class _Walk:
         self._buffers = [
             Buffer(name, room, is_opaque=True)
             for name, room in (
-                ("the values so far", size + ITEM_SIZE + aligned(bounds.string_size)),
-                ("the unfinished structs and lists", (self._steps + 1) * _FRAME_SIZE),
+                ("the values so far", _mask(size) + ITEM_SIZE + _mask(bounds.string_size) + 2),
+                ("the unfinished structs and lists", (_mask(self._steps) + 1) * _FRAME_SIZE),
                 ("the type's descriptor", go_types.DESCRIPTOR_SIZE),
-                ("the value's first words", 16),
+                ("the value's first words", 32),
                 ("the bytes of the values so far", 8),
                 ("the number of unfinished ones", 8),
             )
@@ -104,26 +108,29 @@ class _Walk:
         """Take the next value of the innermost struct or list. If it is the last, drop that."""
         frame, field = Local("the struct or list"), Local("the field")
         type_, address = Local("its type"), Local("its address")
-        depth, end, stop = DirectLoad(self._depth), DirectLoad(self._end), (ir.Leave("the walk"),)
+        depth, end = DirectLoad(self._depth), DirectLoad(self._end)
+        in_struct = Local("whether it is a field")
+
+        def for_field(value: Value) -> Value:
+            return binary("*", value, in_struct)
+
         offset = binary(">>", self._stated(go_types.FIELD_OFFSET_AT), self._field_shift)
-        of_field = (
-            _put(frame, _FIELD, binary("+", field, go_types.FIELD_SIZE)),
-            self._describe(field, go_types.FIELD_SIZE),
-            Assign(type_, self._stated(go_types.FIELD_TYPE_AT)),
-            Assign(address, binary("+", address, offset)),
-        )
-        following = _put(frame, _ADDRESS, binary("+", address, self._stated(go_types.SIZE_AT)))
+        stride = binary("*", self._stated(go_types.SIZE_AT), binary("^", _is_set(field), 1))
         reading = (
-            If(binary(">", field, _IN_INTERFACE), "whether it is a field", of_field),
+            # Only a struct has a field, and only it has no type. For the others this read is idle.
+            self._describe(binary("|", type_, for_field(field)), go_types.FIELD_SIZE),
+            Assign(type_, binary("|", type_, for_field(self._stated(go_types.FIELD_TYPE_AT)))),
+            Assign(address, binary("+", address, for_field(offset))),
             self._describe(type_),
-            If(field, "whether it is in a list", (), (following,)),
+            _put(frame, _ADDRESS, binary("+", _get(frame, _ADDRESS), stride)),
             ir.Block("the value", self._value(field, address)),
             _put(self._depth, 0, binary("+", depth, _is_set(_get(self._next, _LEFT)))),
         )
+        has_room = binary(">>", binary("-", end, self._size - ITEM_SIZE + 1), 63)
+        goes_on = binary("&", _is_set(depth), has_room)
         return (
-            If(depth, "whether anything is left", (), stop),
-            If(binary(">", end, self._size - ITEM_SIZE), "whether the room is full", stop),
-            Assign(self._out, binary("+", self._stream, _least(end, self._size))),
+            If(goes_on, "whether there are values and room left", (), (ir.Leave("the walk"),)),
+            Assign(self._out, binary("+", self._stream, binary("&", end, _mask(self._size)))),
             self._lengthen(Const(ITEM_SIZE)),
             Assign(frame, self._frame(binary("-", depth, 1))),
             _put(frame, _LEFT, binary("-", _get(frame, _LEFT), 1)),
@@ -133,28 +140,23 @@ class _Walk:
             Assign(field, _get(frame, _FIELD)),
             Assign(type_, _get(frame, _TYPE)),
             Assign(address, _get(frame, _ADDRESS)),
-            ir.Try(reading, (_put(self._out, 0, Const(FAILED)), _put(self._out, 8, Const(0)))),
+            Assign(in_struct, _is_set(binary(">>", field, 1))),
+            _put(frame, _FIELD, binary("+", field, for_field(Const(go_types.FIELD_SIZE)))),
+            ir.Try(reading, (_put(self._out, 0, Const(FAILED)), self._word(Const(0)))),
         )
 
     def _value(self, field: Value, address: Value) -> Statements:
         """Append the value whose descriptor has just been read."""
-        kind, done = self._kind, ir.Leave("the value")
+        kind, done, is_direct = self._kind, ir.Leave("the value"), Local("whether it is the data")
         first, second = _get(self._words, 0), _get(self._words, 8)
         count, element = self._stated(go_types.COUNT_AT), self._stated(go_types.ELEMENT_AT)
 
         def case(wanted: GoKind, *steps: ir.Statement) -> If:
-            return If(binary("==", kind, wanted.value), f"the kind {wanted.name.lower()}", steps)
+            name = f"the kind {wanted.name.lower()}"
+            return If(binary("==", kind, wanted.value), name, (*steps, done))
 
         flags = binary("|", self._stated(go_types.FLAGS_AT, 1), self._stated(go_types.KIND_AT, 1))
-        is_indirect = binary("&", binary("^", flags, go_types.IS_DIRECT), go_types.IS_DIRECT)
-        start = ir.Counted(ir.CString(address, True, self._stated(go_types.SIZE_AT)), None, False)
-        in_memory = (Store(self._words, self._words.size, start, self._words.name),)
-        is_other = binary("!=", kind, GoKind.POINTER.value)
-        in_interface = (
-            _put(self._words, 0, address),
-            If(is_other, "whether it only holds a pointer", (self._word(address), done)),
-        )
-        is_elsewhere = binary("|", binary("^", field, _IN_INTERFACE), is_indirect)
+        size = binary("*", self._stated(go_types.SIZE_AT), binary("^", is_direct, 1))
         # The address of what a pointer leads to is left out, so that equal values are equal keys.
         target = self._word(_is_set(first)), *self._follow(_IN_LIST, element, first, _is_set(first))
         dynamic = ir.Choice(count, Load(binary("+", first, go_types.ITAB_TYPE_AT), 8, True), first)
@@ -164,48 +166,61 @@ class _Walk:
             self._lengthen(Const(-ITEM_SIZE)),
         )
         fields = self._follow(self._stated(go_types.FIELDS_AT), Const(0), address, count)
+        name, hash_ = self._stated(go_types.NAME_AT, 4), self._stated(go_types.HASH_AT, 4)
         return (
-            ir.Require(self._stated(go_types.NAME_AT, 4), DAMAGED),
-            Store(self._out, 4, self._stated(go_types.HASH_AT, 4), "its type's tag"),
-            Store(
-                binary("+", self._out, 4), 4, self._stated(go_types.NAME_AT, 4), "its type's tag"
+            ir.Require(name, DAMAGED),
+            _put(self._out, 0, binary("|", binary("<<", name, 32), hash_)),
+            # A field's address is even, so only _IN_INTERFACE has the lowest bit.
+            Assign(
+                is_direct,
+                binary("&", binary("&", binary("/", flags, go_types.IS_DIRECT), field), 1),
             ),
-            If(is_elsewhere, "whether it is in memory of its own", in_memory, in_interface),
+            self._copy(self._words, address, size, 16),
+            _put(self._words, 0, binary("|", first, binary("*", address, is_direct))),
             self._word(first),
-            case(GoKind.STRUCT, self._word(Const(0)), *fields),
-            case(GoKind.INTERFACE, If(first, "whether it holds a value", inner)),
             case(
                 GoKind.POINTER,
                 If(binary("<=", field, _IN_INTERFACE), "whether it is no field", target),
             ),
+            If(is_direct, "whether it holds only a pointer", (done,)),
+            case(GoKind.STRUCT, self._word(Const(0)), *fields),
+            case(GoKind.INTERFACE, If(first, "whether it holds a value", inner)),
             case(GoKind.COMPLEX128, _put(self._out, ITEM_SIZE, second), self._lengthen(Const(8))),
-            case(GoKind.ARRAY, _put(self._words, 0, address), _put(self._words, 8, count)),
             If(
                 binary("&", binary(">>", _WITH_LENGTH, kind), 1),
                 "whether it has a length",
-                self._run(),
+                (),
+                (done,),
             ),
+            *self._run(address),
         )
 
-    def _run(self) -> Statements:
-        """Append a string or a list, whose address and length are the value's first words."""
+    def _run(self, address: Value) -> Statements:
+        """Append a string or a list. But for an array, the first words are its start and length."""
         start, length = _get(self._words, 0), _get(self._words, 8)
         most, item = self._bounds.string_size, _get(self._next, _TYPE)
+        array = _put(self._words, 0, address), _put(self._words, 8, self._stated(go_types.COUNT_AT))
         others = _put(self._next, _LEFT, length), ir.Leave("the value")
         of_list = (
+            If(binary("==", self._kind, GoKind.ARRAY.value), "whether it is an array", array),
+            self._word(length),
             _put(self._words, 8, _least(length, self._bounds.list_size)),
             *self._follow(_IN_LIST, self._stated(go_types.ELEMENT_AT), start, Const(0)),
             self._describe(item, go_types.ELEMENT_AT),
             If(binary(">=", self._kind, GoKind.ARRAY.value), "whether they are no numbers", others),
             _put(self._words, 8, binary("*", length, self._stated(go_types.SIZE_AT))),
         )
-        run = ir.Counted(ir.CString(start, True, length), None, False)
         return (
             self._word(length),
             If(binary("!=", self._kind, GoKind.STRING.value), "whether it is a list", of_list),
-            Store(binary("+", self._out, ITEM_SIZE), most, run, "its bytes"),
+            self._copy(binary("+", self._out, ITEM_SIZE), start, length, most),
             self._lengthen(binary("&", binary("+", _least(length, most), 7), -8)),
         )
+
+    def _copy(self, to: Value, address: Value, length: Value, most: int) -> Store:
+        """Zeros follow the bytes. The mask changes nothing, but gives the verifier a bound."""
+        run = ir.CString(address, True, binary("&", _least(length, most), _mask(most)))
+        return Store(to, _mask(most) + 1, ir.Counted(run, None, False), "its bytes")
 
     def _follow(self, field: Value | int, type_: Value, address: Value, count: Value) -> Statements:
         field = Const(field) if isinstance(field, int) else field
@@ -220,7 +235,9 @@ class _Walk:
 
     def _frame(self, depth: Value) -> Value:
         """Each step adds one at most."""
-        return binary("+", self._frames, binary("*", _least(depth, self._steps), _FRAME_SIZE))
+        return binary(
+            "+", self._frames, binary("*", binary("&", depth, _mask(self._steps)), _FRAME_SIZE)
+        )
 
     def _describe(self, address: Value, size: int = go_types.DESCRIPTOR_SIZE) -> Store:
         return Store(self._descriptor, size, ir.Copy(address, size, True), self._descriptor.name)
@@ -241,10 +258,15 @@ def _get(place: Local | Buffer, offset: int) -> Value:
     return DirectLoad(binary("+", place, offset))
 
 
+def _mask(most: int) -> int:
+    return (1 << most.bit_length()) - 1
+
+
 def _least(value: Value, most: int) -> Value:
-    return ir.Binary("min", value, Const(most))
+    """Bits that no true length has are ignored, as by the decoder."""
+    excess = binary("-", binary("&", value, LONGEST), most)
+    return ir.let(excess, lambda it: binary("+", binary("&", it, binary("s>>", it, 63)), most))
 
 
 def _is_set(value: Value) -> Value:
-    """Return 1 or 0 without a branch, as the verifier allows only so many."""
     return binary(">>", binary("|", value, ir.Binary("-", Const(0), value)), 63)

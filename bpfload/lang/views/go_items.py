@@ -37,6 +37,7 @@ from bpfload.lang.views.contents import ADDRESS_BITS
 NIL = Identifier("nil")
 ITEM_SIZE = 16
 FAILED = 1  # in place of a tag. The stream ends with zeros
+LONGEST = (1 << ADDRESS_BITS) - 1
 
 _FLOATS = {4: struct.Struct("<f"), 8: struct.Struct("<d")}
 
@@ -98,7 +99,7 @@ class ItemStream:
                 found = (
                     self._text(number) if type_.kind == GoKind.STRING else self._list(type_, number)
                 )
-                return None if number >> ADDRESS_BITS else found
+                return None if number > LONGEST else found
             case GoKind.COMPLEX128:
                 word += self._take(8)
         return self._plain(type_, word[: type_.size])
@@ -109,7 +110,7 @@ class ItemStream:
         return decoding.decoder(COUNTED_STRING)(count.to_bytes(COUNT_SIZE, "little") + data)
 
     def _list(self, type_: GoType, length: int) -> list[Any]:
-        item, shown = self._types.element(type_), min(length, self._bounds.list_size)
+        item, shown = self._types.element(type_), min(length & LONGEST, self._bounds.list_size)
         if item and item.kind < GoKind.ARRAY and (size := item.size):
             data = self._run(shown * size)
             starts = range(0, len(data) - size + 1, size)
@@ -148,7 +149,7 @@ class ItemStream:
 
     def _run(self, length: int) -> bytes:
         """Return as many of these bytes as there was room for."""
-        start, length = self._at, min(length, self._bounds.string_size)
+        start, length = self._at, min(length & LONGEST, self._bounds.string_size)
         self._at += aligned(length)
         return self._data[start : start + length]
 

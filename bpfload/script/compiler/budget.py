@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import accumulate
 
 from bpfload.asm import opcodes as op
 from bpfload.asm.insn import Insn
 from bpfload.formats.abi.helpers import Helper
-from bpfload.lang.flow import goes_on, targets_of
+from bpfload.lang.flow import goes_on, passes_of, targets_of
 
 # The verifier stops after 1,000,000 instructions, or with 8,192 branches still to follow. A jump
 # reaches 32,767 instructions, and a helper call may be replaced by several. In a loop, Linux 6.1
@@ -47,12 +46,7 @@ def fits_path_by_path(insns: Sequence[Insn]) -> bool:
 
 def excess(insns: Sequence[Insn]) -> str | None:
     """Say which limit a program passes whose paths all look alike where they meet."""
-    changes = [1.0] * (len(insns) + 1)
-    for end, start in targets_of(insns).items():
-        if start <= end:  # `counter < passes`
-            changes[start] *= insns[end].imm
-            changes[end + 1] /= insns[end].imm
-    passes = [round(n) for n in accumulate(changes, float.__mul__)]
+    passes = passes_of(insns)
     is_branch = ((i.is_jump and i.opcode != op.JMP | op.JA) or _sends(i) for i in insns)
     slots = [insn.slots + _DROP_COUNTER * _sends(insn) for insn in insns]
     for count, most, what in (

@@ -7,7 +7,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from glob import escape
 
 from bpfload import text
 from bpfload.errors import ResolveError
@@ -17,7 +16,6 @@ from bpfload.formats.dwarf.lists import LAST_VIEW, Position
 from bpfload.formats.dwarf.scan import MAX_NAME
 from bpfload.formats.dwarf.units import Entry
 from bpfload.formats.elf.demangle import demangle
-from bpfload.formats.elf.go_names import functions_meant
 from bpfload.formats.elf.gopclntab import is_go
 from bpfload.formats.elf.source_names import last_component
 from bpfload.formats.elf.symtab import SymbolDefinition, is_glob
@@ -198,12 +196,14 @@ def of_twins(image: Image, function: Entry, twins: list[Entry], name: str) -> It
 
 
 def _go_functions(info: DebugInfo, wanted: str) -> list[Entry]:
+    from bpfload.formats.elf.go_names import functions_meant
+
     indexed = info.names("functions")
     # The index cuts a long name, mostly within its type arguments.
     cut = {name for name in indexed if len(text.encode(name)) >= MAX_NAME}
     cut = {name for name in cut if re.split(r"\W", name.partition("[")[0])[-1] in wanted}
     names = functions_meant(wanted, indexed - cut) | cut
-    found = [entry for name in sorted(names) for entry in info.find("functions", escape(name))]
+    found = [entry for name in sorted(names) for entry in info.exactly("functions", name)]
     meant = functions_meant(wanted, {entry.name for entry in found})
     return [entry for entry in found if entry.name in meant]
 
