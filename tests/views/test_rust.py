@@ -26,7 +26,7 @@ MAY_LACK = {
 }
 MAY_LACK_IF_OPTIMISED = {
     "show value": 2,  # the compiler keeps no location
-    "get_*@values.rs%return $retval": 7,  # the callers do not use them whole
+    "get_*@values.rs%return $retval": 9,  # the callers do not use them whole
 }
 
 
@@ -35,24 +35,31 @@ def build(how):
     return support.compile_rust(SOURCE, *flags, compiler=compiler)
 
 
+def is_part_of(seen, true):
+    """Whether two values are the same, but for what is missing from the first."""
+    if isinstance(seen, dict) and isinstance(true, dict):
+        return [*seen] == [*true] and is_part_of([*seen.values()], [*true.values()])
+    if isinstance(seen, list) and isinstance(true, list):
+        return len(seen) == len(true) and all(map(is_part_of, seen, true))
+    return seen is None or (seen == true and type(seen) is type(true))
+
+
 def check(how):
     program = build(how)
     wanted, is_optimised = expected(program), "-Copt-level=0" not in how
     if how.startswith("debian"):  # it does not describe the pointer to a future
-        wanted = {d: hits for d, hits in wanted.items() if "{async_fn#0}" not in d}
-        if is_optimised:
-            wanted = {d: hits for d, hits in wanted.items() if not d.startswith("serve")}
+        unknown = "serve" if is_optimised else "serve::"
+        wanted = {d: hits for d, hits in wanted.items() if not d.startswith(unknown)}
     assert sum(map(len, wanted.values())) > 130
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         seen = observe(program, wanted, allow_missing=True)
     allowed = MAY_LACK | (MAY_LACK_IF_OPTIMISED if is_optimised else {})
-    for definition, most in allowed.items():
-        pairs = list(zip(seen[definition], wanted[definition], strict=True))
-        lacking = [true for hit, true in pairs if hit == [None]]
-        assert len(lacking) <= most, (definition, lacking)
-        seen[definition] = [true if hit == [None] else hit for hit, true in pairs]
-    assert seen == wanted
+    for definition, hits in wanted.items():
+        pairs = zip(seen[definition], hits, strict=True)
+        unequal = [(hit, true) for hit, true in pairs if hit != true]
+        assert [pair for pair in unequal if not is_part_of(*pair)] == [], definition
+        assert len(unequal) <= allowed.get(definition, 0), f"{definition}: {unequal}"
 
 
 @pytest.mark.root

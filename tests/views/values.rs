@@ -240,6 +240,7 @@ impl Future for Yield {
 struct Idle;
 impl Wake for Idle { fn wake(self: Arc<Self>) {} }
 
+#[inline(never)]
 async fn serve(id: u32, name: String) -> Result<u64, String> {
     let total = inner(id as u64);
     Yield(false).await;
@@ -256,6 +257,7 @@ fn futures() {
     for json in [r#""Pending""#, r#""Pending""#, r#"{"Ready": {"Ok": 48}}"#] {
         expect!("serve::{async_fn#0}%return id $retval", format!("3, {}", json));
     }
+    expect!("serve::{async_fn#0}:5 total", "21");
     expect!("serve:5 id name total seen", r#"3, "ann", 21, [21, 3]"#);
     let mut future: Pin<Box<dyn Future<Output = _>>> = hide(Box::pin(serve(hide(3), "ann".into())));
     let waker = Arc::new(Idle).into();
