@@ -30,6 +30,7 @@ from bpfload.lang.views.contents import (
     Contents,
     Converted,
     Elements,
+    Prepared,
     TextRun,
     overlaid,
 )
@@ -38,7 +39,7 @@ from bpfload.lang.views.table import holds_view, is_viewed_within, opened, view_
 _HEADER = 8  # a list's length, or the number of an alternative
 _LEAST_TEXT, _USUAL_ITEM = 32, 64  # bytes of room
 _IN_REGISTERS = 16  # bytes of an array that may have no address
-_LISTS_IN_A_LIST = 8  # so many share the room, if each can use it
+_SHARE_OF_A_LIST = 4  # an item that has a list itself gets the room of so many
 
 
 def captured(found: Object, bounds: Bounds, room: int) -> Object:
@@ -75,7 +76,7 @@ class _Capturer:
                 return held
             if (view := view_of(contents.type)) and view.copy:
                 return view.copy(contents, self._bounds, room)
-            contents = opened(contents)
+            contents = view.shown(contents, room) if view and view.shown else opened(contents)
         match contents:
             case Object(type_) if type_.kind == "array" and holds_view(type_):
                 return self._array(contents, room)
@@ -96,6 +97,8 @@ class _Capturer:
                 return self._components(contents, room)
             case Alternatives():
                 return self._alternatives(contents, room)
+            case Prepared(steps, part):
+                return _after(steps, self.part(part, room))
             case Converted(part, convert):
                 inner = self.part(part, room)
                 return inner._replace(decode=lambda data: convert(inner.decode(data)))
@@ -107,8 +110,7 @@ class _Capturer:
             return None
         held = Local("its address")
         inner = self.part(found._replace(place=place._replace(address=held)), room)
-        first = Assign(held, place.address)
-        return inner._replace(write=lambda to: (ir.Block("", (first, *inner.write(to))),))
+        return _after((Assign(held, place.address),), inner)
 
     def _text_room(self, room: int) -> int:
         return min(aligned(self._bounds.string_size + COUNT_SIZE), max(room // 8 * 8, _LEAST_TEXT))
@@ -142,9 +144,12 @@ class _Capturer:
         found = self._origin.at(items.type, InMemory(place, True))
         item, most = Capture(0, lambda to: (), bytes), min(most, self._bounds.list_size)
         if room >= 2 * _LEAST_TEXT and most:  # the room halves at least, so recursive types end
-            least = min(room // 2, _USUAL_ITEM)
-            item = self.part(found, max(min(room // min(most, _LISTS_IN_A_LIST), room // 2), least))
-            if not item.has_list and room // most < room // _LISTS_IN_A_LIST:
+            least, lists = (
+                min(room // 2, _USUAL_ITEM),
+                self._bounds.list_size // _SHARE_OF_A_LIST or 1,
+            )
+            item = self.part(found, max(min(room // min(most, lists), room // 2), least))
+            if not item.has_list and room // most < room // lists:
                 item = self.part(found, max(room // most, least))
             most = min(most, max(room // max(item.size, 1), 1))
         else:
@@ -286,6 +291,10 @@ def _plain_list(items: Elements, most: int, room: int) -> Capture:
         return values if count <= most else CutList(values, count)
 
     return Capture(_HEADER + size, write, decode, None, True, holds_code(item))
+
+
+def _after(steps: Statements, part: Capture) -> Capture:
+    return part._replace(write=lambda to: (ir.Block("", (*steps, *part.write(to))),))
 
 
 def _attempt(part: Capture, to: Value, status: Value) -> ir.Statement:

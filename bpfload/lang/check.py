@@ -130,7 +130,7 @@ class Checker(NameFinder):
                     raise UsageError(f"{operand} is a bitfield, and so has no address")
                 return access.address_of(trusted(found), found.type)
             case syntax.Unary(symbol, operand):
-                read = self._tested if symbol == "!" else self._number
+                read = self._tested if symbol == "!" else self._amount
                 return arithmetic.unary(symbol, read(operand))
             case Operation("&&" | "||" as symbol, left, right):
                 holds = arithmetic.logical(symbol, self._truth(left), self._truth(right))
@@ -173,6 +173,10 @@ class Checker(NameFinder):
             if holds := containers.equality(symbol, one, another):
                 return holds
         first, second = _operand(symbol, left, right), _operand(symbol, right, left)
+        for taken, path, other in ((first, tree.left, tree.right), (second, tree.right, tree.left)):
+            is_zero = other.span.source[other.span.start : other.span.end] == "0"
+            if is_zero and taken.type.kind == "pointer" and containers.amount(taken) is not taken:
+                self._warnings.append(f"'{tree}' tests for NULL, and '+{path}' is its number")
         result = self._computed(tree, first, second)
         if symbol in _MIRRORED:
             for relation, whole, taken in (

@@ -23,6 +23,7 @@ from bpfload.lang.views.contents import (
     Alternatives,
     Components,
     Contents,
+    Converted,
     Elements,
     TextRun,
 )
@@ -139,6 +140,9 @@ def without_number(symbol: str, found: Object) -> tuple[Object, bool] | None:
     """
 
     def lacks(whole: Object, inner: Contents) -> Object | None:
+        is_float = isinstance(inner, Object) and inner.type.kind == "float"
+        if is_float or isinstance(inner, Converted):  # it may well equal the number
+            return whole.computed(c_types.INT, _OTHER)
         return _number(whole, inner) and whole.computed(c_types.INT, Const(0))
 
     inner = _form(found.type)
@@ -295,6 +299,8 @@ def _plain(whole: Object, inner: Contents) -> Object | None:
 def _run_of_bytes(whole: Object, inner: Contents) -> Object | None:
     if isinstance(inner, Elements) and inner.type is not BIT:
         inner = TextRun(inner.address, binary("*", inner.length, inner.type.size))
+    if isinstance(inner, TextRun) and inner.encoding == "bytes":
+        inner = inner._replace(encoding="")  # the format says how they are shown
     return _plain(whole, inner) if isinstance(inner, TextRun) else None
 
 

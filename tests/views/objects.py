@@ -43,16 +43,23 @@ for each in (7, -(2**40), True, "café", "seven", b"seven", ["a", 7], ("a", 8, 9
     call(
         "ask",
         each,
+        (
+            "ask (o == 7) (o != 7)",
+            *([int(each == 7), int(each != 7)] if type(each) is not float else [None, None]),
+        ),
         ("ask (o + 1) (o > 0)", *([each + 1, int(each > 0)] if is_int else [None, None])),
         ("ask len(o)", len(each) if hasattr(each, "__len__") else None),
         ("ask o[1] o[2]", *([*each[1:], None][:2] if is_list else [None, None])),
         ('ask (o == "café") (o ~ "s*n")', int(each == "café"), int(each in ("seven", b"seven"))),
         ("ask (o == None) (o == list) (o != NULL)", int(each is None), int(each == ["a", 7]), 1),
+        ("ask o.bytes:string", each.decode() if isinstance(each, bytes) else None),
         ("ask o->ob_type->tp_name", type(each).__name__),
         ("ask%return $retval", shown(each)),
     )
 
 for number, what in enumerate(["NULL", None, None, None, None]):
     print(json.dumps(["show o", what]))
+    if not number:
+        print(json.dumps(["show if o == NULL && !o"]))
     print(json.dumps(["show ((u64)o):pyobject", what]))
     library.damage(ctypes.py_object([1, 2]), number)

@@ -74,3 +74,36 @@ def test_values_are_the_programs_own(how):
 def test_on_arm64(level):
     assert platform.machine() == "aarch64"
     check(f"debian -Copt-level={level}")
+
+
+@pytest.mark.root
+def test_text_keys_and_handlers(cli, tmp_path):
+    program = build(QUICK[1])
+    quietly = ["--", "sh", "-c", f"{program} > /dev/null"]
+    returns = [f"{name}::make%return" for name in ("put", "moved", "nested", "some_text")]
+    counted = cli("probe", "-x", program, *returns, "--by=$retval", *quietly).stdout
+    assert sorted(line.split(None, 1)[1] for line in counted.splitlines()[1:]) == [
+        '("a", (2))', "Move{x=1, y=-2}", 'Put("k", 2)', 'Some("é\\x00x")',
+    ]  # fmt: skip
+    (script := tmp_path / "script.py").write_text(f"""
+from bpfload.script import on
+
+@on("values::ask", binary={str(program)!r})
+def ask(users, cmd, data):
+    for user in users:
+        if user.boss:
+            print(user.name, user.boss.Some, user.tags[-1], len(data))
+    if cmd == "Put":
+        print(cmd.Put[0], cmd.Put[1] + 1)
+
+@on("follow", binary={str(program)!r})
+def follow(boxed, counted, shared, maybe):
+    print(boxed.name, counted.id, shared[0], maybe.Some.name)
+
+@on("serve::{{async_fn#0}}%return", binary={str(program)!r})
+def poll(retval, id):
+    if retval == "Ready":
+        print(id, retval.Ready.Ok)
+""")
+    printed = cli("run", script, *quietly).stdout
+    assert printed.splitlines() == ["ann 7 12 ann", "bob 7 bc 3", "key 3", "3 48"]

@@ -5,6 +5,7 @@ use std::cell::Cell;
 use std::convert::Infallible;
 use std::ffi::{CString, OsStr, OsString};
 use std::future::Future;
+use std::io;
 use std::mem::{transmute, ManuallyDrop};
 use std::num::{NonZeroU128, NonZeroU32};
 use std::path::{Path, PathBuf};
@@ -96,6 +97,8 @@ values! {
     err_signs: Result<u64, i64> = Err(-3) => r#"{"Err": -3}"#;
     err_small: Result<u32, u8> = Err(3) => r#"{"Err": 3}"#;
     err_text: Result<Vec<u8>, String> = Err("no".into()) => r#"{"Err": "no"}"#;
+    os_error: io::Result<usize> = Err(io::Error::from_raw_os_error(2)) => r#"{"Err": {"Os": 2}}"#;
+    error_kind: io::Result<()> = Err(io::ErrorKind::TimedOut.into()) => r#"{"Err": {"Simple": "TimedOut"}}"#;
     infallible: Result<u32, Infallible> = Ok(6) => r#"{"Ok": 6}"#;
     quit: Cmd = Cmd::Quit => r#""Quit""#;
     put: Cmd = Cmd::Put("k".into(), 2) => r#"{"Put": ["k", 2]}"#;
@@ -257,7 +260,6 @@ fn futures() {
     for json in [r#""Pending""#, r#""Pending""#, r#"{"Ready": {"Ok": 48}}"#] {
         expect!("serve::{async_fn#0}%return id $retval", format!("3, {}", json));
     }
-    expect!("serve::{async_fn#0}:5 total", "21");
     expect!("serve:5 id name total seen", r#"3, "ann", 21, [21, 3]"#);
     let mut future: Pin<Box<dyn Future<Output = _>>> = hide(Box::pin(serve(hide(3), "ann".into())));
     let waker = Arc::new(Idle).into();

@@ -70,8 +70,15 @@ class Converted(NamedTuple):
     convert: Callable[[Any], Any]
 
 
+class Prepared(NamedTuple):
+    """A part whose trees share the locals that some statements set first. It can only be shown."""
+
+    steps: ir.Statements
+    part: Contents
+
+
 # An Object stands for itself, as the number in a std::atomic does. It may have a view of its own.
-Contents = Object | TextRun | Elements | Components | Alternatives | Converted
+Contents = Object | TextRun | Elements | Components | Alternatives | Converted | Prepared
 
 
 class Capture(NamedTuple):
@@ -94,6 +101,7 @@ class TypeView(NamedTuple):
     contents: Callable[[Object], Contents]
     owns: bool = False  # its contents go with it, so a parameter's are read at the call's entry
     is_for_members: bool = True  # if not, a struct's member or an array's item stays a pointer
+    shown: Callable[[Object, int], Contents] | None = None  # a form with less code, for some room
     # These serve where no form does. None from `equals` or `member` leaves it to the contents.
     copy: Callable[[Object, Bounds, int], Capture] | None = None  # into so many bytes
     equals: Callable[[Object, Object | bytes], Value | None] | None = None

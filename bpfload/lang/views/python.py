@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from bpfload.errors import ResolveError
 from bpfload.formats.cpython.layout import NO_MEMBER, CPythonLayout
@@ -17,13 +18,14 @@ from bpfload.lang.access import Object
 from bpfload.lang.ir import Choice, Const, Value, binary
 from bpfload.lang.syntax import Formatted
 from bpfload.lang.types import CHAR, Member, SourceType, integer, pointer_to, struct_of
-from bpfload.lang.values import Cut, CutBytes
+from bpfload.lang.values import CutBytes, EnumVariant
 from bpfload.lang.views.contents import (
     Alternative,
     Alternatives,
     Contents,
     Converted,
     Elements,
+    Prepared,
     TextRun,
     TypeView,
     address,
@@ -37,7 +39,13 @@ from bpfload.lang.views.contents import (
 _COMMON = LAYOUTS[min(LAYOUTS)]  # for the header and the type's name, which no version has moved
 _IS_HEAP_TYPE, _IS_METATYPE = 1 << 9, 1 << 31
 _DIGIT_BITS, _DIGIT_SIZE = 30, 4
-_ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}  # by the size of a character
+_LEAST_LIST = 192  # bytes of room; with less, its items are not worth their code
+_NO_COUNT = 0x7FFF << 33  # bits that an address has, and no count of references
+# Lists come first, as an index of an object means an item of one. From None on, these name types.
+_KINDS = ("NULL", "type", "NoneType", "list", "tuple", "int", "bool", "float", "str", "bytes")
+_NULL, _OTHER, _NONE, _LIST, _TUPLE, _INT, _BOOL_KIND, _FLOAT, _STR, _BYTES = range(10)
+_NEGATIVE, _TEXTS = 10, 11  # further kinds of what is shown; a text's width is added to its own
+_ENCODINGS = {0: "", 1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}  # by `_width`
 _LONG, _TEXT = integer(8, signed=True, name="long"), pointer_to(CHAR)
 _BOOL, _DOUBLE = SourceType("bool", "bool", 1), SourceType("float", "double", 8)
 
@@ -49,11 +57,11 @@ _OBJECT.tag = "_object"
 
 def view_of(type_: SourceType) -> TypeView | None:
     if type_.kind != "pointer":
-        return _KINDS.get(type_)
+        return _VIEWS.get(type_)
     # PyPy's, and a free-threaded CPython's, have more in front of the type.
     kind = type_.target.member("ob_type")
     is_known = kind and kind.bit_offset == 8 * _COMMON.object_type
-    return TypeView(_object, is_for_members=False) if is_known else None
+    return TypeView(_object, is_for_members=False, shown=_shown) if is_known else None
 
 
 def pyobject(found: Object, syntax: Formatted) -> Object:
@@ -64,73 +72,110 @@ def pyobject(found: Object, syntax: Formatted) -> Object:
 
 
 def _object(pointer: Object) -> Contents:
+    """The form for expressions, which may take any alternative by its name."""
     start = number(pointer)
+    cases = _simple_cases(pointer, start, _digit_count(start))
+    for name, type_ in _TYPES.items():
+        cases[_KINDS.index(name)] = Alternative(name, in_memory(pointer, type_, start))
+    return Alternatives(_kind(start), dict(sorted(cases.items())))
 
-    def held(name: str) -> Alternative:
-        return Alternative(name, in_memory(pointer, _TYPES[name], start))
 
+def _shown(pointer: Object, room: int) -> Contents:
+    """Each level of a list has all this code again, so the kinds share what they can."""
+    start, kind, data, size = map(ir.Local, ("the object", "its kind", "its data", "its size"))
+    count = ir.Local("its signed number of digits")
+    cases = _simple_cases(pointer, start, count)
+    for sign, place in ((1, _INT), (-1, _NEGATIVE)):
+        cases[place] = _whole_int(sign, data, size)
+    for width, encoding in _ENCODINGS.items():
+        cases[_TEXTS + width] = Alternative("str", TextRun(data, size, encoding))
+    cases[_BYTES] = Alternative("bytes", TextRun(data, size, "bytes"))
+    most = None if room >= _LEAST_LIST else 0
+    cases[_LIST] = Alternative("list", Elements(pointer_to(_OBJECT), data, size, most))
+
+    def step(kinds: tuple[int, ...], *settings: tuple[ir.Local, Value]) -> ir.Statement:
+        is_it = binary("&", binary(">>", Const(sum(1 << each for each in kinds)), kind), 1)
+        return ir.If(is_it, _KINDS[kinds[0]], tuple(ir.Assign(*each) for each in settings))
+
+    found, digits = in_memory(pointer, _OBJECT, start), _digits(start, count)
+    run, items, fixed = _bytes(found), _list(found), _tuple(found)
+    steps = (
+        ir.Assign(start, number(pointer)),
+        ir.Assign(kind, _kind(start)),
+        *(ir.Assign(local, Const(0)) for local in (data, size, count)),
+        step((_INT, _BOOL_KIND), (count, _digit_count(start))),
+        step(
+            (_INT,),
+            (data, digits.address),
+            (size, digits.length),
+            (kind, Choice(binary("s<", count, 0), Const(_NEGATIVE), kind)),
+        ),
+        step((_BYTES,), (data, run.address), (size, run.length)),
+        step((_LIST,), (data, items.address), (size, items.length)),
+        step((_TUPLE,), (data, fixed.address), (size, fixed.length), (kind, Const(_LIST))),
+        step(
+            (_STR,),
+            (count, _width(start)),
+            (data, _characters(start, count)),
+            (size, binary("*", _length(start, _COMMON.str_length), Choice(count, count, Const(1)))),
+            (kind, binary("+", count, _TEXTS)),
+        ),
+    )
+    return Prepared(steps, Alternatives(kind, cases))
+
+
+def _simple_cases(pointer: Object, start: Value, digits: Value) -> dict[Any, Alternative]:
     name = in_memory(pointer, _TEXT, binary("+", _type_of(start), _COMMON.type_name))
-    value = binary("+", start, _COMMON.float_value)
-    cases = [
-        Alternative("NULL", is_false=True),
-        Alternative("type", name, is_tagged=True),
-        Alternative("None"),
-        held("list"),
-        held("tuple"),
-        held("int"),
-        Alternative("bool", pointer.computed(_BOOL, binary("!=", _digit_count(start), 0))),
-        Alternative("float", in_memory(pointer, _DOUBLE, value)),
-        held("str"),
-        held("bytes"),
-    ]
-    names = ["NoneType" if case.name == "None" else case.name for case in cases]
-    tag = ir.let(start, lambda at: Choice(at, _kind(at, names), Const(0)))
-    return Alternatives(tag, dict(enumerate(cases)))
+    value = in_memory(pointer, _DOUBLE, binary("+", start, _COMMON.float_value))
+    return {
+        _NULL: Alternative("NULL", is_false=True),
+        _OTHER: Alternative("type", name, is_tagged=True),
+        _NONE: Alternative("None"),
+        _BOOL_KIND: Alternative("bool", pointer.computed(_BOOL, binary("!=", digits, 0))),
+        _FLOAT: Alternative("float", value),
+    }
 
 
-def _kind(start: Value, names: list[str]) -> Value:
-    """The place of its type among the names; 1 for a subclass, or for any other type."""
-    other = Const(1)
+def _kind(pointer: Value) -> Value:
+    """The place of its type among the kinds. A subclass is of no kind but `_OTHER`."""
+    other = Const(_OTHER)
 
-    def built_in(type_: Value) -> Value:
-        name = _word(type_, _COMMON.type_name)
-
-        def named(word: Value) -> Value:
-            found: Value = other
-            for at, spelt in list(enumerate(names))[2:]:
-                wanted = spelt.encode() + b"\0"
-                head = ir.extend(word, 8 * len(wanted), False)
-                is_it = binary("==", head, int.from_bytes(wanted[:8], "little"))
-                if wanted[8:]:
-                    is_it = Choice(is_it, binary("==", _load(name, 8, 1), 0), Const(0))
-                found = Choice(is_it, Const(at), found)
-            return found
-
-        return ir.let(_word(name), named)
+    def by_name(word: Value) -> Value:
+        found: Value = other
+        for place, name in list(enumerate(_KINDS))[_NONE:]:
+            wanted = (name.encode() + b"\0")[:8]
+            head = ir.extend(word, 8 * len(wanted), False)
+            is_it = binary("==", head, int.from_bytes(wanted, "little"))
+            found = Choice(is_it, Const(place), found)
+        return found
 
     def of_type(type_: Value) -> Value:
-        is_known = {layout.type_size: Const(1) for layout in LAYOUTS.values()}
+        known = {layout.type_size: Const(1) for layout in LAYOUTS.values()}
+        is_known = by_tag(_version(type_), {**known, None: Const(0)})
         is_class = binary("&", _word(type_, _COMMON.type_flags), _IS_HEAP_TYPE)
-        known = by_tag(_version(type_), {**is_known, None: Const(0)})
-        return Choice(is_class, other, Choice(known, built_in(type_), other))
-
-    def is_alive(_: Value) -> Value:
-        # Where the count was, a freed object has zero, or the address of the next free block.
-        return ir.let(_word(start), lambda n: Choice(binary("&", n, 0x7FFF << 33), Const(0), n))
+        built_in = ir.let(_word(_word(type_, _COMMON.type_name)), by_name)
+        return Choice(Choice(is_class, Const(0), is_known), built_in, other)
 
     def is_type(type_: Value) -> Value:
         return binary("&", _word(_type_of(type_), _COMMON.type_flags), _IS_METATYPE)
 
-    return ir.let(checked(_type_of(start), is_alive, is_type), of_type)
+    def of_object(start: Value) -> Value:
+        # Where the count was, a freed object has zero, or the address of the next free block.
+        is_alive = ir.let(_word(start), lambda n: Choice(binary("&", n, _NO_COUNT), Const(0), n))
+        type_ = checked(_type_of(start), lambda _: is_alive, is_type)
+        return Choice(start, ir.let(type_, of_type), Const(_NULL))
+
+    return ir.let(pointer, of_object)
 
 
 def _int(found: Object) -> Contents:
     """One that has more than 63 bits is shown, but cannot be computed with."""
     start, count = address(found), _digit_count(address(found))
-    digits = binary("+", start, _COMMON.int_digits)
+    digits = _digits(start, count)
 
     def digit(n: int, size: Value) -> Value:
-        return Choice(binary(">", size, n), _load(digits, _DIGIT_SIZE * n, _DIGIT_SIZE), Const(0))
+        held = _load(digits.address, _DIGIT_SIZE * n, _DIGIT_SIZE)
+        return Choice(binary(">", size, n), held, Const(0))
 
     def small(size: Value) -> Value:
         low, middle, high = (binary("<<", digit(n, size), _DIGIT_BITS * n) for n in range(3))
@@ -139,30 +184,26 @@ def _int(found: Object) -> Contents:
     def fits(size: Value) -> Value:
         return Choice(binary(">", size, 3), Const(0), binary("<", digit(2, size), 8))
 
-    def signed(held: Value) -> Value:
-        size = ir.let(_magnitude(held), small)
-        return binary("*", size, Choice(binary("s<", held, 0), Const(-1), Const(1)))
-
-    def kind(held: Value) -> Value:
-        big = Choice(binary("s<", held, 0), Const(-1), Const(1))
-        return Choice(ir.let(_magnitude(held), fits), Const(0), big)
-
-    run = TextRun(
-        digits, binary("*", checked_length(ir.let(count, _magnitude)), _DIGIT_SIZE), "bytes"
-    )
-    cases: dict[int | None, Alternative] = {
-        sign: Alternative("int", Converted(run, partial(_big, sign))) for sign in (1, -1)
-    }
-    cases[0] = Alternative("int", found.computed(_LONG, ir.let(count, signed)))
-    return Alternatives(ir.let(count, kind), cases)
+    tag = ir.let(count, lambda n: Choice(ir.let(_magnitude(n), fits), Const(0), _sign(n)))
+    value = ir.let(count, lambda n: binary("*", ir.let(_magnitude(n), small), _sign(n)))
+    cases = {sign: _whole_int(sign, digits.address, digits.length) for sign in (1, -1)}
+    return Alternatives(tag, {0: Alternative("int", found.computed(_LONG, value)), **cases})
 
 
-def _big(sign: int, digits: bytes) -> object:
-    if isinstance(digits, CutBytes):
-        return Cut("")
-    starts = range(0, len(digits), _DIGIT_SIZE)
-    values = (int.from_bytes(digits[at : at + _DIGIT_SIZE], "little") for at in starts)
-    return sign * sum(value << _DIGIT_BITS * n for n, value in enumerate(values))
+def _digits(start: Value, count: Value) -> TextRun:
+    size = binary("*", checked_length(ir.let(count, _magnitude)), _DIGIT_SIZE)
+    return TextRun(binary("+", start, _COMMON.int_digits), size)
+
+
+def _whole_int(sign: int, digits: Value, size: Value) -> Alternative:
+    def added(data: bytes) -> object:
+        if isinstance(data, CutBytes):  # the highest digits are lost
+            return EnumVariant(type="int")
+        starts = range(0, len(data), _DIGIT_SIZE)
+        values = (int.from_bytes(data[at : at + _DIGIT_SIZE], "little") for at in starts)
+        return sign * sum(value << _DIGIT_BITS * n for n, value in enumerate(values))
+
+    return Alternative("int", Converted(TextRun(digits, size, "bytes"), added))
 
 
 def _digit_count(start: Value) -> Value:
@@ -175,35 +216,46 @@ def _digit_count(start: Value) -> Value:
     return ir.let(_word(start, _COMMON.object_size), of)
 
 
+def _sign(value: Value) -> Value:
+    return binary("|", binary("s>>", value, 63), 1)
+
+
 def _magnitude(value: Value) -> Value:
-    return Choice(binary("s<", value, 0), binary("-", Const(0), value), value)
+    return binary("*", value, _sign(value))
 
 
 def _str(found: Object) -> Contents:
-    """Its characters all have one size, of one, two or four bytes."""
-    start = address(found)
-    state, length = _load(start, _COMMON.str_state, 4), _length(start, _COMMON.str_length)
-    plain = binary("+", start, _by_version(start, lambda v: v.str_ascii_data))
-    other = binary("+", start, _by_version(start, lambda v: v.str_compact_data))
-    cases: dict[int | None, Alternative] = {0: Alternative("str", TextRun(plain, length))}
-    for size, encoding in _ENCODINGS.items():
-        cases[size] = Alternative("str", TextRun(other, binary("*", length, size), encoding))
+    start, cases = address(found), dict[int | None, Alternative]()
+    for width, encoding in _ENCODINGS.items():
+        size = binary("*", _length(start, _COMMON.str_length), width or 1)
+        cases[width] = Alternative("str", TextRun(_characters(start, Const(width)), size, encoding))
+    return Alternatives(_width(start), cases)
 
-    def kind(held: Value) -> Value:
-        size = binary("&", binary(">>", held, _COMMON.str_kind_shift), 7)
-        return Choice(binary("&", held, _COMMON.str_ascii_mask), Const(0), size)
 
-    # Only a subclass's, and one that a deprecated function is still making, are not compact.
+def _width(start: Value) -> Value:
+    """The bytes of each character of a str, or 0 if they are all ASCII."""
+
+    def of(state: Value) -> Value:
+        size = binary("&", binary(">>", state, _COMMON.str_kind_shift), 7)
+        return Choice(binary("&", state, _COMMON.str_ascii_mask), Const(0), size)
+
+    # Only a subclass's, and one that a deprecated function has made, are not compact.
     is_compact = partial(binary, "&", right=_COMMON.str_compact_mask)
-    return Alternatives(ir.let(checked(state, is_compact), kind), cases)
+    return ir.let(checked(_load(start, _COMMON.str_state, 4), is_compact), of)
 
 
-def _bytes(found: Object) -> Contents:
+def _characters(start: Value, width: Value) -> Value:
+    plain = _by_version(start, lambda v: v.str_ascii_data)
+    other = _by_version(start, lambda v: v.str_compact_data)
+    return binary("+", start, ir.choice(width, other, plain))
+
+
+def _bytes(found: Object) -> TextRun:
     start = address(found)
     return TextRun(binary("+", start, _COMMON.bytes_data), _length(start), "bytes")
 
 
-def _list(found: Object) -> Contents:
+def _list(found: Object) -> Elements:
     start = address(found)
     # The capacity follows the pointer. While the list is sorted, that is -1 and it seems empty.
     capacity = checked_length(_word(start, _COMMON.list_items + 8))
@@ -211,7 +263,7 @@ def _list(found: Object) -> Contents:
     return Elements(pointer_to(_OBJECT), _word(start, _COMMON.list_items), length)
 
 
-def _tuple(found: Object) -> Contents:
+def _tuple(found: Object) -> Elements:
     start = address(found)
     items = binary("+", start, _by_version(start, lambda v: v.tuple_items))
     return Elements(pointer_to(_OBJECT), items, _length(start))
@@ -252,4 +304,4 @@ def _type_named(name: str) -> SourceType:
 
 _CONTENTS = {"int": _int, "str": _str, "bytes": _bytes, "list": _list, "tuple": _tuple}
 _TYPES = {name: _type_named(name) for name in _CONTENTS}
-_KINDS = {_TYPES[name]: TypeView(contents) for name, contents in _CONTENTS.items()}
+_VIEWS = {_TYPES[name]: TypeView(contents) for name, contents in _CONTENTS.items()}

@@ -24,6 +24,7 @@ from bpfload.lang.views.contents import (
     TypeView,
     checked,
     checked_length,
+    in_memory,
     number,
     overlaid,
 )
@@ -200,6 +201,25 @@ def _counted(owner: Object) -> Contents:
     return _unsized(name, pointer, offset, value.type)
 
 
+def _io_error(error: Object) -> Contents:
+    """One word stands for an enum, which its type names. The two lowest bits are the tag."""
+    marker = _find(error, "__1").type
+    described = marker.arguments[0] if marker.arguments else None
+    if error.type.size != 8 or not (isinstance(described, SourceType) and described.variants):
+        raise _unknown(error.type)
+    fields = {v.name: v.type.member("__0") for v in described.variants.by_tag.values()}
+    word, cases = number(overlaid(error, _WORD)), dict[int | None, Alternative]()
+    for tag, name in enumerate(("SimpleMessage", "Custom", "Os", "Simple")):
+        if not (field := fields.get(name)):
+            raise _unknown(error.type)
+        if field.type.kind == "pointer":
+            part = in_memory(error, field.type.target, binary("-", word, tag))
+        else:
+            part = overlaid(error, field.type, 4)
+        cases[tag] = Alternative(name, part, is_tagged=True)
+    return Alternatives(binary("&", word, 3), cases)
+
+
 def _only_field(whole: Object) -> Object:
     fields = [member for member in whole.type.members if member.type.size]
     if len(fields) != 1:
@@ -230,6 +250,7 @@ _VIEWS = {
     "std::ffi::os_str::OsString": TypeView(_string, owns=True),
     "alloc::ffi::c_str::CString": TypeView(_c_string, owns=True),
     "std::ffi::c_str::CString": TypeView(_c_string, owns=True),
+    "std::io::error::Error": TypeView(_io_error, owns=True),
     "alloc::rc::Rc": TypeView(_counted),
     "alloc::sync::Arc": TypeView(_counted),
     "core::cell::Cell": TypeView(_only_field),

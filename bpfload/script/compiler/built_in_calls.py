@@ -104,6 +104,7 @@ class BuiltInCalls(OutputCode):
         )
 
     def _int(self, t: _Texts, value: Meaning, /) -> Datum:
+        value = self.container(value, t.arguments[0]) or value
         if isinstance(value, Native) and value.found.type.kind == "pointer":
             value = self._cast(t, Known("void *"), value)
         datum = self.number(value, t.arguments[0])

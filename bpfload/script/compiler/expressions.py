@@ -155,7 +155,7 @@ class Expressions(HandlerScope):
     def unwrapped(self, meaning: Meaning, name: str) -> Meaning:
         """Give the number in an optional value or the like, and anything else as it is."""
         whole = self.container(meaning, name)
-        if whole is None or containers.number(whole.found) is whole.found:
+        if whole is None or containers.amount(whole.found) is whole.found:
             return meaning
         return whole.further(syntax.Unary("+", whole.tree))
 

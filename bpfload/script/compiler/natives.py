@@ -46,7 +46,9 @@ class Native(NamedTuple):
         return Native(self.checker, tree, self.checker.check(tree))
 
     def member(self, name: str) -> Native:
-        operator = "->" if containers.plain(self.found).type.kind == "pointer" else "."
+        type_ = containers.plain(self.found).type
+        is_alternative = name in containers.names_of_alternatives(type_)
+        operator = "->" if type_.kind == "pointer" and not is_alternative else "."
         return self.further(syntax.MemberOf(self.tree, operator, name))
 
     def beside(self, other: Native) -> tuple[Native, Node]:

@@ -84,7 +84,8 @@ class RustResult:
 
     def _pair(self, type_: SourceType, scalars: Sequence[Scalar], is_sure: bool) -> Location:
         """The code has not shown that a second register is returned."""
-        if type_.size > 8 and not is_sure and self._takes_pointer is not False:
+        may_be_in_memory = self._arch.name == "arm64" or self._takes_pointer is not False
+        if type_.size > 8 and not is_sure and may_be_in_memory:
             return self._in_memory(type_, is_sure=False)
         # C packs a small struct into one register, but it has no tuples and no such enums.
         if type_.size <= 8 and not (is_sure and (type_.variants or type_.name.startswith("("))):

@@ -96,6 +96,10 @@ def _misplacement(space: Space, spot: Spot) -> str:
 def function_entries(image: Image, point: Where) -> list[Spot]:
     found = entries.entries(image, point)
     if not found:
+        body = f"{point.function}::{{async_fn#0}}"
+        if next(entries.described(image, body), None):
+            cause = "it is an async function, and the compiler left no code that makes its future"
+            raise ResolveError(f"cannot probe {point}", cause, f"{body}, which polls it")
         known = image.symbols.function_names() | (
             image.info.names("functions") if image.info else set()
         )
