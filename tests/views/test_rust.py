@@ -25,6 +25,7 @@ MAY_LACK = {
     "get_*@values.rs%return $retval": 2,
 }
 MAY_LACK_IF_OPTIMISED = {
+    "many@values.rs%return a b c d e f g": 1,  # those on the stack have no location on entry
     "show value": 2,  # the compiler keeps no location
     "get_*@values.rs%return $retval": 9,  # the callers do not use them whole
 }

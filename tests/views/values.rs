@@ -159,6 +159,12 @@ fn consume(mut name: String) -> usize {
 }
 
 #[inline(never)]
+fn many(a: &str, b: (u8, u16, u8), c: Option<u8>, d: bool, e: &str, f: u16, g: (bool, i64)) {
+    mark(4);
+    std::mem::forget(hide((a, b, c, d, e, f, g)));
+}
+
+#[inline(never)]
 fn damaged(text: &String, list: &Vec<u32>, cmd: &Option<u32>, long: &Vec<u64>) {
     mark(3);
     hide((text, list, cmd, long));
@@ -178,6 +184,9 @@ fn expressions() {
 
     expect!("values::consume%return name $retval", r#""freed", 5"#);
     hide(consume(hide("freed".into())));
+
+    expect!("many@values.rs%return a b c d e f g", r#""a", [1, 2, 3], {"Some": 4}, true, "e", 6, [false, -7]"#);
+    many(hide("a"), hide((1, 2, 3)), hide(Some(4)), hide(true), hide("e"), hide(6), hide((false, -7)));
 
     // More items than room, an address that is not mapped, and a tag that no variant has.
     let mut text = ManuallyDrop::new(String::with_capacity(4));

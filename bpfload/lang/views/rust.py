@@ -13,7 +13,7 @@ from bpfload.errors import ResolveError
 from bpfload.lang import access, ir
 from bpfload.lang.access import Object
 from bpfload.lang.ir import Const, Value, binary
-from bpfload.lang.types import Member, SourceType, integer, pointer_to
+from bpfload.lang.types import Member, SourceType, integer, pointer_to, raw
 from bpfload.lang.views.contents import (
     Alternative,
     Alternatives,
@@ -44,6 +44,8 @@ def view_of(type_: SourceType) -> TypeView | None:
         return TypeView(_enum) if type_.variants.by_tag else None
     if (wide := _WIDE_POINTER.match(type_.name)) and _UNSIZED.match(wide[1]):
         return TypeView(partial(_unsized, wide[1]), owns=not type_.name.startswith("&"))
+    if [member.name for member in type_.members] == ["pointer", "vtable"]:
+        return TypeView(_trait_object)
     if type_.template.startswith("core::sync::atomic::Atomic"):
         return TypeView(_only_field)
     return _VIEWS.get(type_.template) or (TypeView(_tuple) if _is_tuple(type_) else None)
@@ -199,6 +201,13 @@ def _counted(owner: Object) -> Contents:
     if not _UNSIZED.match(name):
         raise _unknown(owner.type)
     return _unsized(name, pointer, offset, value.type)
+
+
+def _trait_object(whole: Object) -> Contents:
+    """Its vtable is described as a reference to an array of words, which would tell nobody much."""
+    names = [member.name for member in whole.type.members]
+    parts = [access.member_named(whole, name) for name in names]
+    return Components([part._replace(type=raw(part.type)) for part in parts], names)
 
 
 def _io_error(error: Object) -> Contents:

@@ -21,7 +21,7 @@ from bpfload.lang.views.rust import UNRESUMED, kept_by
 from bpfload.sites.spots import instances
 from bpfload.sites.variables.frame import FunctionFrame
 
-_NOT_KEPT = ir.Unknown(Absent(Reason.NOT_YET_SET, "the future does not hold it at this .await"))
+_NOT_KEPT = ir.Unknown(Absent(Reason.UNDEFINED, "the future does not hold it at this .await"))
 _AS_PASSED = "it is the argument as it was passed, and the function may have changed its copy"
 _NOT_STORED = "the future may not have been given its latest value yet"
 _MOST_AHEAD = 400  # instructions, in search of a store that is overdue

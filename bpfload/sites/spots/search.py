@@ -96,7 +96,7 @@ def _misplacement(space: Space, spot: Spot) -> str:
 def function_entries(image: Image, point: Where) -> list[Spot]:
     found = entries.entries(image, point)
     if not found:
-        body = f"{point.function}::{{async_fn#0}}"
+        body = (point.function or "").rpartition("::")[2] + "::{async_fn#0}"
         if next(entries.described(image, body), None):
             cause = "it is an async function, and the compiler left no code that makes its future"
             raise ResolveError(f"cannot probe {point}", cause, f"{body}, which polls it")

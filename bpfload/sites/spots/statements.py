@@ -131,9 +131,11 @@ def _async_bodies(image: Image, starts: list[Spot]) -> Iterator[Spot]:
 def _definitions(
     image: Image, entries: list[Spot], with_bodies: bool = True
 ) -> list[tuple[Unit, tuple[str, str, int]]]:
+    bodies = list(_async_bodies(image, entries)) if with_bodies else []
+    made = {(body.file, body.line) for body in bodies}
     found = [
         (s.instance.unit, (s.instance.name, s.file, s.line))
-        for s in (*entries, *(_async_bodies(image, entries) if with_bodies else ()))
+        for s in (*(entry for entry in entries if (entry.file, entry.line) not in made), *bodies)
         if s.instance and s.file and s.line
     ]
     if not found:

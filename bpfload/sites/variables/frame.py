@@ -75,7 +75,8 @@ class FunctionFrame:
             )
         is_rust = is_passed and language_of(entry) == RUST
         if is_rust and (place == Absent() or self._is_too_early(entry, place)):
-            return self._copied_by_prologue(entry)
+            copied = self._copied_by_prologue(entry)
+            return place if place == Absent() and isinstance(copied, Absent) else copied
         if go_convention.is_go(entry) and not isinstance(place, Absent):
             place = self._whole_in_go(entry, place)
         # gcc's callers pass even what is never used. clang's may leave the register as it is.
