@@ -173,10 +173,8 @@ class Checker(NameFinder):
             if holds := containers.equality(symbol, one, another):
                 return holds
         first, second = _operand(symbol, left, right), _operand(symbol, right, left)
-        for taken, path, other in ((first, tree.left, tree.right), (second, tree.right, tree.left)):
-            is_zero = other.span.source[other.span.start : other.span.end] == "0"
-            if is_zero and taken.type.kind == "pointer" and containers.amount(taken) is not taken:
-                self._warnings.append(f"'{tree}' tests for NULL, and '+{path}' is its number")
+        self._warn_if_null_test(tree, tree.left, first, tree.right)
+        self._warn_if_null_test(tree, tree.right, second, tree.left)
         result = self._computed(tree, first, second)
         if symbol in _MIRRORED:
             for relation, whole, taken in (
@@ -209,6 +207,11 @@ class Checker(NameFinder):
                         holds = containers.is_alternative(whole, last)
                         return holds if tree.operator == "==" else arithmetic.unary("!", holds)
         return None
+
+    def _warn_if_null_test(self, tree: Node, path: Node, found: Object, other: Node) -> None:
+        is_zero = other.span.source[other.span.start : other.span.end] == "0"
+        if is_zero and found.type.kind == "pointer" and containers.amount(found) is not found:
+            self._warnings.append(f"'{tree}' tests for NULL, and '+{path}' is its number")
 
     def _warn_if_foregone(
         self, symbol: str, path: Node, variable: Object, other: Node, constant: Object

@@ -36,6 +36,8 @@ from bpfload.lang.views.contents import (
     number,
 )
 
+_ByTag = dict[int | None, Value]
+
 _COMMON = LAYOUTS[min(LAYOUTS)]  # for the header and the type's name, which no version has moved
 _IS_HEAP_TYPE, _IS_METATYPE = 1 << 9, 1 << 31
 _DIGIT_BITS, _DIGIT_SIZE = 30, 4
@@ -150,7 +152,7 @@ def _kind(pointer: Value) -> Value:
         return found
 
     def of_type(type_: Value) -> Value:
-        known = {layout.type_size: Const(1) for layout in LAYOUTS.values()}
+        known: _ByTag = {layout.type_size: Const(1) for layout in LAYOUTS.values()}
         is_known = by_tag(_version(type_), {**known, None: Const(0)})
         is_class = binary("&", _word(type_, _COMMON.type_flags), _IS_HEAP_TYPE)
         built_in = ir.let(_word(_word(type_, _COMMON.type_name)), by_name)
@@ -186,6 +188,7 @@ def _int(found: Object) -> Contents:
 
     tag = ir.let(count, lambda n: Choice(ir.let(_magnitude(n), fits), Const(0), _sign(n)))
     value = ir.let(count, lambda n: binary("*", ir.let(_magnitude(n), small), _sign(n)))
+    cases: dict[int | None, Alternative]
     cases = {sign: _whole_int(sign, digits.address, digits.length) for sign in (1, -1)}
     return Alternatives(tag, {0: Alternative("int", found.computed(_LONG, value)), **cases})
 
@@ -272,7 +275,7 @@ def _tuple(found: Object) -> Elements:
 def _by_version(start: Value, field: Callable[[CPythonLayout], int]) -> Value:
     """A fact of the CPython that has the object of a built-in type at this address."""
     *older, newest = LAYOUTS.values()
-    values = {v.type_size: Const(int(field(v))) for v in older if field(v) != field(newest)}
+    values: _ByTag = {v.type_size: Const(int(field(v))) for v in older if field(v) != field(newest)}
     return by_tag(_version(_type_of(start)), {**values, None: Const(int(field(newest)))})
 
 

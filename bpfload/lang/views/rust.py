@@ -33,7 +33,7 @@ _WORD = integer(8)
 # Such a pointer has a length. Its name alone tells `str` from `[u8]`.
 _WIDE_POINTER = re.compile(r"(?:&(?:mut )?|alloc::boxed::Box<)(.*)")
 _UNSIZED = re.compile(r"\[|(?:str|std::path::Path|(?:std|core)::ffi::\w+::(?:Os|C)Str)(?:[,>]|$)")
-_MOST_TYPES = 256  # within the target of a reference that is followed
+MOST_TYPES = 256  # within the target of a reference that is followed
 UNRESUMED, _FIRST_AWAIT = 0, 3  # between these states of a future lie Returned and Panicked
 
 
@@ -66,7 +66,7 @@ def _is_small(type_: SourceType) -> bool:
     """Whether following all its references comes to an end soon, as a linked list's does not."""
     pending = [type_]
     for part in pending:
-        if len(pending) > _MOST_TYPES:
+        if len(pending) > MOST_TYPES:
             return False
         if part.template in _VIEWS and _VIEWS[part.template].owns:
             continue
@@ -242,7 +242,7 @@ def _find(whole: Object, name: str) -> Object:
     for holder in pending:
         if holder.type.member(name):
             return access.member_named(holder, name)
-        if len(pending) < _MOST_TYPES:
+        if len(pending) < MOST_TYPES:
             pending += [access.part(holder, member) for member in holder.type.members]
     raise _unknown(whole.type)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import islice
 
 from bpfload.formats.dwarf.lists import Position
 from bpfload.formats.dwarf.units import Entry
@@ -19,7 +20,7 @@ from bpfload.lang.dwarf_types import type_of
 from bpfload.lang.ir import Const, Reg
 from bpfload.lang.locations import InMemory, Literal, Location, Piece, Pieces, RegisterValue
 from bpfload.lang.missing import Absent, Reason
-from bpfload.lang.types import SourceType, leaves
+from bpfload.lang.types import SourceType
 from bpfload.sites import convention
 from bpfload.sites.code.registers import RegisterEvidence
 from bpfload.sites.code.text import ProgramText
@@ -35,6 +36,7 @@ _NOT_SHOWN = Absent(
     Reason.UNCERTAIN, "Rust has several ways to return this type, and the code does not show which"
 )
 _IN_VECTOR = Absent(Reason.OUT_OF_REACH, convention.IN_VECTOR)
+_MOST_PARTS = 4096  # of a type that are examined
 _ARM64_POINTER = "x8"
 _STATES_CHANGES = 73  # from this version on, rustc needs an LLVM that marks a changed signature
 
@@ -55,17 +57,11 @@ class RustResult:
         first, second = self._registers
         if not type_.size:
             return Literal(b"")
-        if scalars and len(scalars) == 1 and type_.size <= 8:
-            return (
-                _in_registers(scalars, self._registers)
-                if self._has(first, scalars)
-                else _MAY_BE_DROPPED
-            )
-        is_wide = scalars is not None and len(scalars) == 1 and type_.size == 16
-        if type_.size <= 16 and self._evidence.is_returned(second) and not _has_floats(type_):
-            if scalars and not is_wide:
-                return _in_registers(scalars, self._registers)
-            return _in_words(self._registers) if type_.size > 8 else _NOT_SHOWN
+        if scalars and not scalars[1:] and type_.size <= 8:
+            return self._spread(scalars) if self._has_first(scalars) else _MAY_BE_DROPPED
+        may_be_pair = type_.size <= 16 and not _has_floats(type_)
+        if may_be_pair and self._evidence.is_returned(second) and not self._takes_pointer:
+            return self._spread(scalars or ()) if scalars or type_.size > 8 else _NOT_SHOWN
         if type_.size <= 16 and scalars:
             return self._pair(type_, scalars, is_sure)
         if type_.size > 8:
@@ -73,14 +69,20 @@ class RustResult:
         if not is_sure:
             return _NOT_SHOWN
         # C would return floats in a vector register.
-        is_kept = (self._is_unchanged and not _has_floats(type_)) or self._evidence.is_returned(
-            first
-        )
-        return RegisterValue(Reg(first)) if is_kept else _MAY_BE_DROPPED
+        if (self._is_unchanged and not _has_floats(type_)) or self._evidence.is_returned(first):
+            return RegisterValue(Reg(first))
+        return _MAY_BE_DROPPED
 
-    def _has(self, register: str, scalars: Sequence[Scalar]) -> bool:
-        is_out_of_reach = all(scalar.is_float for scalar in scalars)
-        return is_out_of_reach or self._is_unchanged or self._evidence.is_returned(register)
+    def _spread(self, scalars: Sequence[Scalar]) -> Location:
+        """Each number has a register. A wide one, and a struct as C returns it, fill both."""
+        if scalars and scalars[0].type.size <= 8:
+            return _in_registers(scalars, self._registers)
+        return Pieces(tuple(Piece(64, RegisterValue(Reg(name))) for name in self._registers))
+
+    def _has_first(self, scalars: Sequence[Scalar]) -> bool:
+        if all(scalar.is_float for scalar in scalars):
+            return True  # nothing will be read
+        return self._is_unchanged or self._evidence.is_returned(self._registers[0])
 
     def _pair(self, type_: SourceType, scalars: Sequence[Scalar], is_sure: bool) -> Location:
         """The code has not shown that a second register is returned."""
@@ -90,15 +92,8 @@ class RustResult:
         # C packs a small struct into one register, but it has no tuples and no such enums.
         if type_.size <= 8 and not (is_sure and (type_.variants or type_.name.startswith("("))):
             return _NOT_SHOWN
-        if any(scalar.is_float for scalar in scalars):
-            is_kept = self._has(self._registers[0], scalars)
-        else:
-            is_kept = self._is_unchanged
-        if not is_kept:
-            return _MAY_BE_DROPPED
-        return (
-            _in_registers(scalars, self._registers) if scalars[1:] else _in_words(self._registers)
-        )
+        is_kept = self._has_first(scalars) if _has_floats(type_) else self._is_unchanged
+        return self._spread(scalars) if is_kept else _MAY_BE_DROPPED
 
     def _in_memory(self, type_: SourceType, is_sure: bool) -> Location:
         """`is_sure` says that Rust's convention returns it there. So does C's, if it is large."""
@@ -152,13 +147,14 @@ class RustResult:
 
 
 def _has_floats(type_: SourceType) -> bool:
-    variants = type_.variants.by_tag.values() if type_.variants else ()
-    whole = (type_, *(variant.type for variant in variants))
-    return any(leaf.type.kind == "float" for each in whole for leaf in leaves(each))
-
-
-def _in_words(registers: Sequence[str]) -> Location:
-    return Pieces(tuple(Piece(64, RegisterValue(Reg(name))) for name in registers))
+    pending = [type_]
+    for part in islice(pending, _MOST_PARTS):
+        if part.kind == "float":
+            return True
+        variants = part.variants.by_tag.values() if part.variants else ()
+        pending += [member.type for member in (*part.members, *variants)]
+        pending += [part.target] if part.kind == "array" else []
+    return len(pending) > _MOST_PARTS
 
 
 def _in_registers(scalars: Sequence[Scalar], registers: Sequence[str]) -> Location:

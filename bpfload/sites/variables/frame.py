@@ -204,7 +204,7 @@ class FunctionFrame:
         return instances.prologue_end(self._function, self._start)
 
     def _copied_by_prologue(self, parameter: Entry) -> Location:
-        from bpfload.sites.rust.parameters import PrologueCopies
+        from bpfload.sites.variables.prologue_copies import PrologueCopies
 
         function, end = self._function, self._prologue_end
         later = FunctionFrame(self._space, self._info, function, Position(end), Here(end))
