@@ -326,7 +326,7 @@ def _members_of(whole: Object) -> Components:
 
 
 def _named(whole: Object) -> Iterator[tuple[str, Object]]:
-    for member in whole.type.members:
+    for member in (each for each in whole.type.members if not each.is_empty_base):
         part = access.part(whole, member)
         if whole.type.kind == "union":  # nothing tells which member is in use
             part = part._replace(type=raw(part.type))

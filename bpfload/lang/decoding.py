@@ -110,6 +110,8 @@ def members(type_: SourceType) -> Iterator[Member]:
         member = pending.pop()
         if member.bit_offset is None or member.bit_offset < 0:
             continue  # a virtual base class, whose place varies
+        if member.is_empty_base:
+            continue
         if member.name:
             yield member
         else:

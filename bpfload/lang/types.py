@@ -42,6 +42,12 @@ class Member(NamedTuple):
     is_base: bool = False  # a C++ base class or a Go embedded field, named after its type
     vtable_slot: int = 0  # a virtual base's offset lies so many bytes before the vtable's start
 
+    @property
+    def is_empty_base(self) -> bool:
+        """Whether it is a base class without data, which is not worth showing."""
+        inner = self.type.members
+        return self.is_base and self.type.size == 1 and all(each.is_empty_base for each in inner)
+
     def within(self, outer: Member) -> Member:
         """Return this member of `outer`, placed from the start of what holds that."""
         if self.bit_offset is None or outer.bit_offset is None:

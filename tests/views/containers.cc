@@ -3,12 +3,15 @@
 #include <atomic>
 #include <cstdio>
 #include <cstring>
+#include <list>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <tuple>
+#include <unordered_set>
 #include <variant>
 #include <vector>
 
@@ -86,6 +89,7 @@ KEPT void choice(const Choice &c) { USE(c); }
 KEPT void groups(const pair<int, string> &p, const tuple<long, string, tuple<int, bool>> &t) { USE(p); USE(t); }
 KEPT void owners(const unique_ptr<Item> &u, const shared_ptr<Item> &s, const unique_ptr<int[]> &many,
 		 const atomic<long> &n, const atomic<bool> &flag) { USE(u); USE(s); USE(many); USE(n); USE(flag); }
+KEPT void nodes(const map<int, string> &m, const unordered_set<int> &u, const list<int> &l) { USE(m); USE(u); USE(l); }
 KEPT void virtuals(Right *right) { USE(*right); }
 KEPT void tree(const Tree &t) { USE(t); }
 KEPT void damaged(const string &s, const vector<int> &v, const optional<int> &o, const Choice &c) { USE(s); USE(v); USE(o); USE(c); }
@@ -183,6 +187,9 @@ int main(int count, char **)
 	const char *on_owners = "owners u->name *s many[2] n flag (n+1) (u==NULL) (!s)";
 	owners(unique, shared, many, atomic<long>(-9), atomic<bool>(true));
 	expect(on_owners, "first", items[1], 6, -9, true, -8, 0, 0);
+
+	nodes({{1, "a"}, {2, "b"}}, {1, 2, 3}, {4});
+	expect("nodes m len(u) l.size", Json{"{\"size\":2}"}, 3, 1);
 
 	Both both;
 	both.serial = 77;

@@ -7,7 +7,7 @@ import pytest
 import support
 from bpfload.errors import ResolveError
 from guests.store import conda_package
-from tests.sites.helpers import expected, observe, resolution
+from tests.sites.helpers import expected, locations, observe, resolution
 
 HERE = Path(__file__).parent
 LIBCPP = "clang++ -stdlib=libc++"
@@ -72,6 +72,17 @@ def test_the_result_of_a_private_function(how):
     program = build(source, f"{how} -fno-ipa-sra" if how.startswith("g++") else how)
     wanted = expected(program)
     assert observe(program, wanted) == wanted
+
+
+def test_a_local_is_missing_until_its_line_has_built_it():
+    source = """#include <string>
+        int main() {
+            std::string name = "x";
+            return name.size();
+        }"""
+    program = build(source, "g++ -O0")
+    before, after = (locations(program, f"main:{n} name", allow_missing=True) for n in (1, 2))
+    assert before == [[None]] and after != [[None]]
 
 
 def test_an_error_offers_whole_names():

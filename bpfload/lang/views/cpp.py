@@ -35,6 +35,11 @@ _WORD, _BYTE = integer(8), integer(1)
 _ENCODINGS = {1: "", 2: "utf-16-le", 4: "utf-32-le"}
 _CHARACTERS = {"char": 1, "char8_t": 1, "char16_t": 2, "char32_t": 4, "wchar_t": 4}
 _NO_EXTENT = (1 << 64) - 1  # std::dynamic_extent
+_SIZE_PAIRS = "__pair3_", "__p2_", "__size_alloc_"
+_OF_NODES = (
+    "list", "map", "multimap", "set", "multiset",
+    "unordered_map", "unordered_multimap", "unordered_set", "unordered_multiset",
+)  # fmt: skip
 _OLD_HEADER = 24  # bytes in front of a shared string's text: its length, capacity and owners
 
 
@@ -59,7 +64,11 @@ def _string(string: Object) -> Contents:
         start, length = _llvm_string(string, width)
     else:
         raise _unknown(type_)
-    return TextRun(start, binary("*", length, width), _ENCODINGS[width])
+
+    def is_ended(size: Value) -> Value:
+        return binary("==", ir.Load(binary("+", start, size), width, True), 0)
+
+    return TextRun(start, checked(binary("*", length, width), is_ended), _ENCODINGS[width])
 
 
 def _gnu_string(words: Object, width: int) -> tuple[Value, Value]:
@@ -232,6 +241,17 @@ def _unique_pointer(owner: Object) -> Contents:
     return items.parts[0]
 
 
+def _size(nodes: Object) -> Value:
+    """Older releases of libc++ keep it as the first of a pair."""
+    size = _find(nodes, "_M_node_count", "_M_element_count", "_M_size", "__size_", *_SIZE_PAIRS)
+    return checked_length(number(overlaid(size, _WORD)))
+
+
+def _only_size(nodes: Object) -> Contents:
+    """The items of a tree, a hash table or a linked list lie apart, and are not followed."""
+    return Components([nodes.computed(_WORD, _size(nodes))], ["size"])
+
+
 def _member(*names: str) -> TypeView:
     return TypeView(lambda whole: _find(whole, *names))
 
@@ -263,6 +283,7 @@ def _unknown(type_: SourceType) -> ResolveError:
 
 
 _VIEWS = {
+    **dict.fromkeys(_OF_NODES, TypeView(_only_size, length=_size)),
     "basic_string": TypeView(_string, owns=True),
     "basic_string_view": TypeView(_string_view),
     "vector": TypeView(_vector, owns=True),

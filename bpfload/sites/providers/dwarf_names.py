@@ -23,6 +23,7 @@ from bpfload.lang.model import Argument, ExitMark, Site, SiteWarning
 from bpfload.lang.on_entry import as_on_entry
 from bpfload.lang.syntax import Name, Node
 from bpfload.lang.types import VOID, SourceType, integer, pointer_to
+from bpfload.lang.views.table import owns_contents
 from bpfload.sites import convention, go_convention
 from bpfload.sites.code.exits import GOROUTINE
 from bpfload.sites.code.library import NativeFunction, library_of
@@ -220,6 +221,9 @@ class DwarfCandidate(Candidate):
             and frame.is_in_frame(place)
         ):
             return Object(type_, Absent(Reason.NOT_YET_SET, "it is declared further on"))
+        # What an earlier call has left there may pass for a container.
+        if scope.is_on_line_of(variable) and frame.is_in_frame(place) and owns_contents(type_):
+            return Object(type_, Absent(Reason.NOT_YET_SET, "this line has yet to build it"))
         if place == Absent() and self._future and not scope.is_before(variable):
             return self._future.while_polled(variable, self.spot.address) or Object(type_, place)
         found = Object(type_, place, doubt=self._doubt(variable, type_, place), user=self.user)

@@ -64,6 +64,9 @@ class Scope:
             return False
         return self._spot.is_entry or (variable.number("decl_line") or 0) > (self._spot.line or 0)
 
+    def is_on_line_of(self, variable: Entry) -> bool:
+        return variable.tag == "variable" and variable.number("decl_line") == self._spot.line
+
     def _declared_in(self, instance: Entry) -> dict[str, Entry]:
         found: dict[str, Entry] = {}
         blocks = [instance]
