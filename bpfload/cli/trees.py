@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import chain
 
@@ -18,7 +19,7 @@ from bpfload.units import duration_text
 
 _FOLD_FROM = 3  # repeats
 _LONGEST_ROUND = 32  # calls, of a loop whose passes are folded
-_DEEPEST_INDENT = 40
+_DEEPEST_INDENT, _LONGEST_NAME, _LONGEST_VALUE = 40, 40, 100
 _VARIES, _MISSING = "*", "?"
 
 Siblings = list[TracedCall]  # that share a line
@@ -110,7 +111,7 @@ def _line(calls: Siblings) -> str:
     first, shown = calls[0], [call.shown() for call in calls]
     arguments = (f"{n}={_common([each.get(n) for each, _ in shown])}" for n in shown[0][0])
     is_unknown = not (shown[0][0] or first._is_declared)
-    text = f"{first.function}({'...' if is_unknown else ', '.join(arguments)})"
+    text = f"{_short(first.function)}({'...' if is_unknown else ', '.join(arguments)})"
     text = "... " * first.indirect + "syscall " * first.syscall + text
     if shown[0][1]:
         text += f" = {_common([result for _, results in shown for result in results])}"
@@ -158,7 +159,20 @@ def _source(call: TracedCall) -> str:
 def _common(values: Sequence[object]) -> str:
     texts = (_MISSING if value is None else render(value) for value in values)
     first = next(texts)
-    return first if all(text == first for text in texts) else _VARIES
+    if any(text != first for text in texts):
+        return _VARIES
+    is_whole = isinstance(values[0], str) or len(first) <= _LONGEST_VALUE
+    return first if is_whole else first[:_LONGEST_VALUE] + "..."
+
+
+def _short(name: str) -> str:
+    """Leave a long name's template arguments out."""
+    if len(name) <= _LONGEST_NAME:
+        return name
+    count = 1
+    while count:
+        name, count = re.subn(r"(?<=\w)<[^<>]*>", "\0", name)
+    return name.replace("\0", "<...>")
 
 
 def _loss(count: int, depth: int) -> list[str]:
@@ -172,7 +186,7 @@ def _indented(time: str, depth: int, text: str) -> str:
 
 def _summary_cells(each: FunctionTimes) -> list[str]:
     times = each.total_ns, each.own_ns, each.probes_ns
-    name = "syscall " * each.syscall + each.function
+    name = "syscall " * each.syscall + _short(each.function)
     if each.inlined:
         name += " [inlined]" if each.inlined == each.calls else f" [{each.inlined} inlined]"
     return [*(duration_text(ns) if each.total_ns else "" for ns in times), str(each.calls), name]

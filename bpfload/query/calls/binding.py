@@ -38,15 +38,16 @@ from bpfload.target import Target
 RoledSite = tuple[Site, SiteRole]
 _RESULT, _EXIT = Argument("retval", Name("$retval")), Argument("site", Name("$site"))
 _GOROUTINE = Argument("$goid", Name("$goid"))
-_LARGEST = 2048  # bytes of a parameter or a result
+_COMPILERS_PARAMETERS = "__in_chrg", "__vtt_parm"  # of gcc's constructors and destructors
+LARGEST_VALUE = 2048  # bytes of a parameter or a result
 _TOO_LARGE = Absent(Reason.UNSUPPORTED, "it is too large to show in a tree")
-# The functions that start to unwind a stack, and those that a frame calls once it has stopped that.
+# The functions that a frame calls once it has stopped a stack's unwinding, and those that start it.
 _UNWINDERS = {
+    Step.LANDING: ("__cxa_begin_catch", "runtime.deferreturn", "*__rust_panic_cleanup"),
     Step.THROW: (
         "__cxa_throw", "__cxa_rethrow", "runtime.gopanic", "rust_panic", "*10rust_panic",
         "longjmp", "_longjmp", "siglongjmp", "__longjmp_chk",
     ),
-    Step.LANDING: ("__cxa_begin_catch", "runtime.deferreturn", "*__rust_panic_cleanup"),
 }  # fmt: skip
 _SETJMPS = "setjmp", "_setjmp", "sigsetjmp", "__sigsetjmp"
 _NO_VERDICT = "its result is missing, or of a type that tells of no failure"
@@ -81,6 +82,7 @@ class SiteBinder:
         for step, names in _UNWINDERS.items():
             found = (each for text in texts for n in names for each in routines.matching(text, n))
             for routine in dict.fromkeys(found):
+                texts[routine.native.text] = None  # a library may throw what a program only catches
                 if address := entry_address(*routine.native):
                     site = _bare_site(routine.name, routine.native._replace(address=address))
                     yield site, SiteRole(step, None, *self._frame_on_entry(site))
@@ -166,7 +168,8 @@ class SiteBinder:
         )
         self.warnings += resolution.warnings if is_asked else ()
         [site] = resolution.sites
-        return site._replace(fetches=tuple(map(_bounded, site.fetches)))
+        own = (fetch for fetch in site.fetches if fetch.name not in _COMPILERS_PARAMETERS)
+        return site._replace(fetches=tuple(map(_bounded, own)))
 
     def _condition(self, callee: Callee, at_return: bool) -> Node | None:
         """It is tested at the entry if it can be, as the callees then send nothing."""
@@ -209,7 +212,7 @@ def _on_entry(argument: Argument) -> Argument:
 
 
 def _bounded(fetch: Fetch) -> Fetch:
-    if fetch.type.size <= _LARGEST:
+    if fetch.type.size <= LARGEST_VALUE:
         return fetch
     return fetch._replace(type=INT, source=None, missing=_TOO_LARGE)
 

@@ -173,7 +173,9 @@ class TreeBuilder:
             self._throws, self._landings = self._throws + 1, self._landings + 1
         self._unwind_below(event.frame, time_ns)
         if step is Step.THROW:
-            self._throws, self._thrown_at = self._throws + 1, event.frame
+            # What ends a program for one exception may throw and catch another.
+            self._thrown_at = max(event.frame, self._thrown_at or event.frame)
+            self._throws += 1
             top = self._stack[-1]
             holders = top.callee.holders.get(event.returns_to - top.start, ()) if top.callee else ()
             for holder in holders:

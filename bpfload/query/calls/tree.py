@@ -33,6 +33,7 @@ class TracedCall:
     lost_before = lost_at_end = 0  # events
     dropped: tuple[str, ...] = ()  # of a root: the hot callees that its tree lacks
     goroutine: int | None = None
+    # The rest is for those who build and print a tree.
     _throws = 0  # of an unwound call: how many exceptions its tree had by then
     _callee: Callee | None = None
     _failure: FailureRule | None = None  # if its result can tell of one

@@ -18,6 +18,7 @@ from bpfload.sites.spots.search import inlined_spots
 from bpfload.tuples import NamedTuple
 
 DEFAULT_DEPTH = 3
+MOST_IN_PROGRAM, MOST_IN_KERNEL = 500, 200  # functions and inlined calls, unless the user says
 
 
 class Reach(NamedTuple):
@@ -75,7 +76,7 @@ class CalleeSearch:
                 self._functions.setdefault(routine, Callee(routine, min(1, self.depth)))
         for callee in self._functions.values():
             callee.is_chosen = True
-        self._search(reach.most or (200 if in_kernel else 500))
+        self._search(reach.most or (MOST_IN_KERNEL if in_kernel else MOST_IN_PROGRAM))
         self.found = self._down_to(self.depth)
 
     def _search(self, most: int) -> None:

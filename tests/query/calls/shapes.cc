@@ -53,8 +53,10 @@ static void *run(void *id)
 	return (void *)(long)leaf(-2);
 }
 
-int main()
+int main(int count, char **)
 {
+	if (count > 1)
+		return passer(9); // which nobody catches
 	pthread_t threads[3];
 	pthread_barrier_init(&together, nullptr, AT_ONCE);
 	for (long first = 0; first < 3; first += AT_ONCE) {

@@ -61,12 +61,16 @@ def own_calls(cli, program, *options):
     return by_thread(result.rows("call"))
 
 
-SLOW = pytest.mark.slow
+SLOW, GUESTS = pytest.mark.slow, pytest.mark.guest("6.1", "arm64")
 
 
 @pytest.mark.parametrize(
     "build",
-    ["g++ -O2", *(pytest.param(b, marks=SLOW) for b in ("g++ -O0", "clang++ -O0", "g++ -static"))],
+    [
+        "g++ -O2",
+        *(pytest.param(build, marks=SLOW) for build in ("g++ -O0", "clang++ -O0", "g++ -static")),
+        pytest.param("g++ -O3", marks=[SLOW, GUESTS]),
+    ],
 )
 def test_recursion_threads_a_tail_call_an_exception_and_a_long_jump(cli, compile_native, build):
     compiler, flag = build.split()
@@ -120,6 +124,14 @@ def test_a_root_that_is_unwound_ends_there(cli, compile_native):
         "passer(1) unwound", "  thrower(1) unwound", "bystander(1) unwound", "  jumper(1) unwound",
     ]  # fmt: skip
     assert [row for row in first if row.get("deepest_failure")] == [own[1], long_jump]
+
+
+def test_an_exception_that_ends_the_program(cli, compile_native):
+    program = compile_native("shapes.cc", compiler="g++")
+    result = cli("calls", "--failed", "-x", program, "passer", "--", program, "now", status=134)
+    assert re.search(
+        r"passer\(n=9\)  \[unwinding\]\n +thrower\(n=9\)  \[unwinding\]  \[deepest", result.stdout
+    )
 
 
 @pytest.fixture
