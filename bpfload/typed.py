@@ -39,13 +39,13 @@ __all__ = [
     "RingMap",
     "SocketTable",
     "StackTraceMap",
-    "Struct",
     "StructOpsMap",
     "TypedBloomFilter",
     "TypedMap",
     "TypedMapOfMaps",
     "TypedQueue",
     "TypedReader",
+    "TypedRecord",
     "TypedSession",
     "Unlisted",
     "UserRing",
@@ -61,7 +61,7 @@ _Item_co = TypeVar("_Item_co", covariant=True)
 _Self = TypeVar("_Self", bound="TypedSession")
 
 
-class Struct(Protocol):
+class TypedRecord(Protocol):
     """A Record, less its readiness to have any attribute."""
 
     def __getitem__(self, name: str, /) -> Any: ...

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from bpfload import api
-from bpfload.errors import BpfError
+from bpfload.errors import BpfError, UnsupportedError
 from bpfload.kernel.host.target import live_target
 from bpfload.kernel.runtime.loader import Loader
 from bpfload.kernel.tracee import Path
@@ -23,7 +23,7 @@ class CheckResult(NamedTuple):
     section: str
     tag: str | None = None
     error: BpfError | None = None
-    skipped: bool = False  # it is optional, and of a type that bpfload cannot load
+    skipped: bool = False  # it is optional, and of a type that bpfload or this kernel cannot load
 
 
 def check(
@@ -49,7 +49,9 @@ def check(
             continue
         if plan.spec.path not in error.where:
             error.where.insert(0, plan.spec.path)
-        skipped = kind.optional and kind.refusal is not None
+        skipped = kind.optional and (
+            kind.refusal is not None or isinstance(error, UnsupportedError)
+        )
         results.append(CheckResult(name, section, error=error, skipped=skipped))
     return results
 

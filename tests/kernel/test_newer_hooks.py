@@ -134,12 +134,13 @@ SEC("fsession/__do_sys_getppid") int both(void *ctx) {
 
 @pytest.mark.root
 @pytest.mark.guest("6.12")
-def test_trampolines_run_or_are_refused(build, workload):
+def test_trampolines_run_or_are_refused(build, newer, workload):
     """Debian 12's kernels refuse them. The rest is for a guest with Linux 7.2."""
     path, attach = build(TRAMPOLINES), {"leave": "__do_sys_get[pu]*id"}
     if live_target().version() < 0x070000:
         with pytest.raises(bpfload.UnsupportedError, match=r"no fentry\.multi programs"):
             bpfload.load(path, attach=attach)
+        assert all(result.skipped for result in bpfload.check(newer) if result.error)
         return
     with bpfload.load(path, attach=attach) as session:
         session.spawn([workload, "call", "3"]).wait()

@@ -56,12 +56,13 @@ def test_a_global_keeps_its_name_beside_statics_of_other_types(compile_bpf, tmp_
 
 @pytest.mark.root
 def test_an_optional_section_of_unknown_type_leaves_the_rest(compile_bpf, cli):
-    path = compile_bpf(require(FAULTS / "optional.bpf.c"))
+    source = require(FAULTS / "optional.bpf.c").read_text()
+    path = compile_bpf(source.replace("uprobe.session", "uprobe.future"))
     with bpfload.load(path) as session:
         assert list(session.programs) == ["older"]
     rows = cli("check", "--json", path).rows("program")
     assert {row["name"]: row["loaded"] for row in rows} == {"newer": False, "older": True}
-    with pytest.raises(bpfload.UnsupportedError, match=r"uprobe\.session"):
+    with pytest.raises(bpfload.FormatError, match=r"uprobe\.future"):
         bpfload.plan(path, only=["newer"])
 
 

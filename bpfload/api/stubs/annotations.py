@@ -71,7 +71,7 @@ class Annotations:
         def plain(code: str) -> str:
             return _SHADOWED.sub(lambda m: "builtins." * (m[0] in shadows) + m[0], code)
 
-        lines = [f"class {name}(typed.Struct, Protocol):  # {printable(alias)}"]
+        lines = [f"class {name}(typed.TypedRecord, Protocol):  # {printable(alias)}"]
         for member in members:
             annotation = plain(self.read(member.type, f"{name}_{member.name}"))
             note = printable(str(member.type)) + (f":{member.bit_size}" if member.bit_size else "")
