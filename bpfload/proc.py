@@ -11,6 +11,7 @@ from bpfload.tuples import NamedTuple
 
 DELETED = " (deleted)"  # follows the path of a mapped file that has been removed or replaced
 FIRST_PID_NAMESPACE = 0xEFFF_FFFC  # its inode
+_FIRST_USER_NAMESPACE = 0xEFFF_FFFD
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
@@ -54,6 +55,13 @@ def pid_namespace() -> os.stat_result | None:
     with suppress(OSError):  # without /proc, or a kernel without pid namespaces
         return os.stat("/proc/self/ns/pid")
     return None
+
+
+def in_user_namespace() -> bool:
+    try:
+        return os.stat("/proc/self/ns/user").st_ino != _FIRST_USER_NAMESPACE
+    except OSError:
+        return False
 
 
 def in_pid_namespace() -> bool:

@@ -83,7 +83,7 @@ def _require_loading() -> None:
 
 def _loading(target: Target) -> str:
     _load(ProgType.TRACEPOINT)
-    way = f" by the token of {token.folder()}" if token.in_user_namespace() else ""
+    way = f" by the token of {token.folder()}" if proc.in_user_namespace() else ""
     return f"as uid {os.geteuid()}{way}, on Linux {target.release} for {target.arch.name}"
 
 

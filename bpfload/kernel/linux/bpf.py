@@ -9,15 +9,16 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from bpfload import text
+from bpfload import proc, text
 from bpfload.formats.abi.bpf import BpfCommand
-from bpfload.kernel.linux import syscall, token
+from bpfload.kernel.linux import syscall
 from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.linux.syscall import Argument
 from bpfload.tuples import NamedTuple
 
 _ATTR_SIZE = 192  # the kernel writes some results beyond the fields that we fill in
 _VERIFIER_TRIES = 5
+_TAKE_A_TOKEN = (BpfCommand.MAP_CREATE, BpfCommand.PROG_LOAD, BpfCommand.BTF_LOAD)
 _PERF_LINK, _KPROBE_MULTI_LINK = 7, 8
 
 
@@ -59,7 +60,11 @@ def call(
     attr = bytearray(_ATTR_SIZE)
     words = (f.cleaned() if isinstance(f, ObjectName) else syscall.word(f) for f in fields)
     struct.pack_into("=" + layout, attr, 0, *words)
-    delegation = token.add_to(attr, command)
+    delegation = None
+    if command in _TAKE_A_TOKEN and proc.in_user_namespace():
+        from bpfload.kernel.linux import token
+
+        delegation = token.add_to(attr, command)
     try:
         result = syscall.invoke("bpf", command, attr, len(attr))
     except OSError as error:

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 
 from bpfload import proc, text
 from bpfload.errors import KernelError
-from bpfload.kernel.linux import token
 from bpfload.tuples import NamedTuple
 
 Hints = Mapping[int, tuple[str, str]]  # errno -> cause, remedy
@@ -50,7 +49,7 @@ def privileges() -> Privileges:
     charged = release < (5, 11) and limit != resource.RLIM_INFINITY
     return Privileges(
         int(status.get("CapEff", "0"), 16),
-        token.in_user_namespace(),
+        proc.in_user_namespace(),
         lockdown or "none",
         limit if charged else None,
         status.get("Seccomp", "0") != "0",
@@ -65,6 +64,8 @@ def why_denied(have: Privileges) -> tuple[str, str]:
         cause = f"no privilege: this process lacks {' and '.join(missing)}"
         return cause, "run as root (sudo), or with CAP_BPF and CAP_PERFMON"
     if have.in_user_namespace:
+        from bpfload.kernel.linux import token
+
         return token.diagnosis()
     if have.lockdown == "confidentiality":
         return LOCKED_DOWN

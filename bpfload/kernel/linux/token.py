@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import struct
-from contextlib import suppress
 
 from bpfload import proc
 from bpfload.formats.abi.bpf import BpfCommand
@@ -13,20 +12,12 @@ from bpfload.kernel.linux.fd import Fd
 
 VARIABLE, DEFAULT_FOLDER = "LIBBPF_BPF_TOKEN_PATH", "/sys/fs/bpf"
 # Where in its attr each command has its flags, and the token's descriptor.
-PLACES = {
+_PLACES = {
     BpfCommand.MAP_CREATE: (16, 76),
     BpfCommand.PROG_LOAD: (44, 144),
     BpfCommand.BTF_LOAD: (32, 36),
 }
-_FIRST_USER_NAMESPACE = 0xEFFF_FFFD
 _F_TOKEN_FD = 1 << 16
-
-
-def in_user_namespace() -> bool:
-    try:
-        return os.stat("/proc/self/ns/user").st_ino != _FIRST_USER_NAMESPACE
-    except OSError:
-        return False
 
 
 def folder() -> str:
@@ -44,14 +35,15 @@ def add_to(attr: bytearray, command: BpfCommand) -> Fd | None:
 
     Each request gets its own, which costs microseconds, so that no descriptor lacks an owner.
     """
-    if command in PLACES and in_user_namespace():
-        with suppress(OSError):  # if the request is refused, `diagnosis` says why
-            token, (flags_at, fd_at) = create(), PLACES[command]
-            (flags,) = struct.unpack_from("=I", attr, flags_at)
-            struct.pack_into("=I", attr, flags_at, flags | _F_TOKEN_FD)
-            struct.pack_into("=i", attr, fd_at, token.fileno())
-            return token
-    return None
+    try:
+        token = create()
+    except OSError:  # if the request is refused, `diagnosis` says why
+        return None
+    flags_at, fd_at = _PLACES[command]
+    (flags,) = struct.unpack_from("=I", attr, flags_at)
+    struct.pack_into("=I", attr, flags_at, flags | _F_TOKEN_FD)
+    struct.pack_into("=i", attr, fd_at, token.fileno())
+    return token
 
 
 def diagnosis() -> tuple[str, str]:
