@@ -102,7 +102,7 @@ def _add_aggregate_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--by", "--count-by", action="append", default=[], metavar="KEY,...",
         help="count hits by expressions, or by $pid, $tid, $comm, $uid, $cpu, $probe, $function, "
-        "$site, $stack or $kstack",
+        "$site, $container, $pod, $namespace, $unit, $stack or $kstack",
     )  # fmt: skip
     add("--sum", action=_Once, metavar="EXPRESSION", help="add up its values")
     add(

@@ -2,10 +2,13 @@
 
 import json
 import secrets
+import select
+import subprocess
 
 import pytest
 
 from bpfload.kernel.host.containers import NODE_ROOT, Membership, membership
+from support.cli import BPFLOAD
 from support.live import probing
 from tests.metrics.helpers import exporting
 from tests.metrics.node import PROGRAM
@@ -116,6 +119,26 @@ def test_containers_of_one_image_count_once_and_keep_their_names(node, images, m
             first.ask(1)
     counts = {row["key"]["$container"]: row["count"] for row in rows if row["kind"] == "count"}
     assert counts == {"first": 2, "next": 20, "brief": 300}
+
+
+@pytest.mark.root
+def test_system_calls_of_a_container_by_its_name(node, images):
+    name = f"web{secrets.token_hex(4)}"
+    command = [*BPFLOAD, "trace", "--json", "-e", "write", "--container", f"shop/a/{name}"]
+    with (
+        node.container(images[0], name, pod="a") as traced,
+        node.container(images[0], name, pod="b") as other,
+        subprocess.Popen(command, env=node.env, stderr=subprocess.PIPE, text=True) as tracer,
+    ):
+        try:
+            other.ask(7000)
+            while not select.select([tracer.stderr], [], [], 0.1)[0]:
+                other.ask(0)
+                traced.ask(0)
+        finally:
+            tracer.terminate()
+        written = {row["args"]["buf"] for row in map(json.loads, tracer.stderr) if "args" in row}
+    assert written == {"0\n"}
 
 
 @pytest.mark.root

@@ -207,7 +207,7 @@ class Renewal:
     def _tidy(self, stop: threading.Event) -> None:
         """Let go of the versions that nobody runs any more, and of ended containers' files."""
         with self._lock:
-            awaited = {path for view in self._roots.views for path in self._changed(view)}
+            awaited = {p for view in self._roots.views for p in view.paths if not self._covers(p)}
             probed = [file for file in self._attachments.files if file.paths.isdisjoint(awaited)]
             for file in probed:
                 file.aliases = {p: its for p, its in file.aliases.items() if stamp_of(p) == its}
