@@ -44,7 +44,7 @@ class ScrapeServer(ThreadingTCPServer):
         self.is_ready, self._snapshot = is_ready, snapshot
         self._clients: dict[socket.socket, None] = {}  # the oldest first
         self._registry, self._formatting = CollectorRegistry(), threading.Lock()
-        self._registry.register(self)  # type: ignore[arg-type]
+        self._registry.register(self)
         ProcessCollector(registry=self._registry)
         try:
             self.address_family, *_, place = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[
