@@ -10,7 +10,12 @@ from support import compile_go
 from tests.sites.helpers import HERE, expected, observe, resolution, sites
 
 PLAIN, STRIPPED = "-gcflags=-N -l", "-ldflags=-s -w"
-COMPILERS = ["debian", "conda"]
+BUILDS = [
+    pytest.param("conda", (), id="conda optimised"),
+    pytest.param("debian", (PLAIN,), id="debian plain"),
+    pytest.param("conda", (PLAIN,), id="conda plain", marks=pytest.mark.slow),
+    pytest.param("debian", (), id="debian optimised", marks=pytest.mark.slow),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -20,8 +25,7 @@ def _in_empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.root
 @pytest.mark.also_guest("arm64")
-@pytest.mark.parametrize("flags", [(), (PLAIN,)], ids=["optimised", "plain"])
-@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize(("compiler", "flags"), BUILDS)
 def test_values_are_those_that_the_program_knows(compiler, flags):
     program = compile_go(HERE / "called.go", *flags, compiler=compiler)
     seen, wanted = judged(program, expected(program))
@@ -31,7 +35,7 @@ def test_values_are_those_that_the_program_knows(compiler, flags):
 
 @pytest.mark.root
 @pytest.mark.also_guest("arm64")
-@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize("compiler", ["conda", pytest.param("debian", marks=pytest.mark.slow)])
 def test_a_stripped_program_has_its_ids_generics_and_inlined_frames(cli, compiler):
     program = compile_go(HERE / "called.go", STRIPPED, compiler=compiler)
     seen, wanted = judged(program, ["main.grows $goid", "Larger arg2:s8"])

@@ -35,6 +35,8 @@ type raw string // is JSON already
 func (e NotFound) Error() string { return e.Key }
 func (p Point) Area() int        { return int(p.X * p.Y) }
 
+const limit = -8
+
 var sink int
 var greeting = "hello"
 
@@ -153,11 +155,12 @@ func failures() {
 	} {
 		want("main.check err", boxed(err))
 		want("main.check%return $retval", boxed(check(err)))
-		want("main.check err!=nil !err err==io.EOF err==ENOENT", bit(err != nil), bit(err == nil),
+		want("main.check err!=nil err==0 !err err==io.EOF err==ENOENT", bit(err != nil), bit(err == nil), bit(err == nil),
 			bit(err == io.EOF), bit(err == syscall.ENOENT))
 		want(`main.check err.type err.type=="*fs.PathError"`, strings.Trim(fmt.Sprintf("%T", err), "<>"),
 			bit(reflect.TypeOf(err) == reflect.TypeOf(missing)))
 	}
+	want("main.check err==NULL limit if err == syscall.ENOENT", 0, limit)
 	want("main.check err.Op err.Path err.Err if err.Err == ENOENT", "open", "/no/such/file", boxed(syscall.ENOENT))
 	want(`main.check err:string err.err.Op if err ~ "load*"`, "loading: "+missing.Error(), "open")
 	want("main.check err.Near[0].Y if len(err.Key)", 4)

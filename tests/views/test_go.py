@@ -12,9 +12,9 @@ from tests.sites.test_go import PLAIN, judged
 SOURCE = Path(__file__).with_name("held.go")
 BUILDS = [
     ("debian", "-buildmode=exe"),
-    ("debian", PLAIN),
-    ("conda", "-buildmode=exe"),
     ("conda", PLAIN),
+    pytest.param("debian", PLAIN, marks=pytest.mark.slow),
+    pytest.param("conda", "-buildmode=exe", marks=pytest.mark.slow),
     pytest.param("debian", "-buildmode=pie", marks=pytest.mark.slow),
     pytest.param("conda", "-buildmode=pie", marks=pytest.mark.slow),
 ]

@@ -53,7 +53,7 @@ _DEEP = ir.Unknown(Absent(Reason.UNDEFINED, "only numbers and pointers in it can
 
 
 def view_of(type_: SourceType) -> TypeView | None:
-    if type_.go_kind == GoKind.INTERFACE and not _types(type_):
+    if type_.go_kind == GoKind.INTERFACE and not (type_.info and type_.info.go_types()):
         return TypeView(_unknown_interface)
     return _VIEWS.get(type_.go_kind or type_.tag)
 
@@ -120,15 +120,17 @@ def _count(pointer: Object) -> Value:
 
 
 def _equals_nil(whole: Object, other: Object | bytes) -> Value | None:
-    """The first word of a slice, as of an interface, is 0 only for nil."""
+    """The first word of a slice, as of an interface, is 0 only for nil. An `any` may hold a 0."""
     if isinstance(other, bytes):
-        is_nil = other == NIL.encode()
+        is_nil = other == NIL.encode() and whole.type.go_kind != GoKind.SLICE
     else:
-        is_nil = other.type.kind == "pointer" and _word(other) == Const(0)
+        kinds = ("pointer",) if whole.type.tag == "runtime.eface" else ("pointer", "int")
+        is_nil = other.type.kind in kinds and number(other) == Const(0)
     return binary("==", _word(whole), 0) if is_nil else None
 
 
 def _unknown_interface(whole: Object) -> Contents:
+    """Before Go 1.18, only the address of its data is shown."""
     held = Alternative("a value", overlaid(whole, pointer_to(_WORD), 8))
     return Alternatives(_word(whole), {0: _NIL, None: held})
 
@@ -164,13 +166,10 @@ def _interface(whole: Object) -> Contents:
 
 
 def _copy_interface(whole: Object, bounds: Bounds, room: int) -> Capture:
-    types = _types(whole.type)
-    assert types
     first, data = _word(whole), _word(whole, 8)
     absent = next((word.absent for word in (first, data) if isinstance(word, ir.Unknown)), None)
-    return go_interfaces.capture(types, _descriptor(whole), data, bounds, room)._replace(
-        absent=absent
-    )
+    capture = go_interfaces.capture(_types(whole.type), _descriptor(whole), data, bounds, room)
+    return capture._replace(absent=absent)
 
 
 def _interface_equals(whole: Object, other: Object | bytes) -> Value | None:
@@ -201,7 +200,7 @@ def _same_values(one: Object, other: Object, type_: Value) -> Value:
 def _interface_member(whole: Object, name: str) -> Object | None:
     """`type` is the name of the dynamic type. Any other name is a field of the value."""
     types = _types(whole.type)
-    assert types and whole.type.info
+    assert whole.type.info
     if name == "type":
         shown = whole.type.once("name", partial(_type_of_name, whole.type))
         return whole.computed(shown, _tag(whole))
@@ -237,7 +236,7 @@ def _type_name(tag: Object) -> Contents:
     types = _types(tag.type)
 
     def name(value: int | None) -> str | None:
-        found = types.tagged(value) if types and value else None
+        found = types.tagged(value) if value else None
         return NIL if value == 0 else found and Identifier(found.name)
 
     return Converted(overlaid(tag, _WORD), name)
@@ -245,7 +244,7 @@ def _type_name(tag: Object) -> Contents:
 
 def _type_name_equals(tag: Object, other: Object | bytes) -> Value | None:
     types = _types(tag.type)
-    if (is_nil := _equals_nil(tag, other)) or not (types and isinstance(other, bytes)):
+    if (is_nil := _equals_nil(tag, other)) or not isinstance(other, bytes):
         return is_nil
     if not (named := types.named(text.decode(other))):
         cause = "no interface in the program can hold one"
@@ -256,16 +255,18 @@ def _type_name_equals(tag: Object, other: Object | bytes) -> Value | None:
 
 def _with_message(error: SourceType) -> list[GoType]:
     types, found = _types(error), []
-    for pointer in (each for name in _WITH_MESSAGE for each in types.named(name)) if types else ():
-        inner = types.element(pointer) if types else None
-        first = types.fields(inner)[:1] if types and inner and inner.kind == GoKind.STRUCT else []
+    for pointer in (each for name in _WITH_MESSAGE for each in types.named(name)):
+        inner = types.element(pointer)
+        first = types.fields(inner)[:1] if inner and inner.kind == GoKind.STRUCT else []
         if first and first[0].type and first[0].type.kind == GoKind.STRING:
             found.append(pointer)
     return found
 
 
-def _types(type_: SourceType) -> GoTypes | None:
-    return type_.info.go_types() if type_.info else None
+def _types(type_: SourceType) -> GoTypes:
+    types = type_.info and type_.info.go_types()
+    assert types, "without them, an interface has another view"
+    return types
 
 
 def _word(whole: Object, offset: int = 0) -> Value:

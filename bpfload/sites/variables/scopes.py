@@ -194,11 +194,18 @@ def find_enum(enumerator: str, user: Entry) -> Entry | None:
 
 
 def _go_global(info: DebugInfo, name: str, user: Entry) -> Entry | None:
-    """A name is of the function's own package, or else has the last part of its package's path."""
+    """A variable or constant is of the function's own package, or has its package's name."""
     from bpfload.formats.elf.go_names import package_of
 
     whole = name if "." in name else f"{package_of(user.name)}.{name}"
     found = [*info.exactly("variables", whole)] or [*info.find("variables", f"*/{whole}")]
+    if not found:  # the index has no constants
+        package, _, last = whole.rpartition(".")
+        units = (u for u in info.units() if f"/{u.root.name}".endswith(f"/{package}"))
+        constants = (each for unit in units for each in unit.root.children("constant"))
+        found = [
+            *{each.name: each for each in constants if each.name.endswith(f".{last}")}.values()
+        ]
     if len(found) > 1:
         cause = f"it may be {' or '.join(variable.name for variable in found[:4])}"
         raise ResolveError(f"the name {name!r} is ambiguous", cause)
