@@ -104,7 +104,7 @@ def _iterator(text: str) -> Hook:
 
 def _operation(text: str) -> Hook:
     """In a section's name, what follows "struct_ops/" is as a rule only a remark."""
-    return hooks.Operation(*_pair(text, "."))
+    return hooks.OpsMember(*_pair(text, "."))
 
 
 def _usdt(text: str) -> Hook:

@@ -151,7 +151,7 @@ class Cgroup(NamedTuple):
 
 
 @node
-class Operation(NamedTuple):
+class OpsMember(NamedTuple):
     """A member of a struct_ops that is a function."""
 
     map: str
@@ -218,6 +218,6 @@ _OnPackets = Socket | Xdp | Tc | Netkit | Netfilter | NetworkNamespace | SocketM
 # One exact place, with no globs or names left to look up. The attach layer takes only these.
 Point = (
     Tracepoint | RawTracepoint | BtfHook | Kprobe | Uprobe | PerfEvent | Cgroup | _OnPackets
-    | Operation
+    | OpsMember
 )  # fmt: skip
 Hook = Point | Ksyscall | UprobeByName | Usdt | Probe

@@ -9,7 +9,7 @@ from bpfload.formats.abi.bpf import MapType, ProgType
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import Kind, Type
 from bpfload.formats.elf.file import STT_FUNC, STT_SECTION, ElfFile, Relocation, Section
-from bpfload.objects.hooks import Operation
+from bpfload.objects.hooks import OpsMember
 from bpfload.objects.spec import MapSpec, ObjectSpec, ProgramSpec, VariableSpec
 
 
@@ -55,13 +55,13 @@ def _with_hooks(
     """A program's hook is a member that holds it, and it is optional if all those are."""
     hooked, names = dict(programs), {spec.name for spec in maps}
     for name, program in programs.items():
-        if isinstance(hook := program.kind.hook, Operation) and hook.map not in names:
+        if isinstance(hook := program.kind.hook, OpsMember) and hook.map not in names:
             hooked[name] = program._replace(kind=program.kind._replace(hook=None))  # a mere remark
     for spec in sorted(maps, key=lambda spec: spec.optional):
         for index, name in spec.slots.items():
             kind = hooked[name].kind if name in hooked else None
             if kind and kind.prog_type == ProgType.STRUCT_OPS and not kind.hook:
-                hook = Operation(spec.name, declared_type(spec).members[index].name)
+                hook = OpsMember(spec.name, declared_type(spec).members[index].name)
                 kind = kind._replace(hook=hook, optional=spec.optional)
                 hooked[name] = hooked[name]._replace(kind=kind)
     return hooked

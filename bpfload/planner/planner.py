@@ -13,7 +13,7 @@ from bpfload.asm.refs import PYTHON_STACK, MapRef, MapValueRef
 from bpfload.errors import BpfError, UnsupportedError, UsageError, within
 from bpfload.formats.abi.bpf import AttachType, MapType, ProgType
 from bpfload.objects.data import KCONFIG
-from bpfload.objects.hooks import BtfHook, Kprobe, Operation, Uprobe
+from bpfload.objects.hooks import BtfHook, Kprobe, OpsMember, Uprobe
 from bpfload.objects.sections import attach_form
 from bpfload.objects.spec import (
     BPF_F_SLEEPABLE,
@@ -288,7 +288,7 @@ class _Planner:
             planned = planned._replace(
                 attach_btf_id=type_id, attach_module=module, attach_program_id=kind.hook.program_id
             )
-        elif isinstance(hook := kind.hook, Operation):
+        elif isinstance(hook := kind.hook, OpsMember):
             planned = planned._replace(
                 attach_btf_id=hook.type_id, attach_module=hook.module, member_index=hook.position
             )

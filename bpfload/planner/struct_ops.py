@@ -11,7 +11,7 @@ from bpfload.formats.abi.bpf import MapType, ProgType
 from bpfload.formats.abi.flags import BPF_F_LINK
 from bpfload.formats.btf.compare import essential, same_kind
 from bpfload.formats.btf.types import BtfMember, Kind, Type
-from bpfload.objects.hooks import Operation
+from bpfload.objects.hooks import OpsMember
 from bpfload.objects.spec import KernelValue, MapSpec, ProgramSpec
 from bpfload.objects.struct_ops import declared_type
 from bpfload.planner import selection
@@ -40,7 +40,7 @@ class StructOps:
             for name, program in plan.spec.programs.items()
             if program.kind.prog_type == ProgType.STRUCT_OPS
         }
-        self._hooks: dict[str, list[Operation]] = defaultdict(list)  # by program
+        self._hooks: dict[str, list[OpsMember]] = defaultdict(list)  # by program
         self.failures: dict[str, BpfError] = {}  # with verify_only, by program
         self.is_foreign = False  # is one of them for a part that this kernel lacks?
         maps = [spec for spec in plan.maps.values() if spec.type == MapType.STRUCT_OPS]
@@ -95,12 +95,12 @@ class StructOps:
                 raise UsageError(f"cannot attach only {name}", cause, f"--only {hooks[0].map}")
         return functions
 
-    def _named_members(self, name: str) -> list[Operation]:
+    def _named_members(self, name: str) -> list[OpsMember]:
         program = self._programs[name]
         hooks = [program.kind.hook]
         if name in self._options.attach:
             hooks = [placed.kind.hook for placed in selection.placements(program, self._options)]
-        found = [hook for hook in hooks if isinstance(hook, Operation)]
+        found = [hook for hook in hooks if isinstance(hook, OpsMember)]
         for hook in found:
             declared = declared_type(named_map(self._spec.maps, hook.map, MapType.STRUCT_OPS))
             known = [member.name for member in declared.members if _is_function(member)]
@@ -131,7 +131,7 @@ class StructOps:
             for hook in hooks:
                 self._hooks[functions[hook.member]].append(hook)
 
-    def _fitted(self, spec: MapSpec, functions: _Functions) -> tuple[MapSpec, list[Operation]]:
+    def _fitted(self, spec: MapSpec, functions: _Functions) -> tuple[MapSpec, list[OpsMember]]:
         target, ours = self._plan.target, declared_type(spec)
         for member, name in functions.items():
             if name not in self._programs:
@@ -146,13 +146,13 @@ class StructOps:
                 raise _absent(spec)
             self.is_foreign = True
             self._plan.notes.assume(f"a kernel with the struct_ops {name}, which this one lacks")
-            return spec, [Operation(spec.name, member) for member in functions]
+            return spec, [OpsMember(spec.name, member) for member in functions]
         (whole, module), theirs, start = found, holder.type.resolved, holder.bit_offset // 8
         hooks = []
         for member, program in functions.items():
             index = _function_index(theirs, member, program)
             offset = start + theirs.members[index].bit_offset // 8
-            hooks.append(Operation(spec.name, member, offset, theirs.id, module, index))
+            hooks.append(OpsMember(spec.name, member, offset, theirs.id, module, index))
         data = (bytes(start) + _converted(spec, theirs)).ljust(whole.size, b"\0")
         # Without a link it would outlive its owner, so it gets one whatever its section says.
         has_links = find_in_kernel(target, "bpf_struct_ops_link", Kind.STRUCT, "vmlinux")

@@ -11,7 +11,7 @@ from pathlib import Path
 import bpfload
 from bpfload.asm.refs import KernelRef, MapValueRef
 from bpfload.kernel.attach.struct_ops import register_all
-from bpfload.objects.hooks import BtfHook, Operation
+from bpfload.objects.hooks import BtfHook, OpsMember
 from bpfload.planner.plan import Options
 from bpfload.planner.planner import plan
 from support import GUEST
@@ -62,7 +62,7 @@ def _without_places(spec, optional):
     """Nothing is attached, so a program keeps its hook only where the verifier looks at it."""
 
     def kind_of(program):
-        hook = program.kind.hook if isinstance(program.kind.hook, BtfHook | Operation) else None
+        hook = program.kind.hook if isinstance(program.kind.hook, BtfHook | OpsMember) else None
         return program.kind._replace(hook=hook, optional=program.kind.optional and not optional)
 
     programs = {name: p._replace(kind=kind_of(p)) for name, p in spec.programs.items()}

@@ -24,7 +24,7 @@ from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.runtime.maps import Map
 from bpfload.kernel.runtime.programs import Program
 from bpfload.lang.model import listed
-from bpfload.objects.hooks import Kprobe, Operation, Uprobe
+from bpfload.objects.hooks import Kprobe, OpsMember, Uprobe
 
 if TYPE_CHECKING:
     from bpfload.kernel.attach.kretprobes import Kretprobes
@@ -98,7 +98,7 @@ class Attachments:
         """Attach what is not yet."""
         if not self._audience:
             places = [
-                n for n, site in self._others.items() if not isinstance(site.point, Operation)
+                n for n, site in self._others.items() if not isinstance(site.point, OpsMember)
             ]
             others = [self._others[place] for place in places]
             if returns := sum(map(_is_kretprobe, others)):

@@ -160,7 +160,7 @@ def _link(
             return tracing.raw_tracepoint(fd, point)
         case hooks.BtfHook() if kind not in (*_MULTI, AttachType.LSM_CGROUP):
             return tracing.btf_hook(fd, kind, point, maps)
-    assert not isinstance(point, hooks.Operation), "a struct_ops is registered as a whole"
+    assert not isinstance(point, hooks.OpsMember), "a struct_ops is registered as a whole"
     from bpfload.kernel.attach import multi, perf_events  # `trace` needs neither
 
     match point:

@@ -20,7 +20,7 @@ from bpfload.kernel.linux.fd import pipe
 from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.runtime.maps import Map
 from bpfload.kernel.runtime.struct_ops import StructOpsMap
-from bpfload.objects.hooks import Operation
+from bpfload.objects.hooks import OpsMember
 
 _KEY = bytes(4)
 # It deletes the map's entry once its input ends. A signal to all of a service must not stop that.
@@ -44,7 +44,7 @@ def register_all(maps: Mapping[str, Map], sites: dict[int, LoadedSite]) -> list[
             assert found.spec.kernel_value
             value, members = bytearray(found.spec.kernel_value.data), []
             for place, site in sites.items():
-                if isinstance(site.point, Operation) and site.point.map == found.name:
+                if isinstance(site.point, OpsMember) and site.point.map == found.name:
                     struct.pack_into("=Q", value, site.point.offset, site.program.fd)
                     members.append(place)
             links.append(undo.enter_context(closing(_register(found, value))))
