@@ -41,6 +41,7 @@ from bpfload.lang.views.contents import (
 from bpfload.lang.views.go_interfaces import type_in_table, type_tag
 from bpfload.lang.views.go_items import NIL
 
+_ByTag = dict[int | None, Value]
 _WORD = integer(8)
 _NIL = Alternative(NIL, is_false=True)
 _RESULTS, _TYPE_NAME = "the results", "the name of a type"  # the tags of types that we make
@@ -138,6 +139,8 @@ def _unknown_interface(whole: Object) -> Contents:
 def _interface(whole: Object) -> Contents:
     """This is what expressions see: an error's message, or a string, bytes or an integer."""
     header = _word(whole, 8)
+    start: Value
+    length: Value
     start, length = (Load(binary("+", header, at), 8, True) for at in (0, 8))
     if whole.type.name == "error":
         has_message = _is_among(_tag(whole), (each.tag for each in _with_message(whole.type)))
@@ -148,7 +151,7 @@ def _interface(whole: Object) -> Contents:
     def held(type_: Value, kind: Value) -> Value:
         element = Load(binary("+", type_, go_types.ELEMENT_AT), 8, True)
         are_bytes = binary("==", _kind(element), GoKind.UINT8.value)
-        classes = {
+        classes: _ByTag = {
             GoKind.STRING.value: Const(_TEXT),
             GoKind.SLICE.value: ir.Choice(are_bytes, Const(_TEXT), Const(_OTHER)),
             None: ir.Choice(_is_integer(kind), Const(_NUMBER), Const(_OTHER)),
@@ -221,7 +224,7 @@ def _interface_member(whole: Object, name: str) -> Object | None:
         what = f"no type that is used as {whole.type} has a member {name!r}"
         cast = "x.type; a field, as in err.Path; or a cast, as in ((main.T *)x.data).Name"
         raise ResolveError(what, remedy=suggest(name, known, cast))
-    offsets = {ir.const(tag).value: Const(offset) for _, tag, offset in alike}
+    offsets: _ByTag = {ir.const(tag).value: Const(offset) for _, tag, offset in alike}
     offset = by_tag(_tag(whole), {**offsets, None: _ANOTHER_TYPE})
     return in_memory(whole, member.type, binary("+", _word(whole, 8), offset))
 
@@ -295,7 +298,7 @@ def _is_integer(kind: Value) -> Value:
 def _integer_in(interface: Object) -> Value:
     def read(type_: Value) -> Value:
         data, is_signed = _word(interface, 8), binary("<=", _kind(type_), GoKind.INT64.value)
-        widths = {
+        widths: _ByTag = {
             size: ir.Choice(is_signed, Load(data, size, True, True), Load(data, size, True))
             for size in (1, 2, 4)
         }
@@ -307,8 +310,8 @@ def _integer_in(interface: Object) -> Value:
 
 def _is_among(value: Value, choices: Iterable[int]) -> Value:
     def test(held: Value) -> Value:
-        matches = (binary("==", held, choice) for choice in choices)
-        return binary("!=", reduce(partial(binary, "|"), matches, Const(0)), 0)
+        matches = [Const(0), *(binary("==", held, choice) for choice in choices)]
+        return binary("!=", reduce(partial(binary, "|"), matches), 0)
 
     return ir.let(value, test)
 

@@ -93,7 +93,7 @@ class _Walk:
 
     def statements(self, descriptor: Value, data: Value, to: Value) -> Statements:
         first = {_FIELD: Const(_IN_INTERFACE), _TYPE: descriptor, _ADDRESS: data, _LEFT: Const(1)}
-        steps = (
+        steps: Statements = (
             *map(ir.Allot, self._buffers),
             ir.Clear(self._stream, self._size, ""),
             *(_put(self._frames, at, part) for at, part in first.items()),

@@ -118,8 +118,8 @@ class Comparisons(Subscripts):
                 literal = syntax.Quoted(text.encode(other.value), False)
                 test = container.further(syntax.Operation("==", container.tree, literal))
                 return self.number(test, name).word
-        if Known(None) not in (left, right) and (test := self._as_in_c("==", left, right, name)):
-            return test
+        if Known(None) not in (left, right) and (holds := self._as_in_c("==", left, right, name)):
+            return holds
         a = self.reached(self.datum(left, name, ONLY_NONE))
         b = self.reached(self.datum(right, right_name or name, ONLY_NONE))
         if not (isinstance(a.shape, Maybe) or isinstance(b.shape, Maybe)):
