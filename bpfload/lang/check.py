@@ -181,9 +181,9 @@ class Checker(NameFinder):
                 (symbol, left, first),
                 (_MIRRORED[symbol], right, second),
             ):
-                if taken is not whole and (other := containers.without_number(relation, whole)):
-                    answer = self._constant(c_types.INT, other[1])
-                    result = arithmetic.conditional(other[0], answer, result)
+                if taken is not whole and (lack := containers.without_number(relation, whole)):
+                    answer = self._constant(c_types.INT, lack[1])
+                    result = arithmetic.conditional(lack[0], answer, result)
         return result
 
     def _computed(self, tree: Operation, left: Object, right: Object) -> Object:
