@@ -91,6 +91,16 @@ class SiteBinder:
                 site = _bare_site("setjmp", NativeFunction(routines.home, address))
                 yield site, SiteRole(Step.LANDING, frame=self._sp)
 
+    def jumped_to(self, callees: Sequence[Callee]) -> Iterator[RoledSite]:
+        """The functions beyond the tree that callees' tail calls lead to. The root's must stay."""
+        reached = {each for callee in callees for each in callee.routine.tail_callees}
+        reached -= {callee.routine for callee in callees}
+        reached -= {each for c in callees if c.is_root for each in c.routine.tail_callees}
+        for routine in sorted(reached, key=lambda each: each.start):
+            if isinstance(routine, ProgramRoutine) and (address := entry_address(*routine.native)):
+                site = _bare_site(routine.name, routine.native._replace(address=address))
+                yield site, SiteRole(Step.JUMPED_TO, Callee(routine, 0))
+
     def _entry(self, callee: Callee) -> RoledSite:
         routine, is_root = callee.routine, callee.is_root
         arguments, condition = self._root.args if is_root else (), self._condition(callee, False)

@@ -79,6 +79,8 @@ class TreeCode:
 
     def statements(self, place: BoundSite, layout: HitLayout) -> ir.Block:
         role, find = self._role, self._find_root()
+        if role.step is Step.JUMPED_TO:
+            return ir.Block(_EVENT, self._unless_hot())
         if not role.is_of_root:
             inside = *find, _ignore_if(binary("==", _ROOT, 0), "whether no root is running")
             # Outside a root, a uprobe costs the program as much as inside.

@@ -61,6 +61,7 @@ class TreeCoder:
             found = [each for callee in callees for each in binder.sites_of(callee)]
             if isinstance(self.routines, ProgramRoutines):
                 self.routines.follow_tail_calls([callee.routine for callee in search.found])
+                found += binder.jumped_to(search.found)
                 found += binder.unwinders(self.routines, search.found)
                 found += syscalls.syscall_sites(target.arch) if self._options.syscalls else ()
         roots = (callee.routine for callee in search.found if callee.is_root)
@@ -99,7 +100,8 @@ class TreeCoder:
 
     def with_dependants(self, hot: Collection[int]) -> list[int]:
         """These sites, and the entries whose returns need the exits of a function among them."""
-        entries = {n: role.callee for n, role in enumerate(self.roles) if role.step is Step.ENTRY}
+        steps = Step.ENTRY, Step.JUMPED_TO
+        entries = {n: role.callee for n, role in enumerate(self.roles) if role.step in steps}
         routines = {callee.routine for n, callee in entries.items() if callee and n in hot}
         jumping = (
             number

@@ -28,11 +28,12 @@ class Step(IntEnum):
 
     LANDING = 0  # an exception or a long jump may arrive here
     THROW = 1
-    ENTRY = 2
-    INLINED = 3
-    SYSCALL = 4
-    SYSCALL_RETURN = 5
-    RETURN = 6
+    JUMPED_TO = 2  # it is probed only for a callee's return, and only counted, as it may be hot
+    ENTRY = 3
+    INLINED = 4
+    SYSCALL = 5
+    SYSCALL_RETURN = 6
+    RETURN = 7
 
 
 class SiteRole(NamedTuple):

@@ -80,12 +80,10 @@ class ProgramRoutines:
     def follow_tail_calls(self, routines: Sequence[Routine]) -> None:
         """Tell each of these where its jumps can lead."""
         exits = self.exits_of(routines)
-        for native in exits.entries.keys() & self._known.keys():
+        for native in exits.entries:
             jumps = (exits.reached_by(callee) for callee in exits.jumped_to_by(native))
-            routine = self._known[native]
-            routine.tail_callees = {
-                self._known[n] for each in jumps for n in each if n in self._known
-            }
+            routine = self.at(native)
+            routine.tail_callees = {self.at(reached) for each in jumps for reached in each}
             routine.may_end_unseen = exits.is_open(native)
 
     def returns_from(self, names: Collection[str]) -> Iterator[int]:

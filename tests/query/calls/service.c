@@ -64,6 +64,9 @@ CALLED long rounds(long times)
 	return sum;
 }
 
+CALLED int forwards(int n) { return other(n); } // a tail call
+CALLED int early(void) { return forwards(1) + step(2); }
+
 CALLED int waits(int times)
 {
 	for (int n = 0; n < times; n++)
@@ -102,6 +105,11 @@ int main(int count, char **words)
 		for (long n = 0; n < number; n++)
 			step(n);
 		mixed(3);
+	}
+	if (!strcmp(mode, "forwards")) {
+		for (long n = 0; n < number; n++)
+			other(n);
+		early();
 	}
 	if (!strcmp(mode, "waits"))
 		waits(number);

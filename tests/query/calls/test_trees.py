@@ -233,6 +233,12 @@ def test_a_hot_callee_is_dropped_and_named(run):
     assert "dropped step" in result.stderr
 
 
+def test_so_is_one_that_jumps_to_a_hot_function_beyond_the_tree(run):
+    result = run("early", "--json", "--depth", "1", on="forwards 100000000")
+    assert outline(result.rows("call")) == ["early() -4999", "  step(2) 2"]
+    assert [row["functions"] for row in result.rows("gap")] == [["other", "forwards"]]
+
+
 def test_calls_outside_a_root_never_leave_the_kernel(service):
     """Nobody reads the buffer, which has room for some thirty events."""
     with bpfload.calls("mixed", binary=service, buffer_size=4096) as tracer:
