@@ -76,7 +76,7 @@ class _Capturer:
                 return held
             if (view := view_of(contents.type)) and view.copy:
                 return view.copy(contents, self._bounds, room)
-            contents = view.shown(contents, room) if view and view.shown else opened(contents)
+            contents = view.shown(contents) if view and view.shown else opened(contents)
         match contents:
             case Object(type_) if type_.kind == "array" and holds_view(type_):
                 return self._array(contents, room)
@@ -188,7 +188,8 @@ class _Capturer:
         # Those whose size is fixed take what they need, and the others share the rest.
         parts = [self.part(part, 0, is_member=are_members) for part in whole.parts]
         elastic = [n for n, part in enumerate(whole.parts) if _is_elastic(part, are_members)]
-        spare = room - sum(part.size for n, part in enumerate(parts) if n not in elastic)
+        fixed = sum(part.size for n, part in enumerate(parts) if n not in elastic)
+        spare = room - aligned(len(parts)) - fixed
         for n in elastic if spare > 0 else ():
             parts[n] = self.part(whole.parts[n], spare // len(elastic), is_member=are_members)
         *starts, size = accumulate((part.size for part in parts), initial=aligned(len(parts)))

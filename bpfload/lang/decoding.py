@@ -299,7 +299,10 @@ def _counted(reading: str, data: bytes) -> Any:
 
 
 def _encoded(encoding: str, data: bytes) -> str:
-    run = _counted("bytes", data)
+    return decoded_text(_counted("bytes", data), encoding)
+
+
+def decoded_text(run: bytes, encoding: str) -> str:
     is_cut = isinstance(run, CutBytes)  # then its last character may be incomplete
     shown = codecs.getincrementaldecoder(encoding)("backslashreplace").decode(run, not is_cut)
     return Cut(shown) if is_cut else shown

@@ -13,11 +13,11 @@ class Colour(enum.IntEnum):
     RED = 1
 
 
-def shown(value):
+def shown(value, is_item=False):
     """What CPython itself says of a value, in bpfload's JSON."""
     kind = type(value)
     if kind in (list, tuple):
-        return [shown(item) for item in value]
+        return [] if is_item else [shown(item, True) for item in value]
     if kind is bytes:
         return value.hex()
     if kind in (bool, int, float, str):

@@ -62,6 +62,11 @@ def test_a_longer_list_needs_more_room(cli, tmp_path):
     assert whole["args"]["o"] == [*range(20)] and not whole.get("truncated")
 
 
+def test_a_list_in_a_list_is_marked_as_cut(cli, tmp_path):
+    shown = cli("probe", "-x", library(), "ask o inner=o[1]", *passing(tmp_path, "[(1, [2, 3])]"))
+    assert shown.stdout.endswith(" o=[1, [... 2 more]] inner=[2, 3]\n")
+
+
 def test_an_unknown_version_gets_only_the_names_of_types(cli, tmp_path):
     command = passing(tmp_path, "[5, 'text']", python("3.9"))
     rows = cli("probe", "--json", "-x", library(), "ask o", *command).rows()
@@ -72,10 +77,10 @@ def test_a_stripped_interpreter(cli, tmp_path):
     home, stripped = python("3.14").parents[1], tmp_path / "python"
     subprocess.run([support.require("strip"), python("3.14"), "-o", stripped], check=True)
     definition = 'PyObject_Repr o=arg0:pyobject if (arg0:pyobject)[0] == "needle"'
-    call = "from ctypes import *; pythonapi.PyObject_Repr(py_object(('needle', [2**70, b'x'])))"
+    call = "from ctypes import *; pythonapi.PyObject_Repr(py_object(('needle', 2**70, b'x')))"
     command = ["env", f"PYTHONHOME={home}", stripped, "-Sc", call]
     rows = cli("probe", "--json", "-x", stripped, definition, "--", *command).rows("hit")
-    assert [row["args"]["o"] for row in rows] == [["needle", [2**70, "78"]]]
+    assert [row["args"]["o"] for row in rows] == [["needle", 2**70, "78"]]
 
 
 def test_in_a_handler(cli, tmp_path):
@@ -103,6 +108,8 @@ def ask(o):
 @pytest.mark.slow
 @pytest.mark.guest("6.1")
 def test_an_older_verifier_accepts_the_copy(cli, tmp_path):
-    command = passing(tmp_path, "[[1, ('a', 2.5)]]")
-    rows = cli("probe", "--json", "-x", library(), "ask%return o $retval", *command).rows()
-    assert [row["args"] for row in rows] == [{"o": [1, ["a", 2.5]], "retval": [1, ["a", 2.5]]}]
+    command = passing(tmp_path, "[[1, 'a', 2.5]]")
+    rows = cli(
+        "probe", "--json", "-x", library(), "ask%return a=o b=o c=o $retval", *command
+    ).rows()
+    assert [[*row["args"].values()] for row in rows] == [[[1, "a", 2.5]] * 4]

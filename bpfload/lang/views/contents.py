@@ -101,7 +101,7 @@ class TypeView(NamedTuple):
     contents: Callable[[Object], Contents]
     owns: bool = False  # its contents go with it, so a parameter's are read at the call's entry
     is_for_members: bool = True  # if not, a struct's member or an array's item stays a pointer
-    shown: Callable[[Object, int], Contents] | None = None  # a form with less code, for some room
+    shown: Callable[[Object], Contents] | None = None  # the same value, copied by less code
     # These serve where no form does. None from `equals` or `member` leaves it to the contents.
     copy: Callable[[Object, Bounds, int], Capture] | None = None  # into so many bytes
     equals: Callable[[Object, Object | bytes], Value | None] | None = None

@@ -6,6 +6,7 @@ at each hit: `type.__basicsize__` differs in each. In one that is not known, onl
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,13 +16,15 @@ from bpfload.formats.cpython.layout import NO_MEMBER, CPythonLayout
 from bpfload.formats.cpython.versions import LAYOUTS
 from bpfload.lang import ir
 from bpfload.lang.access import Object
+from bpfload.lang.decoding import decoded_text
 from bpfload.lang.ir import Choice, Const, Value, binary
 from bpfload.lang.syntax import Formatted
 from bpfload.lang.types import CHAR, Member, SourceType, integer, pointer_to, struct_of
-from bpfload.lang.values import CutBytes, EnumVariant
+from bpfload.lang.values import CutBytes, EnumVariant, Identifier
 from bpfload.lang.views.contents import (
     Alternative,
     Alternatives,
+    Components,
     Contents,
     Converted,
     Elements,
@@ -29,24 +32,19 @@ from bpfload.lang.views.contents import (
     TextRun,
     TypeView,
     address,
-    by_tag,
     checked,
     checked_length,
     in_memory,
     number,
 )
 
-_ByTag = dict[int | None, Value]
-
 _COMMON = LAYOUTS[min(LAYOUTS)]  # for the header and the type's name, which no version has moved
 _IS_HEAP_TYPE, _IS_METATYPE = 1 << 9, 1 << 31
 _DIGIT_BITS, _DIGIT_SIZE = 30, 4
-_LEAST_LIST = 192  # bytes of room; with less, its items are not worth their code
 _NO_COUNT = 0x7FFF << 33  # bits that an address has, and no count of references
-# Lists come first, as an index of an object means an item of one. From None on, these name types.
+# From NoneType on, these are the names of types.
 _KINDS = ("NULL", "type", "NoneType", "list", "tuple", "int", "bool", "float", "str", "bytes")
 _NULL, _OTHER, _NONE, _LIST, _TUPLE, _INT, _BOOL_KIND, _FLOAT, _STR, _BYTES = range(10)
-_NEGATIVE, _TEXTS = 10, 11  # further kinds of what is shown; a text's width is added to its own
 _ENCODINGS = {0: "", 1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}  # by `_width`
 _LONG, _TEXT = integer(8, signed=True, name="long"), pointer_to(CHAR)
 _BOOL, _DOUBLE = SourceType("bool", "bool", 1), SourceType("float", "double", 8)
@@ -55,6 +53,9 @@ _TYPE = struct_of("PyTypeObject", [Member("tp_name", _TEXT, 8 * _COMMON.type_nam
 _HEADER = [Member("ob_refcnt", _LONG, 0), Member("ob_type", pointer_to(_TYPE), 64)]
 _OBJECT = struct_of("PyObject", _HEADER, 16)
 _OBJECT.tag = "_object"
+# If this is a list, only its length is shown. Linux 6.1's verifier gives up on more.
+_ITEM = SourceType("pointer", "PyObject *", 8)
+_ITEM.target = _OBJECT
 
 
 def view_of(type_: SourceType) -> TypeView | None:
@@ -76,94 +77,113 @@ def pyobject(found: Object, syntax: Formatted) -> Object:
 def _object(pointer: Object) -> Contents:
     """The form for expressions, which may take any alternative by its name."""
     start = number(pointer)
-    cases = _simple_cases(pointer, start, _digit_count(start))
-    for name, type_ in _TYPES.items():
-        cases[_KINDS.index(name)] = Alternative(name, in_memory(pointer, type_, start))
-    return Alternatives(_kind(start), dict(sorted(cases.items())))
+    value = in_memory(pointer, _DOUBLE, binary("+", start, _COMMON.float_value))
+    is_true = pointer.computed(_BOOL, binary("!=", _digit_count(start), 0))
+    cases: dict[int | None, Alternative] = {
+        _NULL: Alternative("NULL", is_false=True),
+        _OTHER: _by_type_name(pointer, start),
+        _NONE: Alternative("None"),
+        **{
+            _KINDS.index(name): Alternative(name, in_memory(pointer, type_, start))
+            for name, type_ in _TYPES.items()
+        },
+        _BOOL_KIND: Alternative("bool", is_true),
+        _FLOAT: Alternative("float", value),
+    }
+    return Alternatives(_kind(start), cases)
 
 
-def _shown(pointer: Object, room: int) -> Contents:
-    """Each level of a list has all this code again, so the kinds share what they can."""
+def _shown(pointer: Object) -> Contents:
+    """All but lists are copied as one run of bytes, which `_decoded` makes sense of.
+
+    A list's items have this code again, and older verifiers pay for each branch in each pass.
+    """
     start, kind, data, size = map(ir.Local, ("the object", "its kind", "its data", "its size"))
-    count = ir.Local("its signed number of digits")
-    cases = _simple_cases(pointer, start, count)
-    for sign, place in ((1, _INT), (-1, _NEGATIVE)):
-        cases[place] = _whole_int(sign, data, size)
-    for width, encoding in _ENCODINGS.items():
-        cases[_TEXTS + width] = Alternative("str", TextRun(data, size, encoding))
-    cases[_BYTES] = Alternative("bytes", TextRun(data, size, "bytes"))
-    most = None if room >= _LEAST_LIST else 0
-    cases[_LIST] = Alternative("list", Elements(pointer_to(_OBJECT), data, size, most))
+    detail = ir.Local("its signed number of digits, or the width of a character")
 
     def step(kinds: tuple[int, ...], *settings: tuple[ir.Local, Value]) -> ir.Statement:
         is_it = binary("&", binary(">>", Const(sum(1 << each for each in kinds)), kind), 1)
         return ir.If(is_it, _KINDS[kinds[0]], tuple(ir.Assign(*each) for each in settings))
 
-    found, digits = in_memory(pointer, _OBJECT, start), _digits(start, count)
+    found, digits = in_memory(pointer, _OBJECT, start), _digits(start, detail)
     run, items, fixed = _bytes(found), _list(found), _tuple(found)
+    length = binary("*", _length(start, _COMMON.str_length), binary("+", detail, _equal(detail, 0)))
     steps = (
         ir.Assign(start, number(pointer)),
         ir.Assign(kind, _kind(start)),
-        *(ir.Assign(local, Const(0)) for local in (data, size, count)),
-        step((_INT, _BOOL_KIND), (count, _digit_count(start))),
+        ir.Assign(data, binary("+", start, _COMMON.float_value)),
+        ir.Assign(size, binary("*", _equal(kind, _FLOAT), _DOUBLE.size)),
+        ir.Assign(detail, Const(0)),
         step(
-            (_INT,),
+            (_INT, _BOOL_KIND),
+            (detail, _digit_count(start)),
             (data, digits.address),
             (size, digits.length),
-            (kind, Choice(binary("s<", count, 0), Const(_NEGATIVE), kind)),
         ),
         step((_BYTES,), (data, run.address), (size, run.length)),
         step((_LIST,), (data, items.address), (size, items.length)),
-        step((_TUPLE,), (data, fixed.address), (size, fixed.length), (kind, Const(_LIST))),
-        step(
-            (_STR,),
-            (count, _width(start)),
-            (data, _characters(start, count)),
-            (size, binary("*", _length(start, _COMMON.str_length), Choice(count, count, Const(1)))),
-            (kind, binary("+", count, _TEXTS)),
-        ),
+        step((_TUPLE,), (data, fixed.address), (size, fixed.length)),
+        step((_STR,), (detail, _width(start)), (data, _characters(start, detail)), (size, length)),
     )
-    return Prepared(steps, Alternatives(kind, cases))
-
-
-def _simple_cases(pointer: Object, start: Value, digits: Value) -> dict[Any, Alternative]:
-    name = in_memory(pointer, _TEXT, binary("+", _type_of(start), _COMMON.type_name))
-    value = in_memory(pointer, _DOUBLE, binary("+", start, _COMMON.float_value))
-    return {
-        _NULL: Alternative("NULL", is_false=True),
-        _OTHER: Alternative("type", name, is_tagged=True),
-        _NONE: Alternative("None"),
-        _BOOL_KIND: Alternative("bool", pointer.computed(_BOOL, binary("!=", digits, 0))),
-        _FLOAT: Alternative("float", value),
+    header = pointer.computed(_LONG, binary("|", binary("<<", detail, 8), kind))
+    listed = Elements(_ITEM, data, size, 0 if pointer.type is _ITEM else None)
+    simple = Converted(Components([header, TextRun(data, size, "bytes")]), _decoded)
+    cases: dict[int | None, Alternative] = {
+        _OTHER: _by_type_name(pointer, start),
+        _LIST: Alternative("list", listed),
+        None: Alternative("value", simple),
     }
+    return Prepared(steps, Alternatives(binary("-", kind, _equal(kind, _TUPLE)), cases))
+
+
+def _decoded(parts: list[Any]) -> object:
+    header, data = parts
+    if data is None:
+        return None
+    detail, kind = divmod(header, 1 << 8)
+    if kind in (_NULL, _NONE):
+        return Identifier("NULL" if kind == _NULL else "None")
+    if kind in (_INT, _BOOL_KIND):
+        return _added(-1 if detail < 0 else 1, data) if kind == _INT else bool(detail)
+    if kind == _FLOAT:
+        return struct.unpack("d", data)[0]
+    if kind == _BYTES:
+        return data
+    return decoded_text(data, _ENCODINGS[detail] or "ascii") if detail in _ENCODINGS else None
+
+
+def _by_type_name(pointer: Object, start: Value) -> Alternative:
+    name = in_memory(pointer, _TEXT, binary("+", _type_of(start), _COMMON.type_name))
+    return Alternative("type", name, is_tagged=True)
 
 
 def _kind(pointer: Value) -> Value:
     """The place of its type among the kinds. A subclass is of no kind but `_OTHER`."""
-    other = Const(_OTHER)
 
     def by_name(word: Value) -> Value:
-        found: Value = other
+        found: Value = Const(_OTHER)
         for place, name in list(enumerate(_KINDS))[_NONE:]:
             wanted = (name.encode() + b"\0")[:8]
-            head = ir.extend(word, 8 * len(wanted), False)
-            is_it = binary("==", head, int.from_bytes(wanted, "little"))
-            found = Choice(is_it, Const(place), found)
+            is_it = _equal(
+                ir.extend(word, 8 * len(wanted), False), int.from_bytes(wanted, "little")
+            )
+            found = binary("+", found, binary("*", is_it, place - _OTHER))
         return found
 
     def of_type(type_: Value) -> Value:
-        known: _ByTag = {layout.type_size: Const(1) for layout in LAYOUTS.values()}
-        is_known = by_tag(_version(type_), {**known, None: Const(0)})
-        is_class = binary("&", _word(type_, _COMMON.type_flags), _IS_HEAP_TYPE)
+        is_static = _equal(binary("&", _word(type_, _COMMON.type_flags), _IS_HEAP_TYPE), 0)
+        is_known = _of_version(_version(type_), lambda layout: 1)
         built_in = ir.let(_word(_word(type_, _COMMON.type_name)), by_name)
-        return Choice(Choice(is_class, Const(0), is_known), built_in, other)
+        return Choice(binary("&", is_static, is_known), built_in, Const(_OTHER))
 
     def is_type(type_: Value) -> Value:
         return binary("&", _word(_type_of(type_), _COMMON.type_flags), _IS_METATYPE)
 
     def of_object(start: Value) -> Value:
         # Where the count was, a freed object has zero, or the address of the next free block.
-        is_alive = ir.let(_word(start), lambda n: Choice(binary("&", n, _NO_COUNT), Const(0), n))
+        is_alive = ir.let(
+            _word(start), lambda n: binary("*", n, _equal(binary("&", n, _NO_COUNT), 0))
+        )
         type_ = checked(_type_of(start), lambda _: is_alive, is_type)
         return Choice(start, ir.let(type_, of_type), Const(_NULL))
 
@@ -199,14 +219,15 @@ def _digits(start: Value, count: Value) -> TextRun:
 
 
 def _whole_int(sign: int, digits: Value, size: Value) -> Alternative:
-    def added(data: bytes) -> object:
-        if isinstance(data, CutBytes):  # the highest digits are lost
-            return EnumVariant(type="int")
-        starts = range(0, len(data), _DIGIT_SIZE)
-        values = (int.from_bytes(data[at : at + _DIGIT_SIZE], "little") for at in starts)
-        return sign * sum(value << _DIGIT_BITS * n for n, value in enumerate(values))
+    return Alternative("int", Converted(TextRun(digits, size, "bytes"), partial(_added, sign)))
 
-    return Alternative("int", Converted(TextRun(digits, size, "bytes"), added))
+
+def _added(sign: int, digits: bytes) -> object:
+    if isinstance(digits, CutBytes):  # the highest ones are lost
+        return EnumVariant(type="int")
+    starts = range(0, len(digits), _DIGIT_SIZE)
+    values = (int.from_bytes(digits[at : at + _DIGIT_SIZE], "little") for at in starts)
+    return sign * sum(value << _DIGIT_BITS * n for n, value in enumerate(values))
 
 
 def _digit_count(start: Value) -> Value:
@@ -217,6 +238,15 @@ def _digit_count(start: Value) -> Value:
         return Choice(_by_version(start, lambda v: v.int_tag != NO_MEMBER), tagged, word)
 
     return ir.let(_word(start, _COMMON.object_size), of)
+
+
+def _equal(value: Value, constant: int) -> Value:
+    """1 or 0, without a branch."""
+
+    def is_zero(n: Value) -> Value:
+        return binary("^", binary(">>", binary("|", n, binary("-", Const(0), n)), 63), 1)
+
+    return ir.let(binary("^", value, constant), is_zero)
 
 
 def _sign(value: Value) -> Value:
@@ -274,9 +304,21 @@ def _tuple(found: Object) -> Elements:
 
 def _by_version(start: Value, field: Callable[[CPythonLayout], int]) -> Value:
     """A fact of the CPython that has the object of a built-in type at this address."""
-    *older, newest = LAYOUTS.values()
-    values: _ByTag = {v.type_size: Const(int(field(v))) for v in older if field(v) != field(newest)}
-    return by_tag(_version(_type_of(start)), {**values, None: Const(int(field(newest)))})
+    return _of_version(_version(_type_of(start)), field)
+
+
+def _of_version(version: Value, field: Callable[[CPythonLayout], int]) -> Value:
+    """It is 0 in a version that is not known."""
+
+    def selected(held: Value) -> Value:
+        total: Value = Const(0)
+        for layout in filter(field, LAYOUTS.values()):
+            total = binary(
+                "+", total, binary("*", _equal(held, layout.type_size), int(field(layout)))
+            )
+        return total
+
+    return ir.let(version, selected)
 
 
 def _version(type_: Value) -> Value:
@@ -305,6 +347,7 @@ def _type_named(name: str) -> SourceType:
     return made
 
 
-_CONTENTS = {"int": _int, "str": _str, "bytes": _bytes, "list": _list, "tuple": _tuple}
+# Lists come first, as an index of an object means an item of one.
+_CONTENTS = {"list": _list, "tuple": _tuple, "int": _int, "str": _str, "bytes": _bytes}
 _TYPES = {name: _type_named(name) for name in _CONTENTS}
 _VIEWS = {_TYPES[name]: TypeView(contents) for name, contents in _CONTENTS.items()}
