@@ -66,7 +66,12 @@ def member(whole: Object, step: MemberOf) -> Object:
 def is_followed(pointer: SourceType) -> bool:
     """Say whether `.` follows a pointer, as it does Rust's references and boxes, and Go's."""
     is_go = "go" in (pointer.language, pointer.target.language)
-    return is_go or pointer.name.startswith(("&", "alloc::boxed::Box<"))
+    return is_go or pointer.name.startswith("&") or is_box(pointer)
+
+
+def is_box(type_: SourceType) -> bool:
+    """Say whether it is a plain pointer that owns its target."""
+    return type_.kind == "pointer" and type_.name.startswith("alloc::boxed::Box<")
 
 
 def member_named(whole: Object, name: str) -> Object:

@@ -114,11 +114,7 @@ class Checker(NameFinder):
                     raise error
                 return inner or access.member(whole, tree)
             case syntax.Index(base, index):
-                whole, at = self._alone(base), self._number(index)
-                if tree.is_star and whole.type.kind == "pointer":
-                    return access.element(whole, at, tree)
-                inner = containers.element(whole, at)
-                return inner or access.element(containers.pointer_or_array(whole), at, tree)
+                return containers.indexed(self._alone(base), self._number(index), tree)
             case syntax.RawOffset(offset, base):
                 address = arithmetic.converted(self._number(base), pointer_to(RAW_MEMORY))
                 return access.pointee(address)._replace(start=8 * offset)

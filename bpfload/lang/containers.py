@@ -16,6 +16,7 @@ from bpfload.lang.ir import Const, Value, binary
 from bpfload.lang.locations import Captured, InMemory
 from bpfload.lang.missing import Absent, Reason
 from bpfload.lang.model import Bounds
+from bpfload.lang.syntax import Index
 from bpfload.lang.types import COUNTED_STRING, STRING, SourceType, counted_text
 from bpfload.lang.views import contents
 from bpfload.lang.views.contents import (
@@ -41,11 +42,6 @@ _BOOL = SourceType("bool", "bool", 1)
 def plain(found: Object) -> Object:
     """Return the text or the object that a value stands for, as a smart pointer does."""
     return _apply(found, _plain) or found
-
-
-def pointer_or_array(found: Object) -> Object:
-    inner = plain(found)
-    return inner if inner.type.kind in ("pointer", "array") else found
 
 
 def up_to_nul(found: Object) -> Object:
@@ -96,17 +92,27 @@ def length(found: Object) -> Object | None:
     return _apply(found, partial(_across, _length))
 
 
-def element(found: Object, index: Object) -> Object | None:
-    if at_entry(found) and not isinstance(contents.number(index), Const):
-        inner = element(found._replace(place=_GONE), index)
-        return inner and inner._replace(place=_GONE)
+def indexed(found: Object, index: Object, step: Index) -> Object:
+    """Return an item of a list or an array, or what a pointer leads to."""
+    if view_of(found.type) or found.type.kind == "pointer":
+        entered = at_entry(found)
+        if entered and isinstance(contents.number(index), Const):
+            return on_entry.as_on_entry(indexed(entered, index, step))
+        if entered:
+            return indexed(entered, index, step)._replace(place=_GONE)
+    if step.is_star and found.type.kind == "pointer":
+        return access.element(found, index, step)
     index = index._replace(doubt=index.doubt or found.doubt)
-    return _apply(found, partial(_element, index))
+    inner = _apply(found, partial(_element, index))
+    return inner or access.element(_pointer_or_array(found), index, step)
 
 
 def member(found: Object, name: str, *, is_arrow: bool) -> Object | None:
     """A value's own members come first, but for `->`, which leads to what it holds."""
     if found.type.kind == "pointer" and (is_arrow or access.is_followed(found.type)):
+        if entered := at_entry(found):
+            result = _member(name, entered, entered)
+            return result and on_entry.as_on_entry(result)
         return _member(name, found, found)
     if not is_arrow and access.find_member(found.type, name):
         return None
@@ -210,6 +216,11 @@ def at_entry(found: Object) -> Object | None:
     """By its return, a call may have moved or freed the contents of a parameter that it owns."""
     entered = on_entry.original(found)
     return entered if entered and owns_contents(found.type) else None
+
+
+def _pointer_or_array(found: Object) -> Object:
+    inner = plain(found)
+    return inner if inner.type.kind in ("pointer", "array") else found
 
 
 def _form(type_: SourceType) -> Contents:

@@ -33,14 +33,25 @@ def own_passing(class_: Entry, is_standard: bool) -> Passing:
             kinds.setdefault(kind, set()).add(_passing_with(method, kind))
     if {"by address"} in kinds.values():
         return "by address"
+    # A declared move assignment leaves a class with no constructor that copies or moves it.
+    if not kinds.keys() - {"destructor"} and _declares_move_assignment(class_):
+        return "by address"
     # Constraints leave one of several destructors, or of several copy constructors, and nothing
     # tells which. The standard library's leave the trivial one if the members allow that.
     sure = {"by value", "by address"} if is_standard else {"by value"}
     return "by value" if all(each <= sure for each in kinds.values()) else "unknown"
 
 
+def _declares_move_assignment(class_: Entry) -> bool:
+    return any(
+        _special_kind(method, class_) == "rvalue_reference_type"
+        for method in class_.children("subprogram")
+        if method.name == "operator=" and not method.own("artificial")
+    )
+
+
 def _special_kind(method: Entry, class_: Entry) -> str:
-    """Name what a constructor or destructor is, unless it has no bearing on calls."""
+    """Name what a constructor, assignment or destructor is, unless it has no bearing on calls."""
     if method.name.startswith("~"):
         return "destructor"
     given = [each for each in method.children("formal_parameter") if not each.own("artificial")]

@@ -28,6 +28,7 @@ GO, RUST = 0x16, 0x1C
 _BASE_KINDS: dict[int | None, Kind] = {0x02: "bool", 0x03: "opaque", 0x04: "float", 0x0F: "opaque"}
 _PLUS_UCONST, _DUP_DEREF, _MINUS_DEREF_PLUS = b"\x23", b"\x12\x06", b"\x1c\x06\x22"
 _CONSTU, _UNSIGNED, _LITERALS = 0x10, (0x08, 0x0A, 0x0C), {0x30 + n: n for n in range(32)}
+_DATA_BITS = {"data1": 8, "data2": 16, "data4": 32, "data8": 64}
 _LANGUAGE_NAMES: dict[int | None, str] = {GO: "go", RUST: "rust"}
 _GO_KIND, _GO_EMBEDDED = str(0x2900), str(0x2903)  # attributes
 _ARGUMENTS = "template_type_param", "template_value_param", "GNU_template_parameter_pack"
@@ -176,7 +177,7 @@ class _DwarfType(SourceType):
         tag = self._member(stated) if (stated := part.follow("discr")) else None
         by_tag: dict[int | None, Member] = {}
         for variant in part.children("variant"):
-            value = _tag_value(variant, tag.type.size if tag else 0)
+            value = _tag_value(variant, tag.type if tag else VOID)
             member = next(map(self._member, variant.children("member")), None)
             if member is None or (value is None and _is_impossible(member.type)):
                 continue
@@ -246,11 +247,15 @@ def _go_kind(entry: Entry | None) -> int:
     return (entry and entry.own(_GO_KIND)) or 0
 
 
-def _tag_value(variant: Entry, size: int) -> int | None:
+def _tag_value(variant: Entry, tag: SourceType) -> int | None:
+    """A negative one is written in as few bytes as hold it."""
     if (block := lists.single_location(variant, "discr_value")) is not None:
         return int.from_bytes(block, "little")
-    value = variant.own("discr_value")
-    return None if value is None else value % (1 << 8 * min(size, 16))
+    if (value := variant.own("discr_value")) is None:
+        return None
+    if tag.signed and (bits := _DATA_BITS.get(variant.attributes["discr_value"].form)):
+        value = signed(value, bits)
+    return value % (1 << 8 * min(tag.size, 16))
 
 
 def _vtable_slot(base: Entry) -> int:

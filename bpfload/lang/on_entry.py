@@ -41,7 +41,7 @@ def as_on_entry(found: Object, goroutine: Value | None = None) -> Object:
 
 
 def original(found: Object) -> Object | None:
-    """Undo `as_on_entry`, for a struct or a part of one."""
+    """Undo `as_on_entry`, for a struct, a part of one, or a box."""
     if not (isinstance(found.place, Pieces) and found.place.original):
         return None
     place, start = found.place.original
@@ -62,7 +62,7 @@ def _place(found: Object, goroutine: Value | None) -> Location:
         return found.place
     if isinstance(found.place, Captured):
         return Captured(_captured(found.place.source))
-    if type_.is_scalar:
+    if type_.is_scalar and not access.is_box(type_):
         value = _word(access.scalar(found))
         return RegisterValue(_followed(value, goroutine) if _may_point(type_) else value)
     if found.bit_size or type_.size > _LARGEST:

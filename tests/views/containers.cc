@@ -30,6 +30,7 @@ struct Both : Left, Right { char pad[40]; };
 struct Tree { int value; vector<Tree> children; };
 struct Small { int a; long b; Small(int n) : a(n), b(-n) {} };
 struct Owner { long n; Owner(long v) : n(v) {} ~Owner() { asm volatile("" ::"r"(this)); } };
+struct Pinned { long n; Pinned &operator=(Pinned &&other) { n = other.n; return *this; } };
 using Choice = variant<monostate, int, string, vector<int>>;
 
 void put(long n) { printf("%ld", n); }
@@ -95,6 +96,13 @@ KEPT void tree(const Tree &t) { USE(t); }
 KEPT void damaged(const string &s, const vector<int> &v, const optional<int> &o, const Choice &c) { USE(s); USE(v); USE(o); USE(c); }
 string kept;
 KEPT void takes(string s, vector<int> v) { kept = std::move(s); s = "changed"; v.assign(9, -1); }
+KEPT void drops(unique_ptr<Item> u, shared_ptr<Item> s) { u->id = s->id = 0; u.reset(); s.reset(); }
+KEPT void late(long, long, long, long, long, long, Owner o, string s)
+{
+	USE(s);
+	USE(o);
+	USE(s);
+}
 
 KEPT string make_string(int n) { return string(n, 'x'); }
 KEPT vector<long> make_vector(long n) { return {n, n + 1}; }
@@ -110,6 +118,7 @@ KEPT unique_ptr<Item> make_owner(int n) { return make_unique<Item>(Item{n, "owne
 KEPT shared_ptr<Item> make_sharer(int n) { return make_shared<Item>(Item{n, "shared", {}}); }
 KEPT Small make_small(int n) { return n; }
 KEPT Owner make_owned(long n) { return n; }
+KEPT Pinned make_pinned(long n) { return {n}; }
 
 void results(int n)
 {
@@ -132,6 +141,7 @@ void results(int n)
 	expect("make_sharer%return $retval->id $retval->name", make_sharer(n)->id, "shared");
 	expect("make_small%return $retval.b", make_small(n).b);
 	expect("make_owned%return $retval.n", make_owned(n).n);
+	expect("make_pinned%return $retval.n n", make_pinned(n).n, n);
 }
 
 int main(int count, char **)
@@ -207,6 +217,11 @@ int main(int count, char **)
 		takes(s, numbers);
 		expect("takes%return s v len(v) v[1] (s==\"inside\")", s, numbers, 3, 6, int(s == "inside"));
 	}
+
+	drops(make_unique<Item>(items[0]), make_shared<Item>(items[1]));
+	expect("drops%return *u u->name s->id s->sizes", items[0], "first", 2, items[1].sizes);
+	late(1, 2, 3, 4, 5, 6, 7, "on the stack");
+	expect("late:3 o.n s", 7, "on the stack");
 
 	alignas(16) char garbage[4][64];
 	for (int fill : {0xff, 0xa5, 0x7d}) {

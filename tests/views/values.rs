@@ -165,6 +165,19 @@ fn many(a: &str, b: (u8, u16, u8), c: Option<u8>, d: bool, e: &str, f: u16, g: (
 }
 
 #[inline(never)]
+fn late(a: &str, b: &str, c: &str, name: String) {
+    hide((a, b, c));
+    mark(5);
+    hide(name);
+}
+
+#[inline(never)]
+fn release(boxed: Box<User>, counted: Rc<User>, maybe: Option<Box<User>>) {
+    mark(6);
+    hide((boxed, counted, maybe));
+}
+
+#[inline(never)]
 fn damaged(text: &String, list: &Vec<u32>, cmd: &Option<u32>, long: &Vec<u64>) {
     mark(3);
     hide((text, list, cmd, long));
@@ -187,6 +200,12 @@ fn expressions() {
 
     expect!("many@values.rs%return a b c d e f g", r#""a", [1, 2, 3], {"Some": 4}, true, "e", 6, [false, -7]"#);
     many(hide("a"), hide((1, 2, 3)), hide(Some(4)), hide(true), hide("e"), hide(6), hide((false, -7)));
+
+    expect!("values::late name", r#""on the stack""#);
+    late(hide("a"), hide("b"), hide("c"), hide("on the stack".into()));
+
+    expect!("release%return boxed.name (*boxed).tags counted.name maybe.Some.name", r#""ann", ["a", "bc"], "ann", "ann""#);
+    release(hide(Box::new(user())), hide(Rc::new(user())), hide(Some(Box::new(user()))));
 
     // More items than room, an address that is not mapped, and a tag that no variant has.
     let mut text = ManuallyDrop::new(String::with_capacity(4));

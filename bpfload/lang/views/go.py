@@ -50,6 +50,7 @@ _TEXT, _NUMBER, _OTHER = 1, 2, 3  # what an interface that is not nil may hold
 _WITH_MESSAGE = ("*errors.errorString", "*fmt.wrapError", "*fmt.wrapErrors")
 _NO_MESSAGE = ir.Unknown(Absent(Reason.UNDEFINED, "only its method Error knows the message"))
 _ANOTHER_TYPE = ir.Unknown(Absent(Reason.UNDEFINED, "it is nil, or holds another type"))
+_TOO_GREAT = ir.Unknown(Absent(Reason.UNDEFINED, "it is beyond the range of an int64"))
 _DEEP = ir.Unknown(Absent(Reason.UNDEFINED, "only numbers and pointers in it can be compared"))
 
 
@@ -161,7 +162,7 @@ def _interface(whole: Object) -> Contents:
     cases = {
         0: _NIL,
         _TEXT: Alternative("a string", TextRun(start, checked_length(length))),
-        _NUMBER: Alternative("an integer", whole.computed(c_types.LONG, _integer_in(whole))),
+        _NUMBER: Alternative("an integer", whole.computed(c_types.LONG, _signed_integer_in(whole))),
         None: Alternative("another value"),
     }
     tag = ir.let(_descriptor(whole), lambda type_: ir.let(_kind(type_), partial(held, type_)))
@@ -306,6 +307,14 @@ def _integer_in(interface: Object) -> Value:
         return by_tag(size, {8: Load(data, 8, True), **widths})
 
     return ir.let(_descriptor(interface), read)
+
+
+def _signed_integer_in(interface: Object) -> Value:
+    def fitting(value: Value) -> Value:
+        is_signed = binary("<=", _kind(_descriptor(interface)), GoKind.INT64.value)
+        return ir.Choice(binary(">>", value, 63), ir.Choice(is_signed, value, _TOO_GREAT), value)
+
+    return ir.let(_integer_in(interface), fitting)
 
 
 def _is_among(value: Value, choices: Iterable[int]) -> Value:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from importlib import import_module
 
 from bpfload.errors import ResolveError
-from bpfload.lang import ir
+from bpfload.lang import access, ir
 from bpfload.lang.access import Object
 from bpfload.lang.locations import InMemory
 from bpfload.lang.missing import Unavailable
@@ -45,7 +45,7 @@ def opened(contents: Contents) -> Contents:
 
 def holds_view(type_: SourceType) -> bool:
     """Say whether the type's own bytes are not enough to show it."""
-    return _holds(type_, "holds a view", lambda view: True)
+    return _holds(type_, "holds a view", _needs_more)
 
 
 def is_viewed_within(type_: SourceType) -> bool:
@@ -55,7 +55,17 @@ def is_viewed_within(type_: SourceType) -> bool:
 
 
 def owns_contents(type_: SourceType) -> bool:
-    return _holds(type_, "owns", lambda view: view.owns)
+    return _holds(type_, "owns", _owns)
+
+
+def _needs_more(type_: SourceType) -> bool:
+    """Only the running program knows where a virtual base lies."""
+    return view_of(type_) is not None or any(member.vtable_slot for member in type_.members)
+
+
+def _owns(type_: SourceType) -> bool:
+    view = view_of(type_)
+    return view.owns if view else access.is_box(type_)
 
 
 def _find(type_: SourceType) -> TypeView | None:
@@ -72,12 +82,10 @@ def _find(type_: SourceType) -> TypeView | None:
     return None
 
 
-def _holds(type_: SourceType, key: str, test: Callable[[TypeView], bool], depth: int = 0) -> bool:
+def _holds(type_: SourceType, key: str, test: Callable[[SourceType], bool], depth: int = 0) -> bool:
     def search() -> bool:
-        if (view := view_of(type_)) and test(view):
+        if test(type_):
             return True
-        if any(member.vtable_slot for member in type_.members) and test(TypeView(lambda x: x)):
-            return True  # only the running program knows where a virtual base lies
         variants = type_.variants.by_tag.values() if type_.variants else ()
         inner = [member.type for member in (*type_.members, *variants)]
         inner += [type_.target] if type_.kind == "array" and type_.size else []

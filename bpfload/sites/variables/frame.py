@@ -7,6 +7,7 @@ is neither there nor filled until the prologue has run. Such a slot is never rea
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
 
@@ -25,7 +26,7 @@ from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.sites import convention, go_convention
 from bpfload.sites.spaces import Here, Space
 from bpfload.sites.spots import instances
-from bpfload.sites.variables import location_lists
+from bpfload.sites.variables import location_lists, stack_arguments
 from bpfload.sites.variables.callers import value_on_entry
 from bpfload.sites.variables.dwarf_expressions import evaluate, register_location, value_of
 from bpfload.sites.variables.operands import OperandType
@@ -92,7 +93,7 @@ class FunctionFrame:
             stale = Absent(Reason.OVERWRITTEN, "the register with its address may have been reused")
             return self._passed.get(instances.origin_of(entry), stale) if is_passed else stale
         if not self._is_too_early(entry, place):
-            return place
+            return self._past_stack_slot(entry, place)
         if is_passed:
             return self._passed.get(
                 instances.origin_of(entry), Absent(Reason.NOT_YET_SET, NOT_SET_UP)
@@ -210,7 +211,20 @@ class FunctionFrame:
         later = FunctionFrame(self._space, self._info, function, Position(end), Here(end))
         code = instances.code_of(function, self._image)
         copies = PrologueCopies(code, self._arch, self._start, end)
-        return copies.on_entry(later.place_of(parameter), type_of(parameter, self._info).size)
+        place = later._past_stack_slot(parameter, later.place_of(parameter))
+        return copies.on_entry(place, type_of(parameter, self._info).size)
+
+    def _past_stack_slot(self, variable: Entry, place: Location) -> Location:
+        function = self._function
+        if not (function.unit.is_from_llvm and isinstance(place, InMemory)):
+            return place
+        slot, first = ir.register_offset(place.address), None
+        with suppress(Unavailable):
+            first = slot and ir.register_offset(self.cfa())
+        if not (slot and first and slot[0] == first[0] and slot[1] >= first[1]):
+            return place
+        type_ = type_of(variable, self._info)
+        return stack_arguments.held_in(place, type_, function, self._info, self._arch)
 
     def _cfa_rule(self, address: int) -> UnwindRule:
         row = self._image.frames.row(address)
