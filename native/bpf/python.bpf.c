@@ -11,7 +11,7 @@
  */
 #include "python_frames.h"
 
-#define KEY_WORDS 64 /* glibc's first 32 keys, each a sequence number and a value */
+#define KEY_WORDS 64 /* a block of 32 of glibc's keys, each a sequence number and a value */
 #define THREAD_STATE_SIZE 184
 #define MOST_LINKS 127
 #define WIDEST_FRAME 65536
@@ -32,6 +32,22 @@ static long try_key(u64 index, struct walk *walk)
 	return s->versions ? STOP : NEXT;
 }
 
+/* The first block lies in the thread's struct. After it are pointers to all, itself included. */
+static long try_block(u64 index, struct walk *walk)
+{
+	struct scratch *s = walk->scratch;
+	u64 first = s->self + machine.keys;
+
+	if (index == 1 && (read(walk, s->blocks, sizeof(s->blocks), first + 8 * KEY_WORDS) ||
+			   s->blocks[0] != first))
+		return STOP;
+	u64 block = index ? s->blocks[index % KEY_BLOCKS] : first;
+
+	if (block && !read(walk, s->words, 8 * KEY_WORDS, block))
+		bpf_loop(KEY_WORDS, try_key, walk, 0);
+	return s->versions ? STOP : NEXT;
+}
+
 /* Unlike the interpreter's own thread-local variable, the key holds while the GIL is released. */
 static __always_inline int find_thread(struct walk *walk, void *task)
 {
@@ -41,8 +57,7 @@ static __always_inline int find_thread(struct walk *walk, void *task)
 	if (bpf_probe_read_kernel(&s->self, 8, task + machine.thread_pointer) || !s->self)
 		return 0;
 	s->self -= machine.pointer_into_thread;
-	if (!read(walk, s->words, 8 * KEY_WORDS, s->self + machine.keys))
-		bpf_loop(KEY_WORDS, try_key, walk, 0);
+	bpf_loop(KEY_BLOCKS, try_block, walk, 0);
 	return s->versions;
 }
 

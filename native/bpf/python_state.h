@@ -6,6 +6,7 @@
 #define VERSIONS 5
 #define NO_MEMBER 255
 #define SLOTS 4
+#define KEY_BLOCKS 32
 #define KNOWN 65536
 #define MOST_FRAMES 1024
 #define MOST_ENTRIES (MOST_FRAMES + 127)
@@ -83,7 +84,7 @@ struct scratch {
 	u32 versions, count, in_runs, ending, has_lost, owner;
 	s32 first_line, first_traceable;
 	struct text name, file, lines;
-	u64 words[64];
+	u64 words[64], blocks[KEY_BLOCKS];
 	u64 nearby_start, nearby_end;
 	u8 object[256 + 64], nearby[NEARBY + 256 + 8];
 	struct stack stack;

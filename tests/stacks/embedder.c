@@ -19,7 +19,10 @@ static void *worker(void *unused)
 int main(void)
 {
 	pthread_t thread;
+	pthread_key_t key;
 
+	while (!pthread_key_create(&key, NULL) && key < 100)
+		pthread_setspecific(key, &key);
 	engine = dlopen("./engine.so", RTLD_NOW | RTLD_GLOBAL);
 	CALL(Py_Initialize);
 	CALL(PyEval_SaveThread);

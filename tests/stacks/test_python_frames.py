@@ -189,7 +189,7 @@ def test_a_handler_counts_one_line_under_one_key(cli):
 
 
 def test_an_interpreter_that_a_running_program_has_loaded(compile_native):
-    """Its library has another name, and the thread is not one that Python made."""
+    """Its library has another name, its pthread key is a late one, and C made the thread."""
     (library,) = Path("/usr/lib").glob(f"*/lib{Path(DEBIAN).resolve().name}.so.1.0")
     shutil.copy(library, "engine.so")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": {"PYTHONHOME": "/usr"}}

@@ -16,7 +16,7 @@ from bpfload.stacks.python_symbols import PythonLine, symbol_for
 from bpfload.stacks.symbolizer import Symbolizer
 from bpfload.tuples import NamedTuple
 
-_MOST_LINES = 1 << 17
+_MOST_LINES, _MOST_FILES = 1 << 17, 1 << 14
 _NO_WALKER = "they take root, and a kernel from 5.17 with BTF"
 _NO_FILE = "their interpreter's file cannot be read, or does not export its symbols"
 _NO_ROOM = "the buffer for their names was full, or the probe left the walker no room on its stack"
@@ -42,6 +42,7 @@ class PythonFrames:
         self.announce: Callable[[Ksymbol], object] = bool
         self.may_capture = True
         self._addresses: dict[PythonLine, int] = {}
+        self._holders: dict[tuple[str, int, bytes | None], bool] = {}
         self._symbols = 0
         self._told: set[str] = set()
 
@@ -95,10 +96,19 @@ class PythonFrames:
             found = (
                 self._interpreter_at(pid, mapping.address)
                 for mapping in space.mappings.values()
-                if mapping is space.program or _is_library(mapping, "libpython")
+                if mapping.prot & PROT_EXEC and self._holds_interpreter(mapping)
             )
             space.interpreters[None] = any(list(found))
         return bool(space.interpreters[None])
+
+    def _holds_interpreter(self, mapping: Mmap) -> bool:
+        key = mapping.path, mapping.inode, mapping.build_id
+        if key not in self._holders:
+            if len(self._holders) > _MOST_FILES:
+                self._holders.clear()
+            binary = self._symbolizer.finder.find(mapping)
+            self._holders[key] = bool(binary and binary.interpreter)
+        return self._holders[key]
 
     def _interpreter_at(self, pid: int, address: int) -> _LoadedInterpreter | None:
         space = self._symbolizer.processes.space(pid)
