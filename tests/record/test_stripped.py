@@ -165,6 +165,11 @@ def test_a_stripped_go_program_is_probed_and_has_whole_stacks(cli, compile_bpf):
     assert inside
     callers = "main.checkout", "main.main", "runtime.main", "runtime.goexit"
     assert under(inside, "main.spin", *callers) == inside
+    # This runs on the thread's own stack, where nothing above the switch is a caller.
+    rows = cli("probe", "-x", program, "runtime.newproc1", "--stack", "--json", "--", program)
+    stacks = [[frame["symbol"] for frame in row["stack"]] for row in rows.rows("hit")]
+    switched = {tuple(stack) for stack in stacks if "runtime.systemstack" in stack}
+    assert switched == {("runtime.newproc1", "runtime.newproc.func1", "runtime.systemstack")}
 
 
 @pytest.mark.root
