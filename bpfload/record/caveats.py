@@ -19,6 +19,7 @@ class Caveats:
 
     def __init__(self) -> None:
         self.unwound = self.too_deep = self.narrow = self.cut_python = self.throttled = 0
+        self.late_python = self.skipped = 0
         self.privileged: dict[str, None] = {}  # programs at whose start the kernel ended sampling
         self.gaps: list[Gap] = []
         self._untold: list[str] = []
@@ -55,6 +56,14 @@ class Caveats:
         if self.cut_python > self.unwound // 100:
             message = f"{self.cut_python} stacks lack their outermost Python frames"
             self.add("short_stacks", f"{message}: the walk ends after 1024")
+        if self.late_python:
+            message = f"{self.late_python} samples lack their Python frames"
+            cause = "they were taken before bpfload saw that an interpreter had started"
+            self.add("no_python", f"{message}: {cause}", self.late_python)
+        if self.skipped:
+            message = f"the kernel skipped about {self.skipped} samples"
+            cause = "with Python frames, it takes none inside BPF programs and calls on BPF maps"
+            self.add("skipped_samples", f"{message}: {cause}; --no-python keeps them", self.skipped)
         if self.privileged:
             names = ", ".join(list(self.privileged)[:5])
             message = f"the kernel ended the sampling of {names}, which changed its privileges"

@@ -24,6 +24,7 @@ from bpfload.kernel.runtime.process import Command, Process
 from bpfload.kernel.tracee import Path, scope_of
 from bpfload.record import options as defaults
 from bpfload.record.options import CallGraph, RecordOptions, read_kallsyms, sort_events
+from bpfload.record.python_samples import starts_python
 from bpfload.record.recording import Recording
 
 if TYPE_CHECKING:
@@ -134,7 +135,8 @@ class Recorder(Closeable):
                 command = self._session.hold(argv, inherit=inherit, **options)
             else:
                 command = self._owned.enter_context(Command(argv, **options))
-            self._watch(file, command, Subject(command.pid, inherit, held=True))
+            subject = Subject(command.pid, inherit, held=True)
+            self._watch(file, command, subject, starts_python(argv, folder))
             command.release()
         return command
 
@@ -275,7 +277,9 @@ class Recorder(Closeable):
                 raise
             return None
 
-    def _watch(self, file: OutputFile, process: Process | None, subject: Subject) -> None:
+    def _watch(
+        self, file: OutputFile, process: Process | None, subject: Subject, is_python: bool = False
+    ) -> None:
         """`subject` is the process, which a wider scope overrides."""
         if self._cgroup:
             from bpfload.kernel.attach.network import open_cgroup
@@ -285,7 +289,7 @@ class Recorder(Closeable):
         elif self._scope == "all":
             subject = Subject()
         self._process = process
-        running = self._recording.start(file.fileno(), subject)
+        running = self._recording.start(file.fileno(), subject, is_python)
         if self._waits and self._session and running and self._scope != "all":
             from bpfload.record.python_sleepers import PythonSleepers
 
@@ -326,6 +330,7 @@ class Recorder(Closeable):
             now = time.monotonic_ns() - _SETTLING_NS
             with self._draining:
                 recording.drain(now)
+                recording.adjust_twins()
             if self._script and not self._serve(self._script):
                 return
             if exited_at and exited_at < now and not self.survivors():

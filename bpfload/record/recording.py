@@ -30,6 +30,7 @@ from bpfload.record.bpf_symbols import BpfCode
 from bpfload.record.catalogue import Catalogue
 from bpfload.record.caveats import Caveats
 from bpfload.record.options import RecordOptions
+from bpfload.record.python_samples import PLAIN, WALKED, is_named_python
 from bpfload.record.sources import Sources
 from bpfload.stacks import procfs
 from bpfload.stacks.resolver import StackResolver
@@ -43,6 +44,7 @@ _ROUND_NS, _ROUND_BYTES = 5 * 10**9, 4 << 20
 # Of a sample with the COMMON fields: its event's id, its pid and its time.
 _sample_head = struct.Struct("=8xQ8xi4xQ").unpack_from
 _time = itemgetter(0)
+_AS_IT_IS = -1  # in place of the number of a Python stack: the sample needs no rewriting
 
 
 class Recording:
@@ -70,7 +72,7 @@ class Recording:
         python.tell = lambda message: self.caveats.add("no_python", message)
         python.announce = lambda symbol: self._out.append(r.encode(symbol, samples.trailer()))
 
-    def start(self, fd: int, subject: Subject) -> list[int]:
+    def start(self, fd: int, subject: Subject, starts_python: bool = False) -> list[int]:
         """Open the events, disabled, and write to `fd`. Returns the processes that run already."""
         if not subject.held and not procfs.is_ours():
             cause = "/proc belongs to another pid namespace"
@@ -78,6 +80,7 @@ class Recording:
         sources, self._subject = self.sources, subject
         others, sources.events = sources.events, []
         task_ids = sources.follow_tasks(subject)
+        self._choose_twins(subject, starts_python)
         for name in self.options.sampled:
             sources.sample(name, subject, self.write_sample)
         self.caveats.about_start(subject, sources, self.options)
@@ -128,6 +131,11 @@ class Recording:
         self.drain(1 << 64)
         if (untold := sum(rings.lost() for rings in self.sources.all) - self.lost) > 0:
             self._out.append(self._loss(untold, end))
+        if python := self.sources.python:
+            self.caveats.late_python = python.late
+            # Lost records and throttling leave the same shortfall, and are told as what they are.
+            if not self.caveats.throttled:
+                self.caveats.skipped = max(0, python.skipped() - self.lost)
 
     def finish(self) -> None:
         """Complete the file, and only then warn, as a warning may have been made an error."""
@@ -177,22 +185,50 @@ class Recording:
         due, self._pending = self._pending[:count], self._pending[count:]
         for _, kind, record, python in due:
             if kind == r.SAMPLE:
-                layout, handle = self.sources.routes[_sample_head(record)[0]]
-                if python:
-                    self.write_sample(layout.decode(record), python)
-                else:
-                    handle(layout.decode(record))
+                self._handle_sample(record, python)
             else:
                 self._handle_sideband(record)
         self._flush()
 
+    def adjust_twins(self) -> None:
+        if self.sources.python:
+            self.sources.python.adjust(self._has_python)
+
+    def _choose_twins(self, subject: Subject, starts_python: bool) -> None:
+        if not (python := self.sources.python):
+            return
+        python.bystander = os.getpid() if subject.pid is None else None
+        running = [_maps_python(p) for p in _running_processes(subject) if p != python.bystander]
+        if starts_python or any(running):
+            python.wake(WALKED)
+        if subject.pid is None or not all(running) or not python.is_awake(WALKED):
+            python.wake(PLAIN)
+
+    def _has_python(self, pid: int) -> bool:
+        return self.resolver.python is not None and self.resolver.python.look_at(pid)
+
+    def _handle_sample(self, record: bytes, python: int) -> None:
+        if self.sources.python and not self.sources.python.keeps(record, self._has_python):
+            return
+        event, pid, _ = _sample_head(record)
+        layout, handle = self.sources.routes[event]
+        if python == _AS_IT_IS:
+            self._out.append(record)
+            self._sampled.add(pid)
+            self.sample_count += 1
+        elif python:
+            self.write_sample(layout.decode(record), python)
+        else:
+            handle(layout.decode(record))
+
     def _pass_on(self, data: bytes) -> None:
-        """Write records as they are, but for the samples that get Python frames."""
+        """Write records as they are, but for the samples that may be Python's."""
         written = 0
         for kind, start, end in split(data):
-            if (python := self._python_of(kind, data, start)) != 0:
+            python = self._python_of(kind, data, start)
+            if kind == r.SAMPLE and self.sources.python:
                 self._out.append(data[written:start])
-                self._hold(kind, data[start:end], python)
+                self._hold(kind, data[start:end], _AS_IT_IS if python == 0 else python)
                 written = end
             elif kind == r.SAMPLE:
                 self._sampled.add(_sample_head(data, start)[1])
@@ -205,11 +241,11 @@ class Recording:
 
     def _python_of(self, kind: int, data: bytes, start: int) -> int | None:
         """The number of a record's Python stack, or None if it only carries that of the next."""
-        if numbers := self.sources.numbers:
+        if python := self.sources.python:
             if kind == r.SAMPLE:
-                return numbers.take(data, start)
+                return python.number_of(data, start)
             if kind == r.LOST:
-                numbers.forget()
+                python.forget()
         return 0
 
     def _hold(self, kind: int, record: bytes, python: int | None) -> None:
@@ -236,6 +272,11 @@ class Recording:
         self._out.append(data)
         if restored := self._symbolizer.apply(record):
             self._out.append(r.encode(restored, data[-samples.TRAILER_SIZE :]))
+        if python := self.sources.python:
+            if isinstance(record, r.Mmap) and is_named_python(record.path):
+                python.wake(WALKED)
+            elif isinstance(record, r.Task) and not record.is_exit:
+                python.note_task()
         if isinstance(record, r.Task) and self._subject.pid:
             self._note_task(record)
 
@@ -308,6 +349,10 @@ def _running_processes(subject: Subject) -> list[int]:
     if subject.cgroup_fd is not None:
         return procfs.cgroup_members(os.readlink(f"/proc/self/fd/{subject.cgroup_fd}"))
     return subject.running_processes() if subject.pid else procfs.processes()
+
+
+def _maps_python(pid: int) -> bool:
+    return any(is_named_python(mapping.path) for mapping in procfs.mappings(pid))
 
 
 def _exists(pid: int) -> bool:

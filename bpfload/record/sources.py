@@ -21,7 +21,7 @@ from bpfload.perfdata import samples
 from bpfload.perfdata.attr import Attr, Event
 from bpfload.perfdata.samples import Sample, SampleFormat
 from bpfload.record.options import FREQUENCY, RecordOptions
-from bpfload.record.python_samples import PythonNumbers
+from bpfload.record.python_samples import PLAIN, WALKED, PythonSampling, TwinEvents
 from bpfload.stacks.unwind import MACHINES
 from bpfload.tuples import NamedTuple
 
@@ -60,8 +60,7 @@ class Sources:
         self.cramped = False  # whether the limit on locked memory has made the rings smaller
         self.events: list[Event] = []  # as the file describes them
         self.routes: dict[int, EventRoute] = {}  # by sample id
-        self.numbers: PythonNumbers | None = None
-        self._sampler: int | None = None
+        self.python: PythonSampling | None = None
 
     def map_rings(self, with_programs: bool) -> None:
         """Only those that will be used, and all at once, since they share the locked memory."""
@@ -110,7 +109,7 @@ class Sources:
     def walk_python(self, sampler: int, table: Map) -> None:
         """Have a program send to `table` the Python stack of each sample that will be taken."""
         ids = self.connect(table, self.output_attr(None), self._sample_rings, lambda _: None)
-        self._sampler, self.numbers = sampler, PythonNumbers(ids)
+        self.python = PythonSampling(sampler, ids, self._sample_rings)
 
     def follow_tasks(self, subject: Subject) -> list[int]:
         attr = mappings.SIDEBAND._replace(flags=mappings.SIDEBAND.flags | a.KSYMBOL | a.BPF_EVENT)
@@ -129,28 +128,39 @@ class Sources:
         counter, hints = counters.attr(name), {**counters.HINTS, **self._denial}
         period, flags = self._rate(counter)
         attr = counter._replace(period=period, sample_type=samples.COMMON, flags=flags | a.DISABLED)
-        attr, rings = self._with_stacks(attr, self._options.call_graph), self._sample_rings
+        attr = self._with_stacks(attr, self._options.call_graph)
         if self._must_omit_period(counter):
             attr = attr._replace(sample_type=attr.sample_type & ~a.PERIOD)
         try:
-            ids = rings.watch(attr, subject, name, hints, self._sampler)
+            ids = self._watch(attr, subject, name, hints)
         except KernelError as error:
             if error.errno != errno.EACCES:
                 raise
             attr = attr._replace(flags=attr.flags | _USER_ONLY)
-            ids, name = rings.watch(attr, subject, name, hints, self._sampler), name + ":u"
+            ids, name = self._watch(attr, subject, name, hints), name + ":u"
             warnings.warn(
                 "only user code is sampled: the kernel's takes CAP_PERFMON", BpfWarning, 1
             )
         self._route(Event(name, attr, tuple(ids)), handle)
         self.declare(name, attr, ids)
-        if self.numbers:
-            self.numbers.sampling.update(ids)
         return None
 
     def close(self) -> None:
         for rings in self.all:
             rings.close()
+
+    def _watch(self, attr: Attr, subject: Subject, name: str, hints: Hints) -> list[int]:
+        rings, python = self._sample_rings, self.python
+        if not python:
+            return rings.watch(attr, subject, name, hints)
+        ids = {
+            kind: rings.watch(attr, subject, name, hints, program, not python.is_awake(kind))
+            for kind, program in ((PLAIN, None), (WALKED, python.program))
+        }
+        period = 10**9 // attr.period if attr.flags & a.FREQ else attr.period
+        can_skip = attr.is_clock or attr.type != a.SOFTWARE
+        python.add(TwinEvents(ids, period if attr.is_clock else None, can_skip))
+        return ids[PLAIN] + ids[WALKED]
 
     @cached_property
     def _denial(self) -> Hints:

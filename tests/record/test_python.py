@@ -5,6 +5,7 @@ import json
 import re
 import struct
 import subprocess
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import bpfload
 from guests.pythons import python
 from support import run_bpfload
 from support.cli import BPFLOAD
-from tests.record.helpers import dom_in_browser, observations, wait_until
+from tests.record.helpers import dom_in_browser, names, observations, wait_until
 
 pytestmark = pytest.mark.root
 
@@ -37,6 +38,7 @@ lock = threading.Lock(); lock.acquire()
 threading.Thread(target=wait_for_ever, args=(lock,), daemon=True).start()
 print(flush=True); sys.stdin.read()
 """
+COPY = "import ctypes; ctypes.CDLL('{}').main()"
 
 
 def load(port_file):
@@ -151,3 +153,41 @@ def test_sampling_goes_on_without_the_walker(cli, prefix, flags, told):
         if row["reason"] == "no_python"
     ]
     assert [told in gap and gap in result.stderr for gap in gaps] == [True] * bool(told)
+
+
+def in_map_calls(cli, way, *command):
+    """Each program's samples: all, those where BPF cannot run, and those with Python frames."""
+    cli("record", "-N", "--call-graph", way, "--", *command)
+    counts = Counter()
+    for seen in observations():
+        program = "python" if seen.comm.startswith("python") else "native"
+        counts[program, "all"] += 1
+        counts[program, "inside"] += "bpf_map_update_value" in names(seen)
+        counts[program, "walked"] += any(frame.language for frame in seen.stack)
+    return counts, {row["reason"]: row["count"] for row in cli("report", "--json").rows("gap")}
+
+
+def test_a_program_without_python_keeps_its_samples_in_bpf_calls(cli, compile_native):
+    counts, gaps = in_map_calls(cli, "dwarf", compile_native("map_copier.c"))
+    assert counts["native", "inside"] > counts["native", "all"] // 20 and not gaps
+
+
+def test_the_samples_that_the_walker_costs_are_counted(cli, compile_native):
+    """The program spends a third of a second, which is 333 samples."""
+    copy = COPY.format(compile_native("map_copier.c", "-shared", "-fPIC"))
+    counts, gaps = in_map_calls(cli, "dwarf", "/usr/bin/python3", "-S", "-c", copy)
+    assert list(gaps) == ["skipped_samples"]
+    assert 300 < counts["python", "walked"] + gaps["skipped_samples"] < 450
+
+
+def test_each_process_gets_its_own_kind_of_samples(cli, compile_native):
+    """A shell starts the interpreter, which starts a program that has none."""
+    copy = COPY.format(compile_native("map_copier.c", "-shared", "-fPIC"))
+    program = f"{copy}; import os; os.system('{compile_native('map_copier.c')}')"
+    counts, gaps = in_map_calls(
+        cli, "fp", "sh", "-c", '"$@"; true', "sh", "/usr/bin/python3", "-S", "-c", program
+    )
+    assert counts["native", "inside"] > counts["native", "all"] // 20
+    assert counts["native", "all"] < 450, "none is there twice"
+    assert 300 < counts["python", "all"] + gaps.get("skipped_samples", 0) < 450
+    assert counts["python", "all"] - counts["python", "walked"] < gaps.get("no_python", 0) + 30

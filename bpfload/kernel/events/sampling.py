@@ -7,7 +7,7 @@ import mmap
 import struct
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 
 from bpfload._native import Ring
@@ -56,7 +56,8 @@ class Rings:
         self.holders: dict[int, Fd] = {}  # by CPU; readable when its ring is a quarter full
         self.doubtful: set[int] = set()  # tasks that began while `watch` ran, and may lack events
         self._rings: list[Ring] = []
-        self._events: list[Fd] = []
+        self._events: dict[int, Fd] = {}  # by id
+        self._dormant: set[int] = set()
         self._crowded = False  # whether a ring may ever have been full
         self._owned = ExitStack()
 
@@ -75,20 +76,25 @@ class Rings:
         what: str,
         hints: Hints | None = None,
         program: int | None = None,
+        is_dormant: bool = False,
     ) -> list[int]:
         """Open `attr` for all of the subject, and give the ids that its records may have.
 
-        The BPF program with the descriptor `program` runs before each sample.
+        The BPF program with the descriptor `program` runs before each sample. A dormant event
+        starts only with `wake`.
         """
         with explained(f"cannot open {what}", hints):
             if subject.pid is None:
                 target = -1 if subject.cgroup_fd is None else subject.cgroup_fd
-                return self._keep(
+                ids = self._keep(
                     self._open_on_each_cpu(attr, target, program, by_cgroup=target >= 0)
                 )
-            flags = a.INHERIT if subject.inherit else a.INHERIT | a.INHERIT_THREAD
-            flags |= a.DISABLED | a.ENABLE_ON_EXEC if subject.held else 0
-            return self._watch_threads(attr._replace(flags=attr.flags | flags), subject, program)
+            else:
+                flags = a.INHERIT if subject.inherit else a.INHERIT | a.INHERIT_THREAD
+                flags |= a.DISABLED | a.ENABLE_ON_EXEC if subject.held and not is_dormant else 0
+                ids = self._watch_threads(attr._replace(flags=attr.flags | flags), subject, program)
+        self._dormant.update(ids if is_dormant else ())
+        return ids
 
     def outputs(self, attr: Attr, what: str) -> dict[int, tuple[Fd, int]]:
         """For each CPU, an event that BPF programs can write to, and its id."""
@@ -98,8 +104,17 @@ class Rings:
             return dict(zip(self.holders, described, strict=True))
 
     def enable(self, on: bool) -> None:
-        for event in self._events:
-            perf.control(event, perf.ENABLE if on else perf.DISABLE)
+        for event_id, event in self._events.items():
+            if event_id not in self._dormant:
+                perf.control(event, perf.ENABLE if on else perf.DISABLE)
+
+    def wake(self, ids: Collection[int]) -> None:
+        self._dormant.difference_update(ids)
+        for event_id in self._events.keys() & ids:
+            perf.control(self._events[event_id], perf.ENABLE)
+
+    def count(self, ids: Collection[int]) -> int:
+        return sum(perf.count(self._events[event_id]) for event_id in self._events.keys() & ids)
 
     def take(self) -> Iterator[bytes]:
         """Whole records, from one CPU after another."""
@@ -113,11 +128,11 @@ class Rings:
     def lost(self) -> int:
         """A LOST record comes only with the next one that fits. This counts the last losses too."""
         # Linux 7.3 also counts a clock's missed ticks, whose time is in the next sample's period.
-        return sum(map(perf.lost, self._events)) if self._crowded else 0
+        return sum(map(perf.lost, self._events.values())) if self._crowded else 0
 
     def close(self) -> None:
         self._owned.close()
-        self.holders, self._rings, self._events = {}, [], []
+        self.holders, self._rings, self._events = {}, [], {}
 
     def _watch_threads(self, attr: Attr, subject: Subject, program: int | None) -> list[int]:
         # A task that begins meanwhile may have inherited its events or not, and nothing tells
@@ -157,9 +172,10 @@ class Rings:
         return events
 
     def _keep(self, events: Iterable[Fd]) -> list[int]:
-        kept = list(map(self._owned.enter_context, events))
-        self._events += kept
-        return list(map(perf.event_id, kept))
+        owned = list(map(self._owned.enter_context, events))
+        kept = {perf.event_id(event): event for event in owned}
+        self._events.update(kept)
+        return list(kept)
 
 
 def map_together(sets: Sequence[Rings], hints: Hints | None = None) -> bool:

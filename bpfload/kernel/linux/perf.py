@@ -33,6 +33,11 @@ def event_id(event: Fd) -> int:
     return int.from_bytes(answer, sys.byteorder)
 
 
+def count(event: Fd) -> int:
+    """What the event has counted, with all that have inherited it."""
+    return int.from_bytes(os.read(event.fileno(), 16)[:8], sys.byteorder)
+
+
 def lost(event: Fd) -> int:
     """How many records found no room; 0 unless the event's read_format is FORMAT_LOST."""
     return int.from_bytes(os.read(event.fileno(), 16)[8:], sys.byteorder)
