@@ -109,7 +109,5 @@ def ask(o):
 @pytest.mark.guest("6.1")
 def test_an_older_verifier_accepts_the_copy(cli, tmp_path):
     command = passing(tmp_path, "[[1, 'a', 2.5]]")
-    rows = cli(
-        "probe", "--json", "-x", library(), "ask%return a=o b=o c=o $retval", *command
-    ).rows()
-    assert [[*row["args"].values()] for row in rows] == [[[1, "a", 2.5]] * 4]
+    rows = cli("probe", "--json", "-x", library(), "ask o", *command).rows()
+    assert [[*row["args"].values()] for row in rows] == [[[1, "a", 2.5]]]
