@@ -26,6 +26,7 @@ RING = MapSpec("bpfload.tasks", MapType.RINGBUF, max_entries=1 << 20)
 RECORD = struct.Struct("=QII")  # a time, a task and its parent
 MOVED = (1 << 31) - 1  # in place of a parent
 TRAPPED = MOVED - 1  # likewise; the record then has an address in place of its time
+RENUMBERED = MOVED - 2  # likewise, for a task that keeps its events and takes its leader's id
 
 _MEMBERS = ("task_struct.pid", "task_struct.tgid", "task_struct.perf_event_ctxp")
 _CGROUP_MEMBERS = (
@@ -35,7 +36,7 @@ _CGROUP_MEMBERS = (
 _DEEPEST_CGROUP = 64
 _SIGTRAP = 5
 _SI_CODE, _SI_KERNEL = 8, 0x80  # where a siginfo says who sent it, and what it says for a trap
-_TASK, _WHEN = Local("the task"), Local("the record's time")
+_TASK, _NEWS = Local("the task"), Local("what the execve has done")
 _END = ir.Return(Const(0), "the result that the kernel ignores")
 
 
@@ -92,13 +93,13 @@ class _WatcherCode:
         )
         pid, old_pid = self._read(_TASK, "task_struct.pid", 4), ir.extend(_argument(1), 32, False)
         unchanged = If(binary("==", pid, old_pid), "an unchanged id", (_END,))
-        check = If(events, "the task's perf events", (unchanged,), (Assign(_WHEN, TIME),))
-        when = Assign(_WHEN, Const(0)), check
-        return *self._if_traced(_argument(0)), *when, *self._tell(_WHEN, Const(0))
+        check = If(events, "the task's perf events", (unchanged, Assign(_NEWS, Const(RENUMBERED))))
+        news = Assign(_NEWS, Const(0)), check
+        return *self._if_traced(_argument(0)), *news, *self._tell(TIME, _NEWS)
 
     def on_move(self) -> Statements:
         """The task is in its new cgroup already."""
-        return *self._if_traced(_argument(2)), *self._tell(Const(0), Const(MOVED))
+        return *self._if_traced(_argument(2)), *self._tell(TIME, Const(MOVED))
 
     def on_signal(self) -> Statements:
         machine, signal = self._target.arch, ir.extend(_argument(0), 32, False)

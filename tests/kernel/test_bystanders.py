@@ -425,3 +425,32 @@ def test_a_bystander_that_throws_survives_the_kernels_return_probe(
     with bpfload.load(plan._replace(attachments=[forced])) as session:
         assert session.spawn([program]).wait() == -signal.SIGABRT
         assert subprocess.run([program]).returncode == 0
+
+
+@pytest.mark.parametrize("is_late", [True, False], ids=["old-news", "old-task"])
+def test_a_bystander_that_gets_an_ended_tasks_id_is_untouched(plan, family, start, is_late):
+    """The keeper hears of the task only then; or it knew it, and arms the file anew."""
+
+    def body():
+        helpers.mount("proc", "/proc")
+        untouched = subprocess.check_output([family, "look"], input=b"")
+        read, write = os.pipe()
+        with bpfload.load(plan) as session, session._lock:  # its own threads must not ask
+            command = session.hold(["sh", "-c", "(:) & echo $!; wait"], stdout=write)
+            way, file, keeper = session._plans.way, session._attachments.files[0], keeper_of(family)
+            try:
+                os.kill(keeper, signal.SIGSTOP if is_late else 0)
+                command.release()
+                command.wait()
+                os.kill(keeper, signal.SIGSTOP)
+                time.sleep(0.03)  # /proc has a task's birth in ticks of 10 ms
+                ended = int(os.read(read, 100))
+                Path("/proc/sys/kernel/ns_last_pid").write_text(str(ended - 1))
+                bystander = start("look", ready=0)
+                assert (bystander.pid, bystander.stdout.readline()) == (ended, untouched)
+            finally:
+                os.kill(keeper, signal.SIGCONT)
+            way.gaps([file]) if is_late else way.take_off(file, [])
+            assert look(bystander) == untouched
+
+    in_child(body, NEW_PIDS | NEW_MOUNTS)

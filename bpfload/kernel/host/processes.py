@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,6 +13,7 @@ from bpfload import proc
 from bpfload.kernel.linux import syscall
 
 _CODE = re.compile(rb" ..x. \w+ \w+:\w+ (\d+)")  # in a line of /proc/PID/maps
+_TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
 Root = tuple[int, int, str]  # a root folder's device and inode, and a mount namespace
 
 
@@ -77,6 +79,21 @@ def is_running(pid: int) -> bool:
     """Whether any of its threads has yet to end."""
     status = _status(_entry(pid))
     return bool(status) and ("Z" not in status["State"] or int(status["Threads"]) > 1)
+
+
+def has_started_after(tid: int, time_ns: int) -> bool:
+    """Whether the id has passed to another task since that moment of the monotonic clock."""
+    if time.monotonic_ns() - time_ns < _TICK_NS or _level():  # /proc could not tell
+        return False
+    stat = proc.read(f"/proc/{tid}/task/{tid}/stat").rpartition(b")")[2].split()
+    asleep = -time.monotonic_ns() + time.clock_gettime_ns(time.CLOCK_BOOTTIME)  # never too little
+    return bool(stat) and int(stat[19]) * _TICK_NS > time_ns + asleep
+
+
+def clock_offset_ns() -> int:
+    """How far a time namespace puts our monotonic clock ahead of the one that programs read."""
+    found = re.search(rb"monotonic +(\S+) +(\d+)", proc.read("/proc/self/timens_offsets"))
+    return int(found[1]) * 10**9 + int(found[2]) if found else 0
 
 
 def has_lost_leader(pid: int) -> bool:

@@ -20,7 +20,7 @@ from bpfload.kernel.host import cpus, processes
 from bpfload.kernel.linux import perf
 from bpfload.kernel.linux.fd import Fd
 from bpfload.perfdata import attr as a
-from bpfload.planner.newcomers import MOVED
+from bpfload.planner.newcomers import MOVED, RENUMBERED
 from bpfload.tuples import NamedTuple
 
 _FOR_EVERYONE = -1
@@ -29,7 +29,8 @@ _UNSHARED = a.Attr(a.SOFTWARE, a.DUMMY, flags=a.DISABLED)
 
 class _Task(NamedTuple):
     tid: int
-    since_ns: int
+    seen_ns: int  # when the id was known to be its own
+    since_ns: int  # when it got its events
     events: dict[int | None, list[Fd]]  # by file; under None, the one that is not inherited
 
 
@@ -58,6 +59,7 @@ class Arming:
         try:
             for task in self._tasks.values():
                 with suppress(ProcessLookupError):
+                    _check_id(task)
                     self._open(task, file)
             self.welcome()
         finally:
@@ -92,15 +94,16 @@ class Arming:
         while self._newcomers and (batch := self._newcomers.take()):
             for time_ns, tid, parent in batch:
                 known = self._tasks.get(parent or tid)
-                if time_ns and self._definitions and (not known or known.since_ns > time_ns):
+                is_early = not known or known.since_ns > time_ns
+                if is_early and self._definitions and parent not in (MOVED, RENUMBERED):
                     if not parent:
                         self.late += 1
                     elif known and not self._no_swapping:
                         swappable |= {parent, tid}
                 try:
                     if self._newcomers.is_by_cgroup:
-                        self._join(tid, parent)
-                    self._adopt(tid)
+                        self._join(time_ns, tid, 0 if parent == RENUMBERED else parent)
+                    self._adopt(tid, time_ns)
                 except OSError as error:
                     self.failures.append(error.errno or errno.EIO)
         self.late += any(map(_has_ended, swappable))
@@ -132,12 +135,13 @@ class Arming:
                 self._mended = len(self.failures)
         return False
 
-    def _join(self, tid: int, parent: int) -> None:
+    def _join(self, time_ns: int, tid: int, parent: int) -> None:
         """A task from outside the cgroup has inherited nothing."""
         self._retire_everyone()
         if self._cgroup and parent and (tid if parent == MOVED else parent) not in self._tasks:
             self.joined += all(task.tid != _FOR_EVERYONE for task in self._retired)
-        for thread in processes.threads(tid) if parent == MOVED else ():
+        has_moved = parent == MOVED and not processes.has_started_after(tid, time_ns)
+        for thread in processes.threads(tid) if has_moved else ():
             if thread != tid:
                 self._adopt(thread)
 
@@ -145,14 +149,15 @@ class Arming:
         if everyone := self._tasks.pop(_FOR_EVERYONE, None):
             self._retired.append(everyone)
 
-    def _adopt(self, tid: int) -> None:
+    def _adopt(self, tid: int, seen_ns: int | None = None) -> None:
         if tid == os.getpid():  # the session traces its own process, and so has marked us
             return
-        task = _Task(tid, 0, {})
+        task = _Task(tid, seen_ns or time.monotonic_ns(), 0, {})
         if earlier := self._tasks.get(tid):
             self._retired.append(earlier)
         self._tasks[tid] = task
         with suppress(ProcessLookupError):
+            _check_id(task)
             if tid != _FOR_EVERYONE:
                 # A child that lacks one of its parent's events is never swapped with it.
                 task.events[None] = [perf.open_event(_UNSHARED, tid, -1)]
@@ -172,6 +177,12 @@ class Arming:
                     raise
                 self._no_swapping = 0  # before Linux 6.12
                 opened.append(perf.open_event(attr._replace(sample_type=0), task.tid, cpu))
+
+
+def _check_id(task: _Task) -> None:
+    """News can be old, and whoever has the id of a task that has ended must get no breakpoint."""
+    if task.tid != _FOR_EVERYONE and processes.has_started_after(task.tid, task.seen_ns):
+        raise ProcessLookupError
 
 
 def _close(events: Iterable[Fd]) -> None:

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from bpfload._native import Ring
 from bpfload.kernel.attach import tracing
+from bpfload.kernel.host import processes
 from bpfload.kernel.linux import bpf
 from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.linux.ring import map_ring
@@ -24,9 +25,9 @@ _CAPACITY = RING.max_entries // (8 + RECORD.size) - 1
 
 
 class Newcomer(NamedTuple):
-    time_ns: int  # of its fork, or of an execve that took its perf events away; else 0
+    time_ns: int  # by our monotonic clock
     tid: int
-    parent: int  # the task that forked it; 0 after an execve; MOVED if it was put in the cgroup
+    parent: int  # the task that forked it; 0 after an execve that disarmed it; MOVED or RENUMBERED
 
 
 class Newcomers:
@@ -35,6 +36,7 @@ class Newcomers:
     def __init__(self, loader: Loader, watchers: Iterable[SupportProgram]) -> None:
         self._overflowed, self.is_by_cgroup = False, loader.plan.scope == "cgroup"
         self._forgiven = 0  # skipped runs of the programs
+        self._ahead_ns = processes.clock_offset_ns()
         # A task for each offset in a page at which one hit a breakpoint that is no uprobe.
         self.traps: dict[int, int] = {}
         with ExitStack() as owned, explained("cannot watch for new tasks"):
@@ -55,9 +57,9 @@ class Newcomers:
     def take(self) -> list[Newcomer]:
         records = self._ring.take(_CAPACITY, 0)
         self._overflowed |= len(records) == _CAPACITY
-        told = [Newcomer._make(RECORD.unpack(record)) for record in records]
+        told = [RECORD.unpack(record) for record in records]
         self.traps |= {at % mmap.PAGESIZE: tid for at, tid, kind in told if kind == TRAPPED}
-        return [newcomer for newcomer in told if newcomer.parent != TRAPPED]
+        return [Newcomer(at + self._ahead_ns, *ids) for at, *ids in told if ids[1] != TRAPPED]
 
     def has_told_of_all(self) -> bool:
         return not self._overflowed and self._skips() == self._forgiven
