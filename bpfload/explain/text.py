@@ -58,7 +58,7 @@ def explain(
 
 
 def support_programs(plan: Plan) -> Iterator[SupportProgram]:
-    """The programs that the scope guard and the keeper of the uprobes will load."""
+    """The programs that the guard, the uprobes' keeper and the search for containers may load."""
     target = plan.target
     if plan.scope == "process" and SCOPE_MAP in plan.maps:
         yield from (forks := list(trackers.typed_forks(target)))
@@ -71,6 +71,10 @@ def support_programs(plan: Plan) -> Iterator[SupportProgram]:
         from bpfload.planner.newcomers import watchers  # it needs the code generator
 
         yield from watchers(target, plan.scope)
+    if plan.scope != "process" and plan.binaries:
+        from bpfload.planner.launches import launch_watcher
+
+        yield from filter(None, [launch_watcher(plan)])
 
 
 def shown(plan: Plan, support: bool) -> list[PlannedProgram]:

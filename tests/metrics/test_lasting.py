@@ -9,6 +9,7 @@ import pytest
 
 import bpfload
 from bpfload.kernel.attach.uprobes import newcomers
+from bpfload.query.watch import session_of
 from tests.metrics.helpers import (
     LAUNCHER,
     SERVED,
@@ -101,3 +102,23 @@ def test_the_keeper_lets_go_of_ended_tasks_after_its_ring_was_full(node, app, mo
         eventually(lambda: use_of(keeper)[1] <= before, 20)
         launcher.ask(2)
         assert query.counts()[0].count == 42
+
+
+def test_a_container_that_ends_between_two_searches_is_a_gap_if_it_is_new(node, images, recwarn):
+    with node.container(images[0], "lasting") as lasting:
+        first = {"binary": PROGRAM, "by": "$probe", "cgroup": node.cgroup, "pid": lasting.pid}
+        with bpfload.probe("handle", **first) as query:
+            query.attach()
+            session = session_of(query)
+            roots = session._renewal._roots
+            with roots._lock, node.container(images[0], "known") as brief:  # no search runs
+                brief.ask(3)
+            with session._lock:
+                session._renewal._note_news(roots.search(at_once=True))
+                assert "new_file" not in [gap.kind for gap in session.gaps_so_far()]
+            with roots._lock, node.container(images[1], "new") as brief:
+                brief.ask(50)
+            session.detach()
+            assert query.counts()[0].count == 3
+    assert [gap.times for gap in session.gaps if gap.kind == "new_file"] == [1]
+    assert any("1 container ended before the next search" in str(it.message) for it in recwarn)

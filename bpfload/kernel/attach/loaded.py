@@ -51,6 +51,10 @@ class LoadedPlans:
         self.programs, self.sites = [*programs.values()], _sites(programs, plan.attachments)
 
     @property
+    def loader(self) -> Loader:
+        return self._first
+
+    @property
     def first(self) -> Plan:
         return self._first.plan
 

@@ -6,7 +6,7 @@ import errno
 import threading
 import time
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from functools import cache
 from typing import Any, cast
 
@@ -47,7 +47,7 @@ class Renewal:
         self._attachments, self._plans, self._lock = attachments, plans, lock
         self._attaching = attaching
         paths = {path for file in attachments.files for path in file.paths}
-        self._roots = Roots(plans.first, paths, cgroup)
+        self._roots = Roots(plans.loader, paths, cgroup)
         self._untraced = UntracedTimes()
         self._unused: list[ProbedFile] = []  # at the last tidying
         self._looked = time.monotonic()
@@ -56,6 +56,7 @@ class Renewal:
     def start(self) -> None:
         """After attaching. A failure in another container than the first is only a gap."""
         if not self._stop:
+            self._roots.start()
             if self._roots.search(at_once=True):
                 self._renew(None)
             self._stop, self._looked = threading.Event(), time.monotonic()
@@ -65,9 +66,12 @@ class Renewal:
 
     def finish(self) -> list[Gap]:
         """Stop, and tell of each file that went untraced for a time."""
-        if not self._stop:
-            return []
-        self._stop.set()
+        with closing(self._roots):
+            if not self._stop:
+                return []
+            self._stop.set()
+            with suppress(OSError, BpfError):
+                self._note_news(self._roots.search(at_once=True))
         self._look()
         gaps, self._stop, self._untraced = self.gaps(), None, UntracedTimes()
         return gaps
@@ -103,10 +107,15 @@ class Renewal:
     def _search(self, stop: threading.Event) -> None:
         news = self._roots.search()
         with self._lock:
-            for path, since in () if stop.is_set() else news.items():
-                if not self._covers(path):
-                    self._note_untraced(path, since)
-            self._untraced.end_all_but({path for view in self._roots.views for path in view.paths})
+            if not stop.is_set():
+                self._note_news(news)
+
+    def _note_news(self, news: dict[str, float]) -> None:
+        for path, since in news.items():
+            if not self._covers(path):
+                self._note_untraced(path, since)
+        self._untraced.add_unfound(self._roots.missed(f.version for f in self._attachments.files))
+        self._untraced.end_all_but({path for view in self._roots.views for path in view.paths})
 
     def _renew(self, stop: threading.Event | None) -> None:
         with self._lock:

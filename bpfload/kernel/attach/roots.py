@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import threading
 import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from bpfload.file_version import FileVersion
+from bpfload.file_version import FileVersion, version_of
 from bpfload.kernel.host import processes
+from bpfload.kernel.runtime.loader import Loader
 from bpfload.kernel.tracee import Path
-from bpfload.planner.plan import Plan
 from bpfload.sites.binaries import present
+
+if TYPE_CHECKING:
+    from bpfload.kernel.attach.launches import Launch, Launches
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0  # seconds
 _REST = 50  # times as long as a search took, so that searching takes 2% of a CPU at most
@@ -28,21 +34,61 @@ class RootView:
 class Roots:
     """Under a process's guard there is only the first view, as the plan has it."""
 
-    def __init__(self, plan: Plan, paths: set[str], cgroup: Path | None) -> None:
-        self._plan, self._cgroup, pid = plan, cgroup, plan.target.pid
+    def __init__(self, loader: Loader, paths: set[str], cgroup: Path | None) -> None:
+        self._loader, self._plan, self._cgroup = loader, loader.plan, cgroup
+        self._first_paths, pid = [*paths], loader.plan.target.pid
+        self._is_open = self._plan.scope != "process" and bool(self._plan.binaries)
+        self._lock = threading.Lock()
+        self._launches: Launches | None = None
+        self._unfound: list[tuple[Launch, float]] = []  # each with the time between two searches
         self._own = processes.root_of(None)
         self._views = {processes.root_of(pid): RootView(pid, paths)}
         self.views = list(self._views.values())
         self._searched, self._due = time.monotonic(), 0.0
 
+    def start(self) -> None:
+        if self._is_open and not self._launches:
+            from bpfload.kernel.attach.launches import Launches
+
+            self._launches = Launches(self._loader, self._first_paths)
+
+    def close(self) -> None:
+        """It may be started again."""
+        with self._lock:
+            if self._launches:
+                self._launches.close()
+            self._launches = None
+
+    def missed(self, probed: Iterable[FileVersion | None]) -> list[float]:
+        """For each container that may have run another file and was never found: for how long."""
+        with self._lock:
+            unfound, self._unfound = self._unfound, []
+        if not unfound:
+            return []
+        from bpfload.kernel.attach.launches import fingerprint
+
+        present = (version_of(path) for view in self.views for path in list(view.paths))
+        known = {fingerprint(version) for version in (*probed, *present) if version}
+        return [*{it.namespace: span for it, span in unfound if it.file not in known}.values()]
+
     def search(self, *, at_once: bool = False) -> dict[str, float]:
         """Bring `views` up to date, if that is due. Give each new path, with since when at most."""
-        now, cost = time.monotonic(), time.thread_time()
-        if self._plan.scope == "process" or not self._plan.binaries:
-            return {}
-        if now < self._due and not at_once:
-            return {}
+        with self._lock:
+            is_due = self._is_open and (at_once or time.monotonic() >= self._due)
+            return self._search(at_once) if is_due else {}
+
+    def _search(self, at_once: bool) -> dict[str, float]:
+        now, cost, before = time.monotonic(), time.thread_time(), dict(self._views)
+        launches = self._launches.take() if self._launches else ()  # first, so /proc is no older
         self._follow_processes()
+        for launch in launches:
+            roots = [r for r in {**before, **self._views} if r and r[2] == launch.namespace]
+            # The number of a namespace that has ended is given to the next.
+            lasting = [before[r] for r in roots if r in before and before[r] is self._views.get(r)]
+            for view in lasting if launch.file else ():
+                view.due = 0.0
+            if not (lasting if launch.file else roots):
+                self._unfound.append((launch, now - self._searched))
         news: dict[str, float] = {}
         for view in self._views.values():
             if now >= view.due or at_once:

@@ -14,6 +14,7 @@ class UntracedTimes:
     """Those that have ended are added up by the file's name, which containers have in common."""
 
     def __init__(self) -> None:
+        self._unfound = 0, 0.0  # containers, and their time
         self.errors: dict[str, BpfError] = {}
         self._since: dict[str, tuple[float, bool]] = {}  # and whether it is in a new place
         self._ended: dict[tuple[str, bool], tuple[int, float]] = {}  # how often, and how long
@@ -37,7 +38,15 @@ class UntracedTimes:
         for path in [path for path in self._since if path not in paths and _name(path) != path]:
             self.end(path)
 
+    def add_unfound(self, spans: Collection[float]) -> None:
+        self._unfound = self._unfound[0] + len(spans), self._unfound[1] + sum(spans)
+
     def gaps(self) -> Iterator[Gap]:
+        times, seconds = self._unfound
+        if times:
+            what = f"{times} container{'s' * (times > 1)} ended before the next search"
+            message = f"{what}, and may have run a new file, in which no call was seen"
+            yield Gap(_KINDS[True], message, times=times, seconds=seconds)
         ended, now = dict(self._ended), time.monotonic()
         for path, (since, is_new) in sorted(self._since.items()):
             times, seconds = ended.pop((_name(path), is_new), (0, 0.0))

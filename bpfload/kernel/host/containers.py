@@ -29,6 +29,10 @@ _BUNDLES = (
     "run/k3s/containerd/io.containerd.runtime.v2.task/*/{}/config.json",
     "run/containers/storage/overlay-containers/{}/userdata/config.json",
 )
+_RUNTIMES = (
+    "run/containerd", "run/k3s", "run/containers", "run/docker", "run/user/*/containers",
+    "run/lxc", "var/lib/machines/*", "var/log/pods",
+)  # fmt: skip
 _ANNOTATIONS = {
     "container": ("io.kubernetes.cri.container-name", "io.kubernetes.container.name", "name"),
     "pod": ("io.kubernetes.cri.sandbox-name", "io.kubernetes.pod.name"),
@@ -60,6 +64,11 @@ def membership(path: str) -> Membership:
             known.setdefault("container", number[:SHORT_ID])
             return Membership(**known, unit=unit, container_id=number)
     return Membership(unit=unit)
+
+
+def has_runtime() -> bool:
+    """Whether the node has the folders of anything that runs containers."""
+    return any(map(_files, _RUNTIMES))
 
 
 def _unit(parts: list[str]) -> str:
