@@ -109,22 +109,32 @@ def _merged(parents: Siblings) -> list[Siblings]:
 
 def _line(calls: Siblings) -> str:
     first, shown = calls[0], [call.shown() for call in calls]
-    arguments = (f"{n}={_common([each.get(n) for each, _ in shown])}" for n in shown[0][0])
+    arguments = {name: _common([each.get(name) for each, _ in shown]) for name in shown[0][0]}
     is_unknown = not (shown[0][0] or first._is_declared)
-    text = f"{_short(first.function)}({'...' if is_unknown else ', '.join(arguments)})"
+    text = f"{_short(first.function)}({'...' if is_unknown else _listed(arguments)})"
     text = "... " * first.indirect + "syscall " * first.syscall + text
     if shown[0][1]:
         text += f" = {_common([result for _, results in shown for result in results])}"
     times = [call.duration_ns for call in calls if call.duration_ns is not None]
     notes = [*_notes(first)]
     if len(calls) > 1:
-        notes.insert(
-            0, f"{len(calls)} calls" + (f", longest {duration_text(max(times))}" if times else "")
-        )
+        notes.insert(0, f"{len(calls)} calls" + (_longest(calls, arguments) if times else ""))
     if first._failure and first._failure.is_errno and first.error not in (None, MINUS_ONE):
         text += f" {first.error}"
     text += "".join(f"  [{each}]" for each in notes)
     return _indented(duration_text(sum(times)) if times else "", first.depth, text)
+
+
+def _longest(calls: Siblings, arguments: dict[str, str]) -> str:
+    """With its values, as the slow one of many is the one that is looked for."""
+    call = max(calls, key=lambda each: each.duration_ns or 0)
+    values = call.shown()[0]
+    own = {name: _common([values.get(name)]) for name, text in arguments.items() if text == _VARIES}
+    return f", longest {duration_text(call.duration_ns or 0)}" + f" with {_listed(own)}" * bool(own)
+
+
+def _listed(arguments: dict[str, str]) -> str:
+    return ", ".join(f"{name}={text}" for name, text in arguments.items())
 
 
 def _notes(call: TracedCall) -> Iterator[str]:

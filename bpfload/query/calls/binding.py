@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -39,6 +40,7 @@ RoledSite = tuple[Site, SiteRole]
 _RESULT, _EXIT = Argument("retval", Name("$retval")), Argument("site", Name("$site"))
 _GOROUTINE = Argument("$goid", Name("$goid"))
 _COMPILERS_PARAMETERS = "__in_chrg", "__vtt_parm"  # of gcc's constructors and destructors
+_STRUCTOR = re.compile(r"\b(\w+)(<.*>)?::~?\1$")  # of C++: a constructor or a destructor
 LARGEST_VALUE = 2048  # bytes of a parameter or a result
 _TOO_LARGE = Absent(Reason.UNSUPPORTED, "it is too large to show in a tree")
 # The functions that a frame calls once it has stopped a stack's unwinding, and those that start it.
@@ -120,8 +122,7 @@ class SiteBinder:
     def _return(self, callee: Callee) -> RoledSite:
         routine, candidate = callee.routine, callee.routine.candidate(True)
         arguments, rule = list[Argument](), None
-        with suppress(ResolveError):  # it returns nothing
-            result = Checker(candidate, self._target).check(_RESULT.expression)
+        if result := self._result(routine, candidate):
             arguments.append(_RESULT)
             if (rule := self._rule(routine, result)) and rule.test:
                 test = parse_expression(rule.test.format(last=len(result.type.members) - 1))
@@ -132,6 +133,14 @@ class SiteBinder:
             self.warnings.append(f"{callee.name} fails only if it is unwound: {_NO_VERDICT}")
         site = self._resolved(callee, candidate, arguments, self._condition(callee, True), False)
         return site, SiteRole(Step.RETURN, callee, self._sp if site.binary else None, failure=rule)
+
+    def _result(self, routine: Routine, candidate: Candidate) -> Object | None:
+        """Without debug info, only the name tells that a register holds no result."""
+        if _STRUCTOR.search(routine.name) and not routine.is_declared:
+            return None
+        with suppress(ResolveError):  # it returns nothing
+            return Checker(candidate, self._target).check(_RESULT.expression)
+        return None
 
     def _rule(self, routine: Routine, result: Object) -> FailureRule | None:
         """Unless asked, leave a program's results alone. There -1 is often no error."""

@@ -38,6 +38,7 @@ class Threading(NamedTuple):
     in_kernel: bool
     goroutine: Value | None = None  # the address of Go's `g`
     interrupt: Value = Const(0)  # in the kernel, it differs inside an interrupt
+    execs: Value | None = None  # in a program, it changes with each execve
 
 
 def _root(field: str, base: Value = _ROOT) -> ir.DirectLoad:
@@ -175,7 +176,15 @@ class TreeCode:
             steps = *self._slot(), _ignore_if(above, "whether it is on another stack")
         else:
             steps = (If(above, "whether it is outside the root's frame", _UNWOUND),)
-        return (ir.Block(_CHECK, steps),)
+        return (ir.Block(_CHECK, (*self._same_program(), *steps)),)
+
+    def _same_program(self) -> Statements:
+        """After an execve the thread has another stack, whose frames say nothing of the root."""
+        if (execs := self._threading.execs) is None:
+            return ()
+        return (
+            If(binary("!=", execs, _root("execs")), "whether an execve came between", _UNWOUND),
+        )
 
     def _slot(self) -> Statements:
         """The root's return address stays in place while it runs."""
@@ -188,7 +197,8 @@ class TreeCode:
     def _enter_root(self, place: BoundSite) -> Statements:
         """Open a tree, unless this call is nested in the running root's."""
         new = Buffer("a new root", 8 * len(roles.ROOT_FIELDS))
-        values = builtins.TIME, Const(-1), _FRAME, self._returns_to(), Const(1)
+        execs = self._threading.execs or Const(0)
+        values = builtins.TIME, Const(-1), _FRAME, self._returns_to(), Const(1), execs
         fields = zip(roles.ROOT_FIELDS, values, strict=True)
         opening = (
             If(_ROOT, "whether a root seems to be running", (self._unless_nested(),)),
@@ -210,6 +220,7 @@ class TreeCode:
         deeper = counted if self._threading.in_kernel else (nested,)
         beside = counted if self._reenters else _UNWOUND
         steps = (
+            *self._same_program(),
             *self._slot(),
             If(binary("s<", _FRAME, _root("frame")), "whether the root calls itself", deeper),
             If(binary("==", _FRAME, _root("frame")), "whether it has the root's frame", beside),

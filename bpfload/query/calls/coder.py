@@ -198,8 +198,8 @@ class TreeCoder:
     def _threading_of(self, root: Probe, target: Target) -> Threading:
         if isinstance(self.routines, KernelRoutines):
             return Threading(True, interrupt=_interrupt(target))
-        is_go = self.routines.home.is_go
-        return Threading(False, ir.Reg(GOROUTINE[target.arch.name]) if is_go else None)
+        goroutine = ir.Reg(GOROUTINE[target.arch.name]) if self.routines.home.is_go else None
+        return Threading(False, goroutine, execs=_of_kernel(target, "$task->self_exec_id"))
 
     def _number(self, found: Sequence[RoledSite], first: int) -> None:
         """Only sites that share an address differ in rank, as each rank costs a link."""
@@ -221,12 +221,18 @@ def _precedence(role: SiteRole) -> tuple[Step, int]:
 
 def _interrupt(target: Target) -> ir.Value:
     """Tell a task's own code from the interrupts and soft interrupts that it suffers."""
+    count = _of_kernel(target, *_PREEMPT_COUNTS)
+    return ir.Const(0) if count is None else ir.let(count, _context)
+
+
+def _of_kernel(target: Target, *expressions: str) -> ir.Value | None:
+    """The first of these that this kernel has."""
     checker = Checker(btf.BtfCandidate(target, Site("schedule", 0)), target)  # any function serves
-    for text in _PREEMPT_COUNTS:
+    for text in expressions:
         fetch = checker.fetch(Argument("", parse_expression(text), is_number=True))
         if isinstance(fetch.source, ir.Value):
-            return ir.let(ir.otherwise(fetch.source, ir.Const(0)), _context)
-    return ir.Const(0)
+            return ir.otherwise(fetch.source, ir.Const(0))
+    return None
 
 
 def _context(count: ir.Value) -> ir.Value:

@@ -84,7 +84,7 @@ class Trailer(NamedTuple):
 
 TRAILER = struct.Struct("=QQQqqqQQ")
 ROOTS, LOSSES, HEAT, TALLIES = "roots", "losses", "heat", "tallies"
-ROOT_FIELDS = "began", "number", "frame", "returns_to", "pending"
+ROOT_FIELDS = "began", "number", "frame", "returns_to", "pending", "execs"
 HEAT_FIELDS = "is_hot", "calls", "since", "roots"
 TALLY_FIELDS = "roots", "hot", "oversized"
 MAPS = [

@@ -214,13 +214,32 @@ def test_a_failed_system_call(run):
 def test_repeats_are_folded(run):
     text = run("rounds", "--skip", "nap", on="rounds 100").stdout
     tree = text[text.index(" in probes\n") : text.index("\n\n")].splitlines()[1:]
-    assert [re.sub(r", longest \S+\]", "]", line[10:]) for line in tree] == [
+    assert [re.sub(r", longest .*\]", "]", line[10:]) for line in tree] == [
         "rounds(times=100) = -15068",
         "  step(n=*) = *  [100 calls]",
         "  other(n=7) = -5007  [4 calls]",
         "  by_pointer(n=*) = *  [4 calls]",
         "    step(n=*) = *  [4 calls]",
     ]
+
+
+def test_a_folded_line_has_the_arguments_of_its_longest_call(cli, compile_native):
+    program = compile_native("""#include <unistd.h>
+        __attribute__((noipa)) void rest(int same, int n) { if (n == 2) usleep(400000); }
+        int main(void) { for (int n = 0; n < 5; n++) rest(1, n); }""")
+    text = cli("calls", "--depth", 1, "-x", program, "main", "--", program).stdout
+    assert re.search(r"rest\(same=1, n=\*\)  \[5 calls, longest \S+ with n=2\]", text)
+
+
+def test_an_execve_ends_a_tree(cli, compile_native):
+    """Each new stack lies above or below the last at random."""
+    program = compile_native("""#include <unistd.h>
+        __attribute__((noipa)) void again(char *self, char *left)
+        { if (*left) execl(self, self, left + 1, NULL); }
+        int main(int count, char **words) { again(words[0], words[1]); }""")
+    rows = cli("calls", "--json", "-x", program, "again", "--", program, "x" * 12).rows("call")
+    roots = [(row["depth"], row["ended"]) for row in rows if row["function"] == "again"]
+    assert roots == [(0, "unfinished")] * 12 + [(0, "return")]
 
 
 def test_a_hot_callee_is_dropped_and_named(run):
