@@ -11,6 +11,11 @@ from bpfload.kernel.session import Session, costs_of
 from bpfload.metrics.names import label_value
 from bpfload.metrics.series import NANOSECONDS, Ledger, Metric, MetricKind
 
+# A series that appears with its first loss has no rate, so each reason starts at zero.
+_TIMED = ("changed_cgroup", "changed_file", "new_file", "over_budget")
+_UNCOUNTED = (*_TIMED, "copied_breakpoint", "missed_hits", "other_file", "semaphore", "unarmed")
+_COUNTED = ("missed_hits", "skipped_runs", "unentered", "unreturned", "untested")
+
 
 class Health:
     def __init__(self, ledger: Ledger, session: Session) -> None:
@@ -25,6 +30,14 @@ class Health:
         self._told = {
             metric.name: Counter[str]() for metric in (self._lost, self._gaps, self._time)
         }
+        counted = {*_COUNTED, *(mishap.kind for mishap in session.plan.spec.mishaps)}
+        for metric, reasons in (
+            (self._lost, counted),
+            (self._gaps, _UNCOUNTED),
+            (self._time, _TIMED),
+        ):
+            for reason in reasons:
+                metric.set((reason,), 0)
         about = "Files that cannot be traced until somebody acts, as the log says."
         self._open, self._lasting = self._own("untraced_files", "gauge", about), set[str]()
         about = "An estimate of the CPU time that a probe has cost the traced programs."

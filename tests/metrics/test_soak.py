@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from collections import Counter
 
 import pytest
 
@@ -66,7 +67,7 @@ def test_soak(node, compile_native, tmp_path):
     )
     print(f"{made} calls, {missed} missed in {gap_seconds:.1f} s; reported: {gaps}, {seconds}")
     assert gaps.pop("unarmed") >= ROUNDS  # each container's first process came from outside
-    assert gaps == {"changed_file": ROUNDS, "new_file": ROUNDS}
+    assert +Counter(gaps) == {"changed_file": ROUNDS, "new_file": ROUNDS}
     assert gap_seconds <= sum(seconds.values()) < ROUNDS * ROUND_SECONDS / 4
     assert scrape.total("bpfload_lost_hits_total") == 0
     assert len(scrape.samples(HITS)) == 501
