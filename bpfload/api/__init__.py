@@ -64,6 +64,7 @@ def plan(
     name_stacks: bool = False,
     command: Sequence[Path] = (),
     max_overhead: float | None = None,
+    sums: bool = False,
 ) -> Plan:
     """Find every site and generate every instruction, without loading anything.
 
@@ -81,6 +82,7 @@ def plan(
     name_stacks  note whose each user stack is, so that a Runner's `stacks` can name its frames
     command      one in whose files to look for the functions of handlers that name no binary
     max_overhead the percent of a CPU that the programs may cost, beyond which some are taken off
+    sums         let a script's Histograms add up their values too, as metrics need
     """
     from bpfload.planner.planner import plan as make_plan
     from bpfload.planner.stack_owners import add_owners
@@ -96,7 +98,7 @@ def plan(
         attach=attach, tail_calls=tail_calls, map_sizes=map_sizes, command=command,
         extensions=[add_owners] if name_stacks else (),
     )  # fmt: skip
-    options = options._replace(max_overhead=max_overhead)
+    options = options._replace(max_overhead=max_overhead, sums=sums)
     return make_plan(read(source, arch=target.arch.name, constants=constants), target, options)
 
 

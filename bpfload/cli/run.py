@@ -148,7 +148,9 @@ def _plan(args: argparse.Namespace, tracee: Tracee, pid: int | None) -> Plan:
     plan = api.plan(
         source, system_wide=tracee.system_wide, cgroup=tracee.cgroup,
         btf=args.btf, vmlinux=args.vmlinux, pid=pid, name_stacks=True,
-        command=tracee.command, max_overhead=max_overhead(args), **options,
+        command=tracee.command, max_overhead=max_overhead(args),
+        sums=is_exporting(args) and not args.pin,  # pins have one layout, with metrics or without
+        **options,
     )  # fmt: skip
     if SCOPE_MAP in plan.maps:
         common.require_target(args)

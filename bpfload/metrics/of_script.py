@@ -25,7 +25,7 @@ class ScriptMetrics(ObjectMetrics):
         session, script = runner.session, runner.session.plan.spec.script
         assert isinstance(session, ScriptSession) and isinstance(script, CompiledScript)
         self._run, self._sources = session.run, list(script.inventory.sources.values())
-        self._functions = session.functions
+        self._functions, self._has_sums = session.functions, script.inventory.has_sums
         self._key_names: dict[str, list[str]] = {}
         self._gains = {
             name: feed.gains()
@@ -70,7 +70,7 @@ class ScriptMetrics(ObjectMetrics):
             labels = tuple(map(label_value, named.values()))
             metric = self._metric(name, label_names(list(named)))
             if isinstance(part, Histogram):
-                metric.add(labels, 0, tops(part.bars))
+                metric.add(labels, part._sum, tops(part.bars))
             elif isinstance(part, Stats):
                 metric.add(labels, part.sum, part._distribution.tops())
             elif isinstance(part, int):
@@ -89,7 +89,7 @@ class ScriptMetrics(ObjectMetrics):
             bounds = bucket_bounds(is_duration, parts=_PARTS_OF_STATS)
         made = Metric(
             title, "histogram", about, labels,
-            in_seconds=is_duration, bounds=bounds, has_sum=isinstance(found, Stats),
+            in_seconds=is_duration, bounds=bounds, has_sum=self._has_sums or isinstance(found, Stats),
         )  # fmt: skip
         return self._ledger.register(made)
 

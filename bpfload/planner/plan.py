@@ -65,6 +65,7 @@ class Options(NamedTuple):
     verify_only: bool = False  # programs need no place to attach, unless it decides their code
     # For a script: what its handlers' results are for, and where to look for their functions.
     results: Literal["unused", "hits", "values"] = "unused"
+    sums: bool = False  # do its Histograms add up their values too?
     find_files: Callable[[], Sequence[str]] | None = None
     max_overhead: float | None = None  # percent of a CPU. Programs then get meters
     extensions: Sequence[Callable[[Any], None]] = ()  # each gets the DraftPlan, in this order

@@ -212,6 +212,9 @@ class AdditionFeed:
         is_signed = self._use.value.low < 0
         if isinstance(part, Histogram):
             part._add_to_bucket(bucket if is_signed else bucket % (1 << 64), gained)
+            if self._use.has_sum:
+                now, then = (aggregation.ROWS["sum"].unpack(each)[1:] for each in (row, old))
+                part._sum += aggregation.sum_in(now) - aggregation.sum_in(then)
         elif isinstance(part, Stats):
             now, then = (aggregation.ROWS["stats"].unpack(each)[1:] for each in (row, old))
             part._count += gained

@@ -260,6 +260,7 @@ class Histogram(Series):
             raise UsageError(f"a histogram's step cannot be {step!r}", remedy="a number above 0")
         self.step, self.durations = step, durations
         self._counts: dict[int, int] = {}  # by the bucket's index
+        self._sum = 0  # of what handlers have added, if they keep one
 
     def add(self, value: int) -> None:
         index = value // self.step if self.step else histogram.signed_bit_length(value)
@@ -301,6 +302,7 @@ class Histogram(Series):
     def _hand_over(self, taker: Self) -> None:
         super()._hand_over(taker)
         taker._counts, self._counts = self._counts, {}
+        taker._sum, self._sum = self._sum, 0
 
 
 class Stats(Series):

@@ -95,6 +95,9 @@ def test_maps_of_a_script(app, served, tmp_path, more):
     assert scrape.by("bpfload_newest", "method") == {"GET": 3, "PUT": 5000}
     assert scrape.total("bpfload_sizes_bucket", le="3.0") == 6
     assert scrape.total("bpfload_sizes_count") == 8
+    assert scrape.total("bpfload_sizes_sum") == 10_018
+    # Prometheus's `rate` would miss the first gap of a series that starts with it.
+    assert scrape.by("bpfload_gap_seconds_total", "reason")["new_file"] == 0
     assert scrape.by("bpfload_exact_sum", "method") == {"GET": 18, "PUT": 10_000}
     assert scrape.by("bpfload_exact_bucket", "le", method="PUT")["5119.0"] == 2
     assert scrape.types["bpfload_balance"] == "gauge"

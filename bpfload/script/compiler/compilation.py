@@ -66,6 +66,7 @@ class CompiledScript:
             result = CompiledScript(self.script)
             result.inventory = self.inventory
         result.target, result.inventory.scope = target, options.scope
+        result.inventory.has_sums = options.sums
         with result.inventory.unchanged_on_failure():
             return _Compilation(result, target, options, is_first=self.target is None).spec()
 

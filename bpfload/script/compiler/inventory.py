@@ -34,6 +34,7 @@ class MapUse:
         self.value: Shape = SIGNED if isinstance(script_map, Counter) else NEVER
         self.is_only_added_to = not isinstance(script_map, Hash)
         self.is_added_to = isinstance(script_map, Counter)
+        self.has_sum = False  # does a Histogram's row add up its values?
         self.default: Shape = SIGNED  # what look-ups give for a missing key
 
     @property
@@ -74,7 +75,8 @@ def sizes_of(use: MapUse) -> tuple[int, int]:
     key = shapes.words_in(use.key) + isinstance(use.map, Series) + use.is_only_added_to
     key -= bool(use.short_key)
     if isinstance(use.map, Series):
-        return 8 * key, aggregation.ROWS["stats" if isinstance(use.map, Stats) else "hist"].size
+        plain = "sum" if use.has_sum else "hist"
+        return 8 * key, aggregation.ROWS["stats" if isinstance(use.map, Stats) else plain].size
     return 8 * max(key, 1), 8 * max(shapes.words_in(use.value), 1)
 
 
@@ -89,7 +91,7 @@ class Inventory:
         self.messages: dict[object, tuple[int, MessageFormat]] = {}
         self.mishaps: dict[Mishap, int] = {}
         self.scope: Scope = "all"  # whom the plan traces
-        self.has_changed = False
+        self.has_sums = self.has_changed = False
         self.sources: dict[FunctionType, FunctionSource] = {}
         self._copied: dict[Hashable, tuple[str, Callable[[], object], object]] = {}
         self._names = {EVENTS}
@@ -107,6 +109,7 @@ class Inventory:
             self.watch(id(value), name, lambda: value)
         elif isinstance(value, ScriptMap) and id(value) not in self.maps:
             use = self.maps[id(value)] = MapUse(self._unique(name), len(self.maps), value)
+            use.has_sum = self.has_sums
             with within(f"map {use.name}"):
                 self._start(use)
 

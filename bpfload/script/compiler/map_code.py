@@ -154,6 +154,7 @@ class MapCode:
             if isinstance(use.map, Stats):
                 crowded = *self._full(), ir.Leave(_ROW)
                 w.add(*aggregation.add_to_distribution(row, value, bucket, signed, crowded))
+            if isinstance(use.map, Stats) or use.has_sum:
                 w.add(*aggregation.add_to_sum(row, value, signed))
             w.add(ir.AtomicAdd(row, Const(1), "the row's count"))
 
