@@ -10,6 +10,8 @@ from bpfload.tuples import NamedTuple
 # A helper that no kernel has, which gives the number of the thread's Python stack. The planner
 # puts a call of the walker in its place, which takes so many bytes of the stack on Linux 6.1.
 PYTHON_STACK, WALKER_STACK_SIZE = 0x7079, 160
+# The maps from a cgroup's id to one of its names, by the built-in that gives that name.
+CGROUP_TABLES = {name: f"bpfload.{name}s" for name in ("container", "pod", "namespace", "unit")}
 
 
 class Label:

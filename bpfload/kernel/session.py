@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, cast
 
+from bpfload.asm.refs import CGROUP_TABLES
 from bpfload.errors import BpfWarning, GapWarning, UsageError, suggest, within
 from bpfload.file_version import version_of
 from bpfload.formats.abi.bpf import AttachType, MapType
@@ -49,7 +50,8 @@ if TYPE_CHECKING:
     from bpfload.objects.hooks import Uprobe
 
 
-_HIDDEN = (SCOPE_MAP, CGROUP_ID.name, INHERITED.name, METER, *CALL_MAPS, *PYTHON_MAPS)
+_GUARD_MAPS = (SCOPE_MAP, CGROUP_ID.name, INHERITED.name)
+_HIDDEN = (*_GUARD_MAPS, METER, *CALL_MAPS, *PYTHON_MAPS, *CGROUP_TABLES.values())
 
 # A session lives until it is closed, even if its owner forgets it: the collector would otherwise
 # detach its programs and empty its PROG_ARRAYs at some random moment.
@@ -371,6 +373,11 @@ class Session(Closeable):
                 from bpfload.kernel.events.buffers import open_counters
 
                 open_counters(self.maps[name], event, self._owned)
+        files = self._loader.files
+        if tables := {key: files[name] for key, name in CGROUP_TABLES.items() if name in files}:
+            from bpfload.kernel.host.cgroups import cgroup_names
+
+            self._owned.enter_context(cgroup_names().filling(tables))
         if not self._cgroup and SCOPE_MAP in self.plan.maps:
             self._scope = self._owned.enter_context(closing(ProcessScope(self._loader)))
             self._life.marked = self._scope.marked

@@ -5,16 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from bpfload.asm.refs import PYTHON_STACK
+from bpfload.asm.refs import CGROUP_TABLES, PYTHON_STACK, MapRef
 from bpfload.errors import UnsupportedError
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import Kind
-from bpfload.lang import ir
+from bpfload.lang import access, ir
 from bpfload.lang.access import Object
 from bpfload.lang.btf_types import from_btf
 from bpfload.lang.ir import Assign, Binary, Buffer, Const, HelperCall, Load, Local, Value, binary
-from bpfload.lang.locations import Piece, Pieces, RegisterValue
-from bpfload.lang.types import CHAR, VOID, SourceType, array_of, integer, pointer_to, read_as
+from bpfload.lang.locations import Captured, Piece, Pieces, RegisterValue
+from bpfload.lang.missing import Absent, Reason
+from bpfload.lang.types import (
+    CHAR,
+    STRING,
+    VOID,
+    SourceType,
+    array_of,
+    integer,
+    pointer_to,
+    read_as,
+)
 from bpfload.target import Target
 
 MAX_NESTING = 32  # of pid namespaces, as the kernel has it
@@ -23,8 +33,9 @@ COMM_SIZE = 16
 TIME = HelperCall(5, "$time")  # CLOCK_MONOTONIC
 _IDS, _UID = HelperCall(14, "the process and thread ids"), HelperCall(15, "$uid")
 _CGROUP = HelperCall(80, "the id of the task's cgroup")
-OF_CGROUP = ("container", "pod", "namespace", "unit")
-_GET_COMM, _GET_IDS_IN_NAMESPACE = 16, 120
+OF_CGROUP = tuple(CGROUP_TABLES)
+_TOO_NEW = ir.Unknown(Absent(Reason.UNDEFINED, "bpfload does not know the task's cgroup yet"))
+_LOOK_UP, _GET_COMM, _GET_IDS_IN_NAMESPACE = 1, 16, 120
 
 
 def task_id(target: Target, *, of_process: bool, task: Value | None = None) -> Value:
@@ -68,6 +79,20 @@ def python_stack(*, with_links: bool) -> HelperCall:
 def copy_comm(to: Value) -> HelperCall:
     """Write the current task's name, padded with zeros."""
     return HelperCall(_GET_COMM, "$comm", (to, Const(COMM_SIZE)))
+
+
+def cgroup_text(found: Object) -> Object:
+    """Return `$container` or one of its kin as text, from a table that the session keeps."""
+    name = found.type.name
+    key, row = Buffer("the cgroup's id", 8), Local(name)
+    table = ir.MapAddress(MapRef(CGROUP_TABLES[name.removeprefix("$")]))
+    finding = (
+        ir.Allot(key),
+        ir.Store(key, key.size, access.scalar(found), "the cgroup's id"),
+        Assign(row, HelperCall(_LOOK_UP, f"finding {name}", (table, key))),
+        ir.Require(row, _TOO_NEW),
+    )
+    return found.at(STRING, Captured(ir.CString(ir.Computed(finding, row, name), False)))
 
 
 def _searched(btf: Btf, inode: int, task: Value, of_process: bool) -> Value:

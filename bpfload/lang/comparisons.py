@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from bpfload import text
 from bpfload.errors import ResolveError, UsageError, suggest
-from bpfload.lang import access, buffers, ir, matching, named_numbers, network
+from bpfload.lang import access, buffers, builtins, ir, matching, named_numbers, network
 from bpfload.lang.access import Object
 from bpfload.lang.c_types import INT
 from bpfload.lang.missing import Unavailable
 
 
 def with_text(symbol: str, found: Object, literal: bytes) -> Object:
+    found = builtins.cgroup_text(found) if found.type.reading == "cgroup" else found
     type_ = found.type
     if symbol not in ("==", "!=", "~"):
         raise bad_text_test()
@@ -23,8 +24,6 @@ def with_text(symbol: str, found: Object, literal: bytes) -> Object:
         remedy = "NAME:string, which reads the text at a pointer; NAME:ip; or NAME:bytes[LENGTH]"
         if type_.reading == "symbol":
             remedy = "the function's name, without quotes"
-        if type_.reading == "cgroup":  # the kernel has only the cgroup's id
-            remedy = "it as a key, in --by; or --container NAME, or --cgroup PATH for a unit"
         if type_.language == "go" and type_.kind == "opaque":
             remedy = "== or !=, with a type's whole name"
         raise UsageError(f"cannot compare {type_} with a string", remedy=remedy)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from bpfload.asm.builder import Listing
 from bpfload.asm.insn import calls_helper
-from bpfload.asm.refs import PYTHON_STACK, MapRef, MapValueRef
+from bpfload.asm.refs import CGROUP_TABLES, PYTHON_STACK, MapRef, MapValueRef
 from bpfload.errors import BpfError, UnsupportedError, UsageError, within
 from bpfload.formats.abi.bpf import AttachType, MapType, ProgType
 from bpfload.objects.data import KCONFIG
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 _NEED_HOOK = (ProgType.TRACING, ProgType.LSM, ProgType.EXT)
 # In all. Each program has its own copy of what it calls, so a small object can ask for far more.
 MAX_INSTRUCTIONS = 4_000_000
+_MOST_CGROUPS, _LONGEST_NAME = 8192, 255
 
 
 def plan(spec: ObjectSpec, target: Target, options: Options | None = None) -> Plan:
@@ -308,7 +309,7 @@ class _Planner:
         return guard.guard(scope, untraced_result, user_code=user_code, may_sleep=may_sleep)
 
     def _own_maps(self, programs: Iterable[PlannedProgram]) -> dict[str, MapSpec]:
-        """Those of the guard, the prologues and the drop counters, if some program uses them."""
+        """Those of the guard, the conditions and the drop counters, if some program uses them."""
         refs = (insn.ref for program in programs for insn in program.insns)
         used = {ref[0] for ref in refs if isinstance(ref, MapRef | MapValueRef)}
         guards = guard.MAPS.get(self._options.scope, ())
@@ -316,4 +317,6 @@ class _Planner:
         own = {spec.name: spec for spec in guards if is_guarded}
         if UNTESTED in used:
             own[UNTESTED] = MapSpec(UNTESTED, MapType.ARRAY, 4, 8, 1)
+        for name in (name for name in CGROUP_TABLES.values() if name in used):
+            own[name] = MapSpec(name, MapType.HASH, 8, _LONGEST_NAME + 1, _MOST_CGROUPS)
         return own | self._drops.maps(self._plan.maps, used)

@@ -10,7 +10,7 @@ import pytest
 from bpfload.kernel.host.containers import NODE_ROOT, Membership, membership
 from support.cli import BPFLOAD
 from support.live import probing
-from tests.metrics.helpers import exporting
+from tests.metrics.helpers import eventually, exporting
 from tests.metrics.node import PROGRAM
 
 ID, UID = "0123456789ab" + "f" * 52, "5f9a1c2e-0b7d-4c3a-9e21-7d6b8a4f0c11"
@@ -149,12 +149,38 @@ calls = Counter()
 
 @on("handle", binary="{app}")
 def enter():
-    calls[task.unit, task.container] += 1
+    if task.unit in ("a.service", "c.service") and task.container != "web":
+        calls[task.unit, task.container] += 1
 """)
     with (
         node.unit("a.service", app) as served,
+        node.unit("b.service", app) as other,
         exporting("run", script, "--cgroup", node.cgroup, env=node.env) as exporter,
     ):
         served.ask(4)
+        other.ask(5)
         scrape = exporter.scrape()
     assert scrape.by("bpfload_calls_total", "unit", "container") == {("a.service", ""): 4}
+
+
+@pytest.mark.root
+def test_conditions_on_containers_that_were_there_and_that_come_later(node, images):
+    condition = '$namespace == "shop" && $pod ~ "web-*" && $container != "side"'
+    question = ("-x", PROGRAM, "handle", "--by", "$pod", "--sum", "r->size", "--if", condition)
+    with (
+        node.container(images[0], "web", pod="web-1") as first,
+        exporting("probe", *question, "--cgroup", node.cgroup, env=node.env) as exporter,
+    ):
+        first.ask(1)
+        for calls, name, pod in ((20, "web", "web-2"), (300, "side", "web-3"), (40, "db", None)):
+            with node.container(images[0], name, pod=pod) as later:
+                eventually(lambda: not _is_untested(exporter, later))
+                later.ask(calls, 1, "/a")
+        scrape = exporter.scrape()
+    assert scrape.by("bpfload_handle_size_total", "pod") == {"web-1": 1, "web-2": 20}
+
+
+def _is_untested(exporter, served):
+    before = exporter.scrape().total("bpfload_lost_hits_total")
+    served.ask(1, 0)
+    return exporter.scrape().total("bpfload_lost_hits_total") > before

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cache
+from typing import Protocol
 
 from bpfload import proc, text
-from bpfload.errors import NotThereYet, UnsupportedError, UsageError, suggest
+from bpfload.errors import BpfError, NotThereYet, UnsupportedError, UsageError, suggest
 from bpfload.kernel.host.containers import SHORT_ID, Membership, membership
 from bpfload.kernel.linux import syscall
 
@@ -33,6 +35,15 @@ def hierarchy() -> str:
     return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), folder)
 
 
+class NameTable(Protocol):
+    """A kernel's map from the id of a cgroup to a name."""
+
+    value_size: int
+
+    def update(self, key: bytes, value: bytes) -> object: ...
+    def delete(self, key: bytes) -> object: ...
+
+
 class CgroupNames:
     """It learns of each cgroup as that is made, since one may be gone before its hits are read."""
 
@@ -40,6 +51,7 @@ class CgroupNames:
         self._top, self._lock = hierarchy(), threading.Lock()
         self._known: dict[int, Membership] = {}  # by id, the oldest first
         self._news: int | None = None
+        self._tables: dict[NameTable, tuple[str, set[int]]] = {}  # each one's field, and its ids
         with suppress(OSError):  # without it, only those that last until they are asked for
             self._news = syscall.invoke("inotify_init1", os.O_CLOEXEC)
             threading.Thread(target=self._watch, args=[self._news], daemon=True).start()
@@ -51,6 +63,32 @@ class CgroupNames:
             if number not in self._known:
                 self._scan()
             return self._known.setdefault(number, UNKNOWN)
+
+    @contextmanager
+    def filling(self, tables: Mapping[str, NameTable]) -> Iterator[None]:
+        """While a block runs, each table has one field of every cgroup's Membership."""
+        try:
+            with self._lock:
+                self._tables |= {table: (field, set()) for field, table in tables.items()}
+                self._scan()
+            yield
+        finally:
+            with self._lock:
+                self._tables = {
+                    t: its for t, its in self._tables.items() if t not in tables.values()
+                }
+
+    def _fill(self, present: set[int]) -> None:
+        for table, (field, stored) in self._tables.items():
+            with suppress(BpfError):  # it is full, and a hit in the others counts as untested
+                for number in stored - present:
+                    table.delete(number.to_bytes(8, sys.byteorder))
+                    stored.remove(number)
+                for number in present - stored:
+                    name = text.encode(getattr(self._known.get(number, UNKNOWN), field))
+                    value = name[: table.value_size - 1].ljust(table.value_size, b"\0")
+                    table.update(number.to_bytes(8, sys.byteorder), value)
+                    stored.add(number)
 
     def _watch(self, news: int) -> None:
         while os.read(news, 1 << 16):
@@ -71,6 +109,7 @@ class CgroupNames:
                         )
             with suppress(OSError), os.scandir(folder) as entries:
                 folders += [(entry.path, entry.inode()) for entry in entries if entry.is_dir()]
+        self._fill(present)
         for number in [number for number in self._known if number not in present][:-_MOST_REMOVED]:
             del self._known[number]
 
@@ -78,6 +117,9 @@ class CgroupNames:
 @cache
 def cgroup_names() -> CgroupNames:
     return CgroupNames()
+
+
+os.register_at_fork(after_in_child=cgroup_names.cache_clear)  # a fork lacks its thread
 
 
 class ContainerCgroup(os.PathLike[str]):

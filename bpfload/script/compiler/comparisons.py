@@ -14,7 +14,7 @@ from bpfload.lang import ir, syntax
 from bpfload.lang.ir import Const, Value, binary
 from bpfload.script.compiler import integers, texts
 from bpfload.script.compiler.expressions import ANY_LACK, ONLY_NONE, folded
-from bpfload.script.compiler.natives import Native
+from bpfload.script.compiler.natives import Native, source_type
 from bpfload.script.compiler.scope import Known, Meaning
 from bpfload.script.compiler.subscripts import Subscripts, searchable
 from bpfload.script.compiler.writer import ZERO, Datum, Unreached, any_bits, items_of, without_nul
@@ -114,7 +114,8 @@ class Comparisons(Subscripts):
     def equal(self, left: Meaning, right: Meaning, name: str, right_name: str = "") -> Value:
         for one, other in ((left, right), (right, left)):
             is_text = isinstance(other, Known) and isinstance(other.value, str)
-            if isinstance(other, Known) and is_text and (container := self.container(one, name)):
+            container = is_text and (self.container(one, name) or self._of_cgroup(one, name))
+            if isinstance(other, Known) and container:
                 literal = syntax.Quoted(text.encode(other.value), False)
                 test = container.further(syntax.Operation("==", container.tree, literal))
                 return self.number(test, name).word
@@ -130,6 +131,11 @@ class Comparisons(Subscripts):
         (a_lack, a), (b_lack, b) = _apart(a), _apart(b)
         alike = self._ordered("==", a, b, name)
         return ir.choice(binary("|", a_lack, b_lack), binary("==", a_lack, b_lack), alike)
+
+    def _of_cgroup(self, meaning: Meaning, name: str) -> Native | None:
+        """Give `task.container` or one of its kin, whose text the checker can look up."""
+        type_ = source_type(meaning.shape) if isinstance(meaning, Datum) else None
+        return self.native(meaning, name) if type_ and type_.reading == "cgroup" else None
 
     def _jump_by_parts(self, node: ast.BoolOp, sense: bool, label: str) -> bool | None:
         # Its first part starts at the same place, and gets this label to jump to.
