@@ -31,11 +31,8 @@ class Health:
             metric.name: Counter[str]() for metric in (self._lost, self._gaps, self._time)
         }
         counted = {*_COUNTED, *(mishap.kind for mishap in session.plan.spec.mishaps)}
-        for metric, reasons in (
-            (self._lost, counted),
-            (self._gaps, _UNCOUNTED),
-            (self._time, _TIMED),
-        ):
+        known = (self._lost, counted), (self._gaps, _UNCOUNTED), (self._time, _TIMED)
+        for metric, reasons in known:
             for reason in reasons:
                 metric.set((reason,), 0)
         about = "Files that cannot be traced until somebody acts, as the log says."

@@ -87,9 +87,10 @@ class ScriptMetrics(ObjectMetrics):
             bounds = bucket_bounds(is_duration, found.step)
         else:
             bounds = bucket_bounds(is_duration, parts=_PARTS_OF_STATS)
+        has_sum = self._has_sums or isinstance(found, Stats)
         made = Metric(
             title, "histogram", about, labels,
-            in_seconds=is_duration, bounds=bounds, has_sum=self._has_sums or isinstance(found, Stats),
+            in_seconds=is_duration, bounds=bounds, has_sum=has_sum,
         )  # fmt: skip
         return self._ledger.register(made)
 

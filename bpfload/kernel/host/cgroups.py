@@ -74,9 +74,8 @@ class CgroupNames:
             yield
         finally:
             with self._lock:
-                self._tables = {
-                    t: its for t, its in self._tables.items() if t not in tables.values()
-                }
+                for table in tables.values():
+                    del self._tables[table]
 
     def _fill(self, present: set[int]) -> None:
         for table, (field, stored) in self._tables.items():
