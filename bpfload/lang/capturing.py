@@ -16,7 +16,7 @@ from bpfload.lang.captured import text_ended_by_nul
 from bpfload.lang.decoding import Decoder
 from bpfload.lang.frame import aligned
 from bpfload.lang.ir import Assign, Const, Local, Statements, Store, Value, binary
-from bpfload.lang.locations import Captured, InMemory
+from bpfload.lang.locations import Captured, InMemory, Pieces
 from bpfload.lang.missing import Absent, Unavailable
 from bpfload.lang.model import Bounds
 from bpfload.lang.types import COUNT_SIZE, SourceType, counted_text, holds_code, integer, raw
@@ -132,10 +132,14 @@ class _Capturer:
             start = access.memory_of(array).address
         except Unavailable as lack:
             nowhere = Elements(item, DAMAGED, Const(length), length)
+            if isinstance(array.place, Pieces) and array.type.size <= access.MAX_ASSEMBLED:
+                items = [overlaid(array, item, n * item.size) for n in range(length)]
+                return self._list(nowhere, room, items)
             return self._list(nowhere, room)._replace(absent=lack.absent)
         return self._list(Elements(item, start, Const(length), length), room)
 
-    def _list(self, items: Elements, room: int) -> Capture:
+    def _list(self, items: Elements, room: int, apart: Sequence[Object] = ()) -> Capture:
+        """`apart` are the items if they have no address, as in registers or kept from an entry."""
         most = self._bounds.list_size if items.most is None else items.most
         if not (holds_view(items.type) or buffers.is_text(items.type)):
             return _plain_list(items, min(most, self._bounds.list_size), room)
@@ -143,18 +147,28 @@ class _Capturer:
         index, place, at = Local("the item's number"), Local("the item"), Local("the item's room")
         found = self._origin.at(items.type, InMemory(place, True))
         item, most = Capture(0, lambda to: (), bytes), min(most, self._bounds.list_size)
+        share = 0  # the room that an item is offered
         if room >= 2 * _LEAST_TEXT and most:  # the room halves at least, so recursive types end
             least, lists = (
                 min(room // 2, _USUAL_ITEM),
                 self._bounds.list_size // _SHARE_OF_A_LIST or 1,
             )
-            item = self.part(found, max(min(room // min(most, lists), room // 2), least))
+            share = max(min(room // min(most, lists), room // 2), least)
+            item = self.part(found, share)
             if not item.has_list and room // most < room // lists:
-                item = self.part(found, max(room // most, least))
+                share = max(room // most, least)
+                item = self.part(found, share)
             most = min(most, max(room // max(item.size, 1), 1))
         else:
             most = 0
         first = _HEADER + aligned(most)
+
+        def write_apart(to: Value) -> Statements:
+            rooms = (binary("+", to, first + n * item.size) for n in range(most))
+            return Store(to, 8, items.length, length.name), *(
+                _attempt(self.part(apart[n], share), its, binary("+", to, _HEADER + n))
+                for n, its in enumerate(rooms)
+            )
 
         def write(to: Value) -> Statements:
             each = (
@@ -182,7 +196,8 @@ class _Capturer:
             ]
             return shown if count <= most else CutList(shown, count)
 
-        return Capture(first + most * item.size, write, decode, None, True, item.has_code)
+        size = first + most * item.size
+        return Capture(size, write_apart if apart else write, decode, None, True, item.has_code)
 
     def _components(self, whole: Components, room: int, *, are_members: bool = False) -> Capture:
         # Those whose size is fixed take what they need, and the others share the rest.
@@ -190,6 +205,8 @@ class _Capturer:
         elastic = [n for n, part in enumerate(whole.parts) if _is_elastic(part, are_members)]
         fixed = sum(part.size for n, part in enumerate(parts) if n not in elastic)
         spare = room - aligned(len(parts)) - fixed
+        if fixed >= self._bounds.room // 2:  # a large buffer must not leave the others nothing
+            spare = room // 2
         for n in elastic if spare > 0 else ():
             parts[n] = self.part(whole.parts[n], spare // len(elastic), is_member=are_members)
         *starts, size = accumulate((part.size for part in parts), initial=aligned(len(parts)))

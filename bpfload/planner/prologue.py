@@ -18,6 +18,7 @@ from bpfload.lang.frame import aligned
 from bpfload.lang.ir import Assign, Const, Local, Statement, Statements, Value
 from bpfload.lang.model import Fetch, Site
 from bpfload.lang.types import COUNTED_STRING, integer
+from bpfload.lang.views.table import view_of
 from bpfload.planner.plan import UNTESTED
 
 MISSING = "__missing"
@@ -167,7 +168,7 @@ def _mismatch(fetch: Fetch, member: BtfMember) -> str:
         return "" if is_text else f"char {member.name}[64];"
     if want.kind == "void":
         return ""  # no such variable at this site
-    if is_text and want.kind == "pointer":
+    if is_text and (want.kind == "pointer" or (view_of(want) and have.size != want.size)):
         return f"{fetch.expression}:string"
     if not want.is_scalar:
         return (

@@ -9,7 +9,7 @@ from typing import Any
 from bpfload import text
 from bpfload.asm.encoding import lay_out
 from bpfload.errors import UsageError
-from bpfload.lang import access, buffers, codec, codegen, ir
+from bpfload.lang import access, buffers, codec, codegen, containers, ir
 from bpfload.lang.access import Object
 from bpfload.lang.builtins import COMM_SIZE
 from bpfload.lang.ir import (
@@ -23,11 +23,12 @@ from bpfload.lang.ir import (
     Value,
     binary,
 )
-from bpfload.lang.missing import Unavailable
+from bpfload.lang.missing import Absent, Unavailable
 from bpfload.lang.model import Site
 from bpfload.lang.nodes import rewritten
 from bpfload.lang.syntax import Formatted, Node, RawOffset
 from bpfload.lang.types import CHAR, SourceType, array_of, integer
+from bpfload.vm import viewed
 from bpfload.vm.launch import Launcher
 from bpfload.vm.machine import MASK, LinkedCode
 from bpfload.vm.memory import BYTE_ORDER
@@ -67,6 +68,7 @@ class Scene:
         half = launcher.registers({**own, **registers}).ljust(_CONTEXT_SIZE, b"\0")
         self._context = self._memory.allocate("the given context", 2 * half)
         self._shift = site.address - origin
+        self._registers = 0  # where those that an object names lie in the context
 
     def begin(self, *, at_entry: bool = False) -> bytes:
         """Set the clock for the hit, or for its call's entry, and give the context there."""
@@ -91,6 +93,28 @@ class Scene:
 
     def give(self, found: Object, value: object) -> None:
         """Store a value in an object, and make up each pointer on the way that is still NULL."""
+        if not viewed.is_shown_form(found, value):
+            self.give_plain(found, value)
+            return
+        if isinstance(found.place, Absent):
+            raise UsageError("it has no place at this site", found.place.detail)
+        entered = containers.at_entry(found)
+        self._registers = _CONTEXT_SIZE if entered else 0
+        try:
+            viewed.give(self, entered or found, value)
+        finally:
+            self._registers = 0
+
+    def make(self, value: Value, number: int) -> None:
+        self._solve(self._plain(value), number, MASK)
+
+    def value_of(self, value: Value) -> int:
+        return self._evaluate(self._plain(value))
+
+    def put_at(self, address: Value, data: bytes) -> None:
+        self._write(self._place(self._plain(address)), data)
+
+    def give_plain(self, found: Object, value: object) -> None:
         type_ = found.type
         try:
             if isinstance(value, str) and type_.kind != "array" and _takes_text(type_):
@@ -146,6 +170,14 @@ class Scene:
                 self._solve(inner, number >> shift, mask >> shift)
             case Binary("+", inner, Const(offset)):
                 self._solve(inner, number - offset, mask)
+            case Binary("-", inner, other):
+                self._solve(inner, number + self._evaluate(other), mask)
+            case Binary("*", inner, Const(factor)) if factor:
+                self._solve(inner, number // factor, mask)
+            case Binary("/", inner, Const(divisor)):
+                self._solve(inner, number * divisor, mask)
+            case ir.Choice(condition, then, otherwise):
+                self._solve(then if self._evaluate(condition) else otherwise, number, mask)
             case Binary("&", inner, Const(kept)):
                 self._solve(inner, number, mask & kept)
             case Binary("|", low, high):
@@ -181,7 +213,8 @@ class Scene:
         def replacement(node: object) -> Source | None:
             match node:
                 case ir.Reg(name):
-                    return DirectLoad(binary("+", ir.CONTEXT, registers + self._arch.pt_regs[name]))
+                    offset = (registers or self._registers) + self._arch.pt_regs[name]
+                    return DirectLoad(binary("+", ir.CONTEXT, offset))
                 case DirectLoad(AtEntry(kept)) | ir.RecordAddress(
                     AtEntry(ir.Copy(kept) | ir.CString(kept))
                 ):

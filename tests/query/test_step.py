@@ -177,7 +177,7 @@ def test_steps_have_reasons_and_go_on_from_the_entry_to_the_return(cli, app):
         ({"o->high": 256}, "-256 to 255"),
         ({"o->code": "toolong"}, "too long"),
         ({"o->colour": "GREN"}, "try: GREEN"),
-        ({"small * 2": 8}, "cannot have that value"),
+        ({"small * 2": 7}, "cannot have that value"),
         ({"$duration": 1}, "needs a return probe"),
         ({"seventh": "many"}, "not a valid long"),
         ({"$pid": "me"}, "not a valid"),

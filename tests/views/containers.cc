@@ -31,6 +31,7 @@ struct Tree { int value; vector<Tree> children; };
 struct Small { int a; long b; Small(int n) : a(n), b(-n) {} };
 struct Owner { long n; Owner(long v) : n(v) {} ~Owner() { asm volatile("" ::"r"(this)); } };
 struct Pinned { long n; Pinned &operator=(Pinned &&other) { n = other.n; return *this; } };
+struct Buffered { char buffer[3000]; vector<string> names; };
 using Choice = variant<monostate, int, string, vector<int>>;
 
 void put(long n) { printf("%ld", n); }
@@ -97,6 +98,7 @@ KEPT void damaged(const string &s, const vector<int> &v, const optional<int> &o,
 string kept;
 KEPT void takes(string s, vector<int> v) { kept = std::move(s); s = "changed"; v.assign(9, -1); }
 KEPT void drops(unique_ptr<Item> u, shared_ptr<Item> s) { u->id = s->id = 0; u.reset(); s.reset(); }
+KEPT void roomy(const Buffered &b, array<string_view, 2> views) { USE(b); USE(views); }
 KEPT void late(long, long, long, long, long, long, Owner o, string s)
 {
 	USE(s);
@@ -220,6 +222,8 @@ int main(int count, char **)
 
 	drops(make_unique<Item>(items[0]), make_shared<Item>(items[1]));
 	expect("drops%return *u u->name s->id s->sizes", items[0], "first", 2, items[1].sizes);
+	roomy({"x", {"a", "b"}}, {"c", "d"});
+	expect("roomy%return b views", Json{R"({"buffer":"x","names":["a","b"]})"}, vector<string>{"c", "d"});
 	late(1, 2, 3, 4, 5, 6, 7, "on the stack");
 	expect("late:3 o.n s", 7, "on the stack");
 

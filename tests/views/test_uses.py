@@ -79,8 +79,9 @@ def test_handlers(cli, shop, tmp_path):
 
         @on("order%return", binary="{shop}")
         def leave(o, tags):
+            passed = tags
             if len(o.lines) == 1:
-                emit(tags=tags, first=tags[0])
+                emit(tags=tags, first=passed[0])
     """
     result = cli("run", "--json", script(tmp_path, body), "--", shop)
     assert not result.rows("gap")

@@ -11,6 +11,7 @@ from bpfload.lang.ir import Const, binary
 from bpfload.script import shapes
 from bpfload.script.compiler import integers
 from bpfload.script.compiler.expressions import ANY_LACK
+from bpfload.script.compiler.natives import Native
 from bpfload.script.compiler.scope import Known, Meaning, PassNumber
 from bpfload.script.compiler.statements import Statements
 from bpfload.script.compiler.writer import Datum, Unreached, constant, grouped, sign_of
@@ -79,6 +80,10 @@ class Loops(Statements):
         """The loop may assign to the variables that it is made from."""
         if isinstance(meaning, Known):
             return meaning
+        if isinstance(meaning, Native) and meaning.is_of_entry:
+            cause = "the call owns its items, and may have freed them by its return"
+            remedy = f"a constant index, as in {name}[0]; or a handler at the entry"
+            raise UsageError(f"a handler cannot go through {name} here", cause, remedy)
         return self.w.snapshot(self.reached(self.datum(meaning, name)), name)
 
     def _is_named(self, node: ast.expr, function: object) -> bool:

@@ -63,6 +63,11 @@ class Native(NamedTuple):
         return not any(isinstance(part, Name) and part.is_local for part in walk(self.tree))
 
     @property
+    def is_of_entry(self) -> bool:
+        """Say whether it is a parameter, or a part of one, whose contents only the entry has."""
+        return self.is_steady and containers.at_entry(self.found) is not None
+
+    @property
     def is_text(self) -> bool:
         return buffers.is_text(containers.plain(self.found).type)
 

@@ -146,6 +146,8 @@ class HandlerScope:
         needs_no_place = isinstance(meaning, Known) or (is_first and _is_kept_by_caller(meaning))
         if isinstance(meaning, Datum) and len(meaning.words) == 1:
             needs_no_place |= isinstance(meaning.word, PassNumber)
+        if isinstance(meaning, Native) and not meaning.is_text:
+            needs_no_place |= meaning.is_of_entry
         if is_only and not needs_no_place and isinstance(meaning, Native) and meaning.is_text:
             meaning, needs_no_place = self.read(meaning, name, frozenset(Lack)), True
             _prolong(meaning, here)
