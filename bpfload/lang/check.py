@@ -172,15 +172,10 @@ class Checker(NameFinder):
         self._warn_if_null_test(tree, tree.left, first, tree.right)
         self._warn_if_null_test(tree, tree.right, second, tree.left)
         result = self._computed(tree, first, second)
-        if symbol in _MIRRORED:
-            for relation, whole, taken in (
-                (symbol, left, first),
-                (_MIRRORED[symbol], right, second),
-            ):
-                if taken is not whole and (lack := containers.without_number(relation, whole)):
-                    answer = self._constant(c_types.INT, lack[1])
-                    result = arithmetic.conditional(lack[0], answer, result)
-        return result
+        if symbol not in _MIRRORED:
+            return result
+        wholes = (None if first is left else left), (None if second is right else right)
+        return containers.compared(symbol, *wholes, result)
 
     def _computed(self, tree: Operation, left: Object, right: Object) -> Object:
         symbol = tree.operator

@@ -139,11 +139,28 @@ def equality(symbol: str, found: Object, other: Object | bytes) -> Object | None
     return found.computed(c_types.INT, binary(symbol, holds, 1))
 
 
-def without_number(symbol: str, found: Object) -> tuple[Object, bool] | None:
-    """Return whether a value holds an alternative that is no number, and how that compares.
+def compared(symbol: str, left: Object | None, right: Object | None, numbers: Object) -> Object:
+    """Complete a comparison of the numbers in two values, either of which may hold no number.
 
-    It equals no number. An optional value that is empty is less than all, as in C++.
+    Such a one equals no number. An optional value that is empty is less than all, as in C++.
     """
+
+    def answer(*holding: str) -> Object:
+        return numbers.computed(c_types.INT, Const(int(symbol in holding)))
+
+    ours, theirs = (each and _without_number(symbol, each) for each in (left, right))
+    if_we_lack = answer("!=", "<", "<=")
+    if theirs:
+        numbers = arithmetic.conditional(theirs, answer("!=", ">", ">="), numbers)
+    if left and right and theirs and ours:
+        are_optional = all(_is_optional(_form(each.type)) for each in (left, right))
+        both = answer("==", "<=", ">=") if are_optional else left.computed(c_types.INT, _OTHER)
+        if_we_lack = arithmetic.conditional(theirs, both, if_we_lack)
+    return arithmetic.conditional(ours, if_we_lack, numbers) if ours else numbers
+
+
+def _without_number(symbol: str, found: Object) -> Object | None:
+    """Return whether a value holds an alternative that is no number, if that decides."""
 
     def lacks(whole: Object, inner: Contents) -> Object | None:
         is_float = isinstance(inner, Object) and inner.type.kind == "float"
@@ -156,8 +173,7 @@ def without_number(symbol: str, found: Object) -> tuple[Object, bool] | None:
         return None
     if symbol not in ("==", "!=") and not _is_optional(inner):
         return None
-    is_other = _apply(found, partial(_across, lacks, otherwise=Const(1)))
-    return is_other and (is_other, symbol in ("!=", "<", "<="))
+    return _apply(found, partial(_across, lacks, otherwise=Const(1)))
 
 
 def names_of_alternatives(type_: SourceType) -> list[str]:
@@ -227,8 +243,8 @@ def _form(type_: SourceType) -> Contents:
     return opened(Object(type_, InMemory(Const(0), True), user=True))
 
 
-def _is_optional(whole: Alternatives) -> bool:
-    cases = whole.by_tag.values()
+def _is_optional(whole: Contents) -> bool:
+    cases = [*whole.by_tag.values()] if isinstance(whole, Alternatives) else []
     return any(case.is_false for case in cases) and sum(bool(case.part) for case in cases) == 1
 
 

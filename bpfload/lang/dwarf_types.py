@@ -212,7 +212,11 @@ class _DwarfType(SourceType):
     def _passing(self) -> Passing:
         if self._entry.own("declaration"):  # a std::string
             return "by address"
-        return stated_passing(self._entry) or own_passing(self._entry, self.scopes[:1] == ("std",))
+        is_standard = self.scopes[:1] == ("std",)
+        return stated_passing(self._entry) or own_passing(self._entry, self._is_same, is_standard)
+
+    def _is_same(self, other: Entry) -> bool:
+        return other.name == self.tag and tuple(scope_names(other)) == self.scopes
 
     def _is_signed_enum(self) -> bool:
         if encoding := self._entry.own("encoding"):

@@ -32,6 +32,7 @@ struct Small { int a; long b; Small(int n) : a(n), b(-n) {} };
 struct Owner { long n; Owner(long v) : n(v) {} ~Owner() { asm volatile("" ::"r"(this)); } };
 struct Pinned { long n; Pinned &operator=(Pinned &&other) { n = other.n; return *this; } };
 struct Buffered { char buffer[3000]; vector<string> names; };
+namespace newer { struct Small { long b; Small(const ::Small &old) : b(old.b) {} }; }
 using Choice = variant<monostate, int, string, vector<int>>;
 
 void put(long n) { printf("%ld", n); }
@@ -87,6 +88,7 @@ KEPT void nested(const vector<Item> &items, const vector<vector<long>> &grid) { 
 KEPT void others(const vector<bool> &bits, const array<char, 3> &three, const array<string, 2> &two,
 		 const span<const int> &some, const span<const int, 2> &fixed) { USE(bits); USE(three); USE(two); USE(some); USE(fixed); }
 KEPT void maybe(const optional<int> &n, const optional<string> &s, const optional<Item> &item) { USE(n); USE(s); USE(item); }
+KEPT void either(const optional<int> &a, const optional<int> &b) { USE(a); USE(b); }
 KEPT void choice(const Choice &c) { USE(c); }
 KEPT void groups(const pair<int, string> &p, const tuple<long, string, tuple<int, bool>> &t) { USE(p); USE(t); }
 KEPT void owners(const unique_ptr<Item> &u, const shared_ptr<Item> &s, const unique_ptr<int[]> &many,
@@ -119,6 +121,7 @@ KEPT span<const int> make_span(const vector<int> &v) { return span<const int>(v)
 KEPT unique_ptr<Item> make_owner(int n) { return make_unique<Item>(Item{n, "owned", {}}); }
 KEPT shared_ptr<Item> make_sharer(int n) { return make_shared<Item>(Item{n, "shared", {}}); }
 KEPT Small make_small(int n) { return n; }
+KEPT newer::Small make_newer(int n) { return Small(n); }
 KEPT Owner make_owned(long n) { return n; }
 KEPT Pinned make_pinned(long n) { return {n}; }
 
@@ -142,6 +145,7 @@ void results(int n)
 	expect("make_owner%return $retval->id $retval->name", make_owner(n)->id, "owned");
 	expect("make_sharer%return $retval->id $retval->name", make_sharer(n)->id, "shared");
 	expect("make_small%return $retval.b", make_small(n).b);
+	expect("make_newer%return $retval.b n", make_newer(n).b, n);
 	expect("make_owned%return $retval.n", make_owned(n).n);
 	expect("make_pinned%return $retval.n n", make_pinned(n).n, n);
 }
@@ -183,6 +187,12 @@ int main(int count, char **)
 	expect(on_maybe, 0, "", items[0], 1, 0, 1, 1, 0, 1, "first", "");
 	maybe(nullopt, nullopt, nullopt);
 	expect(on_maybe, "nullopt", "nullopt", "nullopt", int(optional<int>() == 0), int(optional<int>() < 0), int(-1 < optional<int>()), 0, 1, 0, nullptr, nullptr);
+
+	for (optional<int> a : {optional<int>(), optional<int>(-1)})
+		for (optional<int> b : {optional<int>(), optional<int>(-1)}) {
+			either(a, b);
+			expect("either (a==b) (a!=b) (a<b) (a<=b) (a>b)", int(a == b), int(a != b), int(a < b), int(a <= b), int(a > b));
+		}
 
 	for (Choice c : {Choice(), Choice(7), Choice("seven"), Choice(numbers)}) {
 		choice(c);

@@ -168,7 +168,7 @@ func failures() {
 
 func interfaces() {
 	for _, x := range []any{
-		nil, 42, int8(-3), uint16(42), true, 1.5, float32(2.5), complex(1, -2), struct{ p *int }{}, []byte("ab"), "text", Name("text"), Point{1, 2}, &Point{5, 6},
+		nil, 42, int8(-3), uint16(42), uint64(1 << 63), true, 1.5, float32(2.5), complex(1, -2), struct{ p *int }{}, []byte("ab"), "text", Name("text"), Point{1, 2}, &Point{5, 6},
 		[]*Point{{7, 8}, nil}, []string{"a", "b"}, [2]int{1, 2}, []any{1, nil, "x"}, struct{}{}, Order{Base{1}, nil, nil, io.EOF},
 	} {
 		value := reflect.ValueOf(x)

@@ -108,3 +108,15 @@ def poll(retval, id):
 """)
     printed = cli("run", script, *quietly).stdout
     assert printed.splitlines() == ["ann 7 12 ann", "bob 7 bc 3", "key 3", "3 48"]
+
+
+@pytest.mark.root
+def test_a_negative_tag(tmp_path):
+    """rustc 1.63 cannot give a number to a variant with fields."""
+    (source := tmp_path / "tags.rs").write_text("""
+        #![allow(dead_code)]
+        #[repr(i16)] enum Level { Low(u8) = -3, High(u8) = 253 }
+        fn show(_level: &Level) {}
+        fn main() { show(&Level::Low(1)); show(&Level::High(2)); }""")
+    wanted = {"tags::show _level": [[{"Low": 1}], [{"High": 2}]]}
+    assert observe(support.compile_rust(source), wanted) == wanted

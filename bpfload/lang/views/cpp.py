@@ -296,7 +296,7 @@ _VIEWS = {
     "tuple": TypeView(_tuple),
     "unique_ptr": TypeView(_unique_pointer, owns=True),
     "shared_ptr": _member("_M_ptr", "__ptr_")._replace(owns=True),
-    "atomic": _member("_M_i", "_M_p", "_M_fp", "__a_value"),
+    "atomic": _member("_M_i", "_M_p", "_M_fp", "_M_ptr", "__a_value"),
     "reference_wrapper": TypeView(_referred),
     "filesystem::path": _member("_M_pathname", "__pn_"),
 }
