@@ -24,7 +24,7 @@ from bpfload.lang.views.contents import (
 from bpfload.lang.views.table import holds_view, is_viewed_within, opened, view_of
 
 _RAW = "its members one by one, as in NAME.MEMBER=VALUE"
-_LARGEST = 1 << 16  # bytes of a text or a list
+MOST_BYTES = 1 << 16  # bytes of a text or a list
 
 
 class Stage(Protocol):
@@ -138,14 +138,14 @@ def _kind_of(contents: Contents) -> type:
 def _form_of(contents: Contents) -> str:
     if isinstance(contents, Elements) and contents.type is BIT:
         return _RAW
-    forms = {str: "text, in double quotes", list: "a list of its items, in JSON"}
+    forms: dict[type, str] = {str: "text, in double quotes", list: "a list of its items, in JSON"}
     return forms.get(_kind_of(contents), _RAW)
 
 
 def _run(stage: Stage, start: Value, length: Value, count: int, data: bytes) -> None:
     """Give a text or a list its address, its length and enough capacity."""
-    if len(data) >= _LARGEST:
-        raise UsageError("it is too long", f"a made-up value has fewer than {_LARGEST} bytes")
+    if len(data) > MOST_BYTES:
+        raise UsageError("it is too long", f"a made-up value has at most {MOST_BYTES} bytes")
     address = _unchecked(start)
     match address:
         case ir.Choice(Binary("&", _, Const(1)) as is_long):  # as libc++ marks a string
