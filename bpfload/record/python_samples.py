@@ -12,12 +12,12 @@ from __future__ import annotations
 
 import math
 import os
-import shutil
 import struct
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
+from bpfload.errors import BpfError
 from bpfload.kernel.events.sampling import Rings
 from bpfload.kernel.tracee import Path
 
@@ -148,11 +148,9 @@ def is_named_python(path: str) -> bool:
     return os.path.basename(path).startswith(("python", "libpython"))
 
 
-def starts_python(argv: Sequence[Path], folder: Path) -> bool:
-    """Guess whether a command is an interpreter, or a script that names one."""
-    name = os.fspath(argv[0])
-    path = os.path.join(folder, name) if "/" in name else shutil.which(name) or name
-    with suppress(OSError), open(path, "rb") as file:
-        if (line := file.readline(256)).startswith(b"#!"):
-            return b"python" in line
-    return is_named_python(os.path.realpath(path))
+def starts_python(argv: Sequence[Path], env: Mapping[str, str] | None, cwd: Path | None) -> bool:
+    from bpfload.kernel.command_files import files_of
+
+    with suppress(BpfError):
+        return any(is_named_python(os.path.realpath(path)) for path in files_of(argv, env, cwd))
+    return False

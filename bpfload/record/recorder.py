@@ -135,8 +135,9 @@ class Recorder(Closeable):
                 command = self._session.hold(argv, inherit=inherit, **options)
             else:
                 command = self._owned.enter_context(Command(argv, **options))
-            subject = Subject(command.pid, inherit, held=True)
-            self._watch(file, command, subject, starts_python(argv, folder))
+            can_walk = self._recording.sources.python is not None
+            is_python = can_walk and starts_python(argv, options.get("env"), folder or None)
+            self._watch(file, command, Subject(command.pid, inherit, held=True), is_python)
             command.release()
         return command
 
