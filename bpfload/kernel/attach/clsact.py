@@ -36,7 +36,7 @@ class _FilterLink(Link):
 
     def __init__(self, netlink: Fd, slot: Fd, removal: bytes) -> None:
         super().__init__(netlink, slot)
-        self._removal, self._owner = removal, os.getpid()
+        self._removal = removal
         self._watcher = _watch(netlink, removal)
 
     def close(self) -> None:
@@ -46,7 +46,7 @@ class _FilterLink(Link):
             last.callback(super().close)
             if self._watcher:
                 last.enter_context(self._watcher)
-            if self._owner == os.getpid():  # as with a real link, a forked copy only lets go
+            if self.is_ours:
                 if self._watcher:
                     last.callback(self._watcher.kill)
                 with suppress(OSError):  # the interface has gone

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -17,6 +18,12 @@ class Link:
         self.fds, self.what = fds, fds[0].what
         self.slow = slow  # does closing wait for the kernel's grace periods?
         self.is_pinned = False  # then closing must not detach, where that is a step of its own
+        self._owner = os.getpid()
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether it is open, in the process that made it. A forked copy only lets go."""
+        return not self.closed and self._owner == os.getpid()
 
     def fileno(self) -> int:
         return self.fds[0].fileno()

@@ -40,7 +40,7 @@ _PRIORITIES = range(1, 100)  # between iptables' filter table and its source NAT
 class _SocketLink(Link):
     def close(self) -> None:
         # The caller may still have the socket open, so closing our copy is not enough.
-        if not self.closed:
+        if self.is_ours:
             with suppress(OSError):
                 set_option(self.fileno(), _SO_DETACH_BPF, 0)
         super().close()

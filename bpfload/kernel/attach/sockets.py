@@ -41,11 +41,10 @@ class _MapLink(Link):
 
     def __init__(self, sockets: Fd, program: Fd, kind: AttachType) -> None:
         super().__init__(sockets, program)
-        self._kind, self._owner = kind, os.getpid()
+        self._kind = kind
 
     def close(self) -> None:
-        # A forked copy only lets go.
-        if not (self.closed or self.is_pinned) and self._owner == os.getpid():
+        if self.is_ours and not self.is_pinned:
             with suppress(OSError):  # another program has replaced it
                 bpf.call(BpfCommand.PROG_DETACH, "III", *(f.fileno() for f in self.fds), self._kind)
         super().close()
@@ -79,10 +78,9 @@ class _GroupLink(Link):
     def __init__(self, slot: Fd, process: Fd, number: int, inode: int) -> None:
         super().__init__(slot)
         self._process, self._number, self._inode = process, number, inode
-        self._owner = os.getpid()
 
     def close(self) -> None:
-        if not (self.closed or self.is_pinned) and self._owner == os.getpid():
+        if self.is_ours and not self.is_pinned:
             with suppress(OSError), _borrowed(self._process, self._number) as member:
                 if os.fstat(member.fileno()).st_ino == self._inode:
                     set_option(member.fileno(), _SO_DETACH_REUSEPORT_BPF, 0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import os
 import struct
 import subprocess
 import sys
@@ -88,7 +87,7 @@ class _WatchedEntry(Link):
     """Before Linux 6.4 a stored value is registered for good. A watcher stands in for a link."""
 
     def __init__(self, found: StructOpsMap, what: str) -> None:
-        self._map, self._owner = found, os.getpid()
+        self._map = found
         number = syscalls.numbers(arch.by_name().name)["bpf"]
         arguments = (number, int(BpfCommand.MAP_DELETE_ELEM), found.fileno())
         with ExitStack() as theirs, ExitStack() as ours:
@@ -107,7 +106,7 @@ class _WatchedEntry(Link):
         super().__init__(writer)
 
     def close(self) -> None:
-        if not self.closed and self._owner == os.getpid():  # a forked copy only lets go
+        if self.is_ours:
             with suppress(OSError, ValueError):  # it was never stored, or the map is closed
                 bpf.element(BpfCommand.MAP_DELETE_ELEM, self._map.fileno(), _KEY, None)
                 self._watcher.kill()
