@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import atexit
-import math
 import os
 import threading
-import time
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from bpfload.asm.refs import CGROUP_TABLES
-from bpfload.errors import BpfWarning, GapWarning, UsageError, suggest, within
-from bpfload.file_version import version_of
+from bpfload.errors import BpfWarning, GapWarning, UsageError, within
 from bpfload.formats.abi.bpf import AttachType, MapType
 from bpfload.formats.btf.types import Type
 from bpfload.kernel.attach import tracing
@@ -47,7 +44,6 @@ if TYPE_CHECKING:
     from bpfload.kernel.attach.renewal import Renewal
     from bpfload.kernel.attach.semaphores import Semaphores
     from bpfload.kernel.events.reader import Reader
-    from bpfload.objects.hooks import Uprobe
 
 
 _GUARD_MAPS = (SCOPE_MAP, CGROUP_ID.name, INHERITED.name)
@@ -128,33 +124,15 @@ class Session(Closeable):
         `type` names the events' C type, or is a ctypes class or `bytes`; by default it is inferred,
         if possible. `pages` is a perf buffer's size for each CPU.
         """
-        from bpfload.kernel.events import buffers, inference
-        from bpfload.kernel.events.reader import Reader, converter
+        from bpfload.kernel.events.reader import open_reader
 
         self._check_open()
         source = self._buffer(name)
-        sizes = inference.sent_sizes(self.plan)
-        if isinstance(type, str):
-            from bpfload.lang.named_types import named_type
-
-            type = named_type(self.plan.spec.btf, type)
-        elif type is None:
-            type = inference.inferred(self.plan.spec, source.name, sizes)
-        sent = sizes.get(source.name, set())
-        is_ring = source.spec.type == MapType.RINGBUF
-        if not is_ring and self._life.attached and source.id not in self._readers:
+        is_late = self._life.attached and source.id not in self._readers
+        if is_late and source.spec.type != MapType.RINGBUF:
             message = f"perf buffer {source.name!r} has dropped its events until now"
             warnings.warn(f"{message}: call events() before attaching", BpfWarning, stacklevel=2)
-        convert = None if type is None or isinstance(type, Type) else converter(type)
-        map_id = source.id
-        reader = self._readers[map_id] = Reader(
-            source.name,
-            buffers.RingBuffer(source) if is_ring else buffers.PerfBuffer(source, pages),
-            self._life,
-            type if isinstance(type, Type) else None,
-            convert=convert,
-            size=next(iter(sent)) if len(sent) == 1 else None,
-        )
+        reader = self._readers[source.id] = open_reader(self.plan, source, type, pages, self._life)
         self._owned.callback(reader.close)
         return reader
 
@@ -170,18 +148,7 @@ class Session(Closeable):
         It ends as a reader does, or after `duration`. Every `tick` seconds it gives (None, []).
         """
         chosen = list(self._readers.values() if readers is None else readers)
-        now = time.monotonic()
-        end, next_tick = now + (math.inf if duration is None else duration), now
-        while True:
-            next_tick = max(next_tick + tick, time.monotonic()) if tick else math.inf
-            left = min(end, next_tick) - time.monotonic()
-            yield from waiting.stream(chosen, _read, self._life, left)
-            if end <= next_tick or (chosen and all(reader.closed for reader in chosen)):
-                return
-            if self._life.over():
-                yield from waiting.stream(chosen, _read, self._life)
-                return
-            yield None, []
+        yield from waiting.ticking(chosen, _read, self._life, duration, tick)
 
     def spawn(self, argv: Sequence[Path], *, inherit: bool = True, **options: Any) -> Command:
         """Attach, then run a command. The options are `user`, `env`, `cwd` and the streams."""
@@ -267,17 +234,7 @@ class Session(Closeable):
 
         A fatal signal gives minus its number, a followed process 0, and a timeout None.
         """
-        processes = self._life.processes
-        if not processes:
-            list(waiting.stream([], _read, self._life, timeout))
-            return None
-        end = None if timeout is None else time.monotonic() + timeout
-        statuses = [p.wait(None if end is None else end - time.monotonic()) for p in processes]
-        if None not in statuses and self._life.outlasts:
-            list(waiting.stream([], _read, self._life, end and end - time.monotonic()))
-            if not self._life.over():
-                return None
-        return None if None in statuses else statuses[-1]
+        return self._life.wait(timeout)
 
     def iterate(self, program: str) -> bytes:
         """Run an iter program over its objects, and give what it wrote. It need not be attached."""
@@ -339,15 +296,7 @@ class Session(Closeable):
             self._cgroup = CgroupScope(cgroup, loader, self._lock)
         self._plans = LoadedPlans(loader, self._cgroup, self._take_over_semaphores)
         self._owned.callback(self._plans.close)
-        self._programs = self._plans.programs
-        programs: Named[Program] = Named("program")
-        attached = {attachment.program for attachment in plan.attachments}
-        for number, program in enumerate(self._programs):
-            # A variant with no guard or prologue is the one to test-run or to tail-call.
-            is_preferred = program.name not in programs or number not in attached
-            if is_preferred and not program.planned.is_internal:
-                programs[program.name] = program
-        self.programs: Mapping[str, Program] = programs
+        self.programs: Mapping[str, Program] = self._plans.by_name()
         self._attachments = Attachments(self.maps, self._plans.way, partial=partial)
         self._attachments.add(self._plans.sites)
         if METER in plan.maps:
@@ -367,7 +316,7 @@ class Session(Closeable):
                 found.find_program = self.programs.__getitem__
         for (name, index), number in self.plan.tail_calls.items():
             with within(f"{name}[{index}]"):
-                self.maps[name][index] = self._programs[number]
+                self.maps[name][index] = self._plans.programs[number]
         for name, event in self.plan.event_maps.items():
             if name not in self.buffers:
                 from bpfload.kernel.events.buffers import open_counters
@@ -428,24 +377,13 @@ class Session(Closeable):
             undo.pop_all()
 
     def _buffer(self, name: str | Map | None) -> Map:
-        found = name if isinstance(name, Map) else self._named_buffer(name)
-        if found.spec.type not in (MapType.RINGBUF, MapType.PERF_EVENT_ARRAY):
-            raise UsageError(f"{found.name!r} is not a ring or perf buffer")
+        from bpfload.kernel.events.reader import chosen_buffer
+
+        found = chosen_buffer(name, self.buffers, self.maps)
         if found.id in self._readers and not self._readers[found.id].closed:
             remedy = "use that one, or close it"
             raise UsageError(f"{found.name!r} has a reader already", remedy=remedy)
         return found
-
-    def _named_buffer(self, name: str | None) -> Map:
-        names = self.buffers
-        if name is None and len(names) == 1:
-            name = names[0]
-        if not names:
-            raise UsageError("the object has no ring or perf buffer")
-        if name not in names:
-            what = "say which buffer" if name is None else f"{name!r} is not a ring or perf buffer"
-            raise UsageError(what, remedy=suggest(name or "", names))
-        return self.maps[name]
 
     def _check_open(self) -> None:
         if self not in _OPEN:
@@ -463,19 +401,9 @@ def costs_of(session: Session) -> dict[str, tuple[int, bool]]:
 
 def take_away(session: Session, places: Collection[tuple[str, int]]) -> None:
     """Remove the uprobes at these files and offsets, from a plan that was made `in_shifts`."""
-    attachments = session._attachments
     with session._lock:
-        # The name of a file that has been replaced leads to another.
-        files = attachments.files
-        if not session._life.attached or any(version_of(f.path) != f.version for f in files):
-            return
-        sites = [site for file in files for site in file.sites.values() if not site.error]
-        kept = [site for site in sites if cast("Uprobe", site.point)[:2] not in places]
-        if len(kept) < len(sites):
-            earlier = [*files]
-            with session._plans.next_shift(kept) as copies:
-                attachments.add(copies)
-            attachments.remove(earlier)
+        if session._life.attached:
+            session._attachments.take_away(places, session._plans.next_shift)
 
 
 def later_plans(session: Session) -> list[Plan]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import errno
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from bpfload.errors import KernelError
 from bpfload.file_version import version_of
@@ -89,6 +89,23 @@ class Attachments:
         for file in self.files:
             if (links := self._drop(file.sites)) and self._way and file.fd:
                 self._way.take_off(file, links)
+
+    def take_away(
+        self,
+        places: Collection[tuple[str, int]],
+        next_shift: Callable[[list[LoadedSite]], AbstractContextManager[list[LoadedSite]]],
+    ) -> None:
+        """Remove the uprobes at these files and offsets. The others go over to the next shift."""
+        # The name of a file that has been replaced leads to another.
+        if any(version_of(file.path) != file.version for file in self.files):
+            return
+        sites = [site for file in self.files for site in file.sites.values() if not site.error]
+        kept = [site for site in sites if cast("Uprobe", site.point)[:2] not in places]
+        if len(kept) < len(sites):
+            earlier = [*self.files]
+            with next_shift(kept) as copies:
+                self.add(copies)
+            self.remove(earlier)
 
     def _drop(self, sites: dict[int, LoadedSite]) -> list[Link]:
         places = [n for n, site in sites.items() if site.program.planned.probe in self._taken_off]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import errno
+import time
 from collections.abc import Callable
 
 from bpfload.errors import KernelError
+from bpfload.kernel.events import waiting
 from bpfload.kernel.runtime.process import Process
 
 
@@ -27,6 +29,19 @@ class Lifetime:
             return []
         running = [process.fileno() for process in self.processes if process.poll() is None]
         return running or (self._await_survivor() if self.outlasts else [])
+
+    def wait(self, timeout: float | None) -> int | None:
+        """Give the last process's exit status, or None after the timeout."""
+        if not (processes := self.processes):
+            waiting.idle(self, timeout)
+            return None
+        end = None if timeout is None else time.monotonic() + timeout
+        statuses = [p.wait(None if end is None else end - time.monotonic()) for p in processes]
+        if None not in statuses and self.outlasts:
+            waiting.idle(self, end and end - time.monotonic())
+            if not self.over():
+                return None
+        return None if None in statuses else statuses[-1]
 
     def survivors(self) -> list[int]:
         own = {process.pid for process in self.processes if process.poll() is None}

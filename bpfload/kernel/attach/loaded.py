@@ -19,6 +19,7 @@ from bpfload.kernel.attach.uprobes.probed import Way
 from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.runtime.loader import Loader
 from bpfload.kernel.runtime.programs import Program
+from bpfload.kernel.runtime.variables import Named
 from bpfload.kernel.tracee import Path
 from bpfload.objects.hooks import Uprobe
 from bpfload.objects.spec import MISHAPS
@@ -61,6 +62,16 @@ class LoadedPlans:
     @property
     def later(self) -> list[Plan]:
         return [loader.plan for loader in self._later]
+
+    def by_name(self) -> Named[Program]:
+        """The user's. A variant with no guard or prologue is the one to test-run or tail-call."""
+        programs: Named[Program] = Named("program")
+        attached = {attachment.program for attachment in self.first.attachments}
+        for number, program in enumerate(self.programs):
+            is_preferred = program.name not in programs or number not in attached
+            if is_preferred and not program.planned.is_internal:
+                programs[program.name] = program
+        return programs
 
     def plan_again(self, pid: int | None) -> Plan:
         """For the files as that process sees them now."""

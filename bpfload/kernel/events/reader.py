@@ -5,19 +5,22 @@ from __future__ import annotations
 import ctypes
 import sys
 import warnings
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from bpfload.errors import BpfWarning, FormatError, UsageError
+from bpfload.errors import BpfWarning, FormatError, UsageError, suggest
+from bpfload.formats.abi.bpf import MapType
 from bpfload.formats.btf.types import Type
 from bpfload.kernel.events import waiting
 from bpfload.kernel.events.buffers import PerfBuffer, RingBuffer
+from bpfload.kernel.runtime.maps import Map
 from bpfload.lang import codec, decoding
 from bpfload.lang.btf_types import from_btf
 from bpfload.lang.types import SourceType
+from bpfload.planner.plan import Plan
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -141,6 +144,47 @@ class Reader:
                 self._sizes = range(0)
                 message = f"{self.name!r} has an event of {odd[0]} bytes, but {self.type} has"
                 warnings.warn(f"{message} {self._size}: is that its type?", BpfWarning, 4)
+
+
+def chosen_buffer(name: str | Map | None, names: Sequence[str], maps: Mapping[str, Map]) -> Map:
+    """`names` are those of an object's buffers. If it has one, that needs no name."""
+    if isinstance(name, Map):
+        if name.spec.type not in (MapType.RINGBUF, MapType.PERF_EVENT_ARRAY):
+            raise UsageError(f"{name.name!r} is not a ring or perf buffer")
+        return name
+    if name is None and len(names) == 1:
+        name = names[0]
+    if not names:
+        raise UsageError("the object has no ring or perf buffer")
+    if name is None or name not in names:
+        what = "say which buffer" if name is None else f"{name!r} is not a ring or perf buffer"
+        raise UsageError(what, remedy=suggest(name or "", names))
+    return maps[name]
+
+
+def open_reader(
+    plan: Plan, source: Map, type_: Any, pages: int | None, life: waiting.Lifespan
+) -> Reader:
+    """`Session.events` says what `type_` and `pages` may be."""
+    from bpfload.kernel.events import inference
+
+    sizes = inference.sent_sizes(plan)
+    if isinstance(type_, str):
+        from bpfload.lang.named_types import named_type
+
+        type_ = named_type(plan.spec.btf, type_)
+    elif type_ is None:
+        type_ = inference.inferred(plan.spec, source.name, sizes)
+    sent = sizes.get(source.name, set())
+    convert = None if type_ is None or isinstance(type_, Type) else converter(type_)
+    return Reader(
+        source.name,
+        RingBuffer(source) if source.spec.type == MapType.RINGBUF else PerfBuffer(source, pages),
+        life,
+        type_ if isinstance(type_, Type) else None,
+        convert=convert,
+        size=next(iter(sent)) if len(sent) == 1 else None,
+    )
 
 
 def converter(cls: Any) -> Callable[[bytes], Any]:

@@ -35,6 +35,7 @@ class Lifespan(Protocol):
 
 S = TypeVar("S", bound=Source)
 B = TypeVar("B", bound=Sized)
+T = TypeVar("T")
 
 
 def stream(
@@ -56,6 +57,32 @@ def stream(
     for source in sources:
         for batch in _rest(source, read):
             yield source, batch
+
+
+def ticking(
+    sources: Sequence[S],
+    read: Callable[[S], list[T]],
+    lifetime: Lifespan,
+    duration: float | None,
+    tick: float | None,
+) -> Iterator[tuple[S | None, list[T]]]:
+    """As `stream`, with (None, []) every `tick` seconds."""
+    now = time.monotonic()
+    end, next_tick = now + (math.inf if duration is None else duration), now
+    while True:
+        next_tick = max(next_tick + tick, time.monotonic()) if tick else math.inf
+        yield from stream(sources, read, lifetime, min(end, next_tick) - time.monotonic())
+        if end <= next_tick or (sources and all(source.closed for source in sources)):
+            return
+        if lifetime.over():
+            yield from stream(sources, read, lifetime)
+            return
+        yield None, []
+
+
+def idle(lifetime: Lifespan, duration: float | None) -> None:
+    """Wait until the lifetime or the duration is over."""
+    list(stream([], lambda _: (), lifetime, duration))
 
 
 async def stream_async(source: S, read: Callable[[S], B], lifetime: Lifespan) -> AsyncIterator[B]:
