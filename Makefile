@@ -1,4 +1,4 @@
-# docs/testing.md describes the targets. ARGS goes to pytest, the benchmarks or the fuzzer.
+# docs/internals/testing.md describes the targets. ARGS goes to pytest, the benchmarks or the fuzzer.
 SHELL := /bin/bash
 .SHELLFLAGS := -o pipefail -c
 MAKEFLAGS += --no-print-directory

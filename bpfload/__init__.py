@@ -1,4 +1,4 @@
-"""Load BPF objects and manage their probes. docs/python.md is the manual."""
+"""Load BPF objects and manage their probes. docs/reference/python.md is the manual."""
 
 from __future__ import annotations
 

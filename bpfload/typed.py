@@ -1,4 +1,4 @@
-"""What the modules that `bpfload stubs` writes are built on. docs/stubs.md is the manual.
+"""What the modules that `bpfload stubs` writes are built on. docs/reference/stubs.md is the manual.
 
 Of the classes defined here, only TypedSession has instances. The others inform a type checker.
 """

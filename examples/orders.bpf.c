@@ -2,7 +2,7 @@
  *
  *   bpfload check orders.bpf.c
  *
- * docs/shared-memory.md has the Python.
+ * docs/reference/shared-memory.md has the Python.
  */
 #include <linux/bpf.h>
 #include <bpf/bpf_helpers.h>

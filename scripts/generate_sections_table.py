@@ -1,10 +1,10 @@
-"""Write the table at the end of docs/sections.md from bpfload/objects/section_table.py."""
+"""Write the table in docs/reference/sections.md from bpfload/objects/section_table.py."""
 
 from pathlib import Path
 
 from bpfload.objects.section_table import RULES, SectionRule, spellings
 
-PAGE = Path(__file__).parent.parent / "docs" / "sections.md"
+PAGE = Path(__file__).parent.parent / "docs/reference/sections.md"
 MARK = "<!-- scripts/generate_sections_table.py writes the rest of this page. -->\n"
 
 

@@ -1,4 +1,4 @@
-"""Markers and fixtures for every test; docs/testing.md describes them."""
+"""Markers and fixtures for every test; docs/internals/testing.md describes them."""
 
 import functools
 import os

@@ -1,4 +1,4 @@
-"""The table of section names. docs/sections.md is generated from it."""
+"""The table of section names. docs/reference/sections.md is generated from it."""
 # ruff: noqa: E501
 
 from __future__ import annotations

@@ -128,7 +128,9 @@ def _split(name: str) -> tuple[str, SectionRule, int, str]:
     raise FormatError(
         "unknown section name",
         "it is neither EVENT=POINT, GROUP:EVENT nor one of libbpf's names",
-        suggest(bare if first == "cgroup" else first, _BY_NAME, "a name from docs/sections.md"),
+        suggest(
+            bare if first == "cgroup" else first, _BY_NAME, "a name from docs/reference/sections.md"
+        ),
     )
 
 

@@ -1,4 +1,4 @@
-"""What bpfload's recordings add to perf's format. docs/record.md promises all of it for ever."""
+"""What bpfload's recordings add to perf's format. docs/reference/record.md promises it all."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Write a tracer in Python. Functions under `@on` are compiled to BPF; see docs/scripts.md."""
+"""Write a tracer in Python, with handlers compiled to BPF. See docs/reference/scripts.md."""
 
 from bpfload.script.decorators import at_end, at_event, at_interval, at_start, on
 from bpfload.script.maps import Counter, Hash, Histogram, Programs, Stats

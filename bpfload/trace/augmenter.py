@@ -157,7 +157,8 @@ def _with_tail_targets(spec: ObjectSpec) -> ObjectSpec:
             programs[name] = program._replace(kind=program.kind._replace(tail_call_only=True))
     if programs == spec.programs and not any(p.kind.tail_call_only for p in programs.values()):
         form = '@on("{}")' if spec.script else 'SEC("{}")'
-        remedy = f"a function with {form.format('!syscalls:sys_enter_NAME')}; see docs/trace.md"
+        section = form.format("!syscalls:sys_enter_NAME")
+        remedy = f"a function with {section}; see docs/reference/trace.md"
         raise UsageError("the object has no augmenter", remedy=remedy)
     return spec._replace(programs=programs)
 

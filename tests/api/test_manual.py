@@ -30,4 +30,6 @@ def test_the_source_files_that_it_names_exist(page):
 
 def test_the_readme_lists_every_page():
     readme = (CHECKOUT / "README.md").read_text()
-    assert [p.name for p in CHECKOUT.glob("docs/*.md") if f"(docs/{p.name})" not in readme] == []
+    pages = [page.relative_to(CHECKOUT) for page in CHECKOUT.glob("docs/**/*.md")]
+    assert pages
+    assert [page for page in pages if f"({page})" not in readme] == []

@@ -1,4 +1,4 @@
-"""The figures that the differential tests print, which docs/probe-command.md quotes."""
+"""The figures that the differential tests print, which docs/reference/probe-command.md quotes."""
 
 
 def outcome(fetch):

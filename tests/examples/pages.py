@@ -1,6 +1,6 @@
-"""Reads the examples on a page of the manual, and runs them. docs/testing.md has the rules.
+"""Reads and runs the examples on a page of the manual. docs/internals/testing.md has the rules.
 
-`python -m tests.examples.pages docs/tutorial.md` rewrites the outputs that have changed.
+`python -m tests.examples.pages docs/guide/tutorial.md` rewrites the outputs that have changed.
 """
 
 import os
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PAGES = sorted(
-    [*CHECKOUT.glob("docs/*.md"), CHECKOUT / "README.md", CHECKOUT / "examples/README.md"]
+    [*CHECKOUT.glob("docs/**/*.md"), CHECKOUT / "README.md", CHECKOUT / "examples/README.md"]
 )
 APP = CHECKOUT / "examples/demo/server.c"
 GUEST_MARK, NOT_RUN_MARK = "in a guest", "not run: "

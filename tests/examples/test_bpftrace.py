@@ -1,4 +1,4 @@
-"""The table in docs/coming-from.md: bpftrace and bpfload watch one workload at the same time."""
+"""The table in docs/guide/coming-from.md: bpftrace and bpfload watch one workload together."""
 
 import json
 import os
@@ -31,7 +31,7 @@ def _without_the_kernels_debug_info():
 
 def commands(lesson, pid, narrowed):
     """A row's two commands. They are given time enough, and only the workload's hits."""
-    page = (CHECKOUT / "docs/coming-from.md").read_text().replace("4242", str(pid))
+    page = (CHECKOUT / "docs/guide/coming-from.md").read_text().replace("4242", str(pid))
     theirs, ours = re.search(ROW.format(lesson), page, re.M).groups()
     theirs, ours = theirs.replace("i:s:5", "i:s:300"), ours.replace("duration 5", "duration 300")
     if narrowed and str(pid) not in theirs:
@@ -109,7 +109,7 @@ def through(function, counts):
 
 @slow
 def test_1_listing(cli):
-    page = (CHECKOUT / "docs/coming-from.md").read_text()
+    page = (CHECKOUT / "docs/guide/coming-from.md").read_text()
     theirs, ours = map(shlex.split, re.search(ROW.format(1), page, re.M).groups())
     listed = subprocess.check_output(theirs, text=True).split()
     points = [f"tracepoint:{row['point']}" for row in cli(*ours[1:], "--json").rows("point")]

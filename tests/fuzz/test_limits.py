@@ -49,7 +49,9 @@ def as_json(declared):
 
 def test_the_documented_limits_are_those_in_force():
     table = [
-        line for line in (CHECKOUT / "docs/limits.md").read_text().split("\n") if "` |" in line
+        line
+        for line in (CHECKOUT / "docs/reference/limits.md").read_text().split("\n")
+        if "` |" in line
     ]
     assert len(table) > 30
     for line in table:

@@ -1,4 +1,4 @@
-"""What the tests share; docs/testing.md describes it."""
+"""What the tests share; docs/internals/testing.md describes it."""
 
 from support.cli import run_bpfload
 from support.compilers import compile_bpf, compile_go, compile_native, compile_rust

@@ -9,7 +9,7 @@ import bpfload
 from bpfload.tools import find_tools
 from support import CHECKOUT
 
-MANUAL = CHECKOUT / "docs/tools.md"
+MANUAL = CHECKOUT / "docs/reference/tools.md"
 
 
 def test_it_lists_each_tool_on_one_line(cli):
