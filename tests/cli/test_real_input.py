@@ -211,7 +211,7 @@ def test_spaces_and_tabs_in_a_definition(mini_kernel):
 
 def test_a_star_is_a_glob_in_the_point_and_follows_a_pointer_after_it():
     loose = parse_definition("inlines = no ; e = *_lseek *file f = *file")
-    assert loose == parse_definition("inlines=no;e=*_lseek file[0] f=file[0]")
+    assert loose == parse_definition("inlines=no;e=*_lseek (*file) f=(*file)")
 
 
 @pytest.mark.parametrize(

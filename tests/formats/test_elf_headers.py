@@ -24,7 +24,7 @@ def assert_read_alike(path, step=1):
         assert len(ours.sections) == theirs.num_sections() > 1
         for section in ours.sections[::step]:
             other = theirs.get_section(section.number)
-            fields = ("flags", "addr", "offset", "size", "link", "info")
+            fields = ("flags", "addr", "offset", "size", "link", "info", "addralign")
             assert section[3:] == tuple(other[f"sh_{field}"] for field in fields)
             assert section.name == other.name
             assert section.type == other["sh_type"] or section.type.isdecimal()
