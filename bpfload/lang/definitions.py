@@ -1,4 +1,4 @@
-"""The text of a probe definition, as docs/reference/probes.md gives it."""
+"""The text of a probe definition, as docs/reference/probe-language.md gives it."""
 
 from __future__ import annotations
 

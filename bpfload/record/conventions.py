@@ -1,4 +1,4 @@
-"""What bpfload's recordings add to perf's format. docs/reference/record.md promises it all."""
+"""What bpfload's recordings add to perf's format. docs/reference/perf-data.md promises it."""
 
 from __future__ import annotations
 

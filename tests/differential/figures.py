@@ -1,4 +1,4 @@
-"""The figures that the differential tests print, which docs/reference/probe-command.md quotes."""
+"""The figures that the differential tests print; see docs/internals/debug-info-accuracy.md."""
 
 
 def outcome(fetch):

@@ -138,7 +138,7 @@ def _state(programs, maps, arenas, optional):
         kind, key_size, value_size, entries, flags, kernel_type, key_type, value_type, extra = (
             fields
         )
-        # These differ on purpose: see "Differences from libbpf" in docs/reference/sections.md.
+        # These differ on purpose: see "Differences from libbpf" in docs/reference/objects.md.
         flags |= LINK if kind == STRUCT_OPS else MMAPABLE if name.startswith(".") else 0
         frozen = re.search(r"frozen:\s*(\d)", Path(f"/proc/self/fdinfo/{fd}").read_text())[1]
         types = [kernel_type, key_type, value_type]
