@@ -149,7 +149,7 @@ def _machine_code(code: _Code, arch: str, names: Mapping[int, str]) -> Iterator[
     starts, offsets = [address for address, _ in places], accumulate(code.lengths, initial=0)
     for address, length, offset in zip(code.addresses, code.lengths, offsets, strict=False):
         body = code.machine[offset : offset + length]
-        for at, _, mnemonic, operands in reader.disasm_lite(body, address):
+        for at, _, mnemonic, operands in reader.decode(body, address):
             if operands.lstrip("#").startswith("0x") and "," not in operands:
                 goal = int(operands.lstrip("#"), 16)
                 inside = f"{goal - address:#x}" if 0 <= goal - address < length else operands

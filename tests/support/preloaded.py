@@ -94,7 +94,6 @@ if __name__ == "__main__":
     gc.disable()
     for name in _MODULES.split():
         importlib.import_module(f"bpfload.{name}")
-    importlib.import_module("capstone")
     gc.freeze()
     gc.enable()
     _serve()

@@ -6,10 +6,10 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache, cached_property
 from itertools import islice
-from typing import Any, Literal
+from typing import Literal
 
 from bpfload.formats.image import Image
-from bpfload.formats.machine.disassembler import disassembler
+from bpfload.formats.machine.disassembler import Disassembler, disassembler
 from bpfload.formats.machine.vex import vector_instruction
 from bpfload.tuples import NamedTuple
 
@@ -232,10 +232,9 @@ class FunctionCode:
     def _registers(self, instruction: Instruction) -> tuple[set[str], set[str]]:
         """Those that it reads, and those that it writes."""
         if instruction.address not in self._accessed:
-            decoder = _decoder(self._image.arch.name, with_details=True)
             code = self._image.read(instruction.address, instruction.end)
-            numbers = next((each.regs_access() for each in decoder.disasm(code, 0)), ((), ()))
-            read, written = ({_whole_register(decoder.reg_name(n)) for n in ns} for ns in numbers)
+            names = _decoder(self._image.arch.name).registers(code)
+            read, written = (set(map(_whole_register, each)) for each in names)
             self._accessed[instruction.address] = read, written
         return self._accessed[instruction.address]
 
@@ -329,7 +328,7 @@ def padding_around(image: Image, address: int, starts: Iterable[int]) -> tuple[i
 def _disassemble(arch: str, code: bytes, start: int) -> Iterator[tuple[int, int, str, str]]:
     at = 0
     while at < len(code):
-        for decoded in _decoder(arch).disasm_lite(code[at:], start + at):
+        for decoded in _decoder(arch).decode(code[at:], start + at):
             at += decoded[1]
             yield decoded
         unknown = vector_instruction(code[at : at + LONGEST_INSTRUCTION])
@@ -398,6 +397,6 @@ def _arm64_effect(name: str, operands: str) -> Effect:
 _CLASSIFIERS = {"x86_64": _x86_effect, "arm64": _arm64_effect}
 
 
-def _decoder(arch: str, with_details: bool = False) -> Any:
+def _decoder(arch: str) -> Disassembler:
     # On arm64 every instruction has four bytes, so an unknown one can be stepped over.
-    return disassembler(arch, skips_data=arch == "arm64", with_details=with_details)
+    return disassembler(arch, skips_data=arch == "arm64")
