@@ -1,14 +1,18 @@
-"""The extension's passes over DWARF give what pyelftools and readelf read."""
+"""Our readers of DWARF give what pyelftools and readelf read."""
 
 import re
 import subprocess
 
 import pytest
-from elftools.dwarf.enums import ENUM_DW_TAG
+from elftools.dwarf.dwarf_expr import DW_OP_name2opcode, DWARFExprParser
+from elftools.dwarf.enums import ENUM_DW_AT, ENUM_DW_FORM, ENUM_DW_TAG
+from elftools.dwarf.structs import DWARFStructs
 from elftools.elf.elffile import ELFFile
 
-from bpfload.formats.dwarf import lines
+from bpfload.formats.dwarf import lines, names
+from bpfload.formats.dwarf.forms import FormSizes
 from bpfload.formats.dwarf.index import DebugInfo
+from bpfload.formats.dwarf.operations import operations_of
 from bpfload.formats.dwarf.units import Dwarf
 from support import require
 from tests.sites.helpers import build
@@ -56,6 +60,51 @@ def test_the_outline_is_pyelftools_tree(dwarf, their_units):
         assert [offsets[row] for row in outline.parents] == parents
         sizes = [after - row for row, after in enumerate(outline.afters)]
         assert sizes == [tree_size(die) for die in dies]
+
+
+def test_the_names_are_pyelftools():
+    for prefix, ours, theirs in (
+        ("DW_TAG_", names.TAGS, ENUM_DW_TAG),
+        ("DW_AT_", names.ATTRIBUTES, ENUM_DW_AT),
+        ("DW_FORM_", names.FORMS, ENUM_DW_FORM),
+    ):
+        assert {theirs[prefix + name]: name for name in ours.values()} == ours
+
+
+def test_the_attributes_are_pyelftools(dwarf, their_units):
+    def plain(attribute):
+        value = 1 if attribute.form == "DW_FORM_flag_present" else attribute.raw_value
+        return attribute.form[8:], bytes(value) if isinstance(value, list) else value
+
+    for die in (die for unit in their_units for die in entries(unit)):
+        entry = dwarf.entry(die.offset)
+        assert f"DW_TAG_{entry.tag}" == die.tag
+        assert entry.attributes == {name[6:]: plain(a) for name, a in die.attributes.items()}
+
+
+def test_each_operation_is_read_as_by_pyelftools():
+    def plain(operand):
+        if not isinstance(operand, list):
+            return operand
+        if all(isinstance(item, int) for item in operand):
+            return bytes(operand)
+        return tuple((op.op_name[6:], tuple(map(plain, op.args)), op.offset) for op in operand)
+
+    parser, compared = DWARFExprParser(DWARFStructs(True, 32, 8, 5)), 0
+    lacking, misread = ("constx", "xderef_type", "reinterpret"), ("deref_size", "variable_value")
+    for name, opcode in DW_OP_name2opcode.items():
+        if name.endswith((*lacking, *misread, "hi_user", "WASM_location")):
+            continue
+        # 0x96 is a nop, but as an operand it is negative, or makes a LEB128 longer.
+        for operands in (b"\x96\x50" * 50, b"\x50\x96" * 50):
+            if name.endswith(("entry_value", "implicit_value", "const_type")):
+                operands = b"\x02\x50\x96" + operands
+            expression = bytes([opcode]) + operands
+            assert operations_of(expression, FormSizes(8, 4, 4)) == plain(
+                parser.parse_expr(expression)
+            )
+            compared += 1
+    assert compared > 300
 
 
 def tree_size(die):

@@ -34,6 +34,9 @@ class Cursor:
         return int.from_bytes(self.take(size), "little", signed=signed)
 
     def uleb(self) -> int:
+        if 0 <= self.at < len(self.data) and (value := self.data[self.at]) < 128:
+            self.at += 1
+            return value
         value = 0
         for count, byte in enumerate(self.data[self.at : self.at + 19]):
             value |= (byte & 127) << 7 * count
@@ -42,11 +45,19 @@ class Cursor:
                 return value
         raise damaged("a number never ends")
 
+    def sleb(self) -> int:
+        start, value = self.at, self.uleb()
+        bits = 7 * (self.at - start)
+        return value - (value >> (bits - 1) << bits)
+
     def string(self) -> str:
+        return text.decode(self.raw_string())
+
+    def raw_string(self) -> bytes:
         end = _NUL.search(self.data, self.at) if 0 <= self.at < len(self.data) else None
         if end is None:
             raise damaged("a string lies beyond its section")
-        return text.decode(self.take(end.end() - self.at)[:-1])
+        return self.take(end.end() - self.at)[:-1]
 
     def extent(self) -> tuple[int, int]:
         """Read the length that starts a unit. Gives the unit's end, and the size of its offsets."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import posixpath
 import re
 import struct
@@ -14,7 +13,7 @@ from itertools import islice
 from bpfload import text
 from bpfload._native import dwarf_lines
 from bpfload.formats.dwarf.cursor import Cursor, Data
-from bpfload.formats.dwarf.forms import LEB, form_name
+from bpfload.formats.dwarf.forms import LEB, form_name, read_attribute
 from bpfload.formats.dwarf.units import Entry, Unit
 from bpfload.formats.elf.file import decoding
 from bpfload.tuples import NamedTuple
@@ -148,12 +147,9 @@ class LineTable:
 
     def _decode(self, record: bytes, layout: list[tuple[int, str]]) -> tuple[str, int]:
         """A path, and the number of its folder."""
-        stream = io.BytesIO(record)
+        cursor, sizes = Cursor(record), self._unit.sizes._replace(offset=self._offset_size)
         with decoding("the line table"):
-            fields = {
-                field: self._unit.read_value(stream, form, self._offset_size)
-                for field, form in layout
-            }
+            fields = {field: read_attribute(cursor, form, sizes) for field, form in layout}
             folder = int(fields[_FOLDER].value) if _FOLDER in fields else 0
             return self._unit.string(fields[_PATH]), folder
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from bpfload.formats.dwarf.cursor import Cursor, Data, damaged
+from bpfload.formats.dwarf.forms import BLOCKS
 from bpfload.formats.dwarf.units import Entry, Unit
 from bpfload.tuples import NamedTuple
 
@@ -59,8 +60,8 @@ def covers(entry: Entry, address: int) -> bool:
 
 def single_location(entry: Entry, name: str = "location") -> bytes | None:
     """The expression, if one holds throughout the entry's scope."""
-    value = entry.attributes[name].value if name in entry.attributes else None
-    return bytes(value) if isinstance(value, list) else None
+    attribute = entry.attributes.get(name)
+    return attribute.value if attribute and attribute.form in BLOCKS else None
 
 
 def locations(entry: Entry) -> list[LocationEntry]:

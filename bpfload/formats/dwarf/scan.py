@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from functools import cache
 
-from elftools.dwarf.enums import ENUM_DW_AT, ENUM_DW_TAG
-
 from bpfload import text
 from bpfload._native import dwarf_names, dwarf_outline
+from bpfload.formats.dwarf.names import ATTRIBUTE_NUMBERS, TAG_NUMBERS
 from bpfload.formats.elf.file import decoding
 from bpfload.tuples import NamedTuple
 
@@ -58,10 +57,10 @@ class Wanted(NamedTuple):
     @cache  # noqa: B019 (there are few, and they last)
     def for_scanner(self) -> tuple[bytes, bytes, bytes, int]:
         return (
-            bytes(ENUM_DW_TAG["DW_TAG_" + tag] for tag in self.tags),
-            bytes(ENUM_DW_AT["DW_AT_" + attribute] for attribute in self.attributes),
-            bytes(ENUM_DW_TAG["DW_TAG_" + tag] for tag in self.barren),
-            ENUM_DW_TAG["DW_TAG_" + self.closed],
+            bytes(TAG_NUMBERS[tag] for tag in self.tags),
+            bytes(ATTRIBUTE_NUMBERS[attribute] for attribute in self.attributes),
+            bytes(TAG_NUMBERS[tag] for tag in self.barren),
+            TAG_NUMBERS[self.closed],
         )
 
 

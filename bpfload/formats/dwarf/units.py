@@ -1,34 +1,30 @@
 """DWARF's units and their entries (DIEs), decoded one at a time.
 
-pyelftools decodes abbreviations, values and expressions. Its own tree is not used: it reads a
-unit's whole abbreviation table first, reaches an entry's parent only by walking, and cannot follow
-split units. Tags and attributes go by their names without `DW_TAG_` and `DW_AT_`.
+pyelftools is not used. It takes 30 ms to import, reads a unit's whole abbreviation table first,
+reaches an entry's parent only by walking, and cannot follow split units. Tags and attributes go by
+their names without `DW_TAG_` and `DW_AT_`.
 """
 
 from __future__ import annotations
 
-import io
 import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 from typing import Any
 
-from elftools.dwarf.dwarf_expr import DWARFExprOp
-from elftools.dwarf.enums import ENUM_DW_TAG
-from elftools.dwarf.structs import DWARFStructs
-
 from bpfload import text
 from bpfload.errors import UnsupportedError
 from bpfload.formats.dwarf import forms, scan
 from bpfload.formats.dwarf.cursor import Cursor, Data, damaged
-from bpfload.formats.elf.file import decoding
-from bpfload.tuples import NamedTuple
+from bpfload.formats.dwarf.forms import Attribute
+from bpfload.formats.dwarf.names import TAG_NUMBERS
+from bpfload.formats.dwarf.operations import DwarfOperation, operations_of
 
 COMPILE, TYPE, PARTIAL, SKELETON, SPLIT, SPLIT_TYPE = range(1, 7)  # kinds of unit
 MAX_HOPS = 8  # from an entry to those that it completes
 
-_USUAL_ENTRY, _LONGEST_HEADER = 256, 40
+_LONGEST_HEADER = 40
 # By the size of offsets: a unit's length and version, and then the rest, in version 5 or before.
 _PREAMBLES = {4: struct.Struct("<IH"), 8: struct.Struct("<4xQH")}
 _HEADERS = {
@@ -38,11 +34,6 @@ _HEADERS = {
 }
 _LOCAL_REFERENCES = frozenset(("ref1", "ref2", "ref4", "ref8", "ref_udata"))
 _STRING_INDEXES = frozenset(("strx", "strx1", "strx2", "strx3", "strx4", "GNU_str_index"))
-
-
-class Attribute(NamedTuple):
-    form: str
-    value: Any
 
 
 class Dwarf:
@@ -149,19 +140,16 @@ class Unit:
     def _read_entry(self, offset: int) -> Entry:
         if not self.first <= offset < self.end:
             raise damaged("a reference leads out of its unit")
-        try:
-            return self._decode(offset, min(offset + _USUAL_ENTRY, self.end))
-        except Exception:
-            with decoding("the debug info"):
-                return self._decode(offset, self.end)
-
-    def read_value(self, stream: io.BytesIO, form: str, offset_size: int = 0) -> Attribute:
-        """`offset_size` is for a table that may differ in that from its unit."""
-        if offset_size and "strp" in form:
-            return Attribute(form, self._forms[f"data{offset_size}"].parse_stream(stream))
-        if form == "indirect":
-            form = forms.form_name(self._forms["udata"].parse_stream(stream))
-        return Attribute(form, self._forms[form].parse_stream(stream))
+        cursor = Cursor(self.dwarf.info, offset)
+        code = cursor.uleb()
+        if not code:
+            raise damaged("a reference leads to no entry")
+        declaration = self._codes.get(code) or self._find_code(code)
+        abbreviation = forms.abbreviation_of(declaration, self.sizes)
+        attributes = abbreviation.read(cursor)
+        if cursor.at > self.end:
+            raise damaged("an entry ends beyond its unit")
+        return Entry(self, offset, abbreviation, attributes)
 
     def string(self, attribute: Attribute) -> str:
         form, value = attribute
@@ -184,9 +172,9 @@ class Unit:
         at = (root.own("addr_base") or root.own("GNU_addr_base") or 0) + index * self.address_size
         return Cursor(self.host.dwarf.section("addr"), at).number(self.address_size)
 
-    def operations(self, expression: bytes) -> list[DWARFExprOp]:
-        """Raises KeyError, with the opcode, for an operation that pyelftools does not know."""
-        return forms.expression_parser(self._structs).parse_expr(expression)
+    def operations(self, expression: bytes) -> tuple[DwarfOperation, ...]:
+        """Raises KeyError, with the opcode, for an unknown operation."""
+        return operations_of(expression, self.sizes)
 
     @cached_property
     def is_from_gcc(self) -> bool:
@@ -221,38 +209,18 @@ class Unit:
 
     def _raw(self) -> scan.RawUnit:
         entries = bytes(self.dwarf.info[self.offset : self.end])
-        reference_size = self.address_size if self.version == 2 else self.offset_size
         table = self.dwarf.abbreviations, self._table_offset
-        sizes = self.address_size, self.offset_size, reference_size
-        return scan.RawUnit(entries, self.first - self.offset, *table, *sizes)
+        return scan.RawUnit(entries, self.first - self.offset, *table, *self.sizes)
 
     def tagged(self, *tags: str) -> Iterator[Entry]:
-        numbers = {ENUM_DW_TAG["DW_TAG_" + tag] for tag in tags}
+        numbers = _numbers_of(tags)
         rows = zip(self.outline.offsets, self.outline.tags, strict=True)
         return (self.entry(self.offset + offset) for offset, tag in rows if tag in numbers)
 
     @cached_property
-    def _structs(self) -> DWARFStructs:
-        return DWARFStructs(True, 8 * self.offset_size, self.address_size, self.version)
-
-    @cached_property
-    def _forms(self) -> dict[str, Any]:
-        return forms.form_parsers(self._structs)
-
-    def _decode(self, offset: int, end: int) -> Entry:
-        cursor = Cursor(self.dwarf.info, offset)
-        code = cursor.uleb()
-        if not code:
-            raise damaged("a reference leads to no entry")
-        abbreviation = forms.abbreviation_of(
-            self._codes.get(code) or self._find_code(code), self._structs
-        )
-        stream = io.BytesIO(self.dwarf.info[cursor.at : end])
-        attributes = {
-            name: self.read_value(stream, form) if constant is None else Attribute(form, constant)
-            for name, form, constant in abbreviation.specs
-        }
-        return Entry(self, offset, abbreviation, attributes)
+    def sizes(self) -> forms.FormSizes:
+        reference_size = self.address_size if self.version == 2 else self.offset_size
+        return forms.FormSizes(self.address_size, self.offset_size, reference_size)
 
     def _find_code(self, code: int) -> bytes:
         while code not in self._codes:
@@ -297,8 +265,8 @@ class Entry:
 
     def own(self, name: str) -> int | None:
         """A number or a flag."""
-        form, value = self.attributes.get(name, ("", None))
-        return 1 if form == "flag_present" else value if isinstance(value, int) else None
+        attribute = self.attributes.get(name)
+        return attribute.value if attribute and isinstance(attribute.value, int) else None
 
     def number(self, name: str) -> int | None:
         holder = self.holder(name)
@@ -347,7 +315,7 @@ class Entry:
         """Those with any of these tags. The rest are not decoded."""
         if not self.has_children:
             return
-        numbers = {ENUM_DW_TAG["DW_TAG_" + tag] for tag in tags}
+        numbers = _numbers_of(tags)
         outline, row = self.unit.outline, self._row()
         child = row + 1
         while child < outline.afters[row]:
@@ -367,3 +335,8 @@ class Entry:
 
     def __repr__(self) -> str:
         return f"<{self.tag} at {self.offset:#x}>"
+
+
+@cache
+def _numbers_of(tags: tuple[str, ...]) -> frozenset[int]:
+    return frozenset(TAG_NUMBERS[tag] for tag in tags)

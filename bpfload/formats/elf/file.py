@@ -57,7 +57,7 @@ class Relocation(NamedTuple):
 
 @contextmanager
 def decoding(what: str) -> Iterator[None]:
-    """Wraps calls into pyelftools, which meets damage with exceptions of every kind."""
+    """Wraps decoders that meet damage with exceptions of every kind, as pyelftools does."""
     try:
         yield
     except BpfError:

@@ -139,7 +139,7 @@ class Evidence:
         if len(listed) < 2 or self._location(counter) != listed[0]:
             return False
         first, last = (counter.unit.operations(listed[at].expression)[:1] for at in (0, -1))
-        counts = [each.args[0] for each in (*first, *last) if "_const" in each.op_name]
+        counts = [each.operands[0] for each in (*first, *last) if each.name.startswith("const")]
         return len(counts) == 2 and counts[0] == counts[1] + 1 and self._is_unrolled
 
     def _converts_counter(self, variable: Entry, place: Location) -> bool:
@@ -224,7 +224,7 @@ class Evidence:
     def _operations(self, variable: Entry) -> list[str]:
         location = self._location(variable)
         operations = variable.unit.operations(location.expression) if location else ()
-        return [operation.op_name.removeprefix("DW_OP_") for operation in operations]
+        return [operation.name for operation in operations]
 
     def _is_computed(self, variable: Entry, place: Location) -> bool:
         """Whether the location does the work of a statement, as no instruction has done it yet."""

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import islice
 from typing import Any, Protocol
 
+from bpfload.formats.dwarf.operations import DwarfOperation
 from bpfload.formats.dwarf.units import Entry, Unit
 from bpfload.formats.elf.file import decoding
 from bpfload.lang import ir, locations
@@ -23,7 +25,6 @@ from bpfload.lang.locations import (
 )
 from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.sites.variables.operands import DwarfOperand, OperandType, Reading, typed
-from bpfload.tuples import NamedTuple
 
 MAX_NODES = 300
 MAX_STEPS = 2000
@@ -36,7 +37,7 @@ _LLVM_TYPE = re.compile(r"DW_ATE_(?:un)?signed_([0-9]{1,4})")
 _SYNONYMS = {"addr_index": "addrx", "const_index": "constx", "push_tls_address": "form_tls_address"}
 _WHY_NOT = {
     "parameter_ref": "only the caller has its value",
-    "variable_value": "it depends on another variable",  # pyelftools misreads its operand
+    "variable_value": "it depends on another variable",
     "uninit": "it is not initialised here",
 }
 # Each operator for unsigned and for signed operands.
@@ -86,12 +87,6 @@ class ProbedState(Protocol):
         """That of the variable that a register holds, if one does."""
 
 
-class _Operation(NamedTuple):
-    name: str
-    operands: Sequence[Any]
-    offset: int
-
-
 def evaluate(expression: bytes, unit: Unit, machine: ProbedState, size: int = 0) -> Location:
     """The place that a location expression describes. One piece may be absent and others not.
 
@@ -126,19 +121,25 @@ def value_of(place: Location) -> Value:
     return place.address if isinstance(place, InMemory) else locations.read(place, 0, 64)
 
 
-def _normalised(operation: Any) -> _Operation:
-    name = operation.op_name.removeprefix("DW_OP_").removeprefix("GNU_")
-    operands = operation.args
+@lru_cache(maxsize=4096)
+def _normalised(operation: DwarfOperation) -> DwarfOperation:
+    name = operation.name.removeprefix("GNU_")
+    operands = operation.operands
     if numbered := _NUMBERED.fullmatch(name):
         name = "constu" if numbered[1] == "lit" else numbered[1] + "x"
-        operands = [int(numbered[2]), *operands]
+        operands = (int(numbered[2]), *operands)
     name = "constu" if _CONSTANT.fullmatch(name) else _SYNONYMS.get(name, name)
-    return _Operation(name, operands, operation.offset)
+    return DwarfOperation(name, operands, operation.offset)
 
 
 class _Run:
     def __init__(
-        self, operations: list[_Operation], end: int, unit: Unit, machine: ProbedState, bits: int
+        self,
+        operations: list[DwarfOperation],
+        end: int,
+        unit: Unit,
+        machine: ProbedState,
+        bits: int,
     ) -> None:
         self._operations, self._unit, self._machine = operations, unit, machine
         self._index_at = {op.offset: at for at, op in enumerate(operations)} | {
@@ -162,7 +163,7 @@ class _Run:
             if name == "regx" and len(self._operations) == 1:
                 return RegisterValue(self._machine.register(operands[0]))
             if name == "implicit_value":
-                return Literal(bytes(operands[0]))
+                return Literal(operands[0])
             if name == "implicit_pointer":
                 if not operands[0]:
                     return Absent()  # gcc leaves it so in split units
@@ -241,7 +242,7 @@ class _Run:
             case "regval_type":
                 return typed(machine.register(operands[0]), self._type(operands[1]))
             case "const_type":
-                number = int.from_bytes(bytes(operands[1]), "little")
+                number = int.from_bytes(operands[1], "little")
                 return typed(const(number), self._type(operands[0]))
             case "convert":
                 converted = DwarfOperand(_integer(stack.pop()).value, self._type(operands[0]))

@@ -14,6 +14,7 @@ from itertools import takewhile
 from bpfload import text
 from bpfload.formats.dwarf import lists
 from bpfload.formats.dwarf.cfi import UnwindRule
+from bpfload.formats.dwarf.forms import BLOCKS
 from bpfload.formats.dwarf.index import DebugInfo
 from bpfload.formats.dwarf.lists import LAST_VIEW, Position
 from bpfload.formats.dwarf.units import Entry
@@ -427,8 +428,8 @@ def _follows_convention(function: Entry, image: Image, start: int) -> bool:
 
 def _constant(holder: Entry) -> Location:
     form, value = attribute = holder.attributes["const_value"]
-    if isinstance(value, list):
-        return Literal(bytes(value))
+    if form in BLOCKS:
+        return Literal(value)
     if "str" in form:
         return Literal(text.encode(holder.unit.string(attribute)) + b"\0")
     if "addr" in form or not isinstance(value, int):
