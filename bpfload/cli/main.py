@@ -95,6 +95,10 @@ def _run(words: list[str]) -> int:
     args = _parse(words)
     from bpfload.cli.output import report_error, warn  # which --version and --help do without
 
+    if getattr(args, "command", None):  # a service's keeper, though, may be killed as it exits
+        from bpfload.kernel.exiting import announce_exit
+
+        announce_exit()
     gaps: list[str] = []
 
     def show(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:

@@ -15,6 +15,7 @@ import bpfload
 from bpfload.file_version import version_of
 from bpfload.kernel.attach.uprobes import definitions
 from bpfload.kernel.host import tracefs
+from support.cli import BPFLOAD
 from tests.kernel import helpers
 from tests.kernel.helpers import NEW_MOUNTS, NEW_PIDS, eventually, in_child
 
@@ -267,6 +268,20 @@ def test_sigkill_of_the_whole_group_leaves_nothing(tracing, family):
     tracer, is_untouched = tracing
     os.killpg(tracer, signal.SIGKILL)
     eventually(lambda: is_untouched() and not groups_of(family))
+
+
+@everywhere("6.1")
+def test_a_command_leaves_its_links_to_the_keeper_which_frees_them(cli, family):
+    result = cli("probe", "--json", "-x", family, "hot", "--", family, "call")
+    assert len(result.rows("hit")) == 3
+    eventually(lambda: not groups_of(family))
+
+
+def test_a_command_that_ends_its_container_leaves_nothing(family):
+    alone = ["unshare", "--pid", "--fork", "--mount-proc"]
+    words = ["probe", "-x", family, "hot", "--", family, "call"]
+    subprocess.run([*alone, *BPFLOAD, *words], check=True, capture_output=True)
+    assert not groups_of(family)
 
 
 def test_the_next_session_removes_what_a_killed_keeper_left(tracing, family, plan):

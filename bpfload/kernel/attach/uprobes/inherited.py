@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Any, cast
 
+from bpfload import proc
 from bpfload.errors import KernelError
 from bpfload.formats.abi.bpf import AttachType
 from bpfload.formats.abi.helpers import Helper
@@ -25,6 +26,7 @@ from bpfload.kernel.attach.uprobes.definitions import Definitions
 from bpfload.kernel.attach.uprobes.keeper import Keeper, News
 from bpfload.kernel.attach.uprobes.newcomers import Newcomers
 from bpfload.kernel.attach.uprobes.probed import Audience, ProbedFile, mapped
+from bpfload.kernel.exiting import is_exit_announced
 from bpfload.kernel.linux import bpf
 from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.runtime.loader import Loader
@@ -139,6 +141,7 @@ class InheritedUprobes:
         try:
             with self._owned:
                 try:
+                    self._leave_waiting_to_keeper(probed)
                     return self.gaps(probed)
                 finally:
                     self.let_go(probed)
@@ -147,6 +150,17 @@ class InheritedUprobes:
 
     def gaps(self, probed: Sequence[ProbedFile]) -> list[Gap]:
         return self._gaps(probed) if self._is_ours() else []
+
+    def _leave_waiting_to_keeper(self, probed: Sequence[ProbedFile]) -> None:
+        """Once it has disarmed them, these links run nothing. A pending return could still run one.
+
+        A container's end would kill the keeper before it had removed the definitions.
+        """
+        if is_exit_announced() and self._is_ours() and not proc.in_pid_namespace():
+            sites = (site for file in probed for site in file.sites.values())
+            links = {site.link for site in sites if not cast("Uprobe", site.point).is_return}
+            with suppress(KernelError):  # then we wait ourselves
+                self._ask("adopt", [link.fileno() for link in links if link and not link.closed])
 
     def _is_ours(self) -> bool:
         """Whether the keeper runs for this process. A fork that closes its copy disarms nothing."""

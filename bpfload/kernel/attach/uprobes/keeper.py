@@ -20,6 +20,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
 
 from bpfload.formats.abi.bpf import BpfCommand
+from bpfload.kernel.attach.link import Link, close_all
 from bpfload.kernel.attach.uprobes.arming import Arming
 from bpfload.kernel.attach.uprobes.definitions import Definitions
 from bpfload.kernel.attach.uprobes.newcomers import Newcomers
@@ -89,6 +90,7 @@ class _Service:
         self._leases: dict[int, Fd] = {}
         self._overwritten: list[int] = []
         self._pinned: list[int] = []
+        self._adopted: list[Link] = []
 
     def hold(self, file: int, path: str) -> None:
         """From now on, let go of the file before anybody writes to it."""
@@ -113,6 +115,12 @@ class _Service:
         """Go on after the session, for as long as a link with one of these ids exists."""
         self._pinned += links
 
+    def adopt(self, fds: list[int]) -> None:
+        """Take a copy of these links of the session's, so that the wait for their end is ours."""
+        for number in fds:
+            copy = syscall.invoke("pidfd_getfd", self._owner.fileno(), number, 0)
+            self._adopted.append(Link(Fd(copy, "a link of the session's"), slow=True))
+
     def run(self) -> None:
         try:
             with suppress(OSError, ValueError):
@@ -129,6 +137,7 @@ class _Service:
             _hurry(False)
             for file in [*self._held]:
                 self.let_go(file)
+            close_all(self._adopted)
             # The links may be open for a moment yet, in a dying owner or in a fork of it.
             pause = 0.01
             while not self._definitions.remove_own():
