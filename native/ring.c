@@ -19,6 +19,7 @@
 #define BPF_BUSY (1u << 31)
 #define BPF_DISCARDED (1u << 30)
 #define SPOOL_CHUNK (1ul << 20) /* a spool frees its memory in pieces of this size */
+#define PATIENCE 8 /* turns of a relay in which the reader takes nothing */
 #define IDLE_NS 10000000 /* programs can submit without a wake-up */
 
 #define acquire(pointer) __atomic_load_n(pointer, __ATOMIC_ACQUIRE)
@@ -35,7 +36,7 @@ typedef struct {
 	size_t size;
 	int is_perf;
 	int is_spool; /* in our own memory, and filled from one of the kernel's */
-	char is_moving; /* a lock, held while records move from here to a spool */
+	char is_moving; /* a lock, held while the tail moves */
 	unsigned generation;
 	unsigned long long lost;
 	Py_ssize_t shortest, longest;
@@ -133,8 +134,11 @@ static int positions(Ring *ring, uint64_t *tail, uint64_t *head)
 							     : "the ring is closed");
 		return 0;
 	}
-	*tail = acquire(ring->tail);
-	*head = acquire(ring->head);
+	/* A relay may move the tail meanwhile, and the head is then no longer within a lap of it. */
+	do {
+		*tail = acquire(ring->tail);
+		*head = acquire(ring->head);
+	} while (*tail != acquire(ring->tail));
 	if (*head - *tail <= ring->size && *tail % 8 == 0)
 		return 1;
 	damaged(*tail);
@@ -177,16 +181,38 @@ static void free_read(const Ring *ring, uint64_t from, uint64_t to)
 		madvise((char *)ring->data + (from & (ring->size - 1)), SPOOL_CHUNK, MADV_DONTNEED);
 }
 
-/* Returns how many records went into the sink, or -1. */
-static Py_ssize_t consume(Ring *ring, const Sink *sink)
+/* Move the tail, unless a relay has done so: the kernel may then have overwritten what was read. */
+static int advance(Ring *ring, uint64_t from, uint64_t to)
+{
+	while (__atomic_test_and_set(&ring->is_moving, __ATOMIC_ACQUIRE))
+		sched_yield();
+	int is_ours = *ring->tail == from;
+
+	if (is_ours)
+		release(ring->tail, to);
+	__atomic_clear(&ring->is_moving, __ATOMIC_RELEASE);
+	/* The producer wakes us only if it sees that we have caught up. */
+	__atomic_thread_fence(__ATOMIC_SEQ_CST);
+	return is_ours;
+}
+
+/*
+ * Returns how many records went into the sink, or -1. Those in a spool are older, and come first.
+ * The relay never waits for us, since we may lose our CPU at any point.
+ */
+static Py_ssize_t consume(Ring *ring, const Sink *sink, Ring *spool)
 {
 	uint64_t tail, head;
-	Py_ssize_t count = 0;
+	Py_ssize_t count = 0, shortest = ring->shortest, longest = ring->longest;
 	int state = FOUND;
 	Span span = {0};
 
 	if (!positions(ring, &tail, &head))
 		return -1;
+	if (spool && acquire(spool->head) != *spool->tail)
+		return consume(spool, sink, NULL);
+	uint64_t start = tail;
+
 	for (; tail != head && count < sink->limit; tail += span.step) {
 		state = (ring->is_perf ? next_perf : next_bpf)(ring, tail, head - tail, &span);
 		if (state != FOUND || (sink->times && span.time > sink->until))
@@ -195,16 +221,20 @@ static Py_ssize_t consume(Ring *ring, const Sink *sink)
 			continue;
 		if (deliver(ring, &span, sink, count++) < 0)
 			return -1;
-		if ((Py_ssize_t)span.size < ring->shortest)
-			ring->shortest = span.size;
-		if ((Py_ssize_t)span.size > ring->longest)
-			ring->longest = span.size;
+		if ((Py_ssize_t)span.size < shortest)
+			shortest = span.size;
+		if ((Py_ssize_t)span.size > longest)
+			longest = span.size;
 	}
 	if (ring->is_spool)
-		free_read(ring, *ring->tail, tail);
-	release(ring->tail, tail);
-	/* The producer wakes us only if it sees that we have caught up. */
-	__atomic_thread_fence(__ATOMIC_SEQ_CST);
+		free_read(ring, start, tail);
+	if (!advance(ring, start, tail)) {
+		if (sink->list && PyList_SetSlice(sink->list, 0, count, NULL) < 0)
+			return -1;
+		return consume(ring, sink, spool);
+	}
+	ring->shortest = shortest;
+	ring->longest = longest;
 	/* Good records come first; the next call reports the damage. */
 	if (state == DAMAGED && !count) {
 		damaged(tail);
@@ -213,16 +243,35 @@ static Py_ssize_t consume(Ring *ring, const Sink *sink)
 	return count;
 }
 
-/* take(limit, pad_to) -> payloads */
+static int can_move(Ring *ring, Ring *spool)
+{
+	uint64_t tail, head;
+
+	if (ring->is_perf || !spool->is_spool || spool->size < ring->size + SPOOL_CHUNK) {
+		PyErr_SetString(PyExc_TypeError, "records move from a BPF ring to a larger spool");
+		return 0;
+	}
+	return positions(ring, &tail, &head) && positions(spool, &tail, &head);
+}
+
+static int parse_take(Ring *ring, PyObject *args, unsigned *limit, unsigned *size, Ring **spool)
+{
+	*spool = NULL;
+	return PyArg_ParseTuple(args, "II|O!", limit, size, Py_TYPE((PyObject *)ring), spool) &&
+	       (!*spool || can_move(ring, *spool));
+}
+
+/* take(limit, pad_to[, spool]) -> payloads */
 static PyObject *ring_take(Ring *ring, PyObject *args)
 {
 	unsigned int limit, size;
+	Ring *spool;
 
-	if (!PyArg_ParseTuple(args, "II", &limit, &size))
+	if (!parse_take(ring, args, &limit, &size, &spool))
 		return NULL;
 	Sink sink = {limit, size, .list = PyList_New(0)};
 
-	if (sink.list && consume(ring, &sink) < 0)
+	if (sink.list && consume(ring, &sink, spool) < 0)
 		Py_CLEAR(sink.list);
 	return sink.list;
 }
@@ -242,7 +291,7 @@ static PyObject *ring_take_timed(Ring *ring, PyObject *args)
 	if (!sink.list)
 		return NULL;
 	sink.times = PyMem_Malloc(head - tail);
-	Py_ssize_t count = sink.times ? consume(ring, &sink) : (PyErr_NoMemory(), -1);
+	Py_ssize_t count = sink.times ? consume(ring, &sink, NULL) : (PyErr_NoMemory(), -1);
 
 	if (count >= 0)
 		result = Py_BuildValue("Oy#", sink.list, sink.times, count * 8);
@@ -251,18 +300,19 @@ static PyObject *ring_take_timed(Ring *ring, PyObject *args)
 	return result;
 }
 
-/* take_packed(limit, size) -> payloads of exactly that size, joined */
+/* take_packed(limit, size[, spool]) -> payloads of exactly that size, joined */
 static PyObject *ring_take_packed(Ring *ring, PyObject *args)
 {
 	unsigned int limit, size;
+	Ring *spool;
 
-	if (!PyArg_ParseTuple(args, "II", &limit, &size))
+	if (!parse_take(ring, args, &limit, &size, &spool))
 		return NULL;
 	Sink sink = {limit, size, .packed = PyMem_Malloc((size_t)limit * size)};
 
 	if (!sink.packed)
 		return PyErr_NoMemory();
-	Py_ssize_t count = consume(ring, &sink);
+	Py_ssize_t count = consume(ring, &sink, spool);
 	PyObject *result = count < 0 ? NULL : PyBytes_FromStringAndSize(sink.packed, count * size);
 
 	PyMem_Free(sink.packed);
@@ -287,10 +337,10 @@ static PyObject *ring_take_raw(Ring *ring, PyObject *unused)
 }
 
 /*
- * Move up to `limit` finished records to a spool, and say how many moved, or -1 if another thread
+ * Move the finished records to a spool, and say how many moved, or -1 if another thread
  * is at it. The writer keeps out of the piece that the reader is in, which will be freed whole.
  */
-static long move(Ring *ring, Ring *spool, long limit)
+static long move(Ring *ring, Ring *spool)
 {
 	long count = 0;
 	Span span;
@@ -300,7 +350,7 @@ static long move(Ring *ring, Ring *spool, long limit)
 	uint64_t tail = acquire(ring->tail), head = acquire(ring->head), end = *spool->head;
 	uint64_t full = (acquire(spool->tail) & ~(SPOOL_CHUNK - 1)) + spool->size;
 
-	for (; tail != head && count < limit; tail += span.step) {
+	for (; tail != head; tail += span.step) {
 		if (next_bpf(ring, tail, head - tail, &span) != FOUND || end + span.step > full)
 			break;
 		if (span.start < 0)
@@ -320,32 +370,10 @@ static long move(Ring *ring, Ring *spool, long limit)
 	return count;
 }
 
-static int can_move(Ring *ring, Ring *spool)
-{
-	uint64_t tail, head;
-
-	if (ring->is_perf || !spool->is_spool || spool->size < ring->size + SPOOL_CHUNK) {
-		PyErr_SetString(PyExc_TypeError, "records move from a BPF ring to a larger spool");
-		return 0;
-	}
-	return positions(ring, &tail, &head) && positions(spool, &tail, &head);
-}
-
-/* move_one(spool), so that a reader need not wait for the relay's next turn */
-static PyObject *ring_move_one(Ring *ring, PyObject *args)
-{
-	Ring *spool;
-
-	if (!PyArg_ParseTuple(args, "O!", Py_TYPE((PyObject *)ring), &spool) || !can_move(ring, spool))
-		return NULL;
-	while (move(ring, spool, 1) < 0)
-		sched_yield();
-	Py_RETURN_NONE;
-}
-
 /*
  * relay(spool, fd, ready, stop, nap_ns) moves records until `stop` is readable, and signals the
- * eventfd `ready` when it has. It does not hold the GIL. Neither ring may be closed meanwhile.
+ * eventfd `ready` while any wait. It does not hold the GIL. Neither ring may be closed meanwhile.
+ * A large ring is left to a reader that keeps up, since filling fresh pages costs more than reading.
  */
 static PyObject *ring_relay(Ring *ring, PyObject *args)
 {
@@ -357,11 +385,17 @@ static PyObject *ring_relay(Ring *ring, PyObject *args)
 	if (!PyArg_ParseTuple(args, "O!iiil", Py_TYPE((PyObject *)ring), &spool, &waits[1].fd, &ready,
 			      &waits[0].fd, &nap.tv_nsec) || !can_move(ring, spool))
 		return NULL;
-	Py_BEGIN_ALLOW_THREADS
-	while (!waits[0].revents) {
-		long count = move(ring, spool, LONG_MAX);
+	uint64_t tolerated = ring->size > SPOOL_CHUNK ? ring->size / 4 : 0, last_tail = 0;
 
-		if (count > 0)
+	Py_BEGIN_ALLOW_THREADS
+	for (unsigned still = 0; !waits[0].revents;) {
+		uint64_t tail = acquire(ring->tail), waiting = acquire(ring->head) - tail;
+
+		still = waiting && tail == last_tail ? still + 1 : 0;
+		last_tail = tail;
+		long count = waiting > tolerated || still > PATIENCE ? move(ring, spool) : 0;
+
+		if (count || waiting)
 			eventfd_write(ready, 1);
 		/* With a record left behind the ring stays readable, and waiting on it would spin. */
 		if (count || acquire(ring->tail) != acquire(ring->head))
@@ -454,7 +488,6 @@ static PyMethodDef ring_methods[] = {
 	{"take_timed", (PyCFunction)ring_take_timed, METH_VARARGS, "Consume payloads and times."},
 	{"take_packed", (PyCFunction)ring_take_packed, METH_VARARGS, "Consume payloads, joined."},
 	{"take_raw", (PyCFunction)ring_take_raw, METH_NOARGS, "Consume perf records, with headers."},
-	{"move_one", (PyCFunction)ring_move_one, METH_VARARGS, "Move a record to a spool."},
 	{"relay", (PyCFunction)ring_relay, METH_VARARGS, "Keep moving records to a spool."},
 	{"pending", (PyCFunction)ring_pending, METH_NOARGS, "How many bytes wait to be read."},
 	{"close", (PyCFunction)ring_close, METH_NOARGS, "Unmap the ring."},

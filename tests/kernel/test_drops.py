@@ -3,6 +3,7 @@
 import re
 import select
 import sys
+import threading
 
 import pytest
 
@@ -134,6 +135,38 @@ def test_reading_ahead_keeps_every_event_in_order(build):
             while batch := reader.read():
                 numbers += [int.from_bytes(event[:8], sys.byteorder) for event in batch]
         assert numbers == [n for n in range(5100) if n % 7]
+
+
+def test_a_reader_and_its_relay_share_a_large_ring(build):
+    """The reader takes from the ring itself until it falls behind, and then from the spool."""
+    source = r"""
+    struct { __uint(type, BPF_MAP_TYPE_RINGBUF); __uint(max_entries, 2 << 20); } ring SEC(".maps");
+    long sent;
+    SEC("socket") int send(void *ctx)
+    {
+        long *event = bpf_ringbuf_reserve(&ring, 2000, 0);
+
+        if (event) {
+            event[0] = event[249] = sent++;
+            bpf_ringbuf_submit(event, 0);
+        }
+        return 0;
+    }
+    """
+    with bpfload.load(build(source)) as session:
+        reader, send, numbers = session.events(type=bytes), session.programs["send"], []
+        reader.read_ahead()
+
+        def flood():
+            while session.variables["sent"] < 50000:
+                send.test_run(bytes(64), repeat=500)
+
+        (sender := threading.Thread(target=flood)).start()
+        while sender.is_alive() or reader.pending():
+            for event in reader.read():
+                assert event[:8] == event[-8:]
+                numbers.append(int.from_bytes(event[:8], sys.byteorder))
+        assert numbers == list(range(session.variables["sent"]))
 
 
 @pytest.mark.parametrize("form", [[], ["--json"]])

@@ -68,10 +68,11 @@ class RingBuffer:
         return self._lost
 
     def take(self, pad_to: int) -> list[bytes]:
-        return self._front().take(min(BATCH, _PACKED_BYTES // (pad_to or 1) + 1), pad_to)
+        most = min(BATCH, _PACKED_BYTES // (pad_to or 1) + 1)
+        return self.rings[0].take(most, pad_to, *self._spooled())
 
     def take_packed(self, size: int) -> bytes:
-        return self._front().take_packed(_PACKED_BYTES // size + 1, size)
+        return self.rings[0].take_packed(_PACKED_BYTES // size + 1, size, *self._spooled())
 
     def close(self) -> None:
         with closing(self.rings[0]):
@@ -80,9 +81,9 @@ class RingBuffer:
                 spool.close()
             self._lost = self.lost
 
-    def _front(self) -> Ring:
-        """The ring that holds the oldest record."""
-        return self._spool.filled() if self._spool else self.rings[0]
+    def _spooled(self) -> list[Ring]:
+        """The ring, if any, that has the records that are older than those in the kernel's."""
+        return [self._spool.before_reading()] if self._spool else []
 
 
 class PerfBuffer:

@@ -50,8 +50,7 @@ class Reader:
         self._size = type_.size if type_ else 0
         self._sizes = _plausible_sizes(self.type, buffer.padding)
         self._unread: Iterator[Any] = iter(())
-        # How long the buffer can be left alone.
-        self.nap = min(buffer.size / _FASTEST_PRODUCER, _LONGEST_NAP)
+        self.nap = _nap_of(buffer)
 
     def fileno(self) -> int:
         """Readable when events wait. Then call `read` until it gives none."""
@@ -63,8 +62,9 @@ class Reader:
         return self._buffer.lost
 
     def read_ahead(self) -> None:
-        """Let a thread keep a ring buffer empty, so that events wait in memory during a burst."""
+        """Let a thread keep room in a ring buffer, so that events wait in memory during a burst."""
         if isinstance(self._buffer, RingBuffer) and not self.closed:
+            self.nap = _nap_of(self._buffer) / 2  # a reader that lags has its records copied twice
             self._buffer.read_ahead(self._sent_size or self._size, self.nap)
 
     def pending(self) -> int:
@@ -196,6 +196,11 @@ def converter(cls: Any) -> Callable[[bytes], Any]:
         raise UsageError(f"{cls!r} cannot be the type of events", remedy=remedy)
     size = ctypes.sizeof(cls)
     return lambda data: cls.from_buffer_copy(data.ljust(size, b"\0"))
+
+
+def _nap_of(buffer: RingBuffer | PerfBuffer) -> float:
+    """How long a buffer can be left alone."""
+    return min(buffer.size / _FASTEST_PRODUCER, _LONGEST_NAP)
 
 
 def _plausible_sizes(type_: SourceType | None, padding: int) -> range:

@@ -1,4 +1,4 @@
-"""Keeps a ring buffer empty from a thread, as programs can fill one faster than Python prints."""
+"""Empties a ring buffer from a thread whenever its reader falls behind, or must wait for a CPU."""
 
 from __future__ import annotations
 
@@ -47,12 +47,10 @@ class Spool:
     def fileno(self) -> int:
         return self._ready.fileno()
 
-    def filled(self) -> Ring:
-        """The spool's ring, which is empty only if the source has no finished record either."""
+    def before_reading(self) -> Ring:
+        """Make `fileno` unreadable until more records wait, and give the spool's ring."""
         with suppress(BlockingIOError):
             os.eventfd_read(self._ready.fileno())
-        if not self.ring.pending():
-            self._source.move_one(self.ring)
         return self.ring
 
     def close(self) -> None:
@@ -63,7 +61,7 @@ class Spool:
         # This one only copies, and sleeps after each turn.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
-        self._source.relay(self.ring, *fds, int(1e9 * max(nap / 2, _SHORTEST_NAP)))
+        self._source.relay(self.ring, *fds, int(1e9 * max(nap, _SHORTEST_NAP)))
 
 
 def _event() -> Fd:
