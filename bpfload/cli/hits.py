@@ -4,17 +4,23 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from bpfload.cli.counts import CountPrinter, hits_text, stack_lines
+from bpfload.cli.flood import FLOOD, FloodWriter
 from bpfload.cli.output import Output, gap_fields, note
 from bpfload.lang import ir
 from bpfload.lang.model import Fetch
 from bpfload.lang.render import MISSING, render
 from bpfload.query.counts import Count, unmarked_probes
-from bpfload.query.hits import Hit
+from bpfload.query.hits import Hit, share_names
+from bpfload.query.layout import SITE_NUMBER
 from bpfload.query.request import BoundSite, Request
 from bpfload.query.rows import hit_row, untested_gap
 from bpfload.query.totals import Interval
+
+if TYPE_CHECKING:
+    from bpfload.lang.forms import Steps
 
 
 class HitPrinter:
@@ -24,16 +30,18 @@ class HitPrinter:
         self._counts = CountPrinter(output, request, top)
         self._output, self._request, self._places = output, request, places
         self._sites = Counter(place.name for place in places)
-        self._may_be_short = any(place.site.may_be_short for place in places)
+        self._flood = FloodWriter(output, self._row, self._steps, SITE_NUMBER.offset)
         self._marked: set[str] = set()  # the probes with a hit whose row says "may_be_short"
         self._start: int | None = None
         self._lost = 0
 
     def hits(self, hits: Sequence[Hit], lost: int) -> None:
         """`lost` is the total so far."""
-        if self._may_be_short:
-            self._marked.update(hit.place.probe for hit in hits if hit.may_be_short)
-        self._output.results(map(hit_row, hits), self._hit_lines(hits))
+        if len(hits) >= FLOOD and not self._request.stacks and share_names(hits):
+            self._flood.write(hits)
+        else:
+            self._note_marks(hits)
+            self._output.results(map(hit_row, hits), self._hit_lines(hits))
         if not self._request.counts:
             self._report_lost(lost)
         self._output.flush()
@@ -70,23 +78,47 @@ class HitPrinter:
         if count:
             self._output.result("lost", {"count": count}, f"[{count} hits lost]")
 
+    def _note_marks(self, hits: Sequence[Hit]) -> None:
+        self._marked.update(hit.place.probe for hit in hits if hit.may_be_short)
+
+    def _row(self, hit: Hit) -> str:
+        self._note_marks([hit])
+        return self._output.text_of(map(hit_row, [hit]), self._hit_lines([hit]))
+
+    def _steps(self, hit: Hit) -> Steps:
+        from bpfload.cli.hit_forms import json_steps, text_steps
+
+        if self._output.is_json:
+            return json_steps(hit)
+        assert self._start is not None
+        return text_steps(hit, self._start, self._title(hit.place), _lack, _ending(hit))
+
+    def _title(self, place: BoundSite) -> str:
+        if self._sites[place.name] <= 1:
+            return place.name
+        site = place.site
+        where = f"{site.symbol}+{site.symbol_offset}" if site.caller else site
+        return f"{place.name} ({where})"
+
     def _hit_lines(self, hits: Sequence[Hit]) -> Iterator[str]:
         for hit in hits:
             if self._start is None:
                 self._start = hit.time_ns
             place, values, pid, tid = hit.place, hit.shown, hit.pid, hit.tid
-            task, site = pid if pid == tid else f"{pid}/{tid}", place.site
-            line = f"{(hit.time_ns - self._start) / 1e9:10.6f} {hit.comm}[{task}] {place.name}"
-            if self._sites[place.name] > 1:
-                line += f" ({site.symbol}+{site.symbol_offset})" if site.caller else f" ({site})"
-            for fetch in site.fetches:
+            task, seconds = pid if pid == tid else f"{pid}/{tid}", (hit.time_ns - self._start) / 1e9
+            line = f"{seconds:10.6f} {hit.comm}[{task}] {self._title(place)}"
+            for fetch in place.site.fetches:
                 if (value := values[fetch.name]) is not None:
                     line += f" {fetch.name}={render(value)}"
                 else:
                     line += f" {fetch.name}={_lack(fetch)}"
-            yield line + " [may be a false hit]" if site.may_be_over else line
+            yield line + _ending(hit)
             if hit.call_stack:
                 yield from stack_lines(hit.call_stack)
+
+
+def _ending(hit: Hit) -> str:
+    return " [may be a false hit]" if hit.may_be_over else ""
 
 
 def _lack(fetch: Fetch) -> str:

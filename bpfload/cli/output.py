@@ -33,7 +33,7 @@ class Output:
     def __init__(
         self, stream: TextIO, as_json: bool = False, file: OutputFile | None = None
     ) -> None:
-        self.stream, self._json, self._file = stream, as_json, file
+        self.stream, self.is_json, self._file = stream, as_json, file
         # Whether results can be drawn over earlier ones.
         self.is_screen = not as_json and stream.isatty() and os.environ.get("TERM") != "dumb"
         self._has_drawn = False
@@ -44,10 +44,11 @@ class Output:
 
     def results(self, rows: Iterable[Row], lines: Iterable[str], keep: str = "") -> None:
         """Write a batch. Text is made safe for a terminal, but for the characters in `keep`."""
-        if self._json:
-            self.stream.writelines(map(self._json_line, rows))
-        else:
-            self.stream.writelines(printable(line, keep) + "\n" for line in lines)
+        self.stream.writelines(self._chosen(rows, lines, keep))
+
+    def text_of(self, rows: Iterable[Row], lines: Iterable[str]) -> str:
+        """Give what `results` would write."""
+        return "".join(self._chosen(rows, lines, ""))
 
     def result(self, kind: str, fields: Row, *lines: str) -> None:
         self.results([{"kind": kind, **fields}], lines)
@@ -58,7 +59,7 @@ class Output:
 
     def aside(self, lines: Iterable[str]) -> None:
         """Write text that is no result, such as the answer to a prompt. It avoids JSON's stream."""
-        (Output(sys.stderr) if self._json else self).lines(lines)
+        (Output(sys.stderr) if self.is_json else self).lines(lines)
 
     def screen_size(self) -> tuple[int, int]:
         """Give a screen's columns and rows, as they are now."""
@@ -78,7 +79,7 @@ class Output:
 
     def warn_of_text(self, message: str) -> None:
         """Warn of what text leaves out, and what JSON has a row for."""
-        if not self._json:
+        if not self.is_json:
             self.flush()
             warn(message)
 
@@ -102,6 +103,11 @@ class Output:
 
     def flush(self) -> None:
         self.stream.flush()
+
+    def _chosen(self, rows: Iterable[Row], lines: Iterable[str], keep: str) -> Iterator[str]:
+        if self.is_json:
+            return map(self._json_line, rows)
+        return (printable(line, keep) + "\n" for line in lines)
 
     def _json_line(self, row: Row) -> str:
         line = self._encode(row)

@@ -126,6 +126,7 @@ def _load(tracee: Tracee, args: argparse.Namespace, pid: int | None) -> Query:
         if is_exporting(args) and request.stacks:
             raise CommandLineError("a stack cannot be a label", remedy="--by '$function'")
         request = request._replace(is_exported=is_exporting(args), max_overhead=max_overhead(args))
+        request = request._replace(reads_ahead=not request.stacks)  # those have a large buffer
         target = live_target(btf=args.btf, vmlinux=args.vmlinux, pid=pid)
         query = Query(request, target, tracee.scope, tracee.cgroup, args.partial)
         undo.enter_context(query)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from operator import itemgetter
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from bpfload import text
+from bpfload.cli.flood import FLOOD, FloodWriter
 from bpfload.cli.output import Output, Row
 from bpfload.formats.abi.bpf import MapType
 from bpfload.kernel.snapshot import (
@@ -18,11 +20,13 @@ from bpfload.kernel.snapshot import (
     writable_variables,
 )
 from bpfload.lang.render import RUN_STYLE, render, render_bare, to_json
-from bpfload.lang.values import members_of
+from bpfload.lang.values import Record, members_of
 from bpfload.table import Columns, table
 
 if TYPE_CHECKING:
     from bpfload.kernel.session import Session
+    from bpfload.lang.forms import Steps
+    from bpfload.lang.types import SourceType
     from bpfload.stacks.symbolizer import Frame
 
 STDOUT_MAP = "__bpf_stdout__"
@@ -35,12 +39,27 @@ class StacksInRows(Protocol):
 
 
 class RunResults:
-    def __init__(self, out: Output, session: Session, stacks: StacksInRows | None) -> None:
-        self._out, self._session, self._stacks = out, session, stacks
+    """`types` are those of the buffers' events, where they are known."""
+
+    def __init__(
+        self,
+        out: Output,
+        session: Session,
+        stacks: StacksInRows | None,
+        types: Mapping[str, SourceType | None] = {},
+    ) -> None:
+        self._out, self._session, self._stacks, self._types = out, session, stacks, types
+        self._floods: dict[str, FloodWriter[Record]] = {}  # by buffer
         self._heads: tuple[str, ...] = ()  # of the table that events are now going into
         self._tables: dict[tuple[str, ...], Columns] = {}
 
-    def events(self, name: str, batch: Sequence[object]) -> None:
+    def events(self, name: str, batch: Sequence[Any]) -> None:
+        is_flood = len(batch) >= FLOOD and name != STDOUT_MAP and not self._stacks
+        if is_flood and isinstance(batch[0], Record) and name in self._types:
+            if self._heads[:1] != (name,) and not self._out.is_json:
+                self._forget_forms()  # so that Python writes the first event, under its heads
+            self._flood(name).write(batch)
+            return
         if name == STDOUT_MAP:
             batch = [text.c_string(v) if isinstance(v, bytes) else v for v in batch]
             lines, keep = (str(value).removesuffix("\n") for value in batch), "\n\t"
@@ -69,6 +88,31 @@ class RunResults:
             row = {"kind": "variable", "name": name, "value": to_json(value)}
             self._out.results([row], _variable_lines(name, value))
 
+    def _flood(self, name: str) -> FloodWriter[Record]:
+        if name not in self._floods:
+            row_of, steps_of = partial(self._event_text, name), partial(self._event_steps, name)
+            self._floods[name] = FloodWriter(self._out, row_of, steps_of)
+        return self._floods[name]
+
+    def _forget_forms(self) -> None:
+        for flood in self._floods.values():
+            flood.forget()
+
+    def _event_text(self, name: str, event: Record) -> str:
+        rows = (self._event_row(name, each) for each in [event])
+        return self._out.text_of(rows, self._event_lines(name, event))
+
+    def _event_steps(self, name: str, event: Record) -> Steps | None:
+        """The event has just been written."""
+        from bpfload.cli.event_forms import json_steps, member_cells, table_steps
+
+        type_, as_json = self._types.get(name), self._out.is_json
+        if not (type_ and (cells := member_cells(type_, as_json))):
+            return None
+        if as_json:
+            return json_steps(name, cells)
+        return table_steps(cells, self._tables[self._heads].widths)
+
     def _event_row(self, name: str, value: object) -> Row:
         stacks = self._stack_fields(_members(value, "value")) if self._stacks else {}
         return {"kind": "event", "map": name, "value": to_json(value), **stacks}
@@ -79,7 +123,10 @@ class RunResults:
         if heads not in self._tables:
             self._tables[heads] = Columns(max(len(head), _NARROWEST_COLUMN) for head in row)
         columns = self._tables[heads]
+        before = columns.widths
         columns.widen(cells)
+        if columns.widths != before:
+            self._forget_forms()
         if heads != self._heads:
             self._heads = heads
             yield columns.line(map(str.upper, row))

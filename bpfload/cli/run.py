@@ -221,7 +221,8 @@ class _Printer:
 
 def _results_of(runner: Runner, out: Output) -> RunResults:
     if not runner.session.plan.spec.script:
-        return RunResults(out, runner.session, runner.stacks)
+        types = {reader.name: reader.type for reader in runner.readers}
+        return RunResults(out, runner.session, runner.stacks, types)
     from bpfload.cli.script_results import ScriptResults
 
     return ScriptResults(out, runner.session)

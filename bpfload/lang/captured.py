@@ -45,9 +45,9 @@ def values_reader(fields: Sequence[CapturedField], start: int = 0) -> ValuesRead
 
 def _reader(record: SourceType, member: Member, room: int) -> Decoder:
     type_, start = member.type, decoding.start_of(member)
-    if type_.is_counted:
-        counted = decoding.decoder(type_)
-        return lambda data: counted(data[start : start + room])
+    if type_.is_counted or type_.is_flexible:  # what follows its room is not its own
+        whole = decoding.decoder(type_)
+        return lambda data: whole(data[start : start + room])
     if type_.kind == "string":
         return lambda data: text_ended_by_nul(data[start : start + room])
     if type_.size > room:

@@ -4,15 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from bpfload._native import Records
 from bpfload.lang import decoding
 from bpfload.lang.captured import ValuesReader, values_reader
 from bpfload.lang.render import to_json
-from bpfload.lang.types import CHAR, Member, SourceType, array_of, integer, struct_of
+from bpfload.lang.types import CHAR, Member, array_of, integer, struct_of
 from bpfload.lang.values import LabelledNumber, Packed, truncated
-from bpfload.query.layout import HEADER, PAYLOAD, HitField, HitLayout
+from bpfload.query.layout import (
+    COMM,
+    HEADER,
+    MISSING_BITS,
+    PAYLOAD,
+    PID,
+    SITE_NUMBER,
+    TID,
+    TIME,
+    HeadField,
+    HitField,
+    HitLayout,
+)
 from bpfload.query.request import BoundSite
 
 if TYPE_CHECKING:
@@ -24,8 +37,9 @@ if TYPE_CHECKING:
 _HEAD = struct_of("hit", (), HEADER.size + PAYLOAD.size)
 
 
-def _attribute(type_: SourceType, offset: int) -> Any:
-    return decoding.attribute(_HEAD, Member("", type_, 8 * offset))
+def _attribute(field: HeadField, *, is_text: bool = False) -> Any:
+    type_ = array_of(CHAR, field.size) if is_text else integer(field.size)
+    return decoding.attribute(_HEAD, Member("", type_, 8 * field.offset))
 
 
 class _SiteDecoder:
@@ -58,12 +72,12 @@ class Hit(Packed):
     _sites: ClassVar[list[_SiteDecoder]]  # each query has its own subclass
 
     kind = "hit"
-    time_ns: int = _attribute(integer(8), 0)
-    pid: int = _attribute(integer(4), 8)
-    tid: int = _attribute(integer(4), 12)
-    comm: str = _attribute(array_of(CHAR, 16), 16)
-    _site_number: int = _attribute(integer(4), HEADER.size)
-    _missing: int = _attribute(integer(8), HEADER.size + 8)
+    time_ns: int = _attribute(TIME)
+    pid: int = _attribute(PID)
+    tid: int = _attribute(TID)
+    comm: str = _attribute(COMM, is_text=True)
+    _site_number: int = _attribute(SITE_NUMBER)
+    _missing: int = _attribute(MISSING_BITS)
     call_stack: CallStack | None = None
 
     @property
@@ -123,6 +137,16 @@ class Hit(Packed):
 
     def __repr__(self) -> str:
         return f"<hit of {self.probe!r} in {self.comm!r}[{self.pid}]: {self.args}>"
+
+
+def layout_of(hit: Hit) -> HitLayout:
+    return hit._sites[hit._site_number].layout
+
+
+def share_names(hits: Sequence[Hit]) -> bool:
+    """Say whether an address in a process has one name in all of these hits of one query."""
+    names = hits[0]._sites[0].names
+    return names is None or names.changed_at <= min(map(attrgetter("time_ns"), hits))
 
 
 class _HitWithStack(Hit):

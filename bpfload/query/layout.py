@@ -22,6 +22,17 @@ MAX_PAYLOAD = 30_000  # an instruction's offset has 16 bits
 MEASURED = ""  # names the field of the measured value, which no key's label can
 
 
+class HeadField(NamedTuple):
+    """A part of the header or of the payload's start, placed within a hit's record."""
+
+    offset: int
+    size: int
+
+
+TIME, PID, TID, COMM = HeadField(0, 8), HeadField(8, 4), HeadField(12, 4), HeadField(16, 16)
+SITE_NUMBER, MISSING_BITS = HeadField(HEADER.size, 4), HeadField(HEADER.size + 8, 8)
+
+
 class HitField(NamedTuple):
     name: str
     type: SourceType

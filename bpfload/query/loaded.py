@@ -69,6 +69,8 @@ class LoadedRequest:
             self.totals = Totals(request, self.places, self._decoder, self.session.maps)
             in_kernel = request.counts_in_kernel
             self.readers = [] if in_kernel else [self.session.events(HITS, type=bytes)]
+            for hits in self.readers if request.reads_ahead else ():
+                hits.read_ahead()
             for warning in self._warnings:
                 warnings.warn(warning, BpfWarning, stacklevel=5)
             self._owned = owned.pop_all()

@@ -46,6 +46,7 @@ class Request(NamedTuple):
     max_hits: int | None = None
     max_overhead: float | None = None  # percent of a CPU
     is_exported: bool = False  # as metrics, which take each row from the table
+    reads_ahead: bool = False  # a thread moves hits to memory whenever the reader falls behind
 
     @classmethod
     def parse(

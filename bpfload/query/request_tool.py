@@ -9,6 +9,7 @@ import warnings
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import repeat, starmap
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from bpfload.errors import BpfWarning, KernelError, UsageError
@@ -115,13 +116,13 @@ class RequestTool(Tool, Generic[T]):
     def batches(self, duration: float | None = None) -> Iterator[list[T]]:
         """Give lists of hits, until tracing ends or for `duration`. An empty list marks time."""
         for _ in self._arrivals(duration):
-            yield list(taken(self._unread))
+            yield _all_taken(self._unread)
         self._warn_of_losses()
 
     def read(self) -> list[T]:
         """Give the hits that have happened and were not read yet, without waiting for more."""
         self._catch_up()
-        return list(taken(self._unread))
+        return _all_taken(self._unread)
 
     def wait(self, timeout: float | None = None) -> int | None:
         """Keep the hits in memory, or count them, until tracing ends or for `timeout` seconds.
@@ -304,6 +305,14 @@ def taken(waiting: deque[T]) -> Iterator[T]:
     with suppress(IndexError):
         while True:
             yield take()
+
+
+def _all_taken(waiting: deque[T]) -> list[T]:
+    """As list(taken(waiting)), but no Python code runs for each item."""
+    items: list[T] = []
+    with suppress(IndexError):  # another thread has taken some
+        items.extend(starmap(waiting.popleft, repeat((), len(waiting))))
+    return items
 
 
 async def as_they_come(

@@ -29,11 +29,12 @@ class _History(Symbolizer):
     def __init__(self) -> None:
         super().__init__(inlines=False)
         self.mapped: dict[int, tuple[Mmap, ...]] = {}
+        self.changed_at = 0
 
     def apply(self, record: object) -> None:
         news: tuple[Mmap, ...] = ()
         if isinstance(record, Mmap) and record.pid != KERNEL_PID:
-            news = (record,)
+            news, self.changed_at = (record,), max(self.changed_at, record.time_ns)
         elif isinstance(record, Task) and not record.is_exit and record.pid != record.parent_pid:
             news = self.mapped.get(record.parent_pid, ())
         if news and isinstance(record, Mmap | Task):
@@ -50,6 +51,11 @@ class CodeNames:
         self._history, self._lock = _History(), threading.RLock()
         self._watchers: list[MappingWatcher] = []
         self._known: dict[tuple[int, Mmap | None], tuple[str, int] | None] = {}
+
+    @property
+    def changed_at(self) -> int:
+        """The time of the newest mapping that is known."""
+        return self._history.changed_at
 
     def watch(self, pid: int | None, inherit: bool = True) -> None:
         """None stands for all processes."""

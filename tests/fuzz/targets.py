@@ -10,6 +10,7 @@ import io
 import json
 import mmap
 import os
+import random
 import re
 import struct
 import sys
@@ -62,6 +63,7 @@ from bpfload.trace import events
 from bpfload.trace.tables import compile_tables
 from support import kernel
 from support.mini_kernel import MODULE, mini_kernel
+from tests.cli import floods
 from tests.fuzz import mutation, seeds
 
 _SMALL_VALUE = 4096
@@ -275,6 +277,16 @@ def a_trace(data):
             assert not any(byte < 32 and byte != 10 for byte in rows), "a control character"
 
 
+def a_flood(data):
+    """A seed for types, and then the bytes of their values. The extension must match Python."""
+    chance = random.Random(data[:2])
+    for as_json in (False, True):
+        floods.compare_hits(chance, as_json, data[2:])
+        floods.compare_events(chance, as_json, data[2:])
+    if data[:2] != b"ok":
+        raise BpfError("these are other types")  # which is all that a refusal means here
+
+
 def go_tables(data):
     sound, places, main, _ = seeds.go_program()
     changed, size = bytearray(sound), seeds.GO_WINDOW
@@ -315,6 +327,7 @@ TARGETS = {
     "recording": FuzzTarget(a_recording, seeds.recordings, mutation.binary, 80),
     "ring": FuzzTarget(a_ring, seeds.rings, mutation.binary, 500, True),
     "trace": FuzzTarget(a_trace, seeds.traces, mutation.binary, 1000, True),
+    "flood": FuzzTarget(a_flood, lambda: [b"ok" + floods.AWKWARD[:64]], mutation.binary, 40, True),
 }
 
 

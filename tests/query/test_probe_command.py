@@ -186,11 +186,28 @@ def test_a_full_table_counts_what_it_loses(probe):
     assert "--max-keys" in result.stderr
 
 
-def test_a_full_buffer_counts_what_it_loses(probe):
-    result = probe("handle *r name", "--buffer-size", 4096, requests=[20000])
-    lost = sum(row["count"] for row in result.rows("lost"))
+def test_a_blocked_pipe_holds_up_nothing_and_its_losses_are_counted(server):
+    definition = ["handle *r name", "--buffer-size", "4096", "--json"]
+    command = ["sh", "-c", '"$0" 20000 > /dev/null; echo done >&2', server]
+    words = [*BPFLOAD, "probe", "-x", server, *definition, "--", *command]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stderr.readline() == b"done\n"  # though no hit has been read
+        rows = list(map(json.loads, process.stdout))
+        lost = sum(row["count"] for row in rows if row["kind"] == "lost")
+        assert f"{lost} hits found no room" in process.stderr.read().decode()
     assert lost > 0
-    assert len(result.rows("hit")) + lost == 20001
+    assert sum(row["kind"] == "hit" for row in rows) + lost == 20001
+
+
+def test_a_flood_is_printed_whole_and_in_order(probe):
+    """It is five times what the kernel's buffer holds."""
+    count, definition = 60000, "handle r->id r->method r->path name"
+    hits = [row["args"] for row in probe(definition, requests=[count]).rows("hit")]
+    names = ["n" * (256 if i == 7 else i % 7) for i in range(count)]
+    assert hits[:-1] == [
+        {"id": i, "method": METHODS[i % 3], "path": PATHS[i % 4], "name": name}
+        for i, name in enumerate(names)
+    ]
 
 
 @pytest.mark.also_guest("arm64")

@@ -1,0 +1,48 @@
+"""Printing every hit of a tight loop, with a number and a string, to a file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.harness import BPFLOAD, Contestant, Goal, Outcome, Row, compile_native
+
+PATHS = [b"/", b"/index.html", b"/static/logo.png", b"/api/users/4242"]
+LOST = "lost"
+# bpftrace prints the same facts. Its buffers are as large as ours, as it loses hits otherwise.
+TEXT = r'printf("%llu %s[%d] handle n=%ld path=\"%s\"\n", elapsed, comm, pid, arg0, str(arg1))'
+BUFFERS = {"BPFTRACE_PERF_RB_PAGES": "2048"}
+VALUES = re.compile(rb'(?:n=|"n": )(\d+)(?: path=\\?|, "path": )"([^"\\]*)')
+
+
+def rows(scale: int, scratch: Path) -> Iterator[Row]:
+    hits, file = 1_000_000 * scale, scratch / "hits"
+    program = compile_native("inputs/flood.c", "-fcf-protection=none")
+
+    def check(outcome: Outcome) -> dict[str, float]:
+        count, last = 0, -1
+        with file.open("rb") as lines:
+            for found in filter(None, map(VALUES.search, lines)):
+                number = int(found[1])
+                assert found[2] == PATHS[number % 4] and number != last
+                count, last = count + 1, number
+        assert 0 < count <= hits
+        return {LOST: hits - count}
+
+    def contestant(name: str, *command: str | Path) -> Contestant:
+        return Contestant(name, command, check, lambda: file.unlink(missing_ok=True), BUFFERS)
+
+    script = f"uprobe:{program}:handle /pid == cpid/ {{ {TEXT}; }}"
+    for form, flags in (("text", []), ("json", ["--json"])):
+        ours = [BPFLOAD, "probe", *flags, "-o", file, "-x", program, "handle n path"]
+        theirs = ["bpftrace", "-f", form, "-B", "full", "-o", file, "-e", script]
+        yield Row(
+            f"Print {hits:,} hits of a tight loop as {form}",
+            [
+                contestant("bpfload", *ours, "--", program, str(hits)),
+                contestant("bpftrace", *theirs, "-c", f"{program} {hits}"),
+            ],
+            [Goal(LOST, None, at_most=0), Goal("wall", "bpftrace", at_most=0.6)],
+            turns=3,
+        )
