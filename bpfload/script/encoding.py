@@ -69,7 +69,8 @@ def encoded(shape: Shape, value: Any) -> bytes:
         case Integer(low, high) if isinstance(value, int):
             if not low <= value <= high:
                 raise UsageError(f"{value} is out of range", f"the handlers use {low} to {high}")
-            return value.to_bytes(size, "little", signed=low < 0)
+            mark = _WORD.pack(isinstance(value, bool)) if shape.is_mixed else b""
+            return value.to_bytes(size - len(mark), "little", signed=low < 0) + mark
         case Integer(shown=SourceType(kind="enum") as enum) if value in enum.constants:
             return encoded(shape, c_types.wrapped(enum.constants[value], enum))
         case Text(room, cut_at) if isinstance(value, str):
@@ -99,6 +100,10 @@ def sample_of(shape: Shape) -> Any:
 
 
 def _number_reader(shape: Integer, at: int) -> Reader:
+    if shape.is_mixed:
+        number = _number_reader(shape._replace(is_mixed=False), at)
+        mark = at + 8 * (words_in(shape) - 1)
+        return lambda data: bool(n) if (n := number(data)) in (0, 1) and data[mark] else n
     if shape.is_wide:
         return lambda data: int.from_bytes(data[at : at + 16], "little", signed=True)
     unpack = struct.Struct("=q" if shape.low < 0 else "=Q").unpack_from

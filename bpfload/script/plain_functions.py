@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from bpfload.errors import UsageError
 from bpfload.lang.values import Record
-from bpfload.script import messages, shapes
+from bpfload.script import messages
 from bpfload.script.compiler.inventory import Inventory
 from bpfload.script.decorators import AtMoment, roles_of
 from bpfload.script.maps import Stats
@@ -128,8 +128,7 @@ class PlainFunctions:
     def _fetch_variables(self) -> dict[str, int]:
         values = {name: self._variables[name] for name in self._shared}
         for name, value in values.items():
-            is_truth = self._shapes[name].shown is shapes.BOOL.shown and value in (0, 1)
-            self._shared[name].set(bool(value) if is_truth else value)
+            self._shared[name].set(value)
         return values
 
     def _store_variables(self, before: dict[str, int]) -> None:

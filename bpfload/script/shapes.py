@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from enum import IntEnum
 
 from bpfload.lang.frame import aligned
@@ -29,6 +30,11 @@ class Integer(NamedTuple):
     high: int
     shown: SourceType | None = None  # its type in the probed code, while that still describes it
     user: bool | None = None  # as an address, it leads to a program's memory
+    is_mixed: bool = False  # it is a bool in some runs, and a last word is 1 in those
+
+    @property
+    def is_bool(self) -> bool:
+        return self.shown is not None and self.shown.kind == "bool"
 
     @property
     def fits_signed(self) -> bool:
@@ -115,7 +121,7 @@ class Mismatch(Exception):
 def words_in(shape: Shape) -> int:
     match shape:
         case Integer():
-            return 2 if shape.is_wide else 1
+            return 1 + shape.is_wide + shape.is_mixed
         case Text(room, cut_at):
             return room // 8 + bool(cut_at)
         case Group(items):
@@ -125,6 +131,17 @@ def words_in(shape: Shape) -> int:
         case Maybe(inner):
             return 1 + words_in(inner)
     return 0 if shape == NEVER else 1
+
+
+def parts_of(shape: Shape) -> Iterator[Shape]:
+    """Yield the shapes that are no tuples, at any depth, and as they are when not lacking."""
+    if isinstance(shape, Maybe):
+        yield from parts_of(shape.inner)
+    elif isinstance(shape, Group):
+        for item in shape.items:
+            yield from parts_of(item)
+    else:
+        yield shape
 
 
 def maybe(inner: Shape, lacks: frozenset[Lack]) -> Shape:
@@ -179,11 +196,13 @@ def _joined_integers(old: Integer, new: Integer, widen: bool) -> Integer:
     if old.is_pointer and new.is_pointer and {old.user, new.user} == {False, True}:
         raise Mismatch
     shown = old.shown if old.shown and new.shown and _are_alike(old.shown, new.shown) else None
+    shown = old.shown if old.is_bool and new.is_bool else shown
     for pointer, null in ((old, new), (new, old)):
         if pointer.is_pointer and null[:3] == (0, 0, None):
             shown = pointer.shown
     user = new.user if old.user is None else old.user
-    both = Integer(min(old.low, new.low), max(old.high, new.high), shown, user)
+    is_mixed = old.is_mixed or new.is_mixed or old.is_bool != new.is_bool
+    both = Integer(min(old.low, new.low), max(old.high, new.high), shown, user, is_mixed)
     return both.widened() if widen and both[:2] not in (old[:2], BOOL[:2]) else both
 
 

@@ -91,7 +91,18 @@ def differences(found, expected):
     """A map or a global that no handler uses is not among those that are found."""
     state = {name: expected.state[name] for name in found.state}
     pairs = zip(Outcome._fields, found, expected._replace(state=state), strict=True)
-    return {field: (ours, theirs) for field, ours, theirs in pairs if ours != theirs}
+    return {
+        field: (ours, theirs) for field, ours, theirs in pairs if _typed(ours) != _typed(theirs)
+    }
+
+
+def _typed(value):
+    """Mark the bools, as True equals 1."""
+    if isinstance(value, dict):
+        return {_typed(key): _typed(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return tuple(map(_typed, value))
+    return ("a bool", value) if isinstance(value, bool) else value
 
 
 def within_64_bits(path, calls):

@@ -178,7 +178,7 @@ class _Writer:
             digits = r.choice(["d", "x", "#x", "+d", "08d", ",d", "#b", ">22d", "_x", "o", ".1f"])
             return self.pick(
                 (4, "", lambda: f"{{{self.number(2)}:{digits}}}"),
-                (1, "", lambda: f"{{{self.number(1)} * 1}}"),
+                (1, "", lambda: f"{{{self.number(1)}}}"),
                 (1, "", lambda: f"{{{self.live()} / {r.choice([3, 1000])}:.2f}}"),
                 (1, "", lambda: f"{{{self.live()}:{{r.u8 & 15}}d}}"),
                 (2, "", lambda: f"{{{self.truth(2)}}}"),
@@ -283,7 +283,7 @@ class _Writer:
         )
 
     def key(self):
-        return self.r.choice([f"{self.live()} % 3", self.live(), str(self.r.randint(0, 2))])
+        return self.r.choice([f"{self.live()} % 3", f"+{self.live()}", str(self.r.randint(0, 2))])
 
     def amount(self):
         return f"cast('{self.r.choice(CASTS[:6])}', {self.number(2)})"

@@ -34,6 +34,15 @@ AS_IN_CPYTHON = {
     "a list that is only gone through": "for x in [c, d]: print(x, x in {c, 7}, max([x, 0]))",
     "a NULL pointer equals None": "print(r.next == None, r.next != None, r == None)",
     "bools of C stay bools": "print(r.flag & r.flag, r.flag | (c > 0))",
+    "a bool stays one among other numbers": """
+        for x in (c < 0, d, r.flag, b, c):
+            y = x and c > 0
+            print(x, y, x & r.flag, x | y, int(x), +x, max(x, 0), min(1, x), (x, y), f"{x:>5}")
+            emit(x=x)
+            empty[+x] = x, y""",
+    "a map keeps bools beside numbers": "table[2] = c < 0; print(table[1], table[2])",
+    "a default may be a bool": "print(table.get(1, False), table.get(d, False))",
+    "a bool of C joins one of Python": "is_on = r.flag; print(is_on, r.flag if c else False)",
     "an unsigned global": "bits |= 1 << 63; bits += d; shared = b; print(bits, shared == b)",
     "a global bool": "is_on = c < 0; print(is_on)",
     "a global under :=": "print((shared := d) + shared)",
@@ -57,6 +66,10 @@ ENDS_THE_RUN = {
     "a Hash that is added to": "table[1] -= 1; table[1] = b",
 }
 REFUSED = {
+    "shared = c < 0": "both a bool and another number",
+    "is_on += 1": "both a bool and another number",
+    "counts[1] = c < 0": "both a bool and another number",
+    "table[c < 0] = 1": "both a bool and another number",
     "print([c, d])": "cannot keep a list",
     "x = len({c, d})": "cannot keep a set",
     "for x in {c, d}: pass": "cannot keep a set",

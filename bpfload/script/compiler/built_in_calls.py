@@ -18,7 +18,7 @@ from bpfload.script.compiler.output_code import OutputCode
 from bpfload.script.compiler.scope import Known, Meaning
 from bpfload.script.compiler.scope_code import is_traced
 from bpfload.script.compiler.stack_code import capture_stack
-from bpfload.script.compiler.writer import RUN, Datum, grouped
+from bpfload.script.compiler.writer import RUN, Datum, converted, grouped
 from bpfload.script.maps import Programs, ScriptMap
 from bpfload.script.shapes import Group, Integer, Referent, Text, described
 
@@ -85,7 +85,7 @@ class BuiltInCalls(OutputCode):
             shape = integers.bounds(best)._replace(
                 low=pick(a.low, b.low), high=pick(a.high, b.high)
             )
-            best = Datum(shape, best.words[: shapes.words_in(shape)])
+            best = Datum(shape, converted(best, shape))
         return best
 
     def _min(self, t: _Texts, *values: Meaning) -> Datum:
@@ -107,8 +107,7 @@ class BuiltInCalls(OutputCode):
         value = self.container(value, t.arguments[0]) or value
         if isinstance(value, Native) and value.found.type.kind == "pointer":
             value = self._cast(t, Known("void *"), value)
-        datum = self.number(value, t.arguments[0])
-        return datum._replace(shape=integers.bounds(datum)._replace(shown=None))
+        return integers.plain(self.number(value, t.arguments[0]))
 
     def _bool(self, t: _Texts, value: Meaning, /) -> Datum:
         return self.as_bool(self.truth(value, t.arguments[0]), t.whole)

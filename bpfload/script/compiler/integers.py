@@ -13,7 +13,14 @@ from bpfload.errors import UsageError
 from bpfload.lang import ir
 from bpfload.lang.arithmetic import COMPARISONS
 from bpfload.lang.ir import Const, Value, binary
-from bpfload.script.compiler.writer import ZERO, Datum, StatementWriter, sign_of
+from bpfload.script.compiler.writer import (
+    ZERO,
+    Datum,
+    StatementWriter,
+    bool_mark,
+    converted,
+    sign_of,
+)
 from bpfload.script.shapes import BOOL, LEAST, MOST, MOST_UNSIGNED, Integer
 
 _HIGHEST_POWER = 64
@@ -46,10 +53,19 @@ def operation(w: StatementWriter, symbol: str, left: Datum, right: Datum, name: 
     """`name` is the text of the whole, for the reasons on its instructions."""
     a, b = bounds(left), bounds(right)
     result = _OPERATIONS[symbol](_Operands(w, symbol, left, right, name))
-    are_bools = all(each.shown and each.shown.kind == "bool" for each in (a, b))
-    shown = BOOL.shown if symbol in "&|^" and are_bools else None
-    user = b.user if a.user is None else a.user
-    return result._replace(shape=bounds(result)._replace(shown=shown, user=user))
+    shape = bounds(result)._replace(user=b.user if a.user is None else a.user)
+    marks = bool_mark(left), bool_mark(right)
+    if symbol not in ("&", "|", "^") or ZERO in marks:
+        return Datum(shape, result.words)
+    if a.is_bool and b.is_bool:
+        return Datum(shape._replace(shown=BOOL.shown), result.words)
+    return Datum(shape._replace(is_mixed=True), (*result.words, binary("&", *marks)))
+
+
+def plain(datum: Datum) -> Datum:
+    """Give what `int` does: the same number, but no bool, pointer or member of an enum."""
+    shape = bounds(datum)._replace(shown=None, is_mixed=False)
+    return Datum(shape, converted(datum, shape))
 
 
 def as_word(w: StatementWriter, datum: Datum, place: Integer, name: str) -> Value:

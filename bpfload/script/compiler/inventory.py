@@ -65,7 +65,7 @@ class GlobalUse:
 
     @property
     def shape(self) -> Integer:
-        shown = self.given.shown if self.given.shown is shapes.BOOL.shown else None
+        shown = shapes.BOOL.shown if self.given.is_bool else None
         bounds = SIGNED if self.given.low < 0 else self.given.widened()
         return bounds._replace(shown=shown, user=None)
 
@@ -132,10 +132,9 @@ class Inventory:
         return self.variables[outer.identity]
 
     def add_to_global(self, use: GlobalUse, shape: Integer) -> None:
-        before, use.given = (
-            use.shape,
-            cast(Integer, shapes.joined(use.given, shape._replace(user=None))),
-        )
+        given = cast(Integer, shapes.joined(use.given, shape._replace(user=None)))
+        _refuse_mixed(given, use.name, "a shared number has only one word")
+        before, use.given = use.shape, given
         self.has_changed |= use.shape != before
 
     def message_number(self, identity: object, make: Callable[[], MessageFormat]) -> int:
@@ -158,6 +157,7 @@ class Inventory:
 
     def add_key(self, use: MapUse, shape: Shape) -> None:
         key = _joined(use.key, _roomy(shape, adds=False), f"the keys of {use.name}")
+        _refuse_mixed(key, f"a key of {use.name}", "True and 1 are one key, which has one spelling")
         before = use.key, use.short_key
         use.key, use.used_keys = key, shapes.joined(use.used_keys, shape)
         self.has_changed |= before != (use.key, use.short_key)
@@ -165,6 +165,8 @@ class Inventory:
     def add_value(self, use: MapUse, shape: Shape) -> None:
         value = _joined(use.value, _roomy(shape, adds=False), f"the values of {use.name}")
         value = _roomy(value, adds=use.is_added_to)
+        if use.is_added_to:
+            _refuse_mixed(value, f"a value of {use.name}", "an addition changes only one word")
         self.has_changed |= value != use.value
         use.value = value
 
@@ -204,6 +206,12 @@ def _joined(old: Shape, new: Shape, what: str) -> Shape:
     except Mismatch:
         cause = f"here it is {described(new)}, and elsewhere {described(old)}"
         raise UsageError(f"{what} must all have one type", cause, "a map for each type") from None
+
+
+def _refuse_mixed(shape: Shape, what: str, cause: str) -> None:
+    if any(isinstance(part, Integer) and part.is_mixed for part in shapes.parts_of(shape)):
+        remedy = "int(...) around the bool; or only bools, the first value too"
+        raise UsageError(f"{what} cannot be both a bool and another number", cause, remedy)
 
 
 def _roomy(shape: Shape, adds: bool) -> Shape:

@@ -95,7 +95,8 @@ class MapCode:
         w.changes.append(self.address)
         with w.block():
             if isinstance(use.value, Integer) and not use.value.is_wide:
-                value = Datum(use.value, (integers.as_word(w, value, use.value, use.name),))
+                word = integers.as_word(w, value, use.value, use.name)
+                value = Datum(use.value, (word, *converted(value, use.value)[1:]))
             key = self._placed_key()
             data = w.in_memory(converted(value, use.value) or (ZERO,), f"the value for {use.name}")
             arguments = self.address, key, data, _NOEXIST if only_if_new else _ANY
@@ -140,6 +141,8 @@ class MapCode:
 
     def add_sample(self, sample: Datum) -> None:
         """Add a value to a Histogram or a Stats."""
+        if integers.bounds(sample).is_bool or integers.bounds(sample).is_mixed:
+            sample = integers.plain(sample)
         w, use, shape = self._w, self._use, integers.bounds(sample)
         use.is_added_to = True
         self._inventory.add_value(use, shape)

@@ -10,6 +10,7 @@ from bpfload.asm.refs import MapRef, MapValueRef
 from bpfload.errors import UsageError
 from bpfload.formats.abi.bpf import MapType
 from bpfload.formats.btf.table import Btf
+from bpfload.formats.btf.types import Type
 from bpfload.formats.btf.writer import BtfWriter
 from bpfload.objects.spec import (
     BPF_F_MMAPABLE,
@@ -22,6 +23,7 @@ from bpfload.script.compiler.augment_code import AUGMENTED
 from bpfload.script.compiler.inventory import EVENTS, GENERATIONS, VARIABLES, Inventory, sizes_of
 from bpfload.script.compiler.map_code import ZEROS
 from bpfload.script.compiler.writer import MAX_MISHAPS
+from bpfload.script.shapes import Integer
 from bpfload.script.stack_names import KNOWN_STACKS, NEW_STACKS, SIGHTING
 
 _EVENTS_SIZE, _LEAST_RING = 8 << 20, 4096
@@ -74,11 +76,14 @@ def variables_of(inventory: Inventory) -> dict[str, VariableSpec]:
         writer.integer("unsigned long", 8, signed=False),
         writer.integer("long", 8, signed=True),
     )
+    truth = writer.integer("bool", 8, signed=False, boolean=True)
     btf = Btf(writer.to_bytes())
+
+    def type_of(shape: Integer) -> Type:
+        return btf[truth if shape.is_bool else signed if shape.low < 0 else unsigned]
+
     return {
-        use.name: VariableSpec(
-            use.name, VARIABLES, 8 * use.number, 8, btf[signed if use.shape.low < 0 else unsigned]
-        )
+        use.name: VariableSpec(use.name, VARIABLES, 8 * use.number, 8, type_of(use.shape))
         for use in inventory.variables.values()
     }
 

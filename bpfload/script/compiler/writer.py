@@ -287,6 +287,13 @@ def sign_of(datum: Datum) -> Value:
     return ZERO if shape.low >= 0 else binary("s>>", datum.word, 63)
 
 
+def bool_mark(datum: Datum) -> Value:
+    """Give 1 if a number is a bool in this run, and else 0."""
+    shape = datum.shape
+    assert isinstance(shape, Integer)
+    return datum.words[-1] if shape.is_mixed else Const(int(shape.is_bool))
+
+
 def converted(datum: Datum, shape: Shape) -> tuple[Value, ...]:
     """Give a value's words in a shape that was joined from its own."""
     own, words = datum
@@ -298,7 +305,8 @@ def converted(datum: Datum, shape: Shape) -> tuple[Value, ...]:
         case Maybe(inner):
             return (ZERO, *converted(datum, inner))
         case Integer():
-            return (words[0], sign_of(datum)) if shape.is_wide else words[:1]
+            number = (words[0], sign_of(datum)) if shape.is_wide else words[:1]
+            return (*number, bool_mark(datum)) if shape.is_mixed else number
         case Text(room, cut_at):
             assert isinstance(own, Text)
             mark = (words[-1] if own.cut_at else ZERO,) if cut_at else ()
@@ -339,6 +347,9 @@ def _names_of_words(name: str, shape: Shape) -> list[str]:
         case Group(items):
             parts = (_names_of_words(f"{name}[{at}]", item) for at, item in enumerate(items))
             return [each for part in parts for each in part]
+        case Integer(is_mixed=True):
+            number = _names_of_words(name, shape._replace(is_mixed=False))
+            return [*number, f"whether {name} is a bool"]
         case Integer() if shape.is_wide:
             return [name, f"the sign of {name}"]
     count = words_in(shape)
