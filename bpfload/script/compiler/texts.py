@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial, reduce
 from itertools import zip_longest
 from typing import cast
 
@@ -78,29 +79,79 @@ def contains(w: StatementWriter, whole: Datum, part: bytes, name: str) -> Value:
 
 
 def length(w: StatementWriter, whole: Datum, name: str) -> Datum:
-    """Count characters: the bytes that are neither NUL nor continue one."""
+    """Count characters as Python does, to which each byte that is not valid UTF-8 is one."""
     _require_whole(w, whole, name)
     total = w.cell(name, Integer(0, _shape(whole).room - 1))
     w.put(total, Datum(total.datum.shape, (ZERO,)))
     with w.block(name):
-        start, index = w.in_memory(_words(whole), "the text"), Local("the word's number")
+        start, index = w.around_core((*whole.words, ZERO), "the text"), Local("the word's number")
         with w.aside() as step:
-            word = w.copy(DirectLoad(binary("+", binary("<<", index, 3), start)), "eight bytes")
+            here = w.copy(binary("+", binary("<<", index, 3), start), "the place in the text")
+            word, following = words_at(here, 2)
+            word = w.copy(word, "eight bytes")
             w.add(ir.If(binary("==", word, 0), "the end of the text", (ir.Leave(name),)))
-            continuing = binary(
-                "&", binary("&", binary("^", binary("<<", word, 1), -1), word), _TOPS
-            )
-            starts = binary(">>", binary("^", _used_tops(word), continuing), 7)
-            count = binary(">>", binary("*", starts, _ONES), 56)
-            w.put(total, total.datum._replace(words=(binary("+", total.datum.word, count),)))
+            tails = _sum_of_bytes(_tails(w, word, following))
+            used = _sum_of_bytes(binary(">>", _used_tops(word), 7))
+            more = binary("-", binary("+", total.datum.word, used), tails)
+            w.put(total, total.datum._replace(words=(more,)))
         w.add(ir.Repeat(index, len(_words(whole)), tuple(step)))
     return total.datum
+
+
+def _tails(w: StatementWriter, word: Local, following: Value) -> Value:
+    """Give in each byte how many more a valid character of UTF-8 has that starts there.
+
+    Each test leaves its answer in the top bit of every byte, and anything in the other bits.
+    """
+
+    def every(*tests: Value) -> Value:
+        return reduce(partial(binary, "&"), tests)
+
+    def bits(value: Value, mask: int) -> Value:
+        return binary("&", value, mask * _ONES)
+
+    def at_least(small: Value, least: int) -> Value:
+        return binary("+", small, (0x80 - least) * _ONES)
+
+    def bit(value: Value, number: int) -> Value:
+        return binary("<<", value, 7 - number)
+
+    def no(test: Value) -> Value:
+        return binary("^", test, -1)
+
+    def goes_on(value: Value) -> Value:
+        return every(value, no(bit(value, 6)))
+
+    second = w.copy(_eight_from((word, following), 1), "the byte after each")
+    lead = w.copy(every(word, bit(word, 6), goes_on(second)), "where two bytes or more start")
+    is_two = every(lead, no(bit(word, 5)), at_least(bits(word, 0x1E), 1))  # it is not overlong
+    tails = w.copy(binary(">>", bits(is_two, 0x80), 7), "the bytes that continue a character")
+
+    later = w.copy(_eight_from((word, following), 2), "a later byte")
+    w.add(ir.Assign(lead, every(lead, bit(word, 5), goes_on(later))))
+    w.add(ir.Assign(later, binary("|", bits(word, 0x0F), bits(second, 0x20))))
+    # After 0xe0 it may be overlong, and after 0xed a surrogate.
+    is_valid = every(at_least(later, 1), at_least(binary("^", later, 0x2D * _ONES), 1))
+    is_three = every(is_valid, lead, no(bit(word, 4)))
+    w.add(ir.Assign(tails, binary("|", tails, binary(">>", bits(is_three, 0x80), 6))))
+
+    w.add(ir.Assign(later, _eight_from((word, following), 3)))
+    w.add(ir.Assign(lead, every(lead, bit(word, 4), goes_on(later))))
+    plane = binary("|", binary("<<", bits(word, 0x0F), 2), binary(">>", bits(second, 0x30), 4))
+    w.add(ir.Assign(later, plane))
+    is_four = every(lead, at_least(later, 1), no(at_least(later, 17)))
+    return binary("|", binary("*", binary(">>", bits(is_four, 0x80), 7), 3), tails)
+
+
+def _sum_of_bytes(word: Value) -> Value:
+    """The sum must be less than 256."""
+    return binary(">>", binary("*", word, _ONES), 56)
 
 
 def byte_count(w: StatementWriter, whole: Datum) -> Local:
     total = w.copy(ZERO, "the text's bytes")
     for word in _words(whole):
-        used = binary(">>", binary("*", binary(">>", _used_tops(word), 7), _ONES), 56)
+        used = _sum_of_bytes(binary(">>", _used_tops(word), 7))
         w.add(ir.Assign(total, binary("+", total, used)))
     return total
 
