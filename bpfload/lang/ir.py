@@ -239,6 +239,7 @@ class CString(Fields):
     address: Value
     user: bool
     length: Value | None = None  # it ends there if no NUL comes first
+    if_shorter: Unknown | None = None  # how it fails if one does
 
     def __str__(self) -> str:
         return f"string at {self.address}"

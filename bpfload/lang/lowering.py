@@ -212,6 +212,10 @@ def _copying_text(
     if text.length is not None:
         whole = _checked(reading(_READ_USER, _READ_KERNEL))
         steps.append(If(Binary(">=", copied, length), "a NUL in place of its last byte", (whole,)))
+    if text.if_shorter:
+        last = ir.Load(binary("+", binary("+", address, length), -1), 1, text.user)
+        tests = (ir.Require(each, text.if_shorter) for each in (Binary(">=", copied, length), last))
+        steps.append(If(length, "whether it has any bytes", tuple(tests)))
     return tuple(steps)
 
 

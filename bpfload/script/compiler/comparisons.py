@@ -17,7 +17,15 @@ from bpfload.script.compiler.expressions import ANY_LACK, ONLY_NONE, folded
 from bpfload.script.compiler.natives import Native, source_type
 from bpfload.script.compiler.scope import Known, Meaning
 from bpfload.script.compiler.subscripts import Subscripts, searchable
-from bpfload.script.compiler.writer import ZERO, Datum, Unreached, any_bits, items_of, without_nul
+from bpfload.script.compiler.writer import (
+    ZERO,
+    Datum,
+    Unreached,
+    any_bits,
+    grouped,
+    items_of,
+    without_nul,
+)
 from bpfload.script.maps import ScriptMap, Series
 from bpfload.script.shapes import (
     BOOL,
@@ -277,6 +285,7 @@ class Comparisons(Subscripts):
             case (Copied() | StackNumber(), Copied() | StackNumber()) if symbol == "==" and _alike(
                 a, b
             ):
+                texts.require_uncut(self.w, grouped(a, b), name)
                 differences = (binary("^", *pair) for pair in zip(a.words, b.words, strict=True))
                 return binary("==", any_bits(differences), 0)
         is_struct = isinstance(a.shape, Referent) or isinstance(b.shape, Referent)

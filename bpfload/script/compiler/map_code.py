@@ -14,7 +14,7 @@ from bpfload.formats.abi.helpers import Helper
 from bpfload.lang import aggregation, ir
 from bpfload.lang.ir import Const, DirectLoad, HelperCall, If, Local, Value, binary
 from bpfload.script import shapes
-from bpfload.script.compiler import integers
+from bpfload.script.compiler import integers, texts
 from bpfload.script.compiler.inventory import GENERATIONS, Inventory, MapUse
 from bpfload.script.compiler.writer import (
     ZERO,
@@ -40,6 +40,8 @@ class MapCode:
     ) -> None:
         self._w, self._inventory, self._use, self._name = w, inventory, use, name
         inventory.add_key(use, key.shape)
+        texts.require_uncut(w, key, name, among=use.key)
+        self._given_key = key
         self._key, self.address = converted(key, use.key), ir.MapAddress(MapRef(use.name))
 
     @property
@@ -97,7 +99,7 @@ class MapCode:
             if isinstance(use.value, Integer) and not use.value.is_wide:
                 word = integers.as_word(w, value, use.value, use.name)
                 value = Datum(use.value, (word, *converted(value, use.value)[1:]))
-            key = self._placed_key()
+            key = self._key_to_store()
             data = w.in_memory(converted(value, use.value) or (ZERO,), f"the value for {use.name}")
             arguments = self.address, key, data, _NOEXIST if only_if_new else _ANY
             failure = ir.extend(
@@ -133,9 +135,10 @@ class MapCode:
             )
         with w.block(_ROW):
             word = integers.as_word(w, amount, cast(Integer, use.value), use.name)
-            key = self._placed_key()
-            row = self._row(key) if isinstance(use.map, Counter) else self._look_up(key)
-            if not isinstance(use.map, Counter):
+            if self.is_counter:
+                row = self._row(self._key_to_store())
+            else:
+                row = self._look_up(self._placed_key())
                 w.add(self._unless_found(row, self._no_such_key()))
             w.add(ir.AtomicAdd(row, binary(symbol, ZERO, word), self._name))
 
@@ -153,13 +156,17 @@ class MapCode:
             value = w.copy(word, "the measured value")
             is_signed_here = signed and shape.low < 0
             bucket = w.copy(aggregation.bucket(value, is_signed_here, step), "the value's bucket")
-            row = self._row(self._placed_key(bucket))
+            row = self._row(self._key_to_store(bucket))
             if isinstance(use.map, Stats):
                 crowded = *self._full(), ir.Leave(_ROW)
                 w.add(*aggregation.add_to_distribution(row, value, bucket, signed, crowded))
             if isinstance(use.map, Stats) or use.has_sum:
                 w.add(*aggregation.add_to_sum(row, value, signed))
             w.add(ir.AtomicAdd(row, Const(1), "the row's count"))
+
+    def _key_to_store(self, *more: Value) -> Value:
+        texts.require_uncut(self._w, self._given_key, self._name)
+        return self._placed_key(*more)
 
     def _placed_key(self, *more: Value) -> Value:
         if self._use.is_only_added_to:

@@ -9,7 +9,7 @@ from bpfload.lang.check import Checker
 from bpfload.lang.frame import aligned
 from bpfload.lang.ir import Const, DirectLoad, Source, Statements, binary
 from bpfload.lang.locations import InMemory, Piece, Pieces, RegisterValue
-from bpfload.lang.missing import Unavailable
+from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.lang.model import Bounds, withholding
 from bpfload.lang.nodes import walk
 from bpfload.lang.syntax import Name, Node
@@ -32,6 +32,9 @@ from bpfload.tuples import NamedTuple
 
 MAX_COPIED = 2048
 _STATUS = Integer(0, max(Lack))
+_HOLDS_NUL = ir.Unknown(
+    Absent(Reason.UNSUPPORTED, 'it is damaged, or holds a NUL and needs the format "bytes"')
+)
 
 
 class Native(NamedTuple):
@@ -131,6 +134,7 @@ class NativeReader:
         self, found: Object, name: str, allowed: frozenset[Lack], *, whole: bool = False
     ) -> Datum:
         """A lack ends the run, unless it is `allowed`. A struct is copied only if `whole`."""
+        has_own_length = containers.plain(found) is not found
         if whole or containers.at_entry(found):
             bounds = Bounds(self._room)
             found = containers.shown(found, bounds, min(bounds.room, MAX_COPIED) // 2)
@@ -138,6 +142,8 @@ class NativeReader:
         type_, is_pointer = found.type, found.type.kind == "pointer"
         if buffers.is_text(type_):
             source = _up_to_nul(self._source(buffers.as_text(found)))
+            if has_own_length and type_.is_counted and isinstance(source, ir.CString):
+                source = source._replace(if_shorter=_HOLDS_NUL)
             return self._filled(self._text_shape(source), source, name, allowed, is_pointer)
         if type_.reading == "symbol":
             return self._symbol(found, name, allowed)
@@ -245,6 +251,8 @@ def _filling(cell: Cell, source: Source) -> Statements:
     if buffer is None:
         words = zip(cell.datum.words, [source], strict=False)
         return tuple(ir.Assign(*pair) for pair in words)  # type: ignore[arg-type]
+    if isinstance(shape, Copied) and shape.type.is_counted:  # the reader ignores the padding
+        return (ir.Store(buffer, shape.room, source, cell.name),)
     if not (isinstance(shape, Text) and shape.cut_at):
         return (ir.Store(buffer, buffer.size, source, cell.name),)
     # One byte more is read than there is room for, and so tells that the text goes on.

@@ -10,11 +10,20 @@ from typing import cast
 from bpfload.lang import ir
 from bpfload.lang.frame import aligned
 from bpfload.lang.ir import Const, DirectLoad, Local, Value, binary
-from bpfload.script.compiler.writer import ZERO, Datum, StatementWriter, any_bits, words_at
-from bpfload.script.shapes import BOOL, Integer, Text
+from bpfload.lang.types import IS_CUT
+from bpfload.script.compiler.writer import (
+    ZERO,
+    Datum,
+    StatementWriter,
+    any_bits,
+    items_of,
+    words_at,
+)
+from bpfload.script.shapes import BOOL, Copied, Group, Integer, Shape, Text
 
 _ONES = 0x0101_0101_0101_0101
 _TOPS, _RESTS = 0x80 * _ONES, 0x7F * _ONES
+_MORE_ROOM = "string_size= of @on gives more room, and string(p, N) takes only the start"
 
 
 def compared(w: StatementWriter, symbol: str, left: Datum, right: Datum, name: str) -> Value:
@@ -188,6 +197,23 @@ def code_of(w: StatementWriter, whole: Datum, name: str) -> Datum:
     return Datum(Integer(1, 0x7F), (word,))
 
 
+def require_uncut(w: StatementWriter, datum: Datum, name: str, among: Shape | None = None) -> None:
+    """End the run if a text or some bytes in a value were cut, and so might pass for others.
+
+    A text may be cut if it is only looked for `among` whole ones that are surely shorter.
+    """
+    match datum.shape:
+        case Group(items):
+            others = among.items if isinstance(among, Group) else [None] * len(items)
+            for item, other in zip(items_of(datum), others, strict=True):
+                require_uncut(w, item, name, other)
+        case Text(_, cut_at) if not (isinstance(among, Text) and among.room <= cut_at + 1):
+            _require_whole(w, datum, name)
+        case Copied(type_) if type_.is_counted:
+            reason = f"{name} needs the end of bytes that were cut; {_MORE_ROOM}"
+            w.end_if(binary("&", datum.word, IS_CUT), reason)
+
+
 def _shape(datum: Datum) -> Text:
     return cast(Text, datum.shape)
 
@@ -226,10 +252,8 @@ def _require_ascii(w: StatementWriter, words: Sequence[Value], name: str) -> Non
 
 def _require_whole(w: StatementWriter, datum: Datum, name: str) -> None:
     if cut_at := _shape(datum).cut_at:
-        remedy = "string_size= of @on gives more room"
-        w.end_if(
-            datum.words[-1], f"{name} needs the end of a text of over {cut_at} bytes; {remedy}"
-        )
+        reason = f"{name} needs the end of a text of over {cut_at} bytes; {_MORE_ROOM}"
+        w.end_if(datum.words[-1], reason)
 
 
 def _require_as_long_as(w: StatementWriter, datum: Datum, other: Datum, name: str) -> None:
