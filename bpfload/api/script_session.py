@@ -17,6 +17,7 @@ from bpfload.kernel.attach.mishaps import asks_to_stop, mishaps_in
 from bpfload.kernel.events import waiting
 from bpfload.kernel.events.buffers import RingBuffer
 from bpfload.kernel.events.reader import Reader
+from bpfload.kernel.runtime.mapfile import wait_for_programs
 from bpfload.kernel.runtime.maps import Map
 from bpfload.kernel.runtime.process import Process
 from bpfload.kernel.runtime.variables import Named
@@ -131,7 +132,7 @@ class ScriptSession(Session):
     def _connect(self) -> None:
         script = self.plan.spec.script
         assert isinstance(script, CompiledScript)
-        self.run = ScriptRun(script.inventory, self._loader.files)
+        self.run = ScriptRun(script.inventory, self._loader.files, wait_for_programs)
         self._owned.callback(self.run.close)
         if self.run.stacks:
             from bpfload.kernel.python_ring import PythonRing

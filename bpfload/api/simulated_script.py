@@ -26,7 +26,7 @@ class SimulatedScript:
         assert isinstance(script, CompiledScript)
         self._launcher, self._types = launcher, script.parameter_types
         self._raw = {name: _Bytes(found) for name, found in launcher.machine.maps.items()}
-        self._run = ScriptRun(script.inventory, self._raw, copies=True)
+        self._run = ScriptRun(script.inventory, self._raw, lambda: None, copies=True)
         self.variables = SimulatedVariables(launcher.spec.variables, launcher.machine.maps)
         self.maps, self._events, self._line = self._run.maps, list[Record](), ""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import struct
 import time
 from collections.abc import Callable, ItemsView, Iterator
@@ -13,6 +12,7 @@ from bpfload.errors import UsageError, within
 from bpfload.lang import aggregation
 from bpfload.script import encoding, shapes
 from bpfload.script.compiler.inventory import MapUse, sizes_of
+from bpfload.script.generations import GenerationEnd, Generations
 from bpfload.script.maps import (
     LOCK,
     Counter,
@@ -25,8 +25,6 @@ from bpfload.script.maps import (
 )
 from bpfload.script.shapes import Group, Integer
 
-# A handler that has found a row adds to it at once. Only after so long is an old row deleted.
-_GRACE_SECONDS = 0.1
 _FEW_ROWS = 256  # so many are read anew for each look-up
 _WORD = struct.Struct("=q")
 
@@ -104,8 +102,7 @@ class LiveEntries(LiveMapping):
 class AdditionFeed:
     """Adds to a map what its rows in the kernel have gained since they were last read.
 
-    `set_generation` tells the handlers which generation to add to. `moment` gives an object while
-    a plain function runs, and during one such moment the map holds still.
+    `moment` gives an object while a plain function runs, and during one moment the map holds still.
 
     The kernel has the rows of two generations at most: the present one, and the one before it.
     """
@@ -116,20 +113,21 @@ class AdditionFeed:
         use: MapUse,
         target: ScriptMap[Any, Any],
         find_stack: encoding.StackFinder,
-        set_generation: Callable[[int], None],
+        generations: Generations,
         moment: Callable[[], object],
     ) -> None:
         self._raw, self._use, self._target = raw, use, target
-        self._set_generation, self._moment, self._collected = set_generation, moment, object()
+        self._generations, self._moment, self._collected = generations, moment, object()
         self._key = encoding.reader(use.key, 0, find_stack)
         self._seen: dict[bytes, bytes] = {}
-        self._generation, self._turned_at = 0, math.inf  # finite while the one before has rows
+        self._generation = 0
+        self._old: GenerationEnd | None = None  # while the one before has rows
         self._fresh_until = 0.0
         self.has_turned = self._owes_turn = False
         # A pinned map may have the rows of an earlier session.
         if last := max((self._generation_of(key) for key, _ in rows_of(raw, use)), default=0):
             self._generation = last
-            set_generation(last)
+            generations.start(use, last)
         if isinstance(target, Series):
             target._takes_keys = use.key != Group(())
         shown = use.value.shown if isinstance(use.value, Integer) else None
@@ -147,22 +145,22 @@ class AdditionFeed:
         with LOCK:
             if self._is_old_over():
                 self.collect()
-            self.has_turned, self._owes_turn = True, self._turned_at < math.inf
+            self.has_turned, self._owes_turn = True, self._old is not None
             if not self._owes_turn:
                 self._generation += 1
-                self._set_generation(self._generation)
-                self._turned_at = time.monotonic()
+                self._old = self._generations.start(self._use, self._generation)
 
     def collect(self, *, for_known_key: bool = False) -> None:
         """Read all rows. Look-ups in a large map share a reading, for as long again as it took."""
         with LOCK:
-            moment, start = self._moment(), time.monotonic()
-            is_known = moment is self._collected or (for_known_key and start < self._fresh_until)
-            self._collected, frees = moment or object(), self._is_old_over()
+            moment, is_fresh = self._moment(), time.monotonic() < self._fresh_until
+            is_known = moment is self._collected or (for_known_key and is_fresh)
+            self._collected = moment or object()
             if is_known:
                 return
+            frees, start = self._is_old_over(), time.monotonic()
             self._read(self._generation if frees else 0)
-            self._turned_at = math.inf if frees else self._turned_at
+            self._old = None if frees else self._old
             self._fresh_until = 2 * time.monotonic() - start if len(self._seen) > _FEW_ROWS else 0
 
     def expire(self) -> None:
@@ -173,7 +171,7 @@ class AdditionFeed:
         self._read(self._generation + self._owes_turn)
 
     def _is_old_over(self) -> bool:
-        return self._turned_at < time.monotonic() - _GRACE_SECONDS
+        return self._old is not None and self._generations.is_final(self._old)
 
     def _read(self, first_kept: int) -> None:
         for key, row in rows_of(self._raw, self._use):

@@ -7,7 +7,6 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from bpfload.asm.refs import MapRef
@@ -16,24 +15,30 @@ from bpfload.lang.values import Record
 from bpfload.objects.spec import ObjectSpec
 from bpfload.script import messages
 from bpfload.script.compiler.compilation import CompiledScript
-from bpfload.script.compiler.inventory import EVENTS, GENERATIONS, Inventory, MapUse
+from bpfload.script.compiler.inventory import EVENTS, Inventory, MapUse
 from bpfload.script.decorators import AtMoment, roles_of
 from bpfload.script.entries import AdditionFeed, LiveEntries
+from bpfload.script.generations import Generations
 from bpfload.script.maps import LOCK, RawMap, ScriptMap, Series
 from bpfload.script.stack_names import NEW_STACKS, StackNames
 from bpfload.script.vocabulary import Stack
 
 _NUMBER = struct.Struct("=Q")
-_ONLY_KEY = bytes(4)
 
 
 class ScriptRun:
     """With `copies`, the script's own maps stay as they are, and `maps` has others like them."""
 
     def __init__(
-        self, inventory: Inventory, raw: Mapping[str, RawMap], *, copies: bool = False
+        self,
+        inventory: Inventory,
+        raw: Mapping[str, RawMap],
+        wait_for_programs: Callable[[], None],
+        *,
+        copies: bool = False,
     ) -> None:
         self._inventory, self._raw = inventory, raw
+        self._generations = Generations(raw, wait_for_programs)
         self.stacks = StackNames(raw[NEW_STACKS]) if NEW_STACKS in raw else None
         self.maps: dict[str, ScriptMap[Any, Any]] = {}
         self.wants_to_stop = False
@@ -105,7 +110,7 @@ class ScriptRun:
             target._entries.update(first)
             target._feed = self.feeds[use.name] = AdditionFeed(
                 self._raw[use.name], use, target, self._find_stack,
-                partial(self._set_generation, use), lambda: getattr(self._moment, "now", None),
+                self._generations, lambda: getattr(self._moment, "now", None),
             )  # fmt: skip
         else:
             live = LiveEntries(self._raw[use.name], use, self._find_stack)
@@ -119,13 +124,10 @@ class ScriptRun:
             target._entries = live
         self.maps[use.name] = target
 
-    def _set_generation(self, use: MapUse, number: int) -> None:
-        numbers = bytearray(self._raw[GENERATIONS].lookup(_ONLY_KEY) or b"")
-        _NUMBER.pack_into(numbers, 8 * use.number, number)
-        self._raw[GENERATIONS].update(_ONLY_KEY, bytes(numbers))
 
-
-def unattended(spec: ObjectSpec, raw: Mapping[str, RawMap]) -> ScriptRun:
+def unattended(
+    spec: ObjectSpec, raw: Mapping[str, RawMap], wait_for_programs: Callable[[], None]
+) -> ScriptRun:
     """Connect the maps of an augmenter, whose messages nobody would read."""
     assert isinstance(spec.script, CompiledScript)
     roles = (role for each in spec.script.script.functions for role in roles_of(each))
@@ -133,4 +135,4 @@ def unattended(spec: ObjectSpec, raw: Mapping[str, RawMap]) -> ScriptRun:
     if MapRef(EVENTS) in refs or any(isinstance(role, AtMoment) for role in roles):
         what = "an augmenter cannot print, emit, stop, or have plain functions"
         raise UsageError(what, "the tracer shows only calls", "augment(...), or `bpfload run`")
-    return ScriptRun(spec.script.inventory, raw)
+    return ScriptRun(spec.script.inventory, raw, wait_for_programs)

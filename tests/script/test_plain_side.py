@@ -24,6 +24,7 @@ from bpfload.script import (
     at_start,
     emit,
     entries,
+    generations,
     on,
     stop,
     user_stack,
@@ -116,10 +117,30 @@ def test_what_is_taken_out_makes_room(empty):
     with bpfload.load(enter) as session:
         for number in range(1, 4):
             session.spawn([program()]).wait()
-            time.sleep(entries._GRACE_SECONDS)
+            time.sleep(generations._SHORTEST_SECONDS)
             assert dict(counts) == {(number, id_): 1 for id_ in (1, 2, 3, 4)}
             empty(counts)
     assert not session.gaps
+
+
+@root
+@pytest.mark.parametrize("kind", [Counter, Histogram])
+def test_a_handler_that_is_preempted_anywhere_loses_no_addition(kind, monkeypatch):
+    monkeypatch.setattr(generations, "_SHORTEST_SECONDS", 0)
+    found = kind()
+
+    @on("tick", binary=program())
+    def add(n):
+        if kind is Counter:
+            found[n] += 1
+        else:
+            found.add(n)
+
+    execution = bpfload.Execution(add, args={"n": 5})
+    own = execution.handler.script.maps["found"]
+    drained = [sum(own.drain().values()) for _ in execution for _ in range(2)]
+    assert sum(drained) == 1
+    assert not execution.machine.maps["found"].values
 
 
 @root

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import mmap
 import os
+import sys
 from collections.abc import Iterator, Sequence
 
 from bpfload.errors import KernelError, UsageError
@@ -96,6 +97,19 @@ def _create(spec: MapSpec, btf: Fd | None, inner: int, module: int = 0) -> Fd:
                 if error.errno not in (*_NO_BATCHES, errno.E2BIG):
                     raise
         return attempt(0, None, None)
+
+
+def wait_for_programs() -> None:
+    """Return once every program that is running has ended, unless it is sleepable.
+
+    The kernel waits for that after each change to a map of maps.
+    """
+    inner = MapSpec("bpfload.inner", MapType.ARRAY, 4, 4, 1)
+    spec = MapSpec("bpfload.wait", MapType.ARRAY_OF_MAPS, 4, 4, 1, inner=inner)
+    what = "cannot wait for the running programs"
+    with create(inner, None) as held, create(spec, None) as outer, explained(what):
+        value = held.fileno().to_bytes(4, sys.byteorder)
+        bpf.element(BpfCommand.MAP_UPDATE_ELEM, outer.fileno(), bytes(4), value)
 
 
 class MapFile:

@@ -16,6 +16,7 @@ from bpfload.lang.model import Fetch, Site
 from bpfload.lang.types import VOID
 from bpfload.script.compiler import integers
 from bpfload.script.compiler.calls import Calls
+from bpfload.script.compiler.map_code import with_counted_additions
 from bpfload.script.compiler.natives import Native
 from bpfload.script.compiler.scope import Known, Meaning
 from bpfload.script.compiler.writer import RUN, ZERO, Datum
@@ -63,6 +64,7 @@ class HandlerCode(Calls):
         setting, w = self.setting, self.w
         site, arch = setting.site, setting.target.arch
         body, values = _with_kept(site, tuple(w.statements), setting.string_size)
+        body = with_counted_additions(body) if may_sleep else body
         is_tracepoint = bool(site.event and site.event.kind == "tracepoint")
         end: list[ir.Statement] = [*self._tail_call_code()]
         bound = {ir.CONTEXT: R6, _NEXT: R8} if end else {}

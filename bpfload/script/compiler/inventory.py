@@ -21,6 +21,7 @@ from bpfload.script.shapes import NEVER, SIGNED, Group, Integer, Mismatch, Shape
 from bpfload.script.source import FunctionSource, OuterName
 
 EVENTS, VARIABLES, GENERATIONS = "events", ".data", "bpfload.generations"
+ADDERS = "bpfload.adders"  # for each CPU, how many additions to maps are under way
 _ANY_TEXT = Text(256, 255)
 
 

@@ -1,7 +1,7 @@
 """The statements for each operation on a map.
 
 Where handlers only add to a map, a row's key ends in the map's generation. The reader starts a new
-generation in order to clear the map, so no addition is lost to that.
+generation in order to clear the map, so no addition is lost to that. See `script/generations`.
 """
 
 from __future__ import annotations
@@ -13,9 +13,10 @@ from bpfload.errors import UsageError
 from bpfload.formats.abi.helpers import Helper
 from bpfload.lang import aggregation, ir
 from bpfload.lang.ir import Const, DirectLoad, HelperCall, If, Local, Value, binary
+from bpfload.lang.nodes import rewritten
 from bpfload.script import shapes
 from bpfload.script.compiler import integers, texts
-from bpfload.script.compiler.inventory import GENERATIONS, Inventory, MapUse
+from bpfload.script.compiler.inventory import ADDERS, GENERATIONS, Inventory, MapUse
 from bpfload.script.compiler.writer import (
     ZERO,
     Datum,
@@ -30,6 +31,7 @@ from bpfload.script.shapes import NEVER, Group, Integer, Mismatch, Text, describ
 ZEROS = "bpfload.zeros"
 _ANY, _NOEXIST = Const(0), Const(1)
 _ROW = "the update of the row"
+_ADDITION = "the addition"  # a block in which nothing ends the run, as it may be counted in ADDERS
 
 
 class MapCode:
@@ -99,7 +101,8 @@ class MapCode:
             if isinstance(use.value, Integer) and not use.value.is_wide:
                 word = integers.as_word(w, value, use.value, use.name)
                 value = Datum(use.value, (word, *converted(value, use.value)[1:]))
-            key = self._key_to_store()
+            self._require_whole_key()
+            key = self._placed_key()
             data = w.in_memory(converted(value, use.value) or (ZERO,), f"the value for {use.name}")
             arguments = self.address, key, data, _NOEXIST if only_if_new else _ANY
             failure = ir.extend(
@@ -133,12 +136,13 @@ class MapCode:
             self._inventory.add_value(
                 use, shapes.SIGNED if is_negative else Integer(*use.value[:2])
             )
-        with w.block(_ROW):
-            word = integers.as_word(w, amount, cast(Integer, use.value), use.name)
-            if self.is_counter:
-                row = self._row(self._key_to_store())
-            else:
-                row = self._look_up(self._placed_key())
+        word = integers.as_word(w, amount, cast(Integer, use.value), use.name)
+        if self.is_counter:
+            self._require_whole_key()
+        with w.block(_ADDITION if use.is_only_added_to else ""), w.block(_ROW):
+            key = self._placed_key()
+            row = self._row(key) if self.is_counter else self._look_up(key)
+            if not self.is_counter:
                 w.add(self._unless_found(row, self._no_such_key()))
             w.add(ir.AtomicAdd(row, binary(symbol, ZERO, word), self._name))
 
@@ -151,12 +155,13 @@ class MapCode:
         self._inventory.add_value(use, shape)
         signed = cast(Integer, use.value).low < 0
         step = use.map.step if isinstance(use.map, Histogram) else None
-        with w.block(_ROW):
-            word = integers.as_word(w, sample, cast(Integer, use.value), use.name)
+        word = integers.as_word(w, sample, cast(Integer, use.value), use.name)
+        self._require_whole_key()
+        with w.block(_ADDITION), w.block(_ROW):
             value = w.copy(word, "the measured value")
             is_signed_here = signed and shape.low < 0
             bucket = w.copy(aggregation.bucket(value, is_signed_here, step), "the value's bucket")
-            row = self._row(self._key_to_store(bucket))
+            row = self._row(self._placed_key(bucket))
             if isinstance(use.map, Stats):
                 crowded = *self._full(), ir.Leave(_ROW)
                 w.add(*aggregation.add_to_distribution(row, value, bucket, signed, crowded))
@@ -164,9 +169,8 @@ class MapCode:
                 w.add(*aggregation.add_to_sum(row, value, signed))
             w.add(ir.AtomicAdd(row, Const(1), "the row's count"))
 
-    def _key_to_store(self, *more: Value) -> Value:
+    def _require_whole_key(self) -> None:
         texts.require_uncut(self._w, self._given_key, self._name)
-        return self._placed_key(*more)
 
     def _placed_key(self, *more: Value) -> Value:
         if self._use.is_only_added_to:
@@ -206,3 +210,18 @@ class MapCode:
 
     def _no_such_key(self) -> ir.Statements:
         return self._w.ending(f"{self._use.name} lacked the key of {self._name}")
+
+
+def with_counted_additions(body: ir.Statements) -> ir.Statements:
+    """Have a sleepable handler count itself in ADDERS while it adds to a row."""
+
+    def counted(part: object) -> ir.Block | None:
+        if not (isinstance(part, ir.Block) and part.name == _ADDITION):
+            return None
+        adders = Local("this CPU's additions under way")
+        arguments = ir.MapAddress(MapRef(ADDERS)), ir.MapAddress(MapValueRef(ZEROS))
+        finding = ir.Assign(adders, HelperCall(Helper.map_lookup_elem, "finding them", arguments))
+        begin, end = (ir.AtomicAdd(adders, Const(n), adders.name, is_barrier=True) for n in (1, -1))
+        return part._replace(body=(finding, If(adders, adders.name, (begin, *part.body, end))))
+
+    return rewritten(body, counted)

@@ -20,7 +20,14 @@ from bpfload.objects.spec import (
 )
 from bpfload.planner.scratch import SCRATCH
 from bpfload.script.compiler.augment_code import AUGMENTED
-from bpfload.script.compiler.inventory import EVENTS, GENERATIONS, VARIABLES, Inventory, sizes_of
+from bpfload.script.compiler.inventory import (
+    ADDERS,
+    EVENTS,
+    GENERATIONS,
+    VARIABLES,
+    Inventory,
+    sizes_of,
+)
 from bpfload.script.compiler.map_code import ZEROS
 from bpfload.script.compiler.writer import MAX_MISHAPS
 from bpfload.script.shapes import Integer
@@ -62,6 +69,7 @@ def maps_of(
     ]
     optional = (
         MapSpec(ZEROS, MapType.ARRAY, 4, widest, 1),
+        MapSpec(ADDERS, MapType.PERCPU_ARRAY, 4, 8, 1),
         MapSpec(AUGMENTED, MapType.PERF_EVENT_ARRAY, 4, 4),
         MapSpec(KNOWN_STACKS, MapType.HASH, 8, 8, _KNOWN_STACKS),
         MapSpec(NEW_STACKS, MapType.HASH, 8, SIGHTING.size, _NEW_STACKS),
