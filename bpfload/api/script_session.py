@@ -31,6 +31,7 @@ from bpfload.script.plain_functions import PlainFunctions
 from bpfload.script.running import ScriptRun
 
 _TICK_SECONDS = 0.1
+_RECORD_HEADER = 8  # bytes in a ring
 _MOST_BATCHES, _FEW_RECORDS = 1024, 1024
 # Beyond this, unread events stay in the ring, where a loss is counted.
 _MOST_KEPT_BYTES, _EVENT_OVERHEAD = 256 << 20, 100
@@ -150,12 +151,14 @@ class ScriptSession(Session):
         self._serving, self._kept = threading.RLock(), list[Record]()
         self.take_events: Callable[[list[Record]], None] = self._keep
         self._kept_bytes = 0
+        self._older_bytes = 0  # left of what the ring held when the round of stacks began
         maps: Named[Any] = Named("map")
         hidden = {name for name in self.plan.spec.maps if "." in name}  # the compiler's own
         maps.update({n: each for n, each in self.maps.items() if n not in hidden} | self.run.maps)
         self.maps = maps
         ring = maps[EVENTS]
-        self._reader = Reader(EVENTS, _Messages(ring, self._serve), self._life, None, convert=bytes)
+        self._messages = _Messages(ring, self._serve)
+        self._reader = Reader(EVENTS, self._messages, self._life, None, convert=bytes)
         self._readers[ring.id] = self._reader
         self._owned.callback(self._reader.close)
 
@@ -182,6 +185,14 @@ class ScriptSession(Session):
             self.run.wants_to_stop = False
             self.detach()
 
+    def _forget_old_stacks(self, decoded: list[bytes]) -> None:
+        if not (stacks := self.run.stacks):
+            return
+        self._older_bytes -= sum(map(len, decoded)) + _RECORD_HEADER * len(decoded)
+        if stacks.is_round_over and self._older_bytes <= 0:
+            stacks.start_round(self.run.meet_stacks_in_maps)
+            self._older_bytes = sum(ring.pending() for ring in self._messages.rings)
+
     def _serve(self, take: Callable[[], list[bytes]]) -> list[Record]:
         with self._serving:
             if self.run.stacks:
@@ -189,6 +200,7 @@ class ScriptSession(Session):
             self.run.expect_changes()
             is_full = self._kept_bytes > _MOST_KEPT_BYTES and self._life.attached
             self.functions.deliver(records := [] if is_full else take(), self._do_what_is_due)
+            self._forget_old_stacks(records)
             # At the end, a reader that gets no event must not take the buffer for empty.
             for _ in range(_MOST_BATCHES if records and self._life.over() else 0):
                 if self._kept or not (more := take()):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from bpfload import text
@@ -60,6 +60,12 @@ def item_readers(group: Group, at: int, find_stack: StackFinder) -> list[Reader]
         readers.append(reader(item, at, find_stack))
         at += 8 * words_in(item)
     return readers
+
+
+def stacks_at(places: Iterable[int], data: bytes, find_stack: StackFinder) -> list[Stack]:
+    """A stack that is lacking has the number 0."""
+    numbers = (_WORD.unpack_from(data, at)[0] for at in places)
+    return [find_stack(number) for number in numbers if number]
 
 
 def encoded(shape: Shape, value: Any) -> bytes:

@@ -38,10 +38,19 @@ def rows_of(raw: RawMap, use: MapUse, *, delete: bool = False) -> Iterator[tuple
 
 
 class LiveEntries(LiveMapping):
-    """The entries of a map that handlers read or assign to. Each operation asks the kernel."""
+    """The entries of a map that handlers read or assign to. Each operation asks the kernel.
 
-    def __init__(self, raw: RawMap, use: MapUse, find_stack: encoding.StackFinder) -> None:
-        self._raw, self._use = raw, use
+    `remember` is told of each key and value that is stored, as those may hold stacks.
+    """
+
+    def __init__(
+        self,
+        raw: RawMap,
+        use: MapUse,
+        find_stack: encoding.StackFinder,
+        remember: Callable[[object], None],
+    ) -> None:
+        self._raw, self._use, self._remember = raw, use, remember
         self._key, self._value = (encoding.reader(s, 0, find_stack) for s in (use.key, use.value))
 
     def __getitem__(self, key: Any) -> Any:
@@ -55,6 +64,7 @@ class LiveEntries(LiveMapping):
             found = self._existing(key) or encoding.encoded(use.key, key)
         with within(f"value of map {use.name}"):
             data = encoding.encoded(use.value, value)
+        self._remember((key, value))
         self._raw.update(found.ljust(key_size, b"\0"), data.ljust(value_size, b"\0"))
 
     def __delitem__(self, key: Any) -> None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, cast
 
 from bpfload import text
 from bpfload.asm.insn import SourceLine
 from bpfload.lang.render import render
 from bpfload.lang.values import Cut, Enumerator, HexNumber, Labelled, Record
 from bpfload.script import encoding
-from bpfload.script.shapes import Group
+from bpfload.script.shapes import Group, stack_places
 from bpfload.script.vocabulary import Stack
 from bpfload.tuples import NamedTuple
 
@@ -43,7 +43,18 @@ class MessageFormat(NamedTuple):
                 return readers[recipe.place]
             return lambda data: recipe.make([read(data) for read in readers])
 
-        return _event_class({name: field(recipe) for name, recipe in self.content.items()})
+        fields = {name: field(recipe) for name, recipe in self.content.items()}
+        if not (places := [*stack_places(self.shape, 8)]):
+            return _event_class(fields)
+        make_event = _event_class(fields, "_stacks")
+
+        def with_stacks(data: bytes) -> Record:
+            """Fields are decoded when they are asked for, so the event must keep its stacks."""
+            event: Any = make_event(data)
+            event._stacks = encoding.stacks_at(places, data, find_stack)
+            return cast(Record, event)
+
+        return with_stacks
 
 
 def plain_event(fields: Mapping[str, object]) -> Record:
@@ -56,9 +67,9 @@ def _plain_event_class(*names: str) -> Callable[[Any], Record]:
     return _event_class({name: itemgetter(at) for at, name in enumerate(names)})
 
 
-def _event_class(fields: Mapping[str, encoding.Reader]) -> type[Record]:
+def _event_class(fields: Mapping[str, encoding.Reader], *slots: str) -> type[Record]:
     body: dict[str, Any] = {name: _attribute(read) for name, read in fields.items()}
-    return type("event", (Record,), body | {"__slots__": (), "_readers": fields})
+    return type("event", (Record,), body | {"__slots__": slots, "_readers": fields})
 
 
 class _Escaped(str):

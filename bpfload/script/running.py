@@ -13,14 +13,15 @@ from bpfload.asm.refs import MapRef
 from bpfload.errors import BpfWarning, UsageError
 from bpfload.lang.values import Record
 from bpfload.objects.spec import ObjectSpec
-from bpfload.script import messages
+from bpfload.script import encoding, messages
 from bpfload.script.compiler.compilation import CompiledScript
 from bpfload.script.compiler.inventory import EVENTS, Inventory, MapUse
 from bpfload.script.decorators import AtMoment, roles_of
-from bpfload.script.entries import AdditionFeed, LiveEntries
+from bpfload.script.entries import AdditionFeed, LiveEntries, rows_of
 from bpfload.script.generations import Generations
 from bpfload.script.maps import LOCK, RawMap, ScriptMap, Series
-from bpfload.script.stack_names import NEW_STACKS, StackNames
+from bpfload.script.shapes import stack_places
+from bpfload.script.stack_names import KNOWN_STACKS, NEW_STACKS, StackNames
 from bpfload.script.vocabulary import Stack
 
 _NUMBER = struct.Struct("=Q")
@@ -39,7 +40,7 @@ class ScriptRun:
     ) -> None:
         self._inventory, self._raw = inventory, raw
         self._generations = Generations(raw, wait_for_programs)
-        self.stacks = StackNames(raw[NEW_STACKS]) if NEW_STACKS in raw else None
+        self.stacks = StackNames(raw[NEW_STACKS], raw[KNOWN_STACKS]) if NEW_STACKS in raw else None
         self.maps: dict[str, ScriptMap[Any, Any]] = {}
         self.wants_to_stop = False
         self.feeds: dict[str, AdditionFeed] = {}  # of the maps that are only added to
@@ -86,6 +87,14 @@ class ScriptRun:
         for feed in self.feeds.values():
             feed.expire()
 
+    def meet_stacks_in_maps(self) -> None:
+        """Look up each stack whose number is in the kernel's maps, which keeps its frames."""
+        for use in self._inventory.maps.values():
+            for side, shape in enumerate((use.key, use.value)):
+                places = [*stack_places(shape)]
+                for row in rows_of(self._raw[use.name], use) if places else ():
+                    encoding.stacks_at(places, row[side], self._find_stack)
+
     def close(self) -> None:
         """The maps keep their entries."""
         with LOCK:
@@ -104,6 +113,10 @@ class ScriptRun:
     def _find_stack(self, number: int) -> Stack:
         return self.stacks.find(number) if self.stacks else Stack(number, ())
 
+    def _remember(self, value: object) -> None:
+        if self.stacks:
+            self.stacks.remember(value)
+
     def _connect(self, use: MapUse, target: ScriptMap[Any, Any]) -> None:
         first = {} if isinstance(target, Series) else dict(use.map.items())
         if use.is_only_added_to:
@@ -113,14 +126,12 @@ class ScriptRun:
                 self._generations, lambda: getattr(self._moment, "now", None),
             )  # fmt: skip
         else:
-            live = LiveEntries(self._raw[use.name], use, self._find_stack)
+            live = LiveEntries(self._raw[use.name], use, self._find_stack, self._remember)
             try:
                 live.update(first)
             except UsageError as error:
                 error.remedy = error.remedy or f"{use.name}.clear(), if an earlier session left it"
                 raise
-            if self.stacks:
-                self.stacks.remember(tuple(first.items()))
             target._entries = live
         self.maps[use.name] = target
 

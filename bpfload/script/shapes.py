@@ -144,6 +144,17 @@ def parts_of(shape: Shape) -> Iterator[Shape]:
         yield shape
 
 
+def stack_places(shape: Shape, at: int = 0) -> Iterator[int]:
+    """Yield the offset of each stack's number, in a value that starts `at` so many bytes."""
+    if isinstance(shape, StackNumber):
+        yield at
+    elif isinstance(shape, Maybe):
+        yield from stack_places(shape.inner, at + 8)
+    for item in shape.items if isinstance(shape, Group) else ():
+        yield from stack_places(item, at)
+        at += 8 * words_in(item)
+
+
 def maybe(inner: Shape, lacks: frozenset[Lack]) -> Shape:
     if isinstance(inner, Maybe):
         return Maybe(inner.inner, inner.lacks | lacks)

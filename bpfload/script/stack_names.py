@@ -1,13 +1,18 @@
-"""Names the stacks that handlers have seen, each by the mappings of its first sight."""
+"""Names the stacks that handlers have seen, each by the mappings of its first sight.
+
+The kernel has only a stack's number. Its frames are kept while a Python object holds the stack, and
+for two rounds after the number was last met. A round ends once many new stacks have come.
+"""
 
 from __future__ import annotations
 
 import struct
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from bpfload.script.vocabulary import Stack
 
@@ -17,6 +22,7 @@ if TYPE_CHECKING:
     from bpfload.stacks.symbolizer import Frame
 
 KNOWN_STACKS, NEW_STACKS = "bpfload.stacks", "bpfload.new_stacks"
+ROUND = 16384  # stacks
 FRAMES = 127  # the kernel's usual limit
 # The time; the process, or -1 for the kernel; a caller that the walk skips, or 0; the number of
 # the Python stack; the frames.
@@ -24,25 +30,43 @@ SIGHTING = struct.Struct(f"=QqQQ{FRAMES}Q")
 
 
 class StackNames:
-    def __init__(self, new_stacks: RawMap) -> None:
+    def __init__(self, new_stacks: RawMap, known_stacks: RawMap) -> None:
         from bpfload.stacks.resolver import StackResolver
 
         self.resolver: StackResolver = StackResolver()
         self._new: RawMap | None = new_stacks
-        self._stacks: dict[int, Stack] = {}
+        self._known = known_stacks
+        self._stacks = WeakValueDictionary[int, Stack]()
+        self._met, self._met_before = dict[int, Stack](), dict[int, Stack]()
+        self._round_ends_at = ROUND
         self._lock = threading.Lock()  # another thread must not find a sighting half taken
 
     def find(self, number: int) -> Stack:
         if number not in self._stacks:
             self.keep_up()
-        return self._stacks[number] if number in self._stacks else Stack(number, ())
+        if (stack := self._stacks.get(number)) is None:
+            return Stack(number, ())
+        return self._met.setdefault(number, stack)
 
     def remember(self, value: object) -> None:
-        """Keep the frames of stacks from an earlier session, of which a map holds only numbers."""
+        """Keep the frames of stacks that Python puts in a map, which holds only their numbers."""
         if isinstance(value, Stack):
-            self._stacks[value.number] = value
+            self._keep(value)
         for item in value if isinstance(value, tuple) else ():
             self.remember(item)
+
+    @property
+    def is_round_over(self) -> bool:
+        return len(self._met) >= self._round_ends_at
+
+    def start_round(self, meet_those_in_maps: Callable[[], None]) -> None:
+        """Every message that was sent before the last round began must have been decoded."""
+        for _ in self._known.batches(delete=True):  # so that handlers send the frames again
+            pass
+        oldest, self._met_before, self._met = self._met_before, self._met, {}
+        meet_those_in_maps()
+        oldest.clear()
+        self._round_ends_at = len(self._met) + ROUND
 
     def keep_up(self) -> None:
         with self._lock:
@@ -54,6 +78,9 @@ class StackNames:
             self._name_new_stacks()
             self._new = None
             self.resolver.close()
+
+    def _keep(self, stack: Stack) -> None:
+        self._met[stack.number] = self._stacks.setdefault(stack.number, stack)
 
     def _name_new_stacks(self) -> None:
         if self._new is None:
@@ -75,5 +102,5 @@ class StackNames:
                 frames = self.resolver.from_addresses(
                     pid, when, addresses, python, certain=certain
                 )[0]
-            self._stacks.setdefault(number, Stack(number, frames))
+            self._keep(Stack(number, frames))
         self.resolver.catch_up(now)

@@ -1,5 +1,6 @@
 """What Python does with a script's maps, events and numbers while its handlers run."""
 
+import gc
 import io
 import os
 import pickle
@@ -17,6 +18,7 @@ from bpfload.script import (
     Counter,
     Hash,
     Histogram,
+    Stack,
     Stats,
     at_end,
     at_event,
@@ -26,6 +28,7 @@ from bpfload.script import (
     entries,
     generations,
     on,
+    stack_names,
     stop,
     user_stack,
 )
@@ -382,6 +385,35 @@ def test_stacks_keep_their_frames_in_a_later_session():
     trace(enter)
     with bpfload.load(enter):
         assert callers[1][0].symbol == "handle"
+
+
+@root
+def test_only_the_stacks_that_are_still_in_use_keep_their_frames(monkeypatch):
+    monkeypatch.setattr(stack_names, "ROUND", 2)
+    first, counts, events, rounds = Hash(), Counter(), [], 16
+
+    @on("accept_it", binary=program())
+    def send():
+        emit(stack=user_stack())
+
+    @on("refuse_it", binary=program())
+    def keep():
+        first.setdefault(0, user_stack())
+
+    @on("handle", binary=program())
+    def count():
+        counts[user_stack()] += 1
+
+    with bpfload.load([send, keep, count]) as session:
+        for _ in range(rounds):  # each process has stacks of its own
+            session.spawn([program()]).wait()
+            events += session.events().read()[: len(events) < 2]
+            assert [(stack[0].symbol, n) for stack, n in counts.drain().items()] == [("handle", 4)]
+            time.sleep(generations._SHORTEST_SECONDS / 2)
+        gc.collect()
+        assert sum(type(each) is Stack for each in gc.get_objects()) < rounds
+        assert [event.stack[0].symbol for event in events] == ["accept_it"] * 2
+        assert first[0][0].symbol == "refuse_it"
 
 
 def test_a_number_that_another_cell_changes_is_shared(tmp_path):
