@@ -23,7 +23,7 @@ from bpfload.kernel.runtime.process import Process
 from bpfload.kernel.runtime.variables import Named
 from bpfload.kernel.session import Session
 from bpfload.lang.values import Record
-from bpfload.objects.spec import MISHAPS
+from bpfload.objects.spec import EMITTED, MISHAPS
 from bpfload.planner.plan import Plan
 from bpfload.script.compiler.compilation import CompiledScript
 from bpfload.script.compiler.inventory import EVENTS
@@ -154,6 +154,7 @@ class ScriptSession(Session):
         self._older_bytes = 0  # left of what the ring held when the round of stacks began
         maps: Named[Any] = Named("map")
         hidden = {name for name in self.plan.spec.maps if "." in name}  # the compiler's own
+        hidden.discard(EMITTED)  # a recording connects it
         maps.update({n: each for n, each in self.maps.items() if n not in hidden} | self.run.maps)
         self.maps = maps
         ring = maps[EVENTS]

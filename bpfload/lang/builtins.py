@@ -36,6 +36,7 @@ _CGROUP = HelperCall(80, "the id of the task's cgroup")
 OF_CGROUP = tuple(CGROUP_TABLES)
 _TOO_NEW = ir.Unknown(Absent(Reason.UNDEFINED, "bpfload does not know the task's cgroup yet"))
 _LOOK_UP, _GET_COMM, _GET_IDS_IN_NAMESPACE = 1, 16, 120
+_PERF_EVENT_OUTPUT, _THIS_CPU = 25, 0xFFFF_FFFF
 
 
 def task_id(target: Target, *, of_process: bool, task: Value | None = None) -> Value:
@@ -79,6 +80,12 @@ def python_stack(*, with_links: bool) -> HelperCall:
 def copy_comm(to: Value) -> HelperCall:
     """Write the current task's name, padded with zeros."""
     return HelperCall(_GET_COMM, "$comm", (to, Const(COMM_SIZE)))
+
+
+def perf_output(events: str, data: Value, size: Value, what: str) -> HelperCall:
+    """Write a sample to this CPU's event in a PERF_EVENT_ARRAY. The result is 0 if it had room."""
+    arguments = ir.CONTEXT, ir.MapAddress(MapRef(events)), Const(_THIS_CPU), data, size
+    return HelperCall(_PERF_EVENT_OUTPUT, what, arguments)
 
 
 def cgroup_text(found: Object) -> Object:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from bpfload.target import Target
 
 MISHAPS = "bpfload.mishaps"  # an array of one value, which has a count for each Mishap
+EMITTED = "bpfload.emitted"  # the PERF_EVENT_ARRAY that takes a script's events to a recording
 UNSENT_STOP = "unsent_stop"  # the kind of a Mishap that is no gap, as the reader makes up for it
 CONTEXT_TAG = "arg:ctx"  # what __arg_ctx puts on a parameter
 BPF_F_RDONLY_PROG, BPF_F_MMAPABLE = 1 << 7, 1 << 10

@@ -15,6 +15,8 @@ LOST_STACK = "[lost stack]"
 
 # A software event named like this holds a program's hits, with the arguments as JSON in raw.
 HIT_PREFIX = "perf_bpf_probe:"
+# This one holds a script's events, with their fields likewise.
+EMITTED_EVENT = HIT_PREFIX + "emit"
 # In that JSON, this key lists the arguments of which only the start is there.
 TRUNCATED = "$truncated"
 

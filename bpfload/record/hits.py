@@ -13,7 +13,7 @@ from functools import partial
 from bpfload.asm import opcodes as op
 from bpfload.asm.builder import FP, R0, R1, R6, R9, U64, Listing
 from bpfload.asm.insn import Function
-from bpfload.asm.refs import Label, MapRef
+from bpfload.asm.refs import Label
 from bpfload.errors import UsageError
 from bpfload.formats.abi.bpf import MapType, ProgType
 from bpfload.formats.abi.helpers import Helper
@@ -23,7 +23,7 @@ from bpfload.lang.captured import ValuesReader, values_reader
 from bpfload.lang.codegen import generate
 from bpfload.lang.delivery import Slot, deliver
 from bpfload.lang.frame import aligned
-from bpfload.lang.ir import Buffer, Const, HelperCall, Local, Statements, Value, binary
+from bpfload.lang.ir import Buffer, Const, HelperCall, Local, Statements, binary
 from bpfload.lang.model import Probe, Site
 from bpfload.lang.render import to_json
 from bpfload.lang.tracepoint_types import field_type
@@ -43,7 +43,7 @@ _RECORDED = (ProgType.KPROBE, ProgType.TRACEPOINT, ProgType.RAW_TRACEPOINT, Prog
 # A hit starts with its program's number, and a bit for each argument that is missing.
 _HEAD = struct.Struct("=QQ")
 _ROOM, _LONGEST_VALUE = 320, 128  # bytes of stack for all the arguments, and for one
-_THIS_CPU = 0xFFFFFFFF
+_ENCODER = json.JSONEncoder(default=lambda stack: [frame.line() for frame in stack])
 
 
 class SampleValue(NamedTuple):
@@ -64,10 +64,14 @@ def unpack(layouts: list[SampleLayout], raw: bytes) -> tuple[str, bytes]:
     """A hit's event, and its arguments as a JSON object."""
     number, missing = _HEAD.unpack_from(raw)
     event, read, *_ = layouts[number]
-    arguments = read(raw, missing)
-    if cut := truncated(arguments):
-        arguments[TRUNCATED] = cut
-    return event, json.dumps(to_json(arguments)).encode() + b"\0"
+    return event, as_json(read(raw, missing))
+
+
+def as_json(values: dict[str, object]) -> bytes:
+    """What a sample has in place of its raw data. A script's stack becomes a list of lines."""
+    if cut := truncated(values):
+        values[TRUNCATED] = cut
+    return _ENCODER.encode(to_json(values)).encode() + b"\0"
 
 
 def python_of(layouts: list[SampleLayout], raw: bytes) -> int:
@@ -92,10 +96,7 @@ def add_epilogues(plan: DraftPlan, layouts: list[SampleLayout], python: bool) ->
         plan.add_maps(MapSpec(HITS, MapType.PERF_EVENT_ARRAY, 4, 4, plan.target.possible_cpus()))
 
 
-def send(events: str, data: Value, size: Value, what: str) -> HelperCall:
-    """Write a sample to this CPU's event in a PERF_EVENT_ARRAY. The result is 0 if it had room."""
-    arguments = ir.CONTEXT, ir.MapAddress(MapRef(events)), Const(_THIS_CPU), data, size
-    return HelperCall(Helper.perf_event_output, what, arguments)
+send = builtins.perf_output
 
 
 def _wrapped(plan: DraftPlan, layouts: list[SampleLayout], python: bool, draft: Draft) -> Draft:
@@ -117,7 +118,7 @@ def _wrapped(plan: DraftPlan, layouts: list[SampleLayout], python: bool, draft: 
             *fill,
             *([HelperCall(Helper.get_stack, "the return address", caller)] if returns else []),
             *([ir.Store(binary("+", hit, python_at), 8, number, number.name)] if python else []),
-            send(HITS, hit, Const(hit.size), "recording the hit"),
+            builtins.perf_output(HITS, hit, Const(hit.size), "recording the hit"),
         )),
         ir.Return(result, result.name),
     )  # fmt: skip

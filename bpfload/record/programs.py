@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+from functools import partial
+from typing import TYPE_CHECKING, cast
+
 from bpfload.kernel.python_ring import PythonRing
 from bpfload.kernel.session import Session
+from bpfload.lang.values import Record, members_of
+from bpfload.objects.spec import EMITTED
+from bpfload.perfdata.attr import Event
 from bpfload.perfdata.samples import Sample
 from bpfload.record import hits
+from bpfload.record.conventions import EMITTED_EVENT
 from bpfload.record.planning import RecordingPlan
 from bpfload.record.python_samples import NUMBERS, SAMPLER
 from bpfload.record.recording import Recording
+
+if TYPE_CHECKING:
+    from bpfload.api.script_session import ScriptSession
 
 
 def connect_programs(recording: Recording, session: Session, planned: RecordingPlan) -> None:
@@ -34,7 +44,17 @@ def connect_programs(recording: Recording, session: Session, planned: RecordingP
             sample._replace(event=events[name], raw=arguments, callchain=chain, registers=())
         )
 
+    def write_emitted(event: Event, sample: Sample) -> None:
+        fields = cast("ScriptSession", session).run.decoded(sample.raw)
+        assert isinstance(fields, Record)
+        raw, chain = hits.as_json(dict(members_of(fields))), recording.call_chain(sample, 0)
+        write_output(sample._replace(event=event, raw=raw, callchain=chain, registers=()))
+
     if events:
         sources.connect(maps[hits.HITS], attr, sources.rewritten, write_hit)
     for table, name in planned.outputs.items():
-        sources.connect(maps[table], attr, sources.rewritten, write_output, name)
+        if table == EMITTED:
+            write = partial(write_emitted, sources.declare(EMITTED_EVENT, attr))
+            sources.connect(maps[table], attr, sources.rewritten, write)
+        else:
+            sources.connect(maps[table], attr, sources.rewritten, write_output, name)

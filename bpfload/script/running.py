@@ -137,7 +137,9 @@ class ScriptRun:
 
 
 def unattended(
-    spec: ObjectSpec, raw: Mapping[str, RawMap], wait_for_programs: Callable[[], None]
+    spec: ObjectSpec,
+    raw: Mapping[str, RawMap],
+    wait_for_programs: Callable[[], None] = lambda: None,
 ) -> ScriptRun:
     """Connect the maps of an augmenter, whose messages nobody would read."""
     assert isinstance(spec.script, CompiledScript)

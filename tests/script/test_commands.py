@@ -131,7 +131,7 @@ def test_record_keeps_the_hits_for_which_a_handler_returns_true(cli, tmp_path):
         @on("handle")
         def large(r):
             print("saw", r.id)
-            emit(id=r.id)
+            emit(id=r.id, method=r.method, path=r.path, stack=user_stack())
             return r.size > 4096
 
         @on("refuse_it")
@@ -143,8 +143,16 @@ def test_record_keeps_the_hits_for_which_a_handler_returns_true(cli, tmp_path):
     )
     recorded = cli("record", "-e", path, "--", program(), cwd=tmp_path)
     assert recorded.stdout.splitlines() == ["saw 1", "saw 2", "saw 3", "saw 4", "end"]
-    assert "the script's events go nowhere" in recorded.stderr
+    assert "warning" not in recorded.stderr
     samples = cli("report", "--json", cwd=tmp_path).rows("sample")
+    events = [sample for sample in samples if sample["event"].endswith(":emit")]
+    assert [(e["args"]["id"], e["args"]["method"], e["args"]["path"]) for e in events] == [
+        (1, "GET", "/index.html"), (2, "PUT", "/upload"), (3, "GET", "/\033[2Jgone\n"),
+        (4, "GET", None),
+    ]  # fmt: skip
+    assert all("handle" in event["args"]["stack"][0] for event in events)
+    assert len({sample["pid"] for sample in samples}) == 1
+    samples = [sample for sample in samples if sample not in events]
     functions = [sample["stack"][0]["symbol"] for sample in samples]
     assert functions == ["handle", "refuse_it", "handle", "refuse_it"]
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from bpfload.asm.refs import MapRef
 from bpfload.errors import UsageError
-from bpfload.formats.abi.helpers import Helper
-from bpfload.lang import ir
-from bpfload.lang.ir import Const, HelperCall, Local, Value, binary
+from bpfload.lang import builtins, ir
+from bpfload.lang.ir import Const, Local, Value, binary
 from bpfload.lang.model import Site
 from bpfload.lang.types import COUNT_SIZE
 from bpfload.script.compiler import texts
@@ -16,7 +14,6 @@ from bpfload.script.compiler.writer import ZERO, Datum, StatementWriter, storing
 from bpfload.script.shapes import NEVER, Copied, Integer, Maybe, Text, described
 
 AUGMENTED = "bpfload.augmented"
-_THIS_CPU = 0xFFFF_FFFF
 _CONTEXT_SIZES = {"sys_enter": 64, "sys_exit": 24}  # of the raw_syscalls tracepoints
 
 
@@ -49,8 +46,7 @@ def send_augmentation(w: StatementWriter, site: Site, values: Sequence[Datum]) -
                     ir.Store(at, 8, size, "the value's size"),
                     ir.Assign(end, binary("+", binary("+", end, size), 8)),
                 )
-        output = ir.CONTEXT, ir.MapAddress(MapRef(AUGMENTED)), Const(_THIS_CPU), payload, end
-        sending = HelperCall(Helper.perf_event_output, "sending it", output)
+        sending = builtins.perf_output(AUGMENTED, payload, end, "sending it")
         lost = w.counting("lost_event", "augmentations found no room")
         w.add(ir.If(sending, payload.name, (lost,)))
 

@@ -32,7 +32,7 @@ from bpfload.script.compiler.points import HandlerPoint
 from bpfload.script.compiler.scope import Setting, VariableKey
 from bpfload.script.compiler.statements import TOO_DEEP
 from bpfload.script.compiler.writer import StatementWriter
-from bpfload.script.decorators import AtPoint, roles_of
+from bpfload.script.decorators import AtMoment, AtPoint, roles_of
 from bpfload.script.loading import Script
 from bpfload.script.shapes import Shape
 from bpfload.script.source import FunctionSource
@@ -67,6 +67,9 @@ class CompiledScript:
             result.inventory = self.inventory
         result.target, result.inventory.scope = target, options.scope
         result.inventory.has_sums = options.sums
+        roles = (role for each in result.script.functions for role in roles_of(each))
+        takes_events = any(role == AtMoment("event") for role in roles)
+        result.inventory.records_events = options.results == "hits" and not takes_events
         with result.inventory.unchanged_on_failure():
             return _Compilation(result, target, options, is_first=self.target is None).spec()
 

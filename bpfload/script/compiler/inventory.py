@@ -93,6 +93,7 @@ class Inventory:
         self.mishaps: dict[Mishap, int] = {}
         self.scope: Scope = "all"  # whom the plan traces
         self.has_sums = self.has_changed = False
+        self.records_events = False  # they go to a recording, and not to the script's ring
         self.sources: dict[FunctionType, FunctionSource] = {}
         self._copied: dict[Hashable, tuple[str, Callable[[], object], object]] = {}
         self._names = {EVENTS}

@@ -14,6 +14,7 @@ from bpfload.formats.btf.types import Type
 from bpfload.formats.btf.writer import BtfWriter
 from bpfload.objects.spec import (
     BPF_F_MMAPABLE,
+    EMITTED,
     MISHAPS,
     MapSpec,
     VariableSpec,
@@ -71,6 +72,7 @@ def maps_of(
         MapSpec(ZEROS, MapType.ARRAY, 4, widest, 1),
         MapSpec(ADDERS, MapType.PERCPU_ARRAY, 4, 8, 1),
         MapSpec(AUGMENTED, MapType.PERF_EVENT_ARRAY, 4, 4),
+        MapSpec(EMITTED, MapType.PERF_EVENT_ARRAY, 4, 4),
         MapSpec(KNOWN_STACKS, MapType.HASH, 8, 8, _KNOWN_STACKS),
         MapSpec(NEW_STACKS, MapType.HASH, 8, SIGHTING.size, _NEW_STACKS),
         SCRATCH,

@@ -9,9 +9,9 @@ from typing import Any
 from bpfload.asm.refs import MapRef
 from bpfload.errors import UsageError
 from bpfload.formats.abi.helpers import Helper
-from bpfload.lang import ir
+from bpfload.lang import builtins, ir
 from bpfload.lang.ir import Const, HelperCall
-from bpfload.objects.spec import UNSENT_STOP
+from bpfload.objects.spec import EMITTED, UNSENT_STOP
 from bpfload.script import encoding, messages
 from bpfload.script.compiler import integers
 from bpfload.script.compiler.expressions import ONLY_NONE, OPERATORS, folded
@@ -72,9 +72,19 @@ class OutputCode(Loops):
             raise UsageError(f"the {noun} has {8 * len(whole.words)} bytes", cause, "fewer values")
         identity = call, whole.shape, tuple(sent.constants)
         number = self.inventory.message_number(identity, lambda: describe(whole.shape))
+        if noun == "event" and self.inventory.records_events:
+            self._write_sample(number, whole.words)
+            return
         remedy = f"try a larger buffer, as with --map-size {EVENTS}=BYTES"
         lost = self.w.counting("lost_event", f"{noun}s were lost; {remedy}")
         self._write_record(number, whole.words, noun, lost)
+
+    def _write_sample(self, number: int, values: Sequence[ir.Value]) -> None:
+        """The kernel adds the thread and the time, and counts what finds no room."""
+        words = Const(number), *values
+        with self.w.block():
+            data = self.w.around_core(words, "the event")
+            self.w.add(builtins.perf_output(EMITTED, data, Const(8 * len(words)), "recording it"))
 
     def _write_record(
         self, number: int, values: Sequence[ir.Value], noun: str, lost: ir.Statement
