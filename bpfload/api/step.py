@@ -17,14 +17,33 @@ from bpfload.objects.listing.runnable import code_or_object
 from bpfload.objects.reader import read_object
 from bpfload.objects.source import is_c, is_script
 from bpfload.objects.spec import ObjectSpec
+from bpfload.tuples import NamedTuple
 from bpfload.vm.contexts import pt_regs
 from bpfload.vm.helpers import Helpers
 from bpfload.vm.machine import DEFAULT_LIMIT, Executed, LinkedCode, Machine
 
 if TYPE_CHECKING:
     from bpfload.api.script_step import HandlerCall
+    from bpfload.planner.plan import Options
     from bpfload.target import Target
     from bpfload.vm.launch import Launcher
+
+
+class _Inputs(NamedTuple):
+    context: bytes | None
+    packet: bytes | None
+    registers: Mapping[str, int]
+    memory: Mapping[int, bytes]
+
+
+class _Subject(NamedTuple):
+    """One program of an object, at one of its sites."""
+
+    spec: ObjectSpec
+    name: str
+    site: int
+    target: Target
+    options: Options
 
 
 class Execution:
@@ -57,6 +76,7 @@ class Execution:
         self.handler: HandlerCall | None = None
         self._limit = limit
         found = _read(source, target, options.get("constants"))
+        inputs = _Inputs(context, packet, registers, memory)
         is_handler = isinstance(found, ObjectSpec) and bool(found.script)
         if args and not is_handler:
             raise CommandLineError("only a handler takes values by name", remedy="--reg and --poke")
@@ -66,49 +86,15 @@ class Execution:
             if program or any(options.get(name) for name in ("constants", "attach", "tail_calls")):
                 what = "the listing is plain code, with no programs or variables to name"
                 raise CommandLineError(what)
-            self.machine = machine = Machine(Helpers().table())
-            for address, data in memory.items():
-                machine.memory.place("", address, data)
-            machine.packet, context = packet or b"", context or packet or b""
-            if registers:
-                context = pt_regs(target.arch if target else by_name(), registers)
-            start = machine.memory.allocate("ctx", context).start
-            machine.start(LinkedCode("main", found), start, len(context))
+            self.machine = _started_listing(found, target, inputs)
             return
-
-        from bpfload.kernel.host.target import live_target
-        from bpfload.vm.launch import Launcher, choose
-
-        chosen = api.plan_options(found, "all", **options)
-        name = choose(found, program or next(iter(chosen.only), None)).name
-        if name in chosen.skip:
-            raise CommandLineError(f"{name} is both to run and to be skipped")
-        target = target or live_target()
+        subject = _subject(found, program, site, target, options)
         if is_handler:
-            from bpfload.api.script_step import HandlerCall
-
-            self.handler = HandlerCall(found, name, site, target, chosen, registers, memory)
-            self.launcher = self.handler.call.launcher
-            self.machine = self.launcher.machine
-            api.warn_of(self.launcher.plan)
-            for text, value in args.items():
-                self.handler.give(text, value)
-            self._steps = self.handler.call.start(limit)
-            return
-        self.launcher = launcher = Launcher(found, target, chosen._replace(only=()))
-        self.machine = launcher.machine
-        api.warn_of(launcher.plan)
-        for address, data in memory.items():
-            launcher.put(data, address)
-        planned = launcher.runnable(name, site)
-        if packet is not None:
-            launcher.start(planned, b"", packet=packet)
-        elif context is not None:
-            launcher.start(planned, context, [len(context)])
-        elif registers:
-            launcher.start(planned, launcher.registers(registers))
+            self.handler = _handler_call(subject, inputs, args)
+            self.launcher, self._steps = self.handler.call.launcher, self.handler.call.start(limit)
         else:
-            launcher.start(planned, launcher.context(name, ()))
+            self.launcher = _started_program(subject, inputs)
+        self.machine = self.launcher.machine
 
     def __iter__(self) -> Iterator[Executed]:
         return self._steps if self.handler else self._plain_steps()
@@ -125,6 +111,61 @@ class Execution:
             yield from self.machine.steps(self._limit)
         if self.launcher:
             self.launcher.finish()
+
+
+def _started_listing(insns: list[Insn], target: Target | None, inputs: _Inputs) -> Machine:
+    machine = Machine(Helpers().table())
+    for address, data in inputs.memory.items():
+        machine.memory.place("", address, data)
+    machine.packet = inputs.packet or b""
+    context = inputs.context or machine.packet
+    if inputs.registers:
+        context = pt_regs(target.arch if target else by_name(), inputs.registers)
+    start = machine.memory.allocate("ctx", context).start
+    machine.start(LinkedCode("main", insns), start, len(context))
+    return machine
+
+
+def _subject(
+    spec: ObjectSpec, program: str | None, site: int, target: Target | None, options: dict[str, Any]
+) -> _Subject:
+    from bpfload.kernel.host.target import live_target
+    from bpfload.vm.launch import choose
+
+    chosen = api.plan_options(spec, "all", **options)
+    name = choose(spec, program or next(iter(chosen.only), None)).name
+    if name in chosen.skip:
+        raise CommandLineError(f"{name} is both to run and to be skipped")
+    return _Subject(spec, name, site, target or live_target(), chosen)
+
+
+def _handler_call(subject: _Subject, inputs: _Inputs, args: Mapping[str, object]) -> HandlerCall:
+    from bpfload.api.script_step import HandlerCall
+
+    handler = HandlerCall(*subject, inputs.registers, inputs.memory)
+    api.warn_of(handler.call.launcher.plan)
+    for text, value in args.items():
+        handler.give(text, value)
+    return handler
+
+
+def _started_program(subject: _Subject, inputs: _Inputs) -> Launcher:
+    from bpfload.vm.launch import Launcher
+
+    launcher = Launcher(subject.spec, subject.target, subject.options._replace(only=()))
+    api.warn_of(launcher.plan)
+    for address, data in inputs.memory.items():
+        launcher.put(data, address)
+    planned = launcher.runnable(subject.name, subject.site)
+    if inputs.packet is not None:
+        launcher.start(planned, b"", packet=inputs.packet)
+    elif inputs.context is not None:
+        launcher.start(planned, inputs.context, [len(inputs.context)])
+    elif inputs.registers:
+        launcher.start(planned, launcher.registers(inputs.registers))
+    else:
+        launcher.start(planned, launcher.context(subject.name, ()))
+    return launcher
 
 
 def _read(
