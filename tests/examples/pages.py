@@ -10,13 +10,14 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
+from xml.etree import ElementTree
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PAGES = sorted(
     [*CHECKOUT.glob("docs/**/*.md"), CHECKOUT / "README.md", CHECKOUT / "examples/README.md"]
 )
 APP = CHECKOUT / "examples/demo/server.c"
-GUEST_MARK, NOT_RUN_MARK = "in a guest", "not run: "
+GUEST_MARK, NOT_RUN_MARK, SLOW_MARK = "in a guest", "not run: ", "slow: "
 
 _BLOCK = re.compile(
     r"(?:^<!-- (?P<mark>[^\n]*?) -->\n)?(?:^`(?P<file>[\w.-]+)`:\n)?"
@@ -24,16 +25,21 @@ _BLOCK = re.compile(
     re.M | re.S,
 )
 _ANY_FENCE = re.compile(r"^[\s>]*(?:```|~~~)", re.M)
+_PICTURE = re.compile(r"^!\[.*\]\((.*\.svg)\)$", re.M)
 _WHOLE_SYSTEM = re.compile(r"bpfload .*(?:doctor| -a\b| --all\b)|system_wide=True")
 _DURATION = r"\b\d+(?:\.\d+)?[num]?s\b"
+_SHARES = r" *\d+\.\d\d% +\d+\.\d\d% +\d+"  # how a row of a profile starts
 # What differs from run to run: how it looks on a page, and what that stands for.
 _VARYING = {
     r"\.\.\.": r".*",
     _DURATION: _DURATION,
+    _SHARES: _SHARES,
     r" *\b\d+\.\d{3,}": r" *\d+\.\d+",  # a time
     r"\b4242\b": r"\d+",  # a process
     r"\b0x[0-9a-f]{12}\b": r"0x[0-9a-f]+",  # an address
 }
+# A background job that outlived a failed command would keep the output's pipe open.
+_SHELL_PRELUDE = """sudo() { "$@"; }; trap 'kill $(jobs -p) 2> /dev/null || :' EXIT\n"""
 
 
 class PageError(Exception):
@@ -55,6 +61,20 @@ class Command(NamedTuple):
     @property
     def needs_root(self):
         return self.language == "python" or bool(re.search(r"\bsudo ", self.text))
+
+
+def read(page):
+    """The text of a page, with a console block in place of each picture of a terminal."""
+    return _PICTURE.sub(
+        lambda picture: f"```console\n{_text_in(page.parent / picture[1])}```", page.read_text()
+    )
+
+
+def _text_in(picture):
+    lines = {}
+    for piece in ElementTree.parse(picture).iterfind(".//{*}text"):
+        lines[piece.get("y")] = lines.get(piece.get("y"), "") + piece.text
+    return re.sub(r"\[\d+\]", "[4242]", "".join(lines.values()).replace("\xa0", " "))
 
 
 def steps(page):
@@ -104,7 +124,7 @@ def run(command, folder):
     if command.language == "python":
         argv = [sys.executable, "-c", command.text]
     else:
-        argv = ["bash", "-e", "-o", "pipefail", "-c", 'sudo() { "$@"; }\n' + command.text]
+        argv = ["bash", "-e", "-o", "pipefail", "-c", _SHELL_PRELUDE + command.text]
     environment = os.environ | {
         "PATH": os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"],
         "PYTHONUNBUFFERED": "1",
@@ -117,8 +137,8 @@ def run(command, folder):
 
 
 def matches(shown, output):
-    if re.search(_DURATION, shown):  # the widths of a table's columns vary with them
-        shown, output = (re.sub(" +", " ", text) for text in (shown, output))
+    if re.search(f"{_DURATION}|{_SHARES}", shown):  # the widths of a table's columns vary with them
+        shown, output = (re.sub(r"(?m)^ +| (?= )", "", text) for text in (shown, output))
     pattern = ""
     for index, part in enumerate(re.split(f"({'|'.join(_VARYING)})", shown)):
         varying = (meaning for look, meaning in _VARYING.items() if re.fullmatch(look, part))

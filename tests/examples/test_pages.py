@@ -11,13 +11,20 @@ from tests.examples import pages
 
 
 def named(chosen):
-    return [pytest.param(page, id=str(page.relative_to(pages.CHECKOUT))) for page in chosen]
+    return [
+        pytest.param(page, id=str(page.relative_to(pages.CHECKOUT)), marks=marks_of(page))
+        for page in chosen
+    ]
+
+
+def marks_of(page):
+    return [pytest.mark.slow] if page.read_text().startswith(f"<!-- {pages.SLOW_MARK}") else []
 
 
 @pytest.fixture
 def follow(compile_native, tmp_path):
     def follow_page(page, in_guest):
-        steps = pages.steps(page.read_text())
+        steps = pages.steps(pages.read(page))
         if platform.machine() != "x86_64":
             unavailable("the outputs shown are those of x86-64")
         pages.prepare(tmp_path, compile_native(pages.APP))
@@ -69,6 +76,12 @@ def test_no_block_goes_untested_in_silence(text, complaint):
         pages.steps(text)
 
 
+def test_the_readmes_picture_is_run_as_an_example():
+    steps = pages.steps(pages.read(pages.CHECKOUT / "README.md"))
+    [tree] = [step.output for step in steps if step.text.startswith("sudo bpfload calls")]
+    assert 'handle(path="/upload") = 200\n' in tree
+
+
 @pytest.mark.parametrize(
     ("text", "passes"),
     [
@@ -77,6 +90,8 @@ def test_no_block_goes_untested_in_silence(text, complaint):
         ("```console\n$ echo '2  9.5us  GET'\n2 204ms GET\n```\n", True),
         ("```console\n$ echo '3  9.5us  GET'\n2 204ms GET\n```\n", False),
         ("```console\n$ echo '2  9500  GET'\n2 204ms GET\n```\n", False),
+        ("```console\n$ echo '100.00% 100.00% 7 f'\n  92.86%  92.86%  26  f\n```\n", True),
+        ("```console\n$ echo '100.00% 100.00% 7 g'\n  92.86%  92.86%  26  f\n```\n", False),
         ("```console\n$ echo more\n```\n", False),
         ("```console\n$ false\n```\n", False),
         ("```sh\nfalse | cat\ntrue\n```\n", False),
