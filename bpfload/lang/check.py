@@ -29,6 +29,7 @@ from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.lang.model import KEY_ROOM, USUAL_BOUNDS, Argument, Bounds, Fetch, withholding
 from bpfload.lang.naming import NameFinder, Names, trusted
 from bpfload.lang.nodes import rewritten, walk
+from bpfload.lang.shared_fetches import SharedFetches
 from bpfload.lang.syntax import Call, Formatted, Name, Node, Number, Operation, Quoted, TypeName
 from bpfload.lang.types import (
     CHAR,
@@ -52,6 +53,7 @@ class Checker(NameFinder):
     doubtful  the values that may be wrong are given too
     settled   paths whose objects the provider has chosen already
     bounds    how much of a container is shown
+    shared    the fetches of the probe's other sites, which have the same `strings` and `bounds`
     """
 
     def __init__(
@@ -62,18 +64,30 @@ class Checker(NameFinder):
         doubtful: bool = True,
         settled: Mapping[Node, Object] | None = None,
         bounds: Bounds = USUAL_BOUNDS,
+        shared: SharedFetches | None = None,
     ) -> None:
         super().__init__(names, target)
-        self.strings, self.bounds = strings, bounds
+        self.strings, self.bounds, self._shared = strings, bounds, shared
         self._doubtful, self._settled = doubtful, settled or {}
         self._errors: dict[str, ResolveError] = {}
 
     def given(self, settled: Mapping[Node, Object], *, doubtful: bool = True) -> Checker:
         """Return a checker for which some paths have their objects already."""
-        return Checker(self._names, self._target, self.strings, doubtful, settled, self.bounds)
+        names, target = self._names, self._target
+        return Checker(names, target, self.strings, doubtful, settled, self.bounds, self._shared)
 
     def fetch(self, argument: Argument) -> Fetch:
         """Say how to get an argument. One that means nothing here has its `errors`."""
+        if self._shared is None or self._settled:
+            return self._fetch(argument)
+        request = argument, self._doubtful, self._names.user
+        return self._shared.fetch(request, self._names, partial(self._fetch_among, argument))
+
+    def _fetch_among(self, argument: Argument, names: Names) -> Fetch:
+        checker = Checker(names, self._target, self.strings, self._doubtful, bounds=self.bounds)
+        return checker._fetch(argument)
+
+    def _fetch(self, argument: Argument) -> Fetch:
         tree, self._errors, self._warnings = argument.expression, {}, []
         shown = partial(self._shown, is_key=argument.is_key)
         number = self._tested if argument.is_truth else self._amount

@@ -61,6 +61,8 @@ def type_at(declared: Entry | None, info: DebugInfo, depth: int = 0) -> SourceTy
         raise damaged("a type contains itself")
     # Kept with the debug info, so that they go when it goes.
     known: dict[Entry | None, SourceType] = vars(info).setdefault("types", {})
+    if declared not in known and declared and (twin := _first_alike(declared, info)) != declared:
+        known[declared] = type_at(twin, info, depth)
     if declared not in known:
         beneath = _beneath(declared)
         if beneath and beneath.own("declaration") and beneath.tag != "enumeration_type":
@@ -71,15 +73,26 @@ def type_at(declared: Entry | None, info: DebugInfo, depth: int = 0) -> SourceTy
     return known[declared]
 
 
+def _first_alike(entry: Entry, info: DebugInfo) -> Entry:
+    """Each unit has its own `int`. With one type for all, their sites can share their fetches."""
+    if entry.tag != "base_type" or language_of(entry) in _LANGUAGE_NAMES:
+        return entry
+    known: dict[object, Entry] = vars(info).setdefault("base types", {})
+    key = entry.name, entry.own("byte_size"), entry.own("encoding"), language_of(entry)
+    return known.setdefault(key, entry)
+
+
 def language_of(entry: Entry) -> int | None:
     """That of the source: link-time optimisation moves code into units of its own."""
-    stated = (each.unit.root.own("language") for each in reversed(list(entry.lineage())))
-    return next(filter(None, stated), None)
+    for each in reversed(entry.lineage()):
+        if each.unit.language:
+            return each.unit.language
+    return None
 
 
 def scope_names(entry: Entry) -> list[str]:
     """The namespaces and classes around an entry's declaration, outermost first."""
-    if language_of(entry) in C_LANGUAGES or not (scope := [*entry.lineage()][-1].parent):
+    if language_of(entry) in C_LANGUAGES or not (scope := entry.lineage()[-1].parent):
         return []
     # A glob asks this of every function, and most share their scope with many.
     known: dict[Entry, list[str]] = scope.unit.memo.setdefault("scope names", {})
@@ -94,7 +107,7 @@ def _names_down_to(innermost: Entry) -> list[str]:
     while scope and scope.tag in _SCOPES and len(names) < MAX_DEPTH:
         name = (scope.follow("signature") or scope).name
         names += [_implemented(scope) if name.startswith("{impl#") else name]
-        scope = [*scope.lineage()][-1].parent
+        scope = scope.lineage()[-1].parent
     return [name for name in reversed(names) if name]
 
 

@@ -6,7 +6,7 @@ import fnmatch
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from bpfload.errors import ResolveError, UnsupportedError, suggest
@@ -42,6 +42,7 @@ class Locator:
     def __init__(self, spec: ObjectSpec, target: Target, notes: Notes, attaching: bool) -> None:
         self._attaching = attaching
         self._spec, self._target, self._notes = spec, target, notes
+        self._binary = cache(self._find_binary)  # a glob's sites all ask for the same one
         self._finders: dict[type, Callable[[Any], Sequence[Point]]] = {
             Tracepoint: self._tracepoints,
             Kprobe: self._kprobes,
@@ -153,7 +154,7 @@ class Locator:
         offsets = dict.fromkeys(offset for _, offset in found)
         return [Uprobe(path, at + hook.offset, hook.is_return, force=hook.force) for at in offsets]
 
-    def _binary(self, name: str) -> str:
+    def _find_binary(self, name: str) -> str:
         from bpfload.sites.binaries import find_binary
 
         return find_binary(name, self._target)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import cast
 
 from bpfload.asm.builder import Listing
@@ -38,10 +39,11 @@ class Specialiser:
         self, program: ProgramSpec, places: Sequence[Placed], functions: Sequence[Function]
     ) -> list[Draft]:
         drafts: dict[object, Draft] = {}
+        fingerprint_of = cache(fingerprint)  # sites that fetch alike have the same prologue
         for kind, located, prologue in self._sites(places, functions):
             hook = kind.hook if isinstance(kind.hook, BtfHook) else None
             whose_guard = self._options.scope != "all" and in_user_code(located)
-            code = fingerprint(prologue) if prologue else b""
+            code = fingerprint_of(prologue) if prologue else b""
             key = (code, whose_guard, kind.prog_type, kind.attach_type, kind.flags, hook)
             if key not in drafts:
                 entry = prepend(functions[0], prologue)
@@ -55,7 +57,9 @@ class Specialiser:
         for index, (_, kind, functions, points, *_) in enumerate(plan.drafts):
             if in_user_code(points):
                 kind = kind._replace(
-                    attach_type=self._attach_type(kind, points, functions, len(points) > 1)
+                    attach_type=self._attach_type(
+                        kind, points, self._tail_calls(functions), len(points) > 1
+                    )
                 )
                 plan.drafts[index] = plan.drafts[index]._replace(kind=kind)
 
@@ -65,17 +69,21 @@ class Specialiser:
         """How each site's program is loaded, the site, and its prologue."""
         found = [(placed.kind, self._locate(placed, functions)) for placed in places]
         many = sum(len(located) for _, located in found) > 1
+        tail_calls = self._tail_calls(functions)
         for kind, located in found:
-            kind = kind._replace(attach_type=self._attach_type(kind, located, functions, many))
+            kind = kind._replace(attach_type=self._attach_type(kind, located, tail_calls, many))
             if not isinstance(kind.hook, Probe):
                 yield kind, located, Listing()
                 continue
             fetch = self._fetcher(kind.hook, functions[0])
             may_sleep = self._may_sleep(kind.hook, functions)
             kind = kind._replace(flags=kind.flags | BPF_F_SLEEPABLE) if may_sleep else kind
+            prologues: dict[object, Listing] = {}
             for point, site in located:
                 assert site
-                yield kind, [(point, site)], fetch(site._replace(may_sleep=may_sleep))
+                if (needs := (site.fetches, site.condition, site.event)) not in prologues:
+                    prologues[needs] = fetch(site._replace(may_sleep=may_sleep))
+                yield kind, [(point, site)], prologues[needs]
 
     def _locate(self, placed: Placed, functions: Sequence[Function]) -> list[Located]:
         kind, site = placed
@@ -97,14 +105,14 @@ class Specialiser:
         return [(point, None) for point in checker.checked(points, are_entries)]
 
     def _attach_type(
-        self, kind: SectionKind, located: list[Located], functions: Sequence[Function], many: bool
+        self, kind: SectionKind, located: list[Located], tail_calls: bool, many: bool
     ) -> AttachType | None:
         """Use a multi link where the kernel has it, and one event for each site where not."""
         wish = kind.attach_type
         if wish is None and self._options.multi and in_user_code(located):
             # A uprobe's event can need CAP_SYS_ADMIN, where a link does not.
             helps = many or self._target.has("sys_admin") is False
-            if helps and not self._tail_calls(functions) and self._target.has("uprobe_multi"):
+            if helps and not tail_calls and self._target.has("uprobe_multi"):
                 return AttachType.TRACE_UPROBE_MULTI
         if wish in _MULTI_FEATURES and self._target.has(_MULTI_FEATURES[wish]) is False:
             return None

@@ -7,7 +7,7 @@ kernel wait. Each site's cookie holds its number, and says which part of the pro
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Protocol
 
 from bpfload.asm.builder import R0, R1, R6, R7, W0, W7, Listing
@@ -130,7 +130,9 @@ def gather(
 ) -> tuple[ObjectSpec, dict[str, list[HookAtSite]], list[HitLayout]]:
     """Make the object that holds the sites' code, with each program's hooks and each layout."""
     request = places[0].request
-    layouts = [lay_out(place) for place in places]
+    models = _models_of(places)
+    laid_out = {model: lay_out(places[model]) for model in dict.fromkeys(models)}
+    layouts = [laid_out[model] for model in models]
     key_size = max(layout.size for layout in (*earlier, *layouts))
     has_cookies = target.has("bpf_cookie") is not False
 
@@ -138,19 +140,24 @@ def gather(
     numbered = [*enumerate(zip(places, layouts, strict=True), len(earlier))]
     if coder:  # programs run in the order of their families
         numbered.sort(key=lambda each: coder.rank(each[0]))
+    written: dict[int, tuple[ir.Statement, int]] = {}  # with the number of its shape
+    shapes: dict[Hashable, int] = {}
     for number, (place, layout) in numbered:
-        code = (
-            coder.code(number, place, layout)
-            if coder
-            else site_code(place, layout, key_size, target)
-        )
+        if (key := number if coder else models[number - len(earlier)]) not in written:
+            code = (
+                coder.code(number, place, layout)
+                if coder
+                else site_code(place, layout, key_size, target)
+            )
+            written[key] = code, shapes.setdefault(ir.shape(code), len(shapes))
+        code, shape = written[key]
         site = place.site
         # A trampoline's program serves one function, and a tracepoint's is fitted to its record.
         shares = has_cookies and (site.binary or (site.is_kprobe and not site.by_fentry))
         kin = (coder.rank(number), bool(site.binary)) if coder else site.binary
         family = (kin, site.is_return) if shares else number
         variants = families.setdefault(family, {})
-        if (shape := ir.shape(code)) not in variants:
+        if shape not in variants:
             variants[shape] = _Variant(_compiled(code, place.site, target), [])
         variants[shape].sites.append(number)
 
@@ -178,6 +185,18 @@ def gather(
     maps = _maps(request, key_size) | {spec.name: spec for spec in (coder.maps() if coder else ())}
     maps |= scratch_for(functions.values())
     return ObjectSpec("probe", programs, functions, maps, license="GPL"), hooks, layouts
+
+
+def _models_of(places: Sequence[BoundSite]) -> list[int]:
+    """Give for each site the first one whose hits have the same layout and the same statements."""
+
+    def needs(place: BoundSite) -> Hashable:
+        site = place.site
+        fetches = site.fetches, site.condition, tuple(place.keys), place.measured
+        return (site if place.request.stacks else site.binary), site.event, fetches
+
+    first: dict[Hashable, int] = {}
+    return [first.setdefault(needs(place), index) for index, place in enumerate(places)]
 
 
 def _compiled(code: ir.Statement, site: Site, target: Target) -> Listing:

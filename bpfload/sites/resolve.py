@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any, cast
 
 from bpfload.errors import ResolveError
@@ -24,6 +25,7 @@ from bpfload.lang.model import (
     listed,
 )
 from bpfload.lang.nodes import rewritten
+from bpfload.lang.shared_fetches import SharedFetches
 from bpfload.lang.syntax import Formatted, Name, Node, Operation, root_of
 from bpfload.progress import tracked
 from bpfload.sites.notrace import closed_symbols
@@ -65,6 +67,7 @@ class Resolver:
         self._probe, self._target, self._strings, self._bounds = probe, target, strings, bounds
         self._search = Search(probe, target, attaching, [], [])
         self.candidates = [*candidates] or find_candidates(self._search)
+        self._shared = SharedFetches()
         self.checkers: dict[Candidate, Checker] = {}  # as each one's site has settled
         # With one site, the kernel's own refusal says as much, and sooner.
         if attaching and not (probe.binary or probe.point.event) and len(self.candidates) > 1:
@@ -156,12 +159,16 @@ class Resolver:
 
     def site_of(self, candidate: Candidate, arguments: Sequence[Argument]) -> Site:
         """Finish a site. It says how its count may be off, and lacks the values in doubt."""
-        checker = Checker(candidate, self._target, self._strings, bounds=self._bounds)
+        checker = Checker(
+            candidate, self._target, self._strings, bounds=self._bounds, shared=self._shared
+        )
         checker = checker.given(candidate.settle(arguments, checker), doubtful=self._probe.doubtful)
         self.checkers[candidate] = checker
         site, warnings = candidate.site(), candidate.warnings()
+        site = site._replace(fetches=tuple(map(checker.fetch, arguments)))
+        if not warnings:
+            return site
         return site._replace(
-            fetches=tuple(map(checker.fetch, arguments)),
             may_be_short=(*site.may_be_short, *(each.what for each in warnings if each.is_short)),
             may_be_over=(*site.may_be_over, *(each.what for each in warnings if each.is_over)),
         )
@@ -190,7 +197,10 @@ class Resolver:
         self._search.warnings.extend(f"{error.what}: {error.cause}" for error in errors)
         missed = tuple(error.what for error in errors if not is_glob(probe.point.function or ""))
         self.candidates = [candidate for candidate, _ in kept]
-        return [site._replace(may_be_short=site.may_be_short + missed) for _, site in kept]
+        return [
+            site._replace(may_be_short=site.may_be_short + missed) if missed else site
+            for _, site in kept
+        ]
 
     def _leave_out_closed_functions(self) -> None:
         point, sites = self._probe.point, [candidate.site() for candidate in self.candidates]
@@ -278,6 +288,7 @@ def _site_warnings(candidates: Sequence[Candidate]) -> list[str]:
 
 def _gaps(found: Sequence[tuple[Site, Fetch]]) -> list[str]:
     by_reason = defaultdict(list)
+    gap_of = cache(gap_in)  # most sites share their source
     for site, fetch in found:
         if fetch.source is None:
             # One that starts with its tracepoint's name is the same reason at each.
@@ -285,7 +296,7 @@ def _gaps(found: Sequence[tuple[Site, Fetch]]) -> list[str]:
             by_reason["is missing", own if own == fetch.reason else f"it {own}"].append(str(site))
         elif fetch.doubt:
             by_reason["may be wrong", fetch.doubt].append(str(site))
-        elif gap := gap_in(fetch.source):
+        elif gap := gap_of(fetch.source):
             by_reason["is missing", gap.detail].append(str(site))
     expression = found[0][1].expression
     return [

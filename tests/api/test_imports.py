@@ -21,12 +21,12 @@ ROOT = pytest.mark.root
         ("inspect {object}", 66, "sites kernel.linux vm"),
         ("explain {object}", 104, "kernel.session formats.dwarf lang.ir"),
         ("step -q {code}", 104, "kernel.session formats.dwarf lang.ir"),
-        ("sites -x {app} handle", 166, "kernel.session stacks objects.reader planner"),
+        ("sites -x {app} handle", 170, "kernel.session stacks objects.reader planner"),
         pytest.param("check {object}", 110, "kernel.session formats.dwarf lang.ir", marks=ROOT),
         pytest.param("run {object} -- true", 155, "formats.dwarf stacks query", marks=ROOT),
         pytest.param("trace -o {out} -- true", 160, "formats.dwarf stacks query", marks=ROOT),
         pytest.param("record -o {out} -- true", 130, "kernel.session query", marks=ROOT),
-        pytest.param("probe -x {app} handle -- true", 289, "record trace vm", marks=ROOT),
+        pytest.param("probe -x {app} handle -- true", 296, "record trace vm", marks=ROOT),
     ],
 )
 def test_budget(cli, compile_bpf, compile_native, tmp_path, command, most, without):

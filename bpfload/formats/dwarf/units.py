@@ -120,10 +120,11 @@ class Unit:
         self.first = offset + cursor.at
         self._entries: dict[int, Entry] = {}
         self._codes: dict[int, bytes] = {}
+        self._abbreviations: dict[int, forms.Abbreviation] = {}
         self.memo: dict[str, Any] = {}  # what other modules derive from it, once
         self._table_read = self._table_offset
 
-    @property
+    @cached_property
     def root(self) -> Entry:
         return self.entry(self.first)
 
@@ -133,9 +134,9 @@ class Unit:
         return self.dwarf.skeleton or self
 
     def entry(self, offset: int) -> Entry:
-        if offset not in self._entries:
-            self._entries[offset] = self._read_entry(offset)
-        return self._entries[offset]
+        if (entry := self._entries.get(offset)) is None:
+            entry = self._entries[offset] = self._read_entry(offset)
+        return entry
 
     def _read_entry(self, offset: int) -> Entry:
         if not self.first <= offset < self.end:
@@ -144,8 +145,9 @@ class Unit:
         code = cursor.uleb()
         if not code:
             raise damaged("a reference leads to no entry")
-        declaration = self._codes.get(code) or self._find_code(code)
-        abbreviation = forms.abbreviation_of(declaration, self.sizes)
+        if (abbreviation := self._abbreviations.get(code)) is None:
+            abbreviation = forms.abbreviation_of(self._find_code(code), self.sizes)
+            self._abbreviations[code] = abbreviation
         attributes = abbreviation.read(cursor)
         if cursor.at > self.end:
             raise damaged("an entry ends beyond its unit")
@@ -177,12 +179,20 @@ class Unit:
         return operations_of(expression, self.sizes)
 
     @cached_property
+    def producer(self) -> str:
+        return self.root.string("producer")
+
+    @cached_property
+    def language(self) -> int | None:
+        return self.root.own("language")
+
+    @cached_property
     def is_from_gcc(self) -> bool:
-        return self.root.string("producer").startswith("GNU ")
+        return self.producer.startswith("GNU ")
 
     @cached_property
     def is_from_llvm(self) -> bool:
-        return "clang" in self.root.string("producer")  # rustc says so too
+        return "clang" in self.producer  # rustc says so too
 
     @cached_property
     def has_views(self) -> bool:
@@ -238,7 +248,10 @@ class Entry:
     `own`, `address` and `attributes` see only this entry; the other methods also what it inherits.
     """
 
-    __slots__ = ("attributes", "has_children", "locations", "offset", "ranges", "tag", "unit")
+    __slots__ = (
+        "_lineage", "_name", "_row_number", "attributes", "has_children", "locations", "offset",
+        "ranges", "tag", "unit",
+    )  # fmt: skip
 
     def __init__(
         self, unit: Unit, offset: int, shape: forms.Abbreviation, attributes: dict[str, Attribute]
@@ -248,20 +261,29 @@ class Entry:
         # Kept here by the functions of these names in `lists`.
         self.ranges: list[tuple[int, int]] | None = None
         self.locations: list[Any] | None = None
+        self._name: str | None = None
+        self._row_number: int | None = None
+        is_alone = "abstract_origin" not in attributes and "specification" not in attributes
+        self._lineage: tuple[Entry, ...] | None = (self,) if is_alone else None
 
-    def lineage(self) -> Iterator[Entry]:
+    def lineage(self) -> tuple[Entry, ...]:
         """This entry, and then those that it completes."""
-        entry: Entry | None = self
-        for _ in range(MAX_HOPS):
-            if entry is None:
-                return
-            yield entry
-            entry = entry.follow("abstract_origin") or entry.follow("specification")
+        if self._lineage is None:
+            found = [self]
+            while len(found) < MAX_HOPS and (
+                origin := found[-1].follow("abstract_origin") or found[-1].follow("specification")
+            ):
+                found.append(origin)
+            self._lineage = tuple(found)
+        return self._lineage
 
     def holder(self, name: str) -> Entry | None:
         if name in self.attributes:
             return self
-        return next((entry for entry in self.lineage() if name in entry.attributes), None)
+        for entry in self._lineage or self.lineage():
+            if name in entry.attributes:
+                return entry
+        return None
 
     def own(self, name: str) -> int | None:
         """A number or a flag."""
@@ -303,7 +325,9 @@ class Entry:
 
     @property
     def name(self) -> str:
-        return self.string("name")
+        if self._name is None:
+            self._name = self.string("name")
+        return self._name
 
     @property
     def parent(self) -> Entry | None:
@@ -315,20 +339,22 @@ class Entry:
         """Those with any of these tags. The rest are not decoded."""
         if not self.has_children:
             return
-        numbers = _numbers_of(tags)
-        outline, row = self.unit.outline, self._row()
-        child = row + 1
-        while child < outline.afters[row]:
-            if outline.tags[child] in numbers:
-                yield self._at_row(child)
-            child = outline.afters[child]
+        numbers, unit, row = _numbers_of(tags), self.unit, self._row()
+        offsets, tags_by_row, _, afters = unit.outline
+        child, end = row + 1, afters[row]
+        while child < end:
+            if tags_by_row[child] in numbers:
+                yield unit.entry(unit.offset + offsets[child])
+            child = afters[child]
 
     def _row(self) -> int:
-        offsets, wanted = self.unit.outline.offsets, self.offset - self.unit.offset
-        row = bisect_left(offsets, wanted)
-        if row == len(offsets) or offsets[row] != wanted:
-            raise damaged("a reference leads into the middle of an entry")
-        return row
+        if self._row_number is None:
+            offsets, wanted = self.unit.outline.offsets, self.offset - self.unit.offset
+            row = bisect_left(offsets, wanted)
+            if row == len(offsets) or offsets[row] != wanted:
+                raise damaged("a reference leads into the middle of an entry")
+            self._row_number = row
+        return self._row_number
 
     def _at_row(self, row: int) -> Entry:
         return self.unit.entry(self.unit.offset + self.unit.outline.offsets[row])

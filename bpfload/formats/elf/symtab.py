@@ -6,10 +6,10 @@ import re
 import struct
 import sys
 from array import array
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import compress, count
 
 from bpfload import text
@@ -32,8 +32,10 @@ _GO_RECEIVER = re.compile(r"\.\(\*\w+\)")
 _HIDDEN_VERSION = 0x8000
 _STV_HIDDEN = 2
 _FEW_SEARCHES = 24  # after these, sorting the table pays
+_MOST_KEPT = 1 << 17  # symbols, and addresses: a probe asks for those of each site several times
 
 
+@lru_cache(256)
 def is_glob(name: str) -> bool:
     """C++'s `operator*` and `operator[]` are plain names, and so are Rust's `f<[u8]>`
     and Go's `main.(*T).f`.
@@ -73,6 +75,7 @@ class SymbolTable:
 
     def __init__(self, files: Sequence[ElfFile], base: Callable[[int], int] = lambda _: 0) -> None:
         self._named: dict[str, list[SymbolDefinition]] = {}
+        self._starting: dict[int, list[SymbolDefinition]] = {}
         self.is_complete = any(s.type == "SHT_SYMTAB" for elf in files for s in elf.sections)
         if not self.is_complete:
             files = [*files, *embedded.symbol_files(files[0])]
@@ -101,8 +104,12 @@ class SymbolTable:
 
     def starting_at(self, address: int) -> list[SymbolDefinition]:
         """The best name first."""
-        found = [symbol for table in self._tables for symbol in table.at(address)]
-        return sorted((symbol for symbol in found if symbol.may_be_code), key=_preference)
+        if (found := self._starting.get(address)) is None:
+            found = [s for table in self._tables for s in table.at(address) if s.may_be_code]
+            found = sorted(found, key=_preference) if len(found) > 1 else found
+            if len(self._starting) < _MOST_KEPT:
+                self._starting[address] = found
+        return found
 
     def containing(self, address: int, likely: int | None = None) -> SymbolDefinition | None:
         """Knowing where it is `likely` to start saves sorting the table."""
@@ -125,6 +132,7 @@ class _Table:
         self._layout = struct.Struct(elf.order + ("IBBHQQ" if elf.is_64_bit else "IIIBBH"))
         self._count = section.size // self._layout.size
         self._searches = 0
+        self._symbol = lru_cache(_MOST_KEPT)(self._read_symbol)
 
     def named(self, name: str) -> Iterator[SymbolDefinition]:
         strings = self._strings
@@ -152,7 +160,9 @@ class _Table:
         self._searches += 1
         if self._searches <= _FEW_SEARCHES:
             return map(self._symbol, self._search(self._addresses, address))
-        return map(self._symbol, self._order[self._rank(address - 1) : self._rank(address)])
+        addresses = self._sorted_addresses
+        first = bisect_left(addresses, address)
+        return map(self._symbol, self._order[first : bisect_right(addresses, address, first)])
 
     @staticmethod
     def _search(column: array[int], value: int) -> Iterator[int]:
@@ -173,7 +183,7 @@ class _Table:
                 yield symbol
 
     def _rank(self, address: int) -> int:
-        return bisect_right(self._order, address, key=self._addresses.__getitem__)
+        return bisect_right(self._sorted_addresses, address)
 
     @cached_property
     def _data(self) -> bytes:
@@ -197,13 +207,17 @@ class _Table:
     def _order(self) -> list[int]:
         return sorted(range(self._count), key=self._addresses.__getitem__)
 
+    @cached_property
+    def _sorted_addresses(self) -> array[int]:
+        return array("Q", map(self._addresses.__getitem__, self._order))
+
     def _column(self, code: str, index: int) -> array[int]:
         words = array(code, self._data)
         if self._elf.byte_order != "little":
             words.byteswap()
         return words[index :: self._layout.size // words.itemsize]
 
-    def _symbol(self, number: int) -> SymbolDefinition:
+    def _read_symbol(self, number: int) -> SymbolDefinition:
         fields = self._layout.unpack_from(self._data, number * self._layout.size)
         if not self._elf.is_64_bit:
             fields = (fields[0], *fields[3:], *fields[1:3])

@@ -225,6 +225,8 @@ class FunctionCode:
         return address not in before or before[address].effect not in ("jump", "stop")
 
     def is_inside_instruction(self, address: int) -> bool:
+        if len(self._ranges) == 1 and address == self._ranges[0][0]:
+            return False  # which needs no decoding
         known = self.instructions
         starts = range(address - LONGEST_INSTRUCTION, address)
         return any(start in known and address < known[start].end for start in starts)

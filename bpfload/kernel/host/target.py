@@ -193,6 +193,10 @@ class LiveTarget(Target):
         return build_id_in(_contents(path))
 
     def version(self) -> int:
+        return self._version
+
+    @cached_property
+    def _version(self) -> int:
         # Debian and Ubuntu keep the release's third number at 0, and give the real one elsewhere.
         words = text.decode(_contents("/proc/version_signature")).split()[2:3]
         words += os.uname().version.partition("Debian ")[2].split()[:1]

@@ -49,10 +49,11 @@ _X86 = {
     rb"[\x64-\x67\xf2\xf3]*[\x26\x2e\x36\x3e\xf0]|\x66+\x90": _REFUSAL,  # by its prefix
     rb"[\x6c-\x6f\xcc-\xcf\xe4-\xe7\xec-\xef\xf1\xf4\xfa\xfb]": _REFUSAL,  # traps and ports
 }
+_ANY_X86 = re.compile(b"|".join(b"(%s)" % pattern for pattern in _X86), re.DOTALL)
 
 
 def hazard_at(text: ProgramText, address: int) -> Hazard | None:
-    if any(sequence.holds(address) for sequence in text.restartable):
+    if text.restartable and any(sequence.holds(address) for sequence in text.restartable):
         return Hazard("it lies in a restartable sequence, which a trap would abort every time")
     if text.arch.name == "arm64":
         return _arm64(text, address)
@@ -71,7 +72,8 @@ def x86_hazard(code: bytes) -> Hazard | None:
             return Hazard("the kernel would take this vector instruction for a return or a call")
         if vector.opcode in _REFUSED:
             return _REFUSAL
-    return next((h for bytes_, h in _X86.items() if re.match(bytes_, code, re.DOTALL)), None)
+    found = _ANY_X86.match(code)
+    return [*_X86.values()][(found.lastindex or 0) - 1] if found else None
 
 
 def _arm64(text: ProgramText, address: int) -> Hazard | None:

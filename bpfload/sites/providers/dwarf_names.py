@@ -161,14 +161,19 @@ class DwarfCandidate(Candidate):
 
     def site(self) -> Site:
         spot, image = self.spot, self._image
-        site = Site(
-            spot.function, image.stated(spot.address), spot.file, spot.line, self._is_return
-        )
-        site = site._replace(may_be_short=spot.missed)
         spans = lists.ranges(self.function) if self.function else []
         start = next((start for start, end in spans if start <= spot.address < end), None)
-        if symbol := image.symbols.containing(spot.address, start):
-            site = site._replace(symbol=symbol.name, symbol_offset=spot.address - symbol.address)
+        symbol = image.symbols.containing(spot.address, start)
+        site = Site(
+            spot.function,
+            image.stated(spot.address),
+            spot.file,
+            spot.line,
+            self._is_return,
+            symbol=symbol.name if symbol else None,
+            symbol_offset=spot.address - symbol.address if symbol else 0,
+            may_be_short=spot.missed,
+        )
         if spot.instance and spot.is_inlined:
             caller = instances.full_name(next(instances.enclosing(spot.instance), spot.instance))
             call = lines.file_of(spot.instance, "call_file"), spot.instance.own("call_line")

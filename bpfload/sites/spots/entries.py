@@ -244,8 +244,8 @@ def _resumes_a_coroutine(instance: Entry, image: Image, address: int) -> bool:
     """The functions that resume and destroy a C++ coroutine bear its name."""
     origin, caller = instances.origin_of(instance), next(instances.enclosing(instance), None)
     if instance.unit.is_from_gcc:
-        names = [parameter.name for parameter in origin.children("formal_parameter")]
-        return bool(origin.number("artificial")) and names == ["frame_ptr"]
+        names = (parameter.name for parameter in origin.children("formal_parameter"))
+        return bool(origin.number("artificial")) and [*names] == ["frame_ptr"]
     if all(variable.name != "__promise" for variable in origin.children("variable")):
         return False
     if caller:

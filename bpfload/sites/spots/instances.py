@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
+from functools import lru_cache
+from itertools import accumulate
+from operator import attrgetter, itemgetter
 
 from bpfload.formats.dwarf import lines, lists
 from bpfload.formats.dwarf.lists import Position
@@ -23,6 +27,8 @@ _ALL_CALLS = ("call_all_calls", "GNU_all_call_sites")
 
 def origin_of(entry: Entry) -> Entry:
     """The entry that all the instances of one function, or of one variable, share."""
+    if "abstract_origin" not in entry.attributes:
+        return entry
     return next((e for e in entry.lineage() if "abstract_origin" not in e.attributes), entry)
 
 
@@ -36,7 +42,7 @@ def enclosing(entry: Entry) -> Iterator[Entry]:
 
 
 def outermost(instance: Entry) -> Entry:
-    return [instance, *enclosing(instance)][-1]
+    return instance if instance.tag == "subprogram" else [instance, *enclosing(instance)][-1]
 
 
 def within(scope: Entry) -> Iterator[Entry]:
@@ -55,9 +61,14 @@ def spans_of(function: Entry) -> list[tuple[int, int]]:
 
 def function_at(unit: Unit, address: int) -> Entry | None:
     if "functions" not in unit.memo:
-        placed = unit.tagged("subprogram")
-        unit.memo["functions"] = [(*span, f) for f in placed for span in spans_of(f)]
-    return next((f for start, end, f in unit.memo["functions"] if start <= address < end), None)
+        placed = ((*span, f) for f in unit.tagged("subprogram") for span in spans_of(f))
+        spans = sorted(placed, key=itemgetter(0))
+        unit.memo["functions"] = spans, [*accumulate((end for _, end, _ in spans), max)]
+    spans, reaches = unit.memo["functions"]
+    # The spans of folded functions overlap. Then the first function of the unit counts.
+    near = spans[bisect_right(reaches, address) : bisect_right(spans, address, key=itemgetter(0))]
+    holders = (function for _, end, function in near if address < end)
+    return min(holders, key=attrgetter("offset"), default=None)
 
 
 def described_at(image: Image, address: int) -> Entry | None:
@@ -96,6 +107,13 @@ def is_in_body(instance: Entry, instruction: Instruction) -> bool:
 
 def entry_of(instance: Entry, image: Image) -> Position | None:
     """Where a call starts. None if the linker discarded the code."""
+    known: dict[Entry, Position | None] = instance.unit.memo.setdefault("entries", {})
+    if instance not in known:
+        known[instance] = _entry_of(instance, image)
+    return known[instance]
+
+
+def _entry_of(instance: Entry, image: Image) -> Position | None:
     starts = [start for start, _ in lists.ranges(instance)]
     address = instance.address("entry_pc")
     if address is None and starts:
@@ -137,11 +155,10 @@ def has_lost_mark(instance: Entry) -> bool:
 
 
 def code_of(function: Entry, image: Image) -> FunctionCode:
-    key = f"code {function.offset}"
-    code: FunctionCode = function.unit.memo.setdefault(
-        key, FunctionCode(image, lists.ranges(function))
-    )
-    return code
+    known: dict[Entry, FunctionCode] = function.unit.memo.setdefault("code", {})
+    if function not in known:
+        known[function] = FunctionCode(image, lists.ranges(function))
+    return known[function]
 
 
 def full_name(entry: Entry) -> str:
@@ -157,25 +174,28 @@ def is_called(entry: Entry, wanted: str) -> bool:
 
 
 def is_assembly(entry: Entry) -> bool:
-    return entry.unit.root.own("language") == _ASSEMBLY
+    return entry.unit.language == _ASSEMBLY
 
 
 def is_unoptimised(function: Entry) -> bool:
     """Whether parameters live in the frame from the end of the prologue on, as at -O0."""
-    if any(function.own(flag) for flag in _ALL_CALLS) and not function.unit.is_from_gcc:
+    unit = function.unit
+    if _states_optimisation(unit.producer) if unit.is_from_gcc else _has_all_calls(function):
         return False
-    producer = function.unit.root.string("producer")
     variables = list(function.children("formal_parameter", "variable"))
     if any("location" in v.attributes and lists.single_location(v) is None for v in variables):
         return False
-    if (
-        function.unit.is_from_gcc
-        and " -" in producer
-        and _OPTIMISATION.findall(producer)[-1:] not in ([], ["0"])
-    ):
-        return False
     # DW_OP_reg0 to DW_OP_reg31
     return not any(b"\x50" <= (lists.single_location(v) or b"") < b"\x70" for v in variables)
+
+
+@lru_cache(64)
+def _states_optimisation(producer: str) -> bool:
+    return _OPTIMISATION.findall(producer)[-1:] not in ([], ["0"])
+
+
+def _has_all_calls(function: Entry) -> bool:
+    return any(function.own(flag) for flag in _ALL_CALLS)
 
 
 def prologue_end(function: Entry, start: int) -> int:

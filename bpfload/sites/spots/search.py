@@ -55,6 +55,8 @@ def find_spots(space: Space, probe: Probe, warnings: list[str]) -> list[Spot]:
     concerned = {reason: {spot.function for spot in lost} for reason, lost in missed.items()}
     kept = {
         spot._replace(missed=tuple(why for why in missed if spot.function in concerned[why]))
+        if missed
+        else spot
         for spot in found
         if spot not in refusals
     }

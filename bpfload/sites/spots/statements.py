@@ -218,7 +218,7 @@ def _is_same_file(one: str | None, other: str | None) -> bool:
 
 
 def _is_closure(instance: Entry) -> bool:
-    scope = [*instance.lineage()][-1].parent
+    scope = instance.lineage()[-1].parent
     while scope is not None and scope.tag != "subprogram":
         scope = scope.parent
     return scope is not None
