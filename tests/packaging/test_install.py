@@ -1,12 +1,15 @@
 """Each way to install gives a working bpfload, in a clean environment outside the checkout."""
 
 import configparser
+import itertools
 import os
 import re
 import shutil
 import subprocess
 import sys
+import threading
 import zipfile
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -39,6 +42,12 @@ from bpfload.script import on
 @on("step")
 def halve(number):
     print(-number // 2)
+"""
+FRAME = """
+import sys, bpfload
+with bpfload.probe("step number") as query:
+    query.spawn(sys.argv[1:])
+    print(query.to_pandas()["number"].tolist())
 """
 
 
@@ -80,7 +89,15 @@ def dist(repository, tmp_path_factory):
     return {path.suffix: path for path in folder.iterdir()}
 
 
-WAYS = ["wheel", "sdist", *(pytest.param(way, marks=pytest.mark.slow) for way in ("git", "conda"))]
+WAYS = ("wheel", "sdist", "git")
+PYTHONS = ("oldest", "newest", "conda-oldest", "conda-newest")
+IN_CI = (("wheel", "newest"), ("sdist", "oldest"))
+INSTALLS = [
+    pytest.param(each, id="-".join(each), marks=() if each in IN_CI else pytest.mark.slow)
+    for each in itertools.product(WAYS, PYTHONS)
+]
+NEWEST_IN_CONDA = "3.14"
+NEED_EXTRAS = ("events.arrays", "query.frames", "metrics.prometheus", "metrics.otlp")
 OLD_CAPSTONE = "capstone==5.0.3"  # the oldest that setup.cfg allows
 # The wheel has the optimised extension. The other ways are spared the time that it takes.
 UNOPTIMISING_CC = """sh -c 'exec cc "$@" -O0 -g0' cc"""
@@ -91,29 +108,44 @@ import signal; vars(signal).pop("pidfd_send_signal", None)
 """
 
 
-@pytest.fixture(scope="module", params=WAYS)
-def scripts(request, dist, repository, tmp_path_factory):
-    """The bin folder of a new environment with bpfload in it."""
+def install(way, python, dist, repository, home, extras=""):
+    """Return the bin folder of a new environment with bpfload in it."""
     oldest, *_, newest = claimed_pythons()
-    version, requirement = {
-        "conda": ("3.14", [dist[".gz"], OLD_CAPSTONE]),
-        "wheel": (newest, ["--only-binary=:all:", dist[".whl"], OLD_CAPSTONE]),
-        "sdist": (oldest, [dist[".gz"]]),
-        "git": (None, [f"git+file://{repository}"]),
-    }[request.param]
-    home = tmp_path_factory.mktemp("environment") / "home"
-    if request.param == "conda":
+    if python.startswith("conda"):
+        version = oldest if python == "conda-oldest" else NEWEST_IN_CONDA
         create = [require("micromamba"), "create", "--yes", "--prefix", home, "--override-channels"]
-        run(*create, "--channel", "conda-forge", f"python={version}", "pip")
+        run(*create, "--channel", "conda-forge", f"python={version}")
     else:
-        python = find_python(version) if version else sys.executable
-        run(python, "-m", "venv", "--without-pip", home)
-    compiler = {"CC": "false" if request.param == "wheel" else UNOPTIMISING_CC}
+        version = oldest if python == "oldest" else newest
+        run(find_python(version), "-m", "venv", "--without-pip", home)
+    requirement = {
+        "wheel": ["--only-binary=:all:", f"{dist['.whl']}{extras}", OLD_CAPSTONE],
+        "sdist": [f"{dist['.gz']}{extras}"],
+        "git": [f"bpfload{extras} @ git+file://{repository}"],
+    }[way]
+    compiler = {"CC": "false" if way == "wheel" else UNOPTIMISING_CC}
     pip = [sys.executable, "-m", "pip", "--python", home / "bin/python"]
     run(*pip, "install", "--no-compile", *requirement, env=os.environ | compiler, cwd=home)
-    if request.param == "wheel":
+    if (way, python) == ("wheel", "newest"):
         (home / f"lib/python{version}/site-packages/as_in_conda.pth").write_text(AS_IN_CONDA)
     return home / "bin"
+
+
+@pytest.fixture(scope="module", params=INSTALLS)
+def scripts(request, dist, repository, tmp_path_factory):
+    return install(*request.param, dist, repository, tmp_path_factory.mktemp("install") / "home")
+
+
+def import_every_module(scripts, but=()):
+    """Return where the package lies."""
+    walk = f"""if True:
+        import bpfload, bpfload._native, importlib, pkgutil
+        for module in pkgutil.walk_packages(bpfload.__path__, "bpfload."):
+            if not module.name.endswith({("__main__", *but)}):
+                importlib.import_module(module.name)
+        print(bpfload.__file__)
+    """
+    return run(scripts / "python", "-c", walk, cwd=scripts)
 
 
 def test_the_wheel_holds_the_whole_package_and_nothing_else(repository, dist):
@@ -147,15 +179,7 @@ def test_it_starts_and_every_module_imports(scripts, tmp_path):
     assert VERSION in run(scripts / "bpfload", "--version", cwd=tmp_path)
     assert VERSION in run(scripts / "python", "-m", "bpfload", "--version", cwd=tmp_path)
     assert "--no-guard" in run(scripts / "bpfload", "completion", "bash", cwd=tmp_path)
-    walk = """if True:
-        import bpfload, bpfload._native, importlib, pkgutil
-        optional = "events.arrays", "query.frames"  # they need NumPy and pandas
-        for module in pkgutil.walk_packages(bpfload.__path__, "bpfload."):
-            if not module.name.endswith(("__main__", *optional)):
-                importlib.import_module(module.name)
-        print(bpfload.__file__)
-    """
-    assert run(scripts / "python", "-c", walk, cwd=tmp_path).startswith(str(scripts.parent))
+    assert import_every_module(scripts, but=NEED_EXTRAS).startswith(str(scripts.parent))
 
 
 @pytest.mark.root
@@ -181,6 +205,8 @@ def test_the_main_commands_work(scripts, compile_bpf, compile_native, cli, tmp_p
 
     probed = bpfload("probe", "--json", "-x", program, "step number", "--", program)
     assert [row["args"]["number"] for row in probed.rows("hit")] == list(range(CALLS))
+    trees = bpfload("calls", "--json", "--depth=1", "main", "--", program).rows("call")
+    assert [row["args"]["number"] for row in trees if row["function"] == "step"] == [*range(CALLS)]
     assert re.search(r"jit .* mov ", bpfload("explain", "--jit", compile_bpf(COUNTER)).stdout)
 
     traced = bpfload("trace", "--json", "--", program)
@@ -193,3 +219,29 @@ def test_the_main_commands_work(scripts, compile_bpf, compile_native, cli, tmp_p
     bpfload("record", "--", program)
     samples = bpfload("report", "--json").rows("sample")
     assert "main" in {sample["stack"][0]["symbol"] for sample in samples}
+
+
+@pytest.mark.slow
+@pytest.mark.root
+@pytest.mark.parametrize("python", ["oldest", "conda-newest"])
+def test_the_extras_install_and_work(python, dist, repository, compile_native, cli, tmp_path):
+    extras = "[metrics,otlp,numpy,pandas]"
+    scripts = install("wheel", python, dist, repository, tmp_path / "home", extras)
+    assert import_every_module(scripts).startswith(str(scripts.parent))
+    program, pushes = compile_native(PROGRAM), []
+
+    class Receiver(BaseHTTPRequestHandler):
+        def do_POST(self):
+            pushes.append(self.rfile.read(int(self.headers["Content-Length"])))
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Receiver) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        exports = "--metrics", "0", "--otlp", f"127.0.0.1:{server.server_port}"
+        words = "probe", "step", "--by", "number", *exports, "--", program
+        served = cli(*words, program=[scripts / "bpfload"], cwd=tmp_path)
+        server.shutdown()
+    assert "/metrics" in served.stderr
+    assert b"step" in pushes[-1]
+    assert run(scripts / "python", "-c", FRAME, program, cwd=tmp_path) == f"{[*range(CALLS)]}\n"
