@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +12,7 @@ from contextlib import suppress
 from bpfload.cli.output import note
 from bpfload.errors import CommandLineError
 from bpfload.kernel.tracee import Tracee
+from bpfload.text import printable
 from bpfload.units import seconds
 
 
@@ -22,6 +24,20 @@ def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
 
     number.__name__ = "positive number"  # for argparse's message
     return number
+
+
+def _pid(text: str) -> int:
+    try:
+        return int(positive(int)(text))
+    except ValueError:
+        import shlex
+
+        what = f"{text!r} is no process id"
+        if text.split() and all(word.isdecimal() for word in re.split(r"[\s,]+", text.strip())):
+            remedy = "one positive id, such as the parent's, whose children are traced with it"
+        else:
+            remedy = f'-p "$(pgrep -o {printable(shlex.quote(text))})"'
+        raise argparse.ArgumentTypeError(f"{what}\n  try: {remedy}") from None
 
 
 def _container(wanted: str) -> os.PathLike[str]:
@@ -36,7 +52,7 @@ def add_target_arguments(
     """Gives args.command, pid, cgroup, system_wide, inherit, wait_all, user, no_guard, duration."""
     group = parser.add_argument_group("TARGET", "-- COMMAND...  runs a command and traces it; or")
     choice = group.add_mutually_exclusive_group()
-    choice.add_argument("-p", "--pid", type=positive(int), help="a running process")
+    choice.add_argument("-p", "--pid", type=_pid, help="a running process")
     choice.add_argument("--cgroup", metavar="PATH", help="every task in a cgroup, or below it")
     text = "every task in a container, and then in its successor of that name"
     choice.add_argument(

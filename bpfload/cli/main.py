@@ -48,6 +48,12 @@ _HELP_WIDTH = 80
 _TAKE_A_COMMAND = ("run", "probe", "calls", "tools", "trace", "record", "explain", "step", "check")
 
 
+class _Parser(argparse.ArgumentParser):
+    def format_usage(self) -> str:
+        """It comes before a complaint, which ten lines of options would bury."""
+        return f"usage: {self.prog} ...  (--help shows the rest)\n"
+
+
 def build_parser(
     chosen: Sequence[str] = tuple(COMMANDS), words: Sequence[str] = ()
 ) -> argparse.ArgumentParser:
@@ -57,7 +63,7 @@ def build_parser(
     """
     # Left to find the width itself, argparse imports shutil and three compression libraries.
     layout = partial(argparse.RawDescriptionHelpFormatter, width=_HELP_WIDTH)
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="bpfload",
         description="Load BPF objects and manage their probes.",
         epilog=_examples(EXAMPLES),
@@ -147,11 +153,19 @@ def _parse(words: list[str]) -> argparse.Namespace:
     split = words.index("--") if "--" in words and words[0] in _TAKE_A_COMMAND else len(words)
     args, unknown = parser.parse_known_args(words[:split])
     if unknown:  # argparse would show bpfload's usage, and not the subcommand's
-        complaint = f"unrecognized arguments: {printable(' '.join(unknown))}"
-        getattr(args, "subparser", parser).error(complaint)
+        _refuse(unknown, getattr(args, "subparser", parser))
     if split < len(words):
         args.command = words[split + 1 :]
     return args
+
+
+def _refuse(unknown: Sequence[str], parser: argparse.ArgumentParser) -> None:
+    from difflib import get_close_matches
+
+    flags = [flag for flag in parser._option_string_actions if flag.startswith("--")]
+    close = get_close_matches(unknown[0].partition("=")[0][:64], flags, n=2, cutoff=0.7)
+    remedy = f"\n  try: {' or '.join(close)}" if close and unknown[0].startswith("-") else ""
+    parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}{remedy}")
 
 
 def _examples(lines: str) -> str:

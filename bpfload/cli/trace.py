@@ -16,6 +16,7 @@ from bpfload.cli.output import Output, add_output_arguments, note, warn
 from bpfload.errors import CommandLineError
 from bpfload.kernel.output_file import OutputFile
 from bpfload.kernel.tracee import Tracee
+from bpfload.units import seconds
 
 if TYPE_CHECKING:
     from bpfload.trace.summary import Summary
@@ -26,7 +27,7 @@ bpfload trace -- make
 bpfload trace -e %file --failure -- ./app
 bpfload trace -y -e 'read,write' --string-length 200 -p 4242
 bpfload trace -s --errno-summary -- git status
-bpfload trace --duration 10 --stack --stop-after 5 -a"""
+bpfload trace --slower 10ms --stack --stop-after 5 -a"""
 
 _Stream = BinaryIO | OutputFile
 
@@ -36,8 +37,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("which calls").add_argument
     about = "names, globs and classes such as %%file, with commas; a leading ! leaves them out"
     add("-e", "--event", action="append", default=[], metavar="LIST", help=about)
-    add("--failure", action=flag, help="only calls that fail")
-    about = "unlike --stop-after, a filter: only calls that take at least MS milliseconds"
+    add("--failure", "--failed", action=flag, help="only calls that fail")
+    about = "only calls that take at least this long, such as 5ms"
+    add("--slower", type=common.positive(seconds), default=0, metavar="TIME", help=about)
+    about = "unlike --stop-after, a filter: --slower in milliseconds, as in perf trace"
     add("--duration", type=common.positive(float), default=0, metavar="MS", help=about)
     add("--max-events", type=count, default=0, metavar="N", help="stop after N calls")
     about = "stop after S seconds, and end the command if there is one"
@@ -78,6 +81,9 @@ def run(args: argparse.Namespace) -> int:
         if tracer.carriers and sys.stderr.isatty():
             pids = ", ".join(map(str, sorted(tracer.carriers)))
             note(f"not tracing what carries this output: {pids}")
+        if args.duration and not (args.command or args.stop_after) and sys.stderr.isatty():
+            # In every other command, that flag ends the tracing.
+            note(f"showing calls of {args.duration:g} ms or more; --stop-after S sets an end")
         ending = stack.enter_context(Ending(tracee, args.stop_after, signals=True))
         ending.start(tracer, tracer.has_enough)
         if isinstance(out, OutputFile):
@@ -127,7 +133,7 @@ def _tracer(args: argparse.Namespace, tracee: Tracee, out: _Stream, only_summary
     return Tracer(
         args.event,
         failures=args.failure,
-        min_duration=args.duration / 1000,
+        min_duration=max(args.slower, args.duration / 1000),
         string_length=args.string_length,
         fd_paths=args.fd_paths,
         stacks=args.stack and not only_summary,

@@ -96,6 +96,19 @@ def test_usage_errors_have_status_2(compile_bpf, cli, flags):
     assert "usage:" in refusal(cli, "run", compile_bpf(HEAD + GOOD), *flags, status=2)
 
 
+@pytest.mark.parametrize(
+    ("words", "remedy"),
+    [
+        (["trace", "--sumary", "-a"], "try: --summary"),
+        (["probe", "f", "-p", "my server"], "try: -p \"$(pgrep -o 'my server')\""),
+        (["probe", "f", "-p", "12 13"], "try: one positive id"),
+    ],
+)
+def test_a_usage_error_is_short_and_has_a_remedy(cli, words, remedy):
+    _usage, _complaint, last = cli(*words, status=2).stderr.splitlines()
+    assert remedy in last
+
+
 def test_an_unknown_flag_shows_the_usage_of_its_own_command(cli):
     assert "usage: bpfload inspect" in cli("inspect", "--bogus", "x.o", status=2).stderr
     assert "--bogus" in cli("--bogus", "inspect", "x.o", status=2).stderr

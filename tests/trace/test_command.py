@@ -87,8 +87,9 @@ def test_failure(rows, program):
     assert [*map(essence, failed)] == [essence(row) for row in everything if row["errno"]]
 
 
-def test_duration_and_stack(rows, program):
-    found = rows("--duration", "55", "--stack", "-e", "!execve", "--", program, "nap")
+@pytest.mark.parametrize("least", ["--duration=55", "--slower=55ms"])
+def test_duration_and_stack(rows, program, least):
+    found = rows(least, "--stack", "-e", "!execve", "--", program, "nap")
     (row,) = [row for row in found if row["name"] == "clock_nanosleep"]
     assert len(found) < 4, "a busy machine may delay a few others"
     assert row["duration_ns"] >= 60e6
