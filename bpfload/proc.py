@@ -50,6 +50,18 @@ def pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
 
 
+def descendants(pid: int) -> list[int]:
+    """Parents come before their children. This process and its own are left out."""
+    children: dict[int, list[int]] = {}
+    for entry in pids():
+        if stat := read(f"/proc/{entry}/stat").rpartition(b")")[2].split():
+            children.setdefault(int(stat[1]), []).append(entry)
+    ours, family = int(os.readlink("/proc/self")), [pid]
+    for parent in family:
+        family += [child for child in children.pop(parent, ()) if child != ours]
+    return family[1:]
+
+
 def pid_namespace() -> os.stat_result | None:
     """Our own. It is not kept, as a child in a new namespace may load its parent's plan."""
     with suppress(OSError):  # without /proc, or a kernel without pid namespaces

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import shlex
 import warnings
 from collections.abc import Sequence
@@ -11,11 +13,15 @@ from bpfload.formats.dwarf.debugfile import find_debug_file
 from bpfload.formats.elf.file import ElfFile
 from bpfload.formats.elf.symtab import SymbolTable
 from bpfload.lang.model import Probe, ProbeEvent, Where, listed
-from bpfload.sites import binaries, functions
+from bpfload.sites import binaries, functions, linking
 from bpfload.sites.providers.candidate import Search
 from bpfload.sites.providers.table import find_candidates
-from bpfload.sites.usdt.marks import marks_in, matching
+from bpfload.sites.usdt.marks import Mark, marks_in, matching
 from bpfload.target import Target
+
+_PYTHON = re.compile(r"(lib)?python3")
+_INTERPRETED = "it has no machine code of its own, as the interpreter runs it"
+_SEE_PYTHON = "`record -g`, or --stack at a native function or system call, for Python's frames"
 
 
 def needs_binary(probe: Probe, target: Target) -> bool:
@@ -53,25 +59,47 @@ def warn_of_namesakes(probes: Sequence[Probe], target: Target, program: str) -> 
 def _owner(probe: Probe, target: Target, files: Sequence[str]) -> str:
     (program, *libraries), name = files, probe.point.function
     absence = _absence(probe, program, target)
-    found = [path for path in libraries if name and _defines(path, name, target)]
     if absence is None:
+        found = [path for path in libraries if name and _defines(path, name, target)]
         return _choose(f"{name}", program, [program, *found])
-    if found := found or [path for path in libraries if _has_hidden(path, probe, target)]:
+    if found := _holders(probe, target, libraries) or _holders(
+        probe, target, _of_descendants(target, files)
+    ):
         return _choose(f"{name or probe.point.file}", program, found)
+    is_python = any(_PYTHON.match(os.path.basename(path)) for path in files)
+    if is_python and (probe.point.file or "").endswith(".py"):
+        raise ResolveError("a line of Python cannot be probed", _INTERPRETED, _SEE_PYTHON)
     if not isinstance(absence, FunctionNotFound):
         raise absence
+    what = f"no function {name!r} in the kernel, in {program} or in its libraries"
+    if is_python:
+        cause = f"if it is written in Python, {_INTERPRETED}"
+        raise FunctionNotFound(what, cause, f"{_SEE_PYTHON}; {absence.remedy}", name=absence.name)
     # A name that is close to one of the program's is more likely meant than one of the kernel's.
     in_kernel = _absence(probe, None, target)
     remedies = [absence.remedy, f"in the kernel, {in_kernel.remedy}" if in_kernel else ""]
-    what = f"no function {name!r} in the kernel, in {program} or in its libraries"
     remedy = "; ".join(filter(None, remedies))
     raise FunctionNotFound(what, absence.cause, remedy, name=absence.name)
 
 
+def _holders(probe: Probe, target: Target, libraries: Sequence[str]) -> list[str]:
+    name = probe.point.function
+    found = [path for path in libraries if name and _defines(path, name, target)]
+    return found or [path for path in libraries if _has_hidden(path, probe, target)]
+
+
+def _of_descendants(target: Target, known: Sequence[str]) -> list[str]:
+    """The further files of a running process's descendants, which are traced with it."""
+    files = linking.files_of_descendants(target.pid) if target.pid else []
+    return [path for path in files if path not in known]
+
+
 def _owner_of_mark(event: ProbeEvent, target: Target, files: Sequence[str]) -> str:
-    marks = {path: marks_in(elf) for path in files if (elf := _opened(path, target))}
-    if found := [path for path in marks if matching(marks[path], event.group, event.name)]:
-        return _choose(str(event), files[0], found)
+    marks: dict[str, Sequence[Mark]] = {}
+    for paths in (lambda: files, lambda: _of_descendants(target, files)):
+        marks |= {path: marks_in(elf) for path in paths() if (elf := _opened(path, target))}
+        if found := [path for path in marks if matching(marks[path], event.group, event.name)]:
+            return _choose(str(event), files[0], found)
     known = {f"usdt:{mark}": mark.name for its in marks.values() for mark in its}
     namesakes = " or ".join(point for point, name in known.items() if name == event.name)
     remedy = namesakes or suggest(str(event), known) or "-x BINARY, for a file that it loads later"

@@ -45,6 +45,16 @@ def files_of_process(pid: int) -> list[str]:
     return list(dict.fromkeys(path.removesuffix(proc.DELETED) for path in paths))
 
 
+def files_of_descendants(pid: int) -> list[str]:
+    """A server's workers may load what their parent never does. Only its root folder counts."""
+    found = dict[str, None]()
+    for child in proc.descendants(pid):
+        with suppress(OSError):
+            if os.path.samefile(*(f"{proc.living_folder(each)}/root" for each in (pid, child))):
+                found |= dict.fromkeys(files_of_process(child))
+    return list(found)
+
+
 def needed_libraries(
     elf: ElfFile, root: str, searched: Sequence[str] = (), first: Sequence[str] = ()
 ) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -141,3 +142,24 @@ def test_the_kernel_comes_first_and_shares_a_query_with_the_program(compile_nati
     )
     with pytest.warns(bpfload.BpfWarning, match="ksys_write in the kernel, and not in"):
         assert seen(["ksys_write fd", "only_in_program n"], [program]) == [77, 77]
+
+
+FORKS = """import ctypes, os, sys
+if not os.fork():
+    far = ctypes.CDLL(sys.argv[1])
+    print(flush=True), sys.stdin.read(), far.only_in_far(6), os._exit(0)
+os.wait()
+"""
+
+
+def test_a_library_that_only_a_worker_has_loaded_and_code_in_python(folder):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", FORKS, folder / "libfar.so"], **pipes) as server:
+        server.stdout.readline()
+        for point in ("make_the_page", "app.py:5"):
+            with pytest.raises(bpfload.BpfError, match="the interpreter runs it"):
+                bpfload.probe(point, pid=server.pid)
+        with bpfload.probe("only_in_far n", "usdt:lib:only_in_far arg0", pid=server.pid) as query:
+            query.follow(server.pid)
+            server.stdin.close()
+            assert [value for hit in query for value in hit.args.values()] == [6, 20]

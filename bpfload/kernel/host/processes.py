@@ -23,17 +23,7 @@ def everybody() -> list[int]:
 
 
 def descendants(pid: int) -> list[int]:
-    """Parents come before their children. This process and its own are left out."""
-    children: defaultdict[int, list[int]] = defaultdict(list)
-    for entry in proc.pids():
-        stat = proc.read(f"/proc/{entry}/stat").rpartition(b")")[2].split()
-        if stat:
-            children[int(stat[1])].append(entry)
-    ours = int(os.readlink("/proc/self"))
-    family = [_entry(pid)]
-    for parent in family:
-        family += [child for child in children.pop(parent, ()) if child != ours]
-    return _as_we_number(family[1:])
+    return _as_we_number(proc.descendants(_entry(pid)))
 
 
 def threads(pid: int) -> list[int]:
