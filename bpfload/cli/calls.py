@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
@@ -16,6 +17,7 @@ from bpfload.cli.output import add_output_arguments, note, open_output, show_pro
 from bpfload.kernel.tracee import Tracee
 
 if TYPE_CHECKING:
+    from bpfload.query.calls.summary import FunctionTimes
     from bpfload.query.calls.tracer import CallTracer
     from bpfload.timeline import Writable
 
@@ -55,6 +57,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         ("--buffer-size", 32 << 20, "bytes for the events that wait to be read (32 MiB)"),
     ):
         add(flag, type=int, default=default, metavar="N", help=text)
+    text = "stop after N trees, and end the command if there is one"
+    add("--max-events", type=common.positive(int), metavar="N", help=text)
     parser.add_argument(
         "--timeline", metavar="FILE", help="also write a timeline that Perfetto opens"
     )
@@ -76,7 +80,8 @@ def run(args: argparse.Namespace) -> int:
         load = partial(_load, tracee, args, timeline)
         tracer = owned.enter_context(load_for(tracee, args, load, None))
         ending = owned.enter_context(Ending(tracee, args.duration, signals=True))
-        ending.start(tracer)
+        tracer.trees_wanted = args.max_events
+        ending.start(tracer, lambda: tracer.trees_wanted == 0)
         output.begin()
         if not tracee.command:
             note("attached")
@@ -84,9 +89,22 @@ def run(args: argparse.Namespace) -> int:
         printer.cost(tracer.cost_ns)
         for trees in tracer.batches():
             printer.trees(trees)
-        printer.summary(tracer.summary())
+        printer.summary(functions := tracer.summary())
+        if functions and not (args.into or args.json):
+            _explain_own_time(functions, tracer)
         output.gaps(tracer.gaps)
         return ending.exit_status()
+
+
+def _explain_own_time(functions: Sequence[FunctionTimes], tracer: CallTracer) -> None:
+    """A dispatcher seems to take the time of whichever handler it calls."""
+    from bpfload.query.calls.tracer import calls_through_pointer
+
+    dearest = max(functions, key=lambda each: each.own_ns - each.probes_ns)
+    is_most = 2 * (dearest.own_ns - dearest.probes_ns) > functions[0].total_ns
+    if is_most and calls_through_pointer(tracer, dearest.function):
+        what = f"the OWN time of {dearest.function} includes what it calls through pointers"
+        note(f"{what}; --into GLOB shows those functions")
 
 
 def _load(

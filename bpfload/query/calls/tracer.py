@@ -101,6 +101,7 @@ class CallTracer(RequestTool[TracedCall]):
         self._options, self._times = options, TimesByFunction()
         self.cost_ns: int | None = None  # what the probes add to one call, once they have started
         self.start_ns = 0  # by CLOCK_MONOTONIC
+        self.trees_wanted: int | None = None  # how many more; those beyond are dropped
         self._forest: Forest | None = None
         self._tracks: set[tuple[int, int]] = set()
         self._watcher: threading.Thread | None = None
@@ -210,6 +211,9 @@ class CallTracer(RequestTool[TracedCall]):
         self._unread += self._noted(self._forest.finish()) if self._forest else ()
 
     def _noted(self, trees: list[TracedCall]) -> list[TracedCall]:
+        if self.trees_wanted is not None:
+            trees = trees[: self.trees_wanted]
+            self.trees_wanted -= len(trees)
         for tree in trees:
             self._times.add(tree)
             if self._timeline:
@@ -237,6 +241,13 @@ class CallTracer(RequestTool[TracedCall]):
                 )
             )
         return gaps
+
+
+def calls_through_pointer(tracer: CallTracer, function: str) -> bool:
+    """Tell whether a function of the trees has callees that its code does not name."""
+    callees = (role.callee for role in tracer._tree_coder.roles if role.callee)
+    routines = {each.routine for each in callees if each.name == function and not each.outer}
+    return any(edge.callee is None for routine in routines for edge in routine.edges)
 
 
 class _Calibration(CallTracer):

@@ -317,3 +317,18 @@ def test_a_mistake_is_named(run, words, complaint):
     result = run(*words, on="mixed", status=None)
     assert result.returncode in (1, 2)
     assert complaint in result.stderr
+
+
+DISPATCHER = """#include <unistd.h>
+static int nap(int n) { return usleep(50000); }
+int (*volatile handler)(int) = nap;
+__attribute__((noipa)) int dispatch(int n) { return handler(n) + 1; }
+int main(void) { for (int n = 0;; n++) dispatch(n); }
+"""
+
+
+def test_the_first_trees_and_time_behind_a_pointer(cli, compile_native):
+    result = cli("calls", "dispatch", "--max-events=2", "--", compile_native(DISPATCHER))
+    assert re.findall(r"dispatch\(n=(\d+)\)", result.stdout) == ["0", "1"]
+    assert result.stdout.split()[-2:] == ["2", "dispatch"]
+    assert "includes what it calls through pointers; --into" in result.stderr
