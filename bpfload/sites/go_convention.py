@@ -120,12 +120,23 @@ class GoSignature:
 
     def result_places(self) -> list[Location]:
         """Where they are once the call has returned."""
+        if self.may_lack_results:
+            return [UNCERTAIN] * len(self.results)
         ends = {_end(reading) for reading in self._readings}
         first = _FIRST_ON_STACK - pushed_by_call(self._arch)
         return [
             UNCERTAIN if slot.parts is None and len(ends) != 1 else self._place(slot, first)
             for slot in self._assigned(self._returned, max(ends, default=0))
         ]
+
+    @property
+    def may_lack_results(self) -> bool:
+        """Go 1.17 lists only results that have a place on the stack, as all do beside a `defer`."""
+        producer, table = self._function.unit.root.string("producer"), self._image.go_table
+        if not (self._registers and re.search(r"go1\.17\b", producer)) or " -N" in producer:
+            return False
+        stated = table.function_at(self._start) if table else None
+        return not (table and stated and table.defers(stated))
 
     @cached_property
     def _readings(self) -> list[list[_GoSlot]]:

@@ -1,4 +1,4 @@
-"""`$goid`: the id of the goroutine that runs a Go function, as tracebacks show it."""
+"""The goroutine that runs a Go function, and `$goid`: its id, as tracebacks show it."""
 
 from __future__ import annotations
 
@@ -7,16 +7,29 @@ from bpfload.formats.image import Image
 from bpfload.lang import ir
 from bpfload.lang.access import Object
 from bpfload.lang.dwarf_types import type_at
-from bpfload.lang.ir import Load, Reg, binary
+from bpfload.lang.ir import Load, Reg, Value, binary
 from bpfload.lang.locations import RegisterValue
-from bpfload.lang.missing import Absent, Reason
+from bpfload.lang.missing import Absent, Reason, Unavailable
 from bpfload.lang.types import integer
 from bpfload.sites.code.exits import GOROUTINE
 from bpfload.sites.spots.entries import Spot
+from bpfload.sites.thread_locals import thread_pointer
 from bpfload.sites.variables.undeclared import is_go_function
+from bpfload.target import Target
 
 _ELSEWHERE = ir.Unknown(Absent(Reason.UNDEFINED, "the code does not run on a goroutine's stack"))
 _UNKNOWN = Absent(Reason.UNCERTAIN, "the program does not say where its runtime keeps the id")
+
+
+def running_goroutine(image: Image, target: Target) -> Value:
+    """The address of its `g`. On x86-64, old Go has that only just below the thread pointer."""
+    table = image.go_table
+    if image.arch.name != "x86_64" or table is None or table.passes_in_registers:
+        return Reg(GOROUTINE[image.arch.name])
+    try:
+        return ir.otherwise(Load(binary("-", thread_pointer(target), 8), 8, True), ir.Const(0))
+    except Unavailable:
+        return Reg(GOROUTINE[image.arch.name])  # which serves Go 1.17
 
 
 def goroutine_id(image: Image, spot: Spot) -> Object:

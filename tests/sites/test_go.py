@@ -69,6 +69,8 @@ def stack_in(path):
         ("http.Header.Get", ["net/http.Header.Get"]),
         ("http.(*Header).Get", ["net/http.(*Header).Get"]),
         ("ttp.Header.Get", []),
+        ("Header.Get", ["net/http.(*Header).Get", "net/http.Header.Get"]),
+        ("Reader.Read", []),
         ("yaml.v3.Marshal", ["gopkg.in/yaml%2ev3.Marshal"]),
         ("Map", ["main.Map[go.shape.[]a.B]", "main.Map[go.shape.int]"]),
         ("main.Map[go.shape.int]", ["main.Map[go.shape.int]"]),
@@ -79,7 +81,7 @@ def stack_in(path):
 def test_names(wanted, meant):
     known = """errors.New github.com/pkg/errors.New net/http.Header.Get net/http.(*Header).Get
         gopkg.in/yaml%2ev3.Marshal main.Map[go.shape.int] main.Map[go.shape.[]a.B] main.Map[int]
-        main.Map[go.shape.int].func1"""
+        main.Map[go.shape.int].func1 bufio.(*Reader).Read bytes.(*Reader).Read"""
     assert sorted(functions_meant(wanted, known.split())) == meant
 
 
@@ -90,3 +92,48 @@ def test_a_line_of_a_function_a_wrapper_and_code_without_goroutines(compile_nati
     assert "wrapper" in resolution(program, "syscall.(*Errno).Error").warnings[0]
     with pytest.raises(BpfError, match="no \\$goid in main"):
         sites(compile_native("int main(void) { return 0; }"), "main $goid")
+
+
+OLD_GO = """package main
+import ("fmt"; "runtime")
+var kept *int
+//go:noinline
+func deep(n int) int { var room [64]int; room[n%64] = n; if n == 0 { return 0 }; return deep(n-1) + room[n%64] }
+//go:noinline
+func grows(n int, p *int) (sum int, twice int) { defer func() {}(); *p = n + 1; return deep(n), 2 * n }
+//go:noinline
+func bump(p *int) { *p++ }
+//go:noinline
+func partly(n int) (first int, second int) { second = n; bump(&second); return 7, second }
+func main() {
+    for n, done := 100, make(chan bool); n <= 300; n += 100 {
+        go func() {
+            var id, local int
+            text := make([]byte, 64)
+            fmt.Sscanf(string(text[:runtime.Stack(text, false)]), "goroutine %d", &id)
+            sum, twice := grows(n, &local)
+            fmt.Println(n, local, sum, twice, id)
+            done <- true
+        }()
+        <-done
+    }
+    partly(1)
+}
+"""  # noqa: E501
+
+
+@pytest.mark.slow
+@pytest.mark.root
+@pytest.mark.parametrize("version", ["1.16", "1.17"])
+def test_old_go_whose_stack_moves_in_a_call(cli, version, tmp_path):
+    program, said = compile_go(OLD_GO, compiler=f"conda={version}"), tmp_path / "said"
+    command = "--json", "-x", program, "--", "sh", "-c", 'exec "$0" > "$1"', program, said
+    hits = cli("probe", "grows%return n *p sum twice $goid", *command).rows("hit")
+    lines = [list(map(int, line.split())) for line in said.read_text().splitlines()]
+    assert [list(hit["args"].values()) for hit in hits] == lines
+    trees = cli("calls", "--depth=0", "grows n", *command).rows("call")
+    found = [(row["args"]["n"], row["retval"], row["goroutine"]) for row in trees]
+    assert found == [(n, [total, twice], goid) for n, _, total, twice, goid in lines]
+    # Go 1.17 lists only `second`, which would then seem to be in the register of `first`.
+    result = cli("probe", "partly%return second", *command, status=None)
+    assert [hit["args"]["second"] for hit in result.rows("hit")] == [2] * (version == "1.16")

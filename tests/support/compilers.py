@@ -230,7 +230,8 @@ def _go_command(compiler, machine):
         return ["go"]
     if not find_tool("micromamba"):
         return ["micromamba"]  # which is then reported as missing
-    return [str(conda_package("go-nocgo", ">=1.26") / "bin/go")]
+    version = compiler.removeprefix("conda")  # such as "=1.16"
+    return [str(conda_package("go-nocgo", version or ">=1.26", label=version[1:]) / "bin/go")]
 
 
 def _rust_command(compiler, machine):

@@ -17,7 +17,7 @@ def functions_meant(wanted: str, known: Iterable[str]) -> set[str]:
     """Return those that fit best. A glob means none.
 
     A name may omit the package `main`, the folders of another's path, type arguments, and the
-    `(*` and `)` around a receiver.
+    `(*` and `)` around a receiver. A method may omit a package that no other shares it with.
     """
     plain = wanted.replace(_ANY_TYPES, "")
     last = re.findall(r"\w+", plain.rpartition(".")[2])
@@ -39,7 +39,13 @@ def functions_meant(wanted: str, known: Iterable[str]) -> set[str]:
         found = {name for name, own in names.items() if own in (wish, f"main.{wish}")}
         if found := found or {name for name, own in names.items() if own.endswith(f"/{wish}")}:
             return found
-    return set()
+    bare = {name: _RECEIVER.sub(r"\1", own) for name, own in spelt.items()}
+    found = {name for name, own in bare.items() if "." in wish and _after_package(own) == wish}
+    return found if len({package_of(name) for name in found}) == 1 else set()
+
+
+def _after_package(function: str) -> str:
+    return function.rpartition("/")[2].partition(".")[2]
 
 
 def package_of(function: str) -> str:

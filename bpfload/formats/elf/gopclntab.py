@@ -126,6 +126,11 @@ class GoTable:
             number = bisect_right(range(self._count + 1), address, key=self._address) - 1
             return self._function(number) if 0 <= number < self._count else None
 
+    def defers(self, function: GoFunction) -> bool:
+        """Whether it has a `defer`. The offset of its `deferreturn` follows the arguments' size."""
+        at = function.record_at + (12 if self._version in _COUNTS else 16)
+        return any(self.elf.data[at : at + 4])
+
     def ends_stack(self, address: int) -> bool:
         """Whether the function there starts a stack or switches to one, and so has no caller."""
         function = self.function_at(address)

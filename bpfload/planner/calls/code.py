@@ -11,7 +11,6 @@ from bpfload.lang import ir
 from bpfload.lang.ir import Assign, Buffer, Const, If, Local, Statement, Statements, Value, binary
 from bpfload.planner.calls import tables
 from bpfload.planner.calls.tables import PENDING, WATCHES, Flag, Pairing
-from bpfload.sites.code.exits import GOROUTINE
 from bpfload.sites.convention import pushed_by_call
 from bpfload.tuples import NamedTuple
 
@@ -32,7 +31,7 @@ class Shape(NamedTuple):
     is_timed: bool  # some return wants its call's duration
     mark_registers: Collection[int]  # those from which marks find their frames
     tested_registers: Collection[int]  # by branches, as offsets in pt_regs
-    has_go: bool
+    goroutines: Collection[Value]  # where the files of Go have the address of the running `g`
     reads_memory: bool  # the object's license allows that
     knows_site: bool  # bpf_get_func_ip serves uprobes
     birth: Value  # tells a process from an earlier one with its id
@@ -117,12 +116,12 @@ class CallCode:
             put(word(KEY, 4, 4), row("group"), "the following program in the call's key"),
             put(word(KEY, 8), frame or self._entry_sp(), "the frame in the call's key"),
             put(word(KEY, 16), 0, "the goroutine in the call's key"),
-            *(self._key_by_goroutine() if self._shape.has_go and may_be_go else ()),
+            *map(self._key_by_goroutine, self._shape.goroutines if may_be_go else ()),
         )
 
-    def _key_by_goroutine(self) -> Statements:
+    def _key_by_goroutine(self, goroutine: Value) -> Statement:
         """Go moves its stacks. A `g` starts with the bounds of its own."""
-        goroutine, bounds = ir.Reg(GOROUTINE[self._arch.name]), Buffer("the stack's bounds", 16)
+        bounds = Buffer("the stack's bounds", 16)
         frame, low, high = word(KEY, 8), word(bounds), word(bounds, 8)
         is_inside = binary("<", binary("-", frame, low), binary("-", high, low))
         by_depth = (
@@ -130,7 +129,7 @@ class CallCode:
             put(word(KEY, 16), goroutine, "the goroutine in the call's key"),
         )
         test = If(is_inside, "whether the frame is on a goroutine's stack", by_depth)
-        return (ir.Block("the goroutine's key", (*self._user_bytes(bounds, goroutine), test)),)
+        return ir.Block("the goroutine's key", (*self._user_bytes(bounds, goroutine), test))
 
     def _key_by_caller(self, address: Value) -> Statements:
         return (

@@ -63,7 +63,8 @@ class _Follower:
         self._prefers_exits = walks_stacks or plan.options.prefers_exits
         self._may_read_memory = "GPL" in plan.spec.license
         self._rows: dict[WatchRow, int] = {}
-        self._groups, self._longest_chain, self._has_go = 0, 1, False
+        self._groups, self._longest_chain = 0, 1
+        self._goroutines: dict[ir.Value, None] = {}
         self._entries: dict[tuple[Pairing, Kept], list[Located]] = defaultdict(list)
         self._jumps: list[Located] = []
         self._marks: list[Located] = []
@@ -153,7 +154,7 @@ class _Follower:
             is_timed=any(kept.CLOCK in values for _, values in self._entries),
             mark_registers=sorted({row.register for row in self._rows if row.flags & Flag.MARK}),
             tested_registers=sorted({row.register for row in self._rows if row.bits}),
-            has_go=self._has_go and reads,
+            goroutines=tuple(self._goroutines),
             reads_memory=reads,
             knows_site=bool(self._target.has("uprobe_multi")),  # both came with Linux 6.6
             birth=builtins.process_birth(self._target) if record_size and reads else ir.Const(0),
@@ -260,10 +261,14 @@ class _Follower:
 
     def _can_follow(self, function: NativeFunction) -> bool:
         """Go's stacks are followed by reading them. Warn where the license forbids that."""
-        self._has_go |= function.text.is_go
-        if function.text.is_go and not self._may_read_memory:
+        if not function.text.is_go:
+            return True
+        if not self._may_read_memory:
             self._plan.notes.warn(_GO_NEEDS_GPL)
             return False
+        from bpfload.sites.goroutines import running_goroutine
+
+        self._goroutines[running_goroutine(function.text.image, self._target)] = None
         return True
 
     def _gate(self, point: Uprobe) -> Uprobe:

@@ -26,8 +26,8 @@ from bpfload.sites.callees.kernel import KernelRoutines
 from bpfload.sites.callees.program import ProgramRoutines
 from bpfload.sites.callees.routine import Routine
 from bpfload.sites.callees.search import CalleeSearch
-from bpfload.sites.code.exits import GOROUTINE
 from bpfload.sites.default_binary import with_binary
+from bpfload.sites.goroutines import running_goroutine
 from bpfload.sites.providers import btf
 from bpfload.sites.providers.candidate import Search
 from bpfload.sites.providers.table import find_candidates
@@ -77,10 +77,9 @@ class TreeCoder:
 
     def code(self, number: int, place: BoundSite, layout: HitLayout) -> ir.Statement:
         role, threading, arch = self.roles[number], self._threading, self._target.arch
-        if threading.goroutine and place.site.event:
-            threading = threading._replace(
-                goroutine=syscalls.saved_register(GOROUTINE[arch.name], arch)
-            )
+        if isinstance(threading.goroutine, ir.Reg) and place.site.event:
+            saved = syscalls.saved_register(threading.goroutine.name, arch)
+            threading = threading._replace(goroutine=saved)
         reenters = bool(role.callee and role.is_of_root and role.callee.routine in self._jumped_to)
         return TreeCode(role, threading, self._target, reenters).statements(place, layout)
 
@@ -198,7 +197,8 @@ class TreeCoder:
     def _threading_of(self, root: Probe, target: Target) -> Threading:
         if isinstance(self.routines, KernelRoutines):
             return Threading(True, interrupt=_interrupt(target))
-        goroutine = ir.Reg(GOROUTINE[target.arch.name]) if self.routines.home.is_go else None
+        home = self.routines.home
+        goroutine = running_goroutine(home.image, target) if home.is_go else None
         return Threading(False, goroutine, execs=_of_kernel(target, "$task->self_exec_id"))
 
     def _number(self, found: Sequence[RoledSite], first: int) -> None:
