@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import BPFLOAD, Contestant, Goal, Outcome, Row, compile_native
+from benchmarks.peers import mount_tracing
 
 PATHS = [b"/", b"/index.html", b"/static/logo.png", b"/api/users/4242"]
 LOST = "lost"
@@ -17,6 +18,7 @@ VALUES = re.compile(rb'(?:n=|"n": )(\d+)(?: path=\\?|, "path": )"([^"\\]*)')
 
 
 def rows(scale: int, scratch: Path) -> Iterator[Row]:
+    mount_tracing()
     hits, file = 1_000_000 * scale, scratch / "hits"
     program = compile_native("inputs/flood.c", "-fcf-protection=none")
 

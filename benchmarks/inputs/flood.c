@@ -1,5 +1,6 @@
 // Calls a function as often as its argument says, and as fast as it can.
 #include <stdlib.h>
+#include <string.h>
 
 static const char *const paths[] = {"/", "/index.html", "/static/logo.png", "/api/users/4242"};
 
@@ -14,6 +15,9 @@ __attribute__((noipa)) long handle(long n, const char *path)
 
 int main(int argc, char **argv)
 {
+	// bpftrace cannot read a page that the program has yet to touch.
+	if (strlen(*(const char *const volatile *)paths) != 1)
+		return 1;
 	for (long n = 0, count = atol(argv[1]); n < count; n++)
 		handle(n, paths[n % 4]);
 	return 0;
