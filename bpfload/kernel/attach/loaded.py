@@ -15,7 +15,7 @@ from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.attach.mishaps import mishaps_in
 from bpfload.kernel.attach.sites import LoadedSite
 from bpfload.kernel.attach.unreturned import unreturned_calls, unreturned_so_far
-from bpfload.kernel.attach.uprobes.probed import Way
+from bpfload.kernel.attach.uprobes.choice import way_for
 from bpfload.kernel.linux.fd import Fd
 from bpfload.kernel.runtime.loader import Loader
 from bpfload.kernel.runtime.programs import Program
@@ -47,7 +47,7 @@ class LoadedPlans:
         self._sweepers: dict[Loader, Sweeper] = {}
         self._gaps: list[Gap] = []  # of plans that have been unloaded
         self._shift = 0
-        self.way = _way(first, cgroup)
+        self.way = way_for(first, cgroup)
         programs = self._load(first, range(len(plan.programs)))
         self.programs, self.sites = [*programs.values()], _sites(programs, plan.attachments)
 
@@ -195,16 +195,3 @@ class LoadedPlans:
 
 def _sites(programs: dict[int, Program], attachments: Iterable[Attachment]) -> list[LoadedSite]:
     return [LoadedSite(programs[a.program], a.point, a.site, rank=a.program) for a in attachments]
-
-
-def _way(loader: Loader, cgroup: Path | None) -> Way | None:
-    # The caller may have given up its privileges since it planned.
-    if loader.plan.defines_uprobes and loader.plan.target.has("sys_admin"):
-        from bpfload.kernel.attach.uprobes.inherited import InheritedUprobes
-
-        return InheritedUprobes(loader, cgroup)
-    if any(isinstance(attachment.point, Uprobe) for attachment in loader.plan.attachments):
-        from bpfload.kernel.attach.uprobes.plain import PlainUprobes
-
-        return PlainUprobes()
-    return None

@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from bpfload import proc
@@ -96,9 +96,12 @@ def mappings(pid: int) -> list[proc.MemoryMapping]:
     return proc.mappings(proc.living_folder(_entry(pid)))
 
 
-def running_inodes() -> set[int]:
-    """The numbers of the files, on any device, whose code some process maps."""
-    maps = (proc.read(f"{proc.living_folder(pid)}/maps") for pid in proc.pids())
+def running_inodes(but: Collection[int] = ()) -> set[int]:
+    """The numbers of the files, on any device, whose code some process maps.
+
+    The processes in `but`, as /proc numbers them, do not count.
+    """
+    maps = (proc.read(f"{proc.living_folder(pid)}/maps") for pid in proc.pids() if pid not in but)
     return {int(inode) for lines in maps for inode in _CODE.findall(lines)}
 
 

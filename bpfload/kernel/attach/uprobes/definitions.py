@@ -20,6 +20,7 @@ from bpfload.file_version import FileVersion
 from bpfload.kernel.host import tracefs
 from bpfload.kernel.linux.fd import Fd
 from bpfload.objects.hooks import Kprobe, Uprobe
+from bpfload.progress import tracked
 
 _PREFIX = "bpfload_"
 # What tracefs says of a folder that another session, or the keeper, has just removed.
@@ -46,7 +47,8 @@ class Definitions:
     def defined(self, file: Fd, version: FileVersion, points: Sequence[Uprobe]) -> Iterator[int]:
         """Define one event for all of `points`, and give its id. Open it before leaving this."""
         name = f"{_group(version)}{self._owner}/e{next(self._numbers)}"
-        with self._defining(name, _lines(name, file, points)) as event:
+        lines = tracked([*_lines(name, file, points)], "defining the uprobes")
+        with self._defining(name, lines) as event:
             yield event
 
     @contextmanager

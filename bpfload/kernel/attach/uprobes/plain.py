@@ -1,4 +1,4 @@
-"""The way without tracefs: multi links, or an event for each site.
+"""The way without tracefs, or for very many sites: multi links, or an event for each site.
 
 These cannot follow a process's children. They are bound to single processes where descendants are
 not traced, and else set for everyone, with the guard to turn the others away.
@@ -29,7 +29,10 @@ _SHARED_RETURNS = (
 
 
 class PlainUprobes:
-    def __init__(self) -> None:
+    """`for_everyone` is a warning, with room for a {path}, for a file that cannot be bound."""
+
+    def __init__(self, for_everyone: str = "") -> None:
+        self._for_everyone = for_everyone
         self._bound: dict[ProbedFile, dict[Process | None, list[Link]]] = {}
         self._programs = WeakKeyDictionary[Link, Program]()
         self._leased: set[ProbedFile] = set()
@@ -49,6 +52,8 @@ class PlainUprobes:
                 sites, pid = [*file.sites.values()], process.pid if process else None
                 bound[process] = file.keep(attach_all(sites, {}, pid, partial=partial))
                 self._programs |= {s.link: s.program for s in file.sites.values() if s.link}
+            if self._for_everyone and not process:
+                warnings.warn(self._for_everyone.format(path=file.path), BpfWarning, stacklevel=2)
             if len(bound) > 1 and any(map(_hears_other_returns, sites)):
                 warnings.warn(_SHARED_RETURNS, BpfWarning, stacklevel=2)
 
