@@ -92,7 +92,7 @@ class Image:
         return f"{self.elf.path} has no debug info"
 
     def section_of(self, address: int) -> Section | None:
-        at = bisect_right(self._loaded, address, key=lambda section: section.address) - 1
+        at = bisect_right(self._starts, address) - 1
         section = self._loaded[at] if at >= 0 else None
         return section if section and address < section.address + section.size else None
 
@@ -126,6 +126,10 @@ class Image:
                 address += (section.size | 0xFFF) + 1
         # Thread-local .tbss takes no room, so it overlaps whatever follows.
         return sorted((s for s in sections if s.name != ".tbss"), key=lambda s: s.address)
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [section.address for section in self._loaded]
 
     @cached_property
     def _addresses(self) -> dict[int, int]:

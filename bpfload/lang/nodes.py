@@ -26,16 +26,17 @@ else:
 def node(cls: type[T]) -> type[T]:
     """Let instances equal only those of their own class, wherever in a text they stood."""
     fields: Any = cls
-    compared = slice(-1 if fields._fields[-1:] == ("span",) else None)
 
     def is_equal(self: Any, other: Any) -> bool:
-        return type(other) is type(self) and bool(self[compared] == other[compared])
+        return type(other) is type(self) and tuple.__eq__(self, other)
 
-    def hashed(self: Any) -> int:
-        return hash(self[compared])
+    def is_equal_but_for_span(self: Any, other: Any) -> bool:
+        return type(other) is type(self) and bool(self[:-1] == other[:-1])
 
-    fields.__eq__, fields.__ne__ = is_equal, lambda self, other: not is_equal(self, other)
-    fields.__hash__ = hashed
+    has_span = fields._fields[-1:] == ("span",)
+    equals = is_equal_but_for_span if has_span else is_equal
+    fields.__eq__, fields.__ne__ = equals, lambda self, other: not equals(self, other)
+    fields.__hash__ = (lambda self: hash(self[:-1])) if has_span else tuple.__hash__
     return cls
 
 

@@ -180,7 +180,7 @@ def point_of(site: Site) -> Point:
     if site.event and site.event.kind == "timer":
         return PerfEvent("cpu-clock", period=site.event.period_ns)
     if site.binary:
-        point = Uprobe(site.binary, site.file_offset, site.is_return, site.semaphore)
-        return point._replace(function=site.function, force=site.force, loop_head=site.loop_head)
+        place = site.binary, site.file_offset, site.is_return, site.semaphore
+        return Uprobe(*place, function=site.function, force=site.force, loop_head=site.loop_head)
     symbol = site.symbol or site.function
     return Kprobe(symbol, site.symbol_offset, site.is_return, site.kernel_address)

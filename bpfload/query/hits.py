@@ -45,13 +45,22 @@ def _attribute(field: HeadField, *, is_text: bool = False) -> Any:
 class _SiteDecoder:
     """Most of a glob's sites may never be hit, so each learns to decode when it first is."""
 
-    def __init__(self, place: BoundSite, layout: HitLayout, names: CodeNames | None) -> None:
-        self.place, self.layout, self.names = place, layout, names
+    def __init__(
+        self,
+        place: BoundSite,
+        layout: HitLayout,
+        names: CodeNames | None,
+        twin: _SiteDecoder | None,
+    ) -> None:
+        """`twin` is an earlier site with the same layout."""
+        self.place, self.layout, self.names, self._twin = place, layout, names, twin
         self.code = layout.code_fields if names else ()
         self.symbols = [field for field in self.code if field.type.is_asked]
 
     @cached_property
     def read(self) -> ValuesReader:
+        if self._twin:
+            return self._twin.read
         start = 0 if self.place.request.counts_in_kernel else HEADER.size  # a key has no header
         return values_reader(self.layout.fields, start)
 
@@ -171,9 +180,10 @@ class HitDecoder:
 
     def add(self, places: Sequence[BoundSite], layouts: Sequence[HitLayout]) -> None:
         """Add the sites with the next numbers."""
-        self._sites += [
-            _SiteDecoder(*pair, self._names) for pair in zip(places, layouts, strict=True)
-        ]
+        first: dict[int, _SiteDecoder] = {}
+        for place, layout in zip(places, layouts, strict=True):
+            self._sites.append(_SiteDecoder(place, layout, self._names, first.get(id(layout))))
+            first.setdefault(id(layout), self._sites[-1])
 
     def forget(self, numbers: range) -> None:
         """No record bears these numbers any more. A site holds on to its file's debug info."""

@@ -117,7 +117,7 @@ def with_sleep(places: Sequence[BoundSite], target: Target) -> list[BoundSite]:
 def _may_sleep(place: BoundSite, target: Target) -> bool:
     if place.request.stacks and not place.site.binary:  # walking the kernel's stack must not wait
         return False
-    parts = walk(tuple(fetch.source for fetch in place.all_fetches))
+    parts = (part for fetch in place.all_fetches for part in walk((fetch.source,)))
     return sleeping.serves_at(place.site, parts, target)
 
 

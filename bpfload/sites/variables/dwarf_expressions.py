@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from typing import Any, Protocol
@@ -92,6 +93,9 @@ def evaluate(expression: bytes, unit: Unit, machine: ProbedState, size: int = 0)
 
     `size` is that of the variable, if it is known.
     """
+    with suppress(Unavailable):  # most often it is a register, and there is nothing to run
+        if len(expression) == 1 and 0 <= (number := expression[0] - _DW_OP_REG0) < 32:
+            return RegisterValue(machine.register(number))
     with decoding("a location expression"):
         try:
             operations = list(map(_normalised, unit.operations(expression)))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import takewhile
 
 from bpfload import text
@@ -300,6 +300,8 @@ class FunctionFrame:
         return is_single and not self.is_in_frame(place) and not instances.is_unoptimised(function)
 
     def _is_too_early(self, variable: Entry, place: Location) -> bool:
+        if place in _argument_registers(self._arch.arguments):
+            return False
         slots, is_single = self._frame_offsets(place), lists.single_location(variable) is not None
         if is_single and self._is_in_prologue(place):
             return True
@@ -424,6 +426,11 @@ def _follows_convention(function: Entry, image: Image, start: int) -> bool:
     )
     is_c = language_of(function) in (*C_LANGUAGES, *CPP_LANGUAGES)
     return is_c and not is_clone and function.number("calling_convention") in (None, 1)
+
+
+@cache
+def _argument_registers(names: tuple[str, ...]) -> frozenset[Location]:
+    return frozenset(RegisterValue(Reg(name)) for name in names)
 
 
 def _constant(holder: Entry) -> Location:

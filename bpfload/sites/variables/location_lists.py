@@ -19,7 +19,7 @@ def location_at(
     holder: Entry, position: Position, image: Image, is_entry: bool
 ) -> LocationEntry | None:
     listed = lists.locations(holder)
-    if not holder.unit.is_from_gcc:
+    if not holder.unit.is_from_gcc or lists.single_location(holder):
         return _holding(listed, position)
     # Without views, gcc marks a value on entry that changes at once by an empty range.
     if listed and listed[0].start == listed[0].end == position and listed[0].expression:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Protocol
 
 from bpfload.errors import ResolveError
@@ -54,13 +55,17 @@ class Settler:
     ) -> None:
         self._site, self._function, self._checker = site, function, checker
         self._start, self._trees = site.spot, tuple(a.expression for a in arguments)
-        self._roots = dict(syntax.paths(self._trees))
+        self._roots = _roots_of(self._trees)
         variables = ((path, scope.own(root.text)) for path, root in self._roots.items())
         self._wanted = {path: v for path, v in variables if v and v.tag != "variable"}
-        self._kept: dict[Node, Object] = {}
-        self._is_pinned = any(
-            root.text[0] == "%" or (position_of(root.text) is not None and not scope.own(root.text))
-            for root in self._roots.values()
+        self._scope, self._kept = scope, dict[Node, Object]()
+
+    @property
+    def _is_pinned(self) -> bool:
+        names = (root.text for root in self._roots.values())
+        return any(
+            name[0] == "%" or (position_of(name) is not None and not self._scope.own(name))
+            for name in names
         )
 
     def settle(self) -> dict[Node, Object]:
@@ -74,13 +79,16 @@ class Settler:
             if not self._is_pinned and address not in code.targets:
                 self._site.move(address, Position(address))
             return {}
-        if not spot.is_inlined and code.is_target(spot.address):
-            return {}  # only here can a probe tell a call from a pass of the loop
-        homes = {path: self._home(v, spot.position) for path, v in self._wanted.items()}
-        if slots := {path: home for path, home in homes.items() if home}:
+        homes = self._wanted.items() if spot.is_inlined else ()
+        if slots := {path: home for path, v in homes if (home := self._home(v, spot.position))}:
             self._await_stores(slots)
         # With views, gcc places a parameter as soon as it can. A later place is a later value.
-        elif not function.unit.has_views and self._available() < self._wanted.keys():
+        # And only at a function's very start can a probe tell a call from a pass of a loop there.
+        elif (
+            self._available() < self._wanted.keys()
+            and not function.unit.has_views
+            and (spot.is_inlined or not code.is_target(spot.address))
+        ):
             self._await_locations()
         return self._kept
 
@@ -184,5 +192,11 @@ class Settler:
         return slot_of(place, instances.code_of(self._function, self._site.space.image))
 
 
+@lru_cache(16)
+def _roots_of(trees: tuple[Node, ...]) -> dict[Node, Name]:
+    return dict(syntax.paths(trees))
+
+
 def _is_certain(fetch: Fetch) -> bool:
-    return fetch.source is not None and ir.gap_in(fetch.source) is None
+    source = fetch.source
+    return isinstance(source, ir.Reg) or (source is not None and ir.gap_in(source) is None)
