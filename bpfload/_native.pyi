@@ -29,6 +29,16 @@ class Records:
     def __iter__(self) -> Records: ...
     def __next__(self) -> Any: ...
 
+# native/references.c
+def find_references(
+    segments: tuple[tuple[int, bytes, bool], ...],
+    code: tuple[int, int],
+    image: tuple[int, int],
+    is_x86: bool,
+    is_fixed: bool,
+    /,
+) -> tuple[bytes, bytes]: ...
+
 # native/ring.c
 class Ring:
     lost: int

@@ -23,6 +23,7 @@ Feature = Literal[
     "bpf_cookie",
     "perf_link",
     "arg_ctx",  # the verifier knows a global function's context by that tag
+    "shadow_stacks",  # a program may have x86's second stack, for return addresses
     "sys_admin",  # the caller has that capability
     "uprobe_events",  # the caller may define uprobes in tracefs, and link programs to them
     "global_pids",  # the caller's pids are known to be those that BPF programs see

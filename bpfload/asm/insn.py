@@ -11,7 +11,7 @@ from bpfload.tuples import NamedTuple
 
 Part = Literal[
     "guard", "prologue", "body", "probe", "drops", "calls", "owners", "cookie", "support",
-    "meter", "timer",
+    "meter", "timer", "moved",
 ]  # fmt: skip
 
 

@@ -130,6 +130,8 @@ def _site_row(found: FoundSite) -> dict[str, object]:
         "return_probe": how and how.kind, "tail_calls": list(how.tail_calls) if how else [],
         "may_end_unseen": bool(how and how.may_end_unseen),
         "entry_probe": found.entry_probe and found.entry_probe.kind,
+        "cost": found.cost and found.cost.kind,
+        "moved_by": found.cost.moved_by if found.cost else 0,
     }  # fmt: skip
 
 
@@ -146,6 +148,8 @@ def _site_lines(found: FoundSite, said: Container[str]) -> Iterator[str]:
         words.append(f"inlined into {site.caller}")
         if site.call_file and site.call_line:
             words[-1] += f" at {os.path.basename(site.call_file)}:{site.call_line}"
+    if found.cost:
+        words.append(f"({found.cost})")
     yield "  ".join(words)
     if found.return_probe:
         yield f"    seen by {found.return_probe}"

@@ -26,6 +26,7 @@ PARTS = {
     "drops": "drop counter",
     "owners": "note of the stack's owner",
     "cookie": "the site's cookie",
+    "moved": "registers from before the move",
     "support": "bpfload's code",
 }
 # For each slot of a program, lines to show beneath its instruction.

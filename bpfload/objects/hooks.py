@@ -83,10 +83,17 @@ class Uprobe(NamedTuple):
     is_return: bool = False
     semaphore: int = 0  # the file offset of a USDT probe's reference counter
     cookie: int = 0
-    # Planning acts on these three. The attach layer has no use for them.
+    # Planning acts on these. The attach layer has no use for them.
     function: str = ""  # its name in the source, for messages
     force: bool = False  # use the kernel's return probe, even where it may do harm
     loop_head: int = 0  # the file offset of its function, if a loop there is not to count as calls
+    reads: frozenset[str] | None = None  # the registers that a query's code reads at this site
+    moved_by: int = 0  # it lies so many bytes after the place that was asked for, to cost less
+
+    @property
+    def named_place(self) -> tuple[str, int]:
+        """The file and the offset that were asked for."""
+        return self.path, self.file_offset - self.moved_by
 
     def __str__(self) -> str:
         return f"{'uretprobe' if self.is_return else 'uprobe'}/{self.path}:{self.file_offset:#x}"

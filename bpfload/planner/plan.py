@@ -57,6 +57,7 @@ class Options(NamedTuple):
     attaching: bool = True  # otherwise debug info of another build is only warned about
     count_drops: bool = True  # count what finds no room in a ring? Never with verify_only
     follow_calls: bool = True  # see returns at exits, and ignore loops? Never with verify_only
+    moves_probes: bool = True  # may a uprobe go to a cheaper instruction? See moves.py
     prefers_exits: bool = False  # even where the kernel's return probe would do no harm?
     in_shifts: bool = False  # may the session take some of the uprobes away? See shifts.py
     reports_unreturned: bool = True  # are the followed calls that have no return among the gaps?

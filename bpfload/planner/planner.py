@@ -184,6 +184,10 @@ class _Planner:
             yield partial(add_pagers, usdt_site=usdt.site_to_page_in if usdt else None)
         if options.max_overhead:
             yield meter.add_meters
+        if options.for_session and options.moves_probes and uprobes:
+            from bpfload.planner.moves import move_probes
+
+            yield move_probes
         if options.for_session and uprobes:
             from bpfload.planner.uprobe_programs import fit_to_way
 

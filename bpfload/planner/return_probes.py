@@ -7,6 +7,7 @@ from typing import Literal
 
 from bpfload.lang.model import Site, listed
 from bpfload.planner.fexit import reasons_against
+from bpfload.sites.code.costs import SiteCost, cost_at
 from bpfload.sites.code.library import NativeFunction, library_of
 from bpfload.sites.code.returns import routed
 from bpfload.target import Target
@@ -19,6 +20,7 @@ class ReturnProbe(NamedTuple):
     exits: int = 0
     tail_calls: tuple[str, ...] = ()  # the functions whose exits are among those
     may_end_unseen: bool = False
+    cost: SiteCost | None = None  # in a program: that of the dearest of a call's probes
 
     def __str__(self) -> str:
         if self.kind != "exits":
@@ -31,6 +33,7 @@ class ReturnProbe(NamedTuple):
 def return_probes(sites: Sequence[Site], target: Target) -> list[ReturnProbe | None]:
     """One for each site, if it is a return. They are taken to be probed together."""
     library, returns = library_of(target), [site for site in sites if site.is_return]
+    arch = target.arch
     reasons = iter(reasons_against([site for site in returns if not site.binary], target))
 
     def function_of(site: Site) -> NativeFunction:
@@ -45,10 +48,14 @@ def return_probes(sites: Sequence[Site], target: Target) -> list[ReturnProbe | N
         if not site.binary:
             return ReturnProbe("kretprobe" if (reason := next(reasons)) else "fexit", reason)
         if (function := function_of(site)) in by_kernel:
-            return ReturnProbe("uretprobe")
+            cost = cost_at(function, target, lambda m: not site.force and m.keeps_return(arch))
+            return ReturnProbe("uretprobe", cost=cost)
         reached = route.reached_by(function)
         exits = {(each.text, at) for each in reached for at in library.body(each).returns}
         names = tuple(map(str, reached[1:]))
-        return ReturnProbe("exits", "", len(exits), names, route.is_open(function))
+        places = function, *(NativeFunction(*each) for each in exits)
+        costs = [cost_at(at, target, lambda m: m.can_restore(arch.preserved)) for at in places]
+        cost = next((each for each in costs if each.kind == "stepped"), costs[0])
+        return ReturnProbe("exits", "", len(exits), names, route.is_open(function), cost)
 
     return [described(site) if site.is_return else None for site in sites]

@@ -68,6 +68,7 @@ class SiteCoder(Protocol):
 
 class _Variant(NamedTuple):
     code: Listing
+    registers: frozenset[str]  # those that it reads
     sites: list[int]
 
 
@@ -158,7 +159,8 @@ def gather(
         family = (kin, site.is_return) if shares else number
         variants = families.setdefault(family, {})
         if shape not in variants:
-            variants[shape] = _Variant(_compiled(code, place.site, target), [])
+            registers = frozenset(part.name for part in walk(code) if isinstance(part, ir.Reg))
+            variants[shape] = _Variant(_compiled(code, place.site, target), registers, [])
         variants[shape].sites.append(number)
 
     sites = {
@@ -177,7 +179,7 @@ def gather(
         functions[name] = _dispatch(batch, kind.prog_type, target, scope).function(name)
         programs[name] = ProgramSpec(name, kind.prog_type.name.lower(), kind)
         hooks[name] = [
-            _hook(sites[number], index << 32 | number if has_cookies else 0)
+            _hook(sites[number], index << 32 | number if has_cookies else 0, variant.registers)
             for index, variant in enumerate(batch)
             for number in variant.sites
         ]
@@ -263,8 +265,10 @@ def _dispatch(
     return a
 
 
-def _hook(site: Site, cookie: int) -> HookAtSite:
+def _hook(site: Site, cookie: int, registers: frozenset[str]) -> HookAtSite:
     point = point_of(site)
-    if isinstance(point, Kprobe | Uprobe):
+    if isinstance(point, Uprobe):
+        point = point._replace(cookie=cookie, reads=registers)
+    elif isinstance(point, Kprobe):
         point = point._replace(cookie=cookie)
     return HookAtSite(point, site)

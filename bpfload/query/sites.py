@@ -12,6 +12,7 @@ from bpfload.kernel.tracee import Path
 from bpfload.lang.definitions import parse_definition
 from bpfload.lang.model import Probe, Site
 from bpfload.sites import survey
+from bpfload.sites.code.costs import SiteCost, site_cost
 from bpfload.sites.code.library import library_of
 from bpfload.sites.default_binary import with_binary
 from bpfload.sites.linking import files_of_process
@@ -33,6 +34,7 @@ class FoundSite(NamedTuple):
     return_probe: ReturnProbe | None  # how a return is seen
     assumptions: tuple[str, ...] = ()  # what the target could not tell
     entry_probe: EntryProbe | None = None  # how `probe` sees any other place in the kernel's code
+    cost: SiteCost | None = None  # of a hit in a program
 
 
 def find_sites(
@@ -63,11 +65,12 @@ def find_sites(
         entries = zip(sites, entry_probes(sites, target), strict=True)
         return [FoundSite(site, None, assumptions, how) for site, how in entries]
     if not any(site.is_return for site in sites):
-        return [FoundSite(site, None, assumptions) for site in sites]
+        costs = (site_cost(s, target) if s.binary and not variables else None for s in sites)
+        return [FoundSite(s, None, assumptions, None, c) for s, c in zip(sites, costs, strict=True)]
     from bpfload.planner.return_probes import return_probes  # with much of the planner
 
     pairs = zip(sites, return_probes(sites, target), strict=True)
-    return [FoundSite(site, how, assumptions) for site, how in pairs]
+    return [FoundSite(site, how, assumptions, None, how and how.cost) for site, how in pairs]
 
 
 def _is_foreign(target: Target) -> bool:

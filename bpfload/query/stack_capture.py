@@ -57,10 +57,11 @@ def capture_stacks(to: Value, place: BoundSite, arch: Arch) -> Statements:
     copy, top = binary("+", to, USER_OFFSET), Local("the user's stack, in pieces within pages")
     arguments = copy, Const(arch.pt_regs_size), registers
     pointer = ir.DirectLoad(binary("+", copy, arch.pt_regs[arch.stack_pointer]))
-    statements += [
-        HelperCall(Helper.probe_read_kernel, "copying the user's registers", arguments),
-        ir.Assign(top, binary("&", pointer, -CHUNK_SIZE)),
-    ]
+    statements.append(HelperCall(Helper.probe_read_kernel, "copying the registers", arguments))
+    # A uprobe may move, and then only a register that is read by itself is as it was before.
+    for name in (arch.instruction_pointer, arch.stack_pointer) if place.site.binary else ():
+        statements.append(Store(binary("+", copy, arch.pt_regs[name]), 8, ir.Reg(name), name))
+    statements.append(ir.Assign(top, binary("&", pointer, -CHUNK_SIZE)))
     # A piece fails past the stack's end, or on a page that was never touched.
     for start in range(0, CHUNK_SIZE * _chunks(place.request), CHUNK_SIZE):
         piece = (

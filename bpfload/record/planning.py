@@ -57,6 +57,7 @@ def plan_recording(
     source = _NO_OBJECT if source is None else source
     chosen = api.plan_options(source, scope, **choices)._replace(
         may_sleep=False,  # a sleepable program could not send its hits through bpf-output
+        moves_probes=False,  # the kernel takes each sample's registers where the probe is
         stacks=options.call_graph,
         results="hits",
         extensions=extensions,

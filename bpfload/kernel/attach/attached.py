@@ -100,7 +100,7 @@ class Attachments:
         if any(version_of(file.path) != file.version for file in self.files):
             return
         sites = [site for file in self.files for site in file.sites.values() if not site.error]
-        kept = [site for site in sites if cast("Uprobe", site.point)[:2] not in places]
+        kept = [site for site in sites if cast("Uprobe", site.point).named_place not in places]
         if len(kept) < len(sites):
             earlier = [*self.files]
             with next_shift(kept) as copies:

@@ -122,8 +122,9 @@ class Budget:
             if site.program.planned.probe == probe:
                 payers.setdefault(meter.place_of(site.point), site.program)
         fds = {path: f.fd.fileno() for f in self._attachments.files for path in f.paths if f.fd}
+        kernel = self._plans.first.target.version()
         costs = (
-            traps.cost_of_reaching(site.point, fds.get(getattr(site.point, "path", "")))
+            traps.cost_of_reaching(site.point, fds.get(getattr(site.point, "path", "")), kernel)
             for site in self._attachments.sites
             if site.program is program and payers[meter.place_of(site.point)] is program
         )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-import re
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -15,6 +14,7 @@ from bpfload.asm.builder import R0, Listing
 from bpfload.errors import BpfError
 from bpfload.formats.abi import arch
 from bpfload.formats.abi.bpf import AttachType, ProgType
+from bpfload.formats.machine.emulation import is_emulated
 from bpfload.kernel.attach import multi, perf_events
 from bpfload.kernel.host import features
 from bpfload.kernel.linux import bpf
@@ -34,38 +34,28 @@ class TrapCosts(NamedTuple):
     stepped: int = 3000  # run out of line, which takes a second trap
 
 
-class _Machine(NamedTuple):
-    functions: tuple[bytes, bytes]  # each starts with an instruction of one of those kinds
-    emulated: re.Pattern[bytes]
-
-
-_MACHINES = {
-    # push %rbp, pop %rbp, ret; and xor %eax,%eax, ret. Pushes, jumps, calls and nop are emulated.
-    arch.X86_64.name: _Machine(
-        (b"\x55\x5d\xc3", b"\x31\xc0\xc3"),
-        re.compile(rb"\x41?[\x50-\x57]|[\x70-\x7f\x90\xe8\xe9\xeb]|\x0f[\x80-\x8f]"),
-    ),
-    # ret; and mov x0, #0, ret. Branches are emulated.
-    arch.ARM64.name: _Machine(
-        (b"\xc0\x03\x5f\xd6", b"\x00\x00\x80\xd2\xc0\x03\x5f\xd6"),
-        re.compile(rb"...[\x14-\x17\x34-\x37\x54\x94-\x97\xb4-\xb7\xd6]", re.DOTALL),
-    ),
+# Two functions, each of which starts with an instruction of one of those kinds.
+_FUNCTIONS = {
+    # push %rbp, pop %rbp, ret; and xor %eax,%eax, ret
+    arch.X86_64.name: (b"\x55\x5d\xc3", b"\x31\xc0\xc3"),
+    # ret; and mov x0, #0, ret
+    arch.ARM64.name: (b"\xc0\x03\x5f\xd6", b"\x00\x00\x80\xd2\xc0\x03\x5f\xd6"),
 }
 
 
-def cost_of_reaching(point: Point, file: int | None) -> int:
-    """Nanoseconds for each hit. `file` is a descriptor of a uprobe's."""
+def cost_of_reaching(point: Point, file: int | None, kernel: int) -> int:
+    """Nanoseconds for each hit. `file` is a descriptor of a uprobe's; `kernel` the version."""
     if not isinstance(point, Uprobe):
         return {Kprobe: _KPROBE, PerfEvent: _INTERRUPT}.get(type(point), _CALL)
-    costs, code = trap_costs(), b"" if file is None else os.pread(file, 4, point.file_offset)
-    is_emulated = _MACHINES[arch.by_name().name].emulated.match(code)
-    return (costs.emulated if is_emulated else costs.stepped) + point.is_return * costs.emulated
+    costs, code = trap_costs(), b"" if file is None else os.pread(file, 16, point.file_offset)
+    is_cheap = is_emulated(arch.by_name().name, code, kernel)
+    return (costs.emulated if is_cheap else costs.stepped) + point.is_return * costs.emulated
 
 
 @cache
 def trap_costs() -> TrapCosts:
     """They differ tenfold between machines, so they are measured, on code of our own in memory."""
-    functions = _MACHINES[arch.by_name().name].functions
+    functions = _FUNCTIONS[arch.by_name().name]
     code = b"".join(function.ljust(_APART, b"\0") for function in functions)
     with suppress(OSError, BpfError), ExitStack() as owned:  # memory may not be executable
         file = owned.enter_context(open(os.memfd_create("bpfload-traps"), "r+b", buffering=0))

@@ -145,6 +145,11 @@ def _uprobe_multi(pid: int = 0, expected: int = errno.EBADF) -> bool:
         return _link_errno(program, 0, kind, "QQQQIIi", *fields) == expected
 
 
+def _shadow_stacks() -> bool:
+    with open("/proc/cpuinfo", "rb") as file:
+        return b" user_shstk" in next((line for line in file if line.startswith(b"flags")), b"")
+
+
 _PROBES: dict[str, Callable[[], bool]] = {
     "kprobes": lambda: os.path.exists(f"{PMU_FOLDER}/kprobe"),
     "uprobes": lambda: os.path.exists(f"{PMU_FOLDER}/uprobe"),
@@ -157,4 +162,5 @@ _PROBES: dict[str, Callable[[], bool]] = {
     "bpf_cookie": _bpf_cookie,
     "perf_link": _perf_link,
     "arg_ctx": _arg_ctx,
+    "shadow_stacks": _shadow_stacks,
 }

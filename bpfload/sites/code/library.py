@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary, proxy
 
 from bpfload.errors import BpfError
@@ -19,6 +20,9 @@ from bpfload.sites.code.text import ProgramText
 from bpfload.sites.functions import defining_library
 from bpfload.target import Target
 from bpfload.tuples import NamedTuple
+
+if TYPE_CHECKING:
+    from bpfload.sites.code.references import References
 
 _LIBRARIES: WeakKeyDictionary[Target, Library] = WeakKeyDictionary()
 
@@ -37,6 +41,7 @@ class Library:
         self._images: dict[tuple[object, ...], Image] = {}
         self._texts: dict[tuple[object, ...], ProgramText] = {}
         self.body: Callable[[NativeFunction], Body] = cache(lambda function: Body(*function))
+        self.references: Callable[[ProgramText], References] = cache(_references)
         self._definer = cache(self._find_definer)
 
     def image(self, path: str, root: str = "") -> Image:
@@ -71,6 +76,12 @@ class Library:
                 found = self.text(binaries.find_binary(seen, self._target))
                 return found if found.arch == importer.arch else None
         return None
+
+
+def _references(text: ProgramText) -> References:
+    from bpfload.sites.code.references import References  # only a probe that moves needs them
+
+    return References(text)
 
 
 def library_of(target: Target) -> Library:

@@ -36,6 +36,7 @@ def placed(site: Site, probe: Probe, target: Target) -> Site:
         if probe.force and not text.is_go:
             site = _rewritten(site, lambda node: _FORCED if node == EXIT else None)
         return _kept_where_seen(site._replace(force=probe.force), here)
+    site = site._replace(force=True) if probe.force else site
     is_entry = point.function and not (point.line or site.caller) and point.offset is None
     if is_entry and starts_with_loop(here, target):
         site = site._replace(loop_head=site.file_offset)
