@@ -96,8 +96,11 @@ class HitPrinter:
     def _title(self, place: BoundSite) -> str:
         if self._sites[place.name] <= 1:
             return place.name
+        from bpfload.formats.elf.demangle import demangle
+
         site = place.site
-        where = f"{site.symbol}+{site.symbol_offset}" if site.caller else site
+        where = f"{demangle(site.symbol or '')}+{site.symbol_offset}" if site.caller else site.label
+        where = where.removeprefix(f"{site.function} at ")
         return f"{place.name} ({where})"
 
     def _hit_lines(self, hits: Sequence[Hit]) -> Iterator[str]:

@@ -221,6 +221,18 @@ class Site(NamedTuple):
             return f"{self.function} (at {place})"
         return f"{self.function} (inlined at {place})" if self.caller else place
 
+    @property
+    def label(self) -> str:
+        """As `str`, for people: a name is not mangled, and its line tells overloads apart."""
+        if not (self.symbol or "").startswith(("_Z", "_R")):
+            return str(self)
+        from bpfload.formats.elf.demangle import demangle
+
+        plain = str(self._replace(symbol=demangle(self.symbol or "")))
+        if self.caller or self.symbol_offset or not (self.file and self.line):
+            return plain
+        return f"{plain} at {self.file.rpartition('/')[2]}:{self.line}"
+
 
 class SiteWarning(NamedTuple):
     """A warning about one site. Those that differ only in `where` are given as one."""

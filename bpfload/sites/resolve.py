@@ -111,13 +111,7 @@ class Resolver:
         """
         # The condition is placed like an argument, and is set apart once the sites are finished.
         test = self._test(condition)
-        # Each tracepoint or mark of a glob has fields of its own, and a query can show just those.
-        is_apart = self._strings and self._probe.point.event is not None
-        shared = () if is_apart else self._expanded(self.candidates)
-        wanted = {
-            each: (*(self._expanded([each]) if is_apart else shared), *extra, *test)
-            for each in self.candidates
-        }
+        wanted = {each: (*own, *extra, *test) for each, own in self._arguments().items()}
         placing = tracked(self.candidates, f"placing the arguments of {self._probe.point}")
         sites = [
             self.site_of(
@@ -215,6 +209,20 @@ class Resolver:
                 f"{point} is not probed in {listed(sorted(closed))}: {cause}"
             )
 
+    def _arguments(self) -> dict[Candidate, tuple[Argument, ...]]:
+        """Each function or tracepoint of a glob has names of its own, and a query shows those."""
+        expanding = [each for each in self._probe.args if each.expression in EXPANDING]
+        groups: dict[tuple[str, ...], list[Candidate]] = defaultdict(list)
+        for each in self.candidates:
+            groups[tuple(each.names(True)) if expanding and self._strings else ()].append(each)
+        if expanding and (lack := self.candidates[0].lack_of_names()):
+            with_locals = expanding[0].expression == Name("$vars")
+            if not any(self._names(each, with_locals) for each in self.candidates):
+                what = f"cannot expand {expanding[0]}"
+                raise ResolveError(what, lack, "naming registers instead")
+        expanded = [(group, self._expanded(group)) for group in groups.values()]
+        return {each: arguments for group, arguments in expanded for each in group}
+
     def _expanded(self, candidates: Sequence[Candidate]) -> tuple[Argument, ...]:
         """`$params` and `$vars` stand for every name that any of these sites has."""
         given, arguments = self._probe.args, []
@@ -227,8 +235,6 @@ class Resolver:
             names = dict.fromkeys(n for each in candidates for n in self._names(each, with_locals))
             arguments += [local_argument(name) for name in names if name not in seen]
             seen |= names.keys()
-            if not names and (lack := candidates[0].lack_of_names()):
-                raise ResolveError(f"cannot expand {argument}", lack, "naming registers instead")
         return distinct_names(arguments)
 
     def _names(self, candidate: Candidate, with_locals: bool) -> list[str]:
@@ -293,11 +299,11 @@ def _gaps(found: Sequence[tuple[Site, Fetch]]) -> list[str]:
         if fetch.source is None:
             # One that starts with its tracepoint's name is the same reason at each.
             own = fetch.reason.removeprefix(f"{site.function} ") if site.event else fetch.reason
-            by_reason["is missing", own if own == fetch.reason else f"it {own}"].append(str(site))
+            by_reason["is missing", own if own == fetch.reason else f"it {own}"].append(site.label)
         elif fetch.doubt:
-            by_reason["may be wrong", fetch.doubt].append(str(site))
+            by_reason["may be wrong", fetch.doubt].append(site.label)
         elif gap := gap_of(fetch.source):
-            by_reason["is missing", gap.detail].append(str(site))
+            by_reason["is missing", gap.detail].append(site.label)
     expression = found[0][1].expression
     return [
         f"{expression} {state} at {len(places)} of {len(found)} sites ({listed(places)}): {reason}"
