@@ -54,6 +54,7 @@ def member(whole: Object, step: MemberOf) -> Object:
     elif step.operator == "->":
         remedy = f"{path}[0].{step.name}" if type_.kind == "array" else f"{path}.{step.name}"
         raise _misuse(step, type_, remedy if type_.kind == "array" or type_.members else "")
+    whole = whole._replace(type=whole.type.completed())
     if whole.type.kind == "opaque":
         cause = f"the debug info does not define {whole.type}"
         raise ResolveError(f"cannot fetch {step}", cause, "the debug info of its library")
@@ -172,7 +173,7 @@ def referent(found: Object) -> Object:
 
 
 def pointee(pointer: Object) -> Object:
-    target = pointer.type.target
+    target = pointer.type.target.completed()
     pointer = pointer._replace(user=pointer.user or pointer.type.is_user)
     first, *others = locations.spans(pointer.place, pointer.start, 64)
     if isinstance(first.place, ImplicitPointer) and not others:

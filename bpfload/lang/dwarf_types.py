@@ -228,6 +228,20 @@ class _DwarfType(SourceType):
         is_standard = self.scopes[:1] == ("std",)
         return stated_passing(self._entry) or own_passing(self._entry, self._is_same, is_standard)
 
+    def completed(self) -> SourceType:
+        entry = self._entry
+        is_declared = self.kind == "opaque" and entry.own("declaration") and self.tag
+        if not is_declared or language_of(entry) in C_LANGUAGES:  # there a name may mean several
+            return self
+        return self.once("completed", self._from_library)
+
+    def _from_library(self) -> SourceType:
+        """Compilers describe a C++ class with its vtable or its constructor, wherever that is."""
+        for info in self._info.homes_of(self.tag.partition("<")[0]):
+            if found := _definition(self._entry, info):
+                return type_at(found, info, self._depth + 1)
+        return self
+
     def _is_same(self, other: Entry) -> bool:
         return other.name == self.tag and tuple(scope_names(other)) == self.scopes
 
@@ -241,6 +255,7 @@ class _DwarfType(SourceType):
     def _member(self, entry: Entry) -> Member:
         type_ = type_of(entry, self._info, self._depth + 1)
         if entry.tag == "inheritance":
+            type_ = type_.completed()
             name, slot = type_.name.removeprefix("struct "), _vtable_slot(entry)
             return Member(name, type_, _bit_offset(entry, type_), is_base=True, vtable_slot=slot)
         place = _bit_offset(entry, type_), entry.own("bit_size") or 0

@@ -143,6 +143,10 @@ class SourceType:
     def is_flexible(self) -> bool:
         return self.kind == "array" and not self.length
 
+    def completed(self) -> SourceType:
+        """Return the definition of a class that is only declared here. That may take seconds."""
+        return self
+
     def once(self, key: str, make: Callable[[], T]) -> T:
         """Return what `make` derives from this type. It is kept here, to go when the type goes."""
         if key not in self._memo:

@@ -32,14 +32,14 @@ def running_goroutine(image: Image, target: Target) -> Value:
         return Reg(GOROUTINE[image.arch.name])  # which serves Go 1.17
 
 
-def goroutine_id(image: Image, spot: Spot) -> Object:
+def goroutine_id(image: Image, spot: Spot, target: Target) -> Object:
     """Assembly may use the register of `g` otherwise, so that must lead to the present stack."""
     if not is_go_function(image, spot):
         what = f"there is no $goid in {spot.function}"
         raise ResolveError(what, "it is not a function of Go", "$tid")
     if (offset := _offset_of_id(image)) is None:
         return Object(integer(8), _UNKNOWN)
-    goroutine = Reg(GOROUTINE[image.arch.name])
+    goroutine = running_goroutine(image, target)
     low, high, own = (Load(binary("+", goroutine, at), 8, True) for at in (0, 8, offset))
     pointer = Reg(image.arch.stack_pointer)
     is_inside = binary("&", binary("<=", low, pointer), binary("<=", pointer, high))

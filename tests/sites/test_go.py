@@ -128,12 +128,15 @@ func main() {
 def test_old_go_whose_stack_moves_in_a_call(cli, version, tmp_path):
     program, said = compile_go(OLD_GO, compiler=f"conda={version}"), tmp_path / "said"
     command = "--json", "-x", program, "--", "sh", "-c", 'exec "$0" > "$1"', program, said
+
+    def lines():
+        return [list(map(int, line.split())) for line in said.read_text().splitlines()]
+
     hits = cli("probe", "grows%return n *p sum twice $goid", *command).rows("hit")
-    lines = [list(map(int, line.split())) for line in said.read_text().splitlines()]
-    assert [list(hit["args"].values()) for hit in hits] == lines
+    assert [list(hit["args"].values()) for hit in hits] == lines()
     trees = cli("calls", "--depth=0", "grows n", *command).rows("call")
     found = [(row["args"]["n"], row["retval"], row["goroutine"]) for row in trees]
-    assert found == [(n, [total, twice], goid) for n, _, total, twice, goid in lines]
+    assert found == [(n, [total, twice], goid) for n, _, total, twice, goid in lines()]
     # Go 1.17 lists only `second`, which would then seem to be in the register of `first`.
     result = cli("probe", "partly%return second", *command, status=None)
     assert [hit["args"]["second"] for hit in result.rows("hit")] == [2] * (version == "1.16")

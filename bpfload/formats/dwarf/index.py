@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fnmatch import filter as filter_glob
 from functools import cached_property
 from glob import escape
@@ -64,6 +64,8 @@ class DebugInfo:
         self._identity, self._release = identity, release
         self._records: dict[tuple[Kind, Dwarf], bytes] = {}
         self.missing_parts: list[str] = []  # .dwo files
+        # Gives the debug info of the program's libraries that have code of a C++ class.
+        self.homes_of: Callable[[str], Iterable[DebugInfo]] = lambda name: ()
 
     def find(self, kind: Kind, name: str) -> Iterator[Entry]:
         """The definitions of an unqualified name or glob, which may omit template arguments."""

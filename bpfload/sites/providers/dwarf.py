@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
-from bpfload.errors import ResolveError, UsageError
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from glob import escape
+from typing import TYPE_CHECKING
+from weakref import ref
+
+from bpfload.errors import BpfError, ResolveError, UsageError
+from bpfload.formats.elf.file import ElfFile
+from bpfload.formats.elf.symtab import SymbolTable
 from bpfload.formats.image import Image
 from bpfload.lang.model import Probe
-from bpfload.sites import binaries
+from bpfload.sites import binaries, linking
 from bpfload.sites.code.library import library_of
 from bpfload.sites.providers.candidate import Candidate, Search
 from bpfload.sites.spaces import KernelSpace, ProgramSpace, Space
 from bpfload.target import Target
+
+if TYPE_CHECKING:
+    from bpfload.formats.dwarf.index import DebugInfo
 
 
 def find(search: Search) -> list[Candidate] | None:
@@ -70,7 +83,29 @@ def _program(path: str, target: Target, attaching: bool) -> ProgramSpace:
             raise UsageError(
                 f"cannot probe {path}", f"it is for {image.arch.name}, not {target.arch.name}"
             )
-    return ProgramSpace(image, target)
+    return ProgramSpace(_with_libraries(image, target), target)
+
+
+def _with_libraries(image: Image, target: Target) -> Image:
+    if image.info:
+        # The image is kept for as long as the target lives, and so must not keep that alive.
+        image.info.homes_of = partial(_homes_of, image.elf.path, ref(target))
+    return image
+
+
+def _homes_of(own: str, living: ref[Target], name: str) -> Iterator[DebugInfo]:
+    """Only a library with a mangled symbol of that class is worth opening its debug info for."""
+    if (target := living()) is None:
+        return
+    root = binaries.root_of(target)
+    paths = linking.files_of_process(target.pid) if target.pid else []
+    for path in paths or linking.files_of_command(own, os.environ):
+        with suppress(BpfError, OSError):
+            path = binaries.find_binary(path, target)
+            symbols = SymbolTable([ElfFile.open(path)]).named(f"_Z*{len(name)}{escape(name)}*")
+            if not os.path.samefile(path, own) and any(symbol.section for symbol in symbols):
+                other = _with_libraries(library_of(target).image(path, root), target)
+                yield from filter(None, [other.info])
 
 
 def _module_holding(probe: Probe, target: Target, vmlinux: Image) -> str | None:

@@ -11,21 +11,21 @@ from bpfload.formats.dwarf import lines, lists
 from bpfload.formats.dwarf.lists import Position
 from bpfload.formats.dwarf.units import Entry
 from bpfload.formats.elf.file import STT_FUNC, STT_OBJECT
+from bpfload.formats.elf.source_names import last_component
 from bpfload.lang import access
 from bpfload.lang.access import Object
 from bpfload.lang.check import Checker
 from bpfload.lang.dwarf_types import C_LANGUAGES, CPP_LANGUAGES, RUST, language_of, type_at, type_of
-from bpfload.lang.ir import Computed, Const, DirectLoad, Reg
+from bpfload.lang.ir import Computed, Const, DirectLoad, Reg, Value
 from bpfload.lang.kept import EXIT
 from bpfload.lang.locations import InMemory, Location, RegisterValue
 from bpfload.lang.missing import Absent, Reason, Unavailable
-from bpfload.lang.model import Argument, ExitMark, Site, SiteWarning
+from bpfload.lang.model import Argument, ExitMark, Site, SiteWarning, listed
 from bpfload.lang.on_entry import as_on_entry
 from bpfload.lang.syntax import Name, Node
 from bpfload.lang.types import VOID, SourceType, integer, pointer_to
 from bpfload.lang.views.table import owns_contents
 from bpfload.sites import convention, go_convention
-from bpfload.sites.code.exits import GOROUTINE
 from bpfload.sites.code.library import NativeFunction, library_of
 from bpfload.sites.positions import position_of
 from bpfload.sites.providers.candidate import Candidate, gone_at_return, unknown_exit
@@ -91,9 +91,12 @@ class DwarfCandidate(Candidate):
         return as_on_entry(found, self._goroutine) if self._is_return else found
 
     @cached_property
-    def _goroutine(self) -> Reg | None:
-        is_go = self.user and is_go_function(self._image, self.spot)
-        return Reg(GOROUTINE[self.arch.name]) if is_go else None
+    def _goroutine(self) -> Value | None:
+        if not (self.user and is_go_function(self._image, self.spot)):
+            return None
+        from bpfload.sites.goroutines import running_goroutine
+
+        return running_goroutine(self._image, self._target)
 
     def settle(self, arguments: Sequence[Argument], checker: Checker) -> Mapping[Node, Object]:
         if not (self.scope and self.function and self.spot.is_entry) or self._is_return:
@@ -124,7 +127,7 @@ class DwarfCandidate(Candidate):
         if text == "$goid":
             from bpfload.sites.goroutines import goroutine_id
 
-            return goroutine_id(self._image, self.spot)
+            return goroutine_id(self._image, self.spot, self._target)
         if self.spot.is_call and (future := self.at_entry()._future) and text in future.names():
             return self.kept(future.between_polls(text))
         if scope and self._info and text[0] != "@":
@@ -147,8 +150,14 @@ class DwarfCandidate(Candidate):
         raise self._unknown(text)
 
     def find_type(self, name: str) -> SourceType | None:
-        entry = find_type(self._info, name, self.spot.instance) if self._info else None
-        return type_at(entry, self._info) if entry and self._info else None
+        if not self._info:
+            return None
+        if entry := find_type(self._info, name, self.spot.instance):
+            return type_at(entry, self._info)
+        for info in self._info.homes_of(last_component(name.partition("<")[0].rpartition(" ")[2])):
+            if entry := find_type(info, name, None):
+                return type_at(entry, info)
+        return None
 
     def find_enum(self, enumerator: str) -> SourceType | None:
         entry = find_enum(enumerator, self.spot.instance) if self.spot.instance else None
@@ -301,7 +310,11 @@ class DwarfCandidate(Candidate):
             return results(self._go_results)
         type_: SourceType = type_of(function, self._info)
         if type_.kind == "void":
-            raise ResolveError(f"{self.spot.function} has no $retval", "it returns nothing")
+            what = f"{self.spot.function} has no $retval"
+            if self._go_signature and self._go_signature.may_lack_results:
+                cause = "Go 1.17 leaves most results out of its debug info"
+                raise ResolveError(what, cause, f"its first word, %{arch.result}; or a later Go")
+            raise ResolveError(what, "it returns nothing")
         if language_of(function) == RUST and self.user:
             return self._rust_result(function, type_)
         is_clone = any(
@@ -346,10 +359,15 @@ class DwarfCandidate(Candidate):
         return Object(type_, place)
 
     @cached_property
-    def _go_results(self) -> dict[str, Object]:
+    def _go_signature(self) -> go_convention.GoSignature | None:
         if not (self.function and go_convention.is_go(self.function)):
+            return None
+        return go_convention.GoSignature(self.function, self._image, self.spot.address)
+
+    @cached_property
+    def _go_results(self) -> dict[str, Object]:
+        if not (signature := self._go_signature):
             return {}
-        signature = go_convention.GoSignature(self.function, self._image, self.spot.address)
         found = zip(signature.results, signature.result_places(), strict=True)
         return {result.name: Object(self.type_of(result), place) for result, place in found}
 
@@ -388,4 +406,6 @@ class DwarfCandidate(Candidate):
             for s in self._image.symbols.named(name)
         ):
             return ResolveError(what, "a symbol has that name, but is not in scope", f"@{name}")
-        return ResolveError(what, remedy=suggest(name, self.names()) or "a global, or a register")
+        parameters = self.names(parameters_only=True)
+        cause = f"its parameters are {listed(parameters)}" if parameters else ""
+        return ResolveError(what, cause, suggest(name, self.names()) or "a global, or a register")
