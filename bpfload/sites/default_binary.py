@@ -34,7 +34,7 @@ def needs_binary(probe: Probe, target: Target) -> bool:
     kallsyms = target.kallsyms()
     if point.function and kallsyms and any(s.is_code for s in kallsyms.named(point.function)):
         return False
-    return _absence(probe, None, target) is not None
+    return _absence(probe, None, target, suggests=False) is not None
 
 
 def with_binary(probe: Probe, target: Target, files: Sequence[str]) -> Probe:
@@ -119,13 +119,15 @@ def _choose(name: str, program: str, found: Sequence[str]) -> str:
     return first
 
 
-def _absence(probe: Probe, binary: str | None, target: Target) -> BpfError | None:
+def _absence(
+    probe: Probe, binary: str | None, target: Target, suggests: bool = True
+) -> BpfError | None:
     """Why that binary, or with None the kernel, lacks the probe's function or its source line."""
     name = probe.point.function
     point = Where(name, text=name) if name else probe.point
     bare = probe._replace(point=point, args=(), binary=binary, inlines=True)
     try:
-        find_candidates(Search(bare, target, False, [], []))
+        find_candidates(Search(bare, target, False, [], [], suggests))
     except ResolveError as error:
         # Any other complaint about a function, such as that it is an IFUNC, shows that it exists.
         return error if isinstance(error, FunctionNotFound) or not name else None

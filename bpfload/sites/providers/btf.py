@@ -29,7 +29,7 @@ GET_DWARF = "the kernel's debug package (on Debian, linux-image-RELEASE-dbg), or
 
 def find(search: Search) -> list[Candidate]:
     probe, function = search.probe, search.probe.point.function
-    sites = _find_sites(probe, search.target, search.assumptions)
+    sites = _find_sites(probe, search.target, search.assumptions, search.suggests)
     if probe.inlines and function and not probe.point.is_return:
         search.assumptions.append(f"{function} is not inlined anywhere (only DWARF would tell)")
         unseen = f"inlined copies of {function} cannot be seen without debug info"
@@ -37,7 +37,7 @@ def find(search: Search) -> list[Candidate]:
     return [BtfCandidate(search.target, site) for site in sites]
 
 
-def _find_sites(probe: Probe, target: Target, assumptions: list[str]) -> list[Site]:
+def _find_sites(probe: Probe, target: Target, assumptions: list[str], suggests: bool) -> list[Site]:
     point, kallsyms = probe.point, target.kallsyms()
     if point.address is not None:
         # The kernel itself refuses an address inside an instruction.
@@ -94,11 +94,11 @@ def _find_sites(probe: Probe, target: Target, assumptions: list[str]) -> list[Si
             )
             sites.setdefault(symbol.address or symbol.name, site)
     if not sites:
-        known = (s.name for s in (kallsyms.symbols if kallsyms else ()) if s.is_code)
+        known = (s.name for s in (kallsyms.symbols if kallsyms and suggests else ()) if s.is_code)
         near = [other for other in known if other[:3] == name[:3] or other[-4:] == name[-4:]]
         where = f"module {probe.module}" if probe.module else "the kernel"
         cause = "it is misspelt, inlined everywhere, or in a module that is not loaded"
-        remedy = suggest(name, near, GET_DWARF)
+        remedy = suggest(name, near, GET_DWARF) if near else GET_DWARF
         raise FunctionNotFound(f"no function {name!r} in {where}", cause, remedy, name=name)
     return list(sites.values())
 

@@ -28,6 +28,7 @@ class Search(NamedTuple):
     attaching: bool  # otherwise any file is read, even one that belongs to no running code
     warnings: list[str]
     assumptions: list[str]  # what could not be learned from the target
+    suggests: bool = True  # whether a function that is not found is worth a search for its like
 
 
 class Candidate:
