@@ -6,13 +6,15 @@ Each record has `task`, `done` and `total`. The last one of a task has `done == 
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TypeVar
 
 QUIET_SECONDS = 0.5
 _INTERVAL = 0.1
 
 _Item = TypeVar("_Item")
+# Called before the first record. A command sets logging up only then, as it is slow to import.
+before_logging: list[Callable[[], None]] = []
 
 
 class Progress:
@@ -32,6 +34,8 @@ class Progress:
     def _log(self, done: int) -> None:
         import logging
 
+        while before_logging:
+            before_logging.pop()()
         facts = {"task": self._task, "done": done, "total": self._total}
         logger = logging.getLogger("bpfload.progress")
         logger.info("%s: %d of %d", self._task, done, self._total, extra=facts)

@@ -156,8 +156,13 @@ def report_error(error: BpfError, *, verbose: bool = False) -> None:
 
 def show_progress() -> None:
     """Let long work, such as a search of all the kernel's debug info, show itself on a terminal."""
-    if not sys.stderr.isatty():
-        return
+    if sys.stderr.isatty():
+        from bpfload.progress import before_logging
+
+        before_logging.append(_log_progress_to_terminal)
+
+
+def _log_progress_to_terminal() -> None:
     import logging
 
     class Line(logging.Handler):
