@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Generic, TypeVar
 
@@ -17,6 +18,8 @@ P = TypeVar("P", bound=Packed)
 FLOOD = 32  # records in a batch. For fewer, importing and making forms would not pay
 _AT_ONCE = 4096  # rows, so that a long backlog is never all text at one time
 _NO_NUMBER = -1
+# Most of a glob's many sites are hit only a few times, and a form costs as much as several rows.
+_FEW_KINDS, _WORTH_A_FORM = 64, 8
 
 
 class FloodWriter(Generic[P]):
@@ -36,6 +39,7 @@ class FloodWriter(Generic[P]):
         self._output, self._row_of, self._steps_of = output, row_of, steps_of
         self._number_offset = number_offset
         self._forms: dict[int, Form | None] = {}
+        self._seen = Counter[int]()  # the records that Python has written, by their number
 
     def write(self, records: Sequence[P]) -> None:
         for start in range(0, len(records), _AT_ONCE):
@@ -49,7 +53,10 @@ class FloodWriter(Generic[P]):
     def _row(self, record: P) -> str:
         row, at = self._row_of(record), self._number_offset
         number = 0 if at == _NO_NUMBER else int.from_bytes(bytes(record)[at : at + 4], "little")
-        if number not in self._forms:
+        self._seen[number] += 1
+        if number not in self._forms and (
+            len(self._forms) < _FEW_KINDS or self._seen[number] >= _WORTH_A_FORM
+        ):
             steps = self._steps_of(record)
             self._forms[number] = Form(tuple(steps)) if steps else None
         return row

@@ -139,7 +139,7 @@ class Resolver:
             warnings.extend(warning for fetch in fetches for warning in fetch.warnings)
             warnings.extend(_gaps(found))
         assumptions = tuple(self._search.assumptions)
-        sites = [bound(site, self._bounds.string_size) for site in sites]
+        sites = self._bound(sites) if self._probe.point.is_return else sites
         sites = [
             site._replace(marks=candidate.exit_marks()) if EXIT in site.kept else site
             for candidate, site in zip(self.candidates, sites, strict=True)
@@ -166,6 +166,13 @@ class Resolver:
             may_be_short=(*site.may_be_short, *(each.what for each in warnings if each.is_short)),
             may_be_over=(*site.may_be_over, *(each.what for each in warnings if each.is_over)),
         )
+
+    def _bound(self, sites: Sequence[Site]) -> list[Site]:
+        """Those that fetch alike keep the same from the entry, and go on sharing their fetches."""
+        models = {site.fetches: site for site in sites}
+        done = {key: bound(site, self._bounds.string_size) for key, site in models.items()}
+        pairs = ((site, done[site.fetches]) for site in sites)
+        return [site._replace(kept=model.kept, fetches=model.fetches) for site, model in pairs]
 
     def _test(self, tree: Node | None) -> list[Argument]:
         """Return the one argument that holds the probe's condition and this one, if either is."""

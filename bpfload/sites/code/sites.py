@@ -43,6 +43,8 @@ def placed(site: Site, probe: Probe, target: Target) -> Site:
         if target.has("bpf_cookie") is False:
             doubt = f"{site.function} starts with a loop, and before Linux 5.15 each pass is a hit"
             site = site._replace(loop_head=0, may_be_over=(*site.may_be_over, doubt))
+    if not hazard_at(text, site.address):
+        return site
     stack = [text.arch.stack_pointer] if site.loop_head else []
     needs = _needs(tuple(fetch.source for fetch in site.fetches), *stack)
     step = safe_address(text, site.address, needs, target.version()) - site.address
