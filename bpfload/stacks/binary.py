@@ -21,7 +21,8 @@ from bpfload.formats.elf.headers import EM_AARCH64, EM_X86_64
 
 if TYPE_CHECKING:
     from bpfload.formats.cpython.interpreter import Interpreter
-    from bpfload.formats.dwarf.cfi import FrameTable, UnwindRow
+    from bpfload.formats.dwarf.cfi import FrameTable
+    from bpfload.formats.dwarf.frame_entries import UnwindRow
     from bpfload.formats.dwarf.inlines import Inlines
     from bpfload.stacks.stubs import Stub
 

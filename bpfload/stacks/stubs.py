@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import re
 
-from bpfload.formats.dwarf.cfi import UnwindRow, entry_row
+from bpfload.formats.dwarf.cfi import entry_row
+from bpfload.formats.dwarf.frame_entries import UnwindRow
 from bpfload.formats.elf.file import ElfFile
 from bpfload.formats.elf.headers import EM_AARCH64, EM_X86_64
 from bpfload.tuples import NamedTuple

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from bpfload.formats.abi.arch import Arch
 from bpfload.formats.dwarf import lists
-from bpfload.formats.dwarf.cfi import UnwindRow
+from bpfload.formats.dwarf.frame_entries import UnwindRow
 from bpfload.formats.dwarf.lists import Position
 from bpfload.formats.dwarf.units import Entry, Unit
 from bpfload.formats.image import Image

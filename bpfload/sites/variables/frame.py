@@ -13,8 +13,8 @@ from itertools import takewhile
 
 from bpfload import text
 from bpfload.formats.dwarf import lists
-from bpfload.formats.dwarf.cfi import UnwindRule
 from bpfload.formats.dwarf.forms import BLOCKS
+from bpfload.formats.dwarf.frame_entries import UnwindRule
 from bpfload.formats.dwarf.index import DebugInfo
 from bpfload.formats.dwarf.lists import LAST_VIEW, Position
 from bpfload.formats.dwarf.units import Entry
