@@ -91,3 +91,23 @@ class TraceFormatter:
     def feed(self, records: list[bytes], /) -> tuple[bytes, bytes]: ...
     def idle(self, now: int, lost: int, patience: int, /) -> tuple[bytes, bytes]: ...
     def finish(self, now: int, lost: int, /) -> tuple[bytes, bytes]: ...
+
+# native/unwind.c
+def walk_stack(
+    steps: dict[int, Any],
+    find_step: Callable[[int], Any],
+    code_mask: int,
+    registers: list[int],
+    stack: bytes,
+    /,
+) -> tuple[int, bytes, bytes]: ...
+def unwind_sample(
+    steps: dict[int, Any],
+    find_step: Callable[[int], Any],
+    code_mask: int,
+    places: tuple[int, ...],
+    data: bytes,
+    start: int,
+    event_id: int,
+    /,
+) -> tuple[int, int, bytes] | None: ...

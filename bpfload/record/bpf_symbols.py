@@ -6,7 +6,7 @@ import mmap
 import re
 import struct
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -27,6 +27,10 @@ _RUN_FROM_IMAGES = (ProgType.TRACING, ProgType.EXT, ProgType.LSM, ProgType.STRUC
 _INFO = struct.Struct("=I4x8s24xQ16x16s24xIIQQIIQI32xIQ")
 
 
+def live_kallsyms() -> Kallsyms:
+    return Kallsyms(proc.read("/proc/kallsyms"))
+
+
 class BpfCode:
     """Live records tell only of what the recorded tasks load, so this looks again now and then."""
 
@@ -35,19 +39,19 @@ class BpfCode:
         self._given = given  # a listing to use in place of /proc/kallsyms
         self._functions: dict[int, Ksymbol] = {}  # by address
 
-    def news(self, since: int, kallsyms: Kallsyms | None) -> Iterator[Ksymbol | BpfEvent]:
+    def news(self, since: int, listing: Callable[[], Kallsyms]) -> Iterator[Ksymbol | BpfEvent]:
         """Yields records of what has come since the last look, which was at that time, or 0."""
-        fresh = [number for number in program_ids() if number not in self.known]
-        if not fresh and kallsyms is None:
+        ids = program_ids()
+        fresh = [number for number in ids or () if number not in self.known]
+        if since and not fresh:
             return
         found = list(programs(fresh))
         if self._given is not None:
             kallsyms = Kallsyms(self._given)
-        else:
-            # The kernel takes a tenth of a second to list its symbols, while the rings fill.
-            listed = kallsyms is None and may_have_images(fresh)
-            kallsyms = kallsyms or Kallsyms(proc.read("/proc/kallsyms") if listed else b"")
-            kallsyms = kallsyms.beyond_image()
+        elif ids is None or may_have_images(fresh):
+            kallsyms = listing().beyond_image()
+        else:  # the kernel takes a tenth of a second to list its symbols, while the rings fill
+            kallsyms = Kallsyms(b"")
         for record in found:
             # It may lie where an unloaded program did, whose earlier samples keep their name.
             when = since and max(since, record.time_ns)
@@ -66,12 +70,12 @@ class BpfCode:
         return [old for old in functions if -old.length < old.address - new.address < new.length]
 
 
-def program_ids() -> list[int]:
+def program_ids() -> list[int] | None:
     """None without the privilege to list them."""
     try:
         return list(bpf.ids(BpfCommand.PROG_GET_NEXT_ID))
     except OSError:
-        return []
+        return None
 
 
 def programs(ids: Iterable[int]) -> Iterator[Ksymbol | BpfEvent]:

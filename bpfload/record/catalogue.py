@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import mmap
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from bpfload import proc
 from bpfload.errors import BpfError, BpfWarning
 from bpfload.formats.kallsyms import Kallsyms
 from bpfload.perfdata.features import FileId
 from bpfload.perfdata.records import KERNEL_DSO, KERNEL_PID, Mmap
+from bpfload.record.kernel_extents import kernel_extents
 from bpfload.stacks import buildids, procfs
 from bpfload.stacks.finder import is_file
 from bpfload.stacks.kernel import warn_of_hidden_addresses
@@ -41,30 +41,19 @@ class Catalogue:
                     self._kept.add(mapping.build_id)
                     self._keep(mapping)
 
-    def kernel_mappings(self, kallsyms: Kallsyms, sampled: bool) -> Iterator[Mmap]:
+    def kernel_mappings(self, kallsyms: Callable[[], Kallsyms], sampled: bool) -> Iterator[Mmap]:
         """`sampled` says whether any sample can have an address in the kernel."""
-        # Some kernels list no _text.
-        first = kallsyms.named("_text") or kallsyms.named("_stext")
-        if not first or not first[0].address:
+        if not (extents := kernel_extents(kallsyms, self._use_cache)):
             if sampled:
                 warn_of_hidden_addresses()
             return
-        start, end = first[0].address, kallsyms.address("_etext")
-        build_id = procfs.kernel_build_id()
-        if build_id:
+        (symbol, start, size), *modules = extents
+        if build_id := procfs.kernel_build_id():
             self.files[FileId(KERNEL_DSO, build_id, is_kernel=True)] = None
             if self._use_cache and not buildids.has(build_id, KERNEL_DSO):
-                self._store(build_id, KERNEL_DSO, kallsyms.data)
-        yield Mmap(KERNEL_PID, 0, start, end - start, start, KERNEL_DSO + first[0].name, build_id)
-        rows = [line.split() for line in proc.read("/proc/modules").decode().splitlines()]
-        modules = sorted((int(row[5], 16), int(row[1]), row[0]) for row in rows if len(row) > 5)
-        kallsyms = kallsyms.beyond_image()
-        for address, size, name in (module for module in modules if module[0]):
-            # The size counts data too, which since Linux 6.4 lies elsewhere.
-            other = kallsyms.after(address)
-            while other and other.module == name and other.address < address + size:
-                other = kallsyms.after(other.address)
-            size = min(size, other.address - address) if other else size
+                self._store(build_id, KERNEL_DSO, kallsyms().data)
+        yield Mmap(KERNEL_PID, 0, start, size, start, KERNEL_DSO + symbol, build_id)
+        for name, address, size in modules:
             if build_id := procfs.kernel_build_id(name):
                 self.files[FileId(f"[{name}]", build_id, is_kernel=True)] = None
             yield Mmap(KERNEL_PID, 0, address, size, 0, f"[{name}]", build_id)

@@ -102,9 +102,9 @@ class PythonSampling:
         """After a loss, a number's own sample may never come."""
         self._last.clear()
 
-    def keeps(self, sample: bytes, has_python: Callable[[int], bool]) -> bool:
+    def keeps(self, data: bytes, start: int, has_python: Callable[[int], bool]) -> bool:
         """Say whether a sample belongs in the file. Call it in the order of time."""
-        event, pid, tid, when, cpu = _head(sample)
+        event, pid, tid, when, cpu = _head(data, start)
         if event not in self._by_id:
             return True
         twins, kind = self._by_id[event]
@@ -118,10 +118,10 @@ class PythonSampling:
             self._misplaced.add(pid)
             self.late += needed
         if twins.can_skip and kind == WALKED and is_kept:
-            twins.note_taken(_period(sample)[0])
+            twins.note_taken(_period(data, start)[0])
             self._places.add((tid, cpu))
         elif twins.can_skip and kind == PLAIN and not is_kept:
-            twins.due += _period(sample)[0]
+            twins.due += _period(data, start)[0]
         return is_kept
 
     def adjust(self, has_python: Callable[[int], bool]) -> None:

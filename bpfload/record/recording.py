@@ -11,10 +11,11 @@ import struct
 import sys
 import time
 from bisect import bisect_right
+from collections.abc import Callable
+from functools import cache
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
-from bpfload import proc
 from bpfload._version import VERSION
 from bpfload.errors import UnsupportedError
 from bpfload.formats.kallsyms import Kallsyms
@@ -24,9 +25,10 @@ from bpfload.kernel.host import cpus
 from bpfload.perfdata import attr as a
 from bpfload.perfdata import features, samples
 from bpfload.perfdata import records as r
+from bpfload.perfdata.attr import Event
 from bpfload.perfdata.samples import Sample
 from bpfload.perfdata.writer import Writer
-from bpfload.record.bpf_symbols import BpfCode
+from bpfload.record.bpf_symbols import BpfCode, live_kallsyms
 from bpfload.record.catalogue import Catalogue
 from bpfload.record.caveats import Caveats
 from bpfload.record.options import RecordOptions
@@ -45,6 +47,8 @@ _ROUND_NS, _ROUND_BYTES = 5 * 10**9, 4 << 20
 _sample_head = struct.Struct("=8xQ8xi4xQ").unpack_from
 _time = itemgetter(0)
 _AS_IT_IS = -1  # in place of the number of a Python stack: the sample needs no rewriting
+# A record's time, kind and Python stack, and where it lies: its stack is too large to copy.
+_Held = tuple[int, int, int, bytes, int, int]
 
 
 class Recording:
@@ -58,7 +62,7 @@ class Recording:
         self._catalogue = Catalogue(self._symbolizer, options.cache)
         self._writer: Writer | None = None
         self._subject = Subject()
-        self._pending: list[tuple[int, int, bytes, int]] = []  # with Python stacks' numbers
+        self._pending: list[_Held] = []
         self._out: list[bytes] = []
         self._sampled: set[int] = set()  # pids, since the last pass
         self._descendants: set[int] = set()
@@ -93,7 +97,7 @@ class Recording:
         first = first._replace(attr=first.attr._replace(flags=flags), ids=(*first.ids, *task_ids))
         self._writer = Writer(fd, self.options.output, [first, *rest])
 
-        kallsyms = Kallsyms(proc.read("/proc/kallsyms"))
+        kallsyms = cache(live_kallsyms)  # it is slow to list, and seldom needed
         in_kernel = any(not event.attr.flags & a.EXCLUDE_KERNEL for event in (first, *rest))
         for mapping in self._catalogue.kernel_mappings(kallsyms, in_kernel):
             self._out.append(r.encode(mapping, samples.trailer()))
@@ -156,16 +160,13 @@ class Recording:
         if user:
             self.caveats.unwound += 1
             self.caveats.narrow += sample.register_abi == samples.ABI_32
-            # A shorter copy reached the end of the stack, or a page that was not in memory.
-            if user.out_of_stack and len(sample.user_stack) >= self.options.stack_size // 2:
-                self.caveats.too_deep += 1
+            if user.out_of_stack:
+                self._note_end_of_copy(len(sample.user_stack))
         return chain
 
     def write_sample(self, sample: Sample, python: int = 0) -> None:
         chain = self.call_chain(sample, python)
-        self._out.append(samples.encode(sample._replace(callchain=chain)))
-        self._sampled.add(sample.pid)
-        self.sample_count += 1
+        self._put_sample(samples.encode(sample._replace(callchain=chain)), sample.pid)
 
     def introduce(self, pid: int, tid: int) -> None:
         """Write the name of a task that is not followed, but that a sample refers to."""
@@ -179,15 +180,15 @@ class Recording:
             self._pass_on(data)
         for data in (*self.sources.rewritten.take(), *self.sources.notes.take()):
             for kind, start, end in split(data):
-                self._hold(kind, data[start:end], self._python_of(kind, data, start))
+                self._hold(kind, data, start, end, self._python_of(kind, data, start))
         self._pending.sort(key=_time)
         count = bisect_right(self._pending, until, key=_time)
         due, self._pending = self._pending[:count], self._pending[count:]
-        for _, kind, record, python in due:
+        for _, kind, python, data, start, end in due:
             if kind == r.SAMPLE:
-                self._handle_sample(record, python)
+                self._handle_sample(data, start, end, python)
             else:
-                self._handle_sideband(record)
+                self._handle_sideband(data[start:end])
         self._flush()
 
     def adjust_twins(self) -> None:
@@ -207,19 +208,38 @@ class Recording:
     def _has_python(self, pid: int) -> bool:
         return self.resolver.python is not None and self.resolver.python.look_at(pid)
 
-    def _handle_sample(self, record: bytes, python: int) -> None:
-        if self.sources.python and not self.sources.python.keeps(record, self._has_python):
+    def _handle_sample(self, data: bytes, start: int, end: int, python: int) -> None:
+        if self.sources.python and not self.sources.python.keeps(data, start, self._has_python):
             return
-        event, pid, _ = _sample_head(record)
+        event, pid, _ = _sample_head(data, start)
         layout, handle = self.sources.routes[event]
         if python == _AS_IT_IS:
-            self._out.append(record)
-            self._sampled.add(pid)
-            self.sample_count += 1
+            self._put_sample(data[start:end], pid)
         elif python:
-            self.write_sample(layout.decode(record), python)
-        else:
-            handle(layout.decode(record))
+            self.write_sample(layout.decode(data[start:end]), python)
+        elif handle != self.write_sample or not self._write_unwound(layout.event, pid, data, start):
+            handle(layout.decode(data[start:end]))
+
+    def _write_unwound(self, event: Event, pid: int, data: bytes, start: int) -> bool:
+        """Do what `write_sample` would in a fifth of the time, if the sample allows that."""
+        unwinder = self.resolver.unwinder(None) if event.attr.stack_user else None
+        if not (unwinder and (found := unwinder.rewritten(event, pid, data, start))):
+            return False
+        sample, exhausted = found
+        self._put_sample(sample, pid)
+        self.caveats.unwound += 1
+        if exhausted:
+            self._note_end_of_copy(exhausted)
+        return True
+
+    def _put_sample(self, record: bytes, pid: int) -> None:
+        self._out.append(record)
+        self._sampled.add(pid)
+        self.sample_count += 1
+
+    def _note_end_of_copy(self, size: int) -> None:
+        """A shorter copy reached the end of the stack, or a page that was not in memory."""
+        self.caveats.too_deep += size >= self.options.stack_size // 2
 
     def _pass_on(self, data: bytes) -> None:
         """Write records as they are, but for the samples that may be Python's."""
@@ -228,7 +248,7 @@ class Recording:
             python = self._python_of(kind, data, start)
             if kind == r.SAMPLE and self.sources.python:
                 self._out.append(data[written:start])
-                self._hold(kind, data[start:end], _AS_IT_IS if python == 0 else python)
+                self._hold(kind, data, start, end, _AS_IT_IS if python == 0 else python)
                 written = end
             elif kind == r.SAMPLE:
                 self._sampled.add(_sample_head(data, start)[1])
@@ -248,10 +268,12 @@ class Recording:
                 python.forget()
         return 0
 
-    def _hold(self, kind: int, record: bytes, python: int | None) -> None:
-        if python is not None:
-            when = _sample_head(record)[2] if kind == r.SAMPLE else samples.trailer_time(record)
-            self._pending.append((when, kind, record, python))
+    def _hold(self, kind: int, data: bytes, start: int, end: int, python: int | None) -> None:
+        if python is None:
+            return
+        is_sample = kind == r.SAMPLE
+        when = _sample_head(data, start)[2] if is_sample else samples.trailer_time(data[start:end])
+        self._pending.append((when, kind, python, data, start, end))
 
     def _handle_sideband(self, data: bytes) -> None:
         record = mappings.decode_sideband(data)
@@ -307,7 +329,7 @@ class Recording:
         self._symbolizer.apply(record)
         self._out.append(r.encode(record, samples.trailer()))
 
-    def _list_bpf_code(self, when: int, kallsyms: Kallsyms | None = None) -> None:
+    def _list_bpf_code(self, when: int, kallsyms: Callable[[], Kallsyms] = live_kallsyms) -> None:
         for record in self._bpf_code.news(when, kallsyms):
             self._out.append(r.encode(record, samples.trailer(record.time_ns)))
 

@@ -108,7 +108,7 @@ class StackResolver:
         registers = {
             n: words[arch.pt_regs[name] // 8] for n, name in enumerate(arch.dwarf_registers)
         }
-        pc, unwinder = registers[MACHINES[arch.name].pc], self._unwinder(arch.name)
+        pc, unwinder = registers[MACHINES[arch.name].pc], self.unwinder(arch.name)
         if not pc or not unwinder:  # a kernel thread has no user stack
             return CallStack((), complete=not pc)
         self.symbolizer.capture_for(pid, [pc])
@@ -130,7 +130,7 @@ class StackResolver:
         self, sample: Sample, arch_name: str | None = None, python: int = 0
     ) -> tuple[tuple[int, ...], Unwound | None]:
         """A sample's addresses with the user's filled in, and how any unwinding went."""
-        unwinder = self._unwinder(arch_name) if sample.registers else None
+        unwinder = self.unwinder(arch_name) if sample.registers else None
         chain, user = unwinder.call_chain(sample) if unwinder else (sample.callchain, None)
         if python and CONTEXT_USER in chain:
             start, bounds = chain.index(CONTEXT_USER), user.bounds if user else 1
@@ -143,7 +143,7 @@ class StackResolver:
         self, pid: int, sp: int, pc: int, size: int, python: int = 0
     ) -> tuple[int, ...]:
         """The addresses of a thread that sleeps now, from `size` bytes of its stack."""
-        if not (unwinder := self._unwinder(None)):
+        if not (unwinder := self.unwinder(None)):
             return ()
         registers = {unwinder.machine.sp: sp, unwinder.machine.pc: pc}
         user = unwinder.unwind(pid, registers, procfs.memory(pid, sp, size))
@@ -161,7 +161,7 @@ class StackResolver:
         changes = (change for source in self._sources for change in source.take())
         self._waiting += sorted(changes, key=attrgetter("time_ns"))
 
-    def _unwinder(self, arch_name: str | None) -> Unwinder | None:
+    def unwinder(self, arch_name: str | None) -> Unwinder | None:
         """None names this machine's architecture."""
         if arch_name not in self._unwinders:
             self._unwinders[arch_name] = None

@@ -2,18 +2,22 @@
 
 Registers go by their DWARF numbers. The CFA is the stack pointer just before the call that made a
 frame. Most frames follow one pattern, the CFA at a distance from the stack or frame pointer, and
-take a short way that tracks those two registers only.
+take a short way, in native/unwind.c, that tracks those two registers only.
 """
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
+from bpfload._native import unwind_sample, walk_stack
 from bpfload.formats.elf.file import ElfFile
+from bpfload.perfdata import attr as a
+from bpfload.perfdata.attr import Event
 from bpfload.perfdata.records import PROT_EXEC
-from bpfload.perfdata.samples import ABI_64, CONTEXT_USER, Sample
+from bpfload.perfdata.samples import ABI_64, COMMON, CONTEXT_USER, Sample
 from bpfload.stacks import procfs
 from bpfload.stacks.binary import MappedFile
 from bpfload.stacks.expressions import evaluate
@@ -22,10 +26,12 @@ from bpfload.stacks.symbolizer import Symbolizer
 from bpfload.tuples import NamedTuple
 
 if TYPE_CHECKING:
-    from bpfload.formats.dwarf.cfi import UnwindRow, UnwindRule
+    from bpfload.formats.dwarf.frame_entries import UnwindRow, UnwindRule
 
-MOST_FRAMES = 1024
+MOST_FRAMES = 1024  # as in native/unwind.c
 _MOST_STEPS = 1 << 17
+_FARTHEST = 1 << 30  # of a step's offsets, which must fit a C long
+_WITH_COPY = COMMON | a.CALLCHAIN | a.REGS_USER | a.STACK_USER
 _word = struct.Struct("<Q").unpack_from
 
 
@@ -50,18 +56,20 @@ MACHINES = {  # by the name of an Arch
 
 
 class _Step(NamedTuple):
-    """How to get from one frame to its caller's. The offsets are from the CFA."""
+    """How to get from one frame to its caller's. native/unwind.c reads all but the row."""
 
-    row: UnwindRow | None  # None: there are no rules, so try the frame pointer
     kind: int
+    has_rules: bool = True  # if not, the frame pointer is tried
     from_fp: bool = False
-    distance: int = 0
+    distance: int = 0  # to the CFA, from which the next two count
     return_at: int = 0
     fp_at: int = 0  # 0 if the frame pointer is unchanged
+    row: UnwindRow | None = None
 
 
 _SHORT, _GENERAL, _OUTERMOST, _NOT_CODE = range(4)
-_BY_FRAME_POINTER = _Step(None, _SHORT, True, 16, -8, -16)
+_NEEDS_MORE, _COMPLETE, _BROKEN, _OUT_OF_STACK = range(4)  # how the short way ends
+_BY_FRAME_POINTER = _Step(_SHORT, False, True, 16, -8, -16)
 
 
 class Unwound(NamedTuple):
@@ -76,15 +84,13 @@ class Unwinder:
         self._processes, self._finder = symbolizer.processes, symbolizer.finder
         self.machine = machine
         self._layouts: dict[int, list[int]] = {}
+        self._places: dict[int, tuple[int, ...]] = {}
         self._steps: dict[tuple[object, int], _Step] = {}
 
     def call_chain(self, sample: Sample) -> tuple[tuple[int, ...], Unwound]:
         """The sample's chain with its user part filled in, and how the unwinding went."""
-        mask = sample.event.attr.regs_user
-        if mask not in self._layouts:
-            bits = (bit for bit in range(64) if mask >> bit & 1)
-            self._layouts[mask] = [self.machine.dwarf_numbers.get(bit, -1) for bit in bits]
-        registers = dict(zip(self._layouts[mask], sample.registers, strict=False))
+        layout = self._layout(sample.event.attr.regs_user)
+        registers = dict(zip(layout, sample.registers, strict=False))
         stack = sample.user_stack if sample.register_abi == ABI_64 else b""
         user, kernel = self.unwind(sample.pid, registers, stack), sample.callchain
         if CONTEXT_USER in kernel and user.chain:
@@ -96,44 +102,48 @@ class Unwinder:
         if self.machine.pc not in registers or self.machine.sp not in registers:
             return Unwound([], True)
         space = self._processes.space(pid)
-        bounds = [registers[self.machine.sp]]
-        if not (unwound := self._quickly(space, registers, stack, bounds)):
-            del bounds[1:]
-            unwound = self._fully(space, registers, stack, bounds)
-        return Unwound(unwound.chain, unwound.complete, unwound.out_of_stack, bounds)
+        machine = self.machine
+        start = [registers.get(n, 0) for n in (machine.pc, machine.sp, machine.fp, machine.link)]
+        find_step = partial(self._step, space)
+        ending, chain, bounds = walk_stack(space.steps, find_step, machine.code_mask, start, stack)
+        if ending == _NEEDS_MORE:
+            cfas = [registers[machine.sp]]
+            return self._fully(space, registers, stack, cfas)._replace(bounds=cfas)
+        addresses = [CONTEXT_USER, *_words(chain)]
+        return Unwound(addresses, ending == _COMPLETE, ending == _OUT_OF_STACK, _words(bounds))
 
-    def _quickly(
-        self, space: AddressSpace, registers: Mapping[int, int], stack: bytes, bounds: list[int]
-    ) -> Unwound | None:
-        """None where a frame needs more than the short way."""
-        machine, steps, mask = self.machine, space.steps, self.machine.code_mask
-        pc, base, fp = registers[machine.pc], registers[machine.sp], registers.get(machine.fp, 0)
-        chain, sp, place, top = [CONTEXT_USER, pc], base, pc, base + len(stack)
-        for depth in range(MOST_FRAMES):
-            step = steps.get(place) or self._step(space, place)
-            row, kind, from_fp, distance, return_at, fp_at = step
-            if kind == _GENERAL:
-                return None
-            if kind != _SHORT:
-                return _stopped(chain, kind)
-            cfa = (fp if from_fp else sp) + distance
-            bounds.append(cfa)
-            if return_at:
-                if not sp <= cfa + return_at <= top - 8:
-                    return Unwound(chain, False, bool(row) and cfa + return_at >= sp)
-                pc = _word(stack, cfa + return_at - base)[0] & mask
-            elif depth == 0:
-                pc = registers.get(machine.link, 0) & mask
-            else:
-                return None
-            # In an epilogue, the slot lies below the stack pointer and has been read back.
-            if fp_at and sp <= cfa + fp_at <= top - 8:
-                (fp,) = _word(stack, cfa + fp_at - base)
-            if not pc:
-                return Unwound(chain, True)
-            chain.append(pc)
-            sp, place = cfa, pc - 1
-        return Unwound(chain, False)
+    def rewritten(
+        self, event: Event, pid: int, data: bytes, start: int
+    ) -> tuple[bytes, int] | None:
+        """Do what `call_chain` and `samples.encode` would, without decoding the sample in `data`.
+
+        The number is the size of its copy if a larger one would have gone further, and else 0.
+        None means that this sample needs the long way.
+        """
+        attr, space = event.attr, self._processes.space(pid)
+        if attr.sample_type != _WITH_COPY:
+            return None
+        places = self._places.get(attr.regs_user) or self._find_places(attr.regs_user)
+        steps = space.steps, partial(self._step, space), self.machine.code_mask
+        if not (found := unwind_sample(*steps, places, data, start, event.ids[0])):
+            return None
+        ending, size, sample = found
+        return sample, size if ending == _OUT_OF_STACK else 0
+
+    def _layout(self, mask: int) -> list[int]:
+        """The DWARF number of each of a sample's registers."""
+        if mask not in self._layouts:
+            bits = (bit for bit in range(64) if mask >> bit & 1)
+            self._layouts[mask] = [self.machine.dwarf_numbers.get(bit, -1) for bit in bits]
+        return self._layouts[mask]
+
+    def _find_places(self, mask: int) -> tuple[int, ...]:
+        """How many registers a sample has, and where four of them are. One it lacks lies beyond."""
+        layout, machine = self._layout(mask), self.machine
+        wanted = machine.pc, machine.sp, machine.fp, machine.link
+        found = (layout.index(n) if n in layout and n >= 0 else len(layout) for n in wanted)
+        self._places[mask] = len(layout), *found
+        return self._places[mask]
 
     def _fully(
         self, space: AddressSpace, start: Mapping[int, int], stack: bytes, bounds: list[int]
@@ -199,7 +209,7 @@ class Unwinder:
     def _step(self, space: AddressSpace, address: int) -> _Step:
         mapping = space.mappings.at(address)
         if mapping is None or not mapping.prot & PROT_EXEC:
-            return _Step(None, _NOT_CODE)
+            return _Step(_NOT_CODE)
         binary, step = self._finder.find(mapping), _BY_FRAME_POINTER
         if binary:
             key = (binary, address - mapping.address + mapping.offset)
@@ -218,7 +228,7 @@ class Unwinder:
         machine, cfa = self.machine, row.cfa
         returns, fp = row.registers.get(row.return_register), row.registers.get(machine.fp)
         if returns and returns.kind == "undefined":
-            return _Step(row, _OUTERMOST)
+            return _Step(_OUTERMOST)
         if (
             row.is_signal
             or cfa.kind != "register"
@@ -229,9 +239,11 @@ class Unwinder:
                 for r in (returns, fp)
             )
         ):
-            return _Step(row, _GENERAL)
-        slots = (rule.offset if rule and rule.kind == "offset" else 0 for rule in (returns, fp))
-        return _Step(row, _SHORT, cfa.register == machine.fp, cfa.offset, *slots)
+            return _Step(_GENERAL, row=row)
+        return_at, fp_at = (r.offset if r and r.kind == "offset" else 0 for r in (returns, fp))
+        if max(map(abs, (cfa.offset, return_at, fp_at))) > _FARTHEST:
+            return _Step(_GENERAL, row=row)
+        return _Step(_SHORT, True, cfa.register == machine.fp, cfa.offset, return_at, fp_at, row)
 
 
 def warm_up() -> None:
@@ -244,6 +256,10 @@ def warm_up() -> None:
 
 class _Beyond(IndexError):
     """An address lies above the copy of the stack."""
+
+
+def _words(data: bytes) -> list[int]:
+    return memoryview(data).cast("Q").tolist()
 
 
 def _stopped(chain: list[int], kind: int) -> Unwound:

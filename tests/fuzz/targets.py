@@ -324,7 +324,7 @@ TARGETS = {
     "listing": FuzzTarget(a_listing, seeds.listings, mutation.words, 150),
     "linetable": FuzzTarget(a_table_of_lines, seeds.line_tables, mutation.binary, 200),
     "kallsyms": FuzzTarget(a_symbol_list, seeds.symbol_lists, mutation.words, 40),
-    "recording": FuzzTarget(a_recording, seeds.recordings, mutation.binary, 80),
+    "recording": FuzzTarget(a_recording, seeds.recordings, mutation.binary, 80, True),
     "ring": FuzzTarget(a_ring, seeds.rings, mutation.binary, 500, True),
     "trace": FuzzTarget(a_trace, seeds.traces, mutation.binary, 1000, True),
     "flood": FuzzTarget(a_flood, lambda: [b"ok" + floods.AWKWARD[:64]], mutation.binary, 40, True),

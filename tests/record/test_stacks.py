@@ -5,7 +5,12 @@ import pytest
 
 from bpfload.kernel.events.mappings import MappingWatcher
 from bpfload.kernel.runtime.process import Command
+from bpfload.perfdata.attr import NATIVE
+from bpfload.perfdata.samples import SampleFormat, encode
+from bpfload.record.recorder import Recorder
+from bpfload.stacks import unwind
 from bpfload.stacks.symbolizer import Symbolizer
+from bpfload.stacks.unwind import Unwinder
 from support import require
 from tests.record.helpers import names, observations, under
 
@@ -63,6 +68,30 @@ def test_a_stack_beyond_the_copy_is_reported_with_its_remedy(cli, stacks):
     result = cli("record", "--call-graph", "dwarf,60000", "--", stacks, "deep")
     assert "warning" not in result.stderr
     assert under(spinning(), "spin", *["deep"] * 31, "main") == spinning()
+
+
+@pytest.mark.filterwarnings("ignore:.*lack their outermost frames")
+@pytest.mark.parametrize("way", ["noreturn", "deep"])
+def test_the_extension_writes_the_samples_that_python_would(stacks, way, monkeypatch):
+    rewritten, pairs = Unwinder.rewritten, []
+
+    def both_ways(unwinder, event, pid, data, start):
+        if found := rewritten(unwinder, event, pid, data, start):
+            sample = SampleFormat(event, NATIVE).decode(data[start : start + (1 << 16)])
+            with monkeypatch.context() as patch:
+                patch.setattr(unwind, "walk_stack", lambda *_: (unwind._NEEDS_MORE, b"", b""))
+                chain, user = unwinder.call_chain(sample)
+            exhausted = len(sample.user_stack) if user.out_of_stack else 0
+            if user.complete or user.out_of_stack:  # without rules, each way guesses as it likes
+                pairs.append((found, (encode(sample._replace(callchain=chain)), exhausted)))
+        return found
+
+    monkeypatch.setattr(Unwinder, "rewritten", both_ways)
+    with Recorder(call_graph="dwarf", python=False) as recorder:
+        recorder.spawn([stacks, way])
+        recorder.wait()
+    assert pairs and all(ours == expected for ours, expected in pairs)
+    assert way != "deep" or any(exhausted for (_, exhausted), _ in pairs)
 
 
 def test_inlined_frames_are_those_of_addr2line(cli, compile_native):

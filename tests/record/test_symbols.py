@@ -1,5 +1,6 @@
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -7,7 +8,9 @@ from hypothesis import strategies as st
 
 from bpfload.formats.elf import demangle
 from bpfload.formats.elf.file import ElfFile
+from bpfload.formats.kallsyms import Kallsyms
 from bpfload.perfdata.records import Mmap
+from bpfload.record.kernel_extents import kernel_extents
 from bpfload.stacks.binary import MappedFile
 from bpfload.stacks.ranges import Ranges
 from bpfload.stacks.symbolizer import Symbolizer
@@ -101,3 +104,15 @@ def test_another_kernels_addresses_get_no_names():
     symbolizer.apply(Mmap(-1, 0, base, 1 << 24, base, "[kernel.kallsyms]_text", b"\1" * 20))
     with pytest.warns(UserWarning, match="--kallsyms"):
         assert symbolizer.kernel_stack([base + 0x1000])[0].symbol is None
+
+
+@pytest.mark.root
+def test_the_kernels_extents_are_listed_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    listing = Path("/proc/kallsyms").read_text()
+    extents = kernel_extents(lambda: Kallsyms(listing.encode()), use_cache=True)
+    name, address, size = extents[0]
+    assert f"{address:x} T {name}\n" in listing
+    assert re.search(f"{address + size:x} . _etext\n", listing)
+    assert kernel_extents(pytest.fail, use_cache=True) == extents
+    assert kernel_extents(lambda: Kallsyms(b""), use_cache=False) == []
