@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "trace.h"
+#include "text.h"
 
 /* Below this, a time that is divided as a double can differ from the exact one only in a tie. */
 #define EXACT_NS 100000000000000ll

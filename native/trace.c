@@ -14,6 +14,7 @@ typedef struct {
 	bool has_origin, unwinding;
 	u32 lost_seen;
 	unsigned long long lost, calls_left;
+	unsigned long long latest; /* the time of the last record */
 } Formatter;
 
 static int damaged(void)
@@ -45,7 +46,7 @@ static void forget(Thread **place)
 	Thread *thread = *place;
 
 	*place = thread->next;
-	Py_XDECREF(thread->entry);
+	Py_XDECREF(thread->entry_owner);
 	Py_XDECREF(thread->stack);
 	Py_XDECREF(thread->augmented[0]);
 	Py_XDECREF(thread->augmented[1]);
@@ -54,13 +55,13 @@ static void forget(Thread **place)
 
 static void end_call(Formatter *self, Thread *thread, Ending ending, Bytes exit, u64 time)
 {
-	if (thread->entry && self->calls_left && (ending == RETURNED || !self->filtered)) {
+	if (thread->entry_owner && self->calls_left && (ending == RETURNED || !self->filtered)) {
 		self->calls_left--;
 		print_call(&self->printer, thread, ending, exit, time);
 	}
-	Py_CLEAR(thread->entry);
+	Py_CLEAR(thread->entry_owner);
 	Py_CLEAR(thread->stack);
-	thread->announced = false;
+	thread->announced = thread->was_found = false;
 }
 
 /* Python unwinds a stack as soon as it arrives, while the mappings that it knows still apply. */
@@ -110,15 +111,42 @@ static void take_thread(Formatter *self, Thread *thread, Bytes bytes)
 
 	if (*former && *former != thread) {
 		/* execve gave it its leader's id, in the middle of the call. */
-		thread->entry = Py_XNewRef((*former)->entry);
+		thread->entry = (*former)->entry;
+		thread->entry_owner = Py_XNewRef((*former)->entry_owner);
+		thread->entered_at = (*former)->entered_at;
 		thread->stack = Py_XNewRef((*former)->stack);
 		thread->announced = (*former)->announced;
+		thread->was_found = (*former)->was_found;
 		forget(former);
 	}
 	thread->pid = record.pid;
 	thread->tid = record.tid;
 	memcpy(thread->comm, record.comm, COMM_SIZE);
+	thread->label_size = 0;
 	print_thread(&self->printer, thread);
+}
+
+static u64 time_of(Bytes record)
+{
+	return number_at(record, offsetof(struct header, time), 8);
+}
+
+static bool is_entry(const Formatter *self, Bytes bytes)
+{
+	return bytes.size >= sizeof(struct enter_record) && *bytes.data == RECORD_ENTER &&
+	       number_at(bytes, offsetof(struct header, slot), 2) < self->printer.tables.call_count;
+}
+
+/* Whatever a thread does next, it has left the call that it was in. */
+static void begin_call(Formatter *self, Thread *thread, Bytes entry, PyObject *owner)
+{
+	if (thread->was_found && thread->entered_at == time_of(entry))
+		return;
+	if (thread->entry_owner)
+		end_call(self, thread, RESULT_LOST, (Bytes){0}, time_of(entry));
+	thread->entry = entry;
+	thread->entry_owner = Py_NewRef(owner);
+	thread->entered_at = time_of(entry);
 }
 
 static int take_record(Formatter *self, PyObject *record)
@@ -155,24 +183,27 @@ static int take_record(Formatter *self, PyObject *record)
 		take_thread(self, thread, bytes);
 		return 0;
 	}
+	Bytes entry = header.kind == RECORD_ENTER  ? bytes :
+		      header.kind == RECORD_EXIT ? held_entry(bytes) : (Bytes){0};
+
 	if (!self->has_origin)
-		self->printer.origin = header.time;
+		self->printer.origin = entry.size ? time_of(entry) : header.time;
 	self->has_origin = true;
-	/* Whatever a thread does next, it has left the call that it was in. */
-	if (header.kind != RECORD_EXIT)
+	self->latest = header.time;
+	if (entry.size && !is_entry(self, entry))
+		return damaged();
+	if (entry.size)
+		begin_call(self, thread, entry, record);
+	else if (header.kind != RECORD_EXIT)
 		end_call(self, thread, header.kind == RECORD_GONE ? NEVER_RETURNED : RESULT_LOST,
 			 (Bytes){0}, header.time);
 	note_lost(self, header.lost, header.time);
-	Bytes captures = slice(bytes, least[header.kind], bytes.size);
-
 	switch (header.kind) {
 	case RECORD_ENTER:
-		if (header.slot >= self->printer.tables.call_count)
-			return damaged();
-		thread->entry = Py_NewRef(record);
-		return take_stack(self, thread, captures, header.time);
+		return take_stack(self, thread, slice(bytes, least[RECORD_ENTER], bytes.size),
+				  header.time);
 	case RECORD_EXIT:
-		if (take_stack(self, thread, captures, header.time) < 0)
+		if (self->stack_writer && take_stack(self, thread, exit_captures(bytes), header.time) < 0)
 			return -1;
 		end_call(self, thread, RETURNED, bytes, header.time);
 		Py_CLEAR(thread->augmented[0]);
@@ -220,6 +251,22 @@ static PyObject *formatter_feed(Formatter *self, PyObject *records)
 	return take_output(self);
 }
 
+/* Take an entry that a thread holds, unless the ring has since told more of that thread. */
+static PyObject *formatter_found(Formatter *self, PyObject *record)
+{
+	Bytes entry = bytes_of(record);
+
+	if (!entry.data || (!is_entry(self, entry) && damaged()))
+		return NULL;
+	Thread *thread = *place_of(self, number_at(entry, offsetof(struct header, thread), 4));
+
+	if (thread && time_of(entry) > thread->entered_at && !self->unwinding) {
+		begin_call(self, thread, entry, record);
+		thread->was_found = true;
+	}
+	Py_RETURN_NONE;
+}
+
 static PyObject *formatter_idle(Formatter *self, PyObject *args)
 {
 	unsigned long long now, patience;
@@ -232,9 +279,8 @@ static PyObject *formatter_idle(Formatter *self, PyObject *args)
 		return take_output(self);
 	for (size_t bucket = 0; bucket < BUCKETS; bucket++) {
 		for (Thread *thread = self->threads[bucket]; thread; thread = thread->next) {
-			u64 since = number_at(bytes_of(thread->entry), offsetof(struct header, time), 8);
-
-			if (!thread->entry || thread->announced || since + patience > now)
+			if (!thread->entry_owner || thread->announced ||
+			    thread->entered_at + patience > now)
 				continue;
 			print_call(&self->printer, thread, WAITING, (Bytes){0}, now);
 			thread->announced = true;
@@ -303,6 +349,7 @@ static void formatter_dealloc(Formatter *self)
 
 static PyMethodDef methods[] = {
 	{"feed", (PyCFunction)formatter_feed, METH_O, "Take records; return rows and timeline."},
+	{"found", (PyCFunction)formatter_found, METH_O, "Take the entry of a call in progress."},
 	{"idle", (PyCFunction)formatter_idle, METH_VARARGS, "Show losses, and calls that block."},
 	{"finish", (PyCFunction)formatter_finish, METH_VARARGS, "Show the unfinished calls."},
 	{NULL},
@@ -310,6 +357,7 @@ static PyMethodDef methods[] = {
 
 static PyMemberDef members[] = {
 	{"lost", T_ULONGLONG, offsetof(Formatter, lost), READONLY},
+	{"latest", T_ULONGLONG, offsetof(Formatter, latest), READONLY},
 	{"calls_left", T_ULONGLONG, offsetof(Formatter, calls_left), READONLY},
 	{NULL},
 };

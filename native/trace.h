@@ -4,10 +4,8 @@
  */
 #pragma once
 
-#include "native.h"
+#include "text.h"
 #include "trace_wire.h"
-#include <stdbool.h>
-#include <string.h>
 
 /* A string in the tables: its length << 24 | its offset. */
 typedef u32 Word;
@@ -45,7 +43,6 @@ enum { OMIT_ZERO = 1, SPLIT = 2, HALVES = 4 };
 #define CAPABILITY_STRUCT_SIZE 12
 
 #define NO_STEP MAX_STEPS
-#define STACK_STEP (MAX_STEPS - 1)
 
 typedef struct {
 	u32 kind, options;
@@ -77,23 +74,12 @@ typedef struct {
 	u32 signals, errors; /* nodes that hold their names */
 } Tables;
 
-typedef struct {
-	const u8 *data;
-	size_t size;
-} Bytes;
-
 /* A capture, checked against the end of its record. */
 typedef struct {
 	Bytes bytes;
 	u32 step, state, total;
 	Bytes rest;
 } Piece;
-
-typedef struct {
-	char *data;
-	size_t size, capacity;
-	bool failed; /* memory ran out, and something was dropped */
-} Out;
 
 /* PYTHON is JSON in which a buffer is {"": HEX}. */
 typedef enum { STYLE_NONE, STYLE_TEXT, STYLE_JSON, STYLE_PYTHON } Style;
@@ -105,10 +91,10 @@ typedef struct {
 	Style style;
 	bool utf8, colour;
 	size_t invisible; /* bytes written that take no room on the screen */
-	Bytes steps[MAX_STEPS + 1]; /* each step's first capture, and what follows it */
-	Piece augmented[6];
-	u32 augmented_set;
 	bool truncated, unreadable; /* set when such a value is written */
+	u32 step_set, augmented_set; /* which items of the next two are valid */
+	Bytes *steps; /* each step's first capture, and what follows it */
+	Piece *augmented; /* by argument */
 } Writer;
 
 #define BOLD "\33[1m"
@@ -118,32 +104,17 @@ typedef struct {
 #define YELLOW "\33[33m"
 #define PLAIN "\33[m"
 
-/* trace_text.c */
-bool out_grow(Out *out, size_t more);
-void put_unsigned(Out *out, u64 value);
-void put_signed(Out *out, s64 value);
-void put_hex(Out *out, u64 value);
-void put_octal(Out *out, u64 value);
-void put_thousandths(Out *out, u64 value, size_t width);
-void put_spaces(Out *out, size_t count);
-void put_escaped(Out *out, Bytes bytes, bool utf8);
-void put_json_string(Out *out, Bytes bytes);
-void put_hex_bytes(Out *out, Bytes bytes);
-
 /* trace_tables.c */
 int read_tables(Tables *tables, PyObject *tuple);
 
 /* trace_numbers.c */
 const Name *name_of(const Tables *tables, const Node *node, u64 value);
-u64 number_of(const Node *node, Bytes parent);
-bool is_omitted(const Node *node, Bytes parent);
 void write_plain_number(Writer *writer, u32 kind, u64 value);
 void write_number(Writer *writer, const Node *node, u64 value);
 void write_name_or_number(Writer *writer, const Node *node, u64 value);
 void write_signal_name(Writer *writer, u64 number);
 
 /* trace_values.c */
-bool next_piece(Bytes from, Piece *piece);
 void index_captures(Writer *writer, Bytes captures);
 void write_string(Writer *writer, Bytes bytes);
 void write_value(Writer *writer, const Node *node, Bytes parent);
@@ -151,16 +122,6 @@ void write_augmented(Writer *writer, const Node *node, const Piece *piece);
 
 /* trace_sockaddr.c */
 void write_sockaddr(Writer *writer, const Node *node, Bytes bytes);
-
-static inline void put(Out *out, const void *data, size_t size)
-{
-	if (size && (out->capacity - out->size >= size || out_grow(out, size))) {
-		memcpy(out->data + out->size, data, size);
-		out->size += size;
-	}
-}
-
-#define PUT(out, literal) put(out, "" literal, sizeof(literal) - 1)
 
 static inline void put_word(Writer *writer, Word word)
 {
@@ -202,43 +163,60 @@ static inline void put_node_key(Writer *writer, const Node *node, bool first)
 	put_key(writer, writer->tables->words + (node->name & 0xffffff), node->name >> 24, first);
 }
 
-/* At most `size` bytes from `offset` on. */
-static inline Bytes slice(Bytes bytes, size_t offset, size_t size)
+static inline u64 number_of(const Node *node, Bytes parent)
 {
-	if (offset >= bytes.size)
-		return (Bytes){bytes.data, 0};
-	return (Bytes){bytes.data + offset, size < bytes.size - offset ? size : bytes.size - offset};
+	u64 value = number_at(parent, node->offset, node->size);
+	u32 bits = node->bits ? node->bits : 8 * node->size;
+	size_t to_upper = node->options & SPLIT ? 8 : CAPABILITY_STRUCT_SIZE;
+
+	if (node->options & (SPLIT | HALVES))
+		return (u32)value | number_at(parent, node->offset + to_upper, 4) << 32;
+	if (node->bits)
+		value >>= node->detail;
+	if (node->kind == NODE_SIGNED || node->kind == NODE_FD)
+		return (s64)(value << (64 - bits)) >> (64 - bits);
+	return value << (64 - bits) >> (64 - bits);
 }
 
-static inline Bytes until_nul(Bytes bytes)
+static inline bool is_omitted(const Node *node, Bytes parent)
 {
-	const u8 *end = bytes.size ? memchr(bytes.data, 0, bytes.size) : NULL;
-
-	return (Bytes){bytes.data, end ? (size_t)(end - bytes.data) : bytes.size};
+	return node->options & OMIT_ZERO && node->kind <= NODE_POINTER && !number_of(node, parent);
 }
 
-/* A little-endian number. Bytes beyond the end count as zero. */
-static inline u64 number_at(Bytes bytes, size_t offset, size_t size)
+static inline bool next_piece(Bytes from, Piece *piece)
 {
-	Bytes part = slice(bytes, offset, size < 8 ? size : 8);
-	u64 value = 0;
+	struct capture capture;
 
-	if (part.size == 8)
-		memcpy(&value, part.data, 8);
-	else if (part.size == 4)
-		memcpy(&value, part.data, 4);
-	else if (part.size)
-		memcpy(&value, part.data, part.size);
-	return value;
+	if (from.size < sizeof(capture))
+		return false;
+	memcpy(&capture, from.data, sizeof(capture));
+	if (capture.size > from.size - sizeof(capture) || capture.step >= MAX_STEPS)
+		return false;
+	*piece = (Piece){slice(from, sizeof(capture), capture.size), capture.step, capture.state,
+			 capture.total,
+			 slice(from, sizeof(capture) + padded(capture.size), from.size)};
+	return true;
+}
+
+static inline Bytes captures_of(const Writer *writer, u32 step)
+{
+	return writer->step_set >> step & 1 ? writer->steps[step] : (Bytes){0};
 }
 
 /* trace.c puts rows together from these. */
+
+#define LABEL_MAX 72
 
 typedef struct Thread {
 	struct Thread *next;
 	u32 key, pid, tid;
 	char comm[COMM_SIZE];
-	PyObject *entry; /* the record of the call that it is in */
+	char label[LABEL_MAX]; /* `comm/tid `, as each line of text has it; empty until it is needed */
+	size_t label_size;
+	Bytes entry; /* of the call that it is in, if any */
+	PyObject *entry_owner; /* the record that holds those bytes */
+	u64 entered_at; /* the time of its last entry, even if that call has ended */
+	bool was_found; /* that entry was found in the thread, which is yet to send it */
 	bool announced; /* that call has been shown as unfinished */
 	PyObject *stack; /* its stack, written out */
 	PyObject *augmented[2]; /* the last two payloads from a user's augmenter, older first */
@@ -257,25 +235,32 @@ typedef struct {
 
 #define NO_DURATION (~0ull)
 
+static inline Writer writer_for(Printer *printer, Out *out, Style style)
+{
+	return (Writer){&printer->tables, out, style, printer->utf8,
+			printer->colour && style == STYLE_TEXT};
+}
+
 /* trace_calls.c */
-void print_call(Printer *printer, const Thread *thread, Ending ending, Bytes exit, u64 time);
+void print_call(Printer *printer, Thread *thread, Ending ending, Bytes exit, u64 time);
 
 /* trace_rows.c */
-Writer writer_for(Printer *printer, Out *out, Style style);
-void write_line_head(Writer *writer, u64 origin, const Thread *thread, u64 time, u64 duration);
+void write_line_head(Writer *writer, u64 origin, Thread *thread, u64 time, u64 duration);
 void write_row_head(Writer *writer, const Thread *thread, u64 time);
 Writer begin_event(Printer *printer, const char *phase, const Thread *thread, u64 time);
-void print_signal(Printer *printer, const Thread *thread, const struct signal_record *record);
-void print_gone(Printer *printer, const Thread *thread, const struct header *record);
+void print_signal(Printer *printer, Thread *thread, const struct signal_record *record);
+void print_gone(Printer *printer, Thread *thread, const struct header *record);
 void print_thread(Printer *printer, const Thread *thread);
 void print_lost(Printer *printer, u32 count, u64 time);
 
-static inline Bytes bytes_of(PyObject *object)
+/* The entry that an exit's record brings with it, if any. */
+static inline Bytes held_entry(Bytes exit)
 {
-	char *data = NULL;
-	Py_ssize_t size = 0;
+	return slice(exit, sizeof(struct exit_record),
+		     number_at(exit, offsetof(struct header, number), 4));
+}
 
-	if (object)
-		PyBytes_AsStringAndSize(object, &data, &size);
-	return (Bytes){(const u8 *)data, size};
+static inline Bytes exit_captures(Bytes exit)
+{
+	return slice(exit, sizeof(struct exit_record) + held_entry(exit).size, exit.size);
 }

@@ -192,7 +192,7 @@ static void write_paths(Writer *writer, const Row *row)
 		const Node *node =
 			&nodes[index < arguments->count ? arguments->first + index : row->call->result];
 
-		if (node->kind != NODE_FD || !next_piece(writer->steps[node->step], &path) ||
+		if (node->kind != NODE_FD || !next_piece(captures_of(writer, node->step), &path) ||
 		    path.state)
 			continue;
 		if (!written)
@@ -257,21 +257,27 @@ static void write_call_row(Printer *printer, Writer *writer, const Thread *threa
 		PUT(out, ", \"result_lost\": true");
 }
 
-void print_call(Printer *printer, const Thread *thread, Ending ending, Bytes exit, u64 time)
+void print_call(Printer *printer, Thread *thread, Ending ending, Bytes exit, u64 time)
 {
 	Writer writer = writer_for(printer, &printer->rows, printer->style);
-	Bytes entry = bytes_of(thread->entry), stack = bytes_of(thread->stack);
-	Row row = {.ending = ending, .ret = number_at(exit, sizeof(struct header), 8)};
+	Bytes entry = thread->entry, stack = bytes_of(thread->stack), steps[MAX_STEPS];
+	Piece augmented[6];
+	Row row;
 
+	writer.steps = steps;
+	writer.augmented = augmented;
+	row.ending = ending;
+	row.ret = number_at(exit, sizeof(struct header), 8);
 	memcpy(&row.entry, entry.data, sizeof(row.entry));
 	u64 start = row.entry.header.time, elapsed = time > start ? time - start : 0;
 
 	row.call = &printer->tables.calls[row.entry.header.slot];
 	row.duration = ending == RETURNED && !row.entry.header.late ? elapsed : NO_DURATION;
 	index_captures(&writer, slice(entry, sizeof(row.entry), entry.size));
-	index_captures(&writer, slice(exit, sizeof(struct exit_record), exit.size));
-	take_augmented(&writer, &row, bytes_of(thread->augmented[0]));
-	take_augmented(&writer, &row, bytes_of(thread->augmented[1]));
+	index_captures(&writer, exit_captures(exit));
+	for (int index = 0; index < 2; index++)
+		if (thread->augmented[index])
+			take_augmented(&writer, &row, bytes_of(thread->augmented[index]));
 	if (printer->style == STYLE_TEXT && !(thread->announced && ending == UNFINISHED)) {
 		size_t column = writer.out->size + RESULT_COLUMN;
 

@@ -33,26 +33,6 @@ void write_name_or_number(Writer *writer, const Node *node, u64 value)
 		put_unsigned(writer->out, value);
 }
 
-u64 number_of(const Node *node, Bytes parent)
-{
-	u64 value = number_at(parent, node->offset, node->size);
-	u32 bits = node->bits ? node->bits : 8 * node->size;
-	size_t to_upper = node->options & SPLIT ? 8 : CAPABILITY_STRUCT_SIZE;
-
-	if (node->options & (SPLIT | HALVES))
-		return (u32)value | number_at(parent, node->offset + to_upper, 4) << 32;
-	if (node->bits)
-		value >>= node->detail;
-	if (node->kind == NODE_SIGNED || node->kind == NODE_FD)
-		return (s64)(value << (64 - bits)) >> (64 - bits);
-	return value << (64 - bits) >> (64 - bits);
-}
-
-bool is_omitted(const Node *node, Bytes parent)
-{
-	return node->options & OMIT_ZERO && node->kind <= NODE_POINTER && !number_of(node, parent);
-}
-
 void write_plain_number(Writer *writer, u32 kind, u64 value)
 {
 	if (kind == NODE_SIGNED || kind == NODE_FD)
@@ -92,7 +72,7 @@ static void write_fd_path(Writer *writer, const Node *node)
 {
 	Piece path;
 
-	if (is_json(writer) || !next_piece(writer->steps[node->step], &path) || path.state)
+	if (is_json(writer) || !next_piece(captures_of(writer, node->step), &path) || path.state)
 		return;
 	PUT(writer->out, "<");
 	put_escaped(writer->out, path.bytes, writer->utf8);

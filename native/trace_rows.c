@@ -1,18 +1,29 @@
 /* What all rows start with, and the rows that are no call: signals, exits and losses. */
 #include "trace.h"
 
-Writer writer_for(Printer *printer, Out *out, Style style)
-{
-	return (Writer){&printer->tables, out, style, printer->utf8,
-			printer->colour && style == STYLE_TEXT};
-}
-
 static Bytes comm_of(const Thread *thread)
 {
 	return until_nul((Bytes){(const u8 *)thread->comm, COMM_SIZE});
 }
 
-void write_line_head(Writer *writer, u64 origin, const Thread *thread, u64 time, u64 duration)
+static void write_label(Writer *writer, Thread *thread)
+{
+	Out *out = writer->out;
+	size_t start = out->size;
+
+	if (thread->label_size) {
+		put(out, thread->label, thread->label_size);
+		return;
+	}
+	put_escaped(out, slice(comm_of(thread), 0, 14), writer->utf8);
+	PUT(out, "/");
+	put_unsigned(out, thread->tid);
+	PUT(out, " ");
+	if (!out->failed && out->size - start <= LABEL_MAX)
+		memcpy(thread->label, out->data + start, thread->label_size = out->size - start);
+}
+
+void write_line_head(Writer *writer, u64 origin, Thread *thread, u64 time, u64 duration)
 {
 	Out *out = writer->out;
 
@@ -26,10 +37,7 @@ void write_line_head(Writer *writer, u64 origin, const Thread *thread, u64 time,
 		PUT(out, " ms): ");
 	}
 	paint(writer, PLAIN);
-	put_escaped(out, slice(comm_of(thread), 0, 14), writer->utf8);
-	PUT(out, "/");
-	put_unsigned(out, thread->tid);
-	PUT(out, " ");
+	write_label(writer, thread);
 }
 
 void write_row_head(Writer *writer, const Thread *thread, u64 time)
@@ -57,7 +65,7 @@ Writer begin_event(Printer *printer, const char *phase, const Thread *thread, u6
 	return writer;
 }
 
-void print_signal(Printer *printer, const Thread *thread, const struct signal_record *record)
+void print_signal(Printer *printer, Thread *thread, const struct signal_record *record)
 {
 	enum { FAULTS = 1 << 4 | 1 << 5 | 1 << 7 | 1 << 8 | 1 << 11, CHILD = 17 };
 	enum { BY_USER = 0, BY_QUEUE = -1, BY_TKILL = -6, BY_KERNEL = 0x80 };
@@ -105,7 +113,7 @@ void print_signal(Printer *printer, const Thread *thread, const struct signal_re
 	}
 }
 
-void print_gone(Printer *printer, const Thread *thread, const struct header *record)
+void print_gone(Printer *printer, Thread *thread, const struct header *record)
 {
 	Writer writer = writer_for(printer, &printer->rows, printer->style);
 	u32 status = record->number;

@@ -31,7 +31,7 @@ void write_sockaddr(Writer *writer, const Node *node, Bytes bytes)
 	Piece room;
 
 	/* The kernel reports an address's full length, but writes only as much as fits. */
-	if (next_piece(writer->steps[node->step], &room) && room.state == CAPTURE_OK &&
+	if (next_piece(captures_of(writer, node->step), &room) && room.state == CAPTURE_OK &&
 	    bytes.size > number_at(room.bytes, 0, 4)) {
 		bytes.size = number_at(room.bytes, 0, 4);
 		writer->truncated = true;

@@ -3,21 +3,6 @@
 
 static void write_data(Writer *writer, const Node *node, Bytes bytes, bool cut);
 
-bool next_piece(Bytes from, Piece *piece)
-{
-	struct capture capture;
-
-	if (from.size < sizeof(capture))
-		return false;
-	memcpy(&capture, from.data, sizeof(capture));
-	if (capture.size > from.size - sizeof(capture) || capture.step >= MAX_STEPS)
-		return false;
-	*piece = (Piece){slice(from, sizeof(capture), capture.size), capture.step, capture.state,
-			 capture.total,
-			 slice(from, sizeof(capture) + padded(capture.size), from.size)};
-	return true;
-}
-
 /* What a step copied at the exit replaces what it copied at the entry. */
 void index_captures(Writer *writer, Bytes captures)
 {
@@ -26,6 +11,7 @@ void index_captures(Writer *writer, Bytes captures)
 	for (Piece piece; next_piece(captures, &piece); captures = piece.rest) {
 		if (piece.step != previous)
 			writer->steps[piece.step] = captures;
+		writer->step_set |= 1 << piece.step;
 		previous = piece.step;
 	}
 }
@@ -163,7 +149,7 @@ static void write_list(Writer *writer, const Node *node, u32 step)
 	Piece piece, data;
 
 	PUT(writer->out, "[");
-	for (Bytes rest = writer->steps[step]; next_piece(rest, &piece) && piece.step == step;
+	for (Bytes rest = captures_of(writer, step); next_piece(rest, &piece) && piece.step == step;
 	     rest = piece.rest) {
 		bool is_iovec = node->kind == NODE_IOVECS && piece.state == CAPTURE_OK;
 
@@ -201,7 +187,7 @@ static void write_messages(Writer *writer, const Node *node, const Piece *head)
 		while ((more = next_piece(rest, &piece)) &&
 		       (piece.step == node->step - 2 || piece.step == node->step - 1))
 			rest = piece.rest;
-		writer->steps[node->step - 2] = writer->steps[node->step - 1] = (Bytes){0};
+		writer->step_set &= ~(3u << (node->step - 2));
 		index_captures(writer, slice(header.rest, 0, header.rest.size - rest.size));
 		separate(writer, &written);
 		if (header.state == CAPTURE_OK)
@@ -283,8 +269,8 @@ static void write_pointer(Writer *writer, const Node *node, u64 address)
 {
 	const Node *target = &writer->tables->nodes[node->first];
 	Piece first, later;
-	bool has_first = next_piece(writer->steps[node->step], &first);
-	bool has_later = next_piece(writer->steps[node->later_step], &later) && !later.state;
+	bool has_first = next_piece(captures_of(writer, node->step), &first);
+	bool has_later = next_piece(captures_of(writer, node->later_step), &later) && !later.state;
 
 	if (!address || (!has_first && !has_later)) {
 		write_unfollowed(writer, address);

@@ -9,6 +9,7 @@ typedef int s32;
 typedef long long s64;
 
 #define MAX_STEPS 12
+#define STACK_STEP (MAX_STEPS - 1)
 #define COMM_SIZE 16
 #define padded(size) (((size) + 7) & ~7)
 
@@ -21,7 +22,7 @@ struct header {
 	u16 slot; /* the call's place in the tables */
 	u32 thread; /* its id outside any namespace */
 	u32 lost; /* how many events had been lost by now, in all */
-	s32 number; /* of the call or signal, or a wait status */
+	s32 number; /* of the call or signal; a wait status; or the size of an exit's entry */
 	u64 time;
 };
 
@@ -31,6 +32,7 @@ struct enter_record {
 	u64 args[6];
 };
 
+/* An entry that was held back lies between this and its captures. */
 struct exit_record {
 	struct header header;
 	s64 ret;

@@ -34,13 +34,14 @@ from bpfload.kernel.runtime.programs import Program
 from bpfload.kernel.runtime.variables import Named, Variables
 from bpfload.kernel.tracee import Path
 from bpfload.planner.guard import CGROUP_ID, INHERITED, SCOPE_MAP
-from bpfload.planner.plan import CALL_MAPS, METER, PYTHON_MAPS, Plan
+from bpfload.planner.plan import CALL_MAPS, METER, PYTHON_MAPS, Plan, PlannedProgram
 
 if TYPE_CHECKING:
     from builtins import type as Class
 
     from bpfload.kernel.attach.budget import Budget
     from bpfload.kernel.attach.cgroup_scope import CgroupScope
+    from bpfload.kernel.attach.link import Link
     from bpfload.kernel.attach.renewal import Renewal
     from bpfload.kernel.attach.semaphores import Semaphores
     from bpfload.kernel.events.reader import Reader
@@ -415,3 +416,14 @@ def later_plans(session: Session) -> list[Plan]:
 def hidden_map(session: Session, name: str) -> Map | None:
     """One that `maps` leaves out: the guard's, say, for another plan that traces the same tasks."""
     return session._loader.maps.get(name)
+
+
+def load_beside(session: Session, planned: PlannedProgram) -> Program:
+    """Load a program that uses the plan's maps, and that was left out until it proved needed."""
+    return session._loader.load(planned)
+
+
+def attach_beside(session: Session, sites: Sequence[LoadedSite]) -> list[Link]:
+    """Add sites to an attached session, which detaches them with its own."""
+    with session._lock, within(session.plan.spec.path):
+        return session._attachments.attach_beside(sites)

@@ -50,6 +50,7 @@ class Tool(Closeable):
             self._session.attach()
             if self._session.plan.scope == "process":  # none of its programs is guarded
                 self._watch_mappings(None, True)
+            self._on_attached(None, True)
 
     def stop(self) -> None:
         """Trace no more. Iteration ends once it has given what was traced until now.
@@ -96,6 +97,9 @@ class Tool(Closeable):
     def _watch_mappings(self, pid: int | None, inherit: bool) -> None:
         """A tool that names stacks follows what this process maps, or with None what all do."""
 
+    def _on_attached(self, process: Process | None, inherit: bool) -> None:
+        """The session is attached, for this process if there is one. A command is still held."""
+
     @contextmanager
     def _attaching(self) -> Iterator[None]:
         if self._stopped:
@@ -113,6 +117,7 @@ class Tool(Closeable):
         self._processes.append(process)
         if self._session.plan.scope == "process":
             self._watch_mappings(process.pid, inherit)
+        self._on_attached(process, inherit)
 
     def _check_started(self) -> None:
         if not (self._attached or self._stopped):

@@ -27,15 +27,40 @@ def entry_records(
     """As the BPF programs would have sent them. Nothing, where /proc cannot say for certain."""
     records: list[bytes] = []
     with suppress(OSError):
-        # /proc may be another namespace's, and does not say whose numbers a call has.
+        # /proc does not say whose numbers a call has.
         with open(f"/proc/{pid}/exe", "rb") as program:
-            if os.readlink("/proc/self") != str(os.getpid()) or program.read(5) != _ELF_64:
+            if not _proc_is_ours() or program.read(5) != _ELF_64:
                 return []
         for tid in map(int, os.listdir(f"/proc/{pid}/task")):
             if not threads or tid in threads:
                 with suppress(OSError):
                     records += _records(pid, tid, selected, tables)
     return records
+
+
+def may_be_in_call(pids: Collection[int], selected: Collection[int]) -> bool:
+    """Whether a thread of these is blocked in a selected call of any ABI, or /proc cannot say."""
+    if pids and not _proc_is_ours():
+        return True
+    numbers = {b"%d" % (slot % ABI_SLOTS) for slot in selected}
+    for pid in pids:
+        with suppress(FileNotFoundError, ProcessLookupError):
+            for tid in os.listdir(f"/proc/{pid}/task"):
+                folder = f"/proc/{pid}/task/{tid}"
+                words = proc.read(f"{folder}/syscall").split()
+                if not words and os.path.exists(folder):
+                    return True
+                # One of the kernel's own threads shows call 0, at address 0.
+                if words and words[0] in numbers and words[-1] != b"0x0":
+                    return True
+    return False
+
+
+def _proc_is_ours() -> bool:
+    """It may be another namespace's, whose pids mean other processes."""
+    with suppress(OSError):
+        return os.readlink("/proc/self") == str(os.getpid())
+    return False
 
 
 def _records(pid: int, tid: int, selected: Collection[int], tables: Tables) -> Iterator[bytes]:

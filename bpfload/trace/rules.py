@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Iterable
 
 from bpfload.tuples import NamedTuple
 
@@ -10,13 +11,12 @@ ABI_SLOTS, SLOTS, MAX_VARIANTS = 512, 1280, 24
 MAX_STEPS = 12
 NO_STEP, STACK_STEP = MAX_STEPS, MAX_STEPS - 1
 CAPTURE_MAX = 32768
-SELECTED, FORKS, EXECUTES = 1, 2, 4
+SELECTED, FORKS, EXECUTES, STARTS_WITH_BUFFER = 1, 2, 4, 8
 MOMENTS = ENTERING, SUCCEEDED, INTERRUPTED, REPEATABLE, EXITING = 1, 2, 4, 8, 16
 ITEMS, BITS, CAPABILITY_VERSION = range(3)  # how a count is given
 
-# The programs in the PROG_ARRAY, in order.
+# The shapes of steps, in order.
 AUGMENTERS = (
-    "unaugmented",
     "copy_string",
     "copy_bytes",
     "copy_strings",
@@ -29,6 +29,18 @@ AUGMENTERS = (
 _HEAD = struct.Struct("<BBHH5HII")
 _STEP = struct.Struct("<IHH" + "4BI" * 3)
 RULE_SIZE = _HEAD.size + MAX_STEPS * _STEP.size
+
+
+def shapes_in(table: bytes, slots: Iterable[int]) -> int:
+    """The set of the augmenters that these rules or their variants use, and perhaps the first."""
+    shapes: set[int] = set()
+    for slot in slots:
+        first, count = _HEAD.unpack_from(table, slot * RULE_SIZE)[2:4]
+        for each in (slot, *range(first, first + count)):
+            shapes.update(
+                table[each * RULE_SIZE + _HEAD.size : (each + 1) * RULE_SIZE : _STEP.size]
+            )
+    return sum(1 << shape for shape in shapes)
 
 
 class RuleOperand(NamedTuple):
@@ -49,6 +61,7 @@ def constant(value: int) -> RuleOperand:
 
 
 UNBOUNDED = constant(0xFFFFFFFF)
+_BUFFER = ("copy_bytes", 1, 0)  # the augmenter, the unit and the limit
 
 
 class CopyStep(NamedTuple):
@@ -59,6 +72,13 @@ class CopyStep(NamedTuple):
     bound: RuleOperand = UNBOUNDED
     unit: int = 1
     limit: int = 0  # in bytes; 0 is the user's string length
+
+    def as_buffer(self) -> CopyStep | None:
+        """The same step with a register for each operand, if it copies such a buffer."""
+        step = self._replace(bound=self.items) if self.bound == UNBOUNDED else self
+        registers = (step.address, step.items, step.bound)
+        is_plain = all(r == RuleOperand(r.source, width=max(r.width, 4)) for r in registers)
+        return step if is_plain and (step.augmenter, step.unit, step.limit) == _BUFFER else None
 
 
 class CopyRule:
@@ -80,9 +100,12 @@ class CopyRule:
             for moment in MOMENTS
         ]
         packed = bytearray(RULE_SIZE)
-        head = self.flags, self.selector, self.first_variant, self.variants
+        flags, steps = self.flags, self.steps
+        if buffer := 0 in steps and steps[0].as_buffer():
+            flags, steps = flags | STARTS_WITH_BUFFER, {**steps, 0: buffer}
+        head = flags, self.selector, self.first_variant, self.variants
         _HEAD.pack_into(packed, 0, *head, *sets, self.mask, self.match)
-        for index, step in self.steps.items():
+        for index, step in steps.items():
             _STEP.pack_into(
                 packed,
                 _HEAD.size + index * _STEP.size,

@@ -7,16 +7,18 @@ import select
 import time
 import warnings
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
 from bpfload import proc
-from bpfload._native import TraceFormatter
-from bpfload.errors import BpfWarning, FormatError, UsageError
+from bpfload._native import Ring, TraceFormatter
+from bpfload.errors import BpfWarning, FormatError, KernelError, UsageError
+from bpfload.kernel.events.spool import Spool, spool_size
+from bpfload.kernel.host import processes
 from bpfload.kernel.host.target import live_target
 from bpfload.kernel.linux.ring import map_ring
-from bpfload.kernel.runtime.process import Process
+from bpfload.kernel.runtime.process import Command, Process
 from bpfload.kernel.session import Session, hidden_map
 from bpfload.kernel.tool import Tool
 from bpfload.kernel.tracee import Path, scope_of
@@ -25,8 +27,10 @@ from bpfload.timeline import Writable, timeline_in
 from bpfload.trace import setup
 from bpfload.trace.blocked import entry_records
 from bpfload.trace.feedback import carriers
+from bpfload.trace.hooks import CallHooks
 from bpfload.trace.selection import selected_slots
 from bpfload.trace.tables import abis_of, slots
+from bpfload.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from bpfload.api import Source
@@ -38,7 +42,16 @@ NO_ROWS, TEXT, JSON, PYTHON = range(4)
 _IGNORED_PROCESS, _CHOSEN_THREAD = 1, 2
 _BATCH = 2048  # records; their text then stays in the CPU's cache
 _SHORTEST_NAP, _LONGEST_NAP = 1, 16  # milliseconds
+_USUAL_RECORD, _RELAY_NAP = 120, 0.004  # bytes and seconds
 _PATIENCE_NS = 250_000_000  # a call that blocks for longer is shown before it returns
+
+
+class _Moment(NamedTuple):
+    """What the ring does not tell: how many events were lost, and the entries that threads hold."""
+
+    time_ns: int
+    lost: int
+    held: list[bytes]
 
 
 class Tracer(Tool):
@@ -99,15 +112,19 @@ class Tracer(Tool):
             fd_paths=fd_paths,
             stacks=stacks and events,
             buffer_size=buffer_size,
+            is_augmented=augmenter is not None and events,
         )
         self.carriers = carriers(writes_to) if writes_to and settings.scope != "process" else set()
         self._tables, plan = setup.prepare(self._target, settings)
         self._max_calls, self._lost = max_calls, 0
         self._threads, self._blocked = threads, list[bytes]()
+        self._last_held, self._next_search = list[bytes](), 0
+        self._spools: list[Ring] = []  # one, once reading has begun
         self._events: Iterator[Event] | None = None
         self._stacks: StackWriter | None = None
         with ExitStack() as owned:
-            self._session = session = owned.enter_context(Session(plan, cgroup=cgroup))
+            self._session = session = owned.enter_context(Session(plan.session, cgroup=cgroup))
+            self._hooks = owned.enter_context(closing(CallHooks(session, plan, settings.selected)))
             ring = session.maps["records"]
             self._ring = map_ring(ring.fileno(), ring.spec.max_entries, is_perf=False)
             owned.enter_context(closing(self._ring))
@@ -129,7 +146,6 @@ class Tracer(Tool):
         blocked = entry_records(pid, self._threads, self._settings.selected, self._tables)
         process = super().follow(pid, inherit=inherit)
         self._blocked += blocked
-        self._session.variables["started"] = 1
         return process
 
     def attach(self) -> None:
@@ -139,12 +155,15 @@ class Tracer(Tool):
                 self.follow(pid, inherit=False)
         else:
             super().attach()
-            self._session.variables["started"] = 1
 
     def stop(self) -> None:
         with self._stopping:
-            self._augmenting.close()  # first, as the session's warnings can block
-            super().stop()
+            try:
+                if self._attached:
+                    self._last_held = self._hooks.stop()
+                self._augmenting.close()  # first, as the session's warnings can block
+            finally:
+                super().stop()
 
     def has_enough(self) -> bool:
         """Tell whether `max_calls` have returned, read or not. Any thread may ask."""
@@ -243,35 +262,62 @@ class Tracer(Tool):
             early = make(stack_writer=None, **options)
             early.feed(self._blocked)
             yield early.idle(time.monotonic_ns(), 0, 0)[0], b""
-        nap = _SHORTEST_NAP
+        yield from self._formatted(formatter)
+
+    def _formatted(self, formatter: TraceFormatter) -> Iterator[tuple[bytes, bytes]]:
+        nap, last_record, moment = _SHORTEST_NAP, 0, None
+        self._read_ahead()
         while formatter.calls_left:
-            # Read in this order, none can speak of a time beyond the records taken.
-            attached = self._attached
-            now, lost = time.monotonic_ns(), self._session.variables["lost"]
+            attached = self._attached  # read first, so that no record comes after the last take
+            moment = moment or self._moment(last_record)
             try:
-                records = self._ring.take(_BATCH, 0)
+                records = self._ring.take(_BATCH, 0, *self._spools)
                 output = formatter.feed(records)
             except ValueError as error:
                 raise FormatError("cannot read the tracer's records", str(error)) from None
             self._lost = formatter.lost
+            last_record = time.monotonic_ns() if records else last_record
             yield output
-            if len(records) == _BATCH:
-                if self._attached and self._has_ended():
-                    self.stop()
-                continue
             if not (attached or records):
                 break
-            if self._stacks:
-                self._stacks.catch_up(now - _PATIENCE_NS)
-            if not self._ring.pending():
-                yield formatter.idle(now, lost, _PATIENCE_NS)
+            # What held at that moment may be shown only after every record from before it.
+            if formatter.latest > moment.time_ns or self._is_drained():
+                for entry in moment.held:
+                    formatter.found(entry)
+                yield formatter.idle(moment.time_ns, moment.lost, _PATIENCE_NS)
+                if self._stacks:
+                    self._stacks.catch_up(moment.time_ns - _PATIENCE_NS)
+                moment = None
             nap = _SHORTEST_NAP if records else min(2 * nap, _LONGEST_NAP)
             if self._attached:
-                self._wait(nap)
+                self._wait(0 if len(records) == _BATCH else nap)
         self.stop()
+        for entry in self._last_held:
+            formatter.found(entry)
         output = formatter.finish(time.monotonic_ns(), self._session.variables["lost"])
         self._lost = formatter.lost
         yield output
+
+    def _moment(self, last_record: int) -> _Moment:
+        held, now = [], time.monotonic_ns()
+        # Only a thread that has just sent a record holds an entry back.
+        if self._attached and self._next_search <= now < last_record + 2 * _PATIENCE_NS:
+            held, self._next_search = self._hooks.held_entries(), now + _PATIENCE_NS // 2
+        lost = self._session.variables["lost"]
+        return _Moment(time.monotonic_ns(), lost, held)
+
+    def _read_ahead(self) -> None:
+        """A write to a file can stall for longer than the ring lasts."""
+        ring = self._session.maps["records"]
+        size = spool_size(ring.spec.max_entries, _USUAL_RECORD)
+        if size and self._settings.send_calls and not self._spools:
+            with suppress(KernelError):  # the ring alone must do
+                spool = Spool(self._ring, ring.fileno(), size, _RELAY_NAP)
+                self._spools = [self._owned.enter_context(closing(spool)).ring]
+
+    def _is_drained(self) -> bool:
+        # In this order, as records move from the first to the second.
+        return not any(ring.pending() for ring in (self._ring, *self._spools))
 
     def _wait(self, milliseconds: int) -> None:
         running = [process for process in self._processes if process.poll() is None]
@@ -282,6 +328,18 @@ class Tracer(Tool):
         for process in running:
             waiter.register(process, select.POLLIN)
         waiter.poll(milliseconds)
+
+    def _on_attached(self, process: Process | None, inherit: bool) -> None:
+        is_command = isinstance(process, Command)
+
+        def running() -> list[int]:
+            if self._settings.scope != "process":
+                return [pid for pid in proc.pids() if pid != os.getpid()]
+            if is_command or process is None:
+                return []
+            return [process.pid, *(processes.descendants(process.pid) if inherit else ())]
+
+        self._hooks.attach(running, at_execve=is_command)
 
     def _watch_mappings(self, pid: int | None, inherit: bool) -> None:
         if self._stacks:

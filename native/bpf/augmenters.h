@@ -1,4 +1,4 @@
-/* One augmenter for each shape of argument. Each adds captures to the draft, and proceeds. */
+/* One augmenter for each shape of argument. Each adds captures to the draft. */
 #pragma once
 
 #include "state.h"
@@ -10,19 +10,7 @@
 #define X86_REGISTERS_SIZE 168
 #define ARM64_REGISTERS_SIZE 272
 
-#define AUGMENTER(name)                                                                     \
-	static __always_inline void name##_body(struct draft *draft, struct step *step);   \
-	SEC("!raw_tp/" #name) int name(void *ctx)                                           \
-	{                                                                                   \
-		struct draft *draft = current_draft();                                      \
-                                                                                            \
-		if (!draft)                                                                 \
-			return 0;                                                           \
-		name##_body(draft,                                                          \
-			    &rule_at(draft->slot)->steps[clamp(draft->step, MAX_STEPS - 1)]); \
-		return proceed(ctx, draft);                                                 \
-	}                                                                                   \
-	static __always_inline void name##_body(struct draft *draft, struct step *step)
+#define AUGMENTER(name) static __noinline void name(struct draft *draft, struct step *step)
 
 static __always_inline struct capture *next_capture(struct draft *draft)
 {
@@ -185,9 +173,9 @@ static long next_message(u32 index, struct walk *walk)
 	u32 own = draft->step;
 	struct step *header = switch_step(draft, own - 1);
 
-	copy_bytes_body(draft, header);
-	copy_bytes_body(draft, switch_step(draft, own - 3));
-	copy_iovec_body(draft, switch_step(draft, own - 2));
+	copy_bytes(draft, header);
+	copy_bytes(draft, switch_step(draft, own - 3));
+	copy_iovec(draft, switch_step(draft, own - 2));
 	draft->step = own;
 	draft->values[header->address.from % VALUES] += header->unit;
 	return draft->size > RECORD_MAX;
@@ -344,11 +332,14 @@ static long next_page(u32 index, struct walk *walk)
 static u64 (*const python_stack)(u64 with_links) = (void *)0x7079;
 
 /* The number of the Python stack, the registers, and the stack for as far as it can be read. */
-AUGMENTER(copy_stack)
+__noinline int copy_stack(struct draft *draft)
 {
 	void *regs = (void *)bpf_task_pt_regs(bpf_get_current_task_btf());
 	struct walk walk = {draft};
 
+	if (!draft)
+		return 0;
+	draft->step = STACK_STEP;
 	if (on_arm64)
 		walk.address = ((struct pt_regs___arm64 *)regs)->sp;
 	else
@@ -360,4 +351,38 @@ AUGMENTER(copy_stack)
 	bpf_probe_read_kernel(copy + 1, size, regs);
 	keep(draft, CAPTURE_OK, 8 + size, 8 + size);
 	bpf_loop(STACK_PAGES, next_page, &walk, 0);
+	return 0;
+}
+
+#define IS(wanted) (shapes & 1 << (wanted) && step->shape == (wanted))
+
+/* These two are global, so that the verifier goes through each only once. */
+__noinline int run_step(struct draft *draft, u32 number)
+{
+	if (!draft)
+		return 0;
+	struct step *step = switch_step(draft, number);
+
+	if (IS(BYTES))
+		copy_bytes(draft, step);
+	else if (IS(STRING))
+		copy_string(draft, step);
+	else if (IS(STRINGS))
+		copy_strings(draft, step);
+	else if (IS(IOVEC))
+		copy_iovec(draft, step);
+	else if (IS(FD_PATH))
+		copy_fd_path(draft, step);
+	else if (IS(MESSAGES))
+		copy_messages(draft, step);
+	return 0;
+}
+
+__noinline int run_steps(struct draft *draft, u32 steps)
+{
+#pragma nounroll
+	for (u32 number = 0; number < STACK_STEP && steps >> number; number++)
+		if (steps >> number & 1)
+			run_step(draft, number);
+	return steps >> STACK_STEP ? copy_stack(draft) : 0;
 }

@@ -13,7 +13,7 @@ typedef s64 __s64;
 #include <bpf/bpf_helpers.h>
 #include <bpf/bpf_core_read.h>
 
-enum { MAP_HASH = 1, MAP_ARRAY, MAP_PROG_ARRAY, MAP_PERCPU_ARRAY = 6 };
+enum { MAP_HASH = 1, MAP_ARRAY, MAP_PERCPU_ARRAY = 6 };
 enum { MAP_RINGBUF = 27, MAP_TASK_STORAGE = 29 };
 enum { NO_PREALLOC = 1, CREATE_STORAGE = 1, ONLY_IF_NEW = 1, NO_WAKEUP = 1 };
 enum { EINTR = 4, ERESTARTSYS = 512, ERESTART_RESTARTBLOCK = 516, MAX_ERRNO = 4095 };
@@ -46,10 +46,17 @@ struct raw_context {
 	u64 args[3];
 };
 
+struct task_iteration {
+	struct {
+		void *seq;
+	} *meta;
+	struct task_struct *task;
+};
+
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
 
 struct pt_regs___x86 {
-	unsigned long bx, cx, dx, si, di, bp, r8, r9, r10, orig_ax, sp;
+	unsigned long ax, bx, cx, dx, si, di, bp, r8, r9, r10, orig_ax, sp;
 };
 struct pt_regs___arm64 {
 	u64 regs[31], sp, orig_x0;

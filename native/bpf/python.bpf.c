@@ -186,13 +186,6 @@ __noinline u64 python_stack(u64 with_links)
 	return stack_of(bpf_get_current_task_btf(), 1, with_links);
 }
 
-struct task_iteration {
-	struct {
-		void *seq;
-	} *meta;
-	struct task_struct *task;
-};
-
 /* Write the number of another thread's stack. It holds only if that thread sleeps meanwhile. */
 SEC("iter.s/task")
 int python_sleeper(struct task_iteration *ctx)

@@ -3,6 +3,8 @@
 
 #include "state.h"
 
+#define NO_CALL (~0u)
+
 static __always_inline u32 in_32_bit_call(struct task_struct *task)
 {
 	if (on_arm64)
@@ -36,7 +38,7 @@ static __always_inline void read_arguments(u64 *args, struct task_struct *task, 
 	}
 }
 
-static __always_inline u32 number_at_exit(struct task_struct *task)
+static __always_inline u32 saved_number(struct task_struct *task)
 {
 	void *regs = (void *)bpf_task_pt_regs(task);
 	u32 number;
@@ -49,4 +51,19 @@ static __always_inline u32 number_at_exit(struct task_struct *task)
 		asm volatile("/* x86 */" : "+r"(number));
 	}
 	return number;
+}
+
+static __always_inline s64 saved_result(struct task_struct *task)
+{
+	void *regs = (void *)bpf_task_pt_regs(task);
+	s64 result;
+
+	if (on_arm64) {
+		result = ((struct pt_regs___arm64 *)regs)->regs[0];
+		asm volatile("/* arm64 */" : "+r"(result));
+	} else {
+		result = ((struct pt_regs___x86 *)regs)->ax;
+		asm volatile("/* x86 */" : "+r"(result));
+	}
+	return result;
 }

@@ -4,7 +4,7 @@
  * rule       what to do for one system call; bpfload/trace/rules.py writes them
  * step       one thing that a rule copies, such as a path or a buffer
  * shape      the kind of a step. Each has one augmenter, which all calls share
- * draft      the record being made on this CPU, which outlives tail calls
+ * draft      the record being made on this CPU
  */
 #pragma once
 
@@ -17,7 +17,7 @@
 #define RECORD_MAX 65536
 #define HELD_MAX 512
 
-enum { UNAUGMENTED, STRING, BYTES, STRINGS, IOVEC, FD_PATH, STACK, MESSAGES, SHAPES };
+enum { STRING, BYTES, STRINGS, IOVEC, FD_PATH, STACK, MESSAGES };
 enum { VALUE_RET = 6, VALUE_ZERO, VALUES };
 /* BITS are rounded up to bytes. A CAPABILITY_VERSION says how many structs there are. */
 enum { ITEMS, BITS, CAPABILITY_VERSION };
@@ -36,7 +36,8 @@ struct step {
 	struct operand address, count, bound;
 };
 
-enum { SELECTED = 1, FORKS = 2, EXECUTES = 4 };
+/* STARTS_WITH_BUFFER: step 0 copies BYTES, and each of its operands is one of the values. */
+enum { SELECTED = 1, FORKS = 2, EXECUTES = 4, STARTS_WITH_BUFFER = 8 };
 
 struct rule {
 	u8 flags;
@@ -51,36 +52,46 @@ struct rule {
 
 const volatile u8 on_arm64;
 const volatile u8 send_calls, sum_calls, count_calls, only_failures, only_listed_threads;
-const volatile u32 pid_namespace, string_length;
+const volatile u8 sifts_exits; /* a chosen call's exit can be told by its number */
+const volatile u8 seccomp_refusal; /* the low byte of what seccomp's function then returns */
+const volatile u32 shapes; /* those that the chosen calls have, so that no other is verified */
+const volatile u32 pid_namespace, string_length, drafts_per_cpu;
 const volatile u64 min_duration;
 
 struct rule rules[SLOTS] SEC(".bss.rules");
 u64 lost, unsummed, returned;
-u8 started; /* not yet, while a held command is still running our code */
+u64 burst_gap; /* an entry is held if it comes this soon after its thread's last record */
+u8 by_functions; /* which hooks count, as both kinds are attached while one takes over */
+
+/* Until its execve, a held command is still running our code. */
+enum { IDLE, AWAITING_EXECVE, TRACING };
+u8 phase;
 
 /* Where a thread is: UNSENT is inside a call whose entry was lost. */
 enum { BETWEEN_CALLS, IN_CALL, UNSENT };
 
 struct thread {
-	u64 since, args[6], comm[2];
+	u64 since, last_sent, values[VALUES], comm[2];
 	u32 pid, tid;
 	u32 identified_as, introduced_as; /* its global id when those were found, and when sent */
 	u16 slot, base_slot, retry;
 	u8 ignored, place, compat;
-	u32 held_size;
-	/* an entry that waits for the exit to decide whether it is wanted */
-	u8 held[HELD_MAX] __attribute__((aligned(8)));
+	u32 held_size; /* 0 unless `held` is an entry that waits for its exit */
+	union {
+		struct enter_record enter;
+		u8 bytes[HELD_MAX];
+	} held;
 };
 
 struct draft {
-	u64 owner, values[VALUES];
-	u32 slot, size, step, todo, failed, path_start;
-	char path[2 * PATH_MAX] __attribute__((aligned(8)));
+	u64 values[VALUES];
+	u32 slot, size, step, failed, path_start, is_taken;
 	union {
 		struct enter_record enter;
 		struct exit_record exit;
 		u8 bytes[RECORD_MAX + CAPTURE_MAX + 32];
 	};
+	char path[2 * PATH_MAX];
 };
 
 struct sum_key {
@@ -96,9 +107,8 @@ struct sum {
 /* The roles that `listed` gives to ids. */
 enum { IGNORED_PROCESS = 1, CHOSEN_THREAD = 2 };
 
-/* Two for each CPU, as an exit may preempt an entry. A per-CPU map's values are too small. */
+/* A per-CPU map's values are too small. */
 MAP(drafts, MAP_ARRAY, 2, 0, u32, struct draft);
-MAP(augmenters, MAP_PROG_ARRAY, SHAPES, 0, u32, u32);
 MAP(listed, MAP_HASH, 4096, NO_PREALLOC, u32, u32);
 MAP(sums, MAP_HASH, 1 << 17, NO_PREALLOC, struct sum_key, struct sum);
 MAP(spilled_sums, MAP_HASH, 1 << 13, NO_PREALLOC, struct sum_key, struct sum);
@@ -133,36 +143,27 @@ static __always_inline struct rule *rule_at(u64 slot)
 	return &rules[clamp(slot, SLOTS - 1)];
 }
 
-static __always_inline struct draft *draft_for(u32 exiting)
-{
-	u32 key = 2 * bpf_get_smp_processor_id() + exiting;
+/*
+ * One program may preempt another, though never itself. So each tracepoint has a draft of its own
+ * on every CPU, and the many programs at functions share the two after those.
+ */
+enum { FOR_SYS_ENTER, FOR_SYS_EXIT, FOR_FUNCTION };
 
-	return bpf_map_lookup_elem(&drafts, &key);
+static __always_inline struct draft *take_draft(u32 user)
+{
+	u32 key = drafts_per_cpu * bpf_get_smp_processor_id() + user;
+	struct draft *draft = bpf_map_lookup_elem(&drafts, &key);
+
+	if (user != FOR_FUNCTION || !draft || !__sync_lock_test_and_set(&draft->is_taken, 1))
+		return draft;
+	key++;
+	draft = bpf_map_lookup_elem(&drafts, &key);
+	return draft && !__sync_lock_test_and_set(&draft->is_taken, 1) ? draft : NULL;
 }
 
-/* The draft that the dispatcher began. The entry's has an owner only while it is in the making. */
-static __always_inline struct draft *current_draft(void)
+static __always_inline int put_back(struct draft *draft, u32 user)
 {
-	struct draft *draft = draft_for(0);
-
-	return draft && draft->owner == bpf_get_current_task() ? draft : draft_for(1);
-}
-
-/* Hand over to the augmenter of the next step, or to the fallback if none is left. */
-static __always_inline int proceed(void *ctx, struct draft *draft)
-{
-	u32 todo = draft->todo;
-
-	if (todo) {
-		u32 lowest = todo & -todo;
-		/* A de Bruijn sequence turns the bit into its position, without a branch. */
-		u64 step = 0xcd7ea84fb6935210 >> 4 * ((u16)(lowest * 0x09af) >> 12) & 15;
-
-		draft->todo = todo ^ lowest;
-		draft->step = step;
-		bpf_tail_call(ctx, &augmenters,
-			      rule_at(draft->slot)->steps[clamp(step, MAX_STEPS - 1)].shape);
-	}
-	bpf_tail_call(ctx, &augmenters, UNAUGMENTED);
+	if (user == FOR_FUNCTION)
+		*(volatile u32 *)&draft->is_taken = 0;
 	return 0;
 }

@@ -69,14 +69,8 @@ static __always_inline struct thread *traced_thread(struct task_struct *task)
 	return thread->ignored ? NULL : thread;
 }
 
-/* See that the reader knows the thread's ids and name. Fails if the ring is full. */
-static __always_inline long introduce(struct thread *thread, struct task_struct *task)
+static __noinline long send_thread(struct thread *thread, u64 first, u64 second)
 {
-	u64 *comm = (u64 *)task->comm, first = comm[0], second = comm[1];
-
-	if (thread->introduced_as == thread->identified_as && thread->comm[0] == first &&
-	    thread->comm[1] == second)
-		return 0;
 	struct thread_record record = {{RECORD_THREAD, .thread = thread->identified_as},
 				       thread->pid, thread->tid, thread->introduced_as};
 
@@ -88,4 +82,15 @@ static __always_inline long introduce(struct thread *thread, struct task_struct 
 	thread->comm[0] = first;
 	thread->comm[1] = second;
 	return 0;
+}
+
+/* See that the reader knows the thread's ids and name. Fails if the ring is full. */
+static __always_inline long introduce(struct thread *thread, struct task_struct *task)
+{
+	u64 *comm = (u64 *)task->comm, first = comm[0], second = comm[1];
+
+	if (thread->introduced_as == thread->identified_as && thread->comm[0] == first &&
+	    thread->comm[1] == second)
+		return 0;
+	return send_thread(thread, first, second);
 }

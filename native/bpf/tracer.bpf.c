@@ -1,195 +1,89 @@
 /*
- * The system call tracer's dispatchers. scripts/build-tracer compiles this.
+ * The system call tracer's programs. scripts/build-tracer compiles this.
  *
- * They run on raw tracepoints, which cannot hide an event from other tracers. The loader puts
- * the scope guard in front of each.
+ * Calls are seen either at two raw tracepoints, which every call of every process passes, or at
+ * the kernel's functions for the chosen calls. bpfload/trace/hooks.py decides. Neither can hide an
+ * event from other tracers. The loader puts the scope guard in front of each.
  */
-#include "augmenters.h"
-#include "registers.h"
-#include "sums.h"
-#include "threads.h"
-
-#define FILTERED (only_failures || min_duration)
+#include "calls.h"
 
 char LICENSE[] SEC("license") = "GPL";
 const char source_digest[] SEC(".source") = SOURCE_DIGEST;
 
-__noinline int variant_of(u32 slot, u32 selector)
-{
-	struct rule *rule = rule_at(slot);
-
-	for (u32 index = 0; index < MAX_VARIANTS && index < rule->variants; index++)
-		if (rule_at(rule->first_variant + index)->match == (selector & rule->mask))
-			return rule->first_variant + index;
-	return slot;
-}
-
-/* Start the record of an entry, and note in the thread what its exit will need. */
-static __always_inline void begin(struct draft *draft, struct thread *thread,
-				  struct task_struct *task, u32 number, u64 now)
-{
-	struct rule *rule = rule_at(thread->base_slot);
-	u32 slot = thread->base_slot;
-
-	read_arguments(thread->args, task, thread->compat);
-	if (rule->variants)
-		slot = variant_of(slot, thread->args[clamp(rule->selector, 5)]);
-	thread->slot = slot;
-	thread->retry = thread->held_size = 0;
-	draft->enter.header =
-		(struct header){RECORD_ENTER, 0, slot, thread->identified_as, 0, number, now};
-	__builtin_memcpy(draft->enter.args, thread->args, sizeof(thread->args));
-}
-
-static __always_inline int augment(void *ctx, struct draft *draft, struct thread *thread, u32 size,
-				   u32 steps)
-{
-	__builtin_memcpy(draft->values, thread->args, sizeof(thread->args));
-	draft->slot = thread->slot;
-	draft->size = size;
-	draft->todo = steps;
-	draft->failed = 0;
-	return proceed(ctx, draft);
-}
-
-/* Its exit will not be sent either. */
-static __always_inline int lose_entry(struct thread *thread)
-{
-	thread->place = UNSENT;
-	return lose();
-}
-
 SEC("raw_tp/sys_enter")
 int sys_enter(struct raw_context *ctx)
 {
-	struct task_struct *task = bpf_get_current_task_btf();
-	u32 number = ctx->args[1], compat = in_32_bit_call(task), slot = slot_of(number, compat);
-	u32 flags = rule_at(slot)->flags;
-
-	if (!started) {
-		if (!(flags & EXECUTES))
-			return 0;
-		started = 1;
-	}
-	if (!(flags & SELECTED))
-		return 0;
-	struct thread *thread = traced_thread(task);
-
-	if (!thread)
-		return 0;
-	thread->base_slot = slot;
-	thread->compat = compat;
-	thread->place = IN_CALL;
-	thread->since = bpf_ktime_get_ns();
-	if (!send_calls)
-		return 0;
-	struct draft *draft = draft_for(0);
-
-	if (!draft || introduce(thread, task))
-		return lose_entry(thread);
-	begin(draft, thread, task, number, thread->since);
-	draft->owner = bpf_get_current_task();
-	return augment(ctx, draft, thread, sizeof(draft->enter), rule_at(thread->slot)->entering);
+	return by_functions ? 0 : enter(bpf_get_current_task_btf(), ctx->args[1], FOR_SYS_ENTER);
 }
 
 SEC("raw_tp/sys_exit")
 int sys_exit(struct raw_context *ctx)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
-	struct thread *thread = bpf_task_storage_get(&threads, task, NULL, 0);
-	u32 place = thread ? thread->place : BETWEEN_CALLS, number = 0;
-	s64 ret = ctx->args[1];
 
-	/* An exit has no entry if the call began before we did, or if seccomp refused it. */
-	if (place == BETWEEN_CALLS) {
-		number = number_at_exit(task);
-		u32 compat = in_32_bit_call(task), slot = slot_of(number, compat);
-		u32 flags = rule_at(slot)->flags;
+	if (by_functions)
+		return 0;
+	/* This is cheaper than finding the thread. A return from a signal forgets its number. */
+	if (sifts_exits) {
+		u32 number = saved_number(task);
 
-		if (!(flags & SELECTED) || number == ~0u || !started ||
-		    (flags & (FORKS | EXECUTES) && !ret))
+		if (!(rule_at(slot_of(number, in_32_bit_call(task)))->flags & SELECTED) &&
+		    number != NO_CALL)
 			return 0;
-		thread = traced_thread(task);
-		if (!thread)
-			return 0;
-		thread->base_slot = slot;
-		thread->compat = compat;
-	} else if (thread->identified_as != task->pid) {
-		identify();
 	}
-	u64 now = bpf_ktime_get_ns();
-
-	thread->place = BETWEEN_CALLS;
-	if (place == BETWEEN_CALLS)
-		thread->since = now;
-	if (thread->compat)
-		ret = (u32)ret >= (u32)-MAX_ERRNO ? (s64)(s32)ret : (s64)(u32)ret;
-	u32 error = ret < 0 && ret >= -MAX_ERRNO ? -ret : 0;
-	u32 interrupted = error == EINTR || (error >= ERESTARTSYS && error <= ERESTART_RESTARTBLOCK);
-
-	/* A thread that is being killed never sees this result. */
-	if (interrupted && task->pending.signal.sig[0] & 1 << (SIGKILL - 1))
-		return 0;
-	if ((only_failures && !error) || now - thread->since < min_duration)
-		return 0;
-	if (sum_calls)
-		add_up(thread, task, error, now, place != BETWEEN_CALLS);
-	if (count_calls)
-		__sync_fetch_and_add(&returned, 1);
-	if (!send_calls || place == UNSENT)
-		return 0;
-	struct draft *draft = draft_for(1);
-
-	if (!draft || introduce(thread, task))
-		return lose();
-	if (place == BETWEEN_CALLS) {
-		begin(draft, thread, task, number, now);
-		draft->enter.header.late = 1;
-		thread->retry = rule_at(thread->slot)->repeatable;
-		if (send(&draft->enter, sizeof(draft->enter)))
-			return lose();
-	} else if (FILTERED && thread->held_size) {
-		((struct header *)thread->held)->thread = thread->identified_as;
-		if (send(thread->held, clamp(thread->held_size, HELD_MAX)))
-			return lose();
-	}
-	struct rule *rule = rule_at(thread->slot);
-	u32 steps = !error ? rule->succeeded : interrupted ? rule->interrupted : 0;
-
-	draft->exit = (struct exit_record){
-		{RECORD_EXIT, 0, thread->slot, thread->identified_as, .time = now}, ret};
-	draft->values[VALUE_RET] = ret;
-	return augment(ctx, draft, thread, sizeof(draft->exit), steps | rule->exiting | thread->retry);
+	return leave(task, ctx->args[1], FOR_SYS_EXIT);
 }
 
-/* The fallback for calls with nothing to copy, and the end of every chain of augmenters. */
-SEC("!raw_tp/unaugmented")
-int unaugmented(void *ctx)
+/* One function can serve several calls and ABIs, so these too go by the registers. */
+SEC("fentry")
+int function_enter(void *ctx)
 {
-	struct draft *draft = current_draft();
+	struct task_struct *task = bpf_get_current_task_btf();
 
-	if (!draft)
+	return by_functions ? enter(task, saved_number(task), FOR_FUNCTION) : 0;
+}
+
+SEC("fexit")
+int function_exit(void *ctx)
+{
+	u64 ret = 0;
+
+	bpf_get_func_ret(ctx, &ret);
+	return by_functions ? leave(bpf_get_current_task_btf(), ret, FOR_FUNCTION) : 0;
+}
+
+/* A call that seccomp answers never reaches its function. */
+SEC("fexit")
+int seccomp_exit(void *ctx)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	u64 verdict = 0;
+
+	bpf_get_func_ret(ctx, &verdict);
+	if (!by_functions || (u8)verdict != seccomp_refusal)
 		return 0;
-	u64 size = clamp(draft->size, sizeof(draft->bytes));
+	return leave(task, saved_result(task), FOR_FUNCTION);
+}
 
-	if (draft->enter.header.kind == RECORD_EXIT)
-		return send(draft->bytes, size) ? lose() : 0;
-	draft->owner = 0;
-	u32 hold = FILTERED && size <= HELD_MAX, unsent = !hold && send(draft->bytes, size);
-
-	if (!hold && !unsent && !draft->failed)
-		return 0;
-	struct thread *thread = bpf_task_storage_get(&threads, bpf_get_current_task_btf(), NULL, 0);
+/* Write each held entry: its size, itself, and whether it stayed the same meanwhile. */
+SEC("iter/task")
+int held_entries(struct task_iteration *ctx)
+{
+	struct task_struct *task = ctx->task;
+	volatile struct thread *thread = task ? bpf_task_storage_get(&threads, task, NULL, 0) : NULL;
 
 	if (!thread)
-		return lose();
-	thread->retry = draft->failed & rule_at(draft->slot)->repeatable;
-	if (hold) {
-		bpf_probe_read_kernel(thread->held, clamp(size, HELD_MAX), draft->bytes);
-		thread->held_size = size;
-	} else if (unsent) {
-		lose_entry(thread);
-	}
+		return 0;
+	u64 since = thread->since;
+	u32 size = thread->held_size;
+
+	if (!size)
+		return 0;
+	bpf_seq_write(ctx->meta->seq, &size, sizeof(size));
+	bpf_seq_write(ctx->meta->seq, (void *)&thread->held, clamp(size, HELD_MAX));
+	u32 is_whole = thread->since == since && thread->held_size;
+
+	bpf_seq_write(ctx->meta->seq, &is_whole, sizeof(is_whole));
 	return 0;
 }
 
@@ -201,6 +95,9 @@ int executed(struct raw_context *ctx)
 	struct thread *thread = bpf_task_storage_get(&threads, task, NULL, 0);
 	struct linux_binprm *program = (void *)ctx->args[2];
 
+	/* Where only the chosen calls' functions are hooked, nobody has seen the execve begin. */
+	if (phase == AWAITING_EXECVE)
+		phase = TRACING;
 	if (!thread || thread->place != IN_CALL || !thread->retry)
 		return 0;
 	/* Step 0 is the path, and step 1 argv. For a script, the kernel has changed argv. */
@@ -210,18 +107,19 @@ int executed(struct raw_context *ctx)
 			thread->compat == in_32_bit_call(task);
 
 	thread->retry &= same_path | same_argv << 1;
-	thread->args[path] = BPF_CORE_READ(program, exec);
-	thread->args[path + 1] = BPF_CORE_READ(program, p) + (thread->compat ? 4 : 8);
+	thread->values[path] = BPF_CORE_READ(program, exec);
+	thread->values[path + 1] = BPF_CORE_READ(program, p) + (thread->compat ? 4 : 8);
 	return 0;
 }
 
 static __always_inline int notify(struct header *record, u64 size)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
-	struct thread *thread = started ? traced_thread(task) : NULL;
+	struct thread *thread = phase == TRACING ? traced_thread(task) : NULL;
 
 	if (!thread)
 		return 0;
+	send_held(thread);
 	record->thread = thread->identified_as;
 	record->time = bpf_ktime_get_ns();
 	return introduce(thread, task) || send(record, size) ? lose() : 0;

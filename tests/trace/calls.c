@@ -236,6 +236,40 @@ static void serve(void)
 	pthread_join(other, NULL);
 }
 
+/* Buffers of every length around the one up to which the tracer takes a shortcut. */
+static void buffers(void)
+{
+	char text[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMN", copy[64];
+	int ends[2];
+
+	pipe2(ends, O_NONBLOCK);
+	for (size_t size = 0; size < sizeof(text); size++) {
+		write(ends[1], text, size);
+		read(ends[0], copy, size ? sizeof(copy) : 0);
+	}
+	write(ends[1], untouched("untouched", 9), 9);
+	syscall(SYS_write, ends[1], 8, 3);
+}
+
+static void *chatter(void *unused)
+{
+	for (;;)
+		syscall(SYS_getpgid, 0);
+	return NULL;
+}
+
+/* Make no pause between calls, beside whatever scene comes next. */
+static void busy(void)
+{
+	pthread_create(&(pthread_t){0}, NULL, chatter, NULL);
+}
+
+static void wait_for_input(void)
+{
+	getsid(0);
+	read(0, (char[1]){0}, 1);
+}
+
 static void int80(void)
 {
 #ifdef __x86_64__
@@ -264,7 +298,7 @@ int main(int argc, char **argv)
 		SCENE(files),	SCENE(sockets),	    SCENE(strings), SCENE(untouched_exec),
 		SCENE(signals), SCENE(threads),	    SCENE(flood),   SCENE(thread_exec),
 		SCENE(refused), SCENE(nap),	    SCENE(aio),	    SCENE(serve),
-		SCENE(int80),
+		SCENE(int80),	SCENE(buffers),	    SCENE(busy),    SCENE(wait_for_input),
 	};
 
 	for (int word = 1; word < argc; word++)

@@ -27,9 +27,25 @@ def numbers(abi: str) -> Mapping[str, int]:
         if word.isdecimal():
             following = int(word)
         else:
-            table[word] = following
+            table[word.partition(":")[0]] = following
             following += 1
     return table
+
+
+def entry_point(abi: str, name: str) -> str | None:
+    """A 64-bit kernel's function for a call, without the ABI's prefix. None if it was removed."""
+    function = _other_functions(abi).get(name, name).replace("*", name)
+    if function == "ni_syscall":
+        return None
+    compat = "compat_" if function.startswith("compat_") else ""
+    return f"{compat}sys_{function.removeprefix(compat)}"
+
+
+@cache
+def _other_functions(abi: str) -> Mapping[str, str]:
+    return dict(
+        word.split(":") for word in getattr(syscall_numbers, abi.upper()).split() if ":" in word
+    )
 
 
 def number(arch: Arch, name: str) -> int | None:

@@ -135,6 +135,14 @@ class Attachments:
         if not self.links and (error := next((s.error for s in self.sites if s.error), None)):
             raise error
 
+    def attach_beside(self, sites: Sequence[LoadedSite]) -> list[Link]:
+        """Attach further sites now, all or none. They are no uprobes."""
+        done = attach_all(sites, self._maps, None, partial=False)
+        self._others |= {next(self._places): site for site in done}
+        links = [site.link for site in done if site.link]
+        self._links += links
+        return links
+
     def keep_up(self) -> None:
         """Attach each file as its processes now need it."""
         if self._way and self._audience:

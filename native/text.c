@@ -1,5 +1,5 @@
-/* Numbers and escaped strings for the system call formatter, several times faster than printf. */
-#include "trace.h"
+/* Numbers and escaped strings for the formatters, several times faster than printf. */
+#include "text.h"
 
 static const char DIGITS[] = "0123456789abcdef";
 
@@ -34,9 +34,36 @@ static inline void put_digits(Out *out, u64 value, unsigned base, int least)
 	put(out, start, end - start);
 }
 
+static inline size_t decimal_length(u64 value)
+{
+	size_t length = 1;
+
+	for (; value >= 10000; value /= 10000)
+		length += 4;
+	return length + (value >= 10) + (value >= 100) + (value >= 1000);
+}
+
+/* In place and two at a time: reading digits back from the stack would stall the CPU. */
+static inline void fill_decimal(char *start, size_t length, u64 value)
+{
+#define TENS(t) t "0" t "1" t "2" t "3" t "4" t "5" t "6" t "7" t "8" t "9"
+	static const char pairs[] = TENS("0") TENS("1") TENS("2") TENS("3") TENS("4") TENS("5")
+		TENS("6") TENS("7") TENS("8") TENS("9");
+
+	for (; length >= 2; length -= 2, value /= 100)
+		memcpy(start + length - 2, pairs + 2 * (value % 100), 2);
+	if (length)
+		*start = '0' + value;
+}
+
 void put_unsigned(Out *out, u64 value)
 {
-	put_digits(out, value, 10, 1);
+	size_t length = decimal_length(value);
+
+	if (has_room(out, length)) {
+		out->size += length;
+		fill_decimal(out->data + out->size - length, length, value);
+	}
 }
 
 void put_signed(Out *out, s64 value)
@@ -62,21 +89,26 @@ void put_octal(Out *out, u64 value)
 
 void put_spaces(Out *out, size_t count)
 {
-	if (count && (out->capacity - out->size >= count || out_grow(out, count))) {
+	if (count && has_room(out, count)) {
 		memset(out->data + out->size, ' ', count);
 		out->size += count;
 	}
 }
 
+/* `width` is at most 16. */
 void put_thousandths(Out *out, u64 value, size_t width)
 {
-	char room[24], *end = room + sizeof(room), *start = digits_before(end, value % 1000, 10, 3);
+	size_t whole = decimal_length(value / 1000), length = whole + 4 < width ? width : whole + 4;
 
-	*--start = '.';
-	start = digits_before(start, value / 1000, 10, 1);
-	if ((size_t)(end - start) < width)
-		put_spaces(out, width - (end - start));
-	put(out, start, end - start);
+	if (!has_room(out, length + 16))
+		return;
+	char *start = out->data + out->size, *point = start + length - 4;
+
+	out->size += length;
+	memset(start, ' ', 16);
+	fill_decimal(point - whole, whole, value / 1000);
+	*point = '.';
+	fill_decimal(point + 1, 3, value % 1000);
 }
 
 void put_hex_bytes(Out *out, Bytes bytes)

@@ -1,0 +1,114 @@
+"""A few chosen calls are hooked at their own functions, where the kernel has fentry."""
+
+import os
+import re
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+import bpfload
+from bpfload.formats.abi import syscalls
+from bpfload.formats.btf.table import Btf
+from bpfload.formats.elf.file import ElfFile
+from bpfload.trace.events import Syscall
+from bpfload.trace.functions import call_functions
+from bpfload.trace.rules import ABI_SLOTS
+from support import kernel, require
+from tests.trace.helpers import calls_in, only, scenes
+
+X86 = os.uname().machine == "x86_64"
+in_every_guest = pytest.mark.guest("6.1", "6.12", "arm64")
+
+
+def hooked_tracepoints():
+    """Those of system calls that this process has links to, as the kernel tells."""
+    infos = (path.read_text() for path in Path("/proc/self/fdinfo").iterdir() if path.exists())
+    return {name for info in infos for name in re.findall(r"tp_name:\s(sys_\w+)", info)}
+
+
+def traced(argv, calls, **options):
+    with bpfload.Tracer(calls, **options) as tracer:
+        tracer.spawn(argv)
+        return hooked_tracepoints(), list(tracer.events())
+
+
+def told(event):
+    """What two runs of a program have in common."""
+    if not isinstance(event, Syscall):
+        return type(event), getattr(event, "name", None)
+    texts = {name: v for name, v in event.args.items() if isinstance(v, str | bytes | list)}
+    result = event.ret is None or event.errno or (event.name == "read" and event.ret)
+    return event.name, texts, result, event.duration_ns is None
+
+
+@in_every_guest
+@pytest.mark.slow_on("6.1")
+def test_the_functions_see_what_the_tracepoints_see(program):
+    names = ["signals", "refused", "untouched_exec"]
+    if X86 and subprocess.run([program, "int80"]).returncode == 0:
+        names.insert(0, "int80")
+    chosen = ["getpriority", "read", "chdir", "execve", "exit_group", "rt_sigreturn", "getpid"]
+    hooked, events = traced([program, *names], chosen)
+    assert not hooked
+    scene = scenes(events, names)
+    refused = only(scene["refused"], "chdir")
+    assert (refused.args["filename"], refused.errno) == ("forbidden", "EACCES")
+    assert "int80" not in names or only(scene["int80"], "read").args["buf"] == b"thirty-two"
+    assert only(scene["untouched_exec"], "execve").args["argv"] == ["/bin/true", "second"]
+    assert len(calls_in(scene["signals"], "getpid", "rt_sigreturn")) == 2
+    hooked, everything = traced([program, *names], ())
+    assert hooked == {"sys_enter", "sys_exit"}
+    expected = [e for e in everything if not isinstance(e, Syscall) or e.name in chosen]
+    assert list(map(told, events)) == list(map(told, expected))
+
+
+@pytest.mark.slow
+@in_every_guest
+def test_a_summary_paths_and_stacks_at_the_functions(program):
+    with bpfload.Tracer("getpgid", events=False, summary=True) as tracer:
+        tracer.spawn([program, "threads"]).wait()
+        assert not hooked_tracepoints()
+        assert [(row.calls, row.timed) for row in tracer.summary()] == [(100, 100)] * 3
+    hooked, events = traced([program, "aio"], "memfd_create", fd_paths=True, stacks=True)
+    call = only(events, "memfd_create")
+    assert (hooked, call.paths["ret"]) == (set(), "/memfd:aio (deleted)")
+    assert "main" in [frame["symbol"] for frame in call.stack]
+
+
+@pytest.mark.slow
+@in_every_guest
+@pytest.mark.parametrize(("calls", "is_inside"), [("getsid", False), ("getsid,read", True)])
+def test_a_process_that_is_inside_a_chosen_call_needs_the_tracepoints(program, calls, is_inside):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([program, "serve"], **pipes) as server, bpfload.Tracer(calls) as tracer:
+        for tid in [int(server.stdout.readline()) for _ in range(2)]:
+            while "pipe_read" not in Path(f"/proc/{tid}/wchan").read_text():
+                time.sleep(0.01)
+        tracer.follow(server.pid)
+        assert bool(hooked_tracepoints()) == is_inside
+        server.communicate(b"\7")
+        events = list(tracer)
+    assert only(events, "getsid").args["pid"] == 7
+    assert [call.ret for call in calls_in(events, "read") if call.ret] == [1] * is_inside
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["6.1", "6.12"])
+def test_each_call_is_hooked_at_the_address_that_the_kernels_table_names(name):
+    vmlinux = kernel(name).vmlinux
+    listing = subprocess.check_output([require("nm"), vmlinux], text=True)
+    addresses = {symbol: at for at, symbol in re.findall(r"^(\w+) [tTW] (\w+)$", listing, re.M)}
+    elf = ElfFile.open(str(vmlinux))
+    found = call_functions(("x86_64", "i386"), Btf(elf.contents(elf.section(".BTF"))))
+    compared = 0
+    for first, bits, prefix in ((0, 64, "__x64_"), (ABI_SLOTS, 32, "__ia32_")):
+        table = kernel(name).headers / f"arch/x86/include/generated/asm/syscalls_{bits}.h"
+        for number, entry in re.findall(r"\((\d+), (?:\w+, )?(\w+)\)", table.read_text()):
+            if functions := found.by_slot.get(first + int(number)):
+                hooked = [addresses[function.name] for function in functions]
+                assert hooked.count(addresses[prefix + entry]) == 1, entry
+                compared += 1
+    assert compared > 700
+    assert len(found.of([syscalls.numbers("x86_64")["getpid"], ABI_SLOTS + 20])) == 1
