@@ -12,9 +12,10 @@ from bpfload.errors import FormatError, RelocationError, within
 from bpfload.formats.elf import file as elf_file
 from bpfload.formats.elf.file import ElfFile, Relocation, Section, Symbol
 from bpfload.objects.btf_ext import SectionInfo
-from bpfload.objects.data import ARENA_DATA, holders, unused_name
+from bpfload.objects.data import ARENA_DATA, holders
 from bpfload.objects.maps import Definitions
 from bpfload.objects.spec import VariableSpec
+from bpfload.objects.symbols import code_sections, entry_points
 
 MAX_FUNCTION_SLOTS = 1_000_000  # the kernel's limit for a whole program
 _CALL = op.JMP | op.CALL
@@ -32,8 +33,8 @@ class CodeReader:
         self._elf, self._info, self._maps = elf, info, maps
         self._holders = holders(elf, maps.values())
         self._variables = {(v.map, v.offset): v.name for v in variables.values()}
-        self._sections = [s for s in elf.sections if s.flags & elf_file.SHF_EXECINSTR and s.size]
-        self._entries = _entry_points(elf, self._sections)
+        self._sections = code_sections(elf)
+        self._entries = entry_points(elf)
 
     def functions(self) -> dict[str, Function]:
         functions = {}
@@ -114,30 +115,3 @@ class CodeReader:
             "no function symbol starts there, so the object is stripped or damaged",
             "rebuild it, and strip it only with llvm-strip -g",
         )
-
-
-def _entry_points(elf: ElfFile, sections: list[Section]) -> dict[int, dict[int, Symbol]]:
-    """For each code section, the function at each offset, with a size and a name of its own."""
-    entries: dict[int, dict[int, Symbol]] = {section.number: {} for section in sections}
-    taken: set[str] = set()
-    # Globals come first, so that they keep their names where linked objects repeat a static's.
-    for symbol in sorted(elf.symbols(), key=lambda s: s.binding == elf_file.STB_LOCAL):
-        # Assembly often leaves out .type.
-        untyped = symbol.type == elf_file.STT_NOTYPE and symbol.binding != elf_file.STB_LOCAL
-        if symbol.section in entries and (symbol.type == elf_file.STT_FUNC or untyped):
-            name = unused_name(symbol.name, taken)
-            taken.add(name)
-            entries[symbol.section].setdefault(symbol.value, symbol._replace(name=name))
-    for section in sections:
-        found = entries[section.number]
-        if not found:
-            cause = "the object has been stripped of its symbols"
-            remedy = "rebuild it, and strip it only with llvm-strip -g"
-            raise FormatError(f"section {section.name!r} has no function", cause, remedy)
-        starts = sorted(found)
-        ends = [*starts[1:], section.size]
-        entries[section.number] = {
-            start: found[start]._replace(size=min(found[start].size or end, end - start))
-            for start, end in zip(starts, ends, strict=True)
-        }
-    return entries

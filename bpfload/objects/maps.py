@@ -10,9 +10,10 @@ from bpfload.formats.abi.bpf import MapType
 from bpfload.formats.abi.flags import BPF_F_NUMA_NODE
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import ENUMS, POINTER_SIZE, BtfMember, Kind, Type
-from bpfload.formats.elf.file import STT_SECTION, ElfFile, Section
+from bpfload.formats.elf.file import STB_LOCAL, STT_SECTION, ElfFile, Relocation, Section
 from bpfload.objects.data import unused_name
 from bpfload.objects.spec import MapSpec
+from bpfload.objects.symbols import function_names, name_pointed_to
 
 MAP_OF_MAPS = (MapType.ARRAY_OF_MAPS, MapType.HASH_OF_MAPS)
 # The members of a definition that hold numbers, each with its field of MapSpec.
@@ -23,19 +24,29 @@ _LEGACY_FIELDS = 7
 
 # (section number, offset) -> the map defined there
 Definitions = dict[tuple[int, int], MapSpec]
+_Pointers = dict[tuple[int, int], dict[int, Relocation]]  # likewise, and then by the slot
 
 
 def read_maps(elf: ElfFile, btf: Btf | None) -> Definitions:
     found: Definitions = {}
+    pointers: _Pointers = {}
     for section in elf.sections:
         if section.name == "maps" or section.name.startswith("maps/"):
             found |= _legacy_maps(elf, section, btf)
         elif section.name == ".maps":
-            found |= _btf_maps(elf, section, btf)
+            found |= _btf_maps(elf, section, btf, pointers)
+    # A global keeps its name, whatever statics come before it.
+    public = {(s.section, s.value) for s in elf.symbols() if s.binding != STB_LOCAL}
     taken: set[str] = set()
-    for place, spec in found.items():
-        found[place] = spec._replace(name=unused_name(spec.name, taken))
+    for place in sorted(found, key=lambda place: place not in public):
+        found[place] = found[place]._replace(name=unused_name(found[place].name, taken))
         taken.add(found[place].name)
+    if any(pointers.values()):
+        names = function_names(elf) | {place: spec.name for place, spec in found.items()}
+        for place, slots in pointers.items():
+            data = elf.contents(elf.section_at(place[0]))
+            held = {index: name_pointed_to(elf, data, r, names) for index, r in slots.items()}
+            found[place] = found[place]._replace(slots=held)
     return found
 
 
@@ -74,8 +85,9 @@ def _with_annotated_types(spec: MapSpec, btf: Btf | None) -> MapSpec:
     return spec._replace(key_type=types[0], value_type=types[1])
 
 
-def _btf_maps(elf: ElfFile, section: Section, btf: Btf | None) -> Definitions:
-    symbols, table = elf.symbols(), btf.first(".maps", Kind.DATASEC) if btf else None
+def _btf_maps(elf: ElfFile, section: Section, btf: Btf | None, pointers: _Pointers) -> Definitions:
+    """`pointers` gains those of each map that has first values."""
+    table = btf.first(".maps", Kind.DATASEC) if btf else None
     if table is None:
         cause = "their definitions are types, and the object has no BTF for them"
         raise FormatError("cannot read the maps in .maps", cause, "compile with -g")
@@ -90,12 +102,8 @@ def _btf_maps(elf: ElfFile, section: Section, btf: Btf | None) -> Definitions:
             first = start + values.bit_offset // 8
             end = starts[min(bisect_right(starts, start), len(starts) - 1)]
             inside = slice(bisect_left(relocations, (first,)), bisect_left(relocations, (end,)))
-            slots = {
-                (relocation.offset - first) // POINTER_SIZE: symbols[relocation.symbol].name
-                for relocation in relocations[inside]
-                if relocation.symbol < len(symbols)
-            }
-            spec = spec._replace(slots=slots)
+            slots = {(r.offset - first) // POINTER_SIZE: r for r in relocations[inside]}
+            pointers[section.number, start] = slots
         found[section.number, start] = spec
     return found
 

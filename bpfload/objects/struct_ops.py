@@ -8,9 +8,10 @@ from bpfload.errors import FormatError, within
 from bpfload.formats.abi.bpf import MapType, ProgType
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import Kind, Type
-from bpfload.formats.elf.file import STT_FUNC, STT_SECTION, ElfFile, Relocation, Section
+from bpfload.formats.elf.file import ElfFile, Section
 from bpfload.objects.hooks import OpsMember
 from bpfload.objects.spec import MapSpec, ObjectSpec, ProgramSpec, VariableSpec
+from bpfload.objects.symbols import function_names, name_pointed_to
 
 
 def with_struct_ops(spec: ObjectSpec, elf: ElfFile, sections: Iterable[Section]) -> ObjectSpec:
@@ -34,7 +35,10 @@ def _read(elf: ElfFile, btf: Btf | None, sections: Iterable[Section]) -> Iterato
             cause = "members are matched by name, and the object has no BTF for them"
             raise FormatError(f"cannot read {section.name}", cause, "compile with -g")
         data = elf.contents(section)
-        functions = {r.offset: _pointee(elf, data, r) for r in elf.relocations(section)}
+        names = function_names(elf)
+        functions = {
+            r.offset: name_pointed_to(elf, data, r, names) for r in elf.relocations(section)
+        }
         for variable, start, _ in table.placements:
             with within(f"struct_ops {variable.name}"):
                 yield _map(variable, section, data, start, functions)
@@ -98,17 +102,3 @@ def _map(
         variable.name, MapType.STRUCT_OPS, 4, declared.size, 1, value_type=declared, slots=slots,
         data=bytes(value), optional=section.name.startswith("?"),
     )  # fmt: skip
-
-
-def _pointee(elf: ElfFile, data: bytes, relocation: Relocation) -> str:
-    """The name of what a word points at. A static function is given as a place in its section."""
-    symbols = elf.symbols()
-    if relocation.symbol >= len(symbols):
-        raise FormatError("a relocation of a struct_ops is damaged", remedy="rebuild the object")
-    symbol = symbols[relocation.symbol]
-    if symbol.type != STT_SECTION:
-        return symbol.name
-    addend = int.from_bytes(data[relocation.offset : relocation.offset + 8], elf.byte_order)
-    section = elf.section_at(symbol.section)
-    functions = (s for s in elf.symbols_in(section) if s.type == STT_FUNC)
-    return next((s.name for s in functions if s.value == addend + relocation.addend), section.name)

@@ -127,3 +127,32 @@ def test_byte_orders(compile_bpf):
     assert spec.functions["f"].insns[0].ref.variable == "n"
     with pytest.raises(bpfload.FormatError, match="little-endian, and"):
         bpfload.link([big[0], compile_bpf(sources[1])])
+
+
+NAMESAKES = """
+#include <linux/bpf.h>
+#include <bpf/bpf_helpers.h>
+STATIC struct inner {
+    __uint(type, BPF_MAP_TYPE_ARRAY); __uint(max_entries, NUMBER);
+    __type(key, int); __type(value, int);
+} held SEC(".maps");
+STATIC SEC("raw_tp") __attribute__((used)) int step(void *ctx) { return NUMBER; }
+struct {
+    __uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS); __uint(max_entries, 1); __uint(key_size, 4);
+    __array(values, struct inner);
+} maps_NUMBER SEC(".maps") = { .values = { &held } };
+struct {
+    __uint(type, BPF_MAP_TYPE_PROG_ARRAY); __uint(max_entries, 1); __uint(key_size, 4);
+    __array(values, int(void *));
+} steps_NUMBER SEC(".maps") = { .values = { (void *)step } };
+"""
+
+
+def test_a_slot_holds_its_own_objects_static_and_a_global_keeps_its_name(compile_bpf):
+    kinds = {1: "static", 2: "static", 3: ""}
+    sources = (NAMESAKES.replace("NUMBER", str(n)).replace("STATIC", s) for n, s in kinds.items())
+    spec = bpfload.read(bpfload.link([*map(compile_bpf, sources)]))
+    for number in kinds:
+        assert spec.maps[spec.maps[f"maps_{number}"].slots[0]].max_entries == number
+        assert spec.functions[spec.maps[f"steps_{number}"].slots[0]].insns[0].imm == number
+    assert spec.maps["held"].max_entries == 3
