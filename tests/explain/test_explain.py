@@ -1,10 +1,13 @@
 import re
 import subprocess
+from typing import get_args
 
 import pytest
 
 import bpfload
 from bpfload.api.jit import kernel_code
+from bpfload.asm.insn import Part
+from bpfload.explain.text import PARTS
 from support import require
 
 
@@ -16,6 +19,10 @@ def explain(cli, compile_bpf, compile_native):
         return cli("explain", compile_bpf("shown.bpf.c"), "--attach", hook, *options).stdout
 
     return run
+
+
+def test_every_part_of_a_program_has_a_heading():
+    assert set(PARTS) == set(get_args(Part))
 
 
 def test_says_which_sites_share_a_program_and_why(explain):
