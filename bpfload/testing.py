@@ -118,10 +118,11 @@ class Sandbox:
         """What has gone wrong in a script's handlers so far, by line, as a session reports it."""
         return self._script.gaps() if self._script else []
 
-    def call(self, program: str, /, *arguments: object, err: int = 0, **named: object) -> int:
+    def call(self, program: str, /, *arguments: object, err: int = 0, **named: object) -> Any:
         """Run a program as if its hook had fired with these arguments, and give its result.
 
         Text and bytes are put in memory and passed by address, except into an array in a struct.
+        A program's result is an `int` of C, and a handler's is whatever it returns.
         """
         kind = self._launcher.kind(choose(self._spec, program).name)
         bare, hook = self._launcher.bare(program), kind.hook
@@ -146,7 +147,7 @@ class Sandbox:
         registers: Mapping[str, int] | None = None,
         packet: bytes | None = None,
         site: int = 0,
-    ) -> int:
+    ) -> Any:
         """Run a program on a context, on registers or on a packet, and give its result.
 
         A probe runs with the prologue of `sites(program)[site]`, which fetches its arguments.
@@ -203,15 +204,13 @@ class Sandbox:
         context: bytes,
         arguments: Collection[int] = (),
         packet: bytes | None = None,
-    ) -> int:
+    ) -> Any:
         self._launcher.start(program, context, list(arguments), packet)
         with within(program.name):
             for _ in self._machine.steps(self._limit):
                 pass
             self._launcher.finish()
-        if self._script:
-            self._script.deliver()
-        return signed(self._machine.result, 32)
+        return self._script.deliver() if self._script else signed(self._machine.result, 32)
 
     def _fetched(
         self, program: str, probe: Probe, arguments: tuple[object, ...], named: Mapping[str, object]

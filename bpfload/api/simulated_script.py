@@ -13,6 +13,7 @@ from bpfload.objects.spec import MISHAPS
 from bpfload.script.compiler import made_up
 from bpfload.script.compiler.compilation import CompiledScript
 from bpfload.script.compiler.inventory import EVENTS
+from bpfload.script.messages import RESULT
 from bpfload.script.running import ScriptRun
 from bpfload.vm.launch import Launcher
 from bpfload.vm.maps import SimulatedMap, SimulatedVariables
@@ -45,14 +46,18 @@ class SimulatedScript:
         self._run.expect_changes()
         return [each for each in map(self._run.decoded, records) if each is not None]
 
-    def deliver(self) -> None:
-        """Add the lines that have been printed to the interpreter's, and keep the events."""
+    def deliver(self) -> object:
+        """Add the printed lines to the interpreter's, keep the events, and give the result."""
+        result = None
         for message in self.messages():
             if isinstance(message, str):
                 *lines, self._line = (self._line + message).split("\n")
                 self._launcher.helpers.printed += lines
+            elif RESULT in message:
+                result = message[RESULT]
             else:
                 self._events.append(message)
+        return result
 
     def take_events(self) -> list[Record]:
         events, self._events = self._events, []

@@ -17,6 +17,7 @@ from bpfload.script.vocabulary import Stack
 from bpfload.tuples import NamedTuple
 
 STOP = 0  # in place of a format's number
+RESULT = "return"  # the field of the event in which a test gets a handler's result
 _NUMBER_STYLES = tuple("bcdeEfFgGnoxX%_,")
 
 

@@ -36,6 +36,22 @@ def test_a_call_has_pythons_values_and_leaves_the_scripts_maps_alone():
     assert (gap.kind, gap.count, gap.details["file"]) == ("handler_error", 1, __file__)
 
 
+def test_a_call_gives_exactly_what_the_handler_returns():
+    @on("tick", binary=program())
+    def answer(n):
+        if n == 1:
+            return 1 << 63, "text"
+        if n == 2:
+            return n > 1
+        if n:
+            return n << 32
+
+    box = Sandbox(answer)
+    for n in (0, 1, 2, 3, -3):
+        assert repr(box.call("answer", n)) == repr(answer(n))
+    assert not box.events("events")
+
+
 def test_a_file_with_its_constants_and_lines(tmp_path):
     path = script(
         tmp_path,

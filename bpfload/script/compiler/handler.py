@@ -16,12 +16,13 @@ from bpfload.lang.model import Fetch, Site
 from bpfload.lang.types import VOID
 from bpfload.script.compiler import integers
 from bpfload.script.compiler.calls import Calls
+from bpfload.script.compiler.expressions import ONLY_NONE
 from bpfload.script.compiler.map_code import with_counted_additions
 from bpfload.script.compiler.natives import Native
 from bpfload.script.compiler.scope import Known, Meaning
 from bpfload.script.compiler.writer import RUN, ZERO, Datum
 from bpfload.script.maps import Programs
-from bpfload.script.shapes import NEVER, Integer, Lack, Maybe
+from bpfload.script.shapes import NEVER, Lack, Maybe
 from bpfload.tuples import NamedTuple
 
 # What becomes of a handler's result: nothing; it says whether a hit is recorded; a test gets it.
@@ -68,7 +69,7 @@ class HandlerCode(Calls):
         is_tracepoint = bool(site.event and site.event.kind == "tracepoint")
         end: list[ir.Statement] = [*self._tail_call_code()]
         bound = {ir.CONTEXT: R6, _NEXT: R8} if end else {}
-        if self._results != "unused":
+        if self._results == "hits":
             bound[_RESULT] = R9
             end.append(ir.Return(_RESULT, _RESULT.name))
         elif is_tracepoint:
@@ -97,8 +98,10 @@ class HandlerCode(Calls):
             super().give(meaning, name)
             return
         try:
-            if self._results != "unused":
-                self.w.add(ir.Assign(_RESULT, self._result(meaning, name)))
+            if self._results == "hits":
+                self.w.add(ir.Assign(_RESULT, self._is_hit(meaning, name)))
+            elif self._results == "values" and meaning != Known(None):
+                self.send_result(self.complete(meaning, name, ONLY_NONE))
         finally:
             self.leave(RUN)
 
@@ -112,12 +115,10 @@ class HandlerCode(Calls):
         self._tail_calls.append(_TailCall(programs, w.ending(empty)[0]))
         w.add(ir.Assign(_NEXT, binary("|", index.word, len(self._tail_calls) << 32)), ir.Leave(RUN))
 
-    def _result(self, meaning: Meaning, name: str) -> Value:
-        datum = self.reached(self.datum(meaning, name, frozenset([Lack.NONE])))
-        if self._results == "values" and isinstance(datum.shape, Integer):
-            return datum.word
+    def _is_hit(self, meaning: Meaning, name: str) -> Value:
+        datum = self.reached(self.datum(meaning, name, ONLY_NONE))
         returns = (n for n in ast.walk(self.here.source.node) if isinstance(n, ast.Return))
-        if self._results == "hits" and not any(node.value for node in returns):
+        if not any(node.value for node in returns):
             return Const(1)
         return binary("!=", self.truth(datum, name), 0)
 

@@ -63,8 +63,14 @@ class OutputCode(Loops):
         unsent = self.w.counting(UNSENT_STOP, "requests to stop found the buffer full")
         self._write_record(messages.STOP, (), "request to stop", unsent)
 
+    def send_result(self, result: Datum) -> None:
+        """Give a test what the handler returns, as an event whose field no `emit` can have."""
+        sent, fields = _Sent(), {messages.RESULT: messages.sent(0)}
+        sent.append(result)
+        self._send(None, sent, "result", lambda shape: MessageFormat(shape, fields, self.w.line))
+
     def _send(
-        self, call: ast.Call, sent: _Sent, noun: str, describe: Callable[..., MessageFormat]
+        self, call: ast.Call | None, sent: _Sent, noun: str, describe: Callable[..., MessageFormat]
     ) -> None:
         whole = grouped(*sent)
         if 8 * len(whole.words) > MAX_MESSAGE:
