@@ -30,7 +30,6 @@ class Helpers:
     world: World = field(default_factory=World)
     printed: list[str] = field(default_factory=list)
     reserved: dict[int, tuple[SimulatedMap, Region]] = field(default_factory=dict)
-    records: list[Region] = field(default_factory=list)  # all that this run has reserved
     random: Random = field(default_factory=lambda: Random(0))
     _tasks: dict[object, int] = field(default_factory=dict)
 
@@ -172,7 +171,7 @@ class Helpers:
             return 0
         record = m.memory.allocate(f"{ring.spec.name}.record", m.memory.zeros(size))
         self.reserved[record.start] = ring, record
-        self.records.append(record)
+        m.memory.free_later(record)
         return record.start
 
     def _release(self, m: Machine, submit: bool) -> int:

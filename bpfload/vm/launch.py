@@ -20,7 +20,7 @@ from bpfload.target import Target
 from bpfload.vm import contexts
 from bpfload.vm.helpers import Helpers
 from bpfload.vm.machine import MASK, LinkedCode, Machine
-from bpfload.vm.memory import Fault, Region
+from bpfload.vm.memory import Fault
 
 # The verifier lets these follow kernel pointers with plain loads.
 _TYPED = (ProgType.TRACING, ProgType.LSM, ProgType.EXT, ProgType.STRUCT_OPS)
@@ -66,7 +66,6 @@ class Launcher:
         self.machine = Machine(self.helpers.table(), plan.maps)
         self._plans: dict[str, Plan] = {}
         self._codes: dict[int, LinkedCode] = {}  # by the id of a program that a plan keeps alive
-        self._borrowed: list[Region] = []  # what lasts until the next run starts
         for slot, index in plan.tail_calls.items():
             self.machine.tail_calls[slot] = self._code(plan.programs[index])
         for name, entries in plan.entries.items():
@@ -151,17 +150,15 @@ class Launcher:
         """`arguments` go in r2 and up."""
         machine, kind = self.machine, self.spec.programs[program.name].kind
         self.helpers.reserved.clear()
-        for last_run in (self._borrowed, self.helpers.records):
-            while last_run:
-                machine.memory.free(last_run.pop())
+        machine.memory.free_retired()
         machine.packet = packet or b""
         if packet is not None:
             data = machine.memory.place("packet", _PACKET, packet)
-            self._borrowed.append(data)
+            machine.memory.free_later(data)
             make = contexts.xdp_md if kind.prog_type == ProgType.XDP else contexts.sk_buff
             context = context or make(data)
         region = machine.memory.allocate("ctx", context)
-        self._borrowed.append(region)
+        machine.memory.free_later(region)
         region.writable = kind.prog_type not in _READ_ONLY
         machine.memory.typed = kind.prog_type in _TYPED or any(
             insn.is_call and insn.imm == Helper.get_current_task_btf for insn in program.insns

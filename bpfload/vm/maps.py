@@ -49,8 +49,10 @@ class SimulatedMap:
         if region is None and len(self.values) >= self.spec.max_entries:
             if self.spec.type not in _LRU or not self.values:
                 return -E2BIG
-            del self.values[next(iter(self.values))]
+            self.delete(next(iter(self.values)))
         # A hash map gets a new element, so an earlier look-up still sees the old value.
+        if region and self.spec.type in _REPLACED:
+            self._memory.free_later(region)
         if region is None or self.spec.type in _REPLACED:
             region = self._create(key)
         region.data[:] = value
@@ -61,8 +63,10 @@ class SimulatedMap:
         self._insist_on_keys()
         if self.spec.type in ARRAYS:
             return -EINVAL
-        # The value stays readable, as it does in the kernel until the program ends.
-        return -ENOENT if self.values.pop(key, None) is None else 0
+        if key not in self.values:
+            return -ENOENT
+        self._memory.free_later(self.values.pop(key))
+        return 0
 
     def raw_items(self) -> Iterator[tuple[bytes, bytes]]:
         return ((key, bytes(region.data)) for key, region in self.values.items())

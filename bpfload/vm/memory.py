@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right, insort
+from bisect import bisect_left, bisect_right, insort
 from typing import Final
 
 from bpfload.errors import BpfError, UsageError
@@ -40,6 +40,7 @@ class Memory:
     def __init__(self) -> None:
         self._starts: list[int] = []
         self._regions: dict[int, Region] = {}
+        self._retired: list[Region] = []
         self._free, self._size = _FIRST, 0
         self.typed = False  # plain loads may read the traced code's memory, as helpers may
         self.writes: list[tuple[int, bytes]] = []  # since the machine last cleared it
@@ -71,8 +72,16 @@ class Memory:
 
     def free(self, region: Region) -> None:
         self._size -= len(region.data)
-        self._starts.remove(region.start)
+        del self._starts[bisect_left(self._starts, region.start)]
         del self._regions[region.start]
+
+    def free_later(self, region: Region) -> None:
+        """It stays readable until `free_retired`, as in the kernel until the program ends."""
+        self._retired.append(region)
+
+    def free_retired(self) -> None:
+        while self._retired:
+            self.free(self._retired.pop())
 
     def near(self, address: int) -> Region | None:
         """The region that `address` is in, or else has just missed."""

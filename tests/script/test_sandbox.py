@@ -3,8 +3,9 @@
 import pytest
 
 import bpfload
-from bpfload.script import Counter, Hash, Histogram, emit, now, on, task
+from bpfload.script import Counter, Hash, Histogram, emit, now, on, string, task
 from bpfload.testing import Sandbox
+from bpfload.vm import memory
 from tests.script.workload import program, script
 
 
@@ -50,6 +51,23 @@ def test_a_call_gives_exactly_what_the_handler_returns():
     for n in (0, 1, 2, 3, -3):
         assert repr(box.call("answer", n)) == repr(answer(n))
     assert not box.events("events")
+
+
+def test_replaced_and_deleted_entries_give_their_memory_back(monkeypatch):
+    latest = Hash()
+
+    @on("tick", binary=program(), string_size=4096)
+    def note(n):
+        latest[0] = latest[1] = string(n)
+        del latest[1]
+
+    box = Sandbox(note)
+    path = box.put("text")
+    box.call("note", path)
+    monkeypatch.setattr(memory, "MAX_BYTES", box._machine.memory._size + 3 * 4096)
+    for _ in range(4):
+        box.call("note", path)
+    assert box.maps["latest"] == {0: "text"}
 
 
 def test_a_file_with_its_constants_and_lines(tmp_path):
