@@ -80,19 +80,20 @@ class _Complaint(logging.Handler):
 
 
 def _converted(metric: Metric, began: int, now: int) -> sdk.Metric:
+    """A key that has come back starts from zero, which only a new start time tells a receiver."""
     data: sdk.Sum | sdk.Gauge | sdk.Histogram
     if metric.kind == "histogram":
         edges = metric.edges
         point: Callable[..., sdk.HistogramDataPoint] = sdk.HistogramDataPoint  # a sum may be None
         histograms = [
-            point(labels, began, now, sum(counts), value, counts, edges, None, None)
-            for labels, value, counts in metric.readings()
+            point(labels, since or began, now, sum(counts), value, counts, edges, None, None)
+            for labels, value, counts, since in metric.readings()
         ]
         data = sdk.Histogram(histograms, _CUMULATIVE)
     else:
         points = [
-            sdk.NumberDataPoint(labels, began, now, _fitting(value or 0))
-            for labels, value, _ in metric.readings()
+            sdk.NumberDataPoint(labels, since or began, now, _fitting(value or 0))
+            for labels, value, _, since in metric.readings()
         ]
         data = sdk.Gauge(points) if metric.kind == "gauge" else sdk.Sum(points, _CUMULATIVE, True)
     return sdk.Metric(metric.name, metric.about, "s" if metric.in_seconds else "", data)

@@ -124,7 +124,7 @@ def _family(metric: Metric) -> Family:
     short = name.removesuffix("_total") if metric.kind == "counter" else name
     family = Family(short, metric.about, metric.kind)
     edges = [*map(floatToGoString, metric.edges), "+Inf"]
-    for labels, value, counts in metric.readings():
+    for labels, value, counts, _ in metric.readings():
         if counts:
             for edge, count in zip(edges, accumulate(counts), strict=True):
                 family.add_sample(f"{name}_bucket", {**labels, "le": edge}, count)

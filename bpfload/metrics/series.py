@@ -37,10 +37,10 @@ def bucket_bounds(is_duration: bool, step: int | None = None, parts: int = 1) ->
 class Figures:
     """One series: a value, which in a histogram is the sum, and the count in each bucket."""
 
-    __slots__ = ("changed", "counts", "value")
+    __slots__ = ("changed", "counts", "since", "value")
 
-    def __init__(self, buckets: int) -> None:
-        self.value, self.counts, self.changed = 0, [0] * buckets, 0.0
+    def __init__(self, buckets: int, since: int = 0) -> None:
+        self.value, self.counts, self.changed, self.since = 0, [0] * buckets, 0.0, since
 
 
 class SeriesValue(NamedTuple):
@@ -49,6 +49,7 @@ class SeriesValue(NamedTuple):
     labels: dict[str, str]
     value: float | None  # None for a histogram whose sum is not known
     counts: Sequence[int]  # one for each of the metric's `edges`, and one for all above
+    since: int  # the wall clock before which its key may have had another series, or 0
 
 
 class Metric:
@@ -73,6 +74,7 @@ class Metric:
         self.limit = 1 << 30
         self._series = OrderedDict[LabelValues, Figures]()  # the longest idle first
         self._other: Figures | None = None
+        self._dropped_at = 0  # when a series last gave way, by the wall clock
         if not labels:  # a rate needs the zero before the first hit
             self.add((), 0)
 
@@ -111,7 +113,8 @@ class Metric:
         for values, figures in (*sorted(self._series.items()), *other):
             value = figures.value / NANOSECONDS if self.in_seconds else figures.value
             labels = dict(zip(self.labels, values, strict=True))
-            yield SeriesValue(labels, value if self._has_sum else None, figures.counts)
+            known = value if self._has_sum else None
+            yield SeriesValue(labels, known, figures.counts, figures.since)
 
     def __len__(self) -> int:
         return len(self._series) + bool(self._other)
@@ -124,7 +127,7 @@ class Metric:
             if is_other or not self._makes_room(now):
                 self._other = self._other or Figures(buckets)
                 return self._other
-            series[labels] = Figures(buckets)
+            series[labels] = Figures(buckets, self._dropped_at)
         series.move_to_end(labels)
         series[labels].changed = now
         return series[labels]
@@ -133,6 +136,7 @@ class Metric:
         series = self._series
         if len(series) >= self.limit and next(iter(series.values())).changed < now - IDLE_SECONDS:
             series.popitem(last=False)
+            self._dropped_at = time.time_ns()
         return len(series) < self.limit
 
 
@@ -166,6 +170,6 @@ class Ledger:
 
 
 def _copied(figures: Figures) -> Figures:
-    twin = Figures(0)
+    twin = Figures(0, figures.since)
     twin.value, twin.counts = figures.value, figures.counts.copy()
     return twin

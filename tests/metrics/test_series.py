@@ -45,3 +45,5 @@ def test_only_a_series_that_is_long_idle_gives_way(monkeypatch, idle, kept):
     for key, amount in (("a", 1), ("b", 1), ("a", 1), ("c", 5)):
         metric.add((key,), amount)
     assert {reading.labels["key"]: reading.value for reading in metric.readings()} == kept
+    starts_anew = [reading.labels["key"] for reading in metric.readings() if reading.since]
+    assert starts_anew == (["c"] if "c" in kept else [])
