@@ -30,6 +30,8 @@ from bpfload.lang.views.contents import (
     Contents,
     Converted,
     Elements,
+    Nodes,
+    NodeWalk,
     Prepared,
     TextRun,
     overlaid,
@@ -91,7 +93,7 @@ class _Capturer:
                 decode = decoding.decoder(counted_text(contents.encoding))
                 most = min(size, self._bounds.string_size + COUNT_SIZE)
                 return Capture(size, lambda to: (Store(to, most, source, ""),), decode)
-            case Elements():
+            case Elements() | Nodes():
                 return self._list(contents, room)
             case Components():
                 return self._components(contents, room)
@@ -138,12 +140,13 @@ class _Capturer:
             return self._list(nowhere, room)._replace(absent=lack.absent)
         return self._list(Elements(item, start, Const(length), length), room)
 
-    def _list(self, items: Elements, room: int, apart: Sequence[Object] = ()) -> Capture:
+    def _list(self, items: Elements | Nodes, room: int, apart: Sequence[Object] = ()) -> Capture:
         """`apart` are the items if they have no address, as in registers or kept from an entry."""
         most = self._bounds.list_size if items.most is None else items.most
-        if not (holds_view(items.type) or buffers.is_text(items.type)):
+        is_plain = not (holds_view(items.type) or buffers.is_text(items.type))
+        if is_plain and isinstance(items, Elements):
             return _plain_list(items, min(most, self._bounds.list_size), room)
-        start, length = Local("the first item"), Local("the number of items")
+        length = Local("the number of items")
         index, place, at = Local("the item's number"), Local("the item"), Local("the item's room")
         found = self._origin.at(items.type, InMemory(place, True))
         item, most = Capture(0, lambda to: (), bytes), min(most, self._bounds.list_size)
@@ -171,9 +174,10 @@ class _Capturer:
             )
 
         def write(to: Value) -> Statements:
+            walk = items.walk(most, length) if isinstance(items, Nodes) else _in_a_row(items)
             each = (
                 ir.If(binary(">=", index, length), "the end of the list", (ir.Leave("the list"),)),
-                Assign(place, binary("+", start, binary("*", index, items.type.size))),
+                Assign(place, walk.address_of(index)),
                 Assign(at, binary("+", binary("+", to, binary("*", index, item.size)), first)),
                 _attempt(item, at, binary("+", binary("+", to, index), _HEADER)),
             )
@@ -181,8 +185,7 @@ class _Capturer:
                 Assign(length, items.length),
                 Store(to, 8, length, length.name),
                 ir.If(length, "an empty list", (), (ir.Leave("the list"),)),
-                Assign(start, items.address),
-                Assign(Local("its first byte"), ir.Load(start, 1, True)),
+                *(walk.start if most or isinstance(items, Elements) else ()),
                 *([ir.Repeat(index, most, each)] if most else []),
             )
             return (ir.Block("the list", steps),)
@@ -278,6 +281,12 @@ def _plain(found: Object) -> Capture:
     return capture._replace(
         write=lambda to: (Store(to, size, source, ""),), has_code=holds_code(type_)
     )
+
+
+def _in_a_row(items: Elements) -> NodeWalk:
+    start = Local("the first item")
+    steps = Assign(start, items.address), Assign(Local("its first byte"), ir.Load(start, 1, True))
+    return NodeWalk(steps, lambda number: binary("+", start, binary("*", number, items.type.size)))
 
 
 def _plain_list(items: Elements, most: int, room: int) -> Capture:

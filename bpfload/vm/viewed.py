@@ -52,7 +52,7 @@ def is_shown_form(found: Object, value: object) -> bool:
 
 def give(stage: Stage, found: Object, value: object) -> None:
     view = view_of(found.type)
-    if view and (view.copy or view.shown):
+    if view and view.is_dynamic:
         cause = "only the running program has the descriptions of its types"
         raise UsageError(f"cannot make up a value of {found.type}", cause, _RAW)
     _give(stage, found, opened(found), value)

@@ -211,7 +211,7 @@ int main(int count, char **)
 	expect(on_owners, "first", items[1], 6, -9, true, -8, 0, 0);
 
 	nodes({{1, "a"}, {2, "b"}}, {1, 2, 3}, {4});
-	expect("nodes m len(u) l.size", Json{"{\"size\":2}"}, 3, 1);
+	expect("nodes m len(u) m.size", Json{R"([{"first":1,"second":"a"},{"first":2,"second":"b"}])"}, 3, 2);
 
 	Both both;
 	both.serial = 77;

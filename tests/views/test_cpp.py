@@ -45,10 +45,28 @@ def test_values_are_the_programs_own(how):
     assert observe(program, wanted) == wanted
 
 
+@pytest.mark.root
+@pytest.mark.parametrize(
+    "how",
+    [
+        how if how in ("g++ -O0", f"{LIBCPP} -O0") else pytest.param(how, marks=pytest.mark.slow)
+        for how in (*QUICK, *SLOW)
+        if "CXX11_ABI=0" not in how  # its list does not know its size, and has no view
+    ],
+)
+def test_nodes_are_shown_in_the_order_of_their_iterators(how):
+    program = build("nodes.cc", how)
+    wanted = expected(program)
+    assert observe(program, wanted) == wanted
+
+
 @pytest.mark.guest("6.1", "6.12", "arm64")
 @pytest.mark.slow_on("6.1", "6.12")
-def test_in_a_guest():
-    program = build("containers.cc", "g++ -O2")
+@pytest.mark.parametrize(
+    "source", ["containers.cc", pytest.param("nodes.cc", marks=pytest.mark.slow)]
+)
+def test_in_a_guest(source):
+    program = build(source, "g++ -O2")
     wanted = expected(program)
     assert observe(program, wanted) == wanted
 

@@ -39,6 +39,22 @@ class Elements(NamedTuple):
     most: int | None = None  # if the type limits that
 
 
+class NodeWalk(NamedTuple):
+    """Code that finds the first items of `Nodes`. It can fail."""
+
+    start: ir.Statements
+    address_of: Callable[[Value], Value]  # given each item's number, in turn
+
+
+class Nodes(NamedTuple):
+    """A list whose items lie apart, as in a tree. It can only be shown."""
+
+    type: SourceType  # of an item
+    length: Value
+    walk: Callable[[int, Value], NodeWalk]  # given the most items to find, and the length
+    most: int | None = None
+
+
 class Components(NamedTuple):
     """A fixed number of parts. They are shown as a list if they have no names."""
 
@@ -78,7 +94,7 @@ class Prepared(NamedTuple):
 
 
 # An Object stands for itself, as the number in a std::atomic does. It may have a view of its own.
-Contents = Object | TextRun | Elements | Components | Alternatives | Converted | Prepared
+Contents = Object | TextRun | Elements | Nodes | Components | Alternatives | Converted | Prepared
 
 
 class Capture(NamedTuple):
@@ -101,7 +117,8 @@ class TypeView(NamedTuple):
     contents: Callable[[Object], Contents]
     owns: bool = False  # its contents go with it, so a parameter's are read at the call's entry
     is_for_members: bool = True  # if not, a struct's member or an array's item stays a pointer
-    shown: Callable[[Object], Contents] | None = None  # the same value, copied by less code
+    is_dynamic: bool = False  # only the running program tells the type of what it holds
+    shown: Callable[[Object], Contents] | None = None  # the form for copying it, if that differs
     # These serve where no form does. None from `equals` or `member` leaves it to the contents.
     copy: Callable[[Object, Bounds, int], Capture] | None = None  # into so many bytes
     equals: Callable[[Object, Object | bytes], Value | None] | None = None
@@ -152,6 +169,11 @@ def checked_length(length: Value, capacity: Value | None = None) -> Value:
         return length
     within = [] if capacity is None else [lambda n: binary("<=", n, capacity)]
     return checked(length, lambda n: binary("==", binary(">>", n, ADDRESS_BITS), 0), *within)
+
+
+def is_nonzero(value: Value) -> Value:
+    """1 or 0, without a branch. The value is computed twice."""
+    return binary(">>", binary("|", value, ir.Binary("-", ir.Const(0), value)), 63)
 
 
 def by_tag(tag: Value, values: Mapping[int | None, Value]) -> Value:

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from bpfload.errors import ResolveError
 from bpfload.lang import access, ir
 from bpfload.lang.access import Object
 from bpfload.lang.ir import Const, Value, binary
+from bpfload.lang.locations import InMemory
 from bpfload.lang.types import MAX_DEPTH, SourceType, array_of, integer
 from bpfload.lang.views.contents import (
     BIT,
@@ -21,6 +23,7 @@ from bpfload.lang.views.contents import (
     Components,
     Contents,
     Elements,
+    Nodes,
     TextRun,
     TypeView,
     address,
@@ -30,6 +33,7 @@ from bpfload.lang.views.contents import (
     number,
     overlaid,
 )
+from bpfload.lang.views.cpp_nodes import MOST_OF_A_TREE, TreeLinks, along_chain, through_tree
 
 _WORD, _BYTE = integer(8), integer(1)
 _ENCODINGS = {1: "", 2: "utf-16-le", 4: "utf-32-le"}
@@ -40,6 +44,12 @@ _OF_NODES = (
     "list", "map", "multimap", "set", "multiset",
     "unordered_map", "unordered_multimap", "unordered_set", "unordered_multiset",
 )  # fmt: skip
+_NODE_TYPES = (
+    "std::_List_node", "std::_Rb_tree_node", "std::_Hash_node",
+    "std::__list_node", "std::__tree_node", "std::__hash_node",
+)  # fmt: skip
+_KEYED_VALUES = "__value_type<", "__hash_value_type<"  # in which libc++ wraps a map's pairs
+_NEXT = "_M_next", "_M_nxt", "__next_"
 _OLD_HEADER = 24  # bytes in front of a shared string's text: its length, capacity and owners
 
 
@@ -248,8 +258,50 @@ def _size(nodes: Object) -> Value:
 
 
 def _only_size(nodes: Object) -> Contents:
-    """The items of a tree, a hash table or a linked list lie apart, and are not followed."""
+    """This is what expressions see of a tree, a hash table or a linked list."""
     return Components([nodes.computed(_WORD, _size(nodes))], ["size"])
+
+
+def _items_or_size(nodes: Object) -> Contents:
+    """The debug info may only declare the type of a node, or of its item."""
+    try:
+        return _items(nodes)
+    except ResolveError:
+        return _only_size(nodes)
+
+
+def _items(nodes: Object) -> Nodes:
+    node = Object(_node_type(nodes), InMemory(Const(0), True), user=True)
+
+    def offset(*names: str) -> int:
+        return _find(node, *names).start // 8
+
+    held = _find(node, "_M_storage", "__value_")
+    item = next(iter(held.type.arguments), None) if node.type.member("_M_storage") else held.type
+    if isinstance(item, SourceType) and item.tag.startswith(_KEYED_VALUES):
+        item = _find(overlaid(held, item), "__cc_", "__cc").type
+    if not isinstance(item, SourceType) or not item.size or item.kind == "opaque":
+        raise _unknown(node.type)
+    size, item_at = _size(nodes), held.start // 8
+    if "tree" not in node.type.tag.partition("<")[0]:
+        first = number(_find(nodes, *_NEXT))
+        return Nodes(item, size, partial(along_chain, first, offset(*_NEXT), item_at))
+    links = TreeLinks(*(offset(f"_M_{name}", f"__{name}_") for name in TreeLinks._fields))
+    first = number(_find(nodes, "_M_left", "__begin_node_"))
+    return Nodes(item, size, partial(through_tree, first, links, item_at), MOST_OF_A_TREE)
+
+
+def _node_type(nodes: Object) -> SourceType:
+    """The container's allocator makes them, and so has their type as an argument."""
+    for holder in _levels(nodes, lambda each: each is nodes or not _holds_nodes(each.type)):
+        for argument in holder.type.arguments if "allocator" in holder.type.template else ():
+            if isinstance(argument, SourceType) and argument.template in _NODE_TYPES:
+                return argument
+    raise _unknown(nodes.type)
+
+
+def _holds_nodes(type_: SourceType) -> bool:
+    return type_.template.removeprefix("std::") in _OF_NODES
 
 
 def _member(*names: str) -> TypeView:
@@ -283,7 +335,7 @@ def _unknown(type_: SourceType) -> ResolveError:
 
 
 _VIEWS = {
-    **dict.fromkeys(_OF_NODES, TypeView(_only_size, length=_size)),
+    **dict.fromkeys(_OF_NODES, TypeView(_only_size, owns=True, shown=_items_or_size, length=_size)),
     "basic_string": TypeView(_string, owns=True),
     "basic_string_view": TypeView(_string_view),
     "vector": TypeView(_vector, owns=True),

@@ -334,7 +334,11 @@ _VIEWS: dict[int | str, TypeView] = {
     GoKind.CHAN: TypeView(_counted, is_for_members=False, length=_count),
     GoKind.FUNC: TypeView(_function),
     GoKind.INTERFACE: TypeView(
-        _interface, copy=_copy_interface, equals=_interface_equals, member=_interface_member
+        _interface,
+        is_dynamic=True,
+        copy=_copy_interface,
+        equals=_interface_equals,
+        member=_interface_member,
     ),
     _RESULTS: TypeView(_results),
     _TYPE_NAME: TypeView(_type_name, equals=_type_name_equals),

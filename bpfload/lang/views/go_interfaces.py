@@ -24,7 +24,7 @@ from bpfload.lang.ir import (
     binary,
 )
 from bpfload.lang.model import Bounds
-from bpfload.lang.views.contents import DAMAGED, Capture, checked
+from bpfload.lang.views.contents import DAMAGED, Capture, checked, is_nonzero
 from bpfload.lang.views.go_items import FAILED, ITEM_SIZE, LONGEST, ItemStream
 
 MOST_STEPS = 32  # values within one interface. The verifier follows each pass of the loop
@@ -98,7 +98,7 @@ class _Walk:
             ir.Clear(self._stream, self._size, ""),
             *(_put(self._frames, at, part) for at, part in first.items()),
             _put(self._end, 0, Const(0)),
-            _put(self._depth, 0, _is_set(_get(self._frames, _TYPE))),
+            _put(self._depth, 0, is_nonzero(_get(self._frames, _TYPE))),
             ir.Block("the walk", (ir.Repeat(Local("the step"), self._steps, self._step()),)),
             Store(to, self._size, ir.Copy(ir.RecordAddress(self._stream), self._size, False), ""),
         )
@@ -115,7 +115,7 @@ class _Walk:
             return binary("*", value, in_struct)
 
         offset = binary(">>", self._stated(go_types.FIELD_OFFSET_AT), self._field_shift)
-        stride = binary("*", self._stated(go_types.SIZE_AT), binary("^", _is_set(field), 1))
+        stride = binary("*", self._stated(go_types.SIZE_AT), binary("^", is_nonzero(field), 1))
         reading = (
             # Only a struct has a field, and only it has no type. For the others this read is idle.
             self._describe(binary("|", type_, for_field(field)), go_types.FIELD_SIZE),
@@ -124,23 +124,25 @@ class _Walk:
             self._describe(type_),
             _put(frame, _ADDRESS, binary("+", _get(frame, _ADDRESS), stride)),
             ir.Block("the value", self._value(field, address)),
-            _put(self._depth, 0, binary("+", depth, _is_set(_get(self._next, _LEFT)))),
+            _put(self._depth, 0, binary("+", depth, is_nonzero(_get(self._next, _LEFT)))),
         )
         has_room = binary(">>", binary("-", end, self._size - ITEM_SIZE + 1), 63)
-        goes_on = binary("&", _is_set(depth), has_room)
+        goes_on = binary("&", is_nonzero(depth), has_room)
         return (
             If(goes_on, "whether there are values and room left", (), (ir.Leave("the walk"),)),
             Assign(self._out, binary("+", self._stream, binary("&", end, _mask(self._size)))),
             self._lengthen(Const(ITEM_SIZE)),
             Assign(frame, self._frame(binary("-", depth, 1))),
             _put(frame, _LEFT, binary("-", _get(frame, _LEFT), 1)),
-            _put(self._depth, 0, binary("+", binary("-", depth, 1), _is_set(_get(frame, _LEFT)))),
+            _put(
+                self._depth, 0, binary("+", binary("-", depth, 1), is_nonzero(_get(frame, _LEFT)))
+            ),
             Assign(self._next, self._frame(depth)),
             _put(self._next, _LEFT, Const(0)),
             Assign(field, _get(frame, _FIELD)),
             Assign(type_, _get(frame, _TYPE)),
             Assign(address, _get(frame, _ADDRESS)),
-            Assign(in_struct, _is_set(binary(">>", field, 1))),
+            Assign(in_struct, is_nonzero(binary(">>", field, 1))),
             _put(frame, _FIELD, binary("+", field, for_field(Const(go_types.FIELD_SIZE)))),
             ir.Try(reading, (_put(self._out, 0, Const(FAILED)), self._word(Const(0)))),
         )
@@ -158,7 +160,10 @@ class _Walk:
         flags = binary("|", self._stated(go_types.FLAGS_AT, 1), self._stated(go_types.KIND_AT, 1))
         size = binary("*", self._stated(go_types.SIZE_AT), binary("^", is_direct, 1))
         # The address of what a pointer leads to is left out, so that equal values are equal keys.
-        target = self._word(_is_set(first)), *self._follow(_IN_LIST, element, first, _is_set(first))
+        target = (
+            self._word(is_nonzero(first)),
+            *self._follow(_IN_LIST, element, first, is_nonzero(first)),
+        )
         dynamic = ir.Choice(count, Load(binary("+", first, go_types.ITAB_TYPE_AT), 8, True), first)
         inner = (
             *self._follow(_IN_INTERFACE, dynamic, second, Const(1)),
@@ -266,7 +271,3 @@ def _least(value: Value, most: int) -> Value:
     """Bits that no true length has are ignored, as by the decoder."""
     excess = binary("-", binary("&", value, LONGEST), most)
     return ir.let(excess, lambda it: binary("+", binary("&", it, binary("s>>", it, 63)), most))
-
-
-def _is_set(value: Value) -> Value:
-    return binary(">>", binary("|", value, ir.Binary("-", Const(0), value)), 63)

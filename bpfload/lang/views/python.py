@@ -35,6 +35,7 @@ from bpfload.lang.views.contents import (
     checked,
     checked_length,
     in_memory,
+    is_nonzero,
     number,
 )
 
@@ -64,7 +65,9 @@ def view_of(type_: SourceType) -> TypeView | None:
     # PyPy's, and a free-threaded CPython's, have more in front of the type.
     kind = type_.target.member("ob_type")
     is_known = kind and kind.bit_offset == 8 * _COMMON.object_type
-    return TypeView(_object, is_for_members=False, shown=_shown) if is_known else None
+    return (
+        TypeView(_object, is_for_members=False, is_dynamic=True, shown=_shown) if is_known else None
+    )
 
 
 def pyobject(found: Object, syntax: Formatted) -> Object:
@@ -242,11 +245,7 @@ def _digit_count(start: Value) -> Value:
 
 def _equal(value: Value, constant: int) -> Value:
     """1 or 0, without a branch."""
-
-    def is_zero(n: Value) -> Value:
-        return binary("^", binary(">>", binary("|", n, binary("-", Const(0), n)), 63), 1)
-
-    return ir.let(binary("^", value, constant), is_zero)
+    return ir.let(binary("^", value, constant), lambda n: binary("^", is_nonzero(n), 1))
 
 
 def _sign(value: Value) -> Value:

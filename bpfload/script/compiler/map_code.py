@@ -31,6 +31,7 @@ from bpfload.script.shapes import NEVER, Group, Integer, Mismatch, Text, describ
 ZEROS = "bpfload.zeros"
 _ANY, _NOEXIST = Const(0), Const(1)
 _ROW = "the update of the row"
+_TRY_COUNTER = "; try a Counter, in which a missing key counts as 0"
 _ADDITION = "the addition"  # a block in which nothing ends the run, as it may be counted in ADDERS
 
 
@@ -127,7 +128,7 @@ class MapCode:
         w.changes.append(self.address)
         if not isinstance(use.map, Counter):
             if use.value == NEVER:
-                w.add(*self._no_such_key())
+                w.add(*self._no_such_key(_TRY_COUNTER))
                 raise Unreached
             if not isinstance(use.value, Integer):
                 raise UsageError(f"cannot add to {described(use.value)}")
@@ -143,7 +144,7 @@ class MapCode:
             key = self._placed_key()
             row = self._row(key) if self.is_counter else self._look_up(key)
             if not self.is_counter:
-                w.add(self._unless_found(row, self._no_such_key()))
+                w.add(self._unless_found(row, self._no_such_key(_TRY_COUNTER)))
             w.add(ir.AtomicAdd(row, binary(symbol, ZERO, word), self._name))
 
     def add_sample(self, sample: Datum) -> None:
@@ -208,8 +209,8 @@ class MapCode:
         message = f"updates of {name} found no room; try a larger size=, or --map-size {name}=N"
         return (self._w.counting("full_map", message),)
 
-    def _no_such_key(self) -> ir.Statements:
-        return self._w.ending(f"{self._use.name} lacked the key of {self._name}")
+    def _no_such_key(self, remedy: str = "") -> ir.Statements:
+        return self._w.ending(f"{self._use.name} lacked the key of {self._name}{remedy}")
 
 
 def with_counted_additions(body: ir.Statements) -> ir.Statements:
