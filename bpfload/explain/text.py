@@ -28,6 +28,8 @@ PARTS = {
     "cookie": "the site's cookie",
     "moved": "registers from before the move",
     "support": "bpfload's code",
+    "meter": "count of runs, for the budget",
+    "timer": "timing of this run, for the budget",
 }
 # For each slot of a program, lines to show beneath its instruction.
 Annotations = Mapping[int, Sequence[str]]
