@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from operator import itemgetter
@@ -9,8 +10,9 @@ from typing import Any, cast
 
 from bpfload import text
 from bpfload.asm.insn import SourceLine
+from bpfload.errors import BpfWarning
 from bpfload.lang.render import render
-from bpfload.lang.values import Cut, Enumerator, HexNumber, Labelled, Record
+from bpfload.lang.values import Cut, Enumerator, HexNumber, Labelled, Record, TupleItems, is_cut
 from bpfload.script import encoding
 from bpfload.script.shapes import Group, stack_places
 from bpfload.script.vocabulary import Stack
@@ -18,6 +20,7 @@ from bpfload.tuples import NamedTuple
 
 STOP = 0  # in place of a format's number
 RESULT = "return"  # the field of the event in which a test gets a handler's result
+FORMAT_ERRORS = ArithmeticError, TypeError, ValueError  # of what the reader computes
 _NUMBER_STYLES = tuple("bcdeEfFgGnoxX%_,")
 
 
@@ -37,12 +40,12 @@ class MessageFormat(NamedTuple):
         readers = encoding.item_readers(self.shape, 8, find_stack)
         if isinstance(self.content, Recipe):
             make = self.content.make
-            return lambda data: make([_for_terminal(read(data)) for read in readers])
+            return lambda data: make([_for_text(read(data), text.printable) for read in readers])
 
         def field(recipe: Recipe) -> encoding.Reader:
             if recipe.place is not None:
                 return readers[recipe.place]
-            return lambda data: recipe.make([read(data) for read in readers])
+            return lambda data: self._computed(recipe, [read(data) for read in readers])
 
         fields = {name: field(recipe) for name, recipe in self.content.items()}
         if not (places := [*stack_places(self.shape, 8)]):
@@ -56,6 +59,13 @@ class MessageFormat(NamedTuple):
             return cast(Record, event)
 
         return with_stacks
+
+    def _computed(self, field: Recipe, values: list[Any]) -> Any:
+        try:
+            return field.make([_for_text(value, str) for value in values])
+        except FORMAT_ERRORS as error:
+            warnings.warn(f"{self.line.place}: a field has no value: {error}", BpfWarning, 1)
+            return None
 
 
 def plain_event(fields: Mapping[str, object]) -> Record:
@@ -73,13 +83,15 @@ def _event_class(fields: Mapping[str, encoding.Reader], *slots: str) -> type[Rec
     return type("event", (Record,), body | {"__slots__": slots, "_readers": fields})
 
 
-class _Escaped(str):
-    """Traced text as a terminal may have it. `repr` does its own escaping of the original."""
+class _Shown(str):
+    """A traced value as it stands in a text. `repr` does its own escaping of the original."""
 
-    original: str
+    original: object
 
     def __repr__(self) -> str:
-        return repr(self.original)
+        if not isinstance(self.original, str):
+            return str(self)
+        return repr(self.original) + ("..." if isinstance(self.original, Cut) else "")
 
 
 def fixed(value: object) -> Recipe:
@@ -122,12 +134,20 @@ def _wants_digits(layout: str) -> bool:
     return layout.endswith(_NUMBER_STYLES)
 
 
-def _for_terminal(value: Any) -> Any:
-    if not isinstance(value, str) or (type(value) is not Cut and value.isprintable()):
+def _for_text(value: Any, escape: Callable[[str], str]) -> Any:
+    """Python's formatting would not show that a value, or a part of it, was cut."""
+    if type(value) is int:
         return value
-    escaped = _Escaped(text.printable(value) + ("..." if isinstance(value, Cut) else ""))
-    escaped.original = value
-    return escaped
+    if isinstance(value, Cut):
+        shown = _Shown(escape(value) + "...")
+    elif isinstance(value, str) and not value.isprintable():
+        shown = _Shown(escape(value))
+    elif is_cut(value):
+        shown = _Shown(render(TupleItems(value) if type(value) is tuple else value))
+    else:
+        return value
+    shown.original = value
+    return shown
 
 
 def _attribute(read: encoding.Reader) -> property:

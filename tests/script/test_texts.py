@@ -73,6 +73,19 @@ def test_bytes_are_whole_or_marked_as_cut():
     assert found == [(data[: min(size, 16)], size > 16) for size in range(30)]
 
 
+def test_what_was_cut_is_marked_wherever_it_is_formatted():
+    @on("handle", binary=program(), string_size=8)
+    def show(r):
+        print(f"{r.path} {r.path!r}", (1, r.path), formatted(r.path, "bytes", r.size))
+        emit(line=f"<{r.path}>", letter=chr(r.size << 20))
+
+    box = Sandbox(show)
+    box.call("show", r={"path": "/abcdefghij", "size": 9})
+    assert box.printed == ["""/abcdef... '/abcdef'... (1, "/abcdef"...) <2f61626364656667>..."""]
+    with pytest.warns(bpfload.BpfWarning, match="a field has no value: chr"):
+        assert [*map(dict, box.events("events"))] == [{"line": "</abcdef...>", "letter": None}]
+
+
 def test_a_long_text_can_be_looked_for_or_counted_by_its_start():
     watched, starts = Hash({PATHS[1]: 1}), Counter()
 
