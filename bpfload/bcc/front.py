@@ -16,19 +16,18 @@ from bpfload.bcc import source as rewriting
 from bpfload.bcc.compiler import run_compiler
 from bpfload.bcc.hooks import fetching_probe, needs_unwrapping, section_of
 from bpfload.errors import UnsupportedError, UsageError, within
-from bpfload.formats.abi.bpf import MapType
 from bpfload.formats.abi.helpers import Helper
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.btf.types import Kind, Type
 from bpfload.formats.btf.writer import BtfWriter
 from bpfload.formats.elf.file import absolute, read_file
 from bpfload.lang.model import Probe
+from bpfload.objects.maps import MAP_OF_MAPS
 from bpfload.objects.sections import parse_section
 from bpfload.objects.spec import MapSpec, ObjectSpec, ProgramSpec
 from bpfload.planner.stack_depth import frame_size
 
 _TRACE_PIPE = "/sys/kernel/tracing/trace_pipe"
-_MAPS_OF_MAPS = (MapType.ARRAY_OF_MAPS, MapType.HASH_OF_MAPS)
 
 
 def compile_bcc(
@@ -156,7 +155,7 @@ def _map(table: Mapping[str, Any], btf: Btf | None) -> MapSpec:
 def _with_inner_maps(maps: dict[str, MapSpec], source: str) -> dict[str, MapSpec]:
     """The kernel does not tell what a map of maps holds, so the source must."""
     for name, spec in maps.items():
-        if spec.type in _MAPS_OF_MAPS:
+        if spec.type in MAP_OF_MAPS:
             inner = maps.get(rewriting.inner_table(source, name))
             if inner is None:
                 remedy = f'write out BPF_HASH_OF_MAPS({name}, KEY, "INNER", SIZE), or the array'

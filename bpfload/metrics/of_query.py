@@ -9,12 +9,10 @@ from bpfload.histogram import by_bit_length, by_step
 from bpfload.lang.aggregation import octave_in, sum_in
 from bpfload.metrics.health import Health
 from bpfload.metrics.names import label_names, label_value, last_member, metric_name
-from bpfload.metrics.series import Ledger, Metric, bucket_bounds
+from bpfload.metrics.series import PARTS_OF_STATS, Ledger, Metric, bucket_bounds
 from bpfload.query.aggregates import TABLES
 from bpfload.query.totals import TableRow
 from bpfload.query.watch import Query, session_of, take_rows
-
-_PARTS_WITH_STATS = 4  # of each power of two
 
 
 class QueryMetrics:
@@ -57,7 +55,7 @@ class QueryMetrics:
         if request.aggregate == "sum":
             about = f"The sum of {request.measure} at {probe}."
             return Metric(name, "counter", about, self._labels, in_seconds=is_duration)
-        parts = _PARTS_WITH_STATS if request.aggregate == "stats" else 1
+        parts = PARTS_OF_STATS if request.aggregate == "stats" else 1
         return Metric(
             name, "histogram", f"The values of {request.measure} at {probe}.", self._labels,
             in_seconds=is_duration, bounds=bucket_bounds(is_duration, request.step, parts),

@@ -9,12 +9,10 @@ from bpfload.api.run import Runner
 from bpfload.api.script_session import ScriptSession
 from bpfload.metrics.names import label_names, label_value, metric_name
 from bpfload.metrics.of_object import Figure, ObjectMetrics, tops
-from bpfload.metrics.series import Ledger, Metric, bucket_bounds
+from bpfload.metrics.series import PARTS_OF_STATS, Ledger, Metric, bucket_bounds
 from bpfload.script.compiler.compilation import CompiledScript
 from bpfload.script.key_names import is_subtracted_from, key_names
 from bpfload.script.maps import LOCK, Counter, Histogram, ScriptMap, Series, Stats
-
-_PARTS_OF_STATS = 4  # of each power of two
 
 
 class ScriptMetrics(ObjectMetrics):
@@ -86,7 +84,7 @@ class ScriptMetrics(ObjectMetrics):
         if isinstance(found, Histogram):
             bounds = bucket_bounds(is_duration, found.step)
         else:
-            bounds = bucket_bounds(is_duration, parts=_PARTS_OF_STATS)
+            bounds = bucket_bounds(is_duration, parts=PARTS_OF_STATS)
         has_sum = self._has_sums or isinstance(found, Stats)
         made = Metric(
             title, "histogram", about, labels,

@@ -17,6 +17,7 @@ IDLE_SECONDS = 900  # after so long without a hit, a series gives way to a new k
 NANOSECONDS = 10**9
 _SHORTEST, _LONGEST, _LARGEST = 8, 37, 40  # powers of two: 256 ns, 137 s, and a TiB
 _STEPS = 100
+PARTS_OF_STATS = 4  # buckets in each power of two, where percentiles are wanted
 
 MetricKind = Literal["counter", "gauge", "histogram"]
 LabelValues = tuple[str, ...]

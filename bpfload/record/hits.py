@@ -96,9 +96,6 @@ def add_epilogues(plan: DraftPlan, layouts: list[SampleLayout], python: bool) ->
         plan.add_maps(MapSpec(HITS, MapType.PERF_EVENT_ARRAY, 4, 4, plan.target.possible_cpus()))
 
 
-send = builtins.perf_output
-
-
 def _wrapped(plan: DraftPlan, layouts: list[SampleLayout], python: bool, draft: Draft) -> Draft:
     if draft.kind.prog_type not in _RECORDED or not (draft.points or draft.slots):
         return draft

@@ -28,7 +28,6 @@ from bpfload.perfdata.samples import CONTEXT_USER
 from bpfload.planner import guard
 from bpfload.planner.drafts import DraftPlan, own_draft
 from bpfload.record import conventions
-from bpfload.record.hits import send
 from bpfload.record.options import RecordOptions
 from bpfload.target import Target
 
@@ -107,7 +106,9 @@ def _switch_out(kernel: _KernelTypes, has_chains: bool, python: bool) -> Stateme
     task = Local("prev")
     is_kernel_thread = binary("&", kernel.of_task(task, "flags"), _PF_KTHREAD)
     keep = _use_map(Helper.map_update_elem, "keeping the wait", WAITS, _KEY, _WAIT, Const(0))
-    copy_stack = send(STACK_EVENTS, _WAIT, Const(STACK_KEY.size), "sending a copy of the stack")
+    copy_stack = builtins.perf_output(
+        STACK_EVENTS, _WAIT, Const(STACK_KEY.size), "sending a copy of the stack"
+    )
     return (
         Assign(task, _argument(1)),
         If(is_kernel_thread, "leaving out kernel threads, which have no user stack", (_DONE,)),
@@ -171,7 +172,7 @@ def _switch_in(kernel: _KernelTypes, options: RecordOptions) -> Statements:
         size = binary("+", binary("*", binary("min", _get("depth"), _MOST_FRAMES + 1), 8), size)
         is_short = binary("<", length, options.threshold_ns)
         sum_up = (If(is_short, "a wait below the threshold", _add_to_sum(now, length)),)
-    report = send(WAIT_EVENTS, _WAIT, size, "sending the wait")
+    report = builtins.perf_output(WAIT_EVENTS, _WAIT, size, "sending the wait")
     unsent = _count_loss(0, length, "the time of waits that could not be sent")
     return (
         *_find_wait(WAITS, kernel.of_task(_argument(2), "pid"), "the next task's wait"),

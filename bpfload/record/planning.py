@@ -77,7 +77,7 @@ def _add_sampler(plan: DraftPlan) -> None:
         return
     number = ir.Buffer("the number of the Python stack", 8)
     walk = builtins.python_stack(with_links=plan.options.stacks == "fp")
-    send = hits.send(NUMBERS, number, ir.Const(number.size), "sending it")
+    send = builtins.perf_output(NUMBERS, number, ir.Const(number.size), "sending it")
     statements = (
         ir.Allot(number),
         ir.Store(number, number.size, walk, number.name),

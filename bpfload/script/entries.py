@@ -8,6 +8,7 @@ from collections.abc import Callable, ItemsView, Iterator
 from contextlib import suppress
 from typing import Any
 
+from bpfload.asm.encoding import signed
 from bpfload.errors import UsageError, within
 from bpfload.lang import aggregation
 from bpfload.script import encoding, shapes
@@ -204,19 +205,15 @@ class AdditionFeed:
     def _add(self, target: ScriptMap[Any, Any], key: bytes, row: bytes, old: bytes | None) -> bytes:
         """Give the row as it has now been accounted for."""
         own_key, old = self._key(key), old or bytes(len(row))
-        gained = (_WORD.unpack_from(row)[0] - _WORD.unpack_from(old)[0] + (1 << 63)) % (1 << 64) - (
-            1 << 63
-        )
+        gained = signed(_WORD.unpack_from(row)[0] - _WORD.unpack_from(old)[0], 64)
         if isinstance(target, Counter):
             target._entries[own_key] = target._entries.get(own_key, 0) + gained
             return row
         if not gained:
             return old  # its count comes last, so a handler is at work on it
         assert isinstance(target, Series) and isinstance(self._use.value, Integer)
-        part, (bucket,) = (
-            target if own_key == () else target._part(own_key),
-            _WORD.unpack(key[-16:-8]),
-        )
+        part = target if own_key == () else target._part(own_key)
+        (bucket,) = _WORD.unpack(key[-16:-8])
         is_signed = self._use.value.low < 0
         if isinstance(part, Histogram):
             part._add_to_bucket(bucket if is_signed else bucket % (1 << 64), gained)
@@ -233,8 +230,9 @@ class AdditionFeed:
 
 
 def _is_formatted(shape: shapes.Shape) -> bool:
-    if isinstance(shape, Group):
-        return any(map(_is_formatted, shape.items))
-    if isinstance(shape, Integer):
-        return bool(shape.shown)
-    return isinstance(shape, shapes.Copied) or shape == shapes.StackNumber(is_symbol=True)
+    return any(
+        (isinstance(part, Integer) and part.shown)
+        or isinstance(part, shapes.Copied)
+        or part == shapes.StackNumber(is_symbol=True)
+        for part in shapes.parts_of(shape)
+    )

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from bpfload.errors import ResolveError
 from bpfload.lang import access, ir
 from bpfload.lang.access import Object
 from bpfload.lang.ir import Value, binary
@@ -124,6 +125,10 @@ class TypeView(NamedTuple):
     equals: Callable[[Object, Object | bytes], Value | None] | None = None
     member: Callable[[Object, str], Object | None] | None = None
     length: Callable[[Object], Value] | None = None
+
+
+def unknown_layout(type_: SourceType) -> ResolveError:
+    return ResolveError(f"the layout of {type_} is not known")
 
 
 def number(found: Object, *path: str) -> Value:

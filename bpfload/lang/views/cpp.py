@@ -32,6 +32,7 @@ from bpfload.lang.views.contents import (
     in_memory,
     number,
     overlaid,
+    unknown_layout,
 )
 from bpfload.lang.views.cpp_nodes import MOST_OF_A_TREE, TreeLinks, along_chain, through_tree
 
@@ -65,7 +66,7 @@ def _string(string: Object) -> Contents:
     if not width and type_.arguments and isinstance(unit := type_.arguments[0], SourceType):
         width = unit.size
     if width not in _ENCODINGS:
-        raise _unknown(type_)
+        raise unknown_layout(type_)
     if character and type_.scopes == ("std",):
         start, length = _shared_string(string)
     elif type_.scopes[-1] == "__cxx11":
@@ -73,7 +74,7 @@ def _string(string: Object) -> Contents:
     elif character and _has_usual_order(string):
         start, length = _llvm_string(string, width)
     else:
-        raise _unknown(type_)
+        raise unknown_layout(type_)
 
     def is_ended(size: Value) -> Value:
         return binary("==", ir.Load(binary("+", start, size), width, True), 0)
@@ -123,7 +124,7 @@ def _string_view(view: Object) -> Contents:
     start = _find(view, "_M_str", "__data_", "__data")
     length, width = _find(view, "_M_len", "__size_", "__size"), start.type.target.size
     if width not in _ENCODINGS:
-        raise _unknown(view.type)
+        raise unknown_layout(view.type)
     size = binary("*", checked_length(number(length)), width)
     return TextRun(number(start), size, _ENCODINGS[width])
 
@@ -133,7 +134,7 @@ def _vector(vector: Object) -> Contents:
         return _bit_vector(vector)
     first = _find(vector, "_M_start", "__begin_")
     if first.type.kind != "pointer" or not first.type.target.size:
-        raise _unknown(vector.type)
+        raise unknown_layout(vector.type)
     start, end, limit = (number(overlaid(first, _WORD, at)) for at in (0, 8, 16))
     item = first.type.target
 
@@ -197,12 +198,12 @@ def _variant(variant: Object) -> Contents:
     }
     for tag, type_ in enumerate(types):
         if not isinstance(type_, SourceType):
-            raise _unknown(variant.type)
+            raise unknown_layout(variant.type)
         is_empty = type_.template == "std::monostate"
         held = None if is_empty else overlaid(union, type_)
         cases[tag] = Alternative("monostate" if is_empty else str(tag), held)
     if len(cases) == 1:
-        raise _unknown(variant.type)
+        raise unknown_layout(variant.type)
     return Alternatives(number(overlaid(index, integer(index.type.size))), cases)
 
 
@@ -212,7 +213,7 @@ def _union_members(union: SourceType) -> list[SourceType | int]:
     while (first := union.member("_M_first")) and len(found) < MAX_DEPTH**2:
         rest = union.member("_M_rest")
         if not (rest and first.type.arguments):
-            raise _unknown(union)
+            raise unknown_layout(union)
         found.append(first.type.arguments[0])
         union = rest.type
     return found
@@ -230,10 +231,10 @@ def _tuple(whole: Object) -> Contents:
         if place := _place_in_tuple(holder.type):
             data = [m for m in holder.type.members if not m.is_base] or holder.type.members
             if not data:
-                raise _unknown(holder.type)
+                raise unknown_layout(holder.type)
             items[int(place[1])] = access.referent(access.part(holder, data[0]))
     if sorted(items) != [*range(len(items))] or (not items and whole.type.tag != "tuple<>"):
-        raise _unknown(whole.type)
+        raise unknown_layout(whole.type)
     return Components([items[place] for place in sorted(items)])
 
 
@@ -281,7 +282,7 @@ def _items(nodes: Object) -> Nodes:
     if isinstance(item, SourceType) and item.tag.startswith(_KEYED_VALUES):
         item = _find(overlaid(held, item), "__cc_", "__cc").type
     if not isinstance(item, SourceType) or not item.size or item.kind == "opaque":
-        raise _unknown(node.type)
+        raise unknown_layout(node.type)
     size, item_at = _size(nodes), held.start // 8
     if "tree" not in node.type.tag.partition("<")[0]:
         first = number(_find(nodes, *_NEXT))
@@ -297,7 +298,7 @@ def _node_type(nodes: Object) -> SourceType:
         for argument in holder.type.arguments if "allocator" in holder.type.template else ():
             if isinstance(argument, SourceType) and argument.template in _NODE_TYPES:
                 return argument
-    raise _unknown(nodes.type)
+    raise unknown_layout(nodes.type)
 
 
 def _holds_nodes(type_: SourceType) -> bool:
@@ -318,7 +319,7 @@ def _find(whole: Object, *names: str) -> Object:
         for member in holder.type.members:
             if member.name in names and not member.is_base:
                 return access.part(holder, member)
-    raise _unknown(whole.type)
+    raise unknown_layout(whole.type)
 
 
 def _levels(whole: Object, enters: Callable[[Object], bool] = bool) -> Iterator[Object]:
@@ -328,10 +329,6 @@ def _levels(whole: Object, enters: Callable[[Object], bool] = bool) -> Iterator[
         yield holder
         if len(pending) < MAX_DEPTH**2 and enters(holder):
             pending += [access.part(holder, m) for m in holder.type.members if m.type.is_composite]
-
-
-def _unknown(type_: SourceType) -> ResolveError:
-    return ResolveError(f"the layout of {type_} is not known")
 
 
 _VIEWS = {

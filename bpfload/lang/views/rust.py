@@ -9,7 +9,6 @@ import re
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from bpfload.errors import ResolveError
 from bpfload.lang import access, ir
 from bpfload.lang.access import Object
 from bpfload.lang.ir import Const, Value, binary
@@ -27,6 +26,7 @@ from bpfload.lang.views.contents import (
     in_memory,
     number,
     overlaid,
+    unknown_layout,
 )
 
 _WORD = integer(8)
@@ -167,7 +167,7 @@ def _without_nul(length: Value) -> Value:
 def _vector(vector: Object) -> Elements:
     item = next(iter(vector.type.arguments), None)
     if not isinstance(item, SourceType):
-        raise _unknown(vector.type)
+        raise unknown_layout(vector.type)
     capacity = number(overlaid(_find(vector, "cap"), _WORD))
     # Optimised code may keep no capacity, and items without a size need none.
     room = None if ir.gap_in(capacity) or not item.size else checked_length(capacity)
@@ -194,12 +194,12 @@ def _counted(owner: Object) -> Contents:
     shared = (_find(pointer, "data_ptr") if is_wide else pointer).type.target
     value = shared.member("value") or shared.member("data")
     if value is None:
-        raise _unknown(owner.type)
+        raise unknown_layout(owner.type)
     offset, name = (value.bit_offset or 0) // 8, owner.type.name.partition("<")[2]
     if not is_wide:
         return owner.computed(pointer_to(value.type), binary("+", number(pointer), offset))
     if not _UNSIZED.match(name):
-        raise _unknown(owner.type)
+        raise unknown_layout(owner.type)
     return _unsized(name, pointer, offset, value.type)
 
 
@@ -215,12 +215,12 @@ def _io_error(error: Object) -> Contents:
     marker = _find(error, "__1").type
     described = marker.arguments[0] if marker.arguments else None
     if error.type.size != 8 or not (isinstance(described, SourceType) and described.variants):
-        raise _unknown(error.type)
+        raise unknown_layout(error.type)
     fields = {v.name: v.type.member("__0") for v in described.variants.by_tag.values()}
     word, cases = number(overlaid(error, _WORD)), dict[int | None, Alternative]()
     for tag, name in enumerate(("SimpleMessage", "Custom", "Os", "Simple")):
         if not (field := fields.get(name)):
-            raise _unknown(error.type)
+            raise unknown_layout(error.type)
         if field.type.kind == "pointer":
             part = in_memory(error, field.type.target, binary("-", word, tag))
         else:
@@ -232,7 +232,7 @@ def _io_error(error: Object) -> Contents:
 def _only_field(whole: Object) -> Object:
     fields = [member for member in whole.type.members if member.type.size]
     if len(fields) != 1:
-        raise _unknown(whole.type)
+        raise unknown_layout(whole.type)
     return access.part(whole, fields[0])
 
 
@@ -244,11 +244,7 @@ def _find(whole: Object, name: str) -> Object:
             return access.member_named(holder, name)
         if len(pending) < MOST_TYPES:
             pending += [access.part(holder, member) for member in holder.type.members]
-    raise _unknown(whole.type)
-
-
-def _unknown(type_: SourceType) -> ResolveError:
-    return ResolveError(f"the layout of {type_} is not known")
+    raise unknown_layout(whole.type)
 
 
 _WRAPPERS: tuple[Callable[[Object], Contents], ...] = (_only_field, _counted)
