@@ -47,9 +47,8 @@ class ScrapeServer(ThreadingTCPServer):
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
         try:
-            self.address_family, *_, place = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[
-                0
-            ]
+            first, *_ = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)
+            self.address_family, place = first[0], first[-1]
             super().__init__(place, _Handler)  # type: ignore[arg-type]
         except (OSError, UnicodeError) as error:
             cause = getattr(error, "strerror", None) or "that is no host's name"

@@ -16,7 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 MAX_STRING_SIZE, MAX_LOOPS = 4096, 4096
 _ROLES = "__bpfload_roles__"
 _DEFERRED = 0x20 | 0x80 | 0x200  # a code's flags: generator, coroutine, async generator
-_VARARGS = 0x4
+VARARGS = 0x4
 
 
 class AtPoint(NamedTuple):
@@ -123,7 +123,7 @@ def _check_plain(function: FunctionType, moment: str) -> None:
         cause = "a call of it would not run its body"
         raise UsageError(f"{name} cannot be async or yield", cause, "a def that calls asyncio.run")
     needed = code.co_argcount - len(function.__defaults__ or ())
-    if needed > given or (code.co_argcount < given and not code.co_flags & _VARARGS):
+    if needed > given or (code.co_argcount < given and not code.co_flags & VARARGS):
         what = f"@at_{moment} calls {name} with {'the event' if given else 'no arguments'}"
         raise UsageError(what, remedy=f"def {name}({'event' if given else ''}):")
 

@@ -153,6 +153,7 @@ class AdditionFeed:
         return self._copies[-1]
 
     def turn(self) -> None:
+        """Start the next generation. While the one before has rows, that is only noted as owed."""
         with LOCK:
             if self._is_old_over():
                 self.collect()
@@ -175,6 +176,7 @@ class AdditionFeed:
             self._fresh_until = 2 * time.monotonic() - start if len(self._seen) > _FEW_ROWS else 0
 
     def expire(self) -> None:
+        """Have the next look-up read the rows anew."""
         self._fresh_until = 0
 
     def close(self) -> None:
@@ -185,6 +187,7 @@ class AdditionFeed:
         return self._old is not None and self._generations.is_final(self._old)
 
     def _read(self, first_kept: int) -> None:
+        """Account for every row, and delete those of the generations before `first_kept`."""
         for key, row in rows_of(self._raw, self._use):
             if row != (old := self._seen.get(key)):
                 for target in (*self._copies, self._target):

@@ -35,7 +35,7 @@ class CurrentTask:
     uid: int
     cpu: int
     comm: str
-    container: str  # these four serve as keys and in events; a handler cannot compare them
+    container: str  # these four serve as keys, in events, and in comparisons with constants
     pod: str
     namespace: str
     unit: str

@@ -110,7 +110,7 @@ def _function(closure: Object) -> Contents:
     return Alternatives(_word(closure), {0: _NIL, None: Alternative("a function", code)})
 
 
-def _counted(pointer: Object) -> Contents:
+def _only_address(pointer: Object) -> Contents:
     return pointer._replace(type=raw(pointer.type))
 
 
@@ -330,8 +330,8 @@ _VIEWS: dict[int | str, TypeView] = {
     GoKind.SLICE: TypeView(_slice, equals=_equals_nil),
     GoKind.COMPLEX64: TypeView(_complex),
     GoKind.COMPLEX128: TypeView(_complex),
-    GoKind.MAP: TypeView(_counted, is_for_members=False, length=_count),
-    GoKind.CHAN: TypeView(_counted, is_for_members=False, length=_count),
+    GoKind.MAP: TypeView(_only_address, is_for_members=False, length=_count),
+    GoKind.CHAN: TypeView(_only_address, is_for_members=False, length=_count),
     GoKind.FUNC: TypeView(_function),
     GoKind.INTERFACE: TypeView(
         _interface,

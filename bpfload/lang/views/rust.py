@@ -187,7 +187,7 @@ def _c_string(string: Object) -> Contents:
     return _unsized("::CStr", _only_field(string))
 
 
-def _counted(owner: Object) -> Contents:
+def _reference_counted(owner: Object) -> Contents:
     """An Rc or an Arc points to two counts, behind which lies the value."""
     pointer = _find(owner, "pointer")
     is_wide = pointer.type.kind != "pointer"
@@ -247,7 +247,7 @@ def _find(whole: Object, name: str) -> Object:
     raise unknown_layout(whole.type)
 
 
-_WRAPPERS: tuple[Callable[[Object], Contents], ...] = (_only_field, _counted)
+_WRAPPERS: tuple[Callable[[Object], Contents], ...] = (_only_field, _reference_counted)
 _VIEWS = {
     "alloc::vec::Vec": TypeView(_vector, owns=True),
     "alloc::string::String": TypeView(_string, owns=True),
@@ -256,8 +256,8 @@ _VIEWS = {
     "alloc::ffi::c_str::CString": TypeView(_c_string, owns=True),
     "std::ffi::c_str::CString": TypeView(_c_string, owns=True),
     "std::io::error::Error": TypeView(_io_error, owns=True),
-    "alloc::rc::Rc": TypeView(_counted, owns=True),
-    "alloc::sync::Arc": TypeView(_counted, owns=True),
+    "alloc::rc::Rc": TypeView(_reference_counted, owns=True),
+    "alloc::sync::Arc": TypeView(_reference_counted, owns=True),
     "core::cell::Cell": TypeView(_only_field),
     "core::cell::UnsafeCell": TypeView(_only_field),
     "core::pin::Pin": TypeView(_only_field),

@@ -19,6 +19,7 @@ from bpfload.script.compiler.scope import Known, Meaning
 from bpfload.script.compiler.scope_code import is_traced
 from bpfload.script.compiler.stack_code import capture_stack
 from bpfload.script.compiler.writer import RUN, Datum, converted, grouped
+from bpfload.script.decorators import VARARGS
 from bpfload.script.maps import Programs, ScriptMap
 from bpfload.script.shapes import Group, Integer, Referent, Text, described
 
@@ -43,9 +44,9 @@ class BuiltInCalls(OutputCode):
         except TypeError:
             raise UsageError(f"these are the wrong arguments for {self.text(node.func)}") from None
         names = [self.text(argument) for argument in node.args]
-        return method(self, _Texts(self.text(node), names), *arguments, **keywords)
+        return method(self, _CallText(self.text(node), names), *arguments, **keywords)
 
-    def _len(self, t: _Texts, whole: Meaning, /) -> Meaning:
+    def _len(self, t: _CallText, whole: Meaning, /) -> Meaning:
         if container := self.container(whole, t.arguments[0]):
             return container.length()
         if isinstance(whole, Native) and not whole.is_text:
@@ -65,7 +66,7 @@ class BuiltInCalls(OutputCode):
                 return Known(type_.length)
         raise UsageError(f"{described(datum.shape)} has no len()", remedy="sizeof()")
 
-    def _extreme(self, symbol: str, t: _Texts, values: Sequence[Meaning]) -> Datum:
+    def _extreme(self, symbol: str, t: _CallText, values: Sequence[Meaning]) -> Datum:
         if len(values) == 1:
             values = self._items(values[0], t.whole) or ()
         if not values:
@@ -88,37 +89,37 @@ class BuiltInCalls(OutputCode):
             best = Datum(shape, converted(best, shape))
         return best
 
-    def _min(self, t: _Texts, *values: Meaning) -> Datum:
+    def _min(self, t: _CallText, *values: Meaning) -> Datum:
         return self._extreme("<", t, values)
 
-    def _max(self, t: _Texts, *values: Meaning) -> Datum:
+    def _max(self, t: _CallText, *values: Meaning) -> Datum:
         return self._extreme(">", t, values)
 
-    def _abs(self, t: _Texts, value: Meaning, /) -> Datum:
+    def _abs(self, t: _CallText, value: Meaning, /) -> Datum:
         return integers.absolute(self.w, self.number(value, t.arguments[0]), t.whole)
 
-    def _divmod(self, t: _Texts, left: Meaning, right: Meaning, /) -> Datum:
+    def _divmod(self, t: _CallText, left: Meaning, right: Meaning, /) -> Datum:
         a, b = (self.w.snapshot(self.number(each, t.whole), t.whole) for each in (left, right))
         return grouped(
             *(integers.operation(self.w, symbol, a, b, t.whole) for symbol in ("//", "%"))
         )
 
-    def _int(self, t: _Texts, value: Meaning, /) -> Datum:
+    def _int(self, t: _CallText, value: Meaning, /) -> Datum:
         value = self.container(value, t.arguments[0]) or value
         if isinstance(value, Native) and value.found.type.kind == "pointer":
             value = self._cast(t, Known("void *"), value)
         return integers.plain(self.number(value, t.arguments[0]))
 
-    def _bool(self, t: _Texts, value: Meaning, /) -> Datum:
+    def _bool(self, t: _CallText, value: Meaning, /) -> Datum:
         return self.as_bool(self.truth(value, t.arguments[0]), t.whole)
 
-    def _ord(self, t: _Texts, value: Meaning, /) -> Datum:
+    def _ord(self, t: _CallText, value: Meaning, /) -> Datum:
         datum = self.reached(self.datum(value, t.arguments[0]))
         if not isinstance(datum.shape, Text):
             raise UsageError(f"ord needs text, and not {described(datum.shape)}")
         return texts.code_of(self.w, datum, t.whole)
 
-    def _hasattr(self, t: _Texts, whole: Meaning, member: Meaning, /) -> Known:
+    def _hasattr(self, t: _CallText, whole: Meaning, member: Meaning, /) -> Known:
         name = _constant_text(member, "the member's name")
         if isinstance(whole, Known) and whole.value is not vocabulary.task:
             return Known(hasattr(whole.value, name))
@@ -127,15 +128,15 @@ class BuiltInCalls(OutputCode):
         except ResolveError:
             return Known(False)
 
-    def _is_system_wide(self, t: _Texts) -> Known:
+    def _is_system_wide(self, t: _CallText) -> Known:
         return Known(self.inventory.scope == "all")
 
-    def _is_traced(self, t: _Texts) -> Meaning:
+    def _is_traced(self, t: _CallText) -> Meaning:
         if self.inventory.scope == "all" or not self.setting.any_task:
             return Known(True)
         return self.w.snapshot(self.as_bool(is_traced(self.inventory.scope), t.whole), t.whole)
 
-    def _pid_of(self, t: _Texts, task_struct: Meaning) -> Datum:
+    def _pid_of(self, t: _CallText, task_struct: Meaning) -> Datum:
         pointer = self.number(task_struct, t.arguments[0])
         if (shown := integers.bounds(pointer).shown) is None or shown.target.tag != "task_struct":
             cause = f"it is {described(pointer.shape)}"
@@ -144,15 +145,15 @@ class BuiltInCalls(OutputCode):
         found = builtins.task_id(self.setting.target, of_process=True, task=pointer.word)
         return self.w.snapshot(Datum(Integer(0, (1 << 32) - 1), (found,)), t.whole)
 
-    def _now(self, t: _Texts) -> Datum:
+    def _now(self, t: _CallText) -> Datum:
         return self.w.snapshot(Datum(Integer(0, shapes.MOST), (builtins.TIME,)), t.whole)
 
-    def _stop(self, t: _Texts) -> Datum:
+    def _stop(self, t: _CallText) -> Datum:
         self.send_stop()
         self.w.add(ir.Leave(RUN))
         return Datum(shapes.NEVER)
 
-    def _cast(self, t: _Texts, type: Meaning, value: Meaning, user: Meaning = NOTHING) -> Native:
+    def _cast(self, t: _CallText, type: Meaning, value: Meaning, user: Meaning = NOTHING) -> Native:
         if isinstance(value, Known) and isinstance(value.value, str):
             raise UsageError("cast takes the type first", remedy='cast("struct NAME *", pointer)')
         found = self._pointer_or_number(value, t.arguments[-1])
@@ -162,12 +163,12 @@ class BuiltInCalls(OutputCode):
             found.further(syntax.Formatted(cast, "", user=True)) if user == Known(True) else found
         )
 
-    def _address(self, t: _Texts, value: Meaning) -> Native:
+    def _address(self, t: _CallText, value: Meaning) -> Native:
         found = self.native(value, t.arguments[0])
         pointer = found.further(syntax.Unary("&", found.tree))
         return self._cast(t, Known("void *"), pointer) if pointer.is_text else pointer
 
-    def _sizeof(self, t: _Texts, value: Meaning) -> Known:
+    def _sizeof(self, t: _CallText, value: Meaning) -> Known:
         if isinstance(value, Known):
             size = syntax.Call("sizeof", (_type_name(_constant_text(value, "the type")),))
             found = self.setting.checker.check(size)
@@ -176,11 +177,11 @@ class BuiltInCalls(OutputCode):
             found = whole.further(syntax.Call("sizeof", (whole.tree,))).found
         return Known(found.place.value.value)  # type: ignore[union-attr]
 
-    def _string(self, t: _Texts, pointer: Meaning, length: Meaning = NOTHING) -> Native:
+    def _string(self, t: _CallText, pointer: Meaning, length: Meaning = NOTHING) -> Native:
         return self._formatted(t, pointer, Known("string"), length)
 
     def _formatted(
-        self, t: _Texts, value: Meaning, format: Meaning, length: Meaning = NOTHING
+        self, t: _CallText, value: Meaning, format: Meaning, length: Meaning = NOTHING
     ) -> Native:
         found, size = self._pointer_or_number(value, t.whole), None
         if isinstance(length, Known) and isinstance(length.value, int):
@@ -198,18 +199,18 @@ class BuiltInCalls(OutputCode):
             raise UsageError(f"{name} has no address", cause, 'keeping cast("void *", pointer)')
         return self.native(value, name)
 
-    def _user_stack(self, t: _Texts) -> Datum:
+    def _user_stack(self, t: _CallText) -> Datum:
         pid = self.number(self.attribute(Known(vocabulary.task), "pid", "task"), "task.pid")
         return self._stack(pid.word, t.whole)
 
-    def _kernel_stack(self, t: _Texts) -> Datum:
+    def _kernel_stack(self, t: _CallText) -> Datum:
         return self._stack(None, t.whole)
 
     def _stack(self, pid: Value | None, name: str) -> Datum:
         self.walks_stack = True
         return capture_stack(self.w, self.setting.site, self.setting.target, pid, name)
 
-    def _tail_call(self, t: _Texts, programs: Meaning, index: Meaning) -> Datum:
+    def _tail_call(self, t: _CallText, programs: Meaning, index: Meaning) -> Datum:
         if not (isinstance(programs, Known) and isinstance(programs.value, Programs)):
             raise UsageError(
                 "tail_call needs the handlers first", remedy="stages = Programs([...]), outside"
@@ -217,7 +218,7 @@ class BuiltInCalls(OutputCode):
         self.end_in_tail_call(programs.value, self.number(index, t.whole))
         return Datum(shapes.NEVER)
 
-    def _augment(self, t: _Texts, *values: Meaning) -> Known:
+    def _augment(self, t: _CallText, *values: Meaning) -> Known:
         given = [self.complete(*pair, ONLY_NONE) for pair in zip(values, t.arguments, strict=False)]
         send_augmentation(self.w, self.setting.site, given)
         return NOTHING
@@ -226,7 +227,7 @@ class BuiltInCalls(OutputCode):
         raise NotImplementedError
 
 
-class _Texts:
+class _CallText:
     """The text of a call and of its arguments, for reasons and errors."""
 
     def __init__(self, whole: str, arguments: list[str]) -> None:
@@ -238,10 +239,8 @@ def _check_arguments(
 ) -> None:
     code = method.__code__
     names = code.co_varnames[: code.co_argcount]
-    needed, takes_more = (
-        names[count : len(names) - len(method.__defaults__ or ())],
-        code.co_flags & 4,
-    )
+    needed = names[count : len(names) - len(method.__defaults__ or ())]
+    takes_more = code.co_flags & VARARGS
     allowed = set(names[max(count, code.co_posonlyargcount) :])
     if (count > len(names) and not takes_more) or not set(needed) <= keywords.keys() <= allowed:
         raise TypeError

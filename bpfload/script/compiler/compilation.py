@@ -89,12 +89,8 @@ class _Compilation:
     def __init__(
         self, result: CompiledScript, target: Target, options: Options, is_first: bool
     ) -> None:
-        self._result, self._target, self._options, self._is_first = (
-            result,
-            target,
-            options,
-            is_first,
-        )
+        self._result, self._target, self._options = result, target, options
+        self._is_first = is_first
         self._script, self._inventory = result.script, result.inventory
         self._points = _points(self._script, options.attach)
         self._warnings, self._assumptions = list[str](), list[str]()

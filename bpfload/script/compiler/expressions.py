@@ -295,9 +295,8 @@ class Expressions(HandlerScope):
                     )
                     test = None if is_last or datum.shape == NEVER else self.truth(datum, name)
                     if test and is_or and isinstance(datum.shape, Maybe):
-                        datum = Datum(
-                            datum.shape.inner, datum.words[1:]
-                        )  # what is true is not None
+                        # What is true is not None.
+                        datum = Datum(datum.shape.inner, datum.words[1:])
                 arms.append((list[ir.Statement](), datum))
                 steps.append(
                     (computing, test and (test if is_or else binary("==", test, 0)), arms[-1][0])

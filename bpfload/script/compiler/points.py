@@ -44,7 +44,7 @@ class HandlerPoint(NamedTuple):
         return options, self.tracepoint.group, self.probe.doubtful
 
 
-class Found(NamedTuple):
+class FoundSettings(NamedTuple):
     settings: list[Setting]
     warnings: Sequence[str]
     assumptions: Sequence[str]
@@ -60,7 +60,7 @@ def parse_point(name: str, options: AtPoint) -> HandlerPoint:
 
 def find_settings(
     source: FunctionSource, point: HandlerPoint, target: Target, options: Options
-) -> Found:
+) -> FoundSettings:
     probe = point.probe if point.tracepoint else _with_binary(point.probe, target, options)
     room, attaching = point.options.string_size, options.attaching
     _check_any_task(probe, point.options)
@@ -91,7 +91,7 @@ def find_settings(
                 parameters[name] = Known(value)
         setting = Setting(site, checker, parameters, target, room, probe.doubtful, origin)
         settings.append(setting._replace(any_task=point.options.any_task))
-    return Found(settings, resolution.warnings, resolution.assumptions)
+    return FoundSettings(settings, resolution.warnings, resolution.assumptions)
 
 
 def likeness(setting: Setting, source: FunctionSource) -> Hashable:
