@@ -61,6 +61,9 @@ def _step(known: _Registers, insn: Insn) -> None:
     if insn.is_call:
         for register in range(6):
             known.pop(register, None)
+    elif family == op.STX and insn.opcode & op.MODE_MASK == op.ATOMIC and insn.imm & op.FETCH:
+        known.pop(0 if insn.imm == op.CMPXCHG else insn.src, None)  # it gets the old value
+        return
     elif family in (op.JMP, op.JMP32, op.ST, op.STX):
         return
     elif isinstance(insn.ref, MapRef):
