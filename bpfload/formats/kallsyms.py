@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_right
+from collections import defaultdict
 from functools import cached_property
 from operator import itemgetter
 
@@ -13,6 +14,7 @@ from bpfload.tuples import NamedTuple
 
 _LINE = re.compile(r"^[ \t]*([0-9a-fA-F]+)[ \t]+(\S)[ \t]+(\S+)(?:[ \t]+\[(.*)\])?", re.MULTILINE)
 _DIGITS = 16
+_FEW_SEARCHES = 64  # after these, as for the sites of a glob, parsing every line pays
 _address = itemgetter(slice(_DIGITS))
 _IRREGULAR = re.compile(rb"\n(?![0-9a-f]{16} |\Z)")
 
@@ -31,12 +33,17 @@ class KernelSymbol(NamedTuple):
 class Kallsyms:
     def __init__(self, data: bytes) -> None:
         self.data = data
+        self._searches = 0
 
     def named(self, name: str, clones: bool = False) -> list[KernelSymbol]:
         """Every symbol of this name, and with `clones` those such as `name.isra.0`.
 
-        It searches the text, as parsing all of it is slow.
+        The first few look-ups search the text, as parsing all of it is slow.
         """
+        self._searches += 1
+        if self._searches > _FEW_SEARCHES:
+            kin = self._by_stem.get(name.partition(".")[0], ())
+            return [s for s in kin if s.name == name or (clones and s.name.startswith(f"{name}."))]
         found = []
         for hit in re.finditer(re.escape(name) + r"(\.\S+)?" * clones + r"(?!\S)", self._text):
             line = _LINE.match(self._text, self._text.rfind("\n", 0, hit.start()) + 1)
@@ -99,6 +106,14 @@ class Kallsyms:
         if not 0 <= index < len(self._lines):
             return None
         return next(iter(Kallsyms(self._lines[index]).symbols), None)
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[KernelSymbol]]:
+        """By the part of the name before any dot, and in the order of the text."""
+        found = defaultdict(list)
+        for fields in _LINE.findall(self._text):
+            found[fields[2].partition(".")[0]].append(_symbol(*fields))
+        return found
 
     @cached_property
     def _text(self) -> str:
