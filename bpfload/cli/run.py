@@ -30,6 +30,7 @@ from bpfload.kernel.tracee import Tracee
 from bpfload.planner.guard import SCOPE_MAP
 from bpfload.planner.plan import Plan
 from bpfload.table import table
+from bpfload.units import seconds
 
 if TYPE_CHECKING:
     from bpfload.cli.script_results import PrintedLines
@@ -51,11 +52,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     about = "a .o, a .c to compile, or a script (.py); several objects are linked"
     parser.add_argument("objects", nargs="+", metavar="OBJ", help=about)
     add_plan_arguments(parser)
-    seconds, count = common.positive(float), common.positive(int)
+    count, period = common.positive(int), common.positive(seconds)
     about = "the C type of a buffer's events, or 'bytes'"
     parser.add_argument("--events", action="append", default=[], metavar="MAP=TYPE", help=about)
     parser.add_argument("--pages", type=count, metavar="N", help="size of each CPU's perf buffer")
-    parser.add_argument("--interval", type=seconds, metavar="S", help="print maps every S seconds")
+    parser.add_argument("--interval", type=period, metavar="S", help="print maps every S seconds")
     parser.add_argument("--pin", metavar="DIR", help="keep the maps in DIR, on bpffs")
     parser.add_argument("--partial", action="store_true", help="skip sites that the kernel refuses")
     parser.add_argument("--sites", action="store_true", help="list each site, with its fds")
