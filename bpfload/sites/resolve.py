@@ -14,6 +14,7 @@ from bpfload.lang.check import Checker
 from bpfload.lang.definitions import EXPANDING, distinct_names
 from bpfload.lang.ir import gap_in
 from bpfload.lang.kept import EXIT, bound
+from bpfload.lang.missing import Absent, Reason
 from bpfload.lang.model import (
     USUAL_BOUNDS,
     Argument,
@@ -129,6 +130,7 @@ class Resolver:
         for each, site in zip(self.candidates, sites, strict=True):
             for argument, fetch in dict(zip(wanted[each], site.fetches, strict=False)).items():
                 by_argument[argument].append((site, fetch))
+        are_several = len({site.function for site in sites}) > 1
         for argument, found in by_argument.items():
             fetches = [fetch for _, fetch in found]
             tree = argument.expression
@@ -137,7 +139,11 @@ class Resolver:
                 if not allow_missing and all(f.source is None and not f.doubt for f in fetches):
                     raise tree.span.marking(self._nowhere(fetches))
             warnings.extend(warning for fetch in fetches for warning in fetch.warnings)
+            if are_several:
+                found = [(site, _anywhere(fetch, site.function)) for site, fetch in found]
             warnings.extend(_gaps(found))
+        if are_several and not listing:
+            sites = [_fetching_anywhere(site) for site in sites]
         assumptions = tuple(self._search.assumptions)
         sites = self._bound(sites) if self._probe.point.is_return else sites
         sites = [
@@ -275,6 +281,27 @@ def _with_condition(site: Site, index: int) -> Site:
     fetches = list(site.fetches)
     condition = fetches.pop(index)
     return site._replace(fetches=tuple(fetches), condition=condition)
+
+
+def _fetching_anywhere(site: Site) -> Site:
+    if not any(fetch.errors for fetch in site.fetches):
+        return site
+    return site._replace(fetches=tuple(_anywhere(fetch, site.function) for fetch in site.fetches))
+
+
+def _anywhere(fetch: Fetch, function: str) -> Fetch:
+    """Leave the function out of why a name is missing, so that its like share warning and code."""
+
+    def general(part: object) -> Absent | None:
+        if not isinstance(part, Absent) or part.reason is not Reason.NO_SUCH_NAME:
+            return None
+        what, named, _ = f"{part.detail} ".partition(f" in {function} ")
+        return part._replace(detail=f"{what} in that function") if named else None
+
+    if not fetch.errors:
+        return fetch
+    source, missing = rewritten((fetch.source, fetch.missing), general)
+    return fetch._replace(source=source, missing=missing, errors=())
 
 
 def _is_whole_variable(argument: Argument) -> bool:

@@ -80,6 +80,24 @@ def test_each_site_has_its_own_value(build, level, definition):
     assert values_of(build(level), definition)[0] == EXPECTED
 
 
+def test_each_unit_has_its_own_globals_and_types(build):
+    program = build("-O2")
+    with bpfload.probe("site_*_1 sink cast=(number)(-1)", binary=program) as query:
+        query.spawn([program])
+        assert [list(hit.args.values()) for hit in query] == [[-5, -1], [-5, 255], [-5, -1]]
+
+
+def test_functions_that_lack_a_variable_share_one_warning(build):
+    program = build("-O2")
+    with pytest.warns(bpfload.BpfWarning) as warned:
+        query = bpfload.probe("site_* first", binary=program)
+    with query:
+        query.spawn([program])
+        assert [hit.args["first"] for hit in query] == [None, None, 1, *[None] * 5] * 3
+    [warning] = warned
+    assert str(warning.message).endswith("more): no variable 'first' in that function")
+
+
 @pytest.fixture
 def many(build, monkeypatch):
     monkeypatch.setattr(choice, "MANY_UPROBES", len(EXPECTED) - 1)

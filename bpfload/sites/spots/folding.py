@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from bpfload.formats.dwarf.units import Entry
 from bpfload.formats.image import Image
@@ -37,10 +38,12 @@ def _is_other(mangled: str, own: str) -> bool:
 
 def _is_defined(name: str, beside: Entry, image: Image) -> bool:
     """gcc leaves such a function's entry without code, and linkers leave it a false address."""
-    nearby = instances.origin_of(beside).unit.root.children("subprogram")
+    unit = instances.origin_of(beside).unit
+    if "defined functions" not in unit.memo:
+        unit.memo["defined functions"] = _defined_names(unit.root.children("subprogram"))
     placed = image.info.find("functions", name) if image.info else ()
-    return any(
-        entry.name == name and entry.tag == "subprogram" and not entry.own("declaration")
-        for entries in (placed, nearby)
-        for entry in entries
-    )
+    return name in unit.memo["defined functions"] or name in _defined_names(placed)
+
+
+def _defined_names(entries: Iterable[Entry]) -> set[str]:
+    return {e.name for e in entries if e.tag == "subprogram" and not e.own("declaration")}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 
 from bpfload.errors import ResolveError
 from bpfload.formats.dwarf import lists
@@ -122,6 +122,23 @@ def find_global(info: DebugInfo, name: str, user: Entry | None, anywhere: bool) 
     """
     if user and go_convention.is_go(user) and (in_go := _go_global(info, name, user)):
         return in_go
+    return _remembered(user, (name, anywhere), lambda: _global(info, name, user, anywhere))
+
+
+def _remembered(
+    user: Entry | None, question: object, search: Callable[[], Entry | None]
+) -> Entry | None:
+    """Functions of one unit and one namespace see the same. Each site of a glob asks again."""
+    if user is None:
+        return search()
+    known: dict[object, Entry | None] = user.unit.memo.setdefault("found by name", {})
+    key = question, instances.origin_of(user).unit, *scope_names(user)
+    if key not in known:
+        known[key] = search()
+    return known[key]
+
+
+def _global(info: DebugInfo, name: str, user: Entry | None, anywhere: bool) -> Entry | None:
     last = last_component(name)
     named = (variable for variable in info.find("variables", last) if variable.name == last)
     defined = [variable for variable in named if instances.is_called(variable, name)]
@@ -148,6 +165,10 @@ def find_type(info: DebugInfo, name: str, user: Entry | None) -> Entry | None:
 
     A tag may be left out, and so may the last arguments of a template.
     """
+    return _remembered(user, ("type", name), lambda: _type(info, name, user))
+
+
+def _type(info: DebugInfo, name: str, user: Entry | None) -> Entry | None:
     head, bracket, arguments = name.partition("<")
     tag, _, qualified = head.rpartition(" ")
     last, home = last_component(qualified), instances.origin_of(user).unit if user else None
@@ -185,11 +206,15 @@ def _is_named(entry: Entry, name: str, arguments: str) -> bool:
 def find_enum(enumerator: str, user: Entry) -> Entry | None:
     """Find the enum with this member, of those at the top of the function `user` and its unit."""
     function = instances.origin_of(user)
-    for scope in (function, function.unit.root):
-        for enum in scope.children("enumeration_type"):
-            is_visible = not enum.own("enum_class")
-            if is_visible and any(each.name == enumerator for each in enum.children("enumerator")):
-                return enum
+    in_unit = partial(_enum_in, function.unit.root, enumerator)
+    return _enum_in(function, enumerator) or _remembered(user, ("enum", enumerator), in_unit)
+
+
+def _enum_in(scope: Entry, enumerator: str) -> Entry | None:
+    for enum in scope.children("enumeration_type"):
+        is_visible = not enum.own("enum_class")
+        if is_visible and any(each.name == enumerator for each in enum.children("enumerator")):
+            return enum
     return None
 
 
