@@ -9,6 +9,8 @@ from bpfload.asm import opcodes as op
 from bpfload.asm.refs import Label, Ref
 from bpfload.tuples import NamedTuple
 
+COLUMN_BITS = 10
+
 Part = Literal[
     "guard", "prologue", "body", "probe", "drops", "calls", "owners", "cookie", "support",
     "meter", "timer", "moved",
@@ -25,6 +27,11 @@ class SourceLine(NamedTuple):
     def place(self) -> str:
         """Such as `open.c:12`."""
         return f"{self.file.rpartition('/')[2]}:{self.line}"
+
+    @property
+    def line_and_column(self) -> int:
+        """In one word, as BTF's line info has them."""
+        return self.line << COLUMN_BITS | self.column
 
 
 class Insn(NamedTuple):

@@ -10,13 +10,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TextIO
 
-from bpfload.cli.files import create_file
 from bpfload.errors import BpfError, VerifierError
-from bpfload.kernel.output_file import OutputFile
 from bpfload.text import fitted, printable
 
 if TYPE_CHECKING:
     from bpfload.kernel.attach.gaps import Gap
+    from bpfload.kernel.output_file import OutputFile
 
 _HOME, _ERASE_LINE, _ERASE_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 _USUAL_SCREEN = 80, 24  # for a terminal that does not know its size
@@ -132,6 +131,8 @@ def open_output(args: argparse.Namespace) -> Iterator[Output]:
     if args.output in (None, "-"):
         yield Output(sys.stdout, args.json)
         return
+    from bpfload.cli.files import create_file
+
     with create_file(args.output, args) as file:
         stream = io.TextIOWrapper(file, "utf-8", "backslashreplace", line_buffering=file.isatty())
         try:

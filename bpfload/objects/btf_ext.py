@@ -6,14 +6,13 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 
-from bpfload.asm.insn import SourceLine
+from bpfload.asm.insn import COLUMN_BITS, SourceLine
 from bpfload.asm.refs import CoreRef
 from bpfload.errors import FormatError
 from bpfload.formats.btf.table import MAGIC, Btf, byte_order_of
 from bpfload.formats.btf.writer import BtfWriter
 from bpfload.tuples import NamedTuple
 
-_COLUMN_BITS = 10
 _HEADER_SIZE = 32
 _ROW_WORDS = (2, 4, 4)  # of a function, a line and a relocation
 # A section of this name marks a listing that was made without its CO-RE relocations.
@@ -45,7 +44,7 @@ def parse_ext(data: bytes, btf: Btf) -> dict[str, SectionInfo]:
         section: SectionInfo(
             {row[0]: row[1] for row in functions.get(section, ())},
             {
-                at: SourceLine(string(file), *divmod(place, 1 << _COLUMN_BITS), string(text))
+                at: SourceLine(string(file), *divmod(place, 1 << COLUMN_BITS), string(text))
                 for at, file, text, place, _ in lines.get(section, ())
             },
             {
@@ -66,7 +65,7 @@ def write_ext(
     for section, parts in sections.items():
         functions = [row for part in parts for row in part.functions.items()]
         lines = [
-            (at, string(line.file), string(line.text), line_and_column(line))
+            (at, string(line.file), string(line.text), line.line_and_column)
             for part in parts
             for at, line in part.lines.items()
         ]
@@ -92,10 +91,6 @@ def instruction_offsets(data: bytes, btf: Btf) -> Iterator[InstructionOffset]:
         for section, rows in table.items():
             for row in rows:
                 yield InstructionOffset(row[-1], section, row[0], table is relocations)
-
-
-def line_and_column(source: SourceLine) -> int:
-    return source.line << _COLUMN_BITS | source.column
 
 
 def _tables(data: bytes, btf: Btf) -> tuple[_Rows, _Rows, _Rows]:

@@ -15,14 +15,14 @@ from bpfload.formats.elf.file import SHN_UNDEF, STB_LOCAL, STB_WEAK, STT_OBJECT,
 from bpfload.objects.spec import (
     BPF_F_MMAPABLE,
     BPF_F_RDONLY_PROG,
+    KCONFIG,
+    MAX_DATA_SIZE,
     ExternSpec,
     MapSpec,
     VariableSpec,
 )
 
-KCONFIG = ".kconfig"
 ARENA_DATA = ".addr_space.1"
-MAX_DATA_SIZE = 1 << 30
 MAX_KCONFIG_SIZE = 1 << 20
 
 

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 MISHAPS = "bpfload.mishaps"  # an array of one value, which has a count for each Mishap
 EMITTED = "bpfload.emitted"  # the PERF_EVENT_ARRAY that takes a script's events to a recording
 UNSENT_STOP = "unsent_stop"  # the kind of a Mishap that is no gap, as the reader makes up for it
+KCONFIG = ".kconfig"  # the data section of the externs that a kernel's config fills
+MAX_DATA_SIZE = 1 << 30  # of any data section
 CONTEXT_TAG = "arg:ctx"  # what __arg_ctx puts on a parameter
 BPF_F_RDONLY_PROG, BPF_F_MMAPABLE = 1 << 7, 1 << 10
 BPF_F_SLEEPABLE, BPF_F_XDP_HAS_FRAGS = 1 << 4, 1 << 5

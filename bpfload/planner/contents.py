@@ -10,8 +10,7 @@ from bpfload.errors import UsageError, suggest, within
 from bpfload.formats.abi.bpf import MapType
 from bpfload.formats.abi.flags import BPF_F_STACK_BUILD_ID
 from bpfload.formats.btf.types import COMPOSITES, MAX_DEPTH, Kind
-from bpfload.objects.data import KCONFIG, MAX_DATA_SIZE
-from bpfload.objects.spec import MapSpec, ObjectSpec, VariableSpec
+from bpfload.objects.spec import KCONFIG, MAX_DATA_SIZE, MapSpec, ObjectSpec, VariableSpec
 
 _TERM = re.compile(r"\s*map:([^\s\[=]+)\.(value|event)(?:\[([^]]*)\])?\s*=\s*([^,]+)(?:,|$)")
 _SIZE_NAME = re.compile(r"(.+?)(\.inner)?(?:\.(max_entries|key_size|value_size))?")

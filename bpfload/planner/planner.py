@@ -12,12 +12,12 @@ from bpfload.asm.insn import calls_helper
 from bpfload.asm.refs import CGROUP_TABLES, PYTHON_STACK, MapRef, MapValueRef
 from bpfload.errors import BpfError, UnsupportedError, UsageError, within
 from bpfload.formats.abi.bpf import AttachType, MapType, ProgType
-from bpfload.objects.data import KCONFIG
 from bpfload.objects.hooks import BtfHook, Kprobe, OpsMember, Uprobe
 from bpfload.objects.sections import attach_form
 from bpfload.objects.spec import (
     BPF_F_SLEEPABLE,
     CONTEXT_TAG,
+    KCONFIG,
     TRACING_MULTI,
     MapSpec,
     ObjectSpec,
@@ -122,7 +122,7 @@ class _Planner:
         from bpfload.planner.struct_ops import StructOps
 
         self._struct_ops = struct_ops = StructOps(self._plan)
-        self._relocator.is_foreign = struct_ops.is_foreign
+        self._relocator.kernel_refs.is_foreign = struct_ops.is_foreign
         self._failures |= struct_ops.failures
         return struct_ops.chosen(selected, slots.values())
 

@@ -11,7 +11,6 @@ from bpfload.asm.encoding import encode, lay_out, positions
 from bpfload.asm.insn import Function, Insn
 from bpfload.formats.abi.bpf import AttachType, ProgType
 from bpfload.formats.btf.writer import BtfWriter
-from bpfload.objects.btf_ext import line_and_column
 from bpfload.planner.plan import PlannedProgram
 
 
@@ -75,6 +74,6 @@ def _line_info(
     if not all(first in sources for first in firsts):
         return b""
     return b"".join(
-        struct.pack("=4I", slots[i], btf.string(s.file), btf.string(s.text), line_and_column(s))
+        struct.pack("=4I", slots[i], btf.string(s.file), btf.string(s.text), s.line_and_column)
         for i, s in sources.items()
     )

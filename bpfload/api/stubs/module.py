@@ -17,9 +17,8 @@ from bpfload.kernel.tracee import Path
 from bpfload.lang import decoding
 from bpfload.lang.btf_types import from_btf
 from bpfload.lang.named_types import named_type
-from bpfload.objects.data import KCONFIG
 from bpfload.objects.source import is_script
-from bpfload.objects.spec import MapSpec, ObjectSpec
+from bpfload.objects.spec import KCONFIG, MapSpec, ObjectSpec
 
 _HEAD = '''\
 """The types of a BPF object. `bpfload stubs` wrote this: run it again when the object changes."""

@@ -8,9 +8,9 @@ from bpfload.errors import FormatError, RelocationError, within
 from bpfload.formats.btf.types import STATIC, Kind, Type
 from bpfload.formats.elf import file as elf_file
 from bpfload.formats.elf.file import ElfFile, Symbol
-from bpfload.objects.data import KCONFIG
 from bpfload.objects.linking.agreement import disagreement
 from bpfload.objects.reader import btf_of
+from bpfload.objects.spec import KCONFIG
 from bpfload.tuples import NamedTuple
 
 SINGLE_SECTIONS = ("license", "version")  # these are not joined: all objects must agree on them

@@ -10,7 +10,6 @@ from bpfload.asm import opcodes as op
 from bpfload.errors import FormatError, RelocationError, UsageError, within
 from bpfload.formats.elf import file as elf_file
 from bpfload.formats.elf.file import ElfFile, Relocation, Section, Symbol
-from bpfload.objects.data import MAX_DATA_SIZE
 from bpfload.objects.linking.inputs import SINGLE_SECTIONS, LinkInput, resolve_globals
 from bpfload.objects.linking.types import TypeLinker
 from bpfload.objects.listing.unit import (
@@ -21,6 +20,7 @@ from bpfload.objects.listing.unit import (
 )
 from bpfload.objects.reader import open_object
 from bpfload.objects.source import is_script, object_bytes
+from bpfload.objects.spec import MAX_DATA_SIZE
 
 MAX_ALIGNMENT = 1 << 16
 _REBUILD = "rebuild the object"

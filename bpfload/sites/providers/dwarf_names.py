@@ -32,7 +32,6 @@ from bpfload.sites.providers.candidate import Candidate, gone_at_return, unknown
 from bpfload.sites.spaces import Here, Space
 from bpfload.sites.spots import counting, instances
 from bpfload.sites.spots.entries import Spot
-from bpfload.sites.spots.exit_lines import ExitNames, exit_names
 from bpfload.sites.variables.doubts import Evidence
 from bpfload.sites.variables.frame import FunctionFrame, may_be_rewritten, may_drop_result
 from bpfload.sites.variables.scopes import Scope, find_enum, find_global, find_type
@@ -42,6 +41,7 @@ from bpfload.target import Target
 
 if TYPE_CHECKING:
     from bpfload.sites.rust.futures import Future
+    from bpfload.sites.spots.exit_lines import ExitNames
 
 _FALSE_HIT = "its probe may also fire where the variable has another value, or none"
 _MAY_BE_DROPPED = "clang before 15 does not say when it drops the result of a static function"
@@ -386,6 +386,8 @@ class DwarfCandidate(Candidate):
 
     @cached_property
     def _exit_names(self) -> ExitNames:
+        from bpfload.sites.spots.exit_lines import exit_names
+
         library = library_of(self._target)
         function = NativeFunction(library.text(self._image.elf.path), self.spot.address)
         return exit_names(library.body(function), self.function)
