@@ -87,8 +87,10 @@ int main(int argc, char **argv)
 
 	if (!strcmp(how, "look")) {
 		do {
+			const unsigned long *code = dlsym(RTLD_DEFAULT, "hot");
+
 			hot(0);
-			dprintf(1, "%02x %d\n", *(unsigned char *)dlsym(RTLD_DEFAULT, "hot"), hot_semaphore());
+			dprintf(1, "%lx %lx %d\n", code[0], code[1], hot_semaphore());
 		} while (getchar() == '\n');
 	} else if (!strcmp(how, "call")) {
 		calls((void *)3);

@@ -51,7 +51,7 @@ def plan(counter, family):
 
 
 def look(process):
-    """The first byte of hot() and the semaphore, as the process itself reads them."""
+    """The first bytes of hot() and the semaphore, as the process itself reads them."""
     process.stdin.write(b"\n")
     return process.stdout.readline()
 
