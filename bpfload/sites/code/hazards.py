@@ -9,6 +9,7 @@ import re
 
 from bpfload.formats.machine.vex import vector_instruction
 from bpfload.sites.code.text import ProgramText
+from bpfload.target import Target
 from bpfload.tuples import NamedTuple
 
 _NOP5 = b"\x0f\x1f\x44\0\0"
@@ -23,6 +24,8 @@ _REFUSED = {
 }  # fmt: skip
 _MENDED = 0x070300  # Linux 7.3 skips no vector instruction, and keeps the red zone
 _CALL_FOR_NOP5 = 0x061200  # from Linux 6.18
+# Programs may have shadow stacks from Linux 6.6, and uprobes learnt of them in 6.11 and 7.2.
+_SHADOW_STACKS, _SHADOW_RETURNS, _SHADOW_CALLS = 0x060600, 0x060B00, 0x070200
 
 _ARM64_LOAD_EXCLUSIVE, _ARM64_STORE_EXCLUSIVE = 0x0840_0000, 0x0800_0000
 _ARM64_EXCLUSIVE_MASK = 0x3FC0_0000
@@ -64,6 +67,13 @@ def hazard_at(text: ProgramText, address: int) -> Hazard | None:
     return x86_hazard(code)
 
 
+def may_upset_shadow_stack(target: Target, *, by_return: bool = False) -> bool:
+    """Whether an emulated call, or else the kernel's return probe, kills a program that has one."""
+    is_mended = target.version() >= (_SHADOW_RETURNS if by_return else _SHADOW_CALLS)
+    is_affected = target.arch.name == "x86_64" and target.version() >= _SHADOW_STACKS
+    return is_affected and not is_mended and target.has("shadow_stacks") is not False
+
+
 def x86_hazard(code: bytes) -> Hazard | None:
     if vector := vector_instruction(code):
         if vector.opcode in _SKIPPED:
@@ -92,5 +102,6 @@ def _arm64(text: ProgramText, address: int) -> Hazard | None:
         or own & 0xFE00_0800 == 0xD600_0800  # retaa, braa and their kin
         or own >> 24 == 0xD4  # svc and brk
         or own >> 20 == 0xD51  # msr
+        or own & 0x3B00_0000 == 0x1800_0000  # a literal's load, which older kernels crash on
     )
     return _REFUSAL if is_refused else None

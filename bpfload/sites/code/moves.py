@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 from bpfload.formats.abi.arch import Arch
 from bpfload.formats.machine.emulation import X86_CALL, is_emulated
 from bpfload.formats.machine.register_ops import RegisterOp, register_op
-from bpfload.sites.code.hazards import hazard_at
+from bpfload.sites.code.hazards import hazard_at, may_upset_shadow_stack
 from bpfload.sites.code.library import library_of
 from bpfload.sites.code.text import Extent, ProgramText
 from bpfload.target import Target
@@ -22,8 +22,6 @@ _FLAGS = "flags", "pstate"
 _THREAD_HEADER = range(0x30)  # the start of x86-64's, with the stack protector's value
 _GO_STACK_LIMIT = "r14", 16
 _ARM64_BL = 0x25
-# These kernels emulate a call without the shadow stack, so its return would kill the program.
-_FORGET_SHADOW_STACKS = range(0x060600, 0x070200)
 
 # Where a register's earlier value is now: in that register, plus that number.
 Holder = tuple[str, int]
@@ -74,7 +72,7 @@ def cheaper_place(text: ProgramText, address: int, target: Target) -> Move | Non
     function = text.extent_of(address)
     if not function or not function.holds(address + step):
         return None
-    if arch.name == "x86_64" and code[step] == X86_CALL and _may_have_shadow_stack(target):
+    if arch.name == "x86_64" and code[step] == X86_CALL and may_upset_shadow_stack(target):
         return None
     if address != function.start and _may_be_resumed(text, function, code[step:]):
         return None
@@ -116,10 +114,6 @@ def _inverted(values: Mapping[str, Holder | None]) -> dict[str, Holder | None]:
         if value and value[0] in values and (value[0] == register or not changed[value[0]]):
             changed[value[0]] = register, -value[1]
     return {register: now for register, now in changed.items() if now != (register, 0)}
-
-
-def _may_have_shadow_stack(target: Target) -> bool:
-    return target.version() in _FORGET_SHADOW_STACKS and target.has("shadow_stacks") is not False
 
 
 def _may_be_resumed(text: ProgramText, function: Extent, destination: bytes) -> bool:
