@@ -58,6 +58,7 @@ class Target:
         self.arch, self.release = arch, release
         # The process whose root folder and mappings decide what a binary's name means.
         self.pid = pid
+        self.is_for_command = False  # only a command is traced, so no call began before its probes
         self.prefers_running = True  # to a file that has replaced the one that this process runs
         self._btf, self._module_btf = btf, module_btf or {}
         self._kallsyms, self._config, self._tracepoints = kallsyms, config, tracepoints

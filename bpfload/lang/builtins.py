@@ -32,6 +32,7 @@ COMM_SIZE = 16
 
 TIME = HelperCall(5, "$time")  # CLOCK_MONOTONIC
 _IDS, _UID = HelperCall(14, "the process and thread ids"), HelperCall(15, "$uid")
+_TYPED_TASK = HelperCall(158, "the current task")
 _CGROUP = HelperCall(80, "the id of the task's cgroup")
 OF_CGROUP = tuple(CGROUP_TABLES)
 _TOO_NEW = ir.Unknown(Absent(Reason.UNDEFINED, "bpfload does not know the task's cgroup yet"))
@@ -65,8 +66,12 @@ def process_birth(target: Target) -> Value:
     """Return what tells the current process from an earlier one with its id, or 0 without BTF."""
     if (btf := target.btf()) is None:
         return Const(0)
-    leader = _member(btf, ir.CURRENT_TASK, 8, "task_struct.group_leader")
-    return ir.otherwise(_member(btf, leader, 8, "task_struct.start_time"), Const(0))
+    is_typed = target.hook_btf() is not None  # the kernel then knows the task, and needs no helper
+    value: Value = _TYPED_TASK if is_typed else ir.CURRENT_TASK
+    for member in ("task_struct.group_leader", "task_struct.start_time"):
+        read = _member(btf, value, 8, member)
+        value = ir.DirectLoad(read.address, 8, member) if is_typed else read
+    return value if is_typed else ir.otherwise(value, Const(0))
 
 
 def python_stack(*, with_links: bool) -> HelperCall:
@@ -126,7 +131,7 @@ def _searched(btf: Btf, inode: int, task: Value, of_process: bool) -> Value:
     return ir.Computed((Assign(found, Const(0)), ir.Try(search)), found, name)
 
 
-def _member(btf: Btf, pointer: Value, size: int, *path: str) -> Value:
+def _member(btf: Btf, pointer: Value, size: int, *path: str) -> Load:
     for struct, name in (step.split(".") for step in path):
         found = btf.first(struct, Kind.STRUCT)
         member = found.member(name) if found else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal
 
+from bpfload.lang.kept import CLOCK
 from bpfload.lang.model import Site, listed
 from bpfload.planner.fexit import reasons_against
 from bpfload.sites.code.costs import SiteCost, cost_at
@@ -31,7 +32,10 @@ class ReturnProbe(NamedTuple):
 
 
 def return_probes(sites: Sequence[Site], target: Target) -> list[ReturnProbe | None]:
-    """One for each site, if it is a return. They are taken to be probed together."""
+    """One for each site, if it is a return. They are taken to be probed together.
+
+    Unless the target names a process, they are taken to be probed in a command.
+    """
     library, returns = library_of(target), [site for site in sites if site.is_return]
     arch = target.arch
     reasons = iter(reasons_against([site for site in returns if not site.binary], target))
@@ -40,8 +44,14 @@ def return_probes(sites: Sequence[Site], target: Target) -> list[ReturnProbe | N
         return NativeFunction(library.text(site.binary or ""), site.address)
 
     forced = {function_of(site): site.force for site in returns if site.binary}
+    timed = {function_of(site) for site in returns if site.binary and CLOCK in site.kept}
     by_kernel, route = routed(
-        target, forced, abroad=True, prefers_exits=any(s.marks for s in returns)
+        target,
+        forced,
+        abroad=True,
+        prefers_exits=any(s.marks for s in returns),
+        timed=timed,
+        is_launched=not target.pid,
     )
 
     def described(site: Site) -> ReturnProbe:

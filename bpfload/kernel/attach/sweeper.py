@@ -22,6 +22,7 @@ class Sweeper:
 
     def __init__(self, files: Mapping[str, MapFile]) -> None:
         self._tables = [files[name] for name in (tables.PENDING, tables.KEPT) if name in files]
+        self._paired = tables.paired_rows(files[tables.WATCHES].spec.data or b"")
         self._swept = Counter[tuple[int, bool]]()
         self._lock, self._stop = threading.Lock(), threading.Event()
         threading.Thread(target=self._run, daemon=True).start()
@@ -50,19 +51,27 @@ class Sweeper:
     def _sweep(self, table: MapFile) -> int:
         """Return how many entries stay. Each value ends with the id of its process."""
         has_ended, left = cache(_has_ended), 0
-        for key, value in () if self._stop.is_set() else _entries(table):
+        for key, value in () if self._stop.is_set() else entries(table):
             if self._stop.is_set():
                 break
             if not has_ended(memoryview(value).cast("q")[-1]):
                 left += 1
-            elif table.delete(key) and table.spec.name == tables.PENDING:
-                self._swept.update(tables.calls_in(value))
+            elif table.delete(key):
+                self._swept.update(calls_of(table, key, value, self._paired))
         return left
 
 
-def _entries(table: MapFile) -> Iterator[tuple[bytes, bytes]]:
+def calls_of(
+    table: MapFile, key: bytes, value: bytes, paired: Mapping[int, int]
+) -> list[tuple[int, bool]]:
+    """The pending calls that a chain or a record stands for."""
+    is_chain = table.spec.name == tables.PENDING
+    return tables.calls_in(value) if is_chain else tables.paired_call(key, value, paired)
+
+
+def entries(table: MapFile, *, delete: bool = False) -> Iterator[tuple[bytes, bytes]]:
     key_size, size = table.spec.key_size, table.spec.value_size
-    for keys, values in table.batches():
+    for keys, values in table.batches(delete=delete):
         for n in range(len(keys) // key_size):
             yield keys[n * key_size : (n + 1) * key_size], values[n * size : (n + 1) * size]
 

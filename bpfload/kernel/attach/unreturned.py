@@ -52,19 +52,18 @@ def _take_counts(
     plan: Plan, files: Mapping[str, MapFile], swept: Counter[tuple[int, bool]]
 ) -> dict[str, Counter[str]]:
     """Empty the tables, so that no later call finds a record there, and count by function."""
-    from bpfload.planner.calls import tables  # it loads the disassembler
+    from bpfload.kernel.attach import sweeper
+    from bpfload.planner.calls import tables  # it loads much of the planner
 
-    watches, pending = files[tables.WATCHES], files[tables.PENDING]
+    watches = files[tables.WATCHES]
     table = watches.lookup(bytes(4)) or b""
     watches.update(bytes(4), watches.spec.data or b"")
-    for name in files.keys() & {tables.KEPT, *tables.SHELF_MAPS}:
+    for name in files.keys() & tables.SHELF_MAPS:
         list(files[name].batches(delete=True))
-    chains, size = b"".join(v for _, v in pending.batches(delete=True)), pending.spec.value_size
-    left = swept + Counter(
-        call
-        for at in range(0, len(chains), size)
-        for call in tables.calls_in(chains[at : at + size])
-    )
+    left, paired = swept.copy(), tables.paired_rows(table)
+    for file in (files[name] for name in (tables.PENDING, tables.KEPT) if name in files):
+        for key, value in sweeper.entries(file, delete=True):
+            left.update(sweeper.calls_of(file, key, value, paired))
     return _counts(plan, table, left)
 
 

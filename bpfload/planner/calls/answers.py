@@ -14,7 +14,7 @@ from bpfload.formats.abi.helpers import Helper
 from bpfload.lang.codegen import Code
 from bpfload.lang.kept import RECORD
 from bpfload.planner.calls.exit_code import Answers
-from bpfload.planner.calls.tables import KEPT
+from bpfload.planner.calls.tables import KEPT, KEPT_KEY_SIZE, Tenure
 from bpfload.planner.context import Read, context_use
 from bpfload.planner.program import prepend
 from bpfload.planner.stack_depth import frame_size
@@ -105,6 +105,12 @@ def _deleting_record(slot: Address, key_offset: int, exit: Insn) -> Listing:
     a, none = Listing("calls"), Label("no_record")
     a.load(U64, R2, slot, why="the record of the call's entry")
     a.jeq(R2, 0, none, why="the call has no record to delete")
+    tenure, brief = R2[key_offset + KEPT_KEY_SIZE], Label("brief_record")
+    a.load(U64, R1, tenure, why="how long the record is to stay")
+    a.jeq(R1, Tenure.BRIEF, brief, why="is the record only for this call?")
+    a.store(U64, tenure, Tenure.IDLE, why="leave the record for the next call in this frame")
+    a.goto(none, why="a lasting record is not deleted")
+    a.place(brief)
     a.mov(R6, R0, why="keep the program's result")
     a.load_wide(R1, MapRef(KEPT), why="the records of pending calls")
     a.add(R2, key_offset, why="the record ends with its own key")

@@ -67,12 +67,12 @@ def on_map(helper: Helper, name: str, *more: Value) -> ir.HelperCall:
 class CallCode:
     """Each public method of a subclass gives one probe's statements."""
 
-    def __init__(self, shape: Shape, verdict: int) -> None:
+    def __init__(self, shape: Shape) -> None:
         self._shape, self._arch = shape, shape.arch
         self._sp = ir.Reg(shape.arch.stack_pointer)
         self._ip = ir.Reg(shape.arch.instruction_pointer)
-        meaning = "1, so that other tracers get the event" if verdict else "0, as this is no hit"
-        self._done = ir.Return(Const(verdict), meaning)
+        # Each probe's event is our own, and for any other result the kernel would build a sample.
+        self._done = ir.Return(Const(0), "0, as this is no hit")
 
     def _stop_if(self, condition: Value, what: str) -> Statement:
         return If(condition, what, (self._done,))
@@ -153,6 +153,9 @@ class CallCode:
             *self._write_key(frame, False),
             self._key_of_record(Const(0), birth),
         )
+
+    def _tenure(self, record: Value) -> ir.DirectLoad:
+        return word(record, self._shape.record_size + tables.KEPT_KEY_SIZE)
 
     def _return_address(self) -> Value:
         if self._arch.name == "arm64":

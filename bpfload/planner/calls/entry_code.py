@@ -9,7 +9,7 @@ from bpfload.lang.ir import Assign, Buffer, Const, If, Local, Statements, Value,
 from bpfload.planner.calls import tables
 from bpfload.planner.calls.code import CHAIN, LINK, chain, count, on_map, put, row, word
 from bpfload.planner.calls.shelf_code import FINGERPRINT, ShelfCode
-from bpfload.planner.calls.tables import CALLERS, KEPT, PENDING, WATCHES, Flag, Pairing
+from bpfload.planner.calls.tables import CALLERS, KEPT, PENDING, WATCHES, Flag, Pairing, Tenure
 from bpfload.sites.code.conditions import FLAGS
 from bpfload.sites.code.exits import Passage
 
@@ -21,7 +21,11 @@ class EntryCode(ShelfCode):
     def entry(self, pairing: Pairing, values: kept.Kept) -> Statements:
         """Record a call, and then the values that its return needs."""
         if pairing is not Pairing.CHAIN:
-            return *self._paired_key(pairing, is_return=False), *self._keep(values), self._done
+            may_last = (
+                pairing is Pairing.URETPROBE and kept.record_size(values) <= tables.LARGEST_LASTING
+            )
+            key = self._paired_key(pairing, is_return=False)
+            return *key, *self._keep(values, may_last=may_last), self._done
         recording = (
             Assign(_RETURNS_TO, self._return_address()),
             If(CHAIN, "whether a call is pending in this frame", self._after_earlier_call()),
@@ -78,20 +82,31 @@ class EntryCode(ShelfCode):
             self._done,
         )
 
-    def _keep(self, values: kept.Kept) -> Statements:
+    def _keep(self, values: kept.Kept, *, may_last: bool = False) -> Statements:
         """An earlier call's record may be there still, and is overwritten even with no room."""
         record = Local("the call's record")
         blank = ir.MapAddress(MapValueRef(WATCHES, self._shape.rows_size))
+        find = Assign(record, on_map(Helper.map_lookup_elem, KEPT))
+        finding: Statements = on_map(Helper.map_update_elem, KEPT, blank, Const(0)), find
+        if may_last:
+            made = row("lasting", ir.MapAddress(MapValueRef(WATCHES)))
+            lasts = put(self._tenure(record), Tenure.LASTING, "the mark of a record that lasts")
+            lasting = count(made, "the records that last"), lasts
+            new = If(
+                binary("<", made, tables.MAX_LASTING), "whether more records may last", lasting
+            )
+            again = (
+                ir.Clear(record, kept.record_size(values), "what an earlier call has left"),
+                If(self._tenure(record), "whether the record lasts", (lasts,)),
+            )
+            adding = *finding, If(record, record.name, (new,))
+            finding = find, If(record, "whether an earlier call has left a record", again, adding)
         last = word(record, self._shape.record_size + tables.RECORD_TAIL - 8)
         filling = (
             put(last, self._shape.process, "the record's process"),
             *kept.writing(values, record),
         )
-        return (
-            on_map(Helper.map_update_elem, KEPT, blank, Const(0)),
-            Assign(record, on_map(Helper.map_lookup_elem, KEPT)),
-            If(record, "whether the call's record found room", filling),
-        )
+        return *finding, If(record, "whether the call's record found room", filling)
 
     def _after_earlier_call(self) -> Statements:
         """Go on with the chain that has just made a tail call, or count its calls as ended."""

@@ -10,7 +10,7 @@ from bpfload.lang.ir import Assign, Const, If, Local, Statements, Value, binary
 from bpfload.planner.calls import code
 from bpfload.planner.calls.code import CHAIN, LINK, chain, count, on_map, put, row, word
 from bpfload.planner.calls.shelf_code import IS_DISPLACED, ShelfCode
-from bpfload.planner.calls.tables import CALLERS, KEPT, PENDING, Flag, Pairing
+from bpfload.planner.calls.tables import CALLERS, KEPT, PENDING, Flag, Pairing, Tenure
 from bpfload.sites.code.exits import Passage
 from bpfload.sites.convention import pushed_by_call
 
@@ -79,8 +79,13 @@ class ExitCode(ShelfCode):
                 If(self._copies_stacks, "whether a mark may have mistaken the call", (forget,)),
             )
         lacking = count(row("unentered", owner), "the returns without values from their entry")
+        is_idle = binary("==", self._tenure(record), Tenure.IDLE)
+        unless_idle = If(
+            is_idle, "whether an earlier call has left it", (Assign(record, Const(0)),)
+        )
         return (
             Assign(record, on_map(Helper.map_lookup_elem, KEPT)),
+            If(record, record.name, (unless_idle,)),
             *_answer(answers, "record", record),
             If(record, "whether the call's entry left a record", (*finish, *key), (lacking,)),
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 from bpfload.asm.insn import Function, calls_helper
 from bpfload.errors import UnsupportedError, within
@@ -12,6 +12,7 @@ from bpfload.formats.abi.helpers import Helper
 from bpfload.lang import builtins, ir, kept
 from bpfload.lang.kept import Kept
 from bpfload.lang.model import ExitMark
+from bpfload.lang.nodes import walk
 from bpfload.objects.hooks import BtfHook, Kprobe, Point, Uprobe
 from bpfload.planner.calls import tables
 from bpfload.planner.calls.answers import HELPERS, place_reads, with_answers
@@ -137,6 +138,13 @@ class _Follower:
             reads = self._place_reads(draft.functions) or {}
             yield programs.behind(draft, ExitCode.exit, HELPERS, reads)
 
+    @cached_property
+    def _asks_callers(self) -> bool:
+        """Whether some value may be recovered from a caller, which its return address tells."""
+        sites = (site for draft in self._plan.drafts for _, site in draft.points if site)
+        sources = (f.source for site in sites if not site.is_return for f in site.all_fetches)
+        return any(part == ir.Unknown() for part in walk(tuple(sources)))
+
     def _place_reads(self, program: Sequence[Function]) -> dict[int, str] | None:
         reads = place_reads(program, self._target.arch)
         if reads is None and self._options.stacks == "dwarf":
@@ -169,7 +177,8 @@ class _Follower:
             pairing, entry = _PAIRINGS[type(point)], point_of(site)
             assert isinstance(entry, Uprobe | Kprobe)
             cookie = point.cookie if isinstance(point, Uprobe | Kprobe) else 0
-            row = self._own_row(WatchRow(self._new_group(), cookie=cookie), site.function)
+            flags = Flag.PAIRED if pairing is Pairing.URETPROBE else 0
+            row = self._own_row(WatchRow(self._new_group(), flags, cookie=cookie), site.function)
             entry = entry._replace(is_return=False, cookie=row)
             self._entries[pairing, site.kept].append((entry, None))
             if isinstance(point, Uprobe | Kprobe):
@@ -186,11 +195,14 @@ class _Follower:
         # Before Linux 6.6, the kernel's return probe does not tell whose return it is.
         asks_whose = calls_helper(program, Helper.get_func_ip)
         is_blind = asks_whose and not self._target.has("uprobe_multi")
+        timed = {function for function, located in asked.items() if kept.CLOCK in _kept(located)}
         by_kernel, route = routed(
             self._target,
             {function: _uprobe(p).force and not is_blind for function, (p, _) in asked.items()},
             abroad=self._options.scope == "process",
             prefers_exits=self._prefers_exits or is_blind or any(map(_marks, asked.values())),
+            timed=() if timed and self._asks_callers else timed,
+            is_launched=self._target.is_for_command,
         )
         self._longest_chain = max(self._longest_chain, route.longest_chain)
         group, rows = self._new_group(), {}

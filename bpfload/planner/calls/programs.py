@@ -20,7 +20,6 @@ from bpfload.planner.calls.entry_code import EntryCode
 from bpfload.planner.calls.exit_code import Answers, ExitCode
 from bpfload.planner.calls.tables import Pairing
 from bpfload.planner.drafts import Draft, DraftPlan, own_draft
-from bpfload.planner.guard import verdict
 from bpfload.planner.points import Located, in_user_code
 from bpfload.planner.scratch import scratch_for
 from bpfload.planner.trampolines import Trampolines
@@ -31,7 +30,7 @@ _OURS = SectionKind(ProgType.KPROBE)
 class CallPrograms:
     def __init__(self, plan: DraftPlan, shape: Shape) -> None:
         self._plan, self._shape, self._trampolines = plan, shape, Trampolines(plan.target)
-        self._entry_code = EntryCode(shape, verdict(_OURS) or 0)
+        self._entry_code = EntryCode(shape)
 
     def entry(self, pairing: Pairing, values: Kept, points: list[Located]) -> list[Draft]:
         """The program at the entries of the functions that keep the same values, or none."""
@@ -64,7 +63,7 @@ class CallPrograms:
         reads: Mapping[int, str] = {},
     ) -> Draft:
         """Put a method of ExitCode in front of a user's program. `answered` tells of the rest."""
-        code = ExitCode(self._shape, verdict(draft.kind) or 0)
+        code = ExitCode(self._shape)
 
         def front(answers: Answers) -> Code:
             return generate(write(code, answers), self._shape.arch, part="calls")

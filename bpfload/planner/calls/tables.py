@@ -9,7 +9,8 @@ by return address, the function of each direct call that went on to a tail call.
 
 What an entry keeps for its return is a record in a map of its own, so that only those calls pay for
 it. Its key is the chain's, with the call's place there and the birth of its process. It ends
-with a copy of that key. A chain and a record each have the id of their process as their last word.
+with a copy of that key, and its Tenure. A chain and a record each have the id of their process as
+their last word.
 
 The shelf holds the chains whose place a later call has taken, their records, and the
 digests of their callers' frames: see `shelf_code`. Most were unwound and never come back, so there
@@ -19,8 +20,8 @@ the oldest make way.
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable
-from enum import Enum, IntFlag, auto
+from collections.abc import Iterable, Mapping
+from enum import Enum, IntEnum, IntFlag, auto
 
 from bpfload.asm.encoding import signed
 from bpfload.formats.abi.bpf import MapType
@@ -49,6 +50,14 @@ class Pairing(Enum):
     TRAMPOLINE = auto()
 
 
+class Tenure(IntEnum):
+    """Adding and deleting a record take a tenth of a uretprobe's time, so some are used again."""
+
+    BRIEF = 0  # it is deleted at its call's return
+    LASTING = 1
+    IDLE = 2  # a lasting one, whose call has returned
+
+
 class Flag(IntFlag):
     PROBED = 1  # an entry at which a call starts that was asked for
     IMPORTED = 2  # an entry to which a jump through the PLT may lead
@@ -62,6 +71,7 @@ class Flag(IntFlag):
     KEEPS = 512  # an entry that keeps values for its return
     NEVER_UNWOUND = 1024  # an entry in a program that has no means to abandon a call
     MARK = 2048  # a place on the way to an exit
+    PAIRED = 4096  # an entry whose return the kernel's uretprobe sees
 
 
 class WatchRow(NamedTuple):
@@ -84,13 +94,15 @@ class WatchRow(NamedTuple):
     unrecorded: int = 0  # those that found no room, less the returns that found no call
     unentered: int = 0  # the returns that found no record of their entry
     copies_stacks: int = 0  # in the first row: some call has outlived the loss of its place
+    lasting: int = 0  # in the first row: how many such records have been made
 
 
 ROW = struct.Struct(f"={len(WatchRow._fields)}q")
 
 KEY_SIZE = 24  # process, group, stack pointer, goroutine
 KEPT_KEY_SIZE = KEY_SIZE + 8
-RECORD_TAIL = KEPT_KEY_SIZE + 8
+RECORD_TAIL = KEPT_KEY_SIZE + 16
+MAX_LASTING, LARGEST_LASTING = 4096, 128  # records, and the bytes of one
 DIGESTS, DIGESTED_SIZE = 8, 128  # of the stack above a call: how many parts, and the bytes of each
 CHAIN_FIELDS = (
     "passage", "depth", "return_address", "is_direct", "visits",
@@ -138,3 +150,16 @@ def calls_in(chain: bytes) -> list[tuple[int, bool]]:
     words = memoryview(chain).cast("q")
     (passage, depth), links = words[:2], words[CHAIN_FIELDS.index("links") :]
     return [(row, passage >= Passage.IMPORT) for row in links[::2][:depth]]
+
+
+def paired_rows(table: bytes) -> dict[int, int]:
+    """By group, the rows of the calls that have no chain. Only a record shows one as pending."""
+    offsets = range(0, len(table) - ROW.size + 1, ROW.size)
+    rows = ((WatchRow(*ROW.unpack_from(table, offset)), offset) for offset in offsets)
+    return {row.group: offset for row, offset in rows if row.flags & Flag.PAIRED}
+
+
+def paired_call(key: bytes, record: bytes, rows: Mapping[int, int]) -> list[tuple[int, bool]]:
+    """List a record's call as `calls_in` would, if it is pending and has one of those rows."""
+    group, tenure = memoryview(key).cast("I")[1], memoryview(record).cast("q")[-2]
+    return [(rows[group], False)] if group in rows and tenure != Tenure.IDLE else []

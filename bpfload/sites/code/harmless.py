@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Container
 
 from bpfload.formats.elf import dynamic
 from bpfload.sites.code.bodies import Body
@@ -66,12 +67,17 @@ def may_switch_stacks_in_handler(text: ProgramText) -> bool:
 
 def is_plain_leaf(body: Body) -> bool:
     """Whether it runs no other code, and uses its return address only to return."""
-    if body.calls or body.jumps or body.loops or body.has_unread_table or not body.is_whole:
+    if body.calls or body.jumps or body.loops or not body.returns:
         return False
-    if not body.returns:
+    return keeps_off_return_address(body)
+
+
+def keeps_off_return_address(body: Body, last_calls: Container[int] = ()) -> bool:
+    """Its own and its callers'. `last_calls` are the addresses of calls that never return."""
+    if body.has_unread_table or not body.is_whole:
         return False
     if body.text.arch.name == "x86_64":
-        return _keeps_off_return_slot(body)
+        return _keeps_off_return_slot(body, last_calls)
     words = [body.text.words(instruction) for instruction in body.instructions.values()]
     return not any(
         _ARM64_LINK.search(operands) or name.startswith(("pac", "aut", "xpac", "reta", "hint"))
@@ -79,8 +85,9 @@ def is_plain_leaf(body: Body) -> bool:
     )
 
 
-def _keeps_off_return_slot(body: Body) -> bool:
+def _keeps_off_return_slot(body: Body, last_calls: Container[int]) -> bool:
     known: dict[int, _Depths] = {}
+    tail_calls = {jump.address for jump in body.jumps}
     pending: list[tuple[int, _Depths]] = [(body.start, (0, None))]
     while pending:
         address, depths = pending.pop()
@@ -96,6 +103,13 @@ def _keeps_off_return_slot(body: Body) -> bool:
                 return False
         elif after is None:
             return False
+        elif address in tail_calls:
+            if depths[0] or address in body.cases:
+                return False
+            if instruction.effect == "branch":
+                pending.append((instruction.end, after))
+        elif instruction.effect == "call":
+            pending += [] if address in last_calls else [(instruction.end, after)]
         elif instruction.effect == "jump":
             targets = [instruction.target] if instruction.target else body.cases.get(address, ())
             pending += [(target, after) for target in targets or [instruction.end]]
@@ -108,6 +122,8 @@ def _after(name: str, operands: str, stack: int, frame: int | None) -> _Depths |
     """The depths after an instruction. None if it may see the return address."""
     if (name, operands) == ("mov", "rbp, rsp"):
         return stack, stack
+    if name == "mov" and (copy := re.fullmatch(r"(r(?![sb]p)\w+), (r[sb]p)", operands)):
+        name, operands = "lea", f"{copy[1]}, [{copy[2]}]"
     if name in ("add", "sub") and (step := re.fullmatch(r"rsp, (-?[0-9]\w*)", operands)):
         stack += int(step[1], 0) * (1 if name == "sub" else -1)
         return (stack, frame) if stack >= 0 else None
@@ -121,6 +137,8 @@ def _after(name: str, operands: str, stack: int, frame: int | None) -> _Depths |
         # Above it lie arguments, but from an address up there it is only a step back.
         size = 1 if name == "lea" else _SIZES.get(slot[1], 64)
         if offset + size > 0 and (offset < 8 or name == "lea"):
+            return None
+        if frame == 8 and offset + size > -8 and offset < 0:  # the link to the callers' frames
             return None
     rest = operands.replace(slot[0], "") if slot else operands
     if any(found != "rbp" or frame is not None for found in _X86_STACK.findall(rest)):
