@@ -107,6 +107,8 @@ def test_an_interval_does_not_fill_a_map_that_it_leaves_alone():
 
 
 @root
+@pytest.mark.also_guest
+@pytest.mark.slow_on("6.1", "6.12")
 @pytest.mark.parametrize("empty", [Counter.drain, lambda found: [found.pop(k) for k in found]])
 def test_what_is_taken_out_makes_room(empty):
     counts, round_ = Counter(size=4), 0
