@@ -82,7 +82,12 @@ def amount(found: Object) -> Object:
 def truth(found: Object) -> Object | None:
     """A pointer is tested for NULL, unless it cannot be that."""
     is_address = found.type.kind == "pointer" and not access.is_followed(found.type)
-    return None if is_address else _apply(found, _truth)
+    if is_address:
+        return None
+    view, holds = view_of(found.type), _apply(found, _truth)
+    if holds is None and view and view.length:
+        return found.computed(c_types.INT, binary("!=", view.length(found), 0))
+    return holds
 
 
 def length(found: Object) -> Object | None:

@@ -58,7 +58,7 @@ int main()
 			if (round % 4 == 0 && seed >> 30 == 0) s.erase(s.begin());
 		}
 		sorted(s, m);
-		expect("sorted s m len(s)", s, m, long(s.size()));
+		expect("sorted s m len(s) (!s)", s, m, long(s.size()), long(s.empty()));
 	}
 
 	map<string, long> m{{"b", -2}, {"a text that lies on the heap", 1}, {"c", 3}};
