@@ -74,9 +74,10 @@ class Augmenter:
             loader = owner.enter_context(Loader(self.plan, borrowed=borrowed))
             programs = [loader.load(planned) for planned in self.plan.programs]
             if self.plan.spec.script:
+                from bpfload.kernel.runtime.mapfile import wait_for_programs
                 from bpfload.script.running import unattended
 
-                owner.callback(unattended(self.plan.spec, loader.files).close)
+                owner.callback(unattended(self.plan.spec, loader.files, wait_for_programs).close)
                 owner.callback(lambda: gaps.extend(take_mishaps(self.plan.spec, loader.files)))
             for (name, index), number in self.plan.tail_calls.items():
                 loader.maps[name][index] = programs[number]
