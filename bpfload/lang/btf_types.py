@@ -9,7 +9,7 @@ from functools import cached_property
 
 from bpfload.errors import FormatError
 from bpfload.formats.btf import types as btf
-from bpfload.lang.types import MAX_DEPTH, Kind, Member, SourceType
+from bpfload.lang.types import MAX_DEPTH, Kind, Member, SourceType, array_of, integer
 
 _KINDS: dict[btf.Kind, Kind] = {
     btf.Kind.VOID: "void",
@@ -56,12 +56,15 @@ class _BtfType(SourceType):
 
     @cached_property
     def members(self) -> Sequence[Member]:
-        placed = ((v.name, v.target, 8 * offset, 0) for v, offset, _ in self._type.placements)
-        found = []
-        for name, type_, start, bits in (*self._type.members, *placed):
-            if name and start + (bits or 8 * type_.size) > 8 * self.size:
+        found = [Member(name, from_btf(t), at, bits) for name, t, at, bits in self._type.members]
+        for variable, offset, size in self._type.placements:
+            # Of a static, the optimiser may keep only the parts that are used.
+            is_part = 0 < size < variable.target.size
+            type_ = array_of(integer(1), size) if is_part else from_btf(variable.target)
+            found.append(Member(variable.name, type_, 8 * offset))
+        for name, type_, start, bits, *_ in found:
+            if name and (start or 0) + (bits or 8 * type_.size) > 8 * self.size:
                 raise FormatError(f"member {name!r} lies outside {self}", "the BTF is damaged")
-            found.append(Member(name, from_btf(type_), start, bits))
         return found
 
     @cached_property

@@ -30,6 +30,8 @@ def test_the_kernel_takes_rusts_types_once_mended(tmp_path, cli):
         session.variables["MIXED"] = {"c": 10}
         assert session.programs["test"].test_run().value == 4
         assert session.maps["SLOTS"][0]["count"] == 40
+        section = session.maps[".bss"][0]  # of which the optimiser kept half of one static
+        assert [section[name][0] for name in section if "PARTLY_USED" in name] == [40]
         assert (session.variables["COLOR"], session.variables["LETTER"]) == (1, ord("x"))
         assert session.variables["ODD"].letters == [ord("a"), ord("b")]
         for name in ("SLOTS", ".data"):
