@@ -20,7 +20,7 @@ from bpfload.text import printable
 
 # Each is a module here, with configure(parser), run(args) and EXAMPLES. Only one is imported.
 COMMANDS = {
-    "run": "load an object, attach it, and print what it collects",
+    "run": "run a tracer in Python or C, and print what it collects",
     "probe": "print variables at any place in the kernel or a program, with no C",
     "calls": "show each call of a function as a tree, with values and times",
     "tools": "list the ready tools, or run one, such as opensnoop",
@@ -40,9 +40,10 @@ COMMANDS = {
     "completion": "print a completion script for bash, zsh or tcsh",
 }
 EXAMPLES = """\
-bpfload run count.bpf.c -- ./app
-bpfload probe -x ./app 'handle r->id r->path:string' -- ./app
+bpfload probe 'handle r->id r->path' -- ./app
+bpfload calls handle --slower 5ms -p 4242
 bpfload trace -e %file -- make
+bpfload run tracer.py -- ./app
 bpfload COMMAND --help"""
 _HELP_WIDTH = 80
 _TAKE_A_COMMAND = ("run", "probe", "calls", "tools", "trace", "record", "explain", "step", "check")
@@ -65,7 +66,7 @@ def build_parser(
     layout = partial(argparse.RawDescriptionHelpFormatter, width=_HELP_WIDTH)
     parser = _Parser(
         prog="bpfload",
-        description="Load BPF objects and manage their probes.",
+        description="A BPF tracer, profiler and loader: ask a running program or the kernel.",
         epilog=_examples(EXAMPLES),
         formatter_class=layout,
     )

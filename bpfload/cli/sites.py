@@ -73,6 +73,8 @@ def _print_points(output: Output, glob: str, target: Target, args: argparse.Name
             raise ResolveError(f"{owner} names nothing to probe", cause, "its debug package")
         wider = f"*{glob.strip('*')}*"
         remedy = f"'{wider}'" if wider != glob else "a shorter part of the name"
+        if wider == glob and "::" not in glob and "*" in glob.strip("*"):
+            remedy += "; or a `::` before the last part, if the others are a class or a namespace"
         raise ResolveError(f"nothing in {owner} fits {glob!r}", remedy=remedy)
     output.results(map(_offer_row, offers), map(_offer_line, offers))
 

@@ -19,6 +19,7 @@ from bpfload.sites.providers.table import find_candidates
 from bpfload.sites.usdt.marks import Mark, marks_in, matching
 from bpfload.target import Target
 
+_LAUNCHERS = ("bash", "dash", "env", "nice", "nohup", "setsid", "sudo", "taskset", "timeout")
 _PYTHON = re.compile(r"(lib)?python3")
 _INTERPRETED = "it has no machine code of its own, as the interpreter runs it"
 _SEE_PYTHON = "`record -g`, or --stack at a native function or system call, for Python's frames"
@@ -72,6 +73,11 @@ def _owner(probe: Probe, target: Target, files: Sequence[str]) -> str:
     if not isinstance(absence, FunctionNotFound):
         raise absence
     what = f"no function {name!r} in the kernel, in {program} or in its libraries"
+    if os.path.basename(program) in _LAUNCHERS:
+        cause = f"{program} is most likely there to start another program"
+        raise FunctionNotFound(
+            what, cause, "-x and that program", name=absence.name, binary=program
+        )
     if is_python:
         cause = f"if it is written in Python, {_INTERPRETED}"
         raise FunctionNotFound(what, cause, f"{_SEE_PYTHON}; {absence.remedy}", name=absence.name)

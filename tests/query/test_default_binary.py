@@ -144,6 +144,12 @@ def test_the_kernel_comes_first_and_shares_a_query_with_the_program(compile_nati
         assert seen(["ksys_write fd", "only_in_program n"], [program]) == [77, 77]
 
 
+def test_a_command_that_only_starts_the_program(folder):
+    with pytest.raises(bpfload.BpfError, match="env is most likely there to start") as raised:
+        seen(["only_in_program n"], ["env", "./app"], cwd=folder)
+    assert raised.value.remedy.startswith("-x")
+
+
 FORKS = """import ctypes, os, sys
 if not os.fork():
     far = ctypes.CDLL(sys.argv[1])
