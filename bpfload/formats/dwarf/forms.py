@@ -88,9 +88,6 @@ class Abbreviation:
             codes = "".join(_STRUCT_CODES[sizes.of(form)] for form in forms) if is_fixed else ""
             self._runs.append((struct.Struct(f"<{codes}") if codes else None, names, forms))
 
-    def has_any(self, *wanted: str) -> bool:
-        return any(name in wanted for _, names, _ in self._runs for name in names)
-
     def read(self, cursor: Cursor) -> dict[str, Attribute]:
         """Give the attributes of the entry whose code the cursor has just passed."""
         attributes = self._constants.copy()

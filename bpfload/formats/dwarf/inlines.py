@@ -36,7 +36,7 @@ class Inlines:
         """The address ranges of a unit's functions, or of the scopes directly within a scope."""
         if scope not in self._spans:
             if isinstance(scope, Unit):
-                pending = list(scope.tagged("subprogram"))
+                pending = list(scope.with_code("subprogram"))
             else:
                 pending = list(scope.children(*_NESTED))
             spans = []

@@ -143,17 +143,15 @@ class Unit:
             raise damaged("a reference leads out of its unit")
         cursor = Cursor(self.dwarf.info, offset)
         code = cursor.uleb()
-        abbreviation = self._abbreviations.get(code) or self._abbreviation(code)
+        if not code:
+            raise damaged("a reference leads to no entry")
+        if (abbreviation := self._abbreviations.get(code)) is None:
+            abbreviation = forms.abbreviation_of(self._find_code(code), self.sizes)
+            self._abbreviations[code] = abbreviation
         attributes = abbreviation.read(cursor)
         if cursor.at > self.end:
             raise damaged("an entry ends beyond its unit")
         return Entry(self, offset, abbreviation, attributes)
-
-    def _abbreviation(self, code: int) -> forms.Abbreviation:
-        if not code:
-            raise damaged("a reference leads to no entry")
-        self._abbreviations[code] = forms.abbreviation_of(self._find_code(code), self.sizes)
-        return self._abbreviations[code]
 
     def string(self, attribute: Attribute) -> str:
         form, value = attribute
@@ -229,16 +227,10 @@ class Unit:
         rows = zip(self.outline.offsets, self.outline.tags, strict=True)
         return (self.entry(self.offset + offset) for offset, tag in rows if tag in numbers)
 
-    def with_code(self) -> Iterator[Entry]:
-        """The functions that have addresses. In C++ nearly all others are only declared."""
-        numbers, is_placed = _numbers_of(("subprogram",)), dict[int, bool]()
-        for offset, tag in zip(self.outline.offsets, self.outline.tags, strict=True):
-            if tag in numbers:
-                code = Cursor(self.dwarf.info, self.offset + offset).uleb()
-                if code not in is_placed:
-                    is_placed[code] = self._abbreviation(code).has_any("low_pc", "ranges")
-                if is_placed[code]:
-                    yield self.entry(self.offset + offset)
+    def with_code(self, *tags: str) -> Iterator[Entry]:
+        """Those that have addresses. In C++, nearly all of a unit's functions are only declared."""
+        records = self.names(scan.Wanted(tags, ("low_pc", "ranges"), ())).split(b"\0")
+        return (self.entry(int(record[-8:], 16)) for record in records if record)
 
     @cached_property
     def sizes(self) -> forms.FormSizes:

@@ -61,7 +61,7 @@ def spans_of(function: Entry) -> list[tuple[int, int]]:
 
 def function_at(unit: Unit, address: int) -> Entry | None:
     if "functions" not in unit.memo:
-        placed = ((*span, f) for f in unit.with_code() for span in spans_of(f))
+        placed = ((*span, f) for f in unit.with_code("subprogram") for span in spans_of(f))
         spans = sorted(placed, key=itemgetter(0))
         unit.memo["functions"] = spans, [*accumulate((end for _, end, _ in spans), max)]
     spans, reaches = unit.memo["functions"]

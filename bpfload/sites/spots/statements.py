@@ -99,7 +99,7 @@ def lines_of_function(image: Image, entries: list[Spot]) -> list[int]:
     for unit, (name, file, _) in _definitions(image, entries):
         numbers = _numbers(unit, file)
         copies = (
-            i for i in unit.tagged(*instances.FUNCTIONS) if lists.ranges(i) and i.name == name
+            i for i in unit.with_code(*instances.FUNCTIONS) if lists.ranges(i) and i.name == name
         )
         for function in dict.fromkeys(map(instances.outermost, copies)):
             for row in _statements(unit, lists.ranges(function)):

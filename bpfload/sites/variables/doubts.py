@@ -328,7 +328,7 @@ def _first_statement(instance: Entry) -> int:
         table = lines.table_of(unit)
         unit.memo["own brace"] = any(
             row.line == _heading_end(function) + 1
-            for function in unit.tagged("subprogram")
+            for function in unit.with_code("subprogram")
             for start, _ in instances.spans_of(function)[:1]
             for row in table.between(start, start + 1)[:1]
         )
