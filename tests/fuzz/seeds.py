@@ -2,12 +2,15 @@
 
 import functools
 import struct
+import sys
+import tempfile
 from pathlib import Path
 
 import zstandard
 
 from bpfload.formats.elf.file import ElfFile
 from bpfload.formats.image import Image
+from bpfload.perfdata.records import PYTHON_ADDRESSES
 from bpfload.trace.tables import slots
 from guests.store import once, output
 from support import CHECKOUT, compile_bpf, compile_go, compile_native, require
@@ -69,6 +72,22 @@ def go_tables():
 def objects():
     probes = bpf_object("probes.bpf.c"), bpf_object("probes.bpf.c", "-g0", "-DNO_BTF")
     return [bpf_object("everything.bpf.c"), bpf_object("struct_ops.bpf.c"), *probes]
+
+
+@functools.cache
+def rust_objects():
+    script, source = (HERE.parent / "planner" / name for name in ("rust_to_bpf.py", "generic.rs"))
+    require("rustc")
+    with tempfile.TemporaryDirectory() as folder:
+        output(sys.executable, script, source, path := Path(folder, "generic.o"))
+        output(require("llvm-strip"), "-g", path)
+        return [path.read_bytes()]
+
+
+def interpreters():
+    """A library with the symbols by which CPython 3.12 is known."""
+    source = "const long Py_Version = 0x30c01f0, _PyRuntime[8]; void _PyEval_EvalFrameDefault() {}"
+    return [program("-g0", "-shared", "-fPIC", source=source).read_bytes()]
 
 
 def linkable():
@@ -184,7 +203,11 @@ def _recording(order):
     file.fork(6, 5, 6, 1)
     file.sideband(17, file.pack("QIHH", 2**64 - 2**30, 64, 1, 0) + handmade.text("bpf_prog_f"))
     file.sideband(2, file.pack("QQ", 1, 3))
+    for line, name in enumerate(("py::C.f%3A:/a:b.py:12", "py::<module>:app.py:")):
+        symbol = file.pack("QIHH", PYTHON_ADDRESSES[line], PYTHON_ADDRESSES.step, 0, 0)
+        file.sideband(17, symbol + handmade.text(name))
     file.sample(5, 5, 2, 10, [code - 60, code + 9, 0x20010])
+    file.sample(5, 5, 2, 10, [code, PYTHON_ADDRESSES[0], code + 9, PYTHON_ADDRESSES[1]])
     file.record(68, b"")
     file.sample(6, 6, 3, 1, [code], event=2, raw=bytes(range(16)))
     waited = file.pack("iiQ3Q", 5, 5, 1000, 2, handmade.USER, code)

@@ -27,6 +27,7 @@ from bpfload.errors import BpfError, FormatError
 from bpfload.explain.dot import draw
 from bpfload.explain.text import explain
 from bpfload.formats.btf.table import Btf
+from bpfload.formats.cpython.interpreter import interpreter_in
 from bpfload.formats.cpython.lines import InstructionLines
 from bpfload.formats.dwarf.index import DebugInfo
 from bpfload.formats.dwarf.split import SplitFiles
@@ -64,7 +65,7 @@ from bpfload.trace.tables import compile_tables
 from support import kernel
 from support.mini_kernel import MODULE, mini_kernel
 from tests.cli import floods
-from tests.fuzz import mutation, seeds
+from tests.fuzz import mutation, seeds, sources, traced_memory
 
 _SMALL_VALUE = 4096
 _NOPS = b"\x96" * 96
@@ -172,6 +173,10 @@ def a_condition(data):
     parse_expression(text.c_string(data))
 
 
+def a_script(data):
+    sources.a_script(data, _folder().name)
+
+
 def a_setting(data):
     line = text.c_string(data)
     name, _, value = line.partition("=")
@@ -216,6 +221,12 @@ def a_table_of_lines(data):
         raise BpfError("the instruction has no line")  # which is all that a refusal means here
 
 
+def an_interpreter(data):
+    found = interpreter_in(ElfFile(data))
+    if not (found and found.layout):
+        raise BpfError("it is no CPython that is known")
+
+
 def a_symbol_list(data):
     target = _target_with(kallsyms=Kallsyms(data))
     each(
@@ -229,6 +240,7 @@ def a_symbol_list(data):
 def a_recording(data):
     report = functools.partial(_command, "report", "-i", _saved(data))
     views = ([], ["-D"], ["--json"], ["--folded"], ["--flamegraph", os.devnull])
+    views += (["--no-interpreter"],)
     each(*(functools.partial(report, *view) for view in (*views, ["--pprof", os.devnull])))
 
 
@@ -310,6 +322,7 @@ def go_tables(data):
 TARGETS = {
     "object": FuzzTarget(an_object, seeds.objects, mutation.elf, 150),
     "link": FuzzTarget(linked_objects, seeds.linkable, mutation.elf, 60),
+    "rustc": FuzzTarget(an_object, seeds.rust_objects, mutation.elf, 15),
     "btf": FuzzTarget(kernel_types, seeds.btf, mutation.binary, 200, True),
     "program": FuzzTarget(a_program, seeds.programs, mutation.elf, 60, True),
     "entries": FuzzTarget(debug_entries, seeds.entries, mutation.binary, 300, True),
@@ -318,11 +331,21 @@ TARGETS = {
     "location": FuzzTarget(a_location, seeds.locations, mutation.opcodes, 200),
     "definition": FuzzTarget(a_definition, seeds.definitions, mutation.words, 300),
     "condition": FuzzTarget(a_condition, seeds.conditions, mutation.words, 1000),
+    "expression": FuzzTarget(sources.an_expression, sources.expressions, mutation.words, 60),
+    "script": FuzzTarget(a_script, sources.scripts, mutation.words, 40),
+    "name": FuzzTarget(sources.a_function_name, sources.function_names, mutation.words, 200),
+    "format": FuzzTarget(sources.a_print_format, sources.print_formats, mutation.words, 100),
     "setting": FuzzTarget(a_setting, seeds.settings, mutation.words, 400),
     "metric": FuzzTarget(an_address_or_a_name, seeds.metric_words, mutation.words, 300),
     "container": FuzzTarget(a_container, seeds.containers, mutation.words, 100),
     "listing": FuzzTarget(a_listing, seeds.listings, mutation.words, 150),
     "linetable": FuzzTarget(a_table_of_lines, seeds.line_tables, mutation.binary, 200),
+    "cpython": FuzzTarget(an_interpreter, seeds.interpreters, mutation.elf, 100),
+    "code": FuzzTarget(traced_memory.a_code_object, traced_memory.codes, mutation.binary, 100),
+    **{
+        language: FuzzTarget(*traced_memory.values_of(language), mutation.binary, 40)
+        for language in ("cpp-values", "rust-values", "go-values", "python-values")
+    },
     "kallsyms": FuzzTarget(a_symbol_list, seeds.symbol_lists, mutation.words, 40),
     "recording": FuzzTarget(a_recording, seeds.recordings, mutation.binary, 80, True),
     "ring": FuzzTarget(a_ring, seeds.rings, mutation.binary, 500, True),
