@@ -11,6 +11,7 @@ from bpfload.lang.forms import (
     Spelling,
     StepKind,
     Steps,
+    cut_names,
     is_plain_record,
     joined,
     literal,
@@ -36,7 +37,7 @@ def table_steps(cells: Cells, widths: Sequence[int]) -> Steps:
     return [*steps, FormStep(StepKind.TRIM), literal("\n")]
 
 
-def json_steps(map_name: str, cells: Cells, after_value: Sequence[FormStep] = ()) -> Steps:
+def json_steps(map_name: str, cells: Cells) -> Steps:
     fields = ([Spelling(None).key(name), *cell] for name, cell in cells.items())
     start = f'{{"kind": "event", "map": {json.dumps(to_json(map_name))}, "value": {{'
-    return [literal(start), *joined(fields, ", "), literal("}"), *after_value, literal("}\n")]
+    return [literal(start), *joined(fields, ", "), literal("}"), *cut_names(), literal("}\n")]

@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Protocol
 
 from bpfload import text
-from bpfload.cli.flood import FLOOD, FloodWriter
+from bpfload.cli.flood import FLOOD, NO_NUMBER, FloodWriter
 from bpfload.cli.output import Output, Row
 from bpfload.formats.abi.bpf import MapType
 from bpfload.kernel.snapshot import (
@@ -24,6 +24,7 @@ from bpfload.lang.values import Record, members_of
 from bpfload.table import Columns, table
 
 if TYPE_CHECKING:
+    from bpfload.cli.event_forms import Cells
     from bpfload.kernel.session import Session
     from bpfload.lang.forms import Steps
     from bpfload.lang.types import SourceType
@@ -41,6 +42,8 @@ class StacksInRows(Protocol):
 class RunResults:
     """`types` are those of the buffers' events, where they are known."""
 
+    _number_offset = NO_NUMBER  # within an event, of the number that tells its fields
+
     def __init__(
         self,
         out: Output,
@@ -55,7 +58,7 @@ class RunResults:
 
     def events(self, name: str, batch: Sequence[Any]) -> None:
         is_flood = len(batch) >= FLOOD and name != STDOUT_MAP and not self._stacks
-        if is_flood and isinstance(batch[0], Record) and name in self._types:
+        if is_flood and isinstance(batch[0], Record):
             if self._heads[:1] != (name,) and not self._out.is_json:
                 self._forget_forms()  # so that Python writes the first event, under its heads
             self._flood(name).write(batch)
@@ -91,7 +94,7 @@ class RunResults:
     def _flood(self, name: str) -> FloodWriter[Record]:
         if name not in self._floods:
             row_of, steps_of = partial(self._event_text, name), partial(self._event_steps, name)
-            self._floods[name] = FloodWriter(self._out, row_of, steps_of)
+            self._floods[name] = FloodWriter(self._out, row_of, steps_of, self._number_offset)
         return self._floods[name]
 
     def _forget_forms(self) -> None:
@@ -104,14 +107,19 @@ class RunResults:
 
     def _event_steps(self, name: str, event: Record) -> Steps | None:
         """The event has just been written."""
-        from bpfload.cli.event_forms import json_steps, member_cells, table_steps
+        from bpfload.cli.event_forms import json_steps, table_steps
 
-        type_, as_json = self._types.get(name), self._out.is_json
-        if not (type_ and (cells := member_cells(type_, as_json))):
+        if not (cells := self._event_cells(name, event)):
             return None
-        if as_json:
+        if self._out.is_json:
             return json_steps(name, cells)
         return table_steps(cells, self._tables[self._heads].widths)
+
+    def _event_cells(self, name: str, event: Record) -> Cells | None:
+        from bpfload.cli.event_forms import member_cells
+
+        type_ = self._types.get(name)
+        return member_cells(type_, self._out.is_json) if type_ else None
 
     def _event_row(self, name: str, value: object) -> Row:
         stacks = self._stack_fields(_members(value, "value")) if self._stacks else {}
@@ -125,7 +133,7 @@ class RunResults:
         columns = self._tables[heads]
         before = columns.widths
         columns.widen(cells)
-        if columns.widths != before:
+        if columns.widths != before or heads != self._heads:
             self._forget_forms()
         if heads != self._heads:
             self._heads = heads

@@ -20,9 +20,11 @@ from bpfload.script.compiler.inventory import EVENTS
 from bpfload.script.key_names import key_names
 from bpfload.script.maps import Counter, Histogram, ScriptMap, Series
 from bpfload.script.vocabulary import Stack
+from bpfload.text import printable
 
 if TYPE_CHECKING:
     from bpfload.api.simulated_script import SimulatedScript
+    from bpfload.cli.event_forms import Cells
     from bpfload.stacks.symbolizer import Frame
     from bpfload.vm.display import Collected
 
@@ -66,9 +68,23 @@ class PrintedLines(io.TextIOBase):
 
     def _send_lines(self) -> None:
         """A line may also end in CR and LF, as those of the csv module do."""
-        *lines, rest = "".join(self._waiting).replace("\r\n", "\n").split("\n")
+        whole, end, rest = "".join(self._waiting).replace("\r\n", "\n").rpartition("\n")
         self._waiting = [rest]
-        self._out.results(({"kind": "print", "text": line} for line in lines), lines, "\t")
+        if end and self._out.is_json:
+            self._out.stream.write(_print_rows(whole))
+        elif end:
+            is_safe = whole.replace("\n", "").isprintable()  # far quicker than finding what is not
+            lines = [whole] if is_safe else (printable(line, "\t") for line in whole.split("\n"))
+            self._out.stream.write("\n".join(lines) + end)
+
+
+def _print_rows(text: str) -> str:
+    """Give a JSON row for each line. There may be a flood of them, so no dict is made."""
+    from json.encoder import encode_basestring_ascii
+
+    start, lines = '{"kind": "print", "text": ', text.split("\n")
+    sound = lines if text.isascii() else map(to_json, lines)
+    return start + f"}}\n{start}".join(map(encode_basestring_ascii, sound)) + "}\n"
 
 
 @contextmanager
@@ -86,6 +102,8 @@ class _StacksInValues:
 
 
 class ScriptResults(RunResults):
+    _number_offset = 0
+
     def __init__(self, out: Output, session: Session) -> None:
         assert isinstance(session, ScriptSession)
         super().__init__(out, session, _StacksInValues() if session.run.stacks else None)
@@ -123,6 +141,11 @@ class ScriptResults(RunResults):
     def _event_row(self, name: str, value: object) -> Row:
         assert isinstance(value, Record)
         return _event_row(value)
+
+    def _event_cells(self, name: str, event: Record) -> Cells:
+        from bpfload.cli.script_forms import message_cells
+
+        return message_cells(self._script.run.format_of(bytes(event)), self._out.is_json)
 
     def _on_one_line(self, row: Row) -> Row:
         return {n: v for n, v in row.items() if not isinstance(v, Stack)} if self._stacks else row

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from bpfload import text
+from bpfload._native import Field
 from bpfload.errors import UsageError
 from bpfload.lang import c_types, captured, codec, decoding
 from bpfload.lang.types import SourceType
-from bpfload.lang.values import Cut, Identifier
+from bpfload.lang.values import Cut, Identifier, Packed
 from bpfload.script import shapes
 from bpfload.script.shapes import Copied, Group, Integer, Maybe, Shape, StackNumber, Text, words_in
 from bpfload.script.vocabulary import Stack
@@ -21,7 +22,7 @@ StackFinder = Callable[[int], Stack]
 _WORD = struct.Struct("=Q")
 
 
-class _Field(NamedTuple):
+class CopiedField(NamedTuple):
     name: str
     type: SourceType
     offset: int
@@ -34,15 +35,15 @@ def reader(shape: Shape, at: int, find_stack: StackFinder) -> Reader:
         case Integer():
             return _number_reader(shape, at)
         case Text(room, cut_at):
-            end, plain = at + room, text.c_string
+            end, plain = at + room, Field(Packed, at, room, "s")
             if not cut_at:
-                return lambda data: plain(data[at:end])
-            return lambda data: Cut(plain(data[at:end])) if data[end] else plain(data[at:end])
+                return plain
+            return lambda data: Cut(plain(data)) if data[end] else plain(data)
         case Group():
             items = item_readers(shape, at, find_stack)
             return lambda data: tuple([read(data) for read in items])
         case Copied(type_, room):
-            read = captured.values_reader([_Field("", type_, at, room)])
+            read = captured.values_reader([CopiedField("", type_, at, room)])
             return lambda data: _hashable(read(data, 0)[""])
         case StackNumber(is_symbol=True):
             return lambda data: _symbol(find_stack(_WORD.unpack_from(data, at)[0]))
@@ -112,12 +113,12 @@ def _number_reader(shape: Integer, at: int) -> Reader:
         return lambda data: bool(n) if (n := number(data)) in (0, 1) and data[mark] else n
     if shape.is_wide:
         return lambda data: int.from_bytes(data[at : at + 16], "little", signed=True)
-    unpack = struct.Struct("=q" if shape.low < 0 else "=Q").unpack_from
+    number = Field(Packed, at, _WORD.size, "q" if shape.low < 0 else "Q")
     type_ = shape.shown
     if type_ is None or (meaning := decoding.meaning_of(type_)) is int:
-        return lambda data: unpack(data, at)[0]
+        return number
     low, high = c_types.bounds(type_)
-    return lambda data: meaning(n) if low <= (n := unpack(data, at)[0]) <= high else n
+    return lambda data: meaning(n) if low <= (n := number(data)) <= high else n
 
 
 def _symbol(stack: Stack) -> str:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, lru_cache, partial
+from itertools import islice, repeat, starmap
 from operator import itemgetter
 from typing import Any, cast
 
 from bpfload import text
+from bpfload._native import Records
 from bpfload.asm.insn import SourceLine
 from bpfload.errors import BpfWarning
 from bpfload.lang.render import render
@@ -21,14 +23,24 @@ from bpfload.tuples import NamedTuple
 STOP = 0  # in place of a format's number
 RESULT = "return"  # the field of the event in which a test gets a handler's result
 FORMAT_ERRORS = ArithmeticError, TypeError, ValueError  # of what the reader computes
+VALUES_START = 8  # after that number
 _NUMBER_STYLES = tuple("bcdeEfFgGnoxX%_,")
 
 
-class Recipe(NamedTuple):
-    """Makes a part of a message from the values that were sent."""
+MessageDecoder = Callable[[list[bytes]], Iterable[str | Record]]  # for records of one format
 
-    make: Callable[[Sequence[Any]], Any]
+
+class Recipe(NamedTuple):
+    """Makes a part of many messages at once, which leaves the loops to C.
+
+    `make_all` takes a column for each value that was sent. What it gives may have no end.
+    """
+
+    make_all: Callable[[Sequence[Sequence[Any]]], Iterable[Any]]
     place: int | None = None  # if it is simply one of those values
+
+    def make(self, values: Sequence[Any]) -> Any:
+        return next(iter(self.make_all([[value] for value in values])))
 
 
 class MessageFormat(NamedTuple):
@@ -36,11 +48,10 @@ class MessageFormat(NamedTuple):
     content: Recipe | Mapping[str, Recipe]  # the text that is printed, or an event's fields
     line: SourceLine
 
-    def decoder(self, find_stack: encoding.StackFinder) -> Callable[[bytes], str | Record]:
-        readers = encoding.item_readers(self.shape, 8, find_stack)
+    def decoder(self, find_stack: encoding.StackFinder) -> MessageDecoder:
+        readers = encoding.item_readers(self.shape, VALUES_START, find_stack)
         if isinstance(self.content, Recipe):
-            make = self.content.make
-            return lambda data: make([_for_text(read(data), text.printable) for read in readers])
+            return partial(_lines, self.content, readers)
 
         def field(recipe: Recipe) -> encoding.Reader:
             if recipe.place is not None:
@@ -48,8 +59,8 @@ class MessageFormat(NamedTuple):
             return lambda data: self._computed(recipe, [read(data) for read in readers])
 
         fields = {name: field(recipe) for name, recipe in self.content.items()}
-        if not (places := [*stack_places(self.shape, 8)]):
-            return _event_class(fields)
+        if not (places := [*stack_places(self.shape, VALUES_START)]):
+            return partial(Records, _event_class(fields))
         make_event = _event_class(fields, "_stacks")
 
         def with_stacks(data: bytes) -> Record:
@@ -58,7 +69,7 @@ class MessageFormat(NamedTuple):
             event._stacks = encoding.stacks_at(places, data, find_stack)
             return cast(Record, event)
 
-        return with_stacks
+        return lambda records: list(map(with_stacks, records))
 
     def _computed(self, field: Recipe, values: list[Any]) -> Any:
         try:
@@ -95,30 +106,51 @@ class _Shown(str):
 
 
 def fixed(value: object) -> Recipe:
-    return Recipe(lambda values: value)
+    return Recipe(lambda columns: repeat(value))
 
 
 def sent(index: int) -> Recipe:
-    return Recipe(lambda values: values[index], index)
+    return Recipe(itemgetter(index), index)
 
 
 def applied(function: Callable[..., Any], arguments: Sequence[Recipe]) -> Recipe:
-    return Recipe(lambda values: function(*[each.make(values) for each in arguments]))
+    return Recipe(lambda columns: starmap(function, _rows(arguments, columns)))
 
 
 def joined(parts: Sequence[Recipe]) -> Recipe:
-    return Recipe(lambda values: "".join([part.make(values) for part in parts]))
+    return Recipe(lambda columns: map("".join, _rows(parts, columns)))
 
 
 def formatted(value: Recipe, layout: Recipe) -> Recipe:
-    return applied(_formatted, (value, layout))
+    def make_all(columns: Sequence[Sequence[Any]]) -> Iterable[str]:
+        values = list(islice(value.make_all(columns), len(columns[0]) if columns else 1))
+        show: Any = format if set(map(type, values)) <= {int, str} else _formatted
+        return map(show, values if columns else repeat(values[0]), layout.make_all(columns))
+
+    return Recipe(make_all)
 
 
 def printed(parts: Sequence[Recipe], separator: str, end: str) -> Recipe:
-    return Recipe(lambda values: separator.join([_formatted(p.make(values)) for p in parts]) + end)
+    pieces = [piece for part in parts for piece in (fixed(separator), formatted(part, fixed("")))]
+    return joined([*pieces[1:], fixed(end)])
 
 
-def _formatted(value: Any, layout: str = "") -> str:
+def _rows(parts: Sequence[Recipe], columns: Sequence[Sequence[Any]]) -> Iterable[tuple[Any, ...]]:
+    return zip(*[part.make_all(columns) for part in parts], strict=False) if parts else repeat(())
+
+
+def _lines(recipe: Recipe, readers: Sequence[encoding.Reader], records: list[bytes]) -> list[str]:
+    columns = [_all_for_terminal(list(map(read, records))) for read in readers]
+    return list(islice(recipe.make_all(columns), len(records)))
+
+
+def _all_for_terminal(values: list[Any]) -> list[Any]:
+    types = set(map(type, values))
+    is_safe = types == {int} or (types == {str} and "".join(values).isprintable())
+    return values if is_safe else list(map(_for_text, values, repeat(text.printable)))
+
+
+def _formatted(value: Any, layout: str) -> str:
     """A number that has a name or is an address is shown so, unless a layout asks for digits."""
     if type(value) not in (int, str):
         if isinstance(value, Enumerator | HexNumber | Labelled) and not _wants_digits(layout):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType
 from typing import Any, NoReturn
 
@@ -76,10 +76,10 @@ class PlainFunctions:
             pair: now + pair[1].seconds for pair in self._moments if pair[1].seconds
         }
 
-    def deliver(self, records: Iterable[bytes], after_call: Callable[[], None]) -> None:
+    def deliver(self, records: Sequence[bytes], after_call: Callable[[], None]) -> None:
         """Print the lines, and give the events to their functions, or else to `take`, in order."""
         events, lines = list[Record](), list[str]()
-        for message in () if self._has_had_enough else map(self._run.decoded, records):
+        for message in () if self._has_had_enough else self._run.all_decoded(records):
             if isinstance(message, str):
                 if events:
                     self._hand_over(events)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import struct
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from bpfload._native import Field
 from bpfload.asm.refs import MapRef
 from bpfload.errors import BpfWarning, UsageError
-from bpfload.lang.values import Record
+from bpfload.lang.values import Packed, Record
 from bpfload.objects.spec import ObjectSpec
 from bpfload.script import encoding, messages
 from bpfload.script.compiler.compilation import CompiledScript
@@ -25,6 +26,7 @@ from bpfload.script.stack_names import KNOWN_STACKS, NEW_STACKS, StackNames
 from bpfload.script.vocabulary import Stack
 
 _NUMBER = struct.Struct("=Q")
+_format_number = Field(Packed, 0, _NUMBER.size, "Q")
 
 
 class ScriptRun:
@@ -45,7 +47,7 @@ class ScriptRun:
         self.wants_to_stop = False
         self.feeds: dict[str, AdditionFeed] = {}  # of the maps that are only added to
         self._moment = threading.local()
-        self._decoders: dict[int, Callable[[bytes], str | Record]] = {}
+        self._decoders: dict[int, messages.MessageDecoder] = {}
         uses = sorted(inventory.maps.values(), key=lambda use: use.map._number)
         for use in uses:
             if not copies and (use.map._feed or isinstance(use.map._entries, LiveEntries)):
@@ -60,18 +62,19 @@ class ScriptRun:
 
     def decoded(self, record: bytes) -> str | Record | None:
         """Give a record's event, or the text that it prints."""
-        (number,) = _NUMBER.unpack_from(record)
-        if number == messages.STOP:
-            self.wants_to_stop = True
-            return None
-        if number not in self._decoders:
-            self._decoders[number] = self._format(number).decoder(self._find_stack)
-        try:
-            return self._decoders[number](record)
-        except (ArithmeticError, TypeError, ValueError) as error:
-            place = self._format(number).line.place
-            warnings.warn(f"{place}: a line could not be formatted: {error}", BpfWarning, 1)
-            return None
+        return next(self.all_decoded([record]))
+
+    def all_decoded(self, records: Sequence[bytes]) -> Iterator[str | Record | None]:
+        """Do so for many, in their order. Those of one format are decoded together."""
+        numbers = list(map(_format_number, records))
+        groups: dict[int, list[bytes]] = {number: [] for number in set(numbers)}
+        for number, record in zip(numbers, records, strict=True):
+            groups[number].append(record)
+        decoded = {number: iter(self._of_format(number, group)) for number, group in groups.items()}
+        return map(next, map(decoded.__getitem__, numbers))
+
+    def format_of(self, record: bytes) -> messages.MessageFormat:
+        return list(self._inventory.messages.values())[_format_number(record) - 1][1]
 
     @contextmanager
     def holding_still(self) -> Iterator[None]:
@@ -107,8 +110,22 @@ class ScriptRun:
         if self.stacks:
             self.stacks.close()
 
-    def _format(self, number: int) -> messages.MessageFormat:
-        return list(self._inventory.messages.values())[number - 1][1]
+    def _of_format(self, number: int, records: list[bytes]) -> Iterable[str | Record | None]:
+        if number == messages.STOP:
+            return map(self._note_stop, records)  # only once its turn has come
+        if number not in self._decoders:
+            self._decoders[number] = self.format_of(records[0]).decoder(self._find_stack)
+        try:
+            return self._decoders[number](records)
+        except messages.FORMAT_ERRORS as error:
+            if len(records) > 1:
+                return map(self.decoded, records)
+            place = self.format_of(records[0]).line.place
+            warnings.warn(f"{place}: a line could not be formatted: {error}", BpfWarning, 1)
+            return [None]
+
+    def _note_stop(self, record: bytes) -> None:
+        self.wants_to_stop = True
 
     def _find_stack(self, number: int) -> Stack:
         return self.stacks.find(number) if self.stacks else Stack(number, ())

@@ -33,7 +33,7 @@ def test_events(seeds, as_json):
 
 
 @both_forms
-def test_python_writes_only_the_first_hit_of_a_site(as_json, monkeypatch):
+def test_python_writes_only_the_first_hits_of_a_site(as_json, monkeypatch):
     rows, asked, chance = [], [], random.Random(3)
     row = hit_printing.HitPrinter._row
     monkeypatch.setattr(hit_printing.HitPrinter, "_row", lambda *a: rows.append(a) or row(*a))
@@ -44,7 +44,7 @@ def test_python_writes_only_the_first_hit_of_a_site(as_json, monkeypatch):
         floods.compare_hits(
             chance, as_json, choose=lambda chance, plain=plain: chance.choice(plain)
         )
-    assert 5 <= len(rows) <= 15
+    assert 5 * 8 <= len(rows) <= 15 * 8
     assert not asked
 
 
