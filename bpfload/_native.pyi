@@ -16,6 +16,7 @@ def write_rows(
     forms: dict[int, Form | None],
     number_offset: int,
     otherwise: Callable[[Any], str],
+    make: Callable[[bytes], Any] | None = None,
     /,
 ) -> str: ...
 

@@ -3,6 +3,7 @@
 
 #define COUNT_SIZE 2 /* of the number in front of a counted string */
 #define IS_CUT 0x8000 /* a bit in that number */
+#define USUAL_ROW 256 /* bytes, at most */
 
 /* As in bpfload/lang/forms.py, which says what each does. */
 enum {
@@ -29,7 +30,7 @@ typedef struct {
 typedef struct {
 	Out out, cut_names, key;
 	PyObject *answers; /* of `show`, by step and bytes */
-	PyObject *record;
+	PyObject *record, *make;
 	Bytes data;
 	size_t cell; /* where the current one starts */
 } Rows;
@@ -46,6 +47,18 @@ static bool put_object(Out *out, PyObject *text)
 	if (data)
 		put(out, data, size);
 	return data;
+}
+
+/* Give a function the current record, as an object. */
+static PyObject *call_with_record(const Rows *rows, PyObject *function)
+{
+	bool is_bare = PyBytes_CheckExact(rows->record);
+	PyObject *record = is_bare ? PyObject_CallFunctionObjArgs(rows->make, rows->record, NULL)
+				   : Py_NewRef(rows->record);
+	PyObject *result = record ? PyObject_CallFunctionObjArgs(function, record, NULL) : NULL;
+
+	Py_XDECREF(record);
+	return result;
 }
 
 static void note_cut(Rows *rows, const Step *step)
@@ -70,7 +83,7 @@ static Outcome ask(Rows *rows, const Step *step, Bytes value)
 	if (!(key = PyBytes_FromStringAndSize(rows->key.data, rows->key.size)))
 		return RAISED;
 	if (!(answer = PyDict_GetItem(rows->answers, key))) {
-		PyObject *fresh = PyObject_CallFunctionObjArgs(step->show, rows->record, NULL);
+		PyObject *fresh = call_with_record(rows, step->show);
 		/* It keeps the function alive, so that no other comes to have its address. */
 		PyObject *kept = fresh ? PyTuple_Pack(2, fresh, step->show) : NULL;
 
@@ -261,25 +274,28 @@ static Outcome write_record(Rows *rows, PyObject *forms, Py_ssize_t number_offse
 }
 
 /*
- * write_rows(records, forms, number_offset, otherwise) -> text. Each record is Packed, and the u32
- * at that offset is its form's key; without an offset the key is 0. `otherwise(record)` gives the
- * row of one that has no form, or that its form declines. It may change `forms`.
+ * write_rows(records, forms, number_offset, otherwise[, make]) -> text. Each record is Packed, or
+ * bytes that `make` turns into that. The u32 at the offset is its form's key, which without an
+ * offset is 0. `otherwise(record)` gives the row of one that has no form, or that its form
+ * declines. It may change `forms`.
  */
 static PyObject *write_rows(PyObject *module, PyObject *args)
 {
-	PyObject *records, *forms, *otherwise, *result = NULL;
+	PyObject *records, *forms, *otherwise, *make = Py_None, *result = NULL;
 	Py_ssize_t number_offset;
 
-	if (!PyArg_ParseTuple(args, "O!O!nO", &PyList_Type, &records, &PyDict_Type, &forms,
-			      &number_offset, &otherwise))
+	if (!PyArg_ParseTuple(args, "O!O!nO|O", &PyList_Type, &records, &PyDict_Type, &forms,
+			      &number_offset, &otherwise, &make))
 		return NULL;
-	Rows rows = {.answers = PyDict_New()};
+	Rows rows = {.answers = PyDict_New(), .make = make};
 	PyObject *attribute = rows.answers ? PyUnicode_InternFromString("_data") : NULL;
 	Outcome outcome = attribute ? WRITTEN : RAISED;
 
+	out_grow(&rows.out, USUAL_ROW * PyList_Size(records));
 	for (Py_ssize_t at = 0; outcome != RAISED && at < PyList_Size(records); at++) {
 		rows.record = Py_NewRef(PyList_GetItem(records, at));
-		PyObject *data = PyObject_GetAttr(rows.record, attribute);
+		PyObject *data = PyBytes_CheckExact(rows.record) ? Py_NewRef(rows.record)
+								 : PyObject_GetAttr(rows.record, attribute);
 
 		outcome = data ? DECLINED : RAISED;
 		if (data && PyBytes_CheckExact(data)) {
@@ -287,7 +303,7 @@ static PyObject *write_rows(PyObject *module, PyObject *args)
 			outcome = write_record(&rows, forms, number_offset);
 		}
 		if (outcome == DECLINED) {
-			PyObject *row = PyObject_CallFunctionObjArgs(otherwise, rows.record, NULL);
+			PyObject *row = call_with_record(&rows, otherwise);
 
 			outcome = row && put_object(&rows.out, row);
 			Py_XDECREF(row);

@@ -58,18 +58,16 @@ bool put_float(Out *out, double value)
 	return true;
 }
 
-/* Write value / 10**decimals, with all of its decimals. */
-static void put_fixed(Out *out, u64 value, int decimals, size_t width)
+/* Write value / scale with all of its decimals, where scale is a power of ten. */
+static inline void put_fixed(Out *out, u64 value, u64 scale)
 {
-	char room[24], *end = room + sizeof(room), *start = end;
+	put_unsigned(out, value / scale);
+	size_t point = out->size;
 
-	for (int place = 0; place <= decimals || value; place++, value /= 10) {
-		if (place && place == decimals)
-			*--start = '.';
-		*--start = '0' + value % 10;
-	}
-	put_spaces(out, (size_t)(end - start) < width ? width - (end - start) : 0);
-	put(out, start, end - start);
+	if (scale > 1)
+		put_unsigned(out, scale + value % scale); /* its 1 keeps the zeros, and then makes way */
+	if (out->size > point)
+		out->data[point] = '.';
 }
 
 /* As f"{ns / 1e9:10.6f}". */
@@ -77,7 +75,10 @@ bool put_seconds(Out *out, s64 ns)
 {
 	if (ns < 0 || ns >= EXACT_NS * 10 || ns % 1000 == 500)
 		return put_as_python(out, ns / 1e9, 'f', 6, 10);
-	put_fixed(out, (ns + 500) / 1000, 6, 10);
+	u64 microseconds = (ns + 500) / 1000;
+
+	put(out, "  ", (microseconds < 10000000) + (microseconds < 100000000));
+	put_fixed(out, microseconds, 1000000);
 	return true;
 }
 
@@ -96,7 +97,7 @@ bool put_duration(Out *out, s64 ns)
 	for (u64 size = last_digit; size < unit; size *= 10)
 		decimals++;
 	if (2 * (ns % last_digit) != last_digit)
-		put_fixed(out, (ns + last_digit / 2) / last_digit, decimals, 0);
+		put_fixed(out, (ns + last_digit / 2) / last_digit, unit / last_digit);
 	else if (!put_as_python(out, (double)ns / unit, 'f', decimals, 0))
 		return false;
 	if (decimals && !out->failed) {

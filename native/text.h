@@ -88,13 +88,15 @@ static inline u64 number_at(Bytes bytes, size_t offset, size_t size)
 {
 	Bytes part = slice(bytes, offset, size < 8 ? size : 8);
 	u64 value = 0;
+	u32 half;
 
 	if (part.size == 8)
 		memcpy(&value, part.data, 8);
-	else if (part.size == 4)
-		memcpy(&value, part.data, 4);
-	else if (part.size)
-		memcpy(&value, part.data, part.size);
+	else if (part.size == 4) /* reading 8 bytes where 4 were just written would stall the CPU */
+		memcpy(&half, part.data, 4), value = half;
+	else
+		for (size_t at = 0; at < part.size; at++)
+			value |= (u64)part.data[at] << 8 * at;
 	return value;
 }
 

@@ -40,10 +40,12 @@ class FloodWriter(Generic[P]):
         self._forms: dict[int, Form | None] = {}
         self._seen = Counter[int]()  # the rows that Python has written
 
-    def write(self, records: Sequence[P]) -> None:
+    def write(self, records: Sequence[P | bytes], make: Callable[[bytes], P] | None = None) -> None:
+        """`make` turns those that are only bytes into records, where Python needs them."""
         for start in range(0, len(records), _AT_ONCE):
             some = list(records[start : start + _AT_ONCE])
-            self._output.stream.write(write_rows(some, self._forms, self._number_offset, self._row))
+            rows = write_rows(some, self._forms, self._number_offset, self._row, make)
+            self._output.stream.write(rows)
 
     def forget(self) -> None:
         """The rows are to look different from now on. `row_of` may call this."""

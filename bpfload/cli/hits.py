@@ -13,7 +13,7 @@ from bpfload.lang import ir
 from bpfload.lang.model import Fetch
 from bpfload.lang.render import MISSING, render
 from bpfload.query.counts import Count, unmarked_probes
-from bpfload.query.hits import Hit, share_names
+from bpfload.query.hits import Hit, HitBatch, Hits
 from bpfload.query.layout import SITE_NUMBER
 from bpfload.query.request import BoundSite, Request
 from bpfload.query.rows import hit_row, untested_gap
@@ -35,10 +35,10 @@ class HitPrinter:
         self._start: int | None = None
         self._lost = 0
 
-    def hits(self, hits: Sequence[Hit], lost: int) -> None:
+    def hits(self, hits: Hits, lost: int) -> None:
         """`lost` is the total so far."""
-        if len(hits) >= FLOOD and not self._request.stacks and share_names(hits):
-            self._flood.write(hits)
+        if isinstance(hits, HitBatch) and len(hits) >= FLOOD and hits.shares_names:
+            self._flood.write(hits.records, hits.make)
         else:
             self._note_marks(hits)
             self._output.results(map(hit_row, hits), self._hit_lines(hits))
@@ -78,7 +78,7 @@ class HitPrinter:
         if count:
             self._output.result("lost", {"count": count}, f"[{count} hits lost]")
 
-    def _note_marks(self, hits: Sequence[Hit]) -> None:
+    def _note_marks(self, hits: Hits) -> None:
         self._marked.update(hit.place.probe for hit in hits if hit.may_be_short)
 
     def _row(self, hit: Hit) -> str:
@@ -103,7 +103,7 @@ class HitPrinter:
         where = where.removeprefix(f"{site.function} at ")
         return f"{place.name} ({where})"
 
-    def _hit_lines(self, hits: Sequence[Hit]) -> Iterator[str]:
+    def _hit_lines(self, hits: Hits) -> Iterator[str]:
         for hit in hits:
             if self._start is None:
                 self._start = hit.time_ns

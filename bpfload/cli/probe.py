@@ -27,7 +27,7 @@ from bpfload.errors import CommandLineError
 from bpfload.kernel.tracee import Tracee
 
 if TYPE_CHECKING:
-    from bpfload.query.watch import Query
+    from bpfload.query.watch import PrintedQuery
 
 EXAMPLES = """\
 bpfload probe 'handle r->id r->path' -- ./app
@@ -85,7 +85,7 @@ def run(args: argparse.Namespace) -> int:
             for interval in query.intervals():
                 printer.interval(interval, query.lost)
         else:
-            for hits in query.batches():
+            for hits in query.as_taken():
                 printer.hits(hits, query.lost)
         printer.finish(query.counts if query.request.counts else list, query.lost, query.untested)
         output.gaps(gap for gap in query.gaps if gap.kind not in _PRINTED_GAPS)
@@ -115,10 +115,10 @@ def _export(args: argparse.Namespace) -> int:
             return ending.exit_status()
 
 
-def _load(tracee: Tracee, args: argparse.Namespace, pid: int | None) -> Query:
+def _load(tracee: Tracee, args: argparse.Namespace, pid: int | None) -> PrintedQuery:
     from bpfload.kernel.host.target import live_target
     from bpfload.query.options import request_of
-    from bpfload.query.watch import Query
+    from bpfload.query.watch import PrintedQuery
 
     options = request_options(args)
     with advising(args.definitions), ExitStack() as undo:
@@ -128,7 +128,7 @@ def _load(tracee: Tracee, args: argparse.Namespace, pid: int | None) -> Query:
         request = request._replace(is_exported=is_exporting(args), max_overhead=max_overhead(args))
         request = request._replace(reads_ahead=not request.stacks)  # those have a large buffer
         target = live_target(btf=args.btf, vmlinux=args.vmlinux, pid=pid)
-        query = Query(request, target, tracee.scope, tracee.cgroup, args.partial)
+        query = PrintedQuery(request, target, tracee.scope, tracee.cgroup, args.partial)
         undo.enter_context(query)
         query.load_for(tracee.command)  # now, while Ctrl-C can still break it off
         undo.pop_all()

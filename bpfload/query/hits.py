@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -152,10 +152,26 @@ def layout_of(hit: Hit) -> HitLayout:
     return hit._sites[hit._site_number].layout
 
 
-def share_names(hits: Sequence[Hit]) -> bool:
-    """Say whether an address in a process has one name in all of these hits of one query."""
-    names = hits[0]._sites[0].names
-    return names is None or names.changed_at <= min(map(attrgetter("time_ns"), hits))
+class HitBatch:
+    """Hits that become objects only if they are iterated, as that takes longer than printing."""
+
+    def __init__(self, make: type[Hit], records: list[bytes], names: CodeNames | None) -> None:
+        self.make, self.records, self._names = make, records, names
+
+    def __iter__(self) -> Iterator[Hit]:
+        return Records(self.make, self.records)
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    @property
+    def shares_names(self) -> bool:
+        """Whether an address in a process has one name in all of them."""
+        names = self._names
+        return not names or names.changed_at <= min(map(attrgetter("time_ns"), self), default=0)
+
+
+Hits = HitBatch | list[Hit]
 
 
 class _HitWithStack(Hit):
@@ -189,9 +205,9 @@ class HitDecoder:
         """No record bears these numbers any more. A site holds on to its file's debug info."""
         self._sites[numbers.start : numbers.stop] = [self._sites[0]] * len(numbers)
 
-    def hits(self, records: list[bytes]) -> list[Hit]:
+    def hits(self, records: list[bytes]) -> Hits:
         if self._stacks is None:
-            return list(Records(self._class, records))
+            return HitBatch(self._class, records, self._names)
         # A stack cannot wait, as what its process maps may change.
         hits = []
         for hit in map(self._class, records):

@@ -15,7 +15,7 @@ from bpfload.objects.spec import ObjectSpec
 from bpfload.planner.plan import Plan, Scope
 from bpfload.query.aggregates import LOST, UNDECIDED
 from bpfload.query.code import HITS, hit_size
-from bpfload.query.hits import Hit, HitDecoder
+from bpfload.query.hits import HitDecoder, Hits
 from bpfload.query.layout import HitLayout
 from bpfload.query.program import SiteCoder, generate
 from bpfload.query.request import BoundSite, Request, find_places
@@ -82,7 +82,7 @@ class LoadedRequest:
         if self._names:
             self._names.watch(pid, inherit)
 
-    def take(self, records: list[bytes]) -> list[Hit]:
+    def take(self, records: list[bytes]) -> Hits:
         """Give the hits among a buffer's records, unless they are only to be counted."""
         if self.stacks:
             self.stacks.poll()

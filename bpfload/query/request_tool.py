@@ -20,7 +20,7 @@ from bpfload.kernel.runtime.process import Command, Process
 from bpfload.kernel.tool import Tool
 from bpfload.kernel.tracee import Path
 from bpfload.planner.plan import Scope
-from bpfload.query.hits import Hit
+from bpfload.query.hits import Hits
 from bpfload.query.loaded import LoadedRequest
 from bpfload.query.program import SiteCoder
 from bpfload.query.request import BoundSite, Request
@@ -177,7 +177,7 @@ class RequestTool(Tool, Generic[T]):
     def _is_loaded(self) -> bool:
         return self._loaded is not None
 
-    def _results(self, hits: list[Hit]) -> Iterable[T]:
+    def _results(self, hits: Hits) -> Iterable[T]:
         """Called at least at each tick, by one thread at a time."""
         raise NotImplementedError
 

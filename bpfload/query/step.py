@@ -101,7 +101,7 @@ class ProbeExecution:
     def _hits(self) -> list[Hit]:
         self._finish()
         ring = self.machine.maps.get(HITS)
-        return self._decoder.hits(ring.queue if ring else [])
+        return list(self._decoder.hits(ring.queue if ring else []))
 
     def _counter(self, name: str) -> int:
         self._finish()

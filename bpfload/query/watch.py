@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from bpfload.errors import UsageError
 from bpfload.kernel.tracee import Path
 from bpfload.planner.plan import Scope
 from bpfload.query.counts import Counts
-from bpfload.query.hits import Hit
+from bpfload.query.hits import Hit, Hits
 from bpfload.query.loaded import LoadedRequest
 from bpfload.query.request import Request
 from bpfload.query.request_tool import RequestTool, as_they_come, taken
@@ -88,7 +88,7 @@ class Query(RequestTool[Hit]):
         state = "stopped" if self._stopped else "attached" if self._attached else "not started"
         return f"<query of {', '.join(probe.name for probe in self.request.probes)}: {state}>"
 
-    def _results(self, hits: list[Hit]) -> list[Hit]:
+    def _results(self, hits: Hits) -> Hits:
         return hits
 
     def _begin(self, loaded: LoadedRequest) -> None:
@@ -110,6 +110,24 @@ class Query(RequestTool[Hit]):
                     self._has_last_interval = is_last
         yield True
         self._warn_of_losses()
+
+
+class PrintedQuery(Query):
+    """It gives its hits only through `as_taken`, for a reader that needs no object for each."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._taken = deque[Hits]()
+        super().__init__(*arguments)
+
+    def as_taken(self) -> Iterator[Hits]:
+        """As `batches`."""
+        for _ in self.batches():
+            yield from taken(self._taken) if self._taken else [[]]
+
+    def _results(self, hits: Hits) -> Hits:
+        if hits:
+            self._taken.append(hits)
+        return []
 
 
 def take_rows(query: Query) -> list[TableRow]:

@@ -1,4 +1,4 @@
-"""Prints made-up records twice: one by one, which Python does, and in batches, as in a flood."""
+"""Prints made-up records twice: as Python does, and as the extension does in a flood."""
 
 import io
 import struct
@@ -167,7 +167,7 @@ class NamesByProcess:
         return f"function of {pid}" if isinstance(value, int) else value
 
 
-def hits_of(chance, given=b"", choose=an_argument, count=3 * FLOOD):
+def hits_of(chance, given=b"", choose=an_argument, count=2 * FLOOD):
     """Give a request, its sites, and hits of those. `given` is bytes for the values, if any."""
     request = Request([], string_size=STRING_SIZE)
     places = [a_place(chance, request, choose) for _ in range(chance.randint(1, 3))]
@@ -196,7 +196,7 @@ def compare_hits(chance, as_json, given=b"", **options):
         printer.finish(list, 0, 0)
         return output.stream.getvalue().split("\n")
 
-    assert_same(printed([hits[:FLOOD], hits[FLOOD:]]), printed([hit] for hit in hits))
+    assert_same(printed([[*hits][:2], hits, hits]), printed([[*hits][:2], [*hits], [*hits]]))
 
 
 def compare_events(chance, as_json, given=b""):

@@ -26,7 +26,7 @@ from bpfload.kernel.runtime.nested import RingMap
 from bpfload.lang.decoding import numbers
 from bpfload.perfdata import attr as a
 
-BATCH = 4096  # records: few enough to stay in the CPU's cache
+BATCH, _BATCH_BYTES = 4096, 400 << 10  # of records: few enough to stay in the CPU's cache
 _PACKED_BYTES = 1 << 20
 # A perf buffer's default size for each CPU: this much in all, within these bounds. The lower
 # bound is what the kernel lets any user lock.
@@ -68,7 +68,8 @@ class RingBuffer:
         return self._lost
 
     def take(self, pad_to: int) -> list[bytes]:
-        most = min(BATCH, _PACKED_BYTES // (pad_to or 1) + 1)
+        largest = max(pad_to, 1, *(ring.longest for ring in self.rings))
+        most = min(BATCH, _BATCH_BYTES // largest + 1)
         return self.rings[0].take(most, pad_to, *self._spooled())
 
     def take_packed(self, size: int) -> bytes:

@@ -25,7 +25,7 @@ from bpfload.query.calls.options import TreeOptions, tree_options, tree_request
 from bpfload.query.calls.rows import timeline_events
 from bpfload.query.calls.summary import FunctionTimes, TimesByFunction
 from bpfload.query.calls.tree import TracedCall
-from bpfload.query.hits import Hit
+from bpfload.query.hits import Hits
 from bpfload.query.loaded import LoadedRequest
 from bpfload.query.request import Request
 from bpfload.query.request_tool import RequestTool
@@ -192,8 +192,8 @@ class CallTracer(RequestTool[TracedCall]):
             self._watcher = threading.Thread(target=self._watch_heat, args=[forest], daemon=True)
             self._watcher.start()
 
-    def _results(self, hits: list[Hit]) -> Iterable[TracedCall]:
-        return self._noted(self._forest.take(hits)) if self._forest else ()
+    def _results(self, hits: Hits) -> Iterable[TracedCall]:
+        return self._noted(self._forest.take(list(hits))) if self._forest else ()
 
     def _watch_heat(self, forest: Forest) -> None:
         """Take hot callees' probes away, also while nobody reads, as they slow the program down."""
