@@ -22,7 +22,7 @@ from bpfload.tuples import NamedTuple
 _LONGEST_NAME = 15  # bytes that the kernel keeps
 
 
-class Launch(NamedTuple):
+class LaunchedFile(NamedTuple):
     """A file that was run, and may be a probed binary or load one."""
 
     namespace: str  # of mounts, as /proc spells it; empty for those that found the table full
@@ -54,13 +54,15 @@ class Launches:
                 undo.enter_context(closing(tracing.raw_tracepoint(program.fd, watcher.point)))
                 self._table, self._owned = table, undo.pop_all()
 
-    def take(self) -> set[Launch]:
+    def take(self) -> set[LaunchedFile]:
         keys = b"".join(run for run, _ in self._table.batches(delete=True)) if self._table else b""
-        found = {Launch("", None)} if len(keys) >= LAUNCHES.max_entries * LAUNCH.size else set()
+        found = (
+            {LaunchedFile("", None)} if len(keys) >= LAUNCHES.max_entries * LAUNCH.size else set()
+        )
         for namespace, inode, size, *names in LAUNCH.iter_unpack(keys):
             is_named = any(name.partition(b"\0")[0] in self._names for name in names)
             if is_named or self._has_library:
-                found.add(Launch(f"mnt:[{namespace}]", (inode, size) if is_named else None))
+                found.add(LaunchedFile(f"mnt:[{namespace}]", (inode, size) if is_named else None))
         return found
 
     def close(self) -> None:

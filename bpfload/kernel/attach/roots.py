@@ -14,7 +14,7 @@ from bpfload.kernel.tracee import Path
 from bpfload.sites.binaries import present
 
 if TYPE_CHECKING:
-    from bpfload.kernel.attach.launches import Launch, Launches
+    from bpfload.kernel.attach.launches import LaunchedFile, Launches
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0  # seconds
 _REST = 50  # times as long as a search took, so that searching takes 2% of a CPU at most
@@ -40,7 +40,9 @@ class Roots:
         self._is_open = self._plan.scope != "process" and bool(self._plan.binaries)
         self._lock = threading.Lock()
         self._launches: Launches | None = None
-        self._unfound: list[tuple[Launch, float]] = []  # each with the time between two searches
+        self._unfound: list[
+            tuple[LaunchedFile, float]
+        ] = []  # each with the time between two searches
         self._own = processes.root_of(None)
         self._views = {processes.root_of(pid): RootView(pid, paths)}
         self.views = list(self._views.values())

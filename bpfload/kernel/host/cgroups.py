@@ -35,7 +35,7 @@ def hierarchy() -> str:
     return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), folder)
 
 
-class NameTable(Protocol):
+class CgroupNameMap(Protocol):
     """A kernel's map from the id of a cgroup to a name."""
 
     value_size: int
@@ -51,7 +51,9 @@ class CgroupNames:
         self._top, self._lock = hierarchy(), threading.Lock()
         self._known: dict[int, Membership] = {}  # by id, the oldest first
         self._news: int | None = None
-        self._tables: dict[NameTable, tuple[str, set[int]]] = {}  # each one's field, and its ids
+        self._tables: dict[
+            CgroupNameMap, tuple[str, set[int]]
+        ] = {}  # each one's field, and its ids
         with suppress(OSError):  # without it, only those that last until they are asked for
             self._news = syscall.invoke("inotify_init1", os.O_CLOEXEC)
             threading.Thread(target=self._watch, args=[self._news], daemon=True).start()
@@ -65,7 +67,7 @@ class CgroupNames:
             return self._known.setdefault(number, UNKNOWN)
 
     @contextmanager
-    def filling(self, tables: Mapping[str, NameTable]) -> Iterator[None]:
+    def filling(self, tables: Mapping[str, CgroupNameMap]) -> Iterator[None]:
         """While a block runs, each table has one field of every cgroup's Membership."""
         try:
             with self._lock:
