@@ -13,6 +13,7 @@ MAIN = "int main(void) { return f(21) != 42; }\n"
 
 def await_keepers():
     """Wait until the last run's keeper has freed its uprobes, as it would slow the next run."""
+    mount_tracing()
     defined = Path("/sys/kernel/tracing/uprobe_events")
     deadline = time.monotonic() + 3
     while "bpfload_" in defined.read_text() and time.monotonic() < deadline:
@@ -31,7 +32,6 @@ def rows(scale, scratch):
     def saw_the_call(outcome):
         assert re.findall(r"f arg=(\d+)", outcome.stdout) == ["21"], outcome
 
-    mount_tracing()
     yield Row(
         "Start, probe one function of a program, exit",
         [Contestant(name, words, saw_the_call, await_keepers) for name, words in commands.items()],

@@ -44,7 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--duration", type=common.positive(float), default=0, metavar="MS", help=about)
     add("--max-events", type=count, default=0, metavar="N", help="stop after N calls")
     about = "stop after S seconds, and end the command if there is one"
-    add("--stop-after", type=common.positive(float), metavar="S", help=about)
+    add("--stop-after", type=common.positive(seconds), metavar="S", help=about)
     add("-t", "--tid", type=_ids, default=[], metavar="TIDS", help="as TARGET: running threads")
     add("--filter-pids", type=_ids, default=[], metavar="PIDS", help="leave out these processes")
 

@@ -57,7 +57,7 @@ class Relocation(NamedTuple):
 
 @contextmanager
 def decoding(what: str) -> Iterator[None]:
-    """Wraps decoders that meet damage with exceptions of every kind, as pyelftools does."""
+    """Wraps decoders that meet damage with exceptions of any kind."""
     try:
         yield
     except BpfError:
