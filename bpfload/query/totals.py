@@ -51,9 +51,7 @@ class Totals:
     ) -> None:
         self._request, self._places, self._decoder, self._maps = request, places, decoder, maps
         self._added = CountTally(request, places, request.max_keys)
-        self._earlier = CountTally(
-            request, places, request.max_keys
-        )  # of the intervals that have ended
+        self._earlier = CountTally(request, places, request.max_keys)  # of the ended intervals
         self._turn, self._began = 0, time.monotonic_ns()
         self._due = 0.0
         self._in_kernel = request.counts_in_kernel

@@ -107,5 +107,5 @@ def sort_events(
             sources.append(event)  # type: ignore[arg-type]
     sources += [handlers] if handlers else []
     if len(sources) > 1:
-        raise CommandLineError("-e takes one object", remedy="bpftool gen object joins several")
+        raise CommandLineError("-e takes one object", remedy="`bpfload link` joins several")
     return sampled, outputs, sources[0] if sources else None

@@ -5,6 +5,9 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping
 
+from bpfload.errors import FormatError
+from bpfload.formats.dwarf.cursor import Cursor
+
 _MASK = (1 << 64) - 1
 _DEREF, _CONSTU, _CONSTS, _PLUS_UCONST = 0x06, 0x10, 0x11, 0x23
 _DUP, _DROP, _SWAP = 0x12, 0x13, 0x16
@@ -31,20 +34,26 @@ def evaluate(
     code: bytes, stack: list[int], registers: Mapping[int, int], read: Callable[[int], int]
 ) -> int:
     """Raises LookupError for an unknown operation or register, and for unreadable memory."""
-    at = 0
-    while at < len(code):
-        operation, at = code[at], at + 1
+    try:
+        return _run(Cursor(code), stack, registers, read)
+    except FormatError as error:
+        raise LookupError(error.cause) from None
+
+
+def _run(
+    code: Cursor, stack: list[int], registers: Mapping[int, int], read: Callable[[int], int]
+) -> int:
+    while code.at < len(code.data):
+        operation = code.number(1)
         if operation in _LITERALS:
             stack.append(operation - _LITERALS.start)
         elif operation in _REGISTERS:
-            offset, at = _leb128(code, at, signed=True)
-            stack.append(registers[operation - _REGISTERS.start] + offset & _MASK)
+            stack.append(registers[operation - _REGISTERS.start] + code.sleb() & _MASK)
         elif operation in _FIXED_CONSTANTS:
             width, signed = divmod(operation - _FIXED_CONSTANTS.start, 2)
-            data = code[at : (at := at + (1 << width))]
-            stack.append(int.from_bytes(data, "little", signed=bool(signed)) & _MASK)
+            stack.append(code.number(1 << width, bool(signed)) & _MASK)
         elif operation in (_CONSTU, _CONSTS, _PLUS_UCONST):
-            value, at = _leb128(code, at, signed=operation == _CONSTS)
+            value = code.sleb() if operation == _CONSTS else code.uleb()
             stack.append(value + (stack.pop() if operation == _PLUS_UCONST else 0) & _MASK)
         elif operation == _DEREF:
             stack.append(read(stack.pop()))
@@ -58,12 +67,3 @@ def evaluate(
             right = stack.pop()
             stack.append(_BINARY[operation](stack.pop(), right) & _MASK)
     return stack[-1]
-
-
-def _leb128(code: bytes, at: int, *, signed: bool) -> tuple[int, int]:
-    value = 0
-    for count, byte in enumerate(code[at : at + 10], 1):
-        value |= (byte & 0x7F) << 7 * (count - 1)
-        if byte < 0x80:
-            return value - (1 << 7 * count if signed and byte & 0x40 else 0), at + count
-    raise IndexError("a number does not end")
