@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import time
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
@@ -27,6 +28,7 @@ from bpfload.errors import CommandLineError
 from bpfload.kernel.tracee import Tracee
 
 if TYPE_CHECKING:
+    from bpfload.cli.hits import HitPrinter
     from bpfload.query.watch import PrintedQuery
 
 EXAMPLES = """\
@@ -37,6 +39,7 @@ bpfload probe do_sys_openat2 --by '$comm,filename' -a --duration 10
 bpfload probe -x ./app 'handle%return' --hist '$duration' -a --metrics 9435"""
 
 _PRINTED_GAPS = ("lost", "untested")  # among the hits, by their printer
+_SECONDS_BETWEEN_LOSSES = 0.05
 _NOT_FOR_METRICS = {
     "interval": ("--interval", "rate(METRIC[1m]) in Prometheus"),
     "top": ("--top", "topk(N, METRIC) in Prometheus, or --max-series N"),
@@ -85,11 +88,18 @@ def run(args: argparse.Namespace) -> int:
             for interval in query.intervals():
                 printer.interval(interval, query.lost)
         else:
-            for hits in query.as_taken():
-                printer.hits(hits, query.lost)
+            _print_hits(query, printer)
         printer.finish(query.counts if query.request.counts else list, query.lost, query.untested)
         output.gaps(gap for gap in query.gaps if gap.kind not in _PRINTED_GAPS)
         return ending.exit_status()
+
+
+def _print_hits(query: PrintedQuery, printer: HitPrinter) -> None:
+    lost, due = 0, 0.0
+    for hits in query.as_taken():
+        if (now := time.monotonic()) >= due:  # asking takes as long as printing 400 hits
+            lost, due = query.lost, now + _SECONDS_BETWEEN_LOSSES
+        printer.hits(hits, lost)
 
 
 def _export(args: argparse.Namespace) -> int:

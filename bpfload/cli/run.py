@@ -185,7 +185,7 @@ class _Printer:
         self._runner, self._out, self._interval = runner, out, args.interval or math.inf
         self._results, self._is_exported = _results_of(runner, out), is_exporting(args)
         self._lost = {reader.name: 0 for reader in runner.readers}
-        self._between_losses = 0 if args.json else _SECONDS_BETWEEN_WARNINGS
+        self._between_losses = _TICK if args.json else _SECONDS_BETWEEN_WARNINGS
 
     def print_all(self) -> None:
         now = time.monotonic()
