@@ -101,9 +101,11 @@ class NameFinder:
                 return constant
         try:
             return self._variable(name)
-        except ResolveError:
+        except ResolveError as error:
             if constant := self._not_variable(text):
                 return constant
+            if f"${text}" in (*BUILT_INS, "$retval", "$duration", "$goid"):
+                error.remedy = f"${text}, in single quotes"
             if self._beside and text[0] not in "$@" and self._is_type(text):
                 cause = "a cast's operand needs parentheses if it starts with *, &, + or -"
                 raise ResolveError(f"{text} is a type", cause, f"({text})(...)") from None

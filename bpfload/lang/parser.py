@@ -65,11 +65,14 @@ _STARTS_TYPE = (
     rf"{_TAG}\s+\w|(?:{_QUALIFIER}|{_BASIC})|{_TYPE}(?:\s*(?:\*|{_QUALIFIER}))+\s*[),]"
     rf"|{_SCOPED}[\s*]*{_POINTED_TO}"
 )
-# What other languages have, by the text at which reading stops.
+# What other languages and tools give, by the text at which reading stops.
 _INSTEAD = {
     r"=(?!=)": "==, which compares; nothing can be assigned",
     r"(?:and|or|not)\b": "&&, || or !",
     r"(?<=\w)\(": f"no call but of {', '.join(_FUNCTIONS)}; text is compared by == and ~",
+    # In double quotes, the shell leaves only the spaces around $duration.
+    r"(?:(?<=  )|(?<=^ ))(?:[<>~]|[=!]=)": "single quotes around it, if the shell took a $NAME",
+    r"[\u2013\u2014\u2018\u2019\u201c\u201d]": "plain quotes and hyphens, in place of typeset ones",
 }
 _EXAMPLE = """a form such as 'r->id > 100 && name == "x"'"""
 

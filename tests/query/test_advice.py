@@ -5,6 +5,8 @@ from functools import partial
 
 import pytest
 
+import bpfload
+from support import CHECKOUT
 from support.cli import BPFLOAD
 
 # BTF serves as well here, and an emulated guest takes long to index the kernel's DWARF.
@@ -19,3 +21,18 @@ def test_a_hook_that_fires_in_other_tasks(cli):
     assert ("another task" in warning, "probe_0" in warning) == (True, False)
     (option,) = re.findall(r"; (-\S+)", warning)
     assert not probe(option, "--", "true").stderr
+
+
+@pytest.mark.parametrize(
+    ("definition", "remedy"),
+    [
+        ("handle%return retval", "$retval, in single quotes"),
+        ("handle%return if  > 5ms", "if the shell took a $NAME"),
+        ("handle if r->path == \u201c/\u201d", "plain quotes"),
+    ],
+)
+def test_what_a_shell_or_an_editor_has_changed(compile_native, definition, remedy):
+    program = compile_native(CHECKOUT / "examples/demo/server.c")
+    with pytest.raises(bpfload.BpfError) as raised:
+        bpfload.ProbeExecution(definition, binary=program)
+    assert remedy in raised.value.remedy
