@@ -88,7 +88,7 @@ class Uprobe(NamedTuple):
     force: bool = False  # use the kernel's return probe, even where it may do harm
     loop_head: int = 0  # the file offset of its function, if a loop there is not to count as calls
     reads: frozenset[str] | None = None  # the registers that a query's code reads at this site
-    moved_by: int = 0  # it lies so many bytes after the place that was asked for, to cost less
+    moved_by: int = 0  # it lies so many bytes from the place that was asked for, to cost less
 
     @property
     def named_place(self) -> tuple[str, int]:

@@ -52,14 +52,18 @@ class _Mover:
             here, address = probes[offset], text.image.elf.address_of(offset)
             move = None if address is None else cheaper_place(text, address, self._plan.target)
             end = offset + move.step if move else offset
-            is_in_order = end <= staying and here[-1][0] < first_at.get(end, 1 << 64)
+            if end < offset:
+                is_in_order = probes.keys().isdisjoint(range(end, offset))
+            else:
+                is_in_order = end <= staying and here[-1][0] < first_at.get(end, 1 << 64)
             if move and is_in_order and all(self._use(n).allows(move, p) for n, p in here):
                 for number, point in here:
                     cookie = point.cookie | self._use(number).tag(move, point)
                     moved = point._replace(file_offset=end, moved_by=move.step, cookie=cookie)
                     self._moved[number][point] = moved
             else:
-                staying = end = offset
+                end = offset
+            staying = end if end <= offset else staying
             first_at[end] = here[0][0]
 
     def carry_out(self) -> None:

@@ -8,7 +8,7 @@ from typing import Literal
 from bpfload.lang.kept import CLOCK
 from bpfload.lang.model import Site, listed
 from bpfload.planner.fexit import reasons_against
-from bpfload.sites.code.costs import SiteCost, cost_at
+from bpfload.sites.code.costs import SiteCost, cost_at, registers_in
 from bpfload.sites.code.library import NativeFunction, library_of
 from bpfload.sites.code.returns import routed
 from bpfload.target import Target
@@ -63,9 +63,15 @@ def return_probes(sites: Sequence[Site], target: Target) -> list[ReturnProbe | N
         reached = route.reached_by(function)
         exits = {(each.text, at) for each in reached for at in library.body(each).returns}
         names = tuple(map(str, reached[1:]))
-        places = function, *(NativeFunction(*each) for each in exits)
-        costs = [cost_at(at, target, lambda m: m.can_restore(arch.preserved)) for at in places]
-        cost = next((each for each in costs if each.kind == "stepped"), costs[0])
+        on_entry, at_exit = (
+            registers_in(site.kept),
+            registers_in(f.source for f in site.all_fetches),
+        )
+        cost = cost_at(function, target, lambda m: m.can_restore({*on_entry, *arch.preserved}))
+        costs = (
+            cost_at(NativeFunction(*at), target, lambda m: m.can_restore(at_exit)) for at in exits
+        )
+        cost = next((each for each in costs if each.kind == "stepped"), cost)
         return ReturnProbe("exits", "", len(exits), names, route.is_open(function), cost)
 
     return [described(site) if site.is_return else None for site in sites]

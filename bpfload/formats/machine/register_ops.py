@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from bpfload.tuples import NamedTuple
 
-_X86_REGISTERS = ("ax", "cx", "dx", "bx", "sp", "bp", "si", "di", *(f"r{n}" for n in range(8, 16)))
+X86_REGISTERS = ("ax", "cx", "dx", "bx", "sp", "bp", "si", "di", *(f"r{n}" for n in range(8, 16)))
 _ENDBR64 = b"\xf3\x0f\x1e\xfa"
 _OPERAND_SIZE, _CS, _FS = 0x66, 0x2E, 0x64
 _WIDE, _REX_R, _REX_X, _REX_B = 8, 4, 2, 1
@@ -22,6 +22,7 @@ class RegisterOp(NamedTuple):
     written: str = ""
     source: str = ""  # if it is known, `written` becomes all 64 bits of this, plus `addend`
     addend: int = 0
+    low_half: str = ""  # or else, if it is known, the low 32 bits of this plus `addend`
     load: tuple[str, int] | None = None  # the base, which may be "ip" or "fs", and the offset
 
 
@@ -112,15 +113,18 @@ def _x86(code: bytes) -> RegisterOp | None:
         number = int.from_bytes(code[at:size], "little", signed=True)
         if opcode == 0x8D:
             return None
-        if rex & _WIDE and opcode in (0x89, 0x8B):
-            return found._replace(source=_X86_REGISTERS[reg if opcode == 0x89 else rm])
+        if opcode in (0x89, 0x8B) and full == 4:
+            source = X86_REGISTERS[reg if opcode == 0x89 else rm]
+            return found._replace(source=source) if rex & _WIDE else found._replace(low_half=source)
         if rex & _WIDE and opcode in (0x81, 0x83) and field in (0, 5):
             return found._replace(source=written, addend=-number if field else number)
         return found
     base, offset = address
     if opcode == 0x8D:
-        is_plain = rex & _WIDE and base in _X86_REGISTERS
-        return found._replace(source=base, addend=offset) if is_plain else found
+        if base not in X86_REGISTERS or full != 4:
+            return found
+        found = found._replace(addend=offset)
+        return found._replace(source=base) if rex & _WIDE else found._replace(low_half=base)
     if opcode == _TWO_BYTES + 0x1F:
         return found
     if form.writes == "rm" or not form.may_load:
@@ -140,7 +144,7 @@ def _x86_without_operands(opcode: int, rex: int, full: int) -> RegisterOp | None
     if opcode >> 3 == 0xB0 >> 3:  # mov
         return RegisterOp(1, _x86_register(number, True, rex))
     if opcode >> 3 == 0xB8 >> 3:
-        return RegisterOp(8 if rex & _WIDE else full, _X86_REGISTERS[number])
+        return RegisterOp(8 if rex & _WIDE else full, X86_REGISTERS[number])
     if opcode in (0x98, 0x99):  # cdqe, cqo
         return RegisterOp(0, "dx" if opcode & 1 else "ax")
     return RegisterOp(0) if opcode == 0x90 and not rex else None
@@ -148,7 +152,7 @@ def _x86_without_operands(opcode: int, rex: int, full: int) -> RegisterOp | None
 
 def _x86_register(number: int, is_byte: bool, rex: int) -> str:
     """Without a REX prefix, bytes 4 to 7 are ah, ch, dh and bh."""
-    return _X86_REGISTERS[number & 3 if is_byte and not rex else number]
+    return X86_REGISTERS[number & 3 if is_byte and not rex else number]
 
 
 def _x86_address(code: bytes, at: int, rex: int) -> tuple[int, tuple[str, int]]:
@@ -157,7 +161,7 @@ def _x86_address(code: bytes, at: int, rex: int) -> tuple[int, tuple[str, int]]:
     if has_sib := number == 4:
         at += 1
         number, is_indexed = code[at] & 7, code[at] >> 3 & 7 != 4 or bool(rex & _REX_X)
-    base, size = _X86_REGISTERS[number | 8 * bool(rex & _REX_B)], (0, 1, 4)[mode]
+    base, size = X86_REGISTERS[number | 8 * bool(rex & _REX_B)], (0, 1, 4)[mode]
     if (mode, number) == (0, 5):
         base, size = "" if has_sib else "ip", 4
     offset = int.from_bytes(code[at + 1 : at + 1 + size], "little", signed=True)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 from bpfload.formats.machine.emulation import is_emulated
-from bpfload.lang.ir import Reg
+from bpfload.lang.ir import Reg, Source
 from bpfload.lang.model import Site
 from bpfload.lang.nodes import walk
 from bpfload.sites.code.library import NativeFunction, library_of
@@ -22,13 +22,12 @@ class SiteCost(NamedTuple):
     def __str__(self) -> str:
         if self.kind == "stepped":
             return "single-stepped"
-        return f"emulated at +{self.moved_by}" if self.moved_by else "emulated"
+        return f"emulated at {self.moved_by:+}" if self.moved_by else "emulated"
 
 
 def site_cost(site: Site, target: Target) -> SiteCost:
     """For any site but a return, if `probe` fetches its values and nothing else."""
-    sources = tuple(fetch.source for fetch in site.all_fetches)
-    registers = {node.name for node in walk(sources) if isinstance(node, Reg)}
+    registers = registers_in(fetch.source for fetch in site.all_fetches)
     place = NativeFunction(library_of(target).text(site.binary or ""), site.address)
     may_move = not (site.force or site.semaphore)
     return cost_at(place, target, lambda move: may_move and move.can_restore(registers))
@@ -40,3 +39,7 @@ def cost_at(place: NativeFunction, target: Target, allows: Callable[[Move], bool
         return SiteCost("emulated")
     move = cheaper_place(text, address, target)
     return SiteCost("emulated", move.step) if move and allows(move) else SiteCost("stepped")
+
+
+def registers_in(sources: Iterable[Source | None]) -> set[str]:
+    return {node.name for node in walk(tuple(sources)) if isinstance(node, Reg)}
