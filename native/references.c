@@ -1,7 +1,8 @@
 /* Marks each address in a program's code to which anything in the file may lead.
  *
  * It decodes nothing: whatever bytes look like a reference count as one. So it marks too much, but
- * never too little, and it is quick. x86's short jumps are left to the caller.
+ * never too little, and it is quick. Many bytes look like x86's short jumps, so their targets are
+ * marked apart, for the caller to look into.
  */
 #include "native.h"
 
@@ -27,6 +28,7 @@ struct bits {
 
 struct scan {
 	struct bits reached, taken; /* in the code: all references, and addresses that code loads */
+	struct bits near;           /* and the targets of short jumps */
 	struct bits objects;        /* in the whole image: addresses that code loads */
 	int is_fixed;
 };
@@ -69,8 +71,8 @@ static void take(struct scan *scan, uint64_t address)
 	mark(&scan->objects, address);
 }
 
-/* What the two bytes in front of a 32-bit number make of it. */
-enum { NOTHING, JUMP, RELATIVE_ADDRESS, ADDRESS };
+/* What two bytes make of the 32-bit number that follows them. The last is a flag. */
+enum { NOTHING, JUMP, RELATIVE_ADDRESS, ADDRESS, ALSO_SHORT_JUMP };
 
 static uint8_t meaning(int first, int second, int is_fixed)
 {
@@ -90,8 +92,8 @@ static uint8_t meaning(int first, int second, int is_fixed)
 /* A branch on each byte would often be mispredicted, so the places are collected without one. */
 static void scan_x86(struct scan *scan, const struct segment *segment, const uint8_t *meanings)
 {
-	for (uint64_t start = 0; start + 6 <= segment->size; start += BATCH) {
-		uint64_t left = segment->size - 5 - start;
+	for (uint64_t start = 0; start + 2 <= segment->size; start += BATCH) {
+		uint64_t left = segment->size - 1 - start;
 		const uint8_t *code = segment->bytes + start;
 		uint16_t places[BATCH];
 		size_t count = 0;
@@ -103,13 +105,17 @@ static void scan_x86(struct scan *scan, const struct segment *segment, const uin
 		for (size_t i = 0; i < count; i++) {
 			const uint8_t *found = code + places[i];
 			uint8_t kind = meanings[found[0] | found[1] << 8];
-			uint64_t number = int32_at(found + 2);
-			uint64_t end = segment->address + start + places[i] + 6;
+			uint64_t at = start + places[i], here = segment->address + at;
 
+			if (kind & ALSO_SHORT_JUMP)
+				mark(&scan->near, here + 2 + (int8_t)found[1]);
+			kind &= ~ALSO_SHORT_JUMP;
+			if (kind == NOTHING || at + 6 > segment->size)
+				continue;
 			if (kind == JUMP)
-				mark(&scan->reached, end + number);
+				mark(&scan->reached, here + 6 + int32_at(found + 2));
 			else
-				take(scan, kind == ADDRESS ? number : end + number);
+				take(scan, (kind == ADDRESS ? 0 : here + 6) + int32_at(found + 2));
 		}
 	}
 }
@@ -168,8 +174,13 @@ static void scan_all(struct scan *scan, const struct segment *segments, size_t c
 {
 	uint8_t meanings[1 << 16];
 
-	for (int pair = 0; is_x86 && pair < 1 << 16; pair++)
-		meanings[pair] = meaning(pair & 0xff, pair >> 8, scan->is_fixed);
+	for (int pair = 0; is_x86 && pair < 1 << 16; pair++) {
+		int first = pair & 0xff;
+
+		meanings[pair] = meaning(first, pair >> 8, scan->is_fixed);
+		if (first >> 4 == 7 || first >> 2 == 0xe0 >> 2 || first == 0xeb)
+			meanings[pair] |= ALSO_SHORT_JUMP;
+	}
 	for (size_t i = 0; i < count; i++) {
 		if (segments[i].is_code && is_x86)
 			scan_x86(scan, &segments[i], meanings);
@@ -212,19 +223,23 @@ static PyObject *find_references(PyObject *Py_UNUSED(module), PyObject *args)
 
 	scan.reached = (struct bits){start, size, calloc(length, 1)};
 	scan.taken = (struct bits){start, size, calloc(length, 1)};
+	scan.near = (struct bits){start, size, calloc(length, 1)};
 	scan.objects = (struct bits){image_start, image_size, calloc(image_size / 8 + 1, 1)};
-	if (!(segments && scan.reached.bytes && scan.taken.bytes && scan.objects.bytes)) {
+	if (!(segments && scan.reached.bytes && scan.taken.bytes && scan.near.bytes &&
+	      scan.objects.bytes)) {
 		PyErr_NoMemory();
 	} else if (read_segments(tuple, segments)) {
 		scan_all(&scan, segments, count, is_x86);
-		result = Py_BuildValue("y#y#", scan.reached.bytes, length, scan.taken.bytes, length);
+		result = Py_BuildValue("y#y#y#", scan.reached.bytes, length, scan.taken.bytes, length,
+				       scan.near.bytes, length);
 	}
 	free(segments);
 	free(scan.reached.bytes);
 	free(scan.taken.bytes);
+	free(scan.near.bytes);
 	free(scan.objects.bytes);
 	return result;
 }
 
 NATIVE_FUNCTIONS({"find_references", find_references, METH_VARARGS,
-		  "Give a bit for each byte of code that something may lead to, and that code loads."});
+		  "Give three bitmaps of the code: what is reached, what is taken, and what is near."});

@@ -30,7 +30,7 @@ class References:
         loaded = [s for s in elf.segments if s.type == "PT_LOAD"]
         code = _span([(s.address, s.file_size) for s in loaded if s.flags & PF_X])
         image, tags = _span([(s.address, s.file_size) for s in loaded]), dict(dynamic.tags(elf))
-        self._start, self._reached, self._taken = code[0], b"", b""
+        self._start, self._reached, self._taken, self._near = code[0], b"", b"", b""
         # The loader may patch the code, and then the file does not show what runs.
         is_patched = _DT_TEXTREL in tags or tags.get(_DT_FLAGS, 0) & _DF_TEXTREL
         sizes = image[1], sum(s.file_size for s in loaded)
@@ -39,7 +39,7 @@ class References:
                 (s.address, elf.data[s.offset : s.offset + s.file_size], bool(s.flags & PF_X))
                 for s in loaded
             )
-            self._reached, self._taken = _native.find_references(
+            self._reached, self._taken, self._near = _native.find_references(
                 segments, code, image, text.arch.name == "x86_64", elf.type == "ET_EXEC"
             )
 
@@ -49,9 +49,9 @@ class References:
         if not 0 <= min(bits) <= max(bits) < 8 * len(self._reached):
             return True
         return (
-            any(self._reached[bit >> 3] >> (bit & 7) & 1 for bit in bits)
+            _has_any(self._reached, bits)
             or self._computes_labels(function)
-            or (self._text.arch.name == "x86_64" and self._has_short_jump(addresses))
+            or (_has_any(self._near, bits) and self._has_short_jump(addresses))
         )
 
     def _computes_labels(self, function: Extent) -> bool:
@@ -82,6 +82,10 @@ class References:
             return False
         code = self._text.code(Extent(piece.start, min(piece.end, source + _SHORT_REACH)))
         return code.is_inside_instruction(source) and target not in code.targets
+
+
+def _has_any(bitmap: bytes, bits: list[int]) -> bool:
+    return any(bitmap[bit >> 3] >> (bit & 7) & 1 for bit in bits)
 
 
 def _span(parts: list[tuple[int, int]]) -> tuple[int, int]:
