@@ -10,6 +10,7 @@ CASES = [
     ("saves", [], "that calls another", True),
     ("saves", ["-fcf-protection"], "that starts with endbr64", True),
     ("saves", ["-DHANDLES_SIGNALS"], "where the kernel's return probe might do harm", False),
+    ("saves", ["-DHANDLES_SIGNALS", "-fstack-protector-all"], "like it, with a protector", False),
 ]
 SCRIPT = """
 uprobe:{0} /pid == cpid/ {{ @start[tid] = nsecs; }}

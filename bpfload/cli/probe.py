@@ -138,6 +138,7 @@ def _load(tracee: Tracee, args: argparse.Namespace, pid: int | None) -> PrintedQ
         request = request._replace(is_exported=is_exporting(args), max_overhead=max_overhead(args))
         request = request._replace(reads_ahead=not request.stacks)  # those have a large buffer
         target = live_target(btf=args.btf, vmlinux=args.vmlinux, pid=pid)
+        target.is_for_command = bool(tracee.command) and tracee.scope == "process"
         query = PrintedQuery(request, target, tracee.scope, tracee.cgroup, args.partial)
         undo.enter_context(query)
         query.load_for(tracee.command)  # now, while Ctrl-C can still break it off
