@@ -15,9 +15,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-from benchmarks import report
+from benchmarks import peers, report
 from benchmarks.harness import HERE, Row
-from benchmarks.measure import WrongAnswer, measure, medians
+from benchmarks.measure import WrongAnswer, measure
 
 
 def main() -> int:
@@ -25,6 +25,8 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help="run only the modules whose names contain one")
     about = "compare bpfload with itself on N times the work, and not with its peers"
     parser.add_argument("--scale", type=int, metavar="N", help=about)
+    about = "with --scale: hold the contest with the peers at that size, which takes long"
+    parser.add_argument("--peers", action="store_true", help=about)
     parser.add_argument("--turns", type=int, help="runs of each contestant")
     options = parser.parse_args()
     sys.path += [str(HERE.parent / "tests"), str(HERE.parent / "kernel-fixtures")]
@@ -38,11 +40,13 @@ def main() -> int:
     compileall.compile_dir(HERE.parent / "bpfload", quiet=2)
     print(f"Linux {platform.release()}, {os.cpu_count()} x {_cpu_model()}, ", end="")
     print(f"Python {platform.python_version()}. Figures are medians.")
+    print(f"Peers: {peers.versions()}.")
 
     tally, failed = Counter[str](), []
+    compare = _growth if options.scale and not options.peers else _contest
     for module in modules:
         try:
-            for word, text in (_growth if options.scale else _contest)(module, options):
+            for word, text in compare(module, options):
                 print(f"  {word:4}  {text}", flush=True)
                 tally[word] += 1
         except WrongAnswer as error:
@@ -63,12 +67,12 @@ def _discover(wanted: list[str]) -> list[ModuleType]:
 
 def _contest(module: ModuleType, options: argparse.Namespace) -> Iterator[report.Verdict]:
     with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
-        for row in module.rows(1, Path(scratch)):
+        for row in module.rows(options.scale or 1, Path(scratch)):
             _announce(row, module)
             [runs] = measure([(row, Path(scratch))], options.turns)
             print(report.table(runs))
-            middle = {name: medians(figures) for name, figures in runs.items()}
-            yield from (report.verdict(goal, middle) for goal in row.goals)
+            yield from (report.verdict(goal, runs) for goal in row.goals)
+            yield from report.defeats(row, runs)
 
 
 def _growth(module: ModuleType, options: argparse.Namespace) -> Iterator[report.Verdict]:
@@ -81,6 +85,7 @@ def _growth(module: ModuleType, options: argparse.Namespace) -> Iterator[report.
             small, large = measure(list(zip(ours, folders, strict=True)), options.turns)
             print(report.table(small | {f"{n} x{options.scale}": r for n, r in large.items()}))
             yield from (report.growth(n, small[n], large[n], options.scale) for n in small)
+            yield from (report.verdict(g, large) for g in pair[1].goals if g.is_of_none)
 
 
 def _announce(row: Row, module: ModuleType) -> None:

@@ -2,7 +2,8 @@
 
 import json
 
-from benchmarks.harness import BPFLOAD, Contestant, Goal, Row, compile_bpf, compile_native
+from benchmarks.harness import BPFLOAD, Contestant, Goal, Row, compile_bpf
+from benchmarks.peers import linked_to_libbpf
 
 HEAD = """
 #include <linux/bpf.h>
@@ -37,7 +38,7 @@ def rows(scale, scratch):
 
 
 def _row(title, objects, least):
-    libbpf = compile_native("inputs/with_libbpf.c", "-lbpf")
+    libbpf = linked_to_libbpf("inputs/with_libbpf.c")
     counts = set()
 
     def agrees(count):

@@ -73,6 +73,11 @@ class Goal(NamedTuple):
     at_most: float
     subject: str | None = None  # by default the row's first contestant
 
+    @property
+    def is_of_none(self) -> bool:
+        """Such a goal, as of losses, must hold in every turn and at any size."""
+        return self.peer is None and self.at_most == 0
+
 
 class Row(NamedTuple):
     title: str

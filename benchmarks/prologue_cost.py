@@ -4,6 +4,7 @@ import json
 import re
 
 from benchmarks.harness import BPFLOAD, Contestant, Goal, Row, compile_bpf, compile_native
+from benchmarks.peers import linked_to_libbpf
 
 
 def rows(scale, scratch):
@@ -12,7 +13,7 @@ def rows(scale, scratch):
     section = f"exec={program};hit=handle r->id r->owner->uid delta"
     generated = compile_bpf("inputs/hit_cost.bpf.c", f'-DSECTION="{section}"')
     by_hand = compile_bpf("inputs/hit_cost.bpf.c")
-    libbpf = compile_native("inputs/libbpf_uprobes.c", "-lbpf")
+    libbpf = linked_to_libbpf("inputs/libbpf_uprobes.c")
 
     def check(outcome):
         last = outcome.stdout.splitlines()[-1]

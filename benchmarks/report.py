@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from benchmarks.harness import Goal
+import statistics
+from collections.abc import Iterator
+
+from benchmarks import peers
+from benchmarks.harness import Goal, Row
 from benchmarks.measure import Figures, Runs, medians
 
-Verdict = tuple[str, str]  # "hit", "tie" or "MISS", and why
+Verdict = tuple[str, str]  # "hit", "tie", "MISS" or "lose", and why
 
 _GROWING = ("wall", "cpu", "memory")
+_CLEARLY_MORE = 1.05
 
 
 def table(runs: Runs) -> str:
@@ -26,16 +31,36 @@ def table(runs: Runs) -> str:
     )
 
 
-def verdict(goal: Goal, middle: dict[str, Figures]) -> Verdict:
-    subject = goal.subject or next(iter(middle))
-    value = middle[subject][goal.figure]
+def verdict(goal: Goal, runs: Runs) -> Verdict:
+    subject = goal.subject or next(iter(runs))
+    values = [turn[goal.figure] for turn in runs[subject]]
+    value = max(values) if goal.is_of_none else statistics.median(values)
     if goal.peer is None:
         found, limit = _amount(goal.figure, value), _amount(goal.figure, goal.at_most)
     else:
-        value /= middle[goal.peer][goal.figure]
+        value /= medians(runs[goal.peer])[goal.figure]
         found, limit = f"{_ratio(value)} of {goal.peer}'s", _ratio(goal.at_most)
     word = "hit" if value <= goal.at_most else "MISS"
     return word, f"{subject}'s {goal.figure} is {found}; at most {limit}"
+
+
+def defeats(row: Row, runs: Runs) -> Iterator[Verdict]:
+    """Each peer that is ahead of the row's first contestant in anything, with or without a goal."""
+    middle = {name: medians(turns) for name, turns in runs.items()}
+    ours, *others = middle
+    # Where the goals are about something else, the command's own cost is that of its scaffolding.
+    figures = dict.fromkeys(goal.figure for goal in row.goals)
+    if not figures or not figures.keys().isdisjoint(_GROWING):
+        figures |= dict.fromkeys(_GROWING)
+    for peer in (name for name in others if any(word in name for word in peers.NAMES)):
+        if behind := [
+            f"{figure} {_amount(figure, own)} to {_amount(figure, theirs)}"
+            for figure in figures
+            if (own := middle[ours].get(figure, 0))
+            > _CLEARLY_MORE * (theirs := middle[peer].get(figure, own))
+            >= 0
+        ]:
+            yield "lose", f"{ours} is behind {peer}: {', '.join(behind)}"
 
 
 def growth(name: str, small: list[Figures], large: list[Figures], scale: int) -> Verdict:

@@ -13,7 +13,7 @@ from benchmarks.harness import (
     compile_bpf,
     compile_native,
 )
-from benchmarks.peers import bcc_environment, mount_tracing
+from benchmarks.peers import bcc_environment, linked_to_libbpf, mount_tracing
 
 ASK_ONCE = "#include <sys/resource.h>\nint main(void) { getpriority(0, 0); return 0; }\n"
 BPFTRACE = """
@@ -43,7 +43,7 @@ def rows(scale, scratch):
     command = compile_native(ASK_ONCE, name="ask_once")
     counters = "".join(f"COUNTER(count_{number})\n" for number in range(scale))
     program = compile_bpf((HERE / "inputs/startup.bpf.c").read_text() + counters)
-    libbpf = compile_native("inputs/with_libbpf.c", "-lbpf")
+    libbpf = linked_to_libbpf("inputs/with_libbpf.c")
 
     def counted(outcome):
         assert outcome.stdout.split()[-1] == str(scale), outcome

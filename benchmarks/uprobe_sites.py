@@ -4,6 +4,7 @@ import json
 import re
 
 from benchmarks.harness import BPFLOAD, Contestant, Goal, Row, compile_bpf, compile_native
+from benchmarks.peers import linked_to_libbpf
 
 SUM = """
 #include "vmlinux.h"
@@ -27,7 +28,7 @@ def rows(scale, scratch):
     )
     ours = compile_bpf(SUM % (f"exec={program};s=site_* n", "sum(void *ctx, int err, long n)"))
     theirs = compile_bpf(SUM % ("uprobe", "BPF_KPROBE(sum, long n)"))
-    libbpf = compile_native("inputs/libbpf_uprobes.c", "-lbpf")
+    libbpf = linked_to_libbpf("inputs/libbpf_uprobes.c")
     expected = sum(range(sites))
 
     def summed(outcome):
@@ -41,11 +42,12 @@ def rows(scale, scratch):
 
     probe = [BPFLOAD, "probe", "--json", "-x", program, "site_* n", "--", program]
     script = f"uprobe:{program}:site_* /pid == cpid/ {{ @total = sum(arg0); }}"
+    limits = dict.fromkeys(("BPFTRACE_MAX_PROBES", "BPFTRACE_MAX_BPF_PROGS"), str(sites))
     contestants = [
         Contestant("bpfload run", [BPFLOAD, "run", "--json", ours, "--", program], summed),
         Contestant("bpfload probe", probe, printed),
-        Contestant("libbpf", [libbpf, theirs, program, *names], summed, turns=1),
-        Contestant("bpftrace", ["bpftrace", "-e", script, "-c", program], summed, turns=1),
+        Contestant("libbpf", [libbpf, theirs, program, *names], summed),
+        Contestant("bpftrace", ["bpftrace", "-e", script, "-c", program], summed, None, limits, 1),
     ]
     yield Row(
         f"{sites:,} uprobe sites, attach and detach",

@@ -1,5 +1,6 @@
 // The libbpf peer: OBJECT PROGRAM FUNCTION... runs PROGRAM with the object's only BPF program on
-// each FUNCTION, and prints the first word of the object's .bss.
+// each FUNCTION, and prints the first word of the object's .bss. One multi link has them all,
+// which needs Linux 6.6.
 #include <bpf/bpf.h>
 #include <bpf/libbpf.h>
 #include <sys/wait.h>
@@ -21,20 +22,17 @@ int main(int argc, char **argv)
 		return 1;
 	}
 	struct bpf_object *object = bpf_object__open(argv[1]);
-	if (!object || bpf_object__load(object))
+	if (!object)
 		return 1;
-	struct bpf_link *links[argc];
-	for (int i = 3; i < argc; i++) {
-		LIBBPF_OPTS(bpf_uprobe_opts, options, .func_name = argv[i]);
-		links[i] = bpf_program__attach_uprobe_opts(
-			bpf_object__next_program(object, NULL), child, argv[2], 0, &options);
-		if (!links[i])
-			return 1;
-	}
-	if (write(gate[1], "", 1) != 1 || wait(NULL) != child)
+	struct bpf_program *program = bpf_object__next_program(object, NULL);
+	if (bpf_program__set_expected_attach_type(program, BPF_TRACE_UPROBE_MULTI) ||
+	    bpf_object__load(object))
 		return 1;
-	for (int i = 3; i < argc; i++)
-		bpf_link__destroy(links[i]);
+	LIBBPF_OPTS(bpf_uprobe_multi_opts, options, .syms = (const char **)argv + 3, .cnt = argc - 3);
+	struct bpf_link *link = bpf_program__attach_uprobe_multi(program, child, argv[2], NULL, &options);
+	if (!link || write(gate[1], "", 1) != 1 || wait(NULL) != child)
+		return 1;
+	bpf_link__destroy(link);
 	bpf_map_lookup_elem(bpf_object__find_map_fd_by_name(object, ".bss"), &zero, &total);
 	printf("total %ld\n", total);
 	return 0;

@@ -35,8 +35,16 @@ static int load(const char *path, int only)
 {
 	struct bpf_object *object = bpf_object__open(path);
 	struct bpf_program *program;
+	struct bpf_map *map;
 	int count = 0, error;
 
+	/* The tools size these as they start, and bpfload has defaults. */
+	bpf_object__for_each_map(map, object) {
+		if (bpf_map__type(map) != BPF_MAP_TYPE_STACK_TRACE)
+			continue;
+		bpf_map__set_value_size(map, bpf_map__value_size(map) ?: 127 * sizeof(long));
+		bpf_map__set_max_entries(map, bpf_map__max_entries(map) ?: 1024);
+	}
 	bpf_object__for_each_program(program, object) {
 		bpf_program__set_autoload(program, only < 0 || only == count);
 		count++;
