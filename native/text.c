@@ -58,6 +58,10 @@ static inline void fill_decimal(char *start, size_t length, u64 value)
 
 void put_unsigned(Out *out, u64 value)
 {
+	if (value < 10) {
+		put(out, DIGITS + value, 1);
+		return;
+	}
 	size_t length = decimal_length(value);
 
 	if (has_room(out, length)) {

@@ -117,6 +117,7 @@ void write_signal_name(Writer *writer, u64 number);
 /* trace_values.c */
 void index_captures(Writer *writer, Bytes captures);
 void write_string(Writer *writer, Bytes bytes);
+void write_pointer(Writer *writer, const Node *node, u64 address);
 void write_value(Writer *writer, const Node *node, Bytes parent);
 void write_augmented(Writer *writer, const Node *node, const Piece *piece);
 
@@ -145,13 +146,27 @@ static inline bool is_json(const Writer *writer)
 	(is_json(writer) ? PUT((writer)->out, json) : PUT((writer)->out, text))
 
 /* Write `name: ` or `"name": `, after a comma unless it comes first. */
-static inline void put_key(Writer *writer, const char *name, size_t size, bool first)
+static inline __attribute__((always_inline))
+void put_key(Writer *writer, const char *name, size_t size, bool first)
 {
-	if (!first)
-		PUT(writer->out, ", ");
-	PUT_BY_STYLE(writer, "", "\"");
-	put(writer->out, name, size);
-	PUT_BY_STYLE(writer, ": ", "\": ");
+	Out *out = writer->out;
+	bool is_quoted = is_json(writer);
+
+	if (!has_room(out, size + 6))
+		return;
+	char *to = out->data + out->size;
+
+	/* What is not wanted gets overwritten. */
+	memcpy(to, ", ", 2);
+	to += first ? 0 : 2;
+	*to = '"';
+	to += is_quoted;
+	if (size)
+		copy_short(to, name, size);
+	to += size;
+	*to = '"';
+	memcpy(to + is_quoted, ": ", 2);
+	out->size = to + is_quoted + 2 - out->data;
 }
 
 #define FIRST_KEY(writer, literal) put_key(writer, "" literal, sizeof(literal) - 1, true)

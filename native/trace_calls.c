@@ -86,13 +86,18 @@ static u32 write_arguments(Writer *writer, const Row *row)
 
 	for (u32 index = 0; index < arguments->count; index++) {
 		const Node *node = &writer->tables->nodes[arguments->first + index];
+		u64 value = node->kind <= NODE_POINTER ? number_of(node, arguments_of(row)) : 1;
 
-		if (!is_json(writer) && is_omitted(node, arguments_of(row)))
+		if (!is_json(writer) && node->options & OMIT_ZERO && !value)
 			continue;
 		put_node_key(writer, node, !written++);
 		writer->truncated = writer->unreadable = false;
 		if (writer->augmented_set >> index & 1)
 			write_augmented(writer, node, &writer->augmented[index]);
+		else if (node->kind < NODE_POINTER)
+			write_number(writer, node, value);
+		else if (node->kind == NODE_POINTER)
+			write_pointer(writer, node, value);
 		else
 			write_value(writer, node, arguments_of(row));
 		flaws |= (writer->truncated | writer->unreadable << 8) << index;

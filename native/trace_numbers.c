@@ -48,7 +48,8 @@ void write_plain_number(Writer *writer, u32 kind, u64 value)
 }
 
 /* Each name that applies claims its bits. What no name claims is shown as a number. */
-static void write_named_number(Writer *writer, const Node *node, u64 value)
+static __attribute__((noinline))
+void write_named_number(Writer *writer, const Node *node, u64 value)
 {
 	const Name *name = writer->tables->names + node->first, *end = name + node->count;
 	u64 claimed = 0;
@@ -81,7 +82,8 @@ static void write_fd_path(Writer *writer, const Node *node)
 	PUT(writer->out, ">");
 }
 
-static void write_wait_status(Writer *writer, u64 status)
+static __attribute__((noinline))
+void write_wait_status(Writer *writer, u64 status)
 {
 	if (is_json(writer)) {
 		put_unsigned(writer->out, status);
@@ -105,8 +107,10 @@ void write_number(Writer *writer, const Node *node, u64 value)
 {
 	if (node->kind == NODE_WAIT_STATUS)
 		write_wait_status(writer, value);
-	else
+	else if (node->count)
 		write_named_number(writer, node, value);
-	if (node->kind == NODE_FD)
+	else
+		write_plain_number(writer, node->kind, value);
+	if (node->kind == NODE_FD && writer->step_set >> node->step & 1)
 		write_fd_path(writer, node);
 }

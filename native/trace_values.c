@@ -265,7 +265,7 @@ static void write_target(Writer *writer, const Node *target, const Piece *piece,
 		write_unfollowed(writer, address);
 }
 
-static void write_pointer(Writer *writer, const Node *node, u64 address)
+void write_pointer(Writer *writer, const Node *node, u64 address)
 {
 	const Node *target = &writer->tables->nodes[node->first];
 	Piece first, later;

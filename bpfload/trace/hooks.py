@@ -5,6 +5,7 @@ The tracepoints slow every call of every process, so the functions serve whereve
 
 from __future__ import annotations
 
+import os
 import struct
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -29,7 +30,7 @@ class CallHooks:
     def __init__(self, session: Session, plan: TracerPlan, selected: Collection[int]) -> None:
         self._session, self._plan, self._selected = session, plan, selected
         self._function_links: list[Link] = []
-        self._has_tracepoints = False
+        self._has_tracepoints, self._owner = False, os.getpid()
         self._iterator: Link | None = None
         if plan.iterator:
             with suppress(BpfError):  # every entry is then sent at once
@@ -67,6 +68,8 @@ class CallHooks:
 
     def stop(self) -> list[bytes]:
         """Begin no more calls, and give the last held entries. The links go one by one."""
+        if self._owner != os.getpid():  # a forked copy shares the variables, and only lets go
+            return []
         self._session.variables["burst_gap"] = 0
         try:
             return self.held_entries()

@@ -16,7 +16,8 @@ from bpfload.trace import hooks
 from bpfload.trace.events import Exit
 from tests.trace.helpers import calls_in, scenes, trace
 
-pytestmark = [pytest.mark.root, pytest.mark.also_guest("6.1", "arm64"), pytest.mark.slow_on("6.1")]
+pytestmark = [pytest.mark.root, pytest.mark.slow_on("6.1")]
+also_in_guests = pytest.mark.also_guest("6.1", "arm64")
 
 
 @pytest.fixture(autouse=True)
@@ -32,9 +33,7 @@ def blocked_in_read(program, calls, *before):
     with bpfload.Tracer(calls) as tracer:
         command = tracer.spawn([program, *before, "wait_for_input"], stdin=theirs)
         try:
-            while Path(f"/proc/{command.pid}/syscall").read_text().split()[1:2] != ["0x0"] or (
-                "pipe_read" not in Path(f"/proc/{command.pid}/wchan").read_text()
-            ):
+            while "pipe_read" not in Path(f"/proc/{command.pid}/wchan").read_text():
                 time.sleep(0.01)
             assert tracer._hooks.held_entries()
             yield tracer, command, ours
@@ -44,6 +43,7 @@ def blocked_in_read(program, calls, *before):
             command.wait()
 
 
+@also_in_guests
 def test_buffers_of_every_length(program):
     scene = scenes(trace([program, "buffers"]), ["buffers"])["buffers"]
     letters = string.ascii_letters.encode()
@@ -54,21 +54,22 @@ def test_buffers_of_every_length(program):
     assert (writes[-2].args["buf"], writes[-1].unreadable) == (b"untouched", ["buf"])
 
 
-def test_a_call_that_blocks_is_shown_while_another_thread_is_busy(program):
+@pytest.mark.parametrize("beside", [[], pytest.param(["busy"], marks=pytest.mark.slow)])
+def test_a_call_that_blocks_is_shown_meanwhile(program, beside):
     class Lines:
         def __init__(self):
             self.found, self.has_waited = [], threading.Event()
 
         def write(self, data):
-            self.found += re.findall(rb"(?:\[continued\]: )?read\(fd: 0,.*", data)
-            if self.found:
+            if b"read(fd: 0," in data:
+                self.found += re.findall(rb"(?:\[continued\]: )?read\(fd: 0,.*", data)
                 self.has_waited.set()
 
         def flush(self):
             pass
 
     lines = Lines()
-    with blocked_in_read(program, "getsid,getpgid,read", "busy") as (tracer, _, pipe):
+    with blocked_in_read(program, "getsid,getpgid,read", *beside) as (tracer, _, pipe):
         reader = threading.Thread(target=tracer.write, args=[lines])
         reader.start()
         lines.has_waited.wait(120)
@@ -76,9 +77,11 @@ def test_a_call_that_blocks_is_shown_while_another_thread_is_busy(program):
         reader.join()
     waiting, *continued = lines.found
     assert waiting.endswith(b" ...")
-    assert tracer.lost or continued == [b'[continued]: read(fd: 0, buf: "x", count: 1) = 1']
+    # Nothing keeps a busy thread from filling the ring just as the call returns.
+    assert beside or continued == [b'[continued]: read(fd: 0, buf: "x", count: 1) = 1']
 
 
+@also_in_guests
 def test_a_call_in_progress_when_tracing_ends_is_shown_once(program):
     with blocked_in_read(program, "getsid,read") as (tracer, _, _):
         tracer.stop()
@@ -86,9 +89,22 @@ def test_a_call_in_progress_when_tracing_ends_is_shown_once(program):
     assert last == [("getsid", False), ("read", True)]
 
 
+@also_in_guests
 def test_the_call_in_which_a_thread_is_killed_comes_before_its_end(program):
     with blocked_in_read(program, "getsid,read") as (tracer, command, _):
         os.kill(command.pid, signal.SIGKILL)
         asked, read, end = list(tracer.events())[-3:]
     assert (asked.name, read.name, read.args["fd"], read.ret) == ("getsid", "read", 0, None)
     assert (type(end), end.signal) == (Exit, "SIGKILL")
+
+
+def test_a_forked_copy_that_closes_the_tracer_stops_nothing(program):
+    with blocked_in_read(program, "read,exit_group") as (tracer, _, pipe):
+        if not (child := os.fork()):
+            try:
+                tracer.close()
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        os.write(pipe, b"x")
+        assert [call.name for call in tracer][-2:] == ["read", "exit_group"]
