@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from bpfload import _native
+from bpfload._native import find_references
 from bpfload.formats.elf import dynamic
 from bpfload.formats.elf.headers import PF_X
 from bpfload.sites.code.text import Extent, ProgramText
@@ -39,7 +39,7 @@ class References:
                 (s.address, elf.data[s.offset : s.offset + s.file_size], bool(s.flags & PF_X))
                 for s in loaded
             )
-            self._reached, self._taken, self._near = _native.find_references(
+            self._reached, self._taken, self._near = find_references(
                 segments, code, image, text.arch.name == "x86_64", elf.type == "ET_EXEC"
             )
 
