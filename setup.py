@@ -28,7 +28,7 @@ class BuildExtension(build_ext):
 
 sources = sorted(glob("native/*.c"))
 if sys.platform != "linux":  # where bpfload only reads, plans and steps
-    sources.remove("native/ring.c")
+    sources = [path for path in sources if not path.startswith("native/ring")]
 native = Extension(
     "bpfload._native",
     sources=sources,

@@ -2,52 +2,15 @@
  * Reads the kernel's two kinds of ring. Positions are loaded with acquire and stored with release
  * ordering, which Python cannot express and arm64 needs.
  */
-#include "native.h"
+#include "ring.h"
 #include <linux/perf_event.h>
-#include <poll.h>
 #include <pthread.h>
 #include <sched.h>
-#include <stdint.h>
-#include <string.h>
 #include <structmember.h>
-#include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define BPF_HEADER 8
 #define SAMPLE_HEADER 20 /* perf_event_header, time and size */
-#define BPF_BUSY (1u << 31)
-#define BPF_DISCARDED (1u << 30)
-#define SPOOL_CHUNK (1ul << 20) /* a spool frees its memory in pieces of this size */
-#define PATIENCE 8 /* turns of a relay in which the reader takes nothing */
-#define IDLE_NS 10000000 /* programs can submit without a wake-up */
-
-#define acquire(pointer) __atomic_load_n(pointer, __ATOMIC_ACQUIRE)
-#define release(pointer, value) __atomic_store_n(pointer, value, __ATOMIC_RELEASE)
-
-typedef struct {
-	PyObject_HEAD
-	struct {
-		char *start;
-		size_t size;
-	} mapped[2];
-	uint64_t *head, *tail;
-	const char *data; /* NULL once closed */
-	size_t size;
-	int is_perf;
-	int is_spool; /* in our own memory, and filled from one of the kernel's */
-	char is_moving; /* a lock, held while the tail moves */
-	unsigned generation;
-	unsigned long long lost;
-	Py_ssize_t shortest, longest;
-} Ring;
-
-/* One record: where its payload starts (-1: it has none) and how far it is to the next. */
-typedef struct {
-	int64_t start;
-	size_t size, step;
-	uint64_t time;
-} Span;
 
 /* Where records go. With a list, each is padded with zeros to at least `size`; else to exactly. */
 typedef struct {
@@ -59,39 +22,12 @@ typedef struct {
 	uint64_t until;
 } Sink;
 
-enum { FOUND, NOT_READY, DAMAGED };
-
 /* A forked child does not inherit the mappings, and may come to use their addresses otherwise. */
 static unsigned generation;
 
 static void after_fork(void)
 {
 	generation++;
-}
-
-static void copy_out(const Ring *ring, void *to, uint64_t position, size_t size)
-{
-	size_t at = position & (ring->size - 1), first = ring->size - at;
-
-	if (size <= first) {
-		memcpy(to, ring->data + at, size);
-	} else {
-		memcpy(to, ring->data + at, first);
-		memcpy((char *)to + first, ring->data, size - first);
-	}
-}
-
-static int next_bpf(Ring *ring, uint64_t tail, size_t available, Span *span)
-{
-	size_t at = tail & (ring->size - 1);
-	uint32_t header = acquire((const uint32_t *)(ring->data + at));
-
-	if (header & BPF_BUSY)
-		return NOT_READY;
-	span->size = header & ~BPF_DISCARDED;
-	span->start = header & BPF_DISCARDED ? -1 : (int64_t)(at + BPF_HEADER);
-	span->step = (BPF_HEADER + span->size + 7) & ~(size_t)7;
-	return span->step <= available ? FOUND : DAMAGED;
 }
 
 /* Samples are taken to hold PERF_SAMPLE_TIME and PERF_SAMPLE_RAW. */
@@ -127,7 +63,7 @@ static PyObject *damaged(uint64_t position)
 			    (unsigned long long)position);
 }
 
-static int positions(Ring *ring, uint64_t *tail, uint64_t *head)
+int ring_positions(Ring *ring, uint64_t *tail, uint64_t *head)
 {
 	if (!ring->data || ring->generation != generation) {
 		PyErr_SetString(PyExc_ValueError, ring->data ? "this process was forked from the ring's owner"
@@ -207,7 +143,7 @@ static Py_ssize_t consume(Ring *ring, const Sink *sink, Ring *spool)
 	int state = FOUND;
 	Span span = {0};
 
-	if (!positions(ring, &tail, &head))
+	if (!ring_positions(ring, &tail, &head))
 		return -1;
 	if (spool && acquire(spool->head) != *spool->tail)
 		return consume(spool, sink, NULL);
@@ -243,17 +179,6 @@ static Py_ssize_t consume(Ring *ring, const Sink *sink, Ring *spool)
 	return count;
 }
 
-static int can_move(Ring *ring, Ring *spool)
-{
-	uint64_t tail, head;
-
-	if (ring->is_perf || !spool->is_spool || spool->size < ring->size + SPOOL_CHUNK) {
-		PyErr_SetString(PyExc_TypeError, "records move from a BPF ring to a larger spool");
-		return 0;
-	}
-	return positions(ring, &tail, &head) && positions(spool, &tail, &head);
-}
-
 static int parse_take(Ring *ring, PyObject *args, unsigned *limit, unsigned *size, Ring **spool)
 {
 	*spool = NULL;
@@ -284,7 +209,7 @@ static PyObject *ring_take_timed(Ring *ring, PyObject *args)
 	uint64_t tail, head;
 	PyObject *result = NULL;
 
-	if (!PyArg_ParseTuple(args, "IK", &size, &until) || !positions(ring, &tail, &head))
+	if (!PyArg_ParseTuple(args, "IK", &size, &until) || !ring_positions(ring, &tail, &head))
 		return NULL;
 	Sink sink = {(head - tail) / 8, size, .list = PyList_New(0), .until = until};
 
@@ -323,7 +248,7 @@ static PyObject *ring_take_raw(Ring *ring, PyObject *unused)
 {
 	uint64_t tail, head;
 
-	if (!positions(ring, &tail, &head))
+	if (!ring_positions(ring, &tail, &head))
 		return NULL;
 	if (!ring->is_perf)
 		return PyErr_Format(PyExc_TypeError, "only a perf ring can be read raw");
@@ -336,82 +261,11 @@ static PyObject *ring_take_raw(Ring *ring, PyObject *unused)
 	return result;
 }
 
-/*
- * Move the finished records to a spool, and say how many moved, or -1 if another thread
- * is at it. The writer keeps out of the piece that the reader is in, which will be freed whole.
- */
-static long move(Ring *ring, Ring *spool)
-{
-	long count = 0;
-	Span span;
-
-	if (__atomic_test_and_set(&ring->is_moving, __ATOMIC_ACQUIRE))
-		return -1;
-	uint64_t tail = acquire(ring->tail), head = acquire(ring->head), end = *spool->head;
-	uint64_t full = (acquire(spool->tail) & ~(SPOOL_CHUNK - 1)) + spool->size;
-
-	for (; tail != head; tail += span.step) {
-		if (next_bpf(ring, tail, head - tail, &span) != FOUND || end + span.step > full)
-			break;
-		if (span.start < 0)
-			continue;
-		size_t at = end & (spool->size - 1), room = spool->size - at;
-		size_t first = span.step < room ? span.step : room;
-
-		copy_out(ring, (char *)spool->data + at, tail, first);
-		copy_out(ring, (char *)spool->data, tail + first, span.step - first);
-		end += span.step;
-		count++;
-	}
-	release(spool->head, end);
-	release(ring->tail, tail);
-	__atomic_clear(&ring->is_moving, __ATOMIC_RELEASE);
-	__atomic_thread_fence(__ATOMIC_SEQ_CST);
-	return count;
-}
-
-/*
- * relay(spool, fd, ready, stop, nap_ns) moves records until `stop` is readable, and signals the
- * eventfd `ready` while any wait. It does not hold the GIL. Neither ring may be closed meanwhile.
- * A large ring is left to a reader that keeps up, since filling fresh pages costs more than reading.
- */
-static PyObject *ring_relay(Ring *ring, PyObject *args)
-{
-	struct pollfd waits[2] = {{.events = POLLIN}, {.events = POLLIN}};
-	struct timespec nap = {0}, idle = {.tv_nsec = IDLE_NS};
-	Ring *spool;
-	int ready;
-
-	if (!PyArg_ParseTuple(args, "O!iiil", Py_TYPE((PyObject *)ring), &spool, &waits[1].fd, &ready,
-			      &waits[0].fd, &nap.tv_nsec) || !can_move(ring, spool))
-		return NULL;
-	uint64_t tolerated = ring->size > SPOOL_CHUNK ? ring->size / 4 : 0, last_tail = 0;
-
-	Py_BEGIN_ALLOW_THREADS
-	for (unsigned still = 0; !waits[0].revents;) {
-		uint64_t tail = acquire(ring->tail), waiting = acquire(ring->head) - tail;
-
-		still = waiting && tail == last_tail ? still + 1 : 0;
-		last_tail = tail;
-		long count = waiting > tolerated || still > PATIENCE ? move(ring, spool) : 0;
-
-		if (count || waiting)
-			eventfd_write(ready, 1);
-		/* With a record left behind the ring stays readable, and waiting on it would spin. */
-		if (count || acquire(ring->tail) != acquire(ring->head))
-			ppoll(waits, 1, &nap, NULL);
-		else
-			ppoll(waits, 2, &idle, NULL);
-	}
-	Py_END_ALLOW_THREADS
-	Py_RETURN_NONE;
-}
-
 static PyObject *ring_pending(Ring *ring, PyObject *unused)
 {
 	uint64_t tail, head;
 
-	return positions(ring, &tail, &head) ? PyLong_FromSize_t(head - tail) : NULL;
+	return ring_positions(ring, &tail, &head) ? PyLong_FromSize_t(head - tail) : NULL;
 }
 
 static PyObject *ring_close(Ring *ring, PyObject *unused)

@@ -11,6 +11,7 @@ from bpfload.lang.forms import (
     Spelling,
     StepKind,
     Steps,
+    count_asked,
     cut_names,
     joined,
     literal,
@@ -76,7 +77,12 @@ def _argument(
     field = layout.fields[bit]
     at, read = HEADER.size + field.offset, values_reader([field], HEADER.size)
     if field in layout.code_fields:  # an address has its name within its process
-        steps = spelling.captured(field, at, lambda hit: named(hit)[field.name])
+
+        def get(hit: Hit) -> object:
+            return named(hit)[field.name]
+
+        if count_asked(steps := spelling.captured(field, at, get)) > 1:  # each would name them all
+            steps = [spelling.asked(at, field.size, get)]
         steps = [s._replace(detail=PID.offset) if s.kind == StepKind.ASK else s for s in steps]
     else:
         steps = spelling.captured(field, at, lambda hit: read(hit._data, 0)[field.name])

@@ -172,7 +172,9 @@ class Spelling:
         # Octets are plain numbers, whatever their type says.
         if item.size == 1 and (is_raw or decoding.meaning_of(item) is not int):
             return None
-        if not item.size or len(steps(0)) * (count := type_.size // item.size) > _MOST_STEPS:
+        first, count = steps(0) if item.size else [], type_.length or 0
+        # Asking for one item decodes them all.
+        if not 0 < len(first) * count <= _MOST_STEPS or count_asked(first):
             return None
         return self._enclosed("[]", map(steps, range(count)))
 
@@ -188,6 +190,10 @@ def is_plain_record(decode: Decoder) -> bool:
 def shown_members(type_: SourceType) -> Iterable[Member]:
     """Of two members with one name, a Record has the later in the place of the first."""
     return {member.name: member for member in decoding.members(type_)}.values()
+
+
+def count_asked(steps: Steps) -> int:
+    return sum(step.kind == StepKind.ASK for step in steps)
 
 
 def literal(words: str) -> FormStep:
