@@ -54,6 +54,10 @@ class CallHooks:
         if self._session.variables["phase"] != _TRACING:
             self._session.variables["phase"] = _AWAITING_EXECVE if at_execve else _TRACING
 
+    def begin(self) -> None:
+        """A command runs. If it is outside the traced cgroup, the programs missed its execve."""
+        self._session.variables["phase"] = _TRACING
+
     def held_entries(self) -> list[bytes]:
         """The records of the calls in progress whose threads have held them back."""
         data, at = tracing.read_iterator(self._iterator) if self._iterator else b"", 0

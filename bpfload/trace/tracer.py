@@ -6,10 +6,10 @@ import os
 import select
 import time
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from bpfload import proc
 from bpfload._native import Ring, TraceFormatter
@@ -138,6 +138,14 @@ class Tracer(Tool):
                 self._stacks = StackWriter(self._target.arch, session)
                 owned.callback(self._stacks.close)
             self._owned = owned.pop_all()
+
+    def spawn(self, argv: Sequence[Path], *, inherit: bool = True, **options: Any) -> Command:
+        """Run a command, traced from its execve on. The options are those of `Session.spawn`."""
+        command = super().spawn(argv, inherit=inherit, **options)
+        with self._stopping:
+            if self._attached:
+                self._hooks.begin()
+        return command
 
     def follow(self, pid: int, *, inherit: bool = True) -> Process:
         """Trace a running process, its threads and, with `inherit`, its descendants."""

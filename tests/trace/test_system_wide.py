@@ -28,6 +28,23 @@ def test_a_cgroup(program):
     group.rmdir()
 
 
+@pytest.mark.slow
+@pytest.mark.guest("6.12")
+def test_a_cgroup_for_as_long_as_a_command_outside_it_runs(program):
+    group = Path("/sys/fs/cgroup/beside")
+    group.mkdir()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        subprocess.Popen([program, "serve"], **pipes) as server,
+        bpfload.Tracer("getsid", cgroup=group) as tracer,
+    ):
+        (group / "cgroup.procs").write_text(str(server.pid))
+        tracer.spawn(["true"]).wait()
+        server.communicate(b"A")
+        assert [call.args["pid"] for call in tracer] == [ord("A")]
+    group.rmdir()
+
+
 @pytest.mark.guest("6.12")
 def test_everyone_but_us_and_whoever_carries_our_output(program):
     """The pipeline's own calls would be traced, printed and carried, without end."""
