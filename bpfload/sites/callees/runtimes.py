@@ -9,6 +9,7 @@ _PLUMBING = re.compile(
     r"_?mcount|_+(fentry__|cyg_profile_func_.*|stack_chk_fail|tls_get_addr|errno_location"
     r"|ctype_\w+_loc|cxa_.*|Unwind_.*|clang_call_terminate|(a|ub|t|ka|kc)san_.*|sanitizer_.*"
     r"|rust_\w*alloc\w*)|core::(ptr::drop_in_place|ops::function::)\b.*"
+    r"|operator (new|delete)\b.*|std::.*::_M_\w+(<.*>)?"  # and the insides of libstdc++'s templates
     r"|(thread-local|TLS) (wrapper|init\w*) .*|<?core::(result::Result|option::Option)\b.*"
     r"|runtime\.(?!(chansend|chanrecv|selectgo|gopanic)[12]?$).*|(runtime/)?internal/.*"
 )

@@ -42,3 +42,18 @@ def test_a_rust_err_that_is_passed_on_and_one_that_is_handled(cli):
         ("orders::coupon", {"Err": "Declined"}, False),
         ("orders::reserve", {"Err": {"SoldOut": 2}}, True),
     ]
+
+
+def test_the_allocations_inside_the_standard_library_are_left_out(cli, compile_native):
+    source = """#include <string>
+    [[gnu::noipa]] int count(const std::string &text) { return text.size(); }
+    [[gnu::noipa]] int pad(int n) { std::string text(n, ' '); text += text; return count(text); }
+    int main() { pad(100); }
+    """
+    program = compile_native(source, compiler="g++", suffix=".cc")
+    for flags, wanted in (
+        ([], set()),
+        (["--into", "operator?delete"], {"operator delete", "free"}),
+    ):
+        rows = cli("calls", "--json", "pad", *flags, "--", program).rows("call")
+        assert {row["function"] for row in rows} == {"pad", "count", *wanted}
