@@ -19,6 +19,7 @@ from bpfload.kernel.command_files import files_of, program_of
 from bpfload.kernel.runtime.process import Command, Process
 from bpfload.kernel.tool import Tool
 from bpfload.kernel.tracee import Path
+from bpfload.lang.model import listed
 from bpfload.planner.plan import Scope
 from bpfload.query.hits import Hits
 from bpfload.query.loaded import LoadedRequest
@@ -222,10 +223,13 @@ class RequestTool(Tool, Generic[T]):
             raise
         if is_first:
             self._begin(self._started())
+        skipped: dict[str, dict[str, None]] = {}
         for site in self._session.sites if is_first else ():
             if refusal := site.error:
-                message = f"skipped {site.place}: {refusal.cause or refusal.what}"
-                warnings.warn(message, BpfWarning, stacklevel=4)
+                label = site.site.label if site.site else site.place
+                skipped.setdefault(refusal.cause or refusal.what, {})[label] = None
+        for cause, labels in skipped.items():
+            warnings.warn(f"skipped {listed([*labels])}: {cause}", BpfWarning, stacklevel=4)
 
     def _watch_mappings(self, pid: int | None, inherit: bool) -> None:
         if self._loaded:
