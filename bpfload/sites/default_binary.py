@@ -101,9 +101,10 @@ def _of_descendants(target: Target, known: Sequence[str]) -> list[str]:
 
 
 def _owner_of_mark(event: ProbeEvent, target: Target, files: Sequence[str]) -> str:
-    marks: dict[str, Sequence[Mark]] = {}
-    for paths in (lambda: files, lambda: _of_descendants(target, files)):
-        marks |= {path: marks_in(elf) for path in paths() if (elf := _opened(path, target))}
+    marks: dict[str, list[Mark]] = {}
+    for is_own in (True, False):
+        paths = files if is_own else _of_descendants(target, files)
+        marks |= {path: marks_in(elf) for path in paths if (elf := _opened(path, target))}
         if found := [path for path in marks if matching(marks[path], event.group, event.name)]:
             return _choose(str(event), files[0], found)
     known = {f"usdt:{mark}": mark.name for its in marks.values() for mark in its}
