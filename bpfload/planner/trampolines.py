@@ -150,8 +150,7 @@ def _bits_used(values: Any) -> dict[str, int]:
 
 def _aliases(symbol: KernelSymbol, kallsyms: Kallsyms) -> list[str]:
     """The function's other names that no other function has."""
-    others = kallsyms.symbols if symbol.address else ()
-    names = [other.name for other in others if other.address == symbol.address]
+    names = [other.name for other in kallsyms.starting_at(symbol.address)] if symbol.address else []
     return [name for name in names if name != symbol.name and len(kallsyms.named(name)) == 1]
 
 
