@@ -156,7 +156,8 @@ class InheritedUprobes:
 
         A container's end would kill the keeper before it had removed the definitions.
         """
-        if is_exit_announced() and self._is_ours() and not proc.in_pid_namespace():
+        is_last_use = is_exit_announced() and self._is_ours() and not self._pinned
+        if is_last_use and not proc.in_pid_namespace():
             sites = (site for file in probed for site in file.sites.values())
             links = {site.link for site in sites if not cast("Uprobe", site.point).is_return}
             with suppress(KernelError):  # then we wait ourselves
