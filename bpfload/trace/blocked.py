@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import struct
-import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
@@ -22,7 +21,7 @@ _ELF_64 = MAGIC + b"\2"
 
 
 def entry_records(
-    pid: int, threads: Collection[int], selected: Collection[int], tables: Tables
+    pid: int, threads: Collection[int], selected: Collection[int], tables: Tables, now: int
 ) -> list[bytes]:
     """As the BPF programs would have sent them. Nothing, where /proc cannot say for certain."""
     records: list[bytes] = []
@@ -34,7 +33,7 @@ def entry_records(
         for tid in map(int, os.listdir(f"/proc/{pid}/task")):
             if not threads or tid in threads:
                 with suppress(OSError):
-                    records += _records(pid, tid, selected, tables)
+                    records += _records(pid, tid, selected, tables, now)
     return records
 
 
@@ -43,17 +42,23 @@ def may_be_in_call(pids: Collection[int], selected: Collection[int]) -> bool:
     if pids and not _proc_is_ours():
         return True
     numbers = {b"%d" % (slot % ABI_SLOTS) for slot in selected}
-    for pid in pids:
-        with suppress(FileNotFoundError, ProcessLookupError):
-            for tid in os.listdir(f"/proc/{pid}/task"):
-                folder = f"/proc/{pid}/task/{tid}"
-                words = proc.read(f"{folder}/syscall").split()
-                if not words and os.path.exists(folder):
-                    return True
-                # One of the kernel's own threads shows call 0, at address 0.
-                if words and words[0] in numbers and words[-1] != b"0x0":
-                    return True
-    return False
+    try:
+        return any(_is_in_call(folder, numbers) for pid in pids for folder in _threads(pid))
+    except OSError:
+        return True
+
+
+def _threads(pid: int) -> list[str]:
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return [f"/proc/{pid}/task/{tid}" for tid in os.listdir(f"/proc/{pid}/task")]
+    return []
+
+
+def _is_in_call(folder: str, numbers: Collection[bytes]) -> bool:
+    if not (words := proc.read(f"{folder}/syscall").split()):
+        return os.path.exists(folder)  # then we may not ask
+    # One of the kernel's own threads shows call 0, at address 0.
+    return words[0] in numbers and words[-1] != b"0x0"
 
 
 def _proc_is_ours() -> bool:
@@ -63,7 +68,9 @@ def _proc_is_ours() -> bool:
     return False
 
 
-def _records(pid: int, tid: int, selected: Collection[int], tables: Tables) -> Iterator[bytes]:
+def _records(
+    pid: int, tid: int, selected: Collection[int], tables: Tables, now: int
+) -> Iterator[bytes]:
     folder = f"/proc/{pid}/task/{tid}"
     words = proc.read(f"{folder}/syscall").split()
     if len(words) != 9:  # it is running, or blocked outside any call
@@ -73,7 +80,7 @@ def _records(pid: int, tid: int, selected: Collection[int], tables: Tables) -> I
     if slot not in selected:
         return
     slot, comm = tables.variant_for(slot, args), proc.read(f"{folder}/comm").removesuffix(b"\n")
-    entry = _HEADER.pack(_RECORD_ENTER, slot, tid, number, time.monotonic_ns())
+    entry = _HEADER.pack(_RECORD_ENTER, slot, tid, number, now)
     entry += struct.pack("<6Q", *args)
     for step, position in tables.fd_path_steps(slot):
         with suppress(OSError):

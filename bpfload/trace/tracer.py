@@ -117,6 +117,7 @@ class Tracer(Tool):
         self.carriers = carriers(writes_to) if writes_to and settings.scope != "process" else set()
         self._tables, plan = setup.prepare(self._target, settings)
         self._max_calls, self._lost = max_calls, 0
+        self._clock_offset = processes.clock_offset_ns()
         self._threads, self._blocked = threads, list[bytes]()
         self._last_held, self._next_search = list[bytes](), 0
         self._spools: list[Ring] = []  # one, once reading has begun
@@ -151,7 +152,9 @@ class Tracer(Tool):
         """Trace a running process, its threads and, with `inherit`, its descendants."""
         if pid == os.getpid():
             raise UsageError("a tracer cannot trace its own process", "it would never catch up")
-        blocked = entry_records(pid, self._threads, self._settings.selected, self._tables)
+        blocked = entry_records(
+            pid, self._threads, self._settings.selected, self._tables, self._now()
+        )
         process = super().follow(pid, inherit=inherit)
         self._blocked += blocked
         return process
@@ -269,7 +272,7 @@ class Tracer(Tool):
             # Only text shows a call before it returns, and its exit will bring a whole line.
             early = make(stack_writer=None, **options)
             early.feed(self._blocked)
-            yield early.idle(time.monotonic_ns(), 0, 0)[0], b""
+            yield early.idle(self._now(), 0, 0)[0], b""
         yield from self._formatted(formatter)
 
     def _formatted(self, formatter: TraceFormatter) -> Iterator[tuple[bytes, bytes]]:
@@ -284,7 +287,7 @@ class Tracer(Tool):
             except ValueError as error:
                 raise FormatError("cannot read the tracer's records", str(error)) from None
             self._lost = formatter.lost
-            last_record = time.monotonic_ns() if records else last_record
+            last_record = self._now() if records else last_record
             yield output
             if not (attached or records):
                 break
@@ -302,17 +305,21 @@ class Tracer(Tool):
         self.stop()
         for entry in self._last_held:
             formatter.found(entry)
-        output = formatter.finish(time.monotonic_ns(), self._session.variables["lost"])
+        output = formatter.finish(self._now(), self._session.variables["lost"])
         self._lost = formatter.lost
         yield output
 
+    def _now(self) -> int:
+        """By the clock that programs read, which knows of no time namespace."""
+        return time.monotonic_ns() - self._clock_offset
+
     def _moment(self, last_record: int) -> _Moment:
-        held, now = [], time.monotonic_ns()
+        held, now = [], self._now()
         # Only a thread that has just sent a record holds an entry back.
         if self._attached and self._next_search <= now < last_record + 2 * _PATIENCE_NS:
             held, self._next_search = self._hooks.held_entries(), now + _PATIENCE_NS // 2
         lost = self._session.variables["lost"]
-        return _Moment(time.monotonic_ns(), lost, held)
+        return _Moment(self._now(), lost, held)
 
     def _read_ahead(self) -> None:
         """A write to a file can stall for longer than the ring lasts."""

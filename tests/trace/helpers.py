@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import bpfload
 from bpfload.trace.events import Lost, Syscall
 
@@ -29,3 +32,9 @@ def scenes(events, names):
 def only(events, name):
     (call,) = calls_in(events, name)
     return call
+
+
+def hooked_tracepoints():
+    """Those of system calls that this process has links to, as the kernel tells."""
+    infos = (path.read_text() for path in Path("/proc/self/fdinfo").iterdir() if path.exists())
+    return {name for info in infos for name in re.findall(r"tp_name:\s(sys_\w+)", info)}

@@ -222,6 +222,20 @@ def test_a_call_that_blocks_is_shown_meanwhile_and_continued():
     assert b' ... [continued]: read(fd: 0, buf: "\\n", count: 1) = 1\n' in continued
 
 
+def test_a_call_in_progress_has_its_true_length_in_a_time_namespace(tmp_path):
+    ahead = [require("unshare"), "--time", "--fork", "--monotonic", "1000000"]
+    words = ["trace", "--timeline", tmp_path / "timeline", "-e", "*sleep", "--", "sleep", "1000"]
+    with subprocess.Popen([*ahead, *BPFLOAD, *words], stderr=subprocess.PIPE) as tracer:
+        sleeper = int(LINE.match(tracer.stderr.readline().decode())[4])
+        parent = re.search(r"PPid:\s(\d+)", Path(f"/proc/{sleeper}/status").read_text())[1]
+        os.kill(int(parent), signal.SIGTERM)
+        tracer.wait()
+        os.kill(sleeper, signal.SIGKILL)
+    events = json.loads((tmp_path / "timeline").read_text())
+    (sleep,) = (event for event in events if event.get("cat") == "syscall")
+    assert 0 < sleep["dur"] < 1000e6
+
+
 def test_a_closed_pipe_ends_quietly(program):
     with tracing("--", program, "flood") as tracer:
         tracer.stderr.readline()

@@ -16,16 +16,10 @@ from bpfload.trace.events import Syscall
 from bpfload.trace.functions import call_functions
 from bpfload.trace.rules import ABI_SLOTS
 from support import kernel, require
-from tests.trace.helpers import calls_in, only, scenes
+from tests.trace.helpers import calls_in, hooked_tracepoints, only, scenes
 
 X86 = os.uname().machine == "x86_64"
 in_every_guest = pytest.mark.guest("6.1", "6.12", "arm64")
-
-
-def hooked_tracepoints():
-    """Those of system calls that this process has links to, as the kernel tells."""
-    infos = (path.read_text() for path in Path("/proc/self/fdinfo").iterdir() if path.exists())
-    return {name for info in infos for name in re.findall(r"tp_name:\s(sys_\w+)", info)}
 
 
 def traced(argv, calls, **options):

@@ -10,6 +10,7 @@ import pytest
 import bpfload
 from bpfload.trace.feedback import carriers
 from support.cli import BPFLOAD
+from tests.trace.helpers import hooked_tracepoints
 
 
 @pytest.mark.guest("6.1")
@@ -40,6 +41,7 @@ def test_a_cgroup_for_as_long_as_a_command_outside_it_runs(program):
     ):
         (group / "cgroup.procs").write_text(str(server.pid))
         tracer.spawn(["true"]).wait()
+        assert not hooked_tracepoints()
         server.communicate(b"A")
         assert [call.args["pid"] for call in tracer] == [ord("A")]
     group.rmdir()
