@@ -119,15 +119,9 @@ def _read_functions(image: Image, glob: str) -> Iterator[Offer]:
     for symbol in (*table.named(glob), *(symbols_called(table, glob) if glob != "*" else ())):
         is_entry = functions.is_entry_of(symbol.name, "*") and symbol.type != STT_GNU_IFUNC
         if is_entry and symbol.may_be_code and image.is_code(symbol.address):
-            name = _without_clone(demangle(symbol.name))
+            name = functions.without_clone_suffix(demangle(symbol.name))
             if name not in known:
                 yield from _of_symbol(image, symbol, name)
-
-
-def _without_clone(name: str) -> str:
-    """Give f for f.isra.0."""
-    base = name.partition(".")[0]
-    return base if functions.is_entry_of(name, base) else name
 
 
 def _of_symbol(image: Image, symbol: SymbolDefinition, name: str) -> Iterator[Offer]:
@@ -188,7 +182,7 @@ def _kernel_functions(target: Target, module: str | None, glob: str) -> Iterator
     names: dict[str | None, set[str]] = defaultdict(set)
     for symbol in kallsyms.lasting_code(glob) if kallsyms and is_running else ():
         if owner in (None, symbol.module) and functions.is_entry_of(symbol.name, glob):
-            names[symbol.module].add(_without_clone(symbol.name))
+            names[symbol.module].add(functions.without_clone_suffix(symbol.name))
     spelt = memoised(str)
     for holder in names if is_running else [owner]:
         btf, left = target.module_btf(holder) if holder else target.btf(), set(names[holder])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -22,7 +21,6 @@ from bpfload.sites.spots import entries
 from bpfload.sites.spots.entries import Spot
 from bpfload.target import Target
 
-_THROUGH_GOT = re.compile(r"qword ptr \[rip ([-+]) (\w+)\]")
 _RELATIVE = (8, 1027)  # the relocations of x86-64 and arm64 that only add the file's base
 
 
@@ -45,7 +43,7 @@ class ProgramRoutines:
 
     def imported(self, text: ProgramText, slot: int) -> list[ProgramRoutine]:
         """Leave out the versions of an IFUNC such as memcpy, which are many, small and hot."""
-        name = _imported_name(text, slot)
+        name = stubs.name_in_slot(text, slot)
         if not name:  # a position-independent file reaches even its own functions so
             moved, table = text.relocations.get(slot), text.image.section_of(slot)
             if not (moved and moved.type in _RELATIVE and table and table.name.startswith(".got")):
@@ -63,7 +61,9 @@ class ProgramRoutines:
         if own := dict.fromkeys(s.address for s in symbols if s.may_be_code):
             return [self.at(NativeFunction(text, address)) for address in own]
         slots = (
-            (at for at in text.relocations if _imported_name(text, at) == name) if symbols else ()
+            (at for at in text.relocations if stubs.name_in_slot(text, at) == name)
+            if symbols
+            else ()
         )
         return [*dict.fromkeys(each for slot in slots for each in self.imported(text, slot))]
 
@@ -92,7 +92,7 @@ class ProgramRoutines:
         for callee in text.called_addresses() if text.names_any(*names) else ():
             slot = stubs.pointer_behind(text, callee) if text.image.is_code(callee) else None
             own = (symbol.name for symbol in text.image.symbols.starting_at(callee))
-            if any(name in names for name in ([_imported_name(text, slot)] if slot else own)):
+            if any(name in names for name in ([stubs.name_in_slot(text, slot)] if slot else own)):
                 yield from (call.end for call in text.calls_of(callee))
 
 
@@ -128,7 +128,7 @@ class ProgramRoutine(Routine):
         body = self._routines.library.body(self.native)
         for call in body.instructions.values():
             if call.effect == "call" and self.native.text.words(call)[0] not in ("syscall", "svc"):
-                yield from self._edges(call, call.target, self._slot(call))
+                yield from self._edges(call, call.target, stubs.slot_called(self.native.text, call))
         for jump in body.jumps:
             slot = None if jump.target else jump.slot
             yield from self._edges(body.instructions[jump.address], jump.target, slot)
@@ -140,25 +140,9 @@ class ProgramRoutine(Routine):
                 yield CallEdge(end, routines.at(NativeFunction(text, target)))
         elif imported := routines.imported(text, slot):
             yield from (CallEdge(end, callee) for callee in imported)
-        elif not _imported_name(text, slot):
+        elif not stubs.name_in_slot(text, slot):
             yield CallEdge(end, None)
-
-    def _slot(self, call: Instruction) -> int | None:
-        """The address of the pointer that it calls through: 0 for a register, None for none."""
-        text = self.native.text
-        if call.target is not None:
-            return stubs.pointer_behind(text, call.target)
-        found = _THROUGH_GOT.fullmatch(text.words(call)[1])
-        return call.end + int(found[1] + found[2], 0) if found else 0
 
     def _named(self, symbol: str) -> Routine | None:
         found = self._routines.named(self.native.text, symbol)
         return found[0] if len(found) == 1 else None
-
-
-def _imported_name(text: ProgramText, slot: int) -> str:
-    relocation = text.relocations.get(slot)
-    if relocation is None or relocation.type not in (text.arch.glob_dat, text.arch.jump_slot):
-        return ""
-    symbols = text.image.elf.symbols("SHT_DYNSYM")
-    return symbols[relocation.symbol].name if relocation.symbol < len(symbols) else ""

@@ -95,18 +95,9 @@ class Nesting:
 
     def _callee(self, call: Instruction) -> int | str:
         """The address of a function in this file, or the name of one in another, or else ""."""
-        if call.target is not None:
-            slot = stubs.pointer_behind(self._text, call.target)
-            return call.target if slot is None else self._import(slot)
-        code = self._text.image.read(call.address, call.end)
-        is_by_slot = code.startswith(b"\xff\x15")  # as with -fno-plt
-        distance = int.from_bytes(code[2:], "little", signed=True)
-        return self._import(call.end + distance) if is_by_slot else ""
+        slot = stubs.slot_called(self._text, call)
+        return (call.target or "") if slot is None else self._import(slot)
 
     def _import(self, slot: int) -> str:
-        arch, symbols = self._text.arch, self._text.image.elf.symbols("SHT_DYNSYM")
-        found = self._text.relocations.get(slot)
-        if not found or found.type not in (arch.glob_dat, arch.jump_slot):
-            return ""
-        is_imported = found.symbol < len(symbols) and not symbols[found.symbol].section
-        return symbols[found.symbol].name if is_imported else ""
+        name = stubs.name_in_slot(self._text, slot) if slot else ""
+        return name if name and self._text.imports_any(name) else ""
