@@ -71,7 +71,7 @@ def return_probes(sites: Sequence[Site], target: Target) -> list[ReturnProbe | N
         costs = (
             cost_at(NativeFunction(*at), target, lambda m: m.can_restore(at_exit)) for at in exits
         )
-        cost = next((each for each in costs if each.kind == "stepped"), cost)
+        cost = next((each for each in costs if each and each.kind == "stepped"), cost)
         return ReturnProbe("exits", "", len(exits), names, route.is_open(function), cost)
 
     return [described(site) if site.is_return else None for site in sites]

@@ -25,7 +25,7 @@ class SiteCost(NamedTuple):
         return f"emulated at {self.moved_by:+}" if self.moved_by else "emulated"
 
 
-def site_cost(site: Site, target: Target) -> SiteCost:
+def site_cost(site: Site, target: Target) -> SiteCost | None:
     """For any site but a return, if `probe` fetches its values and nothing else."""
     registers = registers_in(fetch.source for fetch in site.all_fetches)
     place = NativeFunction(library_of(target).text(site.binary or ""), site.address)
@@ -33,9 +33,14 @@ def site_cost(site: Site, target: Target) -> SiteCost:
     return cost_at(place, target, lambda move: may_move and move.can_restore(registers))
 
 
-def cost_at(place: NativeFunction, target: Target, allows: Callable[[Move], bool]) -> SiteCost:
+def cost_at(
+    place: NativeFunction, target: Target, allows: Callable[[Move], bool]
+) -> SiteCost | None:
+    """None in a file that cannot run: one with only debug info, or one that is not linked."""
     text, address = place
-    if is_emulated(text.arch.name, text.image.read(address, address + 16), target.version()):
+    if text.image.is_relocatable or not (code := text.image.read(address, address + 16)):
+        return None
+    if is_emulated(text.arch.name, code, target.version()):
         return SiteCost("emulated")
     move = cheaper_place(text, address, target)
     return SiteCost("emulated", move.step) if move and allows(move) else SiteCost("stepped")
