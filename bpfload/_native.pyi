@@ -38,7 +38,7 @@ def find_references(
     is_x86: bool,
     is_fixed: bool,
     /,
-) -> tuple[bytes, bytes]: ...
+) -> tuple[bytes, bytes, bytes]: ...
 
 # native/ring.c
 class Ring:
