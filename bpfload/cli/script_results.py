@@ -239,7 +239,7 @@ def _size(series: Series) -> int:
 def _columns(value: object, name: str) -> dict[str, object]:
     if isinstance(value, Series):
         return {key: round(item, 1) for key, item in value.items()}
-    items = enumerate(value) if isinstance(value, tuple) else [("", value)]
+    items = enumerate(value) if type(value) is tuple else [("", value)]
     named: dict[str, object] = {}
     for number, item in items:
         is_first_stack = name == "key" and isinstance(item, Stack) and "stack" not in named

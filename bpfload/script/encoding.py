@@ -29,6 +29,15 @@ class CopiedField(NamedTuple):
     size: int
 
 
+class _ListAsKey(tuple[Any, ...]):
+    """A list of the probed code. It is one value, where a plain tuple is several."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
 def reader(shape: Shape, at: int, find_stack: StackFinder) -> Reader:
     """Give the function that reads a value which starts `at` bytes into its argument."""
     match shape:
@@ -127,4 +136,4 @@ def _symbol(stack: Stack) -> str:
 
 
 def _hashable(value: Any) -> Any:
-    return tuple(map(_hashable, value)) if type(value) is list else value
+    return _ListAsKey(map(_hashable, value)) if type(value) is list else value

@@ -156,7 +156,7 @@ class ScriptRun:
 def unattended(
     spec: ObjectSpec,
     raw: Mapping[str, RawMap],
-    wait_for_programs: Callable[[], None] = lambda: None,
+    wait_for_programs: Callable[[], None],
 ) -> ScriptRun:
     """Connect the maps of an augmenter, whose messages nobody would read."""
     assert isinstance(spec.script, CompiledScript)

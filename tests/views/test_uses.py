@@ -55,6 +55,22 @@ def test_keys_are_equal_by_their_contents(shop):
     assert counts("tags[1]", where="o->discount > 5", sum="o->discount") == [(["odd"], 1, 10)]
 
 
+def test_a_list_is_one_key_of_a_script(cli, shop, tmp_path):
+    body = f"""
+        seen = Counter()
+
+        @on("order", binary="{shop}")
+        def enter(o):
+            if len(o.amounts) <= 2:
+                seen[o.amounts] += 1
+                print(o.amounts)
+    """
+    output = cli("run", script(tmp_path, body), "--", shop).stdout
+    lines = [" ".join(line.split()) for line in output.splitlines() if line]
+    assert lines[:5] == ["[]", "[1]", "[1, 2]", "seen:", "AMOUNTS COUNT"]
+    assert set(lines[5:]) == {"[] 1", "[1] 1", "[1, 2] 1"}
+
+
 @pytest.mark.also_guest
 @pytest.mark.slow_on("6.1", "6.12")
 def test_handlers(cli, shop, tmp_path):
