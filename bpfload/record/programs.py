@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
-from bpfload.kernel.python_ring import PythonRing
 from bpfload.kernel.session import Session
 from bpfload.lang.values import Record, members_of
 from bpfload.objects.spec import EMITTED
@@ -14,7 +13,6 @@ from bpfload.perfdata.samples import Sample
 from bpfload.record import hits
 from bpfload.record.conventions import EMITTED_EVENT
 from bpfload.record.planning import RecordingPlan
-from bpfload.record.python_samples import NUMBERS, SAMPLER
 from bpfload.record.recording import Recording
 
 if TYPE_CHECKING:
@@ -24,10 +22,6 @@ if TYPE_CHECKING:
 def connect_programs(recording: Recording, session: Session, planned: RecordingPlan) -> None:
     """Give the programs somewhere to write. Call it before they are attached."""
     sources, maps = recording.sources, session.maps
-    if recording.options.python:
-        recording.follow_python(PythonRing.of(session))
-    if NUMBERS in maps:
-        sources.walk_python(session.programs[SAMPLER].fileno(), maps[NUMBERS])
     attr = sources.output_attr(recording.options.call_graph)
     names = dict.fromkeys(layout.event for layout in planned.layouts)
     events = {name: sources.declare(name, attr) for name in names}

@@ -104,24 +104,31 @@ class Recorder(Closeable):
         self._draining = threading.Lock()
         self._finished: threading.Event | None = None  # None until recording has begun
         self._failure: BaseException | None = None
-        self._planned: RecordingPlan | None = None
+        self._plan: Plan | None = None
+        self._planned: RecordingPlan | None = None  # that plan, unless it has only the sampler
         unusable = [name for name, value in plan_options.items() if value and name not in _TARGET]
         if source is None and unusable:
             cause = "a recording has no such option, unless one of its events is an object"
             raise CommandLineError(f"cannot use {unusable[0]}", cause)
         self._needs_programs = source is not None or off_cpu
-        if self._needs_programs or (options.samples_python and privileges().has(CAP_BPF)):
+        walks = options.samples_python and privileges().has(CAP_BPF)
+        if self._needs_programs or (walks and any(map(plan_options.get, ("btf", "vmlinux")))):
             from bpfload.record.planning import plan_recording
 
             scope = self._scope if guard and self._needs_programs else "all"
             self._planned = plan_recording(source, options, scope, output_names, **plan_options)
+            self._plan = self._planned.plan
+        elif walks:
+            from bpfload.record.sampler import sampler_plan
+
+            self._plan = sampler_plan(options)
         self._owned = ExitStack()
         self._recording = self._owned.enter_context(closing(Recording(options)))
 
     @property
     def plan(self) -> Plan | None:
         """The plan of the BPF programs that the recording needs, if it needs any."""
-        return self._planned.plan if self._planned else None
+        return self._plan
 
     def spawn(self, argv: Sequence[Path], *, inherit: bool = True, **options: Any) -> Command:
         """Run a command, recorded from its execve on. The options are those of `Session.spawn`."""
@@ -251,16 +258,21 @@ class Recorder(Closeable):
     def _load(self) -> None:
         make_room(sys.maxsize)  # each large binary is mapped, and holds a descriptor
         recording, planned = self._recording, self._planned
-        session = self._loaded(planned.plan) if planned else None
+        session = self._loaded(self._plan) if self._plan else None
         recording.sources.map_rings(with_programs=self._needs_programs)
-        if not (planned and session):
+        if not session:
             if recording.options.samples_python:
                 recording.follow_python(None)
+            return
+        from bpfload.record.sampler import connect_sampler
+
+        connect_sampler(recording, session)
+        if not (planned and self._needs_programs):  # there is nothing to attach
             return
         from bpfload.record.offcpu import Waits
         from bpfload.record.programs import connect_programs
 
-        self._session = session if self._needs_programs else None  # else it has nothing to attach
+        self._session = session
         self._script = cast("ScriptSession", session) if planned.plan.spec.script else None
         connect_programs(recording, session, planned)
         if recording.options.off_cpu:

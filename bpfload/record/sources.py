@@ -226,8 +226,8 @@ def _register_mask() -> int:
 
 
 def _stack_ring_size(options: RecordOptions) -> int:
-    """Room for half a second of samples, as reading a new binary's tables takes a while."""
+    """Room for a third of a second of samples, as reading a new binary's tables takes a while."""
     least = _OFF_CPU_RING if options.off_cpu else _SMALLEST_STACK_RING
-    wanted = max(least, (options.frequency or FREQUENCY) * options.stack_size // 2)
+    wanted = max(least, (options.frequency or FREQUENCY) * options.stack_size // 3)
     share = _ALL_STACK_RINGS >> (len(cpus.online()) - 1).bit_length()
     return min(1 << (wanted - 1).bit_length(), share, 64 << 20)

@@ -15,10 +15,10 @@ from bpfload.errors import UnsupportedError, UsageError
 from bpfload.objects.spec import MapSpec
 from bpfload.planner import contents
 from bpfload.planner.plan import Options, Plan, PlannedProgram, Scope
+from bpfload.planner.store import PlanCache
 from bpfload.target import Target
 from bpfload.trace import rules
 from bpfload.trace.functions import MOST_FUNCTIONS, CallFunction, CallFunctions, call_functions
-from bpfload.trace.store import TracerCache
 from bpfload.trace.tables import Tables, abis_of, compile_tables
 from bpfload.tuples import NamedTuple
 
@@ -70,7 +70,7 @@ def prepare(target: Target, settings: TraceSettings) -> tuple[Tables, TracerPlan
         raise UnsupportedError("cannot trace system calls", "this kernel has no BTF", remedy)
     # Where the exit decides whether a call is wanted, most stacks need never be copied.
     moments = rules.EXITING if settings.filtered else rules.ENTERING | rules.REPEATABLE
-    stacks, store = moments if settings.stacks else 0, TracerCache(target)
+    stacks, store = moments if settings.stacks else 0, PlanCache(target, "trace")
     tables = store.get(
         f"tables-{settings.fd_paths:d}-{stacks}",
         lambda: compile_tables(abis_of(target), btf, fd_paths=settings.fd_paths, stacks=stacks),

@@ -1,4 +1,4 @@
-"""Keeps the tracer's tables and linked programs on disk: making them is most of its start."""
+"""Keeps a tool's own tables and linked programs on disk: making them is much of its start."""
 
 from __future__ import annotations
 
@@ -19,32 +19,33 @@ from bpfload.target import Target
 
 T = TypeVar("T")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-# The packages that decide what an entry holds.
-_INPUTS = "formats/abi formats/btf asm lang objects planner kernel/host trace"
+# The packages that decide what an entry holds, besides the tool's.
+_INPUTS = "formats/abi formats/btf formats/cpython asm lang objects planner kernel/host"
 
 
-class TracerCache:
+class PlanCache:
     """An entry holds for one kernel and one copy of bpfload. The cache is this user's alone."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
-        facts = os.uname()[2:], target.build_id(), sys.version, _checksum_of_sources()
+    def __init__(self, target: Target, tool: str) -> None:
+        """`tool` is the name of its package."""
+        self._target, self._tool = target, tool
+        facts = os.uname()[2:], target.build_id(), sys.version, _checksum_of_sources(tool)
         self._stamp = ascii(facts).encode()
         self._owner = f"{zlib.crc32(ascii((os.uname().release, _PACKAGE)).encode()):08x}"
 
     def get(self, name: str, make: Callable[[], T]) -> T:
-        stored = cache.read("trace", f"{self._owner}-{name}") or b""
+        stored = cache.read(self._tool, f"{self._owner}-{name}") or b""
         if stored.startswith(self._stamp):
             return cast(T, _Unpickler(stored[len(self._stamp) :], self._target).load())
         made, file = make(), io.BytesIO()
         _Pickler(file).dump(made)
-        cache.write("trace", f"{self._owner}-{name}", self._stamp + file.getvalue())
+        cache.write(self._tool, f"{self._owner}-{name}", self._stamp + file.getvalue())
         return made
 
 
-def _checksum_of_sources() -> int:
+def _checksum_of_sources(tool: str) -> int:
     checksum = 0
-    for folder in _INPUTS.split():
+    for folder in (*_INPUTS.split(), tool):
         for entry in sorted(os.scandir(os.path.join(_PACKAGE, folder)), key=attrgetter("name")):
             if entry.is_file():
                 with open(entry, "rb", buffering=0) as file:
