@@ -104,13 +104,15 @@ def walk_stack(
     stack: bytes,
     /,
 ) -> tuple[int, bytes, bytes]: ...
-def unwind_sample(
+def unwind_samples(
     steps: dict[int, Any],
     find_step: Callable[[int], Any],
     code_mask: int,
     places: tuple[int, ...],
     data: bytes,
-    start: int,
+    span: tuple[int, int],
     event_id: int,
+    full_size: int,
     /,
-) -> tuple[int, int, bytes] | None: ...
+) -> tuple[bytes, int, int, int]: ...
+def end_of_run(data: bytes, start: int, until: int, /) -> int: ...

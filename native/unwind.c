@@ -2,14 +2,13 @@
  * The short way up a copy of a stack, which tracks only the stack and frame pointers.
  * bpfload/stacks/unwind.py gives it a step for each address, and does the frames that need more.
  */
-#include "native.h"
-#include <stdbool.h>
+#include "text.h"
 #include <stdint.h>
-#include <string.h>
 
 #define MOST_FRAMES 1024
 /* From linux/perf_event.h, which the systems that only read recordings lack. */
 #define CONTEXT_USER ((uint64_t)-512)
+#define SAMPLE 9
 #define ABI_64 2
 #define MODE_MASK 7
 
@@ -137,73 +136,113 @@ static uint64_t word_at(const char *words, size_t index)
 	return word;
 }
 
-/*
- * unwind_sample(steps, find_step, code_mask, (registers, pc, sp, fp, link), data, start, id)
- *   -> (ending, the size of the copy, the sample with its whole chain in place of that copy)
- * The sample starts within `data`, and has so many registers, with those four at these indexes.
- * None means that the short way does not serve.
- */
-static PyObject *unwind_sample(PyObject *module, PyObject *args)
-{
-	unsigned register_count, pc, sp, fp, link;
-	unsigned long long id;
-	Py_ssize_t size, start;
-	const char *data;
-	SampleHead head;
-	Walk walk;
+/* How many registers a sample has, and the indexes of four of them. */
+typedef struct {
+	unsigned count, pc, sp, fp, link;
+} Places;
 
-	if (!PyArg_ParseTuple(args, "O!OK(IIIII)y#nK", &PyDict_Type, &walk.steps, &walk.find_step,
-			      &walk.code_mask, &register_count, &pc, &sp, &fp, &link, &data, &size,
-			      &start, &id))
-		return NULL;
-	if (start < 0 || size - start < (Py_ssize_t)sizeof(head) || pc >= register_count ||
-	    sp >= register_count || fp >= register_count)
-		Py_RETURN_NONE;
-	memcpy(&head, data + start, sizeof(head));
-	if (head.size < sizeof(head) || head.size > size - start)
-		Py_RETURN_NONE;
-	const char *at = data + start + sizeof(head), *end = data + start + head.size;
+/* Whether a whole sample with at least these fields lies there. */
+static bool read_head(Bytes data, size_t at, SampleHead *head)
+{
+	Bytes rest = slice(data, at, data.size);
+
+	if (rest.size < sizeof(*head))
+		return false;
+	memcpy(head, rest.data, sizeof(*head));
+	return head->type == SAMPLE && head->size >= sizeof(*head) && head->size <= rest.size;
+}
+
+/* Write a sample with its whole chain in place of its copy of the stack. */
+static Ending rewrite(Walk *walk, const Places *places, const char *sample, SampleHead head, Out *out)
+{
+	const char *at = sample + sizeof(head), *end = sample + head.size;
 	const char *kernel = take(&at, end, head.chain_length, 8);
 	uint64_t abi = word_at(take(&at, end, 1, 8), 0);
-	const char *registers = take(&at, end, register_count, 8);
+	const char *registers = take(&at, end, places->count, 8);
 	uint64_t room = word_at(take(&at, end, 1, 8), 0);
 
-	walk.stack = take(&at, end, room, 1);
+	walk->stack = take(&at, end, room, 1);
 	uint64_t used = word_at(take(&at, end, 1, 8), 0), kept = 0, marker = CONTEXT_USER;
 
-	if (!at || abi != ABI_64)
-		Py_RETURN_NONE;
-	walk.size = used < room ? used : room;
-	walk.pc = word_at(registers, pc);
-	walk.sp = word_at(registers, sp);
-	walk.fp = word_at(registers, fp);
-	walk.link = link < register_count ? word_at(registers, link) : 0;
-	Ending ending = follow(&walk);
+	if (!at || abi != ABI_64 || places->pc >= places->count || places->sp >= places->count ||
+	    places->fp >= places->count)
+		return NEEDS_MORE;
+	walk->size = used < room ? used : room;
+	walk->pc = word_at(registers, places->pc);
+	walk->sp = word_at(registers, places->sp);
+	walk->fp = word_at(registers, places->fp);
+	walk->link = places->link < places->count ? word_at(registers, places->link) : 0;
+	Ending ending = follow(walk);
 
-	if (ending == RAISED)
-		return NULL;
 	while (kept < head.chain_length && word_at(kernel, kept) != marker)
 		kept++;
-	head.chain_length = kept + 1 + walk.frames;
-	size = sizeof(head) + 8 * head.chain_length;
-	if (ending == NEEDS_MORE || size > UINT16_MAX)
-		Py_RETURN_NONE;
-	PyObject *sample = PyBytes_FromStringAndSize(NULL, size);
+	head.chain_length = kept + 1 + walk->frames;
+	size_t size = sizeof(head) + 8 * head.chain_length;
 
-	if (!sample)
-		return NULL;
-	char *to = PyBytes_AsString(sample);
-
+	if (ending <= NEEDS_MORE || size > UINT16_MAX)
+		return ending == RAISED ? RAISED : NEEDS_MORE;
 	head.size = size;
 	head.misc &= MODE_MASK;
-	head.id = id;
 	head.unused = 0;
-	memcpy(to, &head, sizeof(head));
-	memcpy(to += sizeof(head), kernel, 8 * kept);
-	memcpy(to += 8 * kept, &marker, 8);
-	memcpy(to + 8, walk.chain, 8 * walk.frames);
-	return Py_BuildValue("inN", ending, walk.size, sample);
+	put(out, &head, sizeof(head));
+	put(out, kernel, 8 * kept);
+	put(out, &marker, 8);
+	put(out, walk->chain, 8 * walk->frames);
+	return ending;
+}
+
+/*
+ * unwind_samples(steps, find_step, code_mask, places, data, (start, end), id, full_size)
+ *   -> (the rewritten samples, their number, how many outgrew a full copy, where it stopped)
+ * It stops before the end at a sample for which the short way does not serve.
+ */
+static PyObject *unwind_samples(PyObject *module, PyObject *args)
+{
+	Py_ssize_t size, at, end, full_size, count = 0, too_deep = 0;
+	Ending ending = COMPLETE;
+	unsigned long long id;
+	const u8 *data;
+	SampleHead head;
+	Out out = {0};
+	Places places;
+	Walk walk;
+
+	if (!PyArg_ParseTuple(args, "O!OK(IIIII)y#(nn)Kn", &PyDict_Type, &walk.steps, &walk.find_step,
+			      &walk.code_mask, &places.count, &places.pc, &places.sp, &places.fp,
+			      &places.link, &data, &size, &at, &end, &id, &full_size))
+		return NULL;
+	for (; at < end && read_head((Bytes){data, size}, at, &head); at += head.size, count++) {
+		head.id = id;
+		if ((ending = rewrite(&walk, &places, (const char *)data + at, head, &out)) <= NEEDS_MORE)
+			break;
+		too_deep += ending == OUT_OF_STACK && walk.size >= full_size;
+	}
+	PyObject *result = ending == RAISED ? NULL
+			   : out.failed	    ? PyErr_NoMemory()
+					    : Py_BuildValue("y#nnn", out.size ? out.data : "",
+							    (Py_ssize_t)out.size, count, too_deep, at);
+
+	PyMem_Free(out.data);
+	return result;
+}
+
+/* end_of_run(data, start, until) -> where the samples of one event and process end, up to a time */
+static PyObject *end_of_run(PyObject *module, PyObject *args)
+{
+	unsigned long long until;
+	SampleHead first, head;
+	Py_ssize_t size, at;
+	const u8 *data;
+
+	if (!PyArg_ParseTuple(args, "y#nK", &data, &size, &at, &until))
+		return NULL;
+	if (read_head((Bytes){data, size}, at, &first))
+		while (read_head((Bytes){data, size}, at, &head) && head.id == first.id &&
+		       head.pid == first.pid && head.time >= first.time && head.time <= until)
+			at += head.size;
+	return PyLong_FromSsize_t(at);
 }
 
 NATIVE_FUNCTIONS({"walk_stack", walk_stack, METH_VARARGS, "Unwind a copy of a stack."},
-		 {"unwind_sample", unwind_sample, METH_VARARGS, "Put a chain in place of a copy."});
+		 {"unwind_samples", unwind_samples, METH_VARARGS, "Put chains in place of copies."},
+		 {"end_of_run", end_of_run, METH_VARARGS, "Pass over samples that are alike."});

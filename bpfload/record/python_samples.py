@@ -93,10 +93,19 @@ class PythonSampling:
         if event in self._sent_by:
             self._last[cpu] = tid, _number(data, start)[0]
             return None
-        if event not in self._by_id or self._by_id[event][1] == PLAIN:
+        if self.is_plain(event):
             return 0
         owner, number = self._last.pop(cpu, (0, 0))
         return number if owner == tid else 0
+
+    def is_plain(self, event: int) -> bool:
+        """Whether an event's samples neither carry a number nor have one."""
+        return event not in self._sent_by and self._by_id.get(event, (None, PLAIN))[1] == PLAIN
+
+    def keeps_all(self, data: bytes, start: int, has_python: Callable[[int], bool]) -> bool:
+        """Whether `keeps` would only say yes, to a plain sample and its process's next ones."""
+        _, pid, _, when, _ = _head(data, start)
+        return when >= self._since[PLAIN] and (pid == self.bystander or not has_python(pid))
 
     def forget(self) -> None:
         """After a loss, a number's own sample may never come."""

@@ -10,22 +10,22 @@ import os
 import struct
 import sys
 import time
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from functools import cache
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
+from bpfload._native import end_of_run
 from bpfload._version import VERSION
 from bpfload.errors import UnsupportedError
 from bpfload.formats.kallsyms import Kallsyms
 from bpfload.kernel.events import mappings
-from bpfload.kernel.events.sampling import Subject, split
+from bpfload.kernel.events.sampling import Subject, record_at, split
 from bpfload.kernel.host import cpus
 from bpfload.perfdata import attr as a
 from bpfload.perfdata import features, samples
 from bpfload.perfdata import records as r
-from bpfload.perfdata.attr import Event
 from bpfload.perfdata.samples import Sample
 from bpfload.perfdata.writer import Writer
 from bpfload.record.bpf_symbols import BpfCode, live_kallsyms
@@ -36,7 +36,7 @@ from bpfload.record.python_samples import PLAIN, WALKED, is_named_python
 from bpfload.record.sources import Sources
 from bpfload.stacks import procfs
 from bpfload.stacks.resolver import StackResolver
-from bpfload.stacks.unwind import warm_up
+from bpfload.stacks.unwind import full_copy, warm_up
 
 if TYPE_CHECKING:
     from bpfload.stacks.python.news import NewsSource
@@ -46,7 +46,9 @@ _ROUND_NS, _ROUND_BYTES = 5 * 10**9, 4 << 20
 # Of a sample with the COMMON fields: its event's id, its pid and its time.
 _sample_head = struct.Struct("=8xQ8xi4xQ").unpack_from
 _time = itemgetter(0)
-_AS_IT_IS = -1  # in place of the number of a Python stack: the sample needs no rewriting
+# In place of the number of a Python stack: the sample needs no rewriting; or here are several.
+_AS_IT_IS, _RUN = -1, -2
+_LAST_MOMENT = (1 << 64) - 1
 # A record's time, kind and Python stack, and where it lies: its stack is too large to copy.
 _Held = tuple[int, int, int, bytes, int, int]
 
@@ -160,13 +162,13 @@ class Recording:
         if user:
             self.caveats.unwound += 1
             self.caveats.narrow += sample.register_abi == samples.ABI_32
-            if user.out_of_stack:
-                self._note_end_of_copy(len(sample.user_stack))
+            is_full = len(sample.user_stack) >= full_copy(self.options.stack_size)
+            self.caveats.too_deep += user.out_of_stack and is_full
         return chain
 
     def write_sample(self, sample: Sample, python: int = 0) -> None:
         chain = self.call_chain(sample, python)
-        self._put_sample(samples.encode(sample._replace(callchain=chain)), sample.pid)
+        self._put_samples(samples.encode(sample._replace(callchain=chain)), sample.pid)
 
     def introduce(self, pid: int, tid: int) -> None:
         """Write the name of a task that is not followed, but that a sample refers to."""
@@ -178,14 +180,22 @@ class Recording:
         self.resolver.poll()
         for data in self.sources.verbatim.take():
             self._pass_on(data)
-        for data in (*self.sources.rewritten.take(), *self.sources.notes.take()):
+        with_stacks = list(self.sources.rewritten.take())
+        for data in self.sources.notes.take():
             for kind, start, end in split(data):
                 self._hold(kind, data, start, end, self._python_of(kind, data, start))
+        # A run must not pass a change of the mappings, nor the time up to which all are known.
+        changes = (when for when, kind, *_ in self._pending if kind != r.SAMPLE and when < until)
+        limits = [*sorted(changes), min(until, _LAST_MOMENT)]
+        for data in with_stacks:
+            self._hold_in_runs(data, limits)
         self._pending.sort(key=_time)
         count = bisect_right(self._pending, until, key=_time)
         due, self._pending = self._pending[:count], self._pending[count:]
         for _, kind, python, data, start, end in due:
-            if kind == r.SAMPLE:
+            if python == _RUN:
+                self._handle_run(data, start, end)
+            elif kind == r.SAMPLE:
                 self._handle_sample(data, start, end, python)
             else:
                 self._handle_sideband(data[start:end])
@@ -214,32 +224,52 @@ class Recording:
         event, pid, _ = _sample_head(data, start)
         layout, handle = self.sources.routes[event]
         if python == _AS_IT_IS:
-            self._put_sample(data[start:end], pid)
+            self._put_samples(data[start:end], pid)
         elif python:
             self.write_sample(layout.decode(data[start:end]), python)
-        elif handle != self.write_sample or not self._write_unwound(layout.event, pid, data, start):
+        elif self._write_unwound(data, start, end) == start:
             handle(layout.decode(data[start:end]))
 
-    def _write_unwound(self, event: Event, pid: int, data: bytes, start: int) -> bool:
-        """Do what `write_sample` would in a fifth of the time, if the sample allows that."""
-        unwinder = self.resolver.unwinder(None) if event.attr.stack_user else None
-        if not (unwinder and (found := unwinder.rewritten(event, pid, data, start))):
-            return False
-        sample, exhausted = found
-        self._put_sample(sample, pid)
-        self.caveats.unwound += 1
-        if exhausted:
-            self._note_end_of_copy(exhausted)
-        return True
+    def _handle_run(self, data: bytes, start: int, end: int) -> None:
+        python = self.sources.python
+        are_kept = not python or python.keeps_all(data, start, self._has_python)
+        while (start := self._write_unwound(data, start, end) if are_kept else start) < end:
+            self._handle_sample(data, start, start := record_at(data, start)[1], 0)
 
-    def _put_sample(self, record: bytes, pid: int) -> None:
-        self._out.append(record)
+    def _write_unwound(self, data: bytes, start: int, end: int) -> int:
+        """Do what `write_sample` would, for as many samples as allow that. Give where those end."""
+        if start == end:
+            return end
+        event, pid, _ = _sample_head(data, start)
+        layout, handle = self.sources.routes[event]
+        is_copied = handle == self.write_sample and layout.event.attr.stack_user
+        if not (is_copied and (unwinder := self.resolver.unwinder(None))):
+            return start
+        done = unwinder.rewritten(layout.event, pid, data, start, end)
+        if done.sample_count:
+            self._put_samples(done.samples, pid, done.sample_count)
+        self.caveats.unwound += done.sample_count
+        self.caveats.too_deep += done.too_deep
+        return done.end
+
+    def _put_samples(self, records: bytes, pid: int, count: int = 1) -> None:
+        self._out.append(records)
         self._sampled.add(pid)
-        self.sample_count += 1
+        self.sample_count += count
 
-    def _note_end_of_copy(self, size: int) -> None:
-        """A shorter copy reached the end of the stack, or a page that was not in memory."""
-        self.caveats.too_deep += size >= self.options.stack_size // 2
+    def _hold_in_runs(self, data: bytes, limits: list[int]) -> None:
+        """Samples of one process go together, unless one of these sorted times lies among them."""
+        python, end = self.sources.python, 0
+        while (start := end) < len(data):
+            kind, end = record_at(data, start)
+            if kind == r.SAMPLE:
+                event, _, when = _sample_head(data, start)
+                is_own = self.sources.routes[event].handle == self.write_sample
+                if is_own and when <= limits[-1] and (not python or python.is_plain(event)):
+                    end = max(end, end_of_run(data, start, limits[bisect_left(limits, when)]))
+                    self._hold(kind, data, start, end, _RUN)
+                    continue
+            self._hold(kind, data, start, end, self._python_of(kind, data, start))
 
     def _pass_on(self, data: bytes) -> None:
         """Write records as they are, but for the samples that may be Python's."""

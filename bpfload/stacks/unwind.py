@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from bpfload._native import unwind_sample, walk_stack
+from bpfload._native import unwind_samples, walk_stack
 from bpfload.formats.elf.file import ElfFile
 from bpfload.perfdata import attr as a
 from bpfload.perfdata.attr import Event
@@ -79,6 +79,18 @@ class Unwound(NamedTuple):
     bounds: Sequence[int] = ()  # the stack pointer, and then each frame's CFA
 
 
+class Rewritten(NamedTuple):
+    samples: bytes
+    sample_count: int
+    too_deep: int  # how many of them a larger copy would have taken further
+    end: int  # of those that they were made from
+
+
+def full_copy(stack_size: int) -> int:
+    """A copy with fewer bytes reached the end of the stack, or a page that was not in memory."""
+    return stack_size // 2
+
+
 class Unwinder:
     def __init__(self, symbolizer: Symbolizer, machine: UnwindRegisters) -> None:
         self._processes, self._finder = symbolizer.processes, symbolizer.finder
@@ -112,23 +124,18 @@ class Unwinder:
         addresses = [CONTEXT_USER, *_words(chain)]
         return Unwound(addresses, ending == _COMPLETE, ending == _OUT_OF_STACK, _words(bounds))
 
-    def rewritten(
-        self, event: Event, pid: int, data: bytes, start: int
-    ) -> tuple[bytes, int] | None:
-        """Do what `call_chain` and `samples.encode` would, without decoding the sample in `data`.
+    def rewritten(self, event: Event, pid: int, data: bytes, start: int, end: int) -> Rewritten:
+        """Do what `call_chain` and `samples.encode` would, for some of one process's samples.
 
-        The number is the size of its copy if a larger one would have gone further, and else 0.
-        None means that this sample needs the long way.
+        It stops at the first that needs the long way.
         """
         attr, space = event.attr, self._processes.space(pid)
         if attr.sample_type != _WITH_COPY:
-            return None
+            return Rewritten(b"", 0, 0, start)
         places = self._places.get(attr.regs_user) or self._find_places(attr.regs_user)
         steps = space.steps, partial(self._step, space), self.machine.code_mask
-        if not (found := unwind_sample(*steps, places, data, start, event.ids[0])):
-            return None
-        ending, size, sample = found
-        return sample, size if ending == _OUT_OF_STACK else 0
+        facts = event.ids[0], full_copy(attr.stack_user)
+        return Rewritten(*unwind_samples(*steps, places, data, (start, end), *facts))
 
     def _layout(self, mask: int) -> list[int]:
         """The DWARF number of each of a sample's registers."""

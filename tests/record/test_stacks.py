@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from bpfload.kernel.events.mappings import MappingWatcher
+from bpfload.kernel.events.sampling import split
 from bpfload.kernel.runtime.process import Command
 from bpfload.perfdata.attr import NATIVE
 from bpfload.perfdata.samples import SampleFormat, encode
@@ -73,25 +74,29 @@ def test_a_stack_beyond_the_copy_is_reported_with_its_remedy(cli, stacks):
 @pytest.mark.filterwarnings("ignore:.*lack their outermost frames")
 @pytest.mark.parametrize("way", ["noreturn", "deep"])
 def test_the_extension_writes_the_samples_that_python_would(stacks, way, monkeypatch):
-    rewritten, pairs = Unwinder.rewritten, []
+    rewritten, pairs, counts = Unwinder.rewritten, [], []
 
-    def both_ways(unwinder, event, pid, data, start):
-        if found := rewritten(unwinder, event, pid, data, start):
-            sample = SampleFormat(event, NATIVE).decode(data[start : start + (1 << 16)])
+    def both_ways(unwinder, event, pid, data, start, end):
+        done = rewritten(unwinder, event, pid, data, start, end)
+        taken, too_deep = data[start : done.end], 0
+        for (_, *old), (_, *new) in zip(split(taken), split(done.samples), strict=True):
+            sample = SampleFormat(event, NATIVE).decode(taken[slice(*old)])
             with monkeypatch.context() as patch:
                 patch.setattr(unwind, "walk_stack", lambda *_: (unwind._NEEDS_MORE, b"", b""))
                 chain, user = unwinder.call_chain(sample)
-            exhausted = len(sample.user_stack) if user.out_of_stack else 0
+            too_deep += user.out_of_stack and len(sample.user_stack) >= 8192
             if user.complete or user.out_of_stack:  # without rules, each way guesses as it likes
-                pairs.append((found, (encode(sample._replace(callchain=chain)), exhausted)))
-        return found
+                pairs.append((done.samples[slice(*new)], encode(sample._replace(callchain=chain))))
+        counts.append((done.sample_count, done.too_deep, too_deep))
+        return done
 
     monkeypatch.setattr(Unwinder, "rewritten", both_ways)
     with Recorder(call_graph="dwarf", python=False) as recorder:
         recorder.spawn([stacks, way])
         recorder.wait()
     assert pairs and all(ours == expected for ours, expected in pairs)
-    assert way != "deep" or any(exhausted for (_, exhausted), _ in pairs)
+    assert all(ours == expected for _, ours, expected in counts)
+    assert any(count > 1 and (too_deep or way != "deep") for count, too_deep, _ in counts)
 
 
 def test_inlined_frames_are_those_of_addr2line(cli, compile_native):

@@ -198,13 +198,18 @@ def map_together(sets: Sequence[Rings], hints: Hints | None = None) -> bool:
 
 def split(data: bytes) -> Iterator[tuple[int, int, int]]:
     """The type, start and end of each record in what a ring gave."""
-    at = 0
-    while at < len(data):
-        kind, size = _header(data, at)
-        if size < 8:
-            raise FormatError("a perf ring is damaged", f"it holds a record of {size} bytes")
-        yield kind, at, at + size
-        at += size
+    end = 0
+    while (start := end) < len(data):
+        kind, end = record_at(data, start)
+        yield kind, start, end
+
+
+def record_at(data: bytes, start: int) -> tuple[int, int]:
+    """A record's type, and where it ends."""
+    kind, size = _header(data, start)
+    if size < 8:
+        raise FormatError("a perf ring is damaged", f"it holds a record of {size} bytes")
+    return kind, start + size
 
 
 def _open(attr: Attr, target: int, cpu: int, by_cgroup: bool = False) -> Fd:
