@@ -10,7 +10,12 @@ CASES = [
     ("saves", [], "that calls another", True),
     ("saves", ["-fcf-protection"], "that starts with endbr64", True),
     ("saves", ["-DHANDLES_SIGNALS"], "where the kernel's return probe might do harm", False),
-    ("saves", ["-DHANDLES_SIGNALS", "-fstack-protector-all"], "like it, with a protector", False),
+    (
+        "saves",
+        ["-DHANDLES_SIGNALS", "-fstack-protector-all"],
+        "that has a stack protector, in such a program",
+        False,
+    ),
 ]
 SCRIPT = """
 uprobe:{0} /pid == cpid/ {{ @start[tid] = nsecs; }}

@@ -41,7 +41,7 @@ def with_main(main, **bodies):
 @pytest.mark.parametrize(
     "seed",
     [
-        pytest.param(1, marks=pytest.mark.also_guest("6.1")),
+        pytest.param(1, marks=[pytest.mark.also_guest, pytest.mark.slow_on("6.1", "6.12")]),
         2,
         *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 23)),
     ],
@@ -106,7 +106,9 @@ def test_the_call_that_crashes_is_a_hit(tmp_path):
 
 
 @pytest.mark.root
-@pytest.mark.parametrize("order", [(0, 4, 7), (7, 4, 0), (4, 0, 7)])
+@pytest.mark.parametrize(
+    "order", [pytest.param((0, 4, 7), marks=pytest.mark.also_guest("6.1")), (7, 4, 0), (4, 0, 7)]
+)
 def test_probes_on_the_way_keep_their_order(tmp_path, order):
     program = compile_native(with_main("f(5L)", f="endbr64; inc %rdi; jmp 1f; 1:"))
     hits, _ = probed(tmp_path, program, *(f"at{n}=f+{n} di=%di:u64" for n in order))
@@ -148,3 +150,20 @@ def test_sites_shows_each_cost(cli):
     lines = cli("sites", "-x", program, "pushes", "tests", "loads").stdout.splitlines()
     ends = [line.rpartition("  ")[2] for line in lines if not line.startswith(" ")]
     assert ends == ["(emulated)", "(emulated at +2)", "(single-stepped)"]
+
+
+@pytest.mark.root
+def test_a_script_moves_too(cli, tmp_path):
+    source = """
+    long total = 5;
+    __attribute__((noipa)) long g(long a, long b) { return a * b; }
+    __attribute__((noipa)) long f(long a) { return g(a + 7, a) + total; }
+    int main(void) { return f(3) != 35; }
+    """
+    program, script = compile_native(source, "-fcf-protection"), tmp_path / "moved.py"
+    script.write_text(
+        f"from bpfload.script import on\n@on('f', binary='{program}')\n"
+        "def enter(a, total):\n    print(a, total)\n"
+    )
+    assert all(each.point.moved_by > 0 for each in bpfload.plan(script).attachments)
+    assert "3 5" in cli("run", script, "--", program).stdout

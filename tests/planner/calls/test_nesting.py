@@ -8,6 +8,7 @@ import pytest
 
 from bpfload.formats.abi.arch import X86_64
 from bpfload.lang.definitions import parse_definition
+from bpfload.planner.calls.tables import MAX_LASTING
 from bpfload.planner.return_probes import return_probes
 from bpfload.sites.resolve import resolve
 from bpfload.target import Target
@@ -48,6 +49,7 @@ def test_nothing_qualifies_in_a_program_that_uses(name):
 
 @pytest.mark.root
 @pytest.mark.also_guest("6.12")
+@pytest.mark.slow_on("6.12")
 def test_each_call_is_timed_or_counted(tmp_path):
     program = build("nested.c", "-w", "-fno-omit-frame-pointer")
     definitions = [f"{name}%return n $duration $retval" for name in (*TAME, "recurses")]
@@ -64,3 +66,20 @@ def test_each_call_is_timed_or_counted(tmp_path):
     assert [(args["n"], args["retval"]) for args in slept] == [(0, 3), (1, 6)]
     assert all(args["duration"] >= 3_000_000 for args in slept)
     assert result.unreturned() == {"tame_ends": (0, 1, 0)}
+
+
+@pytest.mark.root
+def test_more_frames_than_there_are_lasting_records(tmp_path):
+    frames = MAX_LASTING + 500
+    source = f"""
+    __attribute__((noipa)) long leaf(long n, char *room) {{ return n; }}
+    __attribute__((noipa)) long lower(long n) {{ char room[16 * n]; return leaf(n, room); }}
+    int main(void) {{ for (long n = 0; n < 2 * {frames}; n++) lower(n % {frames} + 1); }}
+    """
+    program, key = build(source), "wrong=(n != $retval)"
+    words = "probe", "-x", program, "leaf%return", "--by", key, "--sum", "n"
+    result = traced(tmp_path, words, [program])
+    assert [(row["count"], row["sum"]) for row in result.of("count")] == [
+        (2 * frames, frames * (frames + 1))
+    ]
+    assert not result.of("gap")
