@@ -10,6 +10,7 @@ import pkgutil
 import platform
 import sys
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -45,6 +46,7 @@ def main() -> int:
     tally, failed = Counter[str](), []
     compare = _growth if options.scale and not options.peers else _contest
     for module in modules:
+        started = time.monotonic()
         try:
             for word, text in compare(module, options):
                 print(f"  {word:4}  {text}", flush=True)
@@ -52,6 +54,7 @@ def main() -> int:
         except WrongAnswer as error:
             print(f"  FAILED: {error}")
             failed.append(module.__name__)
+        print(f"  ({module.__name__} took {time.monotonic() - started:.0f} s)")
     print("", *(f"{count} {word}" for word, count in tally.items()), sep="\n")
     if failed:
         print("FAILED:", *failed)

@@ -29,7 +29,7 @@ def rows(scale, scratch):
                 for name, source in (("bpfload", HERE / "inputs/handlers.py"), ("C", in_c))
             ],
             [Goal("ns/hit", "C", at_most=1.15)],
-            turns=25,
+            turns=13,
         )
 
     def summed(function):

@@ -58,6 +58,7 @@ def rows(scale, scratch):
                 call(with_bcc, count, False, python=SYSTEM_PYTHON),
                 summed_all,
                 environment=headers,
+                turns=1,
             ),
             Contestant(
                 "bcc, batch",

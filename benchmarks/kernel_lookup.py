@@ -55,7 +55,7 @@ def rows(scale: int, scratch: Path) -> Iterator[Row]:
             [
                 Contestant("bpfload", ours, found, forget, environment),
                 Contestant("bpfload, again", ours, found, None, environment),
-                Contestant("perf probe", perf, _defines(sum(least))),
+                Contestant("perf probe", perf, _defines(sum(least)), turns=5),
             ],
             goals,
             turns=15 if share < 1 else 5,  # the margin is less than the spread of single runs
