@@ -316,7 +316,7 @@ class Tracer(Tool):
     def _moment(self, last_record: int) -> _Moment:
         held, now = [], self._now()
         # Only a thread that has just sent a record holds an entry back.
-        if self._attached and self._next_search <= now < last_record + 2 * _PATIENCE_NS:
+        if self._attached and self._next_search <= min(now, last_record + 2 * _PATIENCE_NS):
             held, self._next_search = self._hooks.held_entries(), now + _PATIENCE_NS // 2
         lost = self._session.variables["lost"]
         return _Moment(self._now(), lost, held)

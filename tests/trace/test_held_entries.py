@@ -61,6 +61,8 @@ def test_a_call_that_blocks_is_shown_meanwhile(program, beside):
             self.found, self.has_waited = [], threading.Event()
 
         def write(self, data):
+            if b"getsid(" in data:
+                time.sleep(0.6)  # an output that stalls must not make the reader forget to look
             if b"read(fd: 0," in data:
                 self.found += re.findall(rb"(?:\[continued\]: )?read\(fd: 0,.*", data)
                 self.has_waited.set()
