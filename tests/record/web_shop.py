@@ -13,16 +13,19 @@ def add_up_prices():
     return total
 
 
-def ask_warehouse():
-    time.sleep(0.2)  # blocking
+def ask_warehouse(seconds):
+    time.sleep(seconds)  # blocking
 
 
 class ShopHandler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path == "/quit":
             threading.Thread(target=self.server.shutdown).start()
-        ask_warehouse()
-        self.send_response(200, str(add_up_prices()))
+        start = time.monotonic()
+        total = add_up_prices()
+        # On a busy machine the sum waits for a CPU, and the planted wait must be the longer one.
+        ask_warehouse(max(0.2, 2 * (time.monotonic() - start)))
+        self.send_response(200, str(total))
         self.end_headers()
 
     def log_message(self, *_):
