@@ -59,7 +59,7 @@ class HandlerCall:
         with within(f"--arg {text}"):
             try:
                 node = ast.parse(text.replace("->", ".").strip(), mode="eval").body
-            except (SyntaxError, ValueError):
+            except (SyntaxError, ValueError, MemoryError, RecursionError):
                 raise UsageError("cannot read that name", remedy=_FORMS) from None
             self._give(node, text, value)
 

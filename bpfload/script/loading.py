@@ -114,6 +114,8 @@ def _parsed(path: str) -> tuple[ast.Module, list[str]]:
         return ast.parse(source, path), [line + "\n" for line in source.split("\n")]
     except SyntaxError as error:
         raise _bad_syntax(path, error) from None
+    except (MemoryError, RecursionError):  # the first is for its parser's own stack
+        raise FormatError(f"{path} is nested too deeply for Python") from None
     except ValueError as error:
         raise FormatError(
             f"{path} is not Python's text", str(error), "saving it as UTF-8"

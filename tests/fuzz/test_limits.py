@@ -156,6 +156,15 @@ def test_signed_remainders_within_each_other():
         targets.a_location(bytes.fromhex("a5051d" + "a5041d 1d" * 12 + "9f"))
 
 
+@pytest.mark.parametrize(
+    "value",
+    ["(1," * 199 + ")" * 199, "count" + "+1" * 20_000, '"a" * 10**12', 'f"{count:999999999999}"'],
+    ids=["nested", "long", "repeated", "wide"],
+)
+def test_a_script_that_python_cannot_hold(value):
+    assert "script.py" in refusal(lambda: targets.a_script(f"print({value})".encode()))
+
+
 def test_a_close_match_for_a_long_name():
     name = "".join(chr(0x100 + number * number % 997) for number in range(200_000))
     with bounds.bounded():

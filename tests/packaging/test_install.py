@@ -109,7 +109,7 @@ import signal; vars(signal).pop("pidfd_send_signal", None)
 
 
 def install(way, python, dist, repository, home, extras=""):
-    """Return the bin folder of a new environment with bpfload in it."""
+    """Return the bin folder of a new environment with bpfload in it. `extras` are a wheel's."""
     oldest, *_, newest = claimed_pythons()
     if python.startswith("conda"):
         version = oldest if python == "conda-oldest" else NEWEST_IN_CONDA
@@ -120,8 +120,8 @@ def install(way, python, dist, repository, home, extras=""):
         run(find_python(version), "-m", "venv", "--without-pip", home)
     requirement = {
         "wheel": ["--only-binary=:all:", f"{dist['.whl']}{extras}", OLD_CAPSTONE],
-        "sdist": [f"{dist['.gz']}{extras}"],
-        "git": [f"bpfload{extras} @ git+file://{repository}"],
+        "sdist": [dist[".gz"]],
+        "git": [f"git+file://{repository}"],
     }[way]
     compiler = {"CC": "false" if way == "wheel" else UNOPTIMISING_CC}
     pip = [sys.executable, "-m", "pip", "--python", home / "bin/python"]

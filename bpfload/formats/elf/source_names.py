@@ -66,6 +66,7 @@ def last_component(name: str) -> str:
 
 
 def _without_arguments(name: str) -> str:
-    for _ in range(name.count("<")):
-        name = _TEMPLATE_ARGUMENTS.sub("", name)
+    count = 1
+    while count:
+        name, count = _TEMPLATE_ARGUMENTS.subn("", name)
     return name

@@ -392,3 +392,5 @@ def folded(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> An
         return function(*arguments, **keywords)
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise UsageError("this always fails", f"{type(error).__name__}: {error}") from None
+    except MemoryError:
+        raise UsageError("this constant is too large for the memory") from None
