@@ -103,7 +103,7 @@ OLD_CAPSTONE = "capstone==5.0.3"  # the oldest that setup.cfg allows
 UNOPTIMISING_CC = """sh -c 'exec cc "$@" -O0 -g0' cc"""
 # conda-forge builds Python against old kernel headers, and so without these.
 AS_IN_CONDA = """\
-import os; vars(os).pop("pidfd_open", None)
+import os; vars(os).pop("pidfd_open", None); vars(os).pop("memfd_create", None)
 import signal; vars(signal).pop("pidfd_send_signal", None)
 """
 
@@ -203,7 +203,8 @@ def test_the_main_commands_work(scripts, compile_bpf, compile_native, cli, tmp_p
     counted = bpfload("run", "--json", compile_bpf(COUNTER), "--", program)
     assert [row["value"] for row in counted.rows("variable")] == [CALLS]
 
-    probed = bpfload("probe", "--json", "-x", program, "step number", "--", program)
+    options = "--json", "--max-overhead=50", "-x", program
+    probed = bpfload("probe", *options, "step number", "--", program)
     assert [row["args"]["number"] for row in probed.rows("hit")] == list(range(CALLS))
     trees = bpfload("calls", "--json", "--depth=1", "main", "--", program).rows("call")
     assert [row["args"]["number"] for row in trees if row["function"] == "step"] == [*range(CALLS)]

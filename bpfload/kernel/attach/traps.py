@@ -17,7 +17,7 @@ from bpfload.formats.abi.bpf import AttachType, ProgType
 from bpfload.formats.machine.emulation import is_emulated
 from bpfload.kernel.attach import multi, perf_events
 from bpfload.kernel.host import features
-from bpfload.kernel.linux import bpf
+from bpfload.kernel.linux import bpf, syscall
 from bpfload.objects.hooks import Kprobe, PerfEvent, Point, Uprobe
 from bpfload.tuples import NamedTuple
 
@@ -25,6 +25,7 @@ from bpfload.tuples import NamedTuple
 _KPROBE, _INTERRUPT, _CALL = 300, 2000, 50
 _ROUNDS, _CALLS = 4, 50
 _APART = 64
+_MFD_CLOEXEC = 1
 
 
 class TrapCosts(NamedTuple):
@@ -58,7 +59,9 @@ def trap_costs() -> TrapCosts:
     functions = _FUNCTIONS[arch.by_name().name]
     code = b"".join(function.ljust(_APART, b"\0") for function in functions)
     with suppress(OSError, BpfError), ExitStack() as owned:  # memory may not be executable
-        file = owned.enter_context(open(os.memfd_create("bpfload-traps"), "r+b", buffering=0))
+        # conda's Python has no os.memfd_create.
+        memory = syscall.invoke("memfd_create", b"bpfload-traps", _MFD_CLOEXEC)
+        file = owned.enter_context(open(memory, "r+b", buffering=0))
         file.write(code)
         start = _mapped(file.fileno(), owned)
         calls = [ctypes.PYFUNCTYPE(None)(start + _APART * n) for n in range(len(functions))]
