@@ -89,7 +89,7 @@ static Ending follow(Walk *walk)
 		if (!step[RETURN_AT])
 			pc = walk->link;
 		else if (!read_slot(walk, sp, slot, &pc))
-			return step[HAS_RULES] && slot >= sp ? OUT_OF_STACK : BROKEN;
+			return step[HAS_RULES] && slot >= sp && slot <= INT64_MAX ? OUT_OF_STACK : BROKEN;
 		/* In an epilogue, the frame pointer has been read back already. */
 		if (step[FP_AT])
 			read_slot(walk, sp, cfa + step[FP_AT], &fp);

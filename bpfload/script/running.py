@@ -74,7 +74,8 @@ class ScriptRun:
         return map(next, map(decoded.__getitem__, numbers))
 
     def format_of(self, record: bytes) -> messages.MessageFormat:
-        return list(self._inventory.messages.values())[_format_number(record) - 1][1]
+        number: int = _format_number(record)
+        return list(self._inventory.messages.values())[number - 1][1]
 
     @contextmanager
     def holding_still(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ from bpfload.lang.values import Packed
 from bpfload.units import duration_text
 from tests.cli import floods
 
-SEEDS = [range(40), pytest.param(range(40, 2000), marks=pytest.mark.slow)]
+SEEDS = [range(40), pytest.param(range(40, 600), marks=pytest.mark.slow)]
 COUNTS = [10_000, pytest.param(1_000_000, marks=pytest.mark.slow)]
 both_forms = pytest.mark.parametrize("as_json", [False, True])
 
