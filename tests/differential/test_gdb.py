@@ -196,7 +196,9 @@ def test_parameters_at_the_sites_that_bpfload_picks(bench):
         for values, row in zip(theirs["hits"], rows[key], strict=False):
             for fetch in site.fetches:
                 is_text = fetch.type.kind == "pointer" and fetch.type.target.is_char
-                if fetch.name in values and not is_text:
+                # A query leaves out what only another function of the glob has as a parameter.
+                is_shown = fetch.source is not None or fetch.name in row["args"]
+                if fetch.name in values and is_shown and not is_text:
                     ours, where = row["args"][fetch.name], f"{site} {fetch.name}"
                     judge(values[fetch.name], ours, fetch, live, differences, where)
     report("live parameters", live)
