@@ -281,14 +281,16 @@ def traces():
 
 
 def _trace(calls):
-    def record(kind, slot, rest=b""):
-        body = struct.pack("=BxHIIiQ", kind, slot, 7, 0, 2, 1000) + rest
+    def record(kind, slot, rest=b"", number=2):
+        body = struct.pack("=BxHIIiQ", kind, slot, 7, 0, number, 1000) + rest
         return struct.pack("=H", len(body)) + body
 
     memory = b"\2\0text\xc3\xa9\0\1".ljust(24, b"\1")
     captures = b"".join(struct.pack("=BBHI", step, 0, 24, 99) + memory for step in range(4))
     records = [record(2, 0, struct.pack("=4I16s", 7, 7, 0, 0, b"comm"))]
     for slot in calls:
-        records.append(record(0, slot, struct.pack("=6Q", *range(1, 7)) + captures))
-        records.append(record(1, slot, struct.pack("=q", 2) + captures))
+        entry = record(0, slot, struct.pack("=6Q", *range(1, 7)) + captures)
+        held = entry[2:] if slot % 2 else b""  # then it comes inside the exit
+        records += [] if held else [entry]
+        records.append(record(1, slot, struct.pack("=q", 2) + held + captures, len(held)))
     return b"".join([*records, record(3, 0, bytes(24)), record(5, 0, memory), record(4, 0)])
