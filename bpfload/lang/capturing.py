@@ -40,6 +40,7 @@ from bpfload.lang.views.table import holds_view, is_viewed_within, opened, view_
 
 _HEADER = 8  # a list's length, or the number of an alternative
 _LEAST_TEXT, _USUAL_ITEM = 32, 64  # bytes of room
+_LEAST_NODE = 48  # the room that a node counts as, which bounds the verifier's work on walks
 _IN_REGISTERS = 16  # bytes of an array that may have no address
 _SHARE_OF_A_LIST = 4  # an item that has a list itself gets the room of so many
 
@@ -161,7 +162,8 @@ class _Capturer:
             if not item.has_list and room // most < room // lists:
                 share = max(room // most, least)
                 item = self.part(found, share)
-            most = min(most, max(room // max(item.size, 1), 1))
+            price = max(item.size, _LEAST_NODE if isinstance(items, Nodes) else 1)
+            most = min(most, max(room // price, 1))
         else:
             most = 0
         first = _HEADER + aligned(most)

@@ -54,6 +54,11 @@ def loading(load: ir.Load, may_sleep: bool) -> Value:
     return ir.extend(value, 8 * load.size, True) if load.signed else value
 
 
+def copying_or_zeros(to: Value, size: int, address: Value) -> HelperCall:
+    """Read a program's memory with no branch for a failure, and without waiting for a page."""
+    return _read(_READ_USER, to, Const(size), address)
+
+
 def writing(statement: Store | ir.Clear, arch: Arch, may_sleep: bool) -> Statements:
     """Return what clears memory, or stores there anything but a single value."""
     to, size = statement.to, statement.size

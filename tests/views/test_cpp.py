@@ -71,6 +71,18 @@ def test_in_a_guest(source):
     assert observe(program, wanted) == wanted
 
 
+@pytest.mark.slow
+@pytest.mark.guest("6.1", "6.12")
+def test_the_verifier_takes_many_trees_at_once(cli):
+    source = f"""
+        #include <set>
+        struct Many {{ std::set<int> {", ".join(f"s{n}" for n in range(24))}; }};
+        void take(const Many &a, const Many &b, const Many &c) {{}}
+        int main() {{ Many many{{{{7}}}}; take(many, many, many); }}"""
+    (row,) = cli("probe", "--json", "take a b c", "--", build(source, "g++ -O0")).rows("hit")
+    assert [(each["s0"], each["s23"]) for each in row["args"].values()] == [([7], [])] * 3
+
+
 @pytest.mark.root
 @pytest.mark.parametrize("how", ["clang++-19 -O3", "g++ -O2"])
 def test_the_result_of_a_private_function(how):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bpfload.lang import ir
 from bpfload.lang.ir import Assign, Buffer, Const, DirectLoad, Local, Store, Value, binary
+from bpfload.lang.lowering import copying_or_zeros
 from bpfload.lang.views.contents import DAMAGED, NodeWalk, is_nonzero
 from bpfload.tuples import NamedTuple
 
@@ -53,8 +54,8 @@ def through_tree(
     onward = either(descends, left, either(binary("&", visits, is_nonzero(right)), right, parent))
     step = (
         ir.If(binary(">=", count, wanted), "the last node", (ir.Leave("the walk"),)),
-        Store(copy, copy.size, ir.Copy(node, copy.size, True), copy.name),
-        put(is_sound, binary("&", is_linked, is_sound)),
+        copying_or_zeros(copy, copy.size, node),  # every true node has a parent
+        put(is_sound, binary("&", binary("&", is_linked, is_nonzero(parent)), is_sound)),
         Assign(descends, binary("&", came_from(parent), is_nonzero(left))),
         Assign(visits, _no(binary("|", is_done, descends))),
         Store(noted(count), 8, node, nodes.name),
