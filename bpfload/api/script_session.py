@@ -159,7 +159,8 @@ class ScriptSession(Session):
         self.maps = maps
         ring = maps[EVENTS]
         self._messages = _Messages(ring, self._serve)
-        self._reader = Reader(EVENTS, self._messages, self._life, None, convert=bytes)
+        size = self.run.longest_record  # which decides how much a spool holds
+        self._reader = Reader(EVENTS, self._messages, self._life, None, convert=bytes, size=size)
         self._readers[ring.id] = self._reader
         self._owned.callback(self._reader.close)
 

@@ -21,7 +21,7 @@ from bpfload.script.decorators import AtMoment, roles_of
 from bpfload.script.entries import AdditionFeed, LiveEntries, rows_of
 from bpfload.script.generations import Generations
 from bpfload.script.maps import LOCK, RawMap, ScriptMap, Series
-from bpfload.script.shapes import stack_places
+from bpfload.script.shapes import stack_places, words_in
 from bpfload.script.stack_names import KNOWN_STACKS, NEW_STACKS, StackNames
 from bpfload.script.vocabulary import Stack
 
@@ -72,6 +72,11 @@ class ScriptRun:
             groups[number].append(record)
         decoded = {number: iter(self._of_format(number, group)) for number, group in groups.items()}
         return map(next, map(decoded.__getitem__, numbers))
+
+    @property
+    def longest_record(self) -> int:
+        shapes = (message.shape for _, message in self._inventory.messages.values())
+        return messages.VALUES_START + 8 * max(map(words_in, shapes), default=0)
 
     def format_of(self, record: bytes) -> messages.MessageFormat:
         number: int = _format_number(record)
