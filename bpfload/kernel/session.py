@@ -133,8 +133,9 @@ class Session(Closeable):
         if is_late and source.spec.type != MapType.RINGBUF:
             message = f"perf buffer {source.name!r} has dropped its events until now"
             warnings.warn(f"{message}: call events() before attaching", BpfWarning, stacklevel=2)
-        reader = self._readers[source.id] = open_reader(self.plan, source, type, pages, self._life)
+        reader = open_reader(self.plan, source, type, pages, self._life)
         self._owned.callback(reader.close)
+        self._readers[source.id] = reader
         return reader
 
     def stream(
