@@ -29,9 +29,10 @@ def test_long_and_short_sleeps_are_under_their_callers(cli, naps):
     assert total(once) <= long and total(often) <= short, "something counts twice"
     [sleep] = [o for o in once if o.reason == "sleep"]
     assert sleep.waker == (None, None, "[interrupt]")
-    assert sleep.sample.cpu >= 0 and {
-        o.sample.cpu for o in often if o.sample.period < 500 * MS
-    } == {-1}
+    assert sleep.sample.cpu >= 0
+    # A sum has no CPU. On a busy machine it may be as long as a wait that stands alone.
+    assert any(o.sample.cpu == -1 for o in often)
+    assert all(o.sample.cpu == -1 for o in often if o.sample.period < 500 * MS)
     assert len([o for o in often if o.reason == "sleep"]) <= 2, "short waits are summed"
 
 
