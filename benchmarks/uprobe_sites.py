@@ -52,5 +52,5 @@ def rows(scale, scratch):
     yield Row(
         f"{sites:,} uprobe sites, attach and detach",
         contestants,
-        [Goal("wall", None, 2.0, subject) for subject in ("bpfload run", "bpfload probe")],
+        [Goal("wall", None, 2.0 * scale, subject) for subject in ("bpfload run", "bpfload probe")],
     )

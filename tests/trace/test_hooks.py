@@ -13,7 +13,7 @@ from bpfload.formats.abi import syscalls
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.elf.file import ElfFile
 from bpfload.trace.events import Syscall
-from bpfload.trace.functions import call_functions
+from bpfload.trace.functions import CallFunction, CallFunctions, call_functions
 from bpfload.trace.rules import ABI_SLOTS
 from support import kernel, require
 from tests.trace.helpers import calls_in, hooked_tracepoints, only, scenes
@@ -86,6 +86,29 @@ def test_a_process_that_is_inside_a_chosen_call_needs_the_tracepoints(program, c
         events = list(tracer)
     assert only(events, "getsid").args["pid"] == 7
     assert [call.ret for call in calls_in(events, "read") if call.ret] == [1] * is_inside
+
+
+@pytest.mark.slow
+@pytest.mark.guest("6.12")
+def test_the_tracepoints_take_over_from_a_refused_function_and_agree_under_ptrace(
+    program, monkeypatch
+):
+    # strace turns the call into none at all, and afterwards gives it a result.
+    argv = [require("strace"), "-o", os.devnull, "-e", "inject=getpriority:retval=5:when=2"]
+    argv += [program, "nap", "nap", "nap"]
+    hooked, at_functions = traced(argv, "getpriority")
+    assert not hooked
+    chosen = CallFunctions.of
+    monkeypatch.setattr(
+        CallFunctions, "of", lambda *given: [*chosen(*given), CallFunction("no function", 1)]
+    )
+    hooked, at_tracepoints = traced(argv, "getpriority")
+    assert hooked == {"sys_enter", "sys_exit"}
+    for events in (at_functions, at_tracepoints):
+        assert [(c.args["who"], c.errno) for c in calls_in(events)] == [
+            (1, "EINVAL"),
+            (3, "EINVAL"),
+        ]
 
 
 @pytest.mark.slow
