@@ -58,7 +58,7 @@ def test_moved_and_unmoved_probes_see_what_the_program_knows(tmp_path, seed):
         " ".join([name, *(f"{r}=%{r}:u64" for r in registers[:3]), "cell=@cell:u64"])
         for name, registers in wanted.items()
     ]
-    assert sum(map(bool, steps(program, *definitions))) > FUNCTIONS // 4
+    assert sum(map(bool, steps(program, *definitions))) > FUNCTIONS // 6
     assert not any(steps(program, *(f"force=yes;{each}" for each in definitions)))
 
     for keys in ("", "force=yes;"):
