@@ -69,7 +69,10 @@ def _made_up(program, cases):
 def _scenes(language):
     if language == "cpp-values":
         cases = test_step.CPP | {"nested": {"items": [test_step.ITEM], "grid": [[1], [], [2, 3]]}}
-        return _made_up(test_cpp.build("containers.cc", "g++ -O2"), cases)
+        program = test_cpp.build("containers.cc", "g++ -O2")
+        heap, starts = _cpp_nodes()
+        linked = Scene(program, "nodes m u l", args=starts, memory={_HEAP: heap})
+        return [*_made_up(program, cases), linked]
     if language == "rust-values":
         users = [{"id": 7, "name": "ann", "tags": ["a", "bc"]}]
         cases = {"values::ask": test_step.RUST["values::ask"] | {"users": users}}
@@ -80,6 +83,23 @@ def _scenes(language):
     program = compile_native("objects.c", "-shared", "-fPIC", base=test_cpp.HERE)
     heap, start = _python_list()
     return [Scene(program, "show o", args={"o:raw": start}, memory={_HEAP: heap})]
+
+
+def _cpp_nodes():
+    """libstdc++'s map {1: "a", 2: "b"}, unordered_set {5} and list {7, 8}, and their addresses."""
+    at = [_HEAP + 128 * number for number in range(8)]
+    parts = (
+        (0, 0, at[1], at[1], at[2], 2),
+        (1, at[0] + 8, 0, at[2], 1, at[1] + 56, 1, ord("a")),
+        (0, at[1], 0, 0, 2, at[2] + 56, 1, ord("b")),
+        (at[3] + 48, 1, at[4], 1),
+        (0, 5),
+        (at[6], at[7], 2),
+        (at[7], at[5], 7),
+        (at[5], at[6], 8),
+    )
+    heap = b"".join(struct.pack(f"={len(part)}Q", *part).ljust(128, b"\0") for part in parts)
+    return heap + bytes(1024), {"&m": at[0], "&u": at[3], "&l": at[5]}
 
 
 def _python_list():
