@@ -18,7 +18,7 @@ def call_cost(outcome):
 
 
 def rows(scale, scratch):
-    calls = 50_000 * scale
+    calls = 20_000 * scale
 
     def check(outcome):
         assert re.search(rf"\b20\b.*\b{calls}\b|\b{calls} +20\b", outcome.stdout)

@@ -27,7 +27,7 @@ uretprobe:{0} {{
 
 
 def rows(scale, scratch):
-    calls = 50_000 * scale
+    calls = 20_000 * scale
 
     def checking(count):
         def check(outcome):
