@@ -11,9 +11,9 @@ from benchmarks.peers import mount_tracing
 
 PATHS = [b"/", b"/index.html", b"/static/logo.png", b"/api/users/4242"]
 LOST, PIECE = "lost", 4 << 20
-# bpftrace prints the same facts. Its buffers are as large as ours, as it loses hits otherwise.
+# bpftrace prints the same facts. It gets 128 MiB for each CPU, as it loses most hits with less.
 TEXT = r'printf("%llu %s[%d] handle n=%ld path=\"%s\"\n", elapsed, comm, pid, arg0, str(arg1))'
-BUFFERS = {"BPFTRACE_PERF_RB_PAGES": "2048"}
+BUFFERS = {"BPFTRACE_PERF_RB_PAGES": "32768"}
 VALUES = re.compile(rb'(?:n=|"n": )(\d+)(?: path=\\?|, "path": )"([^"\\]*)')
 
 
