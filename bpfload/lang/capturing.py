@@ -68,7 +68,7 @@ def text_source(text: TextRun) -> ir.Counted:
 
 class _Capturer:
     def __init__(self, origin: Object, bounds: Bounds) -> None:
-        self._origin, self._bounds = origin, bounds
+        self._origin, self._bounds, self._loops = origin, bounds, 0
 
     def part(self, contents: Contents, room: int, *, is_member: bool = False) -> Capture:
         """A `char *` is text, but for a struct's member, which is as it would be in C."""
@@ -152,16 +152,17 @@ class _Capturer:
         found = self._origin.at(items.type, InMemory(place, True))
         item, most = Capture(0, lambda to: (), bytes), min(most, self._bounds.list_size)
         share = 0  # the room that an item is offered
+        most = 0 if self._loops and isinstance(items, Nodes) and items.has_loop else most
         if room >= 2 * _LEAST_TEXT and most:  # the room halves at least, so recursive types end
             least, lists = (
                 min(room // 2, _USUAL_ITEM),
                 self._bounds.list_size // _SHARE_OF_A_LIST or 1,
             )
             share = max(min(room // min(most, lists), room // 2), least)
-            item = self.part(found, share)
+            item = self._item(found, share)
             if not item.has_list and room // most < room // lists:
                 share = max(room // most, least)
-                item = self.part(found, share)
+                item = self._item(found, share)
             price = max(item.size, _LEAST_NODE if isinstance(items, Nodes) else 1)
             most = min(most, max(room // price, 1))
         else:
@@ -171,7 +172,7 @@ class _Capturer:
         def write_apart(to: Value) -> Statements:
             rooms = (binary("+", to, first + n * item.size) for n in range(most))
             return Store(to, 8, items.length, length.name), *(
-                _attempt(self.part(apart[n], share), its, binary("+", to, _HEADER + n))
+                _attempt(self._item(apart[n], share), its, binary("+", to, _HEADER + n))
                 for n, its in enumerate(rooms)
             )
 
@@ -203,6 +204,13 @@ class _Capturer:
 
         size = first + most * item.size
         return Capture(size, write_apart if apart else write, decode, None, True, item.has_code)
+
+    def _item(self, found: Object, room: int) -> Capture:
+        self._loops += 1
+        try:
+            return self.part(found, room)
+        finally:
+            self._loops -= 1
 
     def _components(self, whole: Components, room: int, *, are_members: bool = False) -> Capture:
         # Those whose size is fixed take what they need, and the others share the rest.

@@ -54,6 +54,7 @@ class Nodes(NamedTuple):
     length: Value
     walk: Callable[[int, Value], NodeWalk]  # given the most items to find, and the length
     most: int | None = None
+    has_loop: bool = False  # within another list's loop, that is too much for older verifiers
 
 
 class Components(NamedTuple):

@@ -289,7 +289,7 @@ def _items(nodes: Object) -> Nodes:
         return Nodes(item, size, partial(along_chain, first, offset(*_NEXT), item_at))
     links = TreeLinks(*(offset(f"_M_{name}", f"__{name}_") for name in TreeLinks._fields))
     first = number(_find(nodes, "_M_left", "__begin_node_"))
-    return Nodes(item, size, partial(through_tree, first, links, item_at), MOST_OF_A_TREE)
+    return Nodes(item, size, partial(through_tree, first, links, item_at), MOST_OF_A_TREE, True)
 
 
 def _node_type(nodes: Object) -> SourceType:

@@ -9,6 +9,7 @@ from bpfload.lang.views.contents import DAMAGED, NodeWalk, is_nonzero
 from bpfload.tuples import NamedTuple
 
 MOST_OF_A_TREE = 255  # items. The verifier follows each step, of which an item takes two
+_MOST_OF_A_SHORT_WALK = 24
 
 
 class TreeLinks(NamedTuple):
@@ -32,10 +33,12 @@ def through_tree(
     mask = (1 << most.bit_length()) - 1
     nodes = Buffer("the nodes in order", 8 * (mask + 1), is_opaque=True)
     copy = Buffer("the node's links", max(links) + 8, is_opaque=True)
-    state = Buffer("the state of the walk", 32, is_opaque=True)  # so that all paths look alike
-    node, before, count, is_sound = (DirectLoad(binary("+", state, at)) for at in (0, 8, 16, 24))
+    state = Buffer("the state of the walk", 40, is_opaque=True)  # so that all paths look alike
+    node, before, count, wanted, is_sound = (
+        DirectLoad(binary("+", state, at)) for at in range(0, state.size, 8)
+    )
     left, right, parent = (DirectLoad(binary("+", copy, at)) for at in links)
-    descends, visits, wanted = map(Local, ("whether to go left", "whether it is next", "how many"))
+    descends, visits = Local("whether to go left"), Local("whether it is next")
 
     def put(place: DirectLoad, value: Value) -> Store:
         return Store(place.address, 8, value, state.name)
@@ -52,14 +55,18 @@ def through_tree(
     is_done = binary("&", came_from(right), is_nonzero(right))
     is_linked = binary("|", binary("|", came_from(parent), came_from(left)), is_done)
     onward = either(descends, left, either(binary("&", visits, is_nonzero(right)), right, parent))
+    is_wanted = binary(">>", binary("-", count, wanted), 63)
+    # A short walk idles to its end, which spares the verifier a branch in each step.
+    leaving = ir.If(is_wanted, "whether a node is still wanted", (), (ir.Leave("the walk"),))
+    is_right = binary("|", binary("&", is_linked, is_nonzero(parent)), _no(is_wanted))
     step = (
-        ir.If(binary(">=", count, wanted), "the last node", (ir.Leave("the walk"),)),
+        *([leaving] if most > _MOST_OF_A_SHORT_WALK else []),
         copying_or_zeros(copy, copy.size, node),  # every true node has a parent
-        put(is_sound, binary("&", binary("&", is_linked, is_nonzero(parent)), is_sound)),
+        put(is_sound, binary("&", is_right, is_sound)),
         Assign(descends, binary("&", came_from(parent), is_nonzero(left))),
         Assign(visits, _no(binary("|", is_done, descends))),
         Store(noted(count), 8, node, nodes.name),
-        put(count, binary("+", count, visits)),
+        put(count, binary("+", binary("&", is_wanted, visits), count)),
         Assign(visits, onward),
         put(before, node),
         put(node, visits),
@@ -73,7 +80,7 @@ def through_tree(
         put(before, Const(0)),
         put(count, Const(0)),
         put(is_sound, Const(1)),
-        Assign(wanted, ir.Binary("min", length, Const(most))),
+        put(wanted, either(binary(">>", binary("-", length, most), 63), length, Const(most))),
         ir.Block("the walk", (ir.Repeat(Local("the step"), steps, step),)),
         # Another thread may have turned the tree meanwhile.
         ir.Require(is_sound, DAMAGED),
