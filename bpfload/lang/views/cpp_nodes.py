@@ -59,7 +59,7 @@ def through_tree(
     # A short walk idles to its end, which spares the verifier a branch in each step.
     leaving = ir.If(is_wanted, "whether a node is still wanted", (), (ir.Leave("the walk"),))
     is_right = binary("|", binary("&", is_linked, is_nonzero(parent)), _no(is_wanted))
-    step = (
+    step: ir.Statements = (
         *([leaving] if most > _MOST_OF_A_SHORT_WALK else []),
         copying_or_zeros(copy, copy.size, node),  # every true node has a parent
         put(is_sound, binary("&", is_right, is_sound)),
