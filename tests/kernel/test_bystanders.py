@@ -13,7 +13,7 @@ import pytest
 
 import bpfload
 from bpfload.file_version import version_of
-from bpfload.kernel.attach.uprobes import definitions
+from bpfload.kernel.attach.uprobes import choice, definitions
 from bpfload.kernel.host import tracefs
 from support.cli import BPFLOAD
 from tests.kernel import helpers
@@ -334,6 +334,18 @@ def test_only_a_cgroups_processes_get_breakpoints(counter, family, start, is_emp
         assert look(first) != untouched == look(bystander)
         with pytest.warns(bpfload.BpfWarning, match="1 processes came into the cgroup"):
             session.detach()
+
+
+@pytest.mark.slow
+@pytest.mark.guest("6.12")
+def test_uprobes_that_are_too_many_for_a_keeper_are_not_pinned(counter, family, monkeypatch):
+    monkeypatch.setattr(choice, "MANY_UPROBES", 1)
+    folder, attach = Path("/sys/fs/bpf/refused"), {"count": [f"{family}:hot", f"{family}:main"]}
+    with bpfload.load(counter("uprobe"), attach=attach, system_wide=True) as session:
+        session.attach()
+        with pytest.raises(bpfload.UsageError, match="cannot pin so many uprobes"):
+            session.pin(folder)
+    assert not [path for path in folder.rglob("*") if path.is_file()]
 
 
 def without_tracefs():

@@ -1,13 +1,22 @@
 """A glob's sites share what is the same at each, and still each gives its own values."""
 
+import os
 import shutil
+import signal
 import subprocess
 import warnings
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 import bpfload
-from bpfload.kernel.attach.uprobes import choice
+from bpfload import proc
+from bpfload.file_version import version_of
+from bpfload.kernel.attach.uprobes import choice, inherited
+from bpfload.kernel.attach.uprobes.definitions import Definitions
+from bpfload.kernel.host import files
+from bpfload.objects.hooks import Uprobe
 from tests.kernel.test_bystanders import groups_of
 
 pytestmark = pytest.mark.root
@@ -117,3 +126,42 @@ def test_very_many_sites_spare_a_process_that_runs_the_file(many):
         with bpfload.probe("site_* n", binary=many) as query:
             query.spawn([many])
             assert [(hit.function, hit.args["n"]) for hit in query] == EXPECTED
+
+
+@pytest.mark.filterwarnings("ignore::bpfload.BpfWarning")
+def test_a_writer_wakes_a_stopped_session_that_has_no_keeper(many):
+    if not (child := os.fork()):
+        try:
+            with bpfload.probe("site_* n", binary=many) as query:
+                query.follow(os.getppid())
+                os.kill(os.getpid(), signal.SIGSTOP)
+                while True:
+                    signal.pause()
+        finally:
+            os._exit(1)
+    try:
+        assert os.WIFSTOPPED(os.waitpid(child, os.WUNTRACED)[1]) and not groups_of(many)
+        assert "uprobe_multi" in links_of(child)
+        with open(many, "r+b"):
+            assert "uprobe_multi" not in links_of(child)
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+
+
+def links_of(pid):
+    return "".join(proc.read(str(each)).decode() for each in Path(f"/proc/{pid}/fdinfo").iterdir())
+
+
+def test_very_many_sites_wait_for_a_probe_in_what_the_file_held(many, monkeypatch):
+    monkeypatch.setattr(inherited, "_PATIENCE_SECONDS", 0)
+    earlier = version_of(str(many))._replace(modified_ns=0)
+    with closing(Definitions()) as others, files.open_file(str(many)) as file:
+        try:
+            with (
+                others.defined(file, earlier, [Uprobe(str(many), 0)]),
+                pytest.raises(bpfload.KernelError, match="still probes what it held"),
+            ):
+                values_of(many)
+        finally:
+            others.remove_own()

@@ -21,14 +21,14 @@ def open_file(path: str) -> Fd:
     return Fd(os.open(path, os.O_RDONLY | os.O_NONBLOCK), path)
 
 
-def take_lease(file: Fd) -> bool:
+def take_lease(file: Fd, told_by: int = LEASE_SIGNAL) -> bool:
     """Make whoever opens the file for writing wait until `file` is closed, where that is allowed.
 
     It is not for a file that is open for writing, on some file systems, or for another user's file
-    without CAP_LEASE.
+    without CAP_LEASE. A writer that waits sends us the signal `told_by`.
     """
     with suppress(OSError):
-        _lease(file)
+        _lease(file, told_by)
         return True
     return False
 
@@ -89,6 +89,6 @@ def is_in_overlay(file: str | int) -> bool:
     return memoryview(answer).cast("q")[0] == _OVERLAY
 
 
-def _lease(file: Fd) -> None:
-    fcntl.fcntl(file.fileno(), fcntl.F_SETSIG, LEASE_SIGNAL)
+def _lease(file: Fd, told_by: int = LEASE_SIGNAL) -> None:
+    fcntl.fcntl(file.fileno(), fcntl.F_SETSIG, told_by)
     fcntl.fcntl(file.fileno(), fcntl.F_SETLEASE, fcntl.F_RDLCK)

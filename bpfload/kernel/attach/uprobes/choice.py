@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import closing, suppress
 
 from bpfload import proc
-from bpfload.file_version import version_of
+from bpfload.file_version import FileVersion, version_of
 from bpfload.formats.abi.bpf import AttachType
 from bpfload.kernel.attach.uprobes.probed import Way
 from bpfload.kernel.host import processes
@@ -36,7 +37,9 @@ def way_for(loader: Loader, cgroup: Path | None) -> Way | None:
     if uprobes:
         from bpfload.kernel.attach.uprobes.plain import PlainUprobes
 
-        return PlainUprobes(_FOR_EVERYONE if can_define and plan.scope == "process" else "")
+        if not can_define:
+            return PlainUprobes()
+        return PlainUprobes(_FOR_EVERYONE if plan.scope == "process" else "", MANY_UPROBES)
     return None
 
 
@@ -49,11 +52,22 @@ def _links_serve(plan: Plan, uprobes: Sequence[Uprobe]) -> bool:
     )
     if sum(kind != AttachType.TRACE_UPROBE_MULTI for kind in kinds) > _MANY_SINGLE_EVENTS:
         return False
+    versions = [*filter(None, map(version_of, {point.path for point in uprobes}))]
+    if _is_probed_as_it_was(versions):  # the keeper's way waits for that to end
+        return False
     if plan.scope == "all":
         return True
     if plan.scope == "cgroup" or proc.in_pid_namespace():  # other containers may run these files
         return False
     pid = plan.target.pid
     running = processes.running_inodes(but={pid, *processes.descendants(pid)} if pid else ())
-    versions = map(version_of, {point.path for point in uprobes})
-    return not any(version and version.inode[1] in running for version in versions)
+    return not any(version.inode[1] in running for version in versions)
+
+
+def _is_probed_as_it_was(versions: Sequence[FileVersion]) -> bool:
+    """The kernel would then run its copy of an old instruction in place of the new one."""
+    from bpfload.kernel.attach.uprobes.definitions import Definitions
+
+    with suppress(OSError), closing(Definitions()) as definitions:
+        return any(map(definitions.has_outdated, versions))
+    return False

@@ -6,11 +6,12 @@ not traced, and else set for everyone, with the guard to turn the others away.
 
 from __future__ import annotations
 
+import signal
 import warnings
 from collections.abc import Iterable, Sequence
 from weakref import WeakKeyDictionary
 
-from bpfload.errors import BpfWarning
+from bpfload.errors import BpfWarning, UsageError
 from bpfload.formats.abi.bpf import AttachType
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.attach.link import Link, close_all
@@ -29,10 +30,13 @@ _SHARED_RETURNS = (
 
 
 class PlainUprobes:
-    """`for_everyone` is a warning, with room for a {path}, for a file that cannot be bound."""
+    """`for_everyone` is a warning, with room for a {path}, for a file that cannot be bound.
 
-    def __init__(self, for_everyone: str = "") -> None:
-        self._for_everyone = for_everyone
+    `most_pinned` is set where so many uprobes, but no more, would have had a keeper.
+    """
+
+    def __init__(self, for_everyone: str = "", most_pinned: int = 0) -> None:
+        self._for_everyone, self._most_pinned = for_everyone, most_pinned
         self._bound: dict[ProbedFile, dict[Process | None, list[Link]]] = {}
         self._programs = WeakKeyDictionary[Link, Program]()
         self._leased: set[ProbedFile] = set()
@@ -42,7 +46,8 @@ class PlainUprobes:
         return planned.asking_for_cookies()
 
     def attach(self, file: ProbedFile, audience: Audience, partial: bool) -> None:
-        if file not in self._bound and file.fd and files.take_lease(file.fd):
+        # A writer waits only so long, and no keeper lets go for us while we are stopped.
+        if file not in self._bound and file.fd and files.take_lease(file.fd, signal.SIGCONT):
             self._leased.add(file)
         bound, wanted = self._bound.setdefault(file, {}), self._wanted(file, audience)
         self._orphaned.update(p.pid for p in bound if p and _has_lost_leader(p))
@@ -78,6 +83,12 @@ class PlainUprobes:
 
     def outlast(self, links: Sequence[Link]) -> None:
         """The links are all that there is."""
+        if self._most_pinned:
+            raise UsageError(
+                "cannot pin so many uprobes",
+                "nothing would remove them before their file is overwritten",
+                f"several sessions, with at most {self._most_pinned} uprobes in each",
+            )
 
     def close(self, probed: Sequence[ProbedFile]) -> list[Gap]:
         self.let_go(probed)
