@@ -90,7 +90,7 @@ class CallHooks:
             yield LoadedSite(load_beside(self._session, planned), RawTracepoint(planned.name))
 
     def _function_sites(self) -> Iterator[LoadedSite]:
-        if not self._plan.functions:
+        if not self._plan.functions or tracing.is_ftrace_off():
             return
         entering, exiting, refusing = self._plan.at_functions()
         places = [(entering, "fentry", each) for each in self._plan.functions]

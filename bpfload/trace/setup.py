@@ -111,7 +111,10 @@ def prepare(target: Target, settings: TraceSettings) -> tuple[Tables, TracerPlan
 def _call_functions(target: Target) -> CallFunctions:
     btf = target.hook_btf()
     has_fexit = btf and target.fexit_frames() is not None
-    return call_functions(abis_of(target), btf) if btf and has_fexit else CallFunctions()
+    # Link-time optimisation may inline a call's function into the switch that chooses it.
+    if not (btf and has_fexit) or (target.config() or {}).get("CONFIG_LTO") == "y":
+        return CallFunctions()
+    return call_functions(abis_of(target), btf)
 
 
 def _link(target: Target, scope: Scope, wanted: Mapping[str, bool], known: CallFunctions) -> Plan:

@@ -12,6 +12,8 @@ import bpfload
 from bpfload.formats.abi import syscalls
 from bpfload.formats.btf.table import Btf
 from bpfload.formats.elf.file import ElfFile
+from bpfload.kernel.host.target import LiveTarget, live_target
+from bpfload.trace import setup
 from bpfload.trace.events import Syscall
 from bpfload.trace.functions import CallFunction, CallFunctions, call_functions
 from bpfload.trace.rules import ABI_SLOTS
@@ -109,6 +111,33 @@ def test_the_tracepoints_take_over_from_a_refused_function_and_agree_under_ptrac
             (1, "EINVAL"),
             (3, "EINVAL"),
         ]
+
+
+@pytest.mark.slow
+@pytest.mark.guest("6.12")
+def test_with_ftrace_off_the_tracepoints_serve_and_a_probe_tells_of_its_gap(program):
+    switch = Path("/proc/sys/kernel/ftrace_enabled")
+    assert not traced([program, "nap"], "getpriority")[0]
+    switch.write_text("0")
+    try:
+        assert only(traced([program, "nap"], "getpriority")[1], "getpriority").errno == "EINVAL"
+        with (
+            pytest.warns(bpfload.BpfWarning, match="ftrace_enabled is 0"),
+            bpfload.probe("__x64_sys_getpriority") as query,
+        ):
+            query.spawn([program, "nap"])
+            assert not list(query)
+    finally:
+        switch.write_text("1")
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("is_optimised", [False, True])
+def test_no_function_is_trusted_after_link_time_optimisation(monkeypatch, is_optimised):
+    config = {"CONFIG_LTO" if is_optimised else "CONFIG_LTO_NONE": "y"}
+    monkeypatch.setattr(LiveTarget, "config", lambda _: config)
+    monkeypatch.setattr(LiveTarget, "fexit_frames", lambda _: 1)
+    assert bool(setup._call_functions(live_target()).by_slot) != is_optimised
 
 
 @pytest.mark.slow

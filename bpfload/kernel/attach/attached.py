@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, cast
 from bpfload.errors import KernelError
 from bpfload.file_version import version_of
 from bpfload.formats.abi.bpf import MapType
+from bpfload.kernel.attach import tracing
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.attach.link import Link, close_all
 from bpfload.kernel.attach.sites import LoadedSite, attach_all
@@ -24,7 +25,7 @@ from bpfload.kernel.linux.refusals import explained
 from bpfload.kernel.runtime.maps import Map
 from bpfload.kernel.runtime.programs import Program
 from bpfload.lang.model import listed
-from bpfload.objects.hooks import Kprobe, OpsMember, Uprobe
+from bpfload.objects.hooks import BtfHook, Kprobe, OpsMember, Uprobe
 
 if TYPE_CHECKING:
     from bpfload.kernel.attach.kretprobes import Kretprobes
@@ -181,10 +182,10 @@ class Attachments:
 
     def outlast(self) -> None:
         """The links have been pinned."""
+        if self._way and (links := [link for link in self.links if link not in self._links]):
+            self._way.outlast(links)  # first, as it may refuse
         for link in self._links:
             link.is_pinned = True
-        if self._way and (links := [link for link in self.links if link not in self._links]):
-            self._way.outlast(links)
         if self._kretprobes:
             self._kretprobes.outlast()
 
@@ -221,6 +222,9 @@ class Attachments:
             _forget(probed)
 
     def _probe_misses(self) -> Iterator[Gap]:
+        if any(map(_may_need_ftrace, self._others.values())) and tracing.is_ftrace_off():
+            what = "probes on the kernel's functions may not have fired"
+            yield Gap("unarmed", f"{what}, as the sysctl kernel.ftrace_enabled is 0")
         entries = (s for s in self.sites if isinstance(s.point, Kprobe) and not s.point.is_return)
         for link in dict.fromkeys(site.link for site in entries if site.link):
             with suppress(OSError):  # before Linux 5.15 it is an event, and no link
@@ -246,6 +250,12 @@ class Attachments:
                 " as BPF code was already running on that CPU"
             )
             yield Gap("skipped_runs", message, skips.total())
+
+
+def _may_need_ftrace(site: LoadedSite) -> bool:
+    point, kinds = site.point, ("fentry", "fexit", "fmod_ret", "fsession", "lsm")
+    is_trampoline = isinstance(point, BtfHook) and point.kind.startswith(kinds)
+    return (is_trampoline or isinstance(point, Kprobe)) and bool(site.link and not site.link.closed)
 
 
 def _is_kretprobe(site: LoadedSite) -> bool:

@@ -6,7 +6,9 @@ import errno
 import os
 import struct
 from collections.abc import Mapping
+from contextlib import suppress
 
+from bpfload import proc
 from bpfload.formats.abi.bpf import AttachType, BpfCommand
 from bpfload.kernel.attach.link import Link
 from bpfload.kernel.linux import bpf
@@ -38,6 +40,13 @@ def btf_hook(
         if kind == AttachType.TRACE_FSESSION:
             return Link(bpf.create_link(str(point), program, 0, kind))
         return Link(bpf.open_raw_tracepoint(str(point), program, None))
+
+
+def is_ftrace_off() -> bool:
+    """The kernel then accepts a hook at a function's entry, and never runs it."""
+    with suppress(OSError):  # a shortage of descriptors must not fail a detach
+        return proc.read("/proc/sys/kernel/ftrace_enabled").strip() == b"0"
+    return False
 
 
 def iterator(program: int, what: str, target: bytes = b"") -> Link:
