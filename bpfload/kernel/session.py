@@ -408,6 +408,16 @@ def take_away(session: Session, places: Collection[tuple[str, int]]) -> None:
             session._attachments.take_away(places, session._plans.next_shift)
 
 
+def uprobe_costs(session: Session) -> list[tuple[LoadedSite, int]]:
+    """Each uprobe, bpfload's own too, with the nanoseconds that it takes to reach its program."""
+    from bpfload.kernel.attach.traps import cost_of_reaching
+
+    with session._lock:
+        files, kernel = session._attachments.files, session._plans.first.target.version()
+        sites = (site for file in files for site in file.sites.values() if not site.error)
+        return [(site, cost_of_reaching(site.point, files, kernel)) for site in sites]
+
+
 def later_plans(session: Session) -> list[Plan]:
     """Those that were made for changed files, and are still loaded."""
     with session._lock:

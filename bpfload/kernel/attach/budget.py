@@ -121,10 +121,9 @@ class Budget:
         for site in self._attachments.sites:
             if site.program.planned.probe == probe:
                 payers.setdefault(meter.place_of(site.point), site.program)
-        fds = {path: f.fd.fileno() for f in self._attachments.files for path in f.paths if f.fd}
         kernel = self._plans.first.target.version()
         costs = (
-            traps.cost_of_reaching(site.point, fds.get(getattr(site.point, "path", "")), kernel)
+            traps.cost_of_reaching(site.point, self._attachments.files, kernel)
             for site in self._attachments.sites
             if site.program is program and payers[meter.place_of(site.point)] is program
         )

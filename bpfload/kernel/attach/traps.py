@@ -6,7 +6,7 @@ import ctypes
 import mmap
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing, suppress
 from functools import cache
 
@@ -16,6 +16,7 @@ from bpfload.formats.abi import arch
 from bpfload.formats.abi.bpf import AttachType, ProgType
 from bpfload.formats.machine.emulation import is_emulated
 from bpfload.kernel.attach import multi, perf_events
+from bpfload.kernel.attach.uprobes.probed import ProbedFile
 from bpfload.kernel.host import features
 from bpfload.kernel.linux import bpf, syscall
 from bpfload.objects.hooks import Kprobe, PerfEvent, Point, Uprobe
@@ -44,11 +45,12 @@ _FUNCTIONS = {
 }
 
 
-def cost_of_reaching(point: Point, file: int | None, kernel: int) -> int:
-    """Nanoseconds for each hit. `file` is a descriptor of a uprobe's; `kernel` the version."""
+def cost_of_reaching(point: Point, files: Iterable[ProbedFile], kernel: int) -> int:
+    """Nanoseconds for each hit. A uprobe's file is among the `files`; `kernel` is the version."""
     if not isinstance(point, Uprobe):
         return {Kprobe: _KPROBE, PerfEvent: _INTERRUPT}.get(type(point), _CALL)
-    costs, code = trap_costs(), b"" if file is None else os.pread(file, 16, point.file_offset)
+    file = next((each.fd for each in files if each.fd and point.path in each.paths), None)
+    costs, code = trap_costs(), os.pread(file.fileno(), 16, point.file_offset) if file else b""
     is_cheap = is_emulated(arch.by_name().name, code, kernel)
     return (costs.emulated if is_cheap else costs.stepped) + point.is_return * costs.emulated
 

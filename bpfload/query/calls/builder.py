@@ -13,6 +13,7 @@ from operator import eq, ge
 
 from bpfload.lang.ir import Reg
 from bpfload.query.calls import failures
+from bpfload.query.calls.costs import EventCosts
 from bpfload.query.calls.roles import SiteRole, Step, Trailer
 from bpfload.query.calls.syscalls import SyscallNames
 from bpfload.query.calls.tree import Ended, TracedCall
@@ -38,31 +39,35 @@ class _Running:
         if callee and callee.name not in self.levels and self.level <= depth:
             self.levels = {**self.levels, callee.name: self.level}
         self.copies: dict[Callee, _Running] = {}  # the latest call of each that is inlined in it
-        self.frame = self.returns_to = self.start = self.number = self.lost = self.throws = 0
+        self.frame = self.returns_to = self.start = self.lost = self.throws = 0
+        self.spent_ns = 0.0  # on the tree's probes, before this call
 
 
 class TreeBuilder:
-    """`event_ns` is what one probe costs, and `dropped` has the callees that were too hot."""
+    """`dropped` has the callees that were too hot."""
 
     def __init__(
         self,
         depth: int,
-        event_ns: float,
+        costs: EventCosts,
         dropped: Collection[Callee | None],
         syscalls: SyscallNames,
     ) -> None:
-        self._depth, self._event_ns, self._dropped = depth, event_ns, dropped
+        self._depth, self._costs, self._dropped = depth, costs, dropped
         self._syscalls = syscalls
         self._stack: list[_Running] = []
         self._just_left: list[_Running] = []  # tail calls, whose own returns may yet come
         self._calls: list[TracedCall] = []
         self._number = -1
+        self._spent_ns = self._latest_ns = 0.0  # on the events before the latest, and on that one
+        self._returned_from: int | None = None  # the latest event's frame, if it is a return
         self._lost = self._unplaced = self._throws = self._landings = 0
         self._thrown_at: int | None = None  # the frame of an exception that has not landed
 
     def add(self, hit: Hit, role: SiteRole, event: Trailer) -> None:
         self.lose_until(event.number - 1)
         self._number, step = event.number, role.step
+        self._charge(hit, event.frame if step is Step.RETURN else None)
         if role.callee and (role.callee in self._dropped or role.callee.function in self._dropped):
             return
         if step is Step.ENTRY:
@@ -81,6 +86,7 @@ class TreeBuilder:
         missing = max(number - self._number, 0)
         self._lost, self._unplaced = self._lost + missing, self._unplaced + missing
         self._number += missing
+        self._spent_ns += missing * self._costs.call / 2
 
     def finish(self, ended: Ended, time_ns: int) -> TracedCall:
         """Give the root. `ended` and `time_ns` are for the calls that have not returned."""
@@ -98,6 +104,15 @@ class TreeBuilder:
             if call.ended != "return" and call.children and call.children[-1].inlined:
                 call.children[-1].ended = "unfinished"
         return self._calls[0]
+
+    def _charge(self, hit: Hit, returns_from: int | None) -> None:
+        """An event takes its time early, so most of its cost lies after it."""
+        self._spent_ns += self._latest_ns
+        self._latest_ns = self._costs.programs
+        # One trap ends a tail call and its caller.
+        if returns_from is None or returns_from != self._returned_from:
+            self._latest_ns += self._costs.traps.get(hit._site_number, 0)
+        self._returned_from = returns_from
 
     def _enter(self, hit: Hit, role: SiteRole, event: Trailer) -> None:
         callee, site = role.callee, hit.place.site
@@ -188,7 +203,7 @@ class TreeBuilder:
     ) -> _Running:
         running = _Running(callee, parent, self._depth)
         running.frame, running.returns_to = event.frame, event.returns_to
-        running.number, running.lost, running.throws = event.number, self._lost, self._throws
+        running.spent_ns, running.lost, running.throws = self._spent_ns, self._lost, self._throws
         if callee is None or running.level <= self._depth:
             call = running.call = running.shown = TracedCall(name, hit, running.shown)
             call.lost_before, call._callee = self._take_lost(), callee
@@ -209,9 +224,7 @@ class TreeBuilder:
         if running and (call := running.call):
             call.until_ns = call.until_ns if index is None else hit.time_ns
             call.ended, call.duration_ns, call._return = "return", call.until_ns - call.time_ns, hit
-            call.probes_ns = min(
-                round((event.number - running.number) * self._event_ns), call.duration_ns
-            )
+            call.probes_ns = min(round(self._spent_ns - running.spent_ns), call.duration_ns)
             call.lost_at_end += self._take_lost()
             call.error, call._failure = role.error_in(hit), role.failure
 

@@ -13,6 +13,7 @@ from bpfload.kernel.runtime.maps import Map
 from bpfload.query.calls import roles
 from bpfload.query.calls.builder import TreeBuilder
 from bpfload.query.calls.coder import TreeCoder
+from bpfload.query.calls.costs import EventCosts
 from bpfload.query.calls.deepest import mark_deepest_failure
 from bpfload.query.calls.options import TreeOptions
 from bpfload.query.calls.roles import TRAILER, Outcome, SiteRole, Step, Trailer
@@ -37,7 +38,7 @@ class Forest:
         self._growing: dict[tuple[int, int], list[_Event]] = {}  # by thread or goroutine
         self._orphans: list[list[_Event]] = []
         self._reaped_ns = self.since_ns = self.until_ns = 1 << 63
-        self.event_ns, self._looking = 0.0, threading.Lock()
+        self.costs, self._looking = EventCosts(), threading.Lock()
         self.hot: dict[int, str] = {}  # by the number of its site
         self.oversized = self._hot_count = 0
 
@@ -107,7 +108,7 @@ class Forest:
             return
         hot = self.hot
         dropped = {self._coder.roles[number].callee for number in hot}
-        builder = TreeBuilder(self._coder.depth, self.event_ns, dropped, self._syscalls)
+        builder = TreeBuilder(self._coder.depth, self.costs, dropped, self._syscalls)
         for hit, event in events:
             role = self._role(hit)
             if event.outcome & Outcome.UNWOUND and role.step is not Step.LANDING:

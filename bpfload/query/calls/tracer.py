@@ -14,12 +14,13 @@ from contextlib import ExitStack, contextmanager
 from bpfload.errors import BpfError, BpfWarning
 from bpfload.kernel.attach.gaps import Gap
 from bpfload.kernel.host.target import live_target
-from bpfload.kernel.session import take_away
+from bpfload.kernel.session import take_away, uprobe_costs
 from bpfload.kernel.tracee import Path, scope_of
 from bpfload.lang.model import listed
 from bpfload.planner.plan import Scope
 from bpfload.query.calls import roles
 from bpfload.query.calls.coder import TreeCoder
+from bpfload.query.calls.costs import event_costs
 from bpfload.query.calls.forest import Forest
 from bpfload.query.calls.options import TreeOptions, tree_options, tree_request
 from bpfload.query.calls.rows import timeline_events
@@ -29,11 +30,13 @@ from bpfload.query.hits import Hits
 from bpfload.query.loaded import LoadedRequest
 from bpfload.query.request import Request
 from bpfload.query.request_tool import RequestTool
+from bpfload.sites import linking
 from bpfload.sites.callees.search import Reach
 from bpfload.target import Target
 from bpfload.timeline import Writable, encoded, timeline_in
 
 _CALLS_IN_ROUND, _LOOK_SECONDS = 20, 0.05
+_C_LIBRARIES = "libc.so", "libc-2.", "ld-musl"
 
 
 def calls(
@@ -100,6 +103,7 @@ class CallTracer(RequestTool[TracedCall]):
     ) -> None:
         self._options, self._times = options, TimesByFunction()
         self.cost_ns: int | None = None  # what the probes add to one call, once they have started
+        self._programs_ns: float | None = None
         self.start_ns = 0  # by CLOCK_MONOTONIC
         self.trees_wanted: int | None = None  # how many more; those beyond are dropped
         self._forest: Forest | None = None
@@ -152,7 +156,7 @@ class CallTracer(RequestTool[TracedCall]):
     @contextmanager
     def _attaching(self) -> Iterator[None]:
         if not (self._attached or self._stopped):
-            self.cost_ns = self._measure_cost()
+            self._programs_ns = self._measure_programs()
         with super()._attaching():
             yield
             # A callee that the kernel refuses is left out, but a tree needs its root.
@@ -162,10 +166,13 @@ class CallTracer(RequestTool[TracedCall]):
                 if site.error and str(site.site) in roots:
                     raise site.error
 
-    def _measure_cost(self) -> int | None:
-        """Time a call in this process, without probes and then as the root of a tree."""
+    def _measure_programs(self) -> float | None:
+        """What an event costs beside its trap.
+
+        Time a call in this process, without probes and then as the root of a tree.
+        """
         target, name = self._target, "getppid"
-        binary: str | None = "c"
+        binary: str | None = _own_c_library()
         if not self.places[0].site.binary:
             name, binary = target.arch.syscall_prefix + name, None
         elif target.pid:  # our C library is meant, and not that process's
@@ -176,7 +183,8 @@ class CallTracer(RequestTool[TracedCall]):
             with _Calibration(request, TreeOptions(Reach(depth=0)), target) as own:
                 untraced = _quickest_call_ns()
                 own.follow(os.getpid(), inherit=False)
-                return max(round(_quickest_call_ns() - untraced), 0)
+                traps = event_costs(own._tree_coder, uprobe_costs(own._session), 0).call
+                return max(_quickest_call_ns() - untraced - traps, 0) / 2
         except BpfError as error:
             warnings.warn(f"cannot measure the probes' cost: {error}", BpfWarning, stacklevel=5)
             return None
@@ -184,7 +192,10 @@ class CallTracer(RequestTool[TracedCall]):
     def _begin(self, loaded: LoadedRequest) -> None:
         forest = Forest(self._tree_coder, self._options, loaded.session.maps, self._target)
         forest.since_ns = self.start_ns = time.monotonic_ns()
-        forest.event_ns = (self.cost_ns or 0) / 2
+        if self._programs_ns is not None:
+            uprobes = uprobe_costs(loaded.session)
+            forest.costs = event_costs(self._tree_coder, uprobes, self._programs_ns)
+            self.cost_ns = round(forest.costs.call)
         if self._timeline:
             self._files.enter_context(timeline_in(self._timeline))
         self._forest = forest
@@ -251,8 +262,14 @@ def calls_through_pointer(tracer: CallTracer, function: str) -> bool:
 
 
 class _Calibration(CallTracer):
-    def _measure_cost(self) -> None:
+    def _measure_programs(self) -> None:
         return None
+
+
+def _own_c_library() -> str:
+    """By its path, as a bare name could also mean a file in the current folder."""
+    files = linking.files_of_process(os.getpid())
+    return next((path for path in files if os.path.basename(path).startswith(_C_LIBRARIES)), "c")
 
 
 def _quickest_call_ns() -> float:

@@ -1,13 +1,18 @@
 """`bpfload calls` on programs whose every call is known."""
 
+import platform
 import re
+import shutil
 import subprocess
 from collections import defaultdict
 
 import pytest
 
 import bpfload
+from bpfload.kernel.attach import traps
+from bpfload.query.calls import tracer as tracer_module
 from support import require
+from tests.planner.test_moves import with_main
 from tests.query.calls import browser
 from tests.query.calls.helpers import line_of
 
@@ -332,3 +337,30 @@ def test_the_first_trees_and_time_behind_a_pointer(cli, compile_native):
     assert re.findall(r"dispatch\(n=(\d+)\)", result.stdout) == ["0", "1"]
     assert result.stdout.split()[-2:] == ["2", "dispatch"]
     assert "includes what it calls through pointers; --into" in result.stderr
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the assembly is x86's")
+def test_each_event_is_charged_for_its_own_trap(compile_native, monkeypatch, tmp_path):
+    """The kernel emulates a push and a jump, and single-steps a load and a return."""
+    bodies = {
+        "root": "push %rbx; call pushes; call loads; call jumps; pop %rbx",
+        "pushes": "push %rbx; pop %rbx",
+        "loads": "mov (%rdi), %rax",
+        "jumps": "jmp loads",
+    }
+    program = compile_native(with_main("long cell; root(&cell)", **bodies))
+    monkeypatch.setattr(traps, "trap_costs", lambda: traps.TrapCosts(emulated=1, stepped=10))
+    monkeypatch.setattr(tracer_module, "_quickest_call_ns", lambda: 0)
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(program, "c")  # which is not the C library
+    with bpfload.calls("inlines=no; root", binary=program) as tracer:
+        tracer.spawn([program])
+        [root] = tracer
+    # A call's time has the traps of its entry and its callees, but not that of its own return.
+    assert [(call.function, call.probes_ns) for call in root.walk()] == [
+        ("root", 1 + (1 + 10) + (10 + 10) + (1 + 10 + 10)),
+        ("pushes", 1),
+        ("loads", 10),
+        ("jumps", 1 + 10 + 10),
+        ("loads", 10),
+    ]
