@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from bpfload.perfdata.samples import CONTEXT_USER
+
 # An off-CPU sample's weight is its reason.
 SLEEP, IO, PREEMPTED = 1, 2, 3
 REASONS = {SLEEP: "sleep", IO: "io", PREEMPTED: "preempted"}
@@ -12,6 +14,8 @@ WAKERS = {INTERRUPT: "[interrupt]", OUTSIDER: "[other pid namespace]"}
 
 # An off-CPU sample with no call chain stands for time whose stack was lost.
 LOST_STACK = "[lost stack]"
+# One with this call chain is a wait of a task that is exiting, and whose stack is gone already.
+EXITING, EXITING_CHAIN = "[exiting]", (CONTEXT_USER, 1)
 
 # A software event named like this holds a program's hits, with the arguments as JSON in raw.
 HIT_PREFIX = "perf_bpf_probe:"

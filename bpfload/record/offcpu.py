@@ -20,7 +20,7 @@ from bpfload.stacks import procfs
 
 _ATTR = a.Attr(a.SOFTWARE, a.BPF_OUTPUT, 1, samples.COMMON | a.ADDR | a.CALLCHAIN | a.WEIGHT)
 Chain = tuple[int, ...]
-# A task that is exiting has no user stack. An empty chain would mean that it was lost.
+# A worker of io_uring has no user stack. An empty chain would mean that it was lost.
 _NO_STACK = (CONTEXT_USER, 0)
 
 
@@ -122,9 +122,12 @@ class Waits:
             if start != wait.time_ns:
                 chain = ()
                 self._stackless += wait.period or end - wait.time_ns
+        if wait.id & program.IS_EXITING and chain == _NO_STACK:
+            chain = conventions.EXITING_CHAIN
         ip = next((address for address in chain if address < CONTEXT_MAX), 0)
+        reason = wait.id & ~program.IS_EXITING
         return wait._replace(
-            event=self._event, ip=ip, time_ns=end, cpu=-1, callchain=chain, weight=wait.id
+            event=self._event, ip=ip, time_ns=end, cpu=-1, callchain=chain, weight=reason
         )
 
 

@@ -42,6 +42,7 @@ _FIELDS = {
     "reason": (32, 8), "length": (40, 8), "depth": (48, 8),
 }  # fmt: skip
 _CHAIN = 56
+IS_EXITING = 1 << 8  # is added to the reason
 # A stack event's raw data is the start of its wait: that number, the pid, the tid and the time.
 STACK_KEY = struct.Struct("=QiiQ")
 # A sum: nanoseconds, and when its last wait ended.
@@ -50,7 +51,7 @@ SUM = struct.Struct("=QQ")
 LOSSES = struct.Struct("=QQ")
 
 _MOST_FRAMES = 127
-_PF_KTHREAD, _TASK_DEAD = 0x200000, 0x80
+_PF_EXITING, _PF_KTHREAD, _TASK_DEAD = 0x4, 0x200000, 0x80
 # Of the preempt count: serving a softirq, or inside a hardirq or an NMI.
 # Kernels that also count how often interrupts are disabled have moved the last two up.
 _IN_INTERRUPT, _IN_INTERRUPT_MOVED = 0xFF0100, 0x7F000100
@@ -131,10 +132,13 @@ def _note_reason(kernel: _KernelTypes, task: Value) -> Statements:
     member = "__state" if kernel.member("task_struct", "__state") else "state"
     in_iowait, was_preempted = kernel.of_task(task, "in_iowait"), binary("&", _argument(0), 0xFF)
     blocked = ir.Choice(in_iowait, Const(conventions.IO), Const(conventions.SLEEP))
+    is_exiting = binary("&", kernel.of_task(task, "flags"), _PF_EXITING)
+    mark_exiting = _set("reason", binary("|", _get("reason"), IS_EXITING))
     return (
         Assign(state, ir.Choice(was_preempted, Const(0), kernel.of_task(task, member))),
         If(binary("&", state, _TASK_DEAD), "leaving out a task that has died", (_DONE,)),
         _set("reason", ir.Choice(state, blocked, Const(conventions.PREEMPTED))),
+        If(is_exiting, "a task that is exiting", (mark_exiting,)),
     )
 
 

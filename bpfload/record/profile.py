@@ -262,6 +262,8 @@ class Profile:
         comm = self._symbolizer.processes.name(sample.tid)
         if not off_cpu:
             return Observation(sample, comm, stack or [Frame(None, None)])
+        if sample.callchain == conventions.EXITING_CHAIN:
+            stack = [Frame(conventions.EXITING, None)]
         stack = stack or [Frame(conventions.LOST_STACK, None)]
         if not sample.event.attr.sample_type & a.WEIGHT:
             return Observation(sample, comm, stack)

@@ -131,3 +131,14 @@ def test_no_compiler_is_needed(cli, waits, monkeypatch):
     monkeypatch.setenv("PATH", "/nowhere")
     cli("record", "--off-cpu", "--", waits, "stacks")
     assert under(waited(), "descend", "descend")
+
+
+@pytest.mark.parametrize("call_graph", ["dwarf", "fp"])
+def test_a_wait_after_the_stack_is_gone_is_named(cli, compile_native, call_graph):
+    """The kernel waits for a grace period when it frees a context of asynchronous I/O."""
+    program = compile_native("""#include <sys/syscall.h>
+        #include <unistd.h>
+        int main(void) { long context = 0; return syscall(SYS_io_setup, 1, &context); }""")
+    cli("record", "--call-graph", call_graph, "--off-cpu", "--", program)
+    assert "sleep" in {o.reason for o in waited() if names(o) == ["[exiting]"]}
+    assert ";[exiting];[off-cpu: sleep] " in cli("report", "--folded").stdout
