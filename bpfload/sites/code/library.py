@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from bpfload.sites.code.references import References
 
 _LIBRARIES: WeakKeyDictionary[Target, Library] = WeakKeyDictionary()
+_REFERENCES: WeakKeyDictionary[ProgramText, References] = WeakKeyDictionary()
 
 
 class NativeFunction(NamedTuple):
@@ -41,7 +42,6 @@ class Library:
         self._images: dict[tuple[object, ...], Image] = {}
         self._texts: dict[tuple[object, ...], ProgramText] = {}
         self.body: Callable[[NativeFunction], Body] = cache(lambda function: Body(*function))
-        self.references: Callable[[ProgramText], References] = cache(_references)
         self._definer = cache(self._find_definer)
 
     def image(self, path: str, root: str = "") -> Image:
@@ -78,10 +78,13 @@ class Library:
         return None
 
 
-def _references(text: ProgramText) -> References:
+def references_of(text: ProgramText) -> References:
+    """They last as long as their text does."""
     from bpfload.sites.code.references import References  # only a probe that moves needs them
 
-    return References(text)
+    if text not in _REFERENCES:
+        _REFERENCES[text] = References(proxy(text))
+    return _REFERENCES[text]
 
 
 def library_of(target: Target) -> Library:

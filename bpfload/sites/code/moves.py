@@ -14,7 +14,7 @@ from bpfload.formats.abi.arch import Arch
 from bpfload.formats.machine.emulation import X86_CALL, is_emulated
 from bpfload.formats.machine.register_ops import X86_REGISTERS, RegisterOp, register_op
 from bpfload.sites.code.hazards import hazard_at, may_upset_shadow_stack
-from bpfload.sites.code.library import library_of
+from bpfload.sites.code.library import references_of
 from bpfload.sites.code.text import Extent, ProgramText
 from bpfload.target import Target
 from bpfload.tuples import NamedTuple
@@ -100,7 +100,7 @@ def _onward(text: ProgramText, address: int, code: bytes, target: Target) -> Mov
         return None
     if address != function.start and _may_be_resumed(text, function, code[step:]):
         return None
-    if library_of(target).references(text).may_enter(function, passed):
+    if references_of(text).may_enter(function, passed):
         return None
     changed = _inverted(values) | {
         arch.instruction_pointer: Holder(arch.instruction_pointer, -step)
@@ -130,7 +130,7 @@ def _back_to_stack_check(text: ProgramText, address: int, target: Target) -> Mov
         return None
     if _has_landing_pads(text, function):
         return None
-    if library_of(target).references(text).may_enter(function, passed):
+    if references_of(text).may_enter(function, passed):
         return None
     top = values.get("sp") or Holder("sp")
     for name, value in values.items():

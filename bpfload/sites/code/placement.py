@@ -10,7 +10,8 @@ from bpfload.errors import ResolveError
 from bpfload.formats.machine.code import UNKNOWN_VECTOR, Instruction
 from bpfload.sites.code.bodies import Body
 from bpfload.sites.code.hazards import hazard_at
-from bpfload.sites.code.text import ProgramText
+from bpfload.sites.code.library import references_of
+from bpfload.sites.code.text import Extent, ProgramText
 from bpfload.tuples import NamedTuple
 
 _FARTHEST = 16  # instructions
@@ -69,18 +70,26 @@ def equivalents(text: ProgramText, address: int, needs: Needs) -> Iterator[int]:
 def _onward(body: Body, address: int, needs: Needs) -> Iterator[int]:
     while _can_pass(body, instruction := body.instructions[address], needs):
         address = instruction.end
-        if address in body.targets or address not in body.instructions:
+        if address not in body.instructions or _is_join(body, address):
             return
         yield address
 
 
 def _backward(body: Body, address: int, needs: Needs) -> Iterator[int]:
     by_end = {instruction.end: instruction for instruction in body.instructions.values()}
-    while address not in body.targets and address != body.start and address in by_end:
-        if not _can_pass(body, by_end[address], needs):
+    while address != body.start and address in by_end:
+        if not _can_pass(body, by_end[address], needs) or _is_join(body, address):
             return
         address = by_end[address].address
         yield address
+
+
+def _is_join(body: Body, address: int) -> bool:
+    """Whether anything but the instruction before may lead there, even from another function."""
+    if address in body.targets:
+        return True
+    piece = body.text.extent_of(address) or Extent(address, address + 1)
+    return references_of(body.text).may_enter(piece, [address])
 
 
 def _can_pass(body: Body, instruction: Instruction, needs: Needs) -> bool:

@@ -195,3 +195,19 @@ def test_vector_instructions_have_the_lengths_that_objdump_gives(tmp_path):
     assert len(found) > 500
     for code in map(bytes.fromhex, found):
         assert vector_instruction(code + bytes(8)).size == len(code), code.hex()
+
+
+@X86
+@pytest.mark.parametrize(
+    ("other", "offset"),
+    [("nop", 5), ("jmp 2f", 0), ("jmp 1f", 5), ("jz 1f; jmp 2f", None)],
+)
+def test_a_probe_passes_no_place_that_another_function_jumps_to(other, offset):
+    body = "inc %edx; 1: vzeroupper; 2: inc %ecx"
+    program = build(assembly(function("g", other) + function("f", body)) + "int main(void) {}")
+    probe, target = parse_definition("f+2", binary=str(program)), Target(X86_64, release="6.18.0")
+    if offset is None:
+        with pytest.raises(ResolveError, match="would skip this vector instruction"):
+            resolve(probe, target)
+    else:
+        assert [site.symbol_offset for site in resolve(probe, target).sites] == [offset]
