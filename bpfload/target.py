@@ -24,6 +24,7 @@ Feature = Literal[
     "perf_link",
     "arg_ctx",  # the verifier knows a global function's context by that tag
     "shadow_stacks",  # a program may have x86's second stack, for return addresses
+    "forced_shadow_stacks",  # the traced one may have it, even if its files are not marked for it
     "sys_admin",  # the caller has that capability
     "uprobe_events",  # the caller may define uprobes in tracefs, and link programs to them
     "global_pids",  # the caller's pids are known to be those that BPF programs see

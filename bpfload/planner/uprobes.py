@@ -68,7 +68,8 @@ class UprobeChecker:
             point = point._replace(loop_head=point.file_offset)
         if hazard_at(*here) is None:
             return point
-        safe = placement.safe_address(*here, self._needs(point), self._target.version())
+        needs, kernel = self._needs(point), self._target.version()
+        safe = placement.safe_address(*here, needs, kernel, force=point.force)
         return point._replace(file_offset=text.offset_of(safe))
 
     def _check_session(self, function: NativeFunction, force: bool) -> None:

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from bpfload import text
 
 _HEADER_SIZE = 12
-_BUILD_ID = "GNU", 3
+_BUILD_ID, _PROPERTIES = ("GNU", 3), ("GNU", 5)
+_X86_FEATURES, _SHADOW_STACK = 0xC000_0002, 2
 
 
 def parse_notes(data: bytes, order: str = "=") -> Iterator[tuple[str, int, bytes]]:
@@ -26,3 +27,15 @@ def parse_notes(data: bytes, order: str = "=") -> Iterator[tuple[str, int, bytes
 def build_id_in(data: bytes, order: str = "=") -> bytes | None:
     notes = parse_notes(data, order)
     return next((contents for owner, kind, contents in notes if (owner, kind) == _BUILD_ID), None)
+
+
+def allows_shadow_stack(data: bytes) -> bool:
+    """Whether these notes of an x86-64 file say that all of its code can run with one."""
+    for owner, kind, contents in parse_notes(data, "<"):
+        at = 0
+        while (owner, kind) == _PROPERTIES and at + 12 <= len(contents):
+            name, size, bits = struct.unpack_from("<III", contents, at)
+            if name == _X86_FEATURES:
+                return bool(bits & _SHADOW_STACK)
+            at += 8 + (size + 7 & ~7)
+    return False

@@ -162,6 +162,11 @@ class LiveTarget(Target):
             return not proc.in_pid_namespace()
         if feature == "uprobe_events":
             return self._can_define_uprobes
+        if feature == "forced_shadow_stacks":
+            if self.pid is None:  # a command inherits our environment
+                return "glibc.cpu.x86_shstk=on" in os.environ.get("GLIBC_TUNABLES", "")
+            status = proc.fields(f"{proc.living_folder(self.pid)}/status")
+            return "shstk" in status.get("x86_Thread_features", "")
         if feature == "sys_admin":
             return (have := privileges()).has(CAP_SYS_ADMIN) and not have.in_user_namespace
         if feature != "syscall_wrapper":

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import re
 
+from bpfload.formats.elf.file import ElfFile
+from bpfload.formats.elf.notes import allows_shadow_stack
 from bpfload.formats.machine.vex import vector_instruction
 from bpfload.sites.code.text import ProgramText
 from bpfload.target import Target
@@ -36,9 +38,16 @@ class Hazard(NamedTuple):
     cause: str
     # The kernels, as LINUX_VERSION_CODE, that would do harm. The others get it right, or refuse.
     kernels: range = range(1 << 24)
+    may_be_forced: bool = False  # the harm depends on something that the user may know
 
 
 _REFUSAL = Hazard("the kernel cannot probe that instruction", range(0))
+_SHADOWED_CALL = Hazard(
+    "it is a call, and this kernel's probe there would kill a program that has a shadow stack",
+    may_be_forced=True,
+)
+# The kernel pushes a direct call's return address itself, and replaces that of any other.
+_X86_CALL = rb"[\x3e\x64-\x67\xf2]*[\x40-\x4f]?(?:\xe8|\xff[\x10-\x1f\x50-\x5f\x90-\x9f\xd0-\xd7])"
 _X86 = {
     rb"\x0f\x05|\xcd\x80|\x0f\x34": Hazard(
         "it is a system call, which the kernel would run elsewhere and with signals held back"
@@ -64,11 +73,26 @@ def hazard_at(text: ProgramText, address: int) -> Hazard | None:
     if code.startswith(_NOP5) and not text.is_function(address):  # there the red zone is unused
         cause = "the kernel would turn this five-byte NOP into a call, which overwrites locals"
         return Hazard(cause, range(_CALL_FOR_NOP5, _MENDED))
+    if text.has_fragile_calls and re.match(_X86_CALL, code):
+        return _SHADOWED_CALL
     return x86_hazard(code)
 
 
+def has_fragile_calls(elf: ElfFile, target: Target) -> bool:
+    """Whether a probe on a call in this file could kill a process by its shadow stack.
+
+    Unless it is forced to, glibc keeps that stack on only while all of a process's files allow it.
+    """
+    if not may_upset_shadow_stack(target):
+        return False
+    notes = (
+        elf.data[s.offset : s.offset + s.file_size] for s in elf.segments if s.type == "PT_NOTE"
+    )
+    return any(map(allows_shadow_stack, notes)) or bool(target.has("forced_shadow_stacks"))
+
+
 def may_upset_shadow_stack(target: Target, *, by_return: bool = False) -> bool:
-    """Whether an emulated call, or else the kernel's return probe, kills a program that has one."""
+    """Whether a probed call, or else the kernel's return probe, kills a program that has one."""
     is_mended = target.version() >= (_SHADOW_RETURNS if by_return else _SHADOW_CALLS)
     is_affected = target.arch.name == "x86_64" and target.version() >= _SHADOW_STACKS
     return is_affected and not is_mended and target.has("shadow_stacks") is not False

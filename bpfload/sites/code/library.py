@@ -16,6 +16,7 @@ from bpfload.formats.image import Image
 from bpfload.sites import binaries
 from bpfload.sites.code import imports
 from bpfload.sites.code.bodies import Body
+from bpfload.sites.code.hazards import has_fragile_calls
 from bpfload.sites.code.text import ProgramText
 from bpfload.sites.functions import defining_library
 from bpfload.target import Target
@@ -59,7 +60,8 @@ class Library:
             if image is None:
                 elf = ElfFile.open(path)
                 image = Image(elf, binaries.root_of(self._target), debug=elf)
-            self._texts[key] = ProgramText(image)
+            is_fragile = has_fragile_calls(image.elf, self._target)
+            self._texts[key] = ProgramText(image, has_fragile_calls=is_fragile)
         return self._texts[key]
 
     def imported(self, text: ProgramText, slot: int, abroad: bool) -> list[NativeFunction]:

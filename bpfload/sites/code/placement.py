@@ -42,7 +42,9 @@ def check_boundary(text: ProgramText, address: int) -> None:
         raise ResolveError(what, "it is not the start of an instruction", text.name_of(start))
 
 
-def safe_address(text: ProgramText, address: int, needs: Needs, kernel: int) -> int:
+def safe_address(
+    text: ProgramText, address: int, needs: Needs, kernel: int, *, force: bool = False
+) -> int:
     """Where a probe fires as often and reads the same. `kernel` is its version, or 0."""
     hazard = hazard_at(text, address)
     if hazard is None:
@@ -50,10 +52,13 @@ def safe_address(text: ProgramText, address: int, needs: Needs, kernel: int) -> 
     for other in () if needs.is_pinned else equivalents(text, address, needs):
         if hazard_at(text, other) is None:
             return other
+    if force and hazard.may_be_forced:
+        return address
     if kernel in hazard.kernels or (hazard.kernels and not kernel):
         cause = f"{hazard.cause}, and no instruction beside it gives the same hits and values"
         what = f"cannot probe {text.name_of(address)} in {text.path}"
-        raise ResolveError(what, cause, "another line or offset")
+        forcing = "; or force=yes; in front, if it has none" if hazard.may_be_forced else ""
+        raise ResolveError(what, cause, f"another line or offset{forcing}")
     return address
 
 

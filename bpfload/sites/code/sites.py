@@ -47,8 +47,8 @@ def placed(site: Site, probe: Probe, target: Target) -> Site:
         return site
     stack = [text.arch.stack_pointer] if site.loop_head else []
     needs = _needs(tuple(fetch.source for fetch in site.fetches), *stack)
-    step = safe_address(text, site.address, needs, target.version()) - site.address
-    if not step:
+    safe = safe_address(text, site.address, needs, target.version(), force=probe.force)
+    if not (step := safe - site.address):
         return site
     return site._replace(
         address=site.address + step,

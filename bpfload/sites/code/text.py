@@ -33,7 +33,8 @@ class Extent(NamedTuple):
 class ProgramText:
     """It needs no debug info, so a stripped program is read as any other."""
 
-    def __init__(self, image: Image) -> None:
+    def __init__(self, image: Image, *, has_fragile_calls: bool = False) -> None:
+        self.has_fragile_calls = has_fragile_calls  # a probe on one may upset a shadow stack
         self.image, self.arch, self.path = image, image.arch, image.elf.path
         self._codes: dict[Extent, FunctionCode] = {}
 

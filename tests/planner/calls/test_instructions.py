@@ -211,3 +211,34 @@ def test_a_probe_passes_no_place_that_another_function_jumps_to(other, offset):
             resolve(probe, target)
     else:
         assert [site.symbol_offset for site in resolve(probe, target).sites] == [offset]
+
+
+def offsets_with_shadow_stacks(point, *, marked=True, release="6.8.0", **features):
+    """f+2 and f+7 are direct calls, f+12 one by a register, and f+14 one with a prefix."""
+    body = "inc %edx; call g; call g; call *%rax; addr32 call g"
+    source = assembly(function("g", "nop") + function("f", body)) + "int main(void) {}"
+    flags = ("-fcf-protection=full", "-Wl,-z,shstk") if marked else ("-fcf-protection=branch",)
+    probe = parse_definition(point, binary=str(build(source, *flags)))
+    target = Target(X86_64, release=release, features={"shadow_stacks": True} | features)
+    return [site.symbol_offset for site in resolve(probe, target).sites]
+
+
+@X86
+def test_a_probe_keeps_off_a_call_where_there_may_be_a_shadow_stack():
+    assert offsets_with_shadow_stacks("f+2 %di") == [0]
+    assert offsets_with_shadow_stacks("f+2", marked=False, forced_shadow_stacks=True) == [0]
+    for point in ("f+2 %dx", "f+7", "f+12", "f+14"):
+        with pytest.raises(ResolveError, match="has a shadow stack"):
+            offsets_with_shadow_stacks(point)
+
+
+@X86
+def test_a_probe_stays_on_a_call_where_that_does_no_harm():
+    for case in (
+        {"marked": False},
+        {"shadow_stacks": False},
+        {"release": "6.5"},
+        {"release": "7.2"},
+    ):
+        assert offsets_with_shadow_stacks("f+7", **case) == [7], case
+    assert offsets_with_shadow_stacks("force=yes; f+7") == [7]
