@@ -108,6 +108,8 @@ def _names_down_to(innermost: Entry) -> list[str]:
         name = (scope.follow("signature") or scope).name
         names += [_implemented(scope) if name.startswith("{impl#") else name]
         scope = scope.lineage()[-1].parent
+    if names[-1:] == ["core"]:  # its impls for `&T` only forward to T's, and are no methods of T
+        names = [name for name in names if not name.startswith("&")]
     return [name for name in reversed(names) if name]
 
 

@@ -120,3 +120,20 @@ def test_a_negative_tag(tmp_path):
         fn main() { show(&Level::Low(1)); show(&Level::High(2)); }""")
     wanted = {"tags::show _level": [[{"Low": 1}], [{"High": 2}]]}
     assert observe(support.compile_rust(source), wanted) == wanted
+
+
+@pytest.mark.root
+def test_a_method_is_not_its_wrapper_for_references(tmp_path):
+    """`for` calls `next` through the standard library's `impl Iterator for &mut I`."""
+    (source := tmp_path / "wrapped.rs").write_text("""
+        struct Countdown { left: u32, _total: u32 }
+        impl Iterator for Countdown {
+            type Item = u32;
+            fn next(&mut self) -> Option<u32> {
+                self.left = self.left.checked_sub(1)?;
+                Some(self.left)
+            }
+        }
+        fn main() { for _ in &mut (Countdown { left: 2, _total: 2 }) {} }""")
+    wanted = {"Countdown::next self.left": [[2], [1], [0]]}
+    assert observe(support.compile_rust(source), wanted) == wanted
