@@ -13,7 +13,7 @@ import pytest
 from bpfload import progress
 from bpfload.errors import BpfError, BpfWarning, ResolveError
 from bpfload.formats.abi import arch
-from bpfload.formats.dwarf import index, scan
+from bpfload.formats.dwarf import index
 from bpfload.formats.elf.file import ElfFile
 from bpfload.planner.prologue import prologue
 from bpfload.target import Target
@@ -165,7 +165,7 @@ def test_the_index_is_cached_and_a_damaged_one_costs_only_time(program, tmp_path
     monkeypatch.setattr(index, "_CACHE_FROM", 0)
     assert summary(program) == plain
     with monkeypatch.context() as patch:
-        patch.delattr(scan, "names")
+        patch.delattr(index.DebugInfo, "_scan")
         assert summary(program) == plain
     for entry in (tmp_path / "cache/bpfload/dwarf").iterdir():
         entry.write_bytes(entry.read_bytes()[:-3])
