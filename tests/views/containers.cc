@@ -233,7 +233,11 @@ int main(int count, char **)
 	drops(make_unique<Item>(items[0]), make_shared<Item>(items[1]));
 	expect("drops%return *u u->name s->id s->sizes", items[0], "first", 2, items[1].sizes);
 	roomy({"x", {"a", "b"}}, {"c", "d"});
+#if __clang_major__ >= 19 && __OPTIMIZE__ // it gives `b` no location, as gdb confirms
+	expect("roomy%return views", vector<string>{"c", "d"});
+#else
 	expect("roomy%return b views", Json{R"({"buffer":"x","names":["a","b"]})"}, vector<string>{"c", "d"});
+#endif
 	late(1, 2, 3, 4, 5, 6, 7, "on the stack");
 	expect("late:3 o.n s", 7, "on the stack");
 
