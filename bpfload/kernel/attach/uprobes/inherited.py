@@ -145,6 +145,9 @@ class InheritedUprobes:
                     return self.gaps(probed)
                 finally:
                     self.let_go(probed)
+                    if self._is_ours() and not self._pinned:
+                        with suppress(KernelError):
+                            self._ask("stop_watching")
         finally:
             self._started, self._pinned = None, False
 

@@ -121,6 +121,13 @@ class _Service:
             copy = syscall.invoke("pidfd_getfd", self._owner.fileno(), number, 0)
             self._adopted.append(Link(Fd(copy, "a link of the session's"), slow=True))
 
+    def stop_watching(self) -> None:
+        """Leave the tracepoints before the session does, which attached to them first.
+
+        The kernel waits for a grace period when the first of two programs goes.
+        """
+        close_all(self._newcomers.links if self._newcomers else [])
+
     def run(self) -> None:
         try:
             with suppress(OSError, ValueError):

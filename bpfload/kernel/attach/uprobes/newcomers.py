@@ -9,6 +9,7 @@ from functools import cached_property
 
 from bpfload._native import Ring
 from bpfload.kernel.attach import tracing
+from bpfload.kernel.attach.link import Link
 from bpfload.kernel.host import processes
 from bpfload.kernel.linux import bpf
 from bpfload.kernel.linux.refusals import explained
@@ -42,12 +43,14 @@ class Newcomers:
         with ExitStack() as owned, explained("cannot watch for new tasks"):
             self._map = loader.borrowed[RING.name] = owned.enter_context(mapfile.create(RING, None))
             self._programs: list[Program] = []
+            self.links: list[Link] = []
             self.fds = [self._map.fileno()]
             for planned, point, _ in watchers:
                 assert isinstance(point, RawTracepoint)
                 program = owned.enter_context(loader.load(planned))
                 link = owned.enter_context(closing(tracing.raw_tracepoint(program.fd, point)))
                 self._programs.append(program)
+                self.links.append(link)
                 self.fds += [program.fd, link.fileno()]
             self.close = owned.pop_all().close
 
