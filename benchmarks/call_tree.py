@@ -3,7 +3,7 @@
 import re
 import subprocess
 
-from benchmarks.harness import BPFLOAD, Contestant, Row, compile_native
+from benchmarks.harness import BPFLOAD, Contestant, Goal, Row, compile_native
 
 
 def rows(scale, scratch):
@@ -13,8 +13,10 @@ def rows(scale, scratch):
 
     def checking(summary):
         def check(outcome):
-            assert re.search(rf"\b{hits} +handle$", summary(), re.MULTILINE)
-            return {"ns/hit": float(re.search(r"^ns (\S+)", outcome.stdout, re.MULTILINE)[1])}
+            lost = hits - int(re.search(r"\b(\d+) +handle$", summary(), re.MULTILINE)[1])
+            assert lost == 0 or (lost > 0 and "events were lost" in outcome.stderr)
+            cost = float(re.search(r"^ns (\S+)", outcome.stdout, re.MULTILINE)[1])
+            return {"ns/hit": cost, "lost": lost}
 
         return check
 
@@ -29,5 +31,5 @@ def rows(scale, scratch):
             Contestant("bpfload", ours, checking(trees.read_text)),
             Contestant("uftrace", theirs, checking(report)),
         ],
-        [],
+        [Goal("lost", None, at_most=0)],
     )
