@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from bpfload.asm.encoding import signed
@@ -11,8 +11,10 @@ from bpfload.formats.abi import syscalls
 from bpfload.formats.abi.arch import Arch
 from bpfload.formats.tracepoints import TracepointField, fields_of
 from bpfload.lang import ir
+from bpfload.lang.field_types import type_at_system_call
 from bpfload.lang.model import Fetch, ProbeEvent, Site
-from bpfload.lang.types import STRING, integer
+from bpfload.lang.type_lookup import find_in_btf
+from bpfload.lang.types import STRING, SourceType, integer
 from bpfload.lang.values import HexNumber
 from bpfload.query.calls import failures
 from bpfload.query.calls.roles import SiteRole, Step
@@ -20,7 +22,9 @@ from bpfload.target import Target
 
 _LONG = integer(8, signed=True)
 _TEXTS = 2  # a path is among a call's first arguments
-_NARROW = ("int", "unsigned int", "unsigned", "umode_t", "u32", "pid_t", "uid_t", "gid_t")
+_MINUS_ONE = 0xFFFF_FFFF  # even where a descriptor or an id is unsigned
+
+_Parameter = tuple[TracepointField, SourceType]
 
 
 def saved_register(name: str, arch: Arch) -> ir.Value:
@@ -66,22 +70,29 @@ class SyscallNames:
         return self._names.get(values["number"], f"syscall_{values['number']}")
 
     def arguments(self, name: str, values: Mapping[str, Any]) -> dict[str, Any]:
-        if (fields := self._parameters(name)) is None:
+        if (parameters := self._parameters(name)) is None:
             return {f"arg{n}": HexNumber(values[f"arg{n}"] % (1 << 64)) for n in range(6)}
-        return {field.name: _typed(field, n, values) for n, field in enumerate(fields)}
+        return {f.name: _typed(f, type_, n, values) for n, (f, type_) in enumerate(parameters)}
 
-    def _read_parameters(self, name: str) -> list[TracepointField] | None:
+    def _read_parameters(self, name: str) -> list[_Parameter] | None:
         spelt = {ours: theirs for theirs, ours in syscalls.TRACEFS_NAMES.items()}.get(name, name)
         description = self._target.tracepoint_format("syscalls", f"sys_enter_{spelt}")
         own = (f for f in fields_of(description or "") if not f.name.startswith("__"))
-        return [field for field in own if not field.is_dynamic] if description else None
+        find = partial(find_in_btf, self._target.btf())
+        typed = [(field, type_at_system_call(field, find)) for field in own if not field.is_dynamic]
+        return typed if description else None
 
 
-def _typed(field: TracepointField, position: int, values: Mapping[str, Any]) -> Any:
+def _typed(
+    field: TracepointField, type_: SourceType, position: int, values: Mapping[str, Any]
+) -> Any:
     word = values[f"arg{position}"]
     text = values.get(f"text{position}")
     if field.type == "const char *" and "name" in field.name.replace("path", "name"):
         return HexNumber(word % (1 << 64)) if text is None else text
     if "*" in field.type or field.name in ("addr", "brk", "start"):
         return HexNumber(word % (1 << 64))
-    return signed(word, 32) if field.type.removeprefix("const ") in _NARROW else word
+    if (bits := 8 * type_.size) >= 64:
+        return word
+    low = word % (1 << bits)
+    return signed(low, bits) if type_.signed or low == _MINUS_ONE else low

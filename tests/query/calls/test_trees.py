@@ -216,6 +216,20 @@ def test_a_failed_system_call(run):
     assert re.search(wanted, text), text
 
 
+def test_a_system_call_has_the_width_and_sign_of_its_parameters(cli, compile_native):
+    program = compile_native("""#include <sys/syscall.h>
+        #include <unistd.h>
+        int main(void) {
+            syscall(SYS_clock_getres, 0xfffffffaL, 0L); /* a register with the int -6 */
+            syscall(SYS_fchown, 0xffffffffL, 3000000000L, 0xffffffffL);
+            return 0;
+        }""")
+    result = cli("calls", "--json", "--syscalls", "-x", program, "main", "--", program)
+    clock, owner = (row["args"] for row in result.rows("call") if row.get("syscall"))
+    assert clock["which_clock"] == -6
+    assert owner == {"fd": -1, "user": 3000000000, "group": -1}
+
+
 def test_repeats_are_folded(run):
     text = run("rounds", "--skip", "nap", on="rounds 100").stdout
     tree = text[text.index(" in probes\n") : text.index("\n\n")].splitlines()[1:]
