@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 
 import bpfload
+from bpfload import proc
 from bpfload.kernel.attach import semaphore_flags
+from bpfload.kernel.host import processes
 from support import SHARED, require
 from support.cli import BPFLOAD
 
@@ -191,12 +193,19 @@ def test_another_build_with_the_same_inode_is_left_alone(build, load):
 
 
 def test_sigkill_lowers_it(build, compile_bpf):
+    """Even after a SIGTERM to all of the service, which reaches the watcher too."""
     binary, path = build([MARKS, MAIN], "lld"), compile_bpf(SHARED / "faults/usdt.bpf.c")
     with running(binary) as (process, ask):
         options = ["--attach", f"on_mark={binary}:app:tick", "-p", str(process.pid)]
         with subprocess.Popen([*BPFLOAD, "run", path, *options]) as tracer:
             try:
                 eventually(ask, "on 0")
+                [watcher] = (
+                    pid
+                    for pid in processes.descendants(tracer.pid)
+                    if b"semaphore_flags" in proc.read(f"/proc/{pid}/cmdline")
+                )
+                os.kill(watcher, signal.SIGTERM)
             finally:
                 tracer.send_signal(signal.SIGKILL)
         eventually(ask, "off 0")

@@ -14,6 +14,7 @@ import mmap
 import os
 import re
 import select
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -155,6 +156,9 @@ def _watch(ring_fd: int, size: int) -> None:
 
     After a line that says it is ready, it prints a byte for each process that it cannot write to.
     """
+    # A signal to all of a service may end the session, which leaves the lowering to us.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
     semaphores = [Semaphore(*fields) for fields in json.loads(sys.stdin.readline())]
     page = mmap.PAGESIZE
     consumed = memoryview(mmap.mmap(ring_fd, page)).cast("Q")
