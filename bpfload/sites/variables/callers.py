@@ -32,8 +32,6 @@ MAX_CALLERS = 8
 
 _GONE = "it was in a register on entry, and that has been overwritten"
 _CALLS = ("call_site", "GNU_call_site")
-# The DWARF numbers of the registers that a function gives back unchanged, and of the stack pointer.
-
 _DW_OP_STACK_VALUE = b"\x9f"
 
 
