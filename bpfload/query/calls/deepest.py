@@ -21,7 +21,7 @@ def mark_deepest_failure(root: TracedCall) -> None:
 def _cause(call: TracedCall) -> TracedCall | None:
     """The callee whose failure this call passed on, as far as results show that."""
     callees = list(call.timed_children())
-    failed = [each for each in reversed(callees) if each.error and not _is_echo(each)]
+    failed = [each for each in reversed(callees) if each.error and not _is_echo(each, callees)]
     if call.error == EXCEPTION:  # one that it caught came before the one that it did not
         return next((each for each in failed[:1] if _ends_with(call, each)), None)
     if same := next((each for each in failed if each.error == call.error), None):
@@ -33,9 +33,13 @@ def _cause(call: TracedCall) -> TracedCall | None:
     return None if any(each._failure for each in later) else failed[0]
 
 
-def _is_echo(call: TracedCall) -> bool:
+def _is_echo(call: TracedCall, siblings: list[TracedCall]) -> bool:
     """It was given the error that it returns, as one that logs or converts it is."""
-    return call.retval is not None and call.retval in call.args.values()
+    if call.retval is None or call.retval not in call.args.values():
+        return False
+    # -1 is a common argument, as in close(-1), so it must have come from an earlier failure.
+    earlier = siblings[: siblings.index(call)]
+    return call.error != MINUS_ONE or any(each.error == MINUS_ONE for each in earlier)
 
 
 def _ends_with(call: TracedCall, callee: TracedCall) -> bool:

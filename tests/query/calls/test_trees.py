@@ -210,6 +210,20 @@ def test_the_deepest_failure_and_its_line(run):
     assert deepest["failed_at"] == [line_of("service.c", "the planted failure")]
 
 
+@pytest.mark.parametrize(("function", "deepest"), [("unopened", "shut"), ("refused", "refuse")])
+def test_an_argument_of_minus_one_is_an_error_only_after_one(
+    cli, compile_native, function, deepest
+):
+    program = compile_native("""#define KEPT __attribute__((noipa))
+        KEPT int refuse(void) { return -1; }
+        KEPT int shut(int fd) { return fd < 0 ? -1 : 0; }
+        KEPT int unopened(void) { return shut(-1) ? -1 : 0; }
+        KEPT int refused(void) { return shut(refuse()) ? -1 : 0; }
+        int main(void) { return unopened() != refused(); }""")
+    rows = cli("calls", "--json", "--failed", "-x", program, function, "--", program).rows("call")
+    assert [row["function"] for row in rows if row.get("deepest_failure")] == [deepest]
+
+
 def test_a_failed_system_call(run):
     text = run("fetch_file", "--failed", "--syscalls", on="load").stdout
     wanted = r'syscall openat\(dfd=-100, filename="/no/such/file", .*\) = -2 ENOENT  \[deepest'
