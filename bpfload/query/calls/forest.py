@@ -46,7 +46,9 @@ class Forest:
         """Give the trees that these hits complete."""
         self.look_at_heat()
         trees = [tree for hit in hits for tree in self._add(hit)]
-        return trees if hits else list(self._reap())
+        # Under a steady load no read is empty, but a later hit shows that the earlier ones came.
+        has_all = not hits or not self._orphans or hits[-1].time_ns > self._reaped_ns
+        return [*trees, *self._reap()] if has_all else trees
 
     def finish(self) -> list[TracedCall]:
         """Give the trees whose roots had not returned when tracing ended."""
