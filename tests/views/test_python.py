@@ -101,7 +101,7 @@ def ask(o):
 """)
     printed = cli("run", script, *passing(tmp_path, "['seven', 7, ['é', 9], None, (1,)]")).stdout
     assert printed.splitlines() == [
-        "text 5 True", "number 8 14", "items é 9", "NoneType None", "tuple (1,)",
+        "text 5 True", "number 8 14", "items é 9", "NoneType None", "tuple [1]",
     ]  # fmt: skip
 
 
