@@ -54,8 +54,7 @@ def load(source: Any = OBJECTS, *, constants: Constants | None = None, **options
     """As `bpfload.load`, whose options it takes."""
     return Session.load(source, constants=constants, **options)'''
 _RESERVED = (
-    "Any Literal Protocol TypedDict Sequence Path Maps Variables Programs Constants Session "
-    "OBJECTS"
+    "Any Literal Protocol TypedDict Sequence Path Maps Variables Programs Constants Session OBJECTS"
 )
 GENERIC = (maps.Map, maps.ArrayMap, maps.QueueMap, maps.BloomFilter, nested.MapOfMaps)
 _BUFFERS = (MapType.RINGBUF, MapType.PERF_EVENT_ARRAY)
