@@ -37,6 +37,14 @@ class _ListAsKey(tuple[Any, ...]):
     def __repr__(self) -> str:
         return repr(list(self))
 
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(tuple(other) if isinstance(other, list) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
 
 def reader(shape: Shape, at: int, find_stack: StackFinder) -> Reader:
     """Give the function that reads a value which starts `at` bytes into its argument."""
