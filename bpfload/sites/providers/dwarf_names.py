@@ -408,6 +408,8 @@ class DwarfCandidate(Candidate):
             for s in self._image.symbols.named(name)
         ):
             return ResolveError(what, "a symbol has that name, but is not in scope", f"@{name}")
+        remedy = suggest(name, self.names()) or "a global, or a register"
         parameters = self.names(parameters_only=True)
-        cause = f"its parameters are {listed(parameters)}" if parameters else ""
-        return ResolveError(what, cause, suggest(name, self.names()) or "a global, or a register")
+        is_news = parameters and listed(parameters) not in remedy
+        cause = f"its parameters are {listed(parameters)}" if is_news else ""
+        return ResolveError(what, cause, remedy)
