@@ -39,7 +39,8 @@ _NOT_QUICK = (
 # Else every `bpfload` that a test starts would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.pop("PYTEST_ADDOPTS", None)  # they are not meant for the pytest of an example
-os.environ.pop("MAKEFLAGS", None)  # they name a job server that a test's rustc cannot reach
+for _name in ("MAKEFLAGS", "MFLAGS"):  # they name a job server that a test's rustc cannot reach
+    os.environ.pop(_name, None)
 keep_mounts_private()
 # A background job inherits an ignored SIGINT, and would pass that on to what the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
