@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from bpfload.kernel.host.containers import NODE_ROOT
+from bpfload.kernel.host.processes import descendants
 from support import require
 from tests.metrics.helpers import Served, eventually
 
@@ -75,6 +78,19 @@ class Node:
 def entering(cgroup):
     """The words that run a command in a cgroup."""
     return ["sh", "-c", _ENTER, "sh", cgroup]
+
+
+def until_armed(container):
+    """Wait, without making a call, until the container's program has a breakpoint.
+
+    The keeper arms a newcomer at once, unless the kernel is busy with another session's uprobes.
+    """
+
+    def has_private_code(pid):
+        mappings = Path(f"/proc/{pid}/smaps").read_text()
+        return re.search(rf" r-xp .*{PROGRAM}\n(?:[A-Z].*\n)*?Anonymous: +[1-9]", mappings)
+
+    eventually(lambda: any(map(has_private_code, descendants(container.pid))))
 
 
 def _remove(cgroup):

@@ -11,7 +11,7 @@ from bpfload.kernel.host.containers import NODE_ROOT, Membership, membership
 from support.cli import BPFLOAD
 from support.live import probing
 from tests.metrics.helpers import eventually, exporting
-from tests.metrics.node import PROGRAM
+from tests.metrics.node import PROGRAM, until_armed
 
 ID, UID = "0123456789ab" + "f" * 52, "5f9a1c2e-0b7d-4c3a-9e21-7d6b8a4f0c11"
 POD = f"kubepods.slice/kubepods-pod{UID.replace('-', '_')}.slice"
@@ -115,6 +115,7 @@ def test_containers_of_one_image_count_once_and_keep_their_names(node, images, m
         first.ask(1)
         second.ask(20)
         with node.container(images[0], "brief") as brief:  # it is gone when it is counted
+            until_armed(brief)
             brief.ask(300)
             first.ask(1)
     counts = {row["key"]["$container"]: row["count"] for row in rows if row["kind"] == "count"}
@@ -174,6 +175,7 @@ def test_conditions_on_containers_that_were_there_and_that_come_later(node, imag
         first.ask(1)
         for calls, name, pod in ((20, "web", "web-2"), (300, "side", "web-3"), (40, "db", None)):
             with node.container(images[0], name, pod=pod) as later:
+                until_armed(later)
                 eventually(lambda: not _is_untested(exporter, later))
                 later.ask(calls, 1, "/a")
         scrape = exporter.scrape()

@@ -20,7 +20,7 @@ from tests.metrics.helpers import (
     until_traced,
     use_of,
 )
-from tests.metrics.node import PROGRAM
+from tests.metrics.node import PROGRAM, until_armed
 
 pytestmark = pytest.mark.root
 
@@ -112,6 +112,7 @@ def test_a_container_that_ends_between_two_searches_is_a_gap_if_it_is_new(node, 
             session = session_of(query)
             roots = session._renewal._roots
             with roots._lock, node.container(images[0], "known") as brief:  # no search runs
+                until_armed(brief)
                 brief.ask(3)
             with session._lock:
                 session._renewal._note_news(roots.search(at_once=True))

@@ -40,9 +40,7 @@ class Roots:
         self._is_open = self._plan.scope != "process" and bool(self._plan.binaries)
         self._lock = threading.Lock()
         self._launches: Launches | None = None
-        self._unfound: list[
-            tuple[LaunchedFile, float]
-        ] = []  # each with the time between two searches
+        self._unfound: list[tuple[LaunchedFile, float]] = []  # with the time between two searches
         self._own = processes.root_of(None)
         self._views = {processes.root_of(pid): RootView(pid, paths)}
         self.views = list(self._views.values())
